@@ -1,0 +1,39 @@
+"""What the pipeline asks of a back end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from thunderlab.ir import Node, Trace
+
+
+@dataclass(frozen=True)
+class Context:
+    """What an executor may know beyond the trace.
+
+    `unfused` holds ids of nodes that the user took out of fusion: leave them to the next executor.
+    `scratch_outputs` holds the positions of outputs that the user never sees (tensors saved for
+    the backward pass), which may have any layout and may alias anything.
+    """
+
+    unfused: frozenset[int] = frozenset()
+    scratch_outputs: frozenset[int] = frozenset()
+
+
+class Executor:
+    """Replaces the nodes that it claims with `Kernel` nodes, and records its decisions."""
+
+    name: str
+    description: str
+
+    def unavailable_reason(self) -> str | None:
+        """Why it cannot run on this machine, in words for the user."""
+        return None
+
+    def wants_parts(self, node: Node) -> bool:
+        """Whether it would fuse this composite node's primitives. Only then is it decomposed."""
+        return False
+
+    def claim(self, trace: Trace, context: Context) -> Trace:
+        """The next stage, made with a `Rewriter`. Earlier executors' kernels stay as they are."""
+        raise NotImplementedError

@@ -1,0 +1,45 @@
+"""Where in the user's program an operation came from."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class SourceLine(NamedTuple):
+    filename: str
+    line: int
+    function: str
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.filename, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.line}"
+
+
+class Origin(NamedTuple):
+    """`stack` runs from the outermost call inwards, and leaves out torch's own frames.
+
+    `modules` holds (path, class name) for each module being called, outermost first. A gradient
+    node has its forward node's origin, with that node's id in `forward_node`.
+    """
+
+    stack: tuple[SourceLine, ...] = ()
+    modules: tuple[tuple[str, str], ...] = ()
+    forward_node: int | None = None
+
+    @property
+    def line(self) -> SourceLine | None:
+        return self.stack[-1] if self.stack else None
+
+    @property
+    def module(self) -> str:
+        return self.modules[-1][0] if self.modules else ""
+
+
+def merge_origins(groups: Iterable[Iterable[Origin]]) -> tuple[Origin, ...]:
+    """The union, in order of first appearance."""
+    return tuple(dict.fromkeys(origin for group in groups for origin in group))

@@ -1,0 +1,165 @@
+"""Traces as runnable Python."""
+
+from __future__ import annotations
+
+import keyword
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunderlab.ir.nodes import Kind, Node
+from thunderlab.ir.origins import SourceLine
+from thunderlab.ir.values import Value
+
+if TYPE_CHECKING:
+    from thunderlab.ir.trace import Trace
+
+_LINE_WIDTH = 100
+_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+
+
+class Names:
+    """Hands out distinct identifiers that resemble the hints, whatever text those hold."""
+
+    def __init__(self, *reserved: str) -> None:
+        self._taken = {*keyword.kwlist, "__debug__", "__builtins__", *reserved}
+        self._next_suffix: dict[str, int] = {}
+
+    def fresh(self, hint: str) -> str:
+        stem = re.sub(r"[^0-9A-Za-z_]+", "_", hint).strip("_")
+        if stem[:1].isdigit():
+            stem = f"_{stem}"
+        name, prefix = stem, f"{stem}_" if stem else "t"
+        while not name or name in self._taken:
+            suffix = self._next_suffix.get(prefix, 1 if stem else 0)
+            self._next_suffix[prefix] = suffix + 1
+            name = f"{prefix}{suffix}"
+        self._taken.add(name)
+        return name
+
+
+def as_comment(text: str) -> str:
+    """`text` on one line, so that it cannot end the comment that holds it."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A printed trace. `node_lines` maps a node's id to its line in `text`, counted from 0."""
+
+    text: str
+    function_name: str
+    namespace: dict[str, Any]
+    node_lines: dict[int, int]
+    value_names: dict[Value, str]
+
+    def load(self) -> Callable[..., tuple[Any, ...]]:
+        scope = dict(self.namespace)
+        exec(compile(self.text, f"<thunderlab {self.function_name}>", "exec"), scope)
+        # Popped, so that the function and its globals form no cycle.
+        function: Callable[..., tuple[Any, ...]] = scope.pop(self.function_name)
+        return function
+
+
+class _Printer:
+    def __init__(self, trace: Trace, annotate: bool) -> None:
+        self.annotate = annotate
+        self.names = Names("torch", "float", "inputs")
+        self.function_name = self.names.fresh(trace.name)
+        self.namespace: dict[str, Any] = {"torch": torch}
+        self.bound: dict[int, str] = {}
+        self.value_names: dict[Value, str] = {}
+        # Operators are named first: `linear` should be the operator, whatever the user called.
+        for node in trace.nodes:
+            if node.op.kind is not Kind.FREE:
+                self.bind(node.op, node.op.name, node.op.run)
+
+    def bind(self, owner: object, hint: str, content: object) -> str:
+        if id(owner) not in self.bound:
+            name = self.bound[id(owner)] = self.names.fresh(hint)
+            self.namespace[name] = content
+        return self.bound[id(owner)]
+
+    def define(self, value: Value) -> str:
+        name = self.value_names[value] = self.names.fresh(value.name)
+        return name
+
+    def typed(self, value: Value) -> str:
+        name = self.define(value)
+        return f'{name}: "{value.type or "object"}"' if self.annotate else name
+
+    def expression(self, item: Any) -> str:
+        kind = type(item)
+        if kind is Value:
+            return self.value_names[item]
+        if kind is float and not math.isfinite(item):
+            return f'float("{item}")'
+        if item is None or kind in (bool, int, float, str) or kind in _TORCH_CONSTANTS:
+            return repr(item)
+        if kind is tuple or kind is torch.Size:
+            return f"({', '.join(map(self.expression, item))}{',' * (len(item) == 1)})"
+        if kind is list:
+            return f"[{', '.join(map(self.expression, item))}]"
+        if kind is dict:
+            pairs = (f"{self.expression(k)}: {self.expression(v)}" for k, v in item.items())
+            return f"{{{', '.join(pairs)}}}"
+        if kind is torch.device:
+            name = self.bound.get(hash(item)) or self.names.fresh(str(item))
+            self.bound[hash(item)], self.namespace[name] = name, item
+            return name
+        return self.bind(item, getattr(item, "__name__", kind.__name__.lower()), item)
+
+    def statement(self, node: Node) -> str:
+        arguments = [self.expression(argument) for argument in node.args]
+        if node.op.kind is Kind.FREE:
+            return f"del {', '.join(arguments)}"
+        for key, item in node.kwargs.items():
+            text = self.expression(item)
+            plain = key.isidentifier() and not keyword.iskeyword(key)
+            arguments.append(f"{key}={text}" if plain else f"**{{{key!r}: {text}}}")
+        call = f"{self.bound[id(node.op)]}({', '.join(arguments)})"
+        if not node.outputs:
+            return call
+        if not node.unpacks:
+            return f"{self.typed(node.output)} = {call}"
+        targets = ", ".join(map(self.define, node.outputs)) + "," * (len(node.outputs) == 1)
+        types = ", ".join(str(output.type or "object") for output in node.outputs)
+        return f"{targets} = {call}" + (f"  # {types}" if self.annotate else "")
+
+    def header(self, trace: Trace, consume: bool) -> list[str]:
+        parameters = [self.typed(value) for value in trace.inputs]
+        if consume:
+            unpack = f"    [{', '.join(parameters)}] = inputs"
+            return [f"def {self.function_name}(inputs):", unpack, "    inputs.clear()"]
+        line = f"def {self.function_name}({', '.join(parameters)}):"
+        if len(line) <= _LINE_WIDTH:
+            return [line]
+        return [f"def {self.function_name}(", *(f"    {p}," for p in parameters), "):"]
+
+
+def _source_comment(line: SourceLine) -> str:
+    return "    # " + as_comment(f"{os.path.basename(line.filename)}:{line.line}: {line.text}")
+
+
+def print_trace(trace: Trace, *, annotate: bool = True, consume: bool = False) -> Listing:
+    """`annotate` adds types and source lines."""
+    printer = _Printer(trace, annotate)
+    lines = [f"# Stage: {as_comment(trace.stage)}"] if trace.stage else []
+    lines += printer.header(trace, consume)
+    node_lines = {}
+    previous = None
+    for node in trace.nodes:
+        source = node.origins[0].line if node.origins else None
+        if annotate and source is not None and source != previous:
+            lines.append(_source_comment(source))
+            previous = source
+        node_lines[node.id] = len(lines)
+        lines.append(f"    {printer.statement(node)}")
+    lines.append(f"    return {printer.expression(trace.outputs)}")
+    text = "\n".join(lines) + "\n"
+    return Listing(text, printer.function_name, printer.namespace, node_lines, printer.value_names)

@@ -1,0 +1,167 @@
+"""The values that flow through a trace, and their types."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+
+if TYPE_CHECKING:
+    from thunderlab.ir.nodes import Node
+
+Dim: TypeAlias = int
+Shape: TypeAlias = tuple[Dim, ...]
+Scalar: TypeAlias = bool | int | float
+
+
+def dense_strides(shape: Sequence[Dim], like: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Strides without gaps: row-major, or with the dimensions in the memory order of `like`."""
+    order = list(range(len(shape)))
+    if like is not None:
+        movable = [axis for axis in order if like[axis] != 0 and shape[axis] != 1]
+        for slot, axis in zip(movable, sorted(movable, key=lambda a: -like[a]), strict=True):
+            order[slot] = axis
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    """Shape, dtype and device are exact. Strides are the layout that the value is expected in.
+
+    They are exact for a trace's inputs, and no operator's meaning depends on them. A kernel
+    writes its results in their layout, and checks any input that torch produced.
+    """
+
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> TensorType:
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.device, tensor.stride())
+
+    @classmethod
+    def dense(cls, shape: Sequence[Dim], dtype: torch.dtype, device: torch.device) -> TensorType:
+        return cls(tuple(shape), dtype, device, dense_strides(shape))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def agrees_with(self, other: TensorType) -> bool:
+        """Equal in everything but layout."""
+        return (self.shape, self.dtype, self.device) == (other.shape, other.dtype, other.device)
+
+    def __str__(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        for long, short in (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i")):
+            dtype = dtype.replace(long, short)
+        device = "" if self.device.type == "cpu" else f" {self.device}"
+        return f"{dtype}[{', '.join(map(str, self.shape))}]{device}"
+
+
+# Filled by `thunderlab.ops`, so that `x * 2` builds a node although the IR knows no operator.
+ARITHMETIC: dict[str, Callable[..., Value]] = {}
+
+
+def _arithmetic(name: str, *, reflected: bool = False) -> Callable[..., Value]:
+    if reflected:
+        return lambda right, left: ARITHMETIC[name](left, right)
+    return lambda *operands: ARITHMETIC[name](*operands)
+
+
+class Value:
+    """One immutable tensor, or a Python object where `type` is None. Identity is the object.
+
+    `name` is only a hint for the printer. `==` is identity too: use the `eq` operator.
+    """
+
+    __slots__ = ("name", "producer", "type")
+
+    def __init__(self, type: TensorType | None, name: str = "") -> None:
+        self.type = type
+        self.name = name
+        self.producer: Node | None = None
+
+    @property
+    def tensor_type(self) -> TensorType:
+        if self.type is None:
+            raise TypeError(f"{self!r} is not a tensor")
+        return self.type
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor_type.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.tensor_type.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor_type.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensor_type.device
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.tensor_type.strides
+
+    @property
+    def numel(self) -> int:
+        return self.tensor_type.numel
+
+    def __repr__(self) -> str:
+        return f"<{self.name or 'value'}: {self.type or 'object'}>"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a trace value has no truth value; compare it with None or use `where`")
+
+    __add__, __radd__ = _arithmetic("add"), _arithmetic("add", reflected=True)
+    __sub__, __rsub__ = _arithmetic("sub"), _arithmetic("sub", reflected=True)
+    __mul__, __rmul__ = _arithmetic("mul"), _arithmetic("mul", reflected=True)
+    __truediv__, __rtruediv__ = _arithmetic("div"), _arithmetic("div", reflected=True)
+    __lt__, __le__ = _arithmetic("lt"), _arithmetic("le")
+    __gt__, __ge__ = _arithmetic("gt"), _arithmetic("ge")
+    __and__, __or__ = _arithmetic("bitwise_and"), _arithmetic("bitwise_or")
+    __neg__, __invert__ = _arithmetic("neg"), _arithmetic("bitwise_not")
+
+
+def values_in(tree: Any) -> Iterator[Value]:
+    """Every value inside nested tuples, lists and dicts, in order."""
+    if type(tree) is Value:
+        yield tree
+    elif type(tree) is tuple or type(tree) is list:
+        for item in tree:
+            if type(item) is Value:
+                yield item
+            elif type(item) in (tuple, list, dict):
+                yield from values_in(item)
+    elif type(tree) is dict:
+        yield from values_in(tuple(tree.values()))
+
+
+def map_values(function: Callable[[Value], Any], tree: Any) -> Any:
+    """A copy of `tree` with `function` applied to each value."""
+    kind = type(tree)
+    if kind is Value:
+        return function(tree)
+    if kind is tuple or kind is list:
+        return kind([map_values(function, item) for item in tree])
+    if kind is dict:
+        return {key: map_values(function, item) for key, item in tree.items()}
+    return tree
