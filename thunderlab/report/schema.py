@@ -1,0 +1,339 @@
+"""The report: one tensor-free JSON document that every viewer renders.
+
+It holds only JSON types, no NaN or infinity, no tensor data and no local path. Times are seconds
+and sizes are bytes. `line`, `module`, `source` and `origin` fields are positions in the report's
+list of that name; `node` fields are `ir.Node.id`. `extension/viewer/schema.ts` mirrors this file.
+Saved notebooks hold it compressed, cut down if need be by `jupyter/snapshot.py`.
+
+The viewer drives one `report.explorer.Explorer` per compiled function, from any thread:
+
+    explorer_for(function: CompiledFunction) -> Explorer    the same one each time
+    .function                 the CompiledFunction
+    .current() -> Report      what is known now: measures nothing, and is the very same object
+                              until something changes (a new variant, an action below)
+    .report                   `current()`, measured first if it has not been
+    .save(path), .graph(), .timings()
+    .measure(progress)        fills timings, memory, numerics, verdict, findings and comparison
+    .diagnose(progress)       fills `diagnosis`
+    .set_executors(names)     recompiles the live function without measuring; the run that it
+    .unfuse(kernel_node_id)   replaces becomes `comparison`
+    .fuse_again()             undoes every `unfuse`
+    .free_replay()
+
+`progress(label, fraction)` is optional. It is called often, and cancels the work by raising: the
+exception passes through and leaves the explorer usable. An action that cannot be done raises
+ValueError with words for the user.
+"""
+
+from __future__ import annotations
+
+from typing import Literal, NotRequired, TypeAlias, TypedDict
+
+FORMAT = "thunderlab-report"
+VERSION = 1
+
+Phase: TypeAlias = Literal["prologue", "forward", "backward", "epilogue"]
+Tone: TypeAlias = Literal["good", "neutral", "warning", "bad"]
+View: TypeAlias = Literal["time", "stages", "fusion", "executors", "events", "numerics", "memory"]
+
+
+class Source(TypedDict):
+    """The text of one function or cell. `file` is short: "modeling_gpt2.py", "Cell [3]"."""
+
+    file: str
+    function: str
+    first_line: int
+    text: str
+
+
+class Line(TypedDict):
+    source: int
+    number: int
+
+
+class Module(TypedDict):
+    """`parent` is the calling module, listed earlier. The outermost module's path is ""."""
+
+    path: str
+    type: str
+    parent: int | None
+
+
+class Origin(TypedDict):
+    """`stack` lists lines from the outermost call inwards."""
+
+    stack: list[int]
+    module: int | None
+
+
+class Node(TypedDict):
+    """Listed once, however many stages and regions hold it. Free nodes are left out everywhere."""
+
+    id: int
+    op: str
+    kind: str  # the value of an `ir.Kind`
+    type: str  # of its outputs: "f32[8, 64], f32[8]"
+    origins: list[int]
+    forward: NotRequired[list[int]]  # for a gradient node, its forward nodes
+
+
+class Tensor(TypedDict):
+    name: str
+    type: str
+    bytes: int
+
+
+class Graph(TypedDict):
+    """`reads[i]` says what `nodes[i]` reads: a node's id, or `-1 - k` for `inputs[k]`."""
+
+    inputs: list[Tensor]
+    nodes: list[int]
+    reads: list[list[int]]
+    returns: list[int]  # like an entry of `reads`
+
+
+class Edit(TypedDict):
+    removed: list[int]
+    added: list[int]
+    reason: str
+
+
+class Stage(TypedDict):
+    """A pass's result. A stage without `text` changed nothing: it equals the one before it."""
+
+    phase: Phase
+    name: str
+    seconds: float
+    edits: list[Edit]
+    text: NotRequired[str]
+    graph: NotRequired[Graph]  # absent for the prologue and the epilogue
+    node_lines: NotRequired[list[int]]  # for each of `graph.nodes`, its line in `text`, from 0
+    omitted: NotRequired[bool]  # its text was cut to keep a saved notebook small
+
+
+class Decision(TypedDict):
+    """As `ir.Decision`: "boundary" says why `node` is not in one region with `other`."""
+
+    executor: str
+    node: int
+    verdict: Literal["claimed", "declined", "boundary"]
+    reason: str
+    other: NotRequired[int]
+
+
+class Kernel(TypedDict):
+    """A kernel node and its region, whose nodes are in `Report.nodes` too."""
+
+    node: int
+    name: str
+    executor: str
+    region: Graph
+    outputs: list[Tensor]
+    bytes: int  # read and written by one call
+    sources: dict[str, str]  # language to generated text
+
+
+class Executor(TypedDict):
+    """Enabled ones come first, in the order in which they claim."""
+
+    name: str
+    description: str
+    enabled: bool
+    unavailable: str | None
+    claimed: int  # operations that it runs in the final stages
+
+
+class Spread(TypedDict):
+    median: float
+    low: float
+    high: float
+    runs: int
+
+
+class NodeTime(TypedDict):
+    """One node of a final stage. On a GPU `seconds` is device time."""
+
+    node: int
+    phase: Phase
+    seconds: float
+    host_seconds: NotRequired[float]
+    bytes: NotRequired[int]
+    flops: NotRequired[int]
+
+
+class Share(TypedDict):
+    """Time of one line, or of one module without its children. None: no line or no module."""
+
+    index: int | None
+    forward: float
+    backward: float
+
+
+class Remainder(TypedDict):
+    """Time in no node: "guards", "launch gaps", "unattributed"."""
+
+    label: str
+    seconds: float
+
+
+class Span(TypedDict):
+    name: str
+    start: float
+    seconds: float
+    node: NotRequired[int]
+
+
+class Lane(TypedDict):
+    name: str  # "host", "stream 7"
+    kind: Literal["host", "stream"]
+    spans: list[Span]
+
+
+class Roofline(TypedDict):
+    """This machine's measured limits."""
+
+    bytes_per_second: float
+    flops_per_second: float
+
+
+class Timings(TypedDict):
+    """`remainder` plus any one of `nodes`, `modules` and `lines` adds up to the whole."""
+
+    device: str
+    compiled: Spread
+    eager: Spread | None
+    note: str  # how it was measured, and what stands for eager
+    nodes: list[NodeTime]
+    modules: list[Share]
+    lines: list[Share]
+    remainder: list[Remainder]
+    lanes: list[Lane]
+    roofline: Roofline | None
+
+
+class MemoryStep(TypedDict):
+    node: int
+    phase: Phase
+    bytes: int  # live once the node has run
+
+
+class Allocation(Tensor):
+    node: int | None  # that made it; None for an input
+    line: int | None
+
+
+class Memory(TypedDict):
+    """Aliases count once. The lists of tensors are largest first."""
+
+    peak: int
+    peak_step: int  # position in `steps`
+    eager_peak: int | None
+    note: str
+    steps: list[MemoryStep]
+    at_peak: list[Allocation]
+    saved: list[Allocation]
+
+
+class Difference(TypedDict):
+    """One result against eager's. An error is None where it is not finite."""
+
+    name: str  # "output 0", "gradient of h.0.weight"
+    matches: bool
+    absolute: float | None
+    relative: float | None
+    note: str
+
+
+class Target(TypedDict, total=False):
+    """What a click selects."""
+
+    node: int
+    line: int
+    module: int
+
+
+class Diagnosis(TypedDict):
+    """The first NaN, infinity or drift from eager."""
+
+    problem: Literal["none", "nonfinite", "drift"]
+    message: str
+    target: Target
+    phase: NotRequired[Phase]
+    stage: NotRequired[int]  # position in `Report.stages` of the stage at fault
+    executor: NotRequired[str]
+
+
+class Event(TypedDict):
+    kind: Literal["recompile", "fallback", "limit", "fault"]
+    message: str
+    line: int | None
+    guard: str
+    old: str
+    new: str
+    advice: str
+
+
+class Fact(TypedDict):
+    """One part of the verdict line: "Time", "1.8x faster", "3.1 ms (3.0 to 3.3), eager 5.6 ms"."""
+
+    label: str
+    value: str
+    detail: str
+    tone: Tone
+    view: View  # where to learn more
+
+
+class Finding(TypedDict):
+    tone: Tone
+    message: str
+    next_step: str
+    view: View
+    target: Target
+
+
+class Change(TypedDict):
+    label: str  # "Time", "Peak memory", "Accuracy", "Kernels"
+    before: str
+    after: str
+    difference: str  # "1.4x slower", "no detectable difference", "not measured"
+    tone: Tone
+
+
+class Comparison(TypedDict):
+    """The run before the last toggle."""
+
+    executors: list[str]
+    action: str  # "switched c off"
+    compiled: Spread | None
+    changes: list[Change]
+    text: str  # its final forward trace
+
+
+class Report(TypedDict):
+    format: str
+    version: int
+    name: str
+    environment: dict[str, str]  # thunderlab, torch, python, device
+    verdict: list[Fact]  # time, numerical match, peak memory, compile time, share captured
+    findings: list[Finding]  # most important first
+    sources: list[Source]
+    lines: list[Line]
+    modules: list[Module]
+    origins: list[Origin]
+    nodes: list[Node]
+    stages: list[Stage]  # by phase, first to last; empty if nothing was captured
+    decisions: list[Decision]
+    kernels: list[Kernel]
+    executors: list[Executor]
+    unfused: list[int]
+    magic_line: str  # reproduces the choice of executors
+    events: list[Event]
+    cache_hits: int
+    cache_misses: int
+    replay_bytes: int | None  # None once the replay inputs are gone: nothing can be measured
+    timings: Timings | None
+    memory: Memory | None
+    numerics: list[Difference] | None
+    diagnosis: Diagnosis | None
+    comparison: Comparison | None
+    abridged: NotRequired[str]  # what was cut to keep a saved notebook small
