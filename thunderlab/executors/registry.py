@@ -1,0 +1,56 @@
+"""The executors by name, and the order in which they are asked."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import os
+from collections.abc import Iterable
+
+from thunderlab.executors.base import Executor
+
+NAMES = ("gemm", "c", "nvfuser", "triton", "inductor", "cudagraphs", "torch")
+_DEFAULT = ("gemm", "c", "nvfuser", "triton", "torch")
+
+
+@functools.cache
+def executor_named(name: str) -> Executor:
+    executor: Executor = importlib.import_module(f"thunderlab.executors.{name}").EXECUTOR
+    return executor
+
+
+def _exists(name: str) -> bool:
+    try:
+        executor_named(name)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def all_executors() -> dict[str, Executor]:
+    return {name: executor_named(name) for name in NAMES if _exists(name)}
+
+
+def default_executors() -> tuple[str, ...]:
+    """Those named in `THUNDERLAB_EXECUTORS`, or else all that need no opting in."""
+    setting = os.environ.get("THUNDERLAB_EXECUTORS", "")
+    if not setting.strip():
+        return tuple(filter(_exists, _DEFAULT))
+    try:
+        return resolve(setting)
+    except ValueError as error:
+        raise ValueError(f"THUNDERLAB_EXECUTORS: {error}") from None
+
+
+def resolve(names: Iterable[str] | str | None) -> tuple[str, ...]:
+    """Checked names, without repeats, and with "torch" last. A string is split at its commas."""
+    if names is None:
+        return default_executors()
+    if isinstance(names, str):
+        names = [name.strip() for name in names.split(",") if name.strip()]
+    chosen = list(names)
+    for name in chosen:
+        if name not in NAMES:
+            raise ValueError(f"unknown executor {name!r}; the valid ones are {', '.join(NAMES)}")
+    return (*dict.fromkeys(name for name in chosen if name != "torch"), "torch")
