@@ -1,0 +1,74 @@
+"""torch's type promotion, made explicit as casts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from thunderlab.ir import Scalar, Value
+from thunderlab.ops.definition import require
+from thunderlab.ops.pointwise import HALF_DTYPES, Operand, convert, rounded_to
+
+
+def dtype_of_number(number: Scalar) -> torch.dtype:
+    if isinstance(number, float):
+        return torch.get_default_dtype()
+    return torch.bool if isinstance(number, bool) else torch.int64
+
+
+def _category(dtype: torch.dtype) -> int:
+    return 2 if dtype.is_floating_point else int(dtype is not torch.bool)
+
+
+def result_dtype(*operands: Operand) -> torch.dtype:
+    """Tensors with dimensions decide, then those without, then numbers.
+
+    A later group only counts if it is of a higher category: bool, integer or float.
+    """
+    groups: list[torch.dtype | None] = [None, None, None]
+    for operand in operands:
+        if isinstance(operand, Value):
+            group, dtype = int(not operand.shape), operand.dtype
+        else:
+            group, dtype = 2, dtype_of_number(operand)
+        known = groups[group]
+        groups[group] = torch.promote_types(known, dtype) if known not in (None, dtype) else dtype  # type: ignore[arg-type]
+    require(groups[0] or groups[1])
+    return max(filter(None, groups), key=_category)
+
+
+def float_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.is_floating_point else torch.get_default_dtype()
+
+
+def _fits(dtype: torch.dtype, number: Scalar) -> bool:
+    if dtype.is_floating_point or dtype is torch.bool:
+        return True
+    limits = torch.iinfo(dtype)
+    return limits.min <= number <= limits.max
+
+
+def stored_in(dtype: torch.dtype, number: Scalar) -> Scalar:
+    """`number` as an element of `dtype`. Declines one that wraps around."""
+    require(_fits(dtype, number))
+    return rounded_to(dtype, number)
+
+
+def in_dtype(dtype: torch.dtype, *operands: Operand) -> list[Any]:
+    require(all(isinstance(each, Value) or _fits(dtype, each) for each in operands))
+    return [convert(each, dtype) if isinstance(each, Value) else each for each in operands]
+
+
+def promoted(*operands: Operand) -> list[Any]:
+    return in_dtype(result_dtype(*operands), *operands)
+
+
+def promoted_to_float(*operands: Operand) -> list[Any]:
+    return in_dtype(float_dtype(result_dtype(*operands)), *operands)
+
+
+def scaling_dtype(dtype: torch.dtype, factor: Operand) -> torch.dtype:
+    """Where to multiply or divide: eager does not round a wider `factor` to a half `dtype`."""
+    keeps_precision = dtype in HALF_DTYPES and isinstance(factor, Value) and not factor.shape
+    return torch.float32 if keeps_precision and factor.dtype is not dtype else dtype  # type: ignore[union-attr]
