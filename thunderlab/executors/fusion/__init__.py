@@ -1,0 +1,1 @@
+"""The fusion planner, and the loop-level description of its regions."""

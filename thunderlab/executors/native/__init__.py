@@ -1,0 +1,22 @@
+"""What the back ends that generate C share: the compiler, the disk cache, threads and buffers."""
+
+from thunderlab.executors.native import buffers, cache
+from thunderlab.executors.native.threads import PARALLEL_FOR
+from thunderlab.executors.native.toolchain import (
+    BuildError,
+    build,
+    build_all,
+    machine_key,
+    unavailable_reason,
+)
+
+__all__ = [
+    "PARALLEL_FOR",
+    "BuildError",
+    "buffers",
+    "build",
+    "build_all",
+    "cache",
+    "machine_key",
+    "unavailable_reason",
+]

@@ -1,0 +1,200 @@
+"""Builds C source into loaded libraries, with the system's compiler."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from thunderlab.executors.native import cache, threads
+
+_FLAGS = (
+    "-O3", "-shared", "-fPIC", "-pipe", "-fopenmp-simd", "-fwrapv", "-fno-strict-aliasing",
+    "-fno-math-errno", "-fno-trapping-math",
+)  # fmt: skip
+_X86_TUNINGS = (("-march=native", "-mprefer-vector-width=512"), ("-march=native",), ())
+_OTHER_TUNINGS = (("-mcpu=native",), ())
+_CPU_FIELDS = ("model name", "flags", "Features", "CPU implementer", "CPU part", "cpu", "isa")
+_PROBE = "int answer(void) { return 42; }\n"
+
+_loaded: dict[str, ctypes.CDLL] = {}
+
+
+class BuildError(Exception):
+    """C source could not be built or loaded. The message says why."""
+
+
+@dataclass(frozen=True)
+class _Compiler:
+    command: tuple[str, ...]
+    key: str
+
+
+@functools.cache
+def _cpu_description() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        # With no list of features to go by, share kernels with no other machine.
+        return f"{platform.machine()} {platform.node()}"
+    return "\n".join(sorted({line for line in lines if line.split(":")[0].strip() in _CPU_FIELDS}))
+
+
+def _compiler() -> _Compiler | str:
+    return _find_compiler(os.environ.get("CC", "").strip(), os.environ.get("PATH"))
+
+
+@functools.cache
+def _find_compiler(chosen: str, path: str | None) -> _Compiler | str:
+    """The first compiler that builds a library which loads, or else what is wrong."""
+    try:
+        candidates = [shlex.split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]
+    except ValueError as error:
+        return f"CC={chosen!r} is not a command: {error}"
+    problem = "no C compiler was found; install gcc or clang, or name one in CC"
+    if chosen:
+        problem = f"the C compiler that CC names, {chosen!r}, was not found"
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    for name, *options in candidates:
+        program = shutil.which(name, path=path)
+        if program is None:
+            continue
+        status = os.stat(program)
+        identity = f"{os.path.realpath(program)} {status.st_size} {status.st_mtime_ns}"
+        tunings = _X86_TUNINGS if is_x86 else _OTHER_TUNINGS
+        if any(option.startswith(("-march=", "-mcpu=")) for option in options):
+            tunings = ((),)
+        for tuning in tunings:
+            command = (os.path.abspath(program), *_FLAGS, *tuning, *options)
+            key = cache.digest(identity, *command, sys.platform, _cpu_description())
+            compiler = _Compiler(command, key)
+            (result,) = _build_with(compiler, [_PROBE], ())
+            if not isinstance(result, BuildError):
+                return compiler
+            problem = f"the C compiler {program} does not work: {result}"
+    return problem
+
+
+def unavailable_reason() -> str | None:
+    """Why no C can be built here, in words for the user."""
+    compiler = _compiler()
+    return compiler if isinstance(compiler, str) else None
+
+
+def machine_key() -> str:
+    """Names this CPU and compiler, for caching what was measured on them."""
+    compiler = _compiler()
+    return cache.digest(_cpu_description()) if isinstance(compiler, str) else compiler.key
+
+
+def build(source: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
+    """The library that `source` builds to. Raises `BuildError`."""
+    (result,) = build_all([source], flags)
+    if isinstance(result, BuildError):
+        raise result
+    return result
+
+
+def build_all(sources: Sequence[str], flags: Sequence[str] = ()) -> list[ctypes.CDLL | BuildError]:
+    """A library or an error for each source. Those not yet cached are built in parallel."""
+    compiler = _compiler()
+    if isinstance(compiler, str):
+        return [BuildError(compiler) for _ in sources]
+    return _build_with(compiler, sources, flags)
+
+
+def _build_with(
+    compiler: _Compiler, sources: Sequence[str], flags: Sequence[str]
+) -> list[ctypes.CDLL | BuildError]:
+    keys = [cache.digest(compiler.key, *flags, source) for source in sources]
+    missing = {
+        key: source
+        for key, source in zip(keys, sources, strict=True)
+        if key not in _loaded and not _load_cached(key)
+    }
+    problems: dict[str, str] = {}
+    if missing:
+        try:
+            with tempfile.TemporaryDirectory(prefix="thunderlab-") as folder:
+                problems = _compile_all((*compiler.command, *flags), missing, Path(folder))
+        except OSError as error:
+            problems = dict.fromkeys(missing, str(error))
+    return [_loaded.get(key) or BuildError(problems[key]) for key in keys]
+
+
+def _load(key: str, path: Path) -> None:
+    library = ctypes.CDLL(str(path))
+    threads.connect(library)
+    _loaded.setdefault(key, library)
+
+
+def _load_cached(key: str) -> bool:
+    name = f"native/{key}.so"
+    # Loading a damaged library can crash the process, so its checksum is read first.
+    if cache.read(name) is not None:
+        with contextlib.suppress(OSError):
+            _load(key, cache.directory() / name)
+    return key in _loaded
+
+
+def _compile_all(command: Sequence[str], sources: dict[str, str], folder: Path) -> dict[str, str]:
+    """Build and load each source, a compiler to a core. Returns what went wrong, by key."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    waiting = deque(sorted(sources, key=lambda key: -len(sources[key])))
+    running: deque[tuple[str, subprocess.Popen[bytes]]] = deque()
+    problems = {}
+    try:
+        while waiting or running:
+            # One more than the cores, as they are awaited in order and may not finish in it.
+            while waiting and len(running) <= (cores or 1):
+                key = waiting.popleft()
+                running.append((key, _start(command, sources[key], folder / key)))
+            key, process = running[0]
+            if problem := _finish(key, process, folder / key):
+                problems[key] = problem
+            running.popleft()
+    finally:
+        for _, process in running:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+    return problems
+
+
+def _start(command: Sequence[str], source: str, stem: Path) -> subprocess.Popen[bytes]:
+    stem.with_suffix(".c").write_text(source, encoding="utf-8")
+    with stem.with_suffix(".log").open("wb") as log:
+        return subprocess.Popen(
+            [*command, f"{stem}.c", "-o", f"{stem}.so", "-lm"],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            process_group=0,  # so that an interrupt can end the compiler's own children too
+        )
+
+
+def _finish(key: str, process: subprocess.Popen[bytes], stem: Path) -> str | None:
+    if process.wait() != 0:
+        lines = stem.with_suffix(".log").read_text(errors="replace").splitlines()
+        errors = [line for line in lines if "error" in line] or lines
+        summary = errors[0].replace(str(stem), "kernel") if errors else ""
+        return summary or f"the compiler ended with status {process.returncode}"
+    try:
+        cache.write(f"native/{key}.so", stem.with_suffix(".so").read_bytes())
+        if not _load_cached(key):
+            _load(key, stem.with_suffix(".so"))
+    except OSError as error:
+        return str(error)
+    return None
