@@ -3,7 +3,10 @@
 The families use each other, so inside a function they reach other operators through this package.
 """
 
-from thunderlab.ops import state
+from thunderlab.ops import copies, state
+from thunderlab.ops.activations import gelu, gelu_backward, relu, silu, silu_backward
+from thunderlab.ops.arithmetic import clamp, power
+from thunderlab.ops.convolutions import convolution, convolution_backward
 from thunderlab.ops.definition import decompose, for_training, gradients, has_gradient, recognise
 from thunderlab.ops.factories import constant, full, iota, positions_along, zeros_like
 from thunderlab.ops.indexing import (
@@ -14,7 +17,9 @@ from thunderlab.ops.indexing import (
     take,
     take_backward,
 )
+from thunderlab.ops.losses import cross_entropy
 from thunderlab.ops.movement import cat, flip, pad, slice_scatter, spread, tril, triu
+from thunderlab.ops.normalisation import batch_norm, group_norm, layer_norm, rms_norm
 from thunderlab.ops.pointwise import abs_ as abs
 from thunderlab.ops.pointwise import (
     add,
@@ -60,6 +65,14 @@ from thunderlab.ops.pointwise import round_ as round
 from thunderlab.ops.products import linear, matmul
 from thunderlab.ops.reductions import amax, amin, sum_to_shape
 from thunderlab.ops.reductions import sum_ as sum
+from thunderlab.ops.sdpa import (
+    attention,
+    attention_backward,
+    attention_by_products,
+    attention_forward,
+)
+from thunderlab.ops.softmaxes import log_softmax, softmax
+from thunderlab.ops.statistics import mean, var
 from thunderlab.ops.views import (
     detach,
     expand,
@@ -78,6 +91,11 @@ __all__ = [
     "add",
     "amax",
     "amin",
+    "attention",
+    "attention_backward",
+    "attention_by_products",
+    "attention_forward",
+    "batch_norm",
     "bitwise_and",
     "bitwise_not",
     "bitwise_or",
@@ -85,10 +103,15 @@ __all__ = [
     "cast",
     "cat",
     "ceil",
+    "clamp",
     "clone",
     "constant",
     "convert",
+    "convolution",
+    "convolution_backward",
+    "copies",
     "cos",
+    "cross_entropy",
     "decompose",
     "detach",
     "div",
@@ -107,17 +130,23 @@ __all__ = [
     "gather",
     "gather_backward",
     "ge",
+    "gelu",
+    "gelu_backward",
     "gradients",
+    "group_norm",
     "gt",
     "has_gradient",
     "iota",
+    "layer_norm",
     "le",
     "linear",
     "log",
     "log1p",
+    "log_softmax",
     "lt",
     "matmul",
     "maximum",
+    "mean",
     "minimum",
     "mul",
     "ne",
@@ -126,17 +155,23 @@ __all__ = [
     "permute",
     "positions_along",
     "pow",
+    "power",
     "recognise",
+    "relu",
     "reshape",
     "reshaped",
+    "rms_norm",
     "round",
     "rsqrt",
     "select",
     "sigmoid",
     "sign",
+    "silu",
+    "silu_backward",
     "sin",
     "slice",
     "slice_scatter",
+    "softmax",
     "spread",
     "sqrt",
     "state",
@@ -151,6 +186,7 @@ __all__ = [
     "triu",
     "trunc",
     "unsqueeze",
+    "var",
     "where",
     "widened",
     "zeros_like",

@@ -74,9 +74,13 @@ def primitive(
     """Define an operator by a function from its arguments to the type of its result."""
 
     def define(infer: Callable[..., Any]) -> Defined:
+        written = inspect.unwrap(infer)
+        count, defaults = written.__code__.co_argcount, written.__defaults__ or ()
+
         @functools.wraps(infer)
         def build(*args: Any) -> Any:
-            args = _with_defaults(infer, args)
+            if len(args) < count:
+                args += defaults[len(args) - count :]
             return emit(op, args, infer(*args))
 
         op = Defined(infer.__name__.rstrip("_"), kind, run, build, may_raise=may_raise)
@@ -111,12 +115,6 @@ def composite(
         return op
 
     return define
-
-
-def _with_defaults(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    function = getattr(function, "__wrapped__", function)
-    missing = function.__code__.co_argcount - len(args)
-    return args + (function.__defaults__ or ())[-missing:] if missing > 0 else args
 
 
 class Declined(Exception):

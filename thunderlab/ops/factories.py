@@ -53,7 +53,7 @@ def resolved_device(device: torch.device | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def _placement(
+def placement(
     like: Value | None,
     default_dtype: torch.dtype,
     *,
@@ -71,7 +71,7 @@ def _placement(
 def _filled(
     like: Value | None, size: Sequence[int], value: Scalar, default: torch.dtype, **options: Any
 ) -> Any:
-    dtype, device = _placement(like, default, **options)
+    dtype, device = placement(like, default, **options)
     return full(tuple(size), stored_in(dtype, value), dtype, device)
 
 
@@ -109,6 +109,7 @@ def _spell_filling(name: str, value: int, *, overload: str = "default") -> None:
     spelled(f"{name}_like")(lambda x, **options: _full_like(x, value, **options))
 
 
+spelled("zero")(lambda x: _full_like(x, 0))
 _spell_filling("zeros", 0)
 _spell_filling("ones", 1)
 _spell_filling("empty", 0, overload="memory_format")
@@ -118,7 +119,7 @@ _spell_filling("empty", 0, overload="memory_format")
 def _arange(start: Scalar, end: Scalar, step: Scalar = 1, **options: Any) -> Any:
     whole = not any(isinstance(number, float) for number in (start, end, step))
     default = torch.int64 if whole else torch.get_default_dtype()
-    dtype, device = _placement(None, default, **options)
+    dtype, device = placement(None, default, **options)
     require((whole or dtype.is_floating_point) and dtype not in (torch.float16, torch.bfloat16))
     length = int(-((start - end) // step)) if whole else math.ceil((end - start) / step)
     positions = iota(length, torch.int64 if whole else torch.float64, device)

@@ -178,43 +178,13 @@ def _flip(x: Value, dims: Sequence[int]) -> Any:
 def _roll(x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
     require(x.ndim)
     if not dims:
-        return _copy_in_shape(_roll(ops.reshaped(x, (x.numel,)), shifts, (0,)), x.shape)
+        return ops.clone(ops.reshaped(_roll(ops.reshaped(x, (x.numel,)), shifts, (0,)), x.shape))
     rolled = x
     for shift, dim in zip(shifts, dims, strict=True):
         if moved := shift % x.shape[dim]:
             head, tail = split(rolled, (x.shape[dim] - moved, moved), dim)
             rolled = cat((tail, head), axis_of(dim, x.ndim))
     return ops.clone(x) if rolled is x else rolled
-
-
-def _copy_in_shape(x: Value, shape: Sequence[int]) -> Any:
-    return ops.clone(ops.reshaped(x, shape), dense_strides(shape))
-
-
-def tiled(x: Value, outer: Sequence[int], inner: Sequence[int]) -> Any:
-    """A copy in which each axis is repeated `outer` times, and each element of it `inner` times."""
-    factors = list(zip(outer, x.shape, inner, strict=True))
-    sizes = [(n, place == 1) for triple in factors for place, n in enumerate(triple) if n != 1]
-    source = ops.reshaped(x, [n if is_own else 1 for n, is_own in sizes])
-    repeated = ops.expanded(source, [n for n, _ in sizes])
-    copy = ops.clone(repeated, dense_strides(repeated.shape))
-    return ops.reshaped(copy, [a * size * b for a, size, b in factors])
-
-
-@spelled("repeat")
-def _repeat(x: Value, repeats: Sequence[int]) -> Any:
-    ones = (1,) * len(repeats)
-    return tiled(ops.reshaped(x, ones[x.ndim :] + x.shape), repeats, ones)
-
-
-@spelled("repeat_interleave.self_int")
-def _repeat_interleave(
-    x: Value, repeats: int, dim: int | None = None, *, output_size: int | None = None
-) -> Any:
-    if dim is None or not x.ndim:
-        x, dim = ops.reshaped(x, (x.numel,)), 0
-    ones = (1,) * x.ndim
-    return tiled(x, ones, with_size(ones, axis_of(dim, x.ndim), repeats))
 
 
 def above_diagonal(rows: int, columns: int, device: torch.device) -> Any:

@@ -6,6 +6,7 @@ gradient `g`, the result `y` and the operands.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -101,6 +102,16 @@ def _binary(
 def wide(rule: GradientRule) -> GradientRule:
     """`rule` computed in float32 for half types, so that it rounds once, as eager's kernel does."""
     return lambda *arguments: rule(*map(widened, arguments))
+
+
+def in_float32(body: Callable[..., Value]) -> Callable[..., Value]:
+    """A decomposition that works on half types in float32, and rounds to its first argument's."""
+
+    @functools.wraps(body)
+    def widening(x: Value, *rest: Any) -> Value:
+        return convert(body(widened(x), *map(widened, rest)), x.dtype)
+
+    return widening
 
 
 def _zero(g: Value, *_: object) -> Value:

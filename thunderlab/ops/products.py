@@ -88,9 +88,9 @@ def _add_product(addend: Value, a: Value, b: Value, *, beta: Scalar = 1, alpha: 
     require(a.dtype.is_floating_point and addend.dtype is a.dtype is b.dtype)
     if beta == alpha == 1 and b.ndim == 2 and addend.shape == b.shape[1:]:
         return linear(a, _transposed(b), addend)
-    # Eager scales and adds before it rounds, and with a factor of zero it ignores NaN.
-    require(a.dtype in (torch.float32, torch.float64) and alpha != 0)
+    # Eager scales before a float16 product can overflow, and a factor of zero hides NaN.
+    require(a.dtype is not torch.float16 and alpha != 0)
     product = matmul(a, b) if alpha == 1 else matmul(a, b) * alpha
     if beta == 0:
-        return product + ops.where(ops.full((), False, torch.bool, a.device), addend, 0)
+        return product
     return product + (addend if beta == 1 else addend * beta)

@@ -1,0 +1,202 @@
+"""Scaled dot-product attention.
+
+On a CPU, training uses the forward and backward kernels that eager would. On other devices the
+operator has no gradient rule, so torch chooses the kernels and differentiates them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from thunderlab import ops
+from thunderlab.ir import Kind, Node, TensorType, Value
+from thunderlab.ops.definition import Gradients, primitive, require, spelled
+from thunderlab.ops.layout import broadcast_shapes, dense_like, strides_in_format, with_size
+from thunderlab.ops.movement import above_diagonal
+from thunderlab.ops.pointwise import widened
+from thunderlab.ops.repetition import repeat_interleave
+from thunderlab.ops.softmaxes import safe_softmax, softmax_backward
+
+
+def _run_attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float) -> Any:
+    grouped = _is_grouped(q, k)
+    return F.scaled_dot_product_attention(
+        q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped
+    )
+
+
+def _is_grouped(query: Value | Tensor, key: Value | Tensor) -> bool:
+    return query.ndim > 2 and query.shape[-3] != key.shape[-3]
+
+
+@primitive(Kind.LIBRARY, _run_attention)
+def attention(
+    query: Value, key: Value, value: Value, mask: Value | None, causal: bool, scale: float
+) -> TensorType:
+    """All have the same batch dimensions, but a group of query heads may share a key head."""
+    if query.shape[-1] == value.shape[-1]:
+        return _laid_out_like(query)
+    return dense_like(query, (*query.shape[:-1], value.shape[-1]))
+
+
+def _laid_out_like(x: Value) -> TensorType:
+    return TensorType(x.shape, x.dtype, x.device, strides_in_format(x, None))
+
+
+@spelled("scaled_dot_product_attention")
+def _attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    require(not dropout_p and query.dtype.is_floating_point)
+    # The user's choice of kernel holds only during this call, so torch's own parts are recorded.
+    kernels = torch.backends.cuda
+    require(kernels.flash_sdp_enabled() and kernels.math_sdp_enabled())
+    require(query.ndim == key.ndim and query.shape[:-3] == key.shape[:-3])
+    require(key.shape[:-1] == value.shape[:-1] and (enable_gqa or not _is_grouped(query, key)))
+    if mask is not None:
+        scores = (*query.shape[:-1], key.shape[-2])
+        require(broadcast_shapes(mask.shape, scores) == scores)
+        if mask.dtype is torch.bool and mask.device.type == "cpu":
+            # As eager does on each call. Here, layers that share a mask convert it once.
+            mask = ops.where(mask, ops.full((), 0.0, query.dtype, mask.device), -math.inf)
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    return attention(query, key, value, mask, is_causal, scale)
+
+
+def _for_each_head(x: Value, query: Value) -> Any:
+    x = widened(x)
+    if not _is_grouped(query, x):
+        return x
+    return repeat_interleave(x, query.shape[-3] // x.shape[-3], x.ndim - 3)
+
+
+def _weights(query: Value, key: Value, mask: Value | None, causal: bool, scale: float) -> Any:
+    """`query` and `key` are widened, and have the same heads."""
+    scores = ops.matmul(query, ops.transpose(key, -1, -2)) * scale
+    if mask is not None:
+        scores = scores + ops.convert(mask, scores.dtype)
+    if causal:
+        future = above_diagonal(query.shape[-2], key.shape[-2], query.device) > 0
+        scores = ops.where(future, -math.inf, scores)
+    return safe_softmax(scores, scores.ndim - 1)
+
+
+def attention_by_products(
+    query: Value, key: Value, value: Value, mask: Value | None, causal: bool, scale: float
+) -> Value:
+    """What `attention` means, for a mask that is added to the scores."""
+    weights = _weights(widened(query), _for_each_head(key, query), mask, causal, scale)
+    return ops.convert(ops.matmul(weights, _for_each_head(value, query)), query.dtype)
+
+
+def _unit_stride(x: Any) -> Any:
+    """The flash kernels assume this layout, and do not check it."""
+    return x if x is None or x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
+
+
+def _run_forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float) -> Any:
+    return torch._scaled_dot_product_flash_attention_for_cpu(
+        *map(_unit_stride, (q, k, v)), 0.0, causal, attn_mask=_unit_stride(mask), scale=scale
+    )
+
+
+@primitive(Kind.LIBRARY, _run_forward)
+def attention_forward(
+    query: Value, key: Value, value: Value, mask: Value | None, causal: bool, scale: float
+) -> list[TensorType]:
+    """The result, and the logsumexp of each row of scores."""
+    batch, heads, rows, _ = query.shape
+    dtype = torch.promote_types(query.dtype, torch.float32)
+    totals = TensorType((batch, heads, rows), dtype, query.device, (rows * heads, 1, heads))
+    return [_laid_out_like(query), totals]
+
+
+def _run_backward(grad: Tensor, *arguments: Any) -> Any:
+    *tensors, totals, mask, causal, scale = arguments
+    tensors = [*map(_unit_stride, (grad, *tensors))]
+    totals = totals.transpose(1, 2).contiguous().transpose(1, 2)
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+        *tensors, totals, 0.0, causal, attn_mask=_unit_stride(mask), scale=scale
+    )
+
+
+@primitive(Kind.LIBRARY, _run_backward)
+def attention_backward(
+    grad: Value,
+    query: Value,
+    key: Value,
+    value: Value,
+    result: Value,
+    totals: Value,
+    mask: Value | None,
+    causal: bool,
+    scale: float,
+) -> list[TensorType]:
+    """The gradients of `query`, `key` and `value`, each with its heads inside its rows."""
+
+    def gradient_type(x: Value) -> TensorType:
+        _, heads, rows, width = x.shape
+        strides = (rows * heads * width, width, heads * width, 1)
+        return TensorType(x.shape, x.dtype, x.device, strides)
+
+    return [gradient_type(x) for x in (query, key, value)]
+
+
+@attention.when_training
+def _attention_for_training(
+    query: Value, key: Value, value: Value, mask: Value | None, causal: bool, scale: float
+) -> Any:
+    if query.device.type != "cpu":
+        return None
+    if query.ndim != 4 or query.shape[-1] != value.shape[-1]:
+        return attention_by_products(query, key, value, mask, causal, scale)
+    if mask is not None:
+        mask = ops.reshaped(mask, (1,) * (4 - mask.ndim) + mask.shape)
+    return attention_forward(query, key, value, mask, causal, scale)[0]
+
+
+@attention_forward.joint_gradient
+def _gradient(node: Node, grads: Sequence[Value], wanted: Container[Value]) -> Gradients:
+    query, key, value, mask, *settings = node.args
+    if mask is not None and mask in wanted:
+        results = _gradients_by_products(grads[0], *node.args)
+    else:
+        results = attention_backward(grads[0], query, key, value, *node.outputs, mask, *settings)
+    return [(x, grad) for x, grad in zip(node.inputs, results, strict=False) if x in wanted]
+
+
+def _gradients_by_products(
+    grad: Value, query: Value, key: Value, value: Value, mask: Value, causal: bool, scale: float
+) -> list[Value]:
+    """The flash kernel gives none for the mask, such as a learnt position bias."""
+    grad, queries = widened(grad), widened(query)
+    keys, values = _for_each_head(key, query), _for_each_head(value, query)
+    weights = _weights(queries, keys, mask, causal, scale)
+    scores = softmax_backward(ops.matmul(grad, ops.transpose(values, -1, -2)), weights, 3)
+
+    def over_groups(x: Value) -> Any:
+        if not _is_grouped(query, key):
+            return x
+        heads = key.shape[1]
+        return ops.sum(ops.reshape(x, with_size(x.shape, 1, heads, x.shape[1] // heads)), (2,))
+
+    return [
+        ops.matmul(scores, keys) * scale,
+        over_groups(ops.matmul(ops.transpose(scores, -1, -2), queries) * scale),
+        over_groups(ops.matmul(ops.transpose(weights, -1, -2), grad)),
+        scores,
+    ]
