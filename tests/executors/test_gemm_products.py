@@ -1,0 +1,134 @@
+import itertools
+import random
+
+import pytest
+import torch
+
+from tests.executors.gemm_support import assert_near, check, claimed, force, kernels_of, laid_out
+from thunderlab import ops
+from thunderlab.executors.gemm.choosing import Way
+
+DTYPES = [torch.float32, torch.bfloat16]
+LAYOUTS = ["contiguous", "padded", "transposed", "strided"]
+
+
+@pytest.fixture(autouse=True)
+def own_kernels(monkeypatch):
+    torch.manual_seed(0)
+    force(monkeypatch)
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "m, n, k",
+    [
+        (1, 1, 1), (1, 70, 33), (2, 129, 64), (3, 17, 1), (4, 300, 515), (5, 16, 16), (37, 1, 50),
+        (70, 3, 1100), (13, 67, 31), (50, 130, 1030), (7, 600, 2050), (790, 21, 9), (1, 5, 40000),
+    ],
+)  # fmt: skip
+def test_linear_in_every_layout(m, n, k, dtype):
+    for x_layout, weight_layout in itertools.product(LAYOUTS, repeat=2):
+        x, weight = laid_out((m, k), x_layout, dtype), laid_out((n, k), weight_layout, dtype)
+        check(ops.linear, x, weight, laid_out((n,), x_layout, dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_random_batches_broadcast(dtype, threads):
+    choose = random.Random(1).choice
+    for _ in range(40):
+        batch = [choose([1, 2, 3]) for _ in range(choose([0, 1, 2, 3]))]
+        m, n, k = (choose([1, 2, 5, 16, 23, 64, 97]) for _ in range(3))
+        a, b = (
+            laid_out(
+                (*(choose([1, size, size]) for size in batch[choose([0, 0, 1]) :]), *matrix),
+                choose([*LAYOUTS, "reversed"]),
+                dtype,
+            )
+            for matrix in [(m, k), (k, n)]
+        )
+        check(ops.matmul, a, b)
+
+
+def test_views_are_folded_in():
+    def scores(fused, bias):
+        heads = ops.permute(ops.reshape(fused, (2, 9, 6, 8)), (0, 2, 1, 3))
+        query, key = ops.slice(heads, 1, 0, 3), ops.slice(heads, 1, 3, 4)
+        weight = ops.slice(ops.reshape(fused, (18, 48)), 0, 1, 18, 2)
+        return (
+            ops.matmul(query, ops.permute(ops.expand(key, (2, 3, 9, 8)), (0, 1, 3, 2))),
+            ops.linear(fused, weight, ops.expand(ops.slice(bias, 0, 2, 3), (9,))),
+        )
+
+    check(scores, torch.randn(2, 9, 48), torch.randn(4), kernels=2)
+
+
+def test_a_reshape_that_copies_is_left_to_torch():
+    x, weight = torch.randn(4, 5, 6), torch.randn(7, 30)
+    trace = claimed(
+        lambda x, w: ops.linear(ops.reshape(ops.permute(x, (0, 2, 1)), (4, 30)), w), x, weight
+    )
+    assert len(kernels_of(trace)) == 1
+    assert_near(trace.to_callable()(x, weight)[0], x.mT.reshape(4, 30).double() @ weight.T.double())
+
+
+def test_projections_of_one_input_are_one_call(threads):
+    def project(x, first, second, bias):
+        return ops.linear(x, first, bias), ops.linear(x, second), ops.linear(x, first)
+
+    check(project, torch.randn(3, 21, 40), torch.randn(70, 40), torch.randn(9, 40), torch.randn(70))
+
+
+def test_a_product_of_an_earlier_result_is_a_separate_call():
+    def chained(x, weight):
+        return ops.linear(x, ops.linear(x, weight))
+
+    check(chained, torch.randn(8, 12), torch.randn(12, 12), kernels=2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("m", [1, 3, 20])
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_nan_and_infinity_reach_only_their_rows_and_columns(m, layout, dtype):
+    x, weight = laid_out((m, 35), "contiguous", dtype), laid_out((21, 35), layout, dtype)
+    x[0, 34], x[-1, 3], weight[2, 3], weight[20, 34], weight[7, 0] = (
+        torch.inf,
+        0,
+        torch.inf,
+        0,
+        torch.nan,
+    )
+    check(ops.linear, x, weight)
+
+
+def test_a_weight_changed_behind_torchs_back_is_read_again():
+    x, weight = torch.randn(9, 20), torch.randn(30, 20)
+    run = check(ops.linear, x, weight).to_callable()
+    weight.numpy()[:] += 1
+    assert_near(run(x, weight)[0], x.double() @ weight.double().T)
+
+
+def test_inputs_in_an_unexpected_layout():
+    x, weight = torch.randn(9, 20), torch.randn(30, 20)
+    for built_for in (x, x[:1].expand(9, 20)):
+        run = claimed(ops.linear, built_for, weight).to_callable()
+        for given in (x.T.contiguous().T, x, torch._neg_view(x)):
+            assert_near(run(given, weight)[0], given.double() @ weight.double().T)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
+@pytest.mark.parametrize("layout", ["contiguous", "padded"])
+@pytest.mark.parametrize("rows", [(1,), (37,)])
+def test_onednn(monkeypatch, layout, rows):
+    force(monkeypatch, Way.ONEDNN)
+    x, weight = laid_out((*rows, 45), layout), laid_out((19, 45), layout)
+    trace = check(ops.linear, x, weight, laid_out((19,), "strided"))
+    assert "oneDNN" in trace.decisions[0].reason
+    check(lambda x, w: ops.linear(ops.reshape(x, (1, *x.shape)), ops.slice(w, 0, 2, 9)), x, weight)

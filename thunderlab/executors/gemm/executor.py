@@ -1,0 +1,155 @@
+"""Decides who runs each product, attention and convolution, and puts kernels in their place."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from thunderlab import ops
+from thunderlab.executors.base import Context, Executor
+from thunderlab.executors.gemm import choosing, launching
+from thunderlab.executors.gemm.choosing import Way
+from thunderlab.executors.gemm.jobs import Job, Unsuitable, require, sources_of
+from thunderlab.executors.gemm.operands import behind_views
+from thunderlab.executors.gemm.products import ProductJob, products_kernel
+from thunderlab.ir import Decision, Kernel, Node, Operator, Rewriter, Trace, Value, emit
+
+# With fewer multiply-adds, the call costs more than the arithmetic.
+LEAST_WORK = 1 << 16
+_MOST_IN_ONE_CALL = 4
+
+_JOBS: dict[Operator, type[Job]] = {
+    ops.linear: ProductJob,
+    ops.matmul: ProductJob,
+}
+
+
+@dataclass
+class _Claim:
+    """Nodes that one kernel replaces. It stands where `anchor` stood."""
+
+    label: str
+    anchor: Node
+    nodes: Sequence[Node]
+    views: Sequence[Node]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    run: launching.Run
+    reason: str
+
+
+class GemmExecutor(Executor):
+    name = "gemm"
+    description = "Runs matmuls, attention and convolutions on the CPU in the way measured fastest"
+
+    def claim(self, trace: Trace, context: Context) -> Trace:
+        with Rewriter(trace, self.name) as rewriter:
+            declined: dict[Node, str] = {}
+            jobs = list(_find_jobs(trace, context, declined))
+            claims = _make_claims(trace, jobs, declined)
+            _replace(rewriter, claims)
+            for node, reason in declined.items():
+                rewriter.decisions.append(Decision(self.name, node.id, "declined", reason))
+            return rewriter.finish()
+
+
+def _find_jobs(trace: Trace, context: Context, declined: dict[Node, str]) -> Iterator[Job]:
+    locate = functools.partial(behind_views, nodes=set(trace.nodes))
+    for node in trace.nodes:
+        if node.op not in _JOBS or node.inputs[0].device.type != "cpu":
+            continue
+        try:
+            require(node.id not in context.unfused, "it was taken out of fusion")
+            require(all(value.numel for value in node.inputs), "an operand is empty")
+            job = _JOBS[node.op](node, locate)
+            require(job.work >= LEAST_WORK, "it is too small for any kernel to beat torch's call")
+        except Unsuitable as refusal:
+            declined[node] = str(refusal)
+        else:
+            yield job
+
+
+def _make_claims(trace: Trace, jobs: Sequence[Job], declined: dict[Node, str]) -> list[_Claim]:
+    built = launching.build(job.library for job in jobs) if jobs else {}
+    libraries = {name: each for name, each in built.items() if isinstance(each, ctypes.CDLL)}
+    claims, own_products = [], []
+    for job in jobs:
+        way, inputs = choosing.fastest(job, libraries.get(job.library)), sources_of([job])
+        if way is Way.OWN and isinstance(job, ProductJob):
+            own_products.append(job)
+        elif way is Way.OWN:
+            claims.append(_claim_of([job], way, job.own_kernel(libraries[job.library], inputs)))
+        elif way is Way.ONEDNN and (run := job.onednn_kernel(inputs)) is not None:
+            claims.append(_claim_of([job], way, run))
+        elif job.library in libraries:
+            declined[job.node] = "its kernels measured no faster than torch's for this shape"
+        else:
+            declined[job.node] = f"its C kernel could not be built: {built[job.library]}"
+    for group in _sharing_an_input(trace, own_products):
+        run = products_kernel(group, libraries[group[0].library], sources_of(group))
+        claims.append(_claim_of(group, Way.OWN, run))
+    return claims
+
+
+def _claim_of(jobs: Sequence[Job], way: Way, run: launching.Run) -> _Claim:
+    nodes = [job.node for job in jobs]
+    views = [view for job in jobs for each in job.operands if each for view in each.views]
+    outputs = [output for node in nodes for output in node.outputs]
+    reason = f"{way.value} measured fastest for this shape"
+    if len(jobs) > 1:
+        reason += f"; one call runs {len(jobs)} products of the same input"
+    label = nodes[0].op.name
+    return _Claim(label, nodes[0], nodes, views, sources_of(jobs), outputs, run, reason)
+
+
+def _sharing_an_input(trace: Trace, jobs: Sequence[ProductJob]) -> list[list[ProductJob]]:
+    """Runs of products that can all be computed where the first one stands."""
+    position = {node: index for index, node in enumerate(trace.nodes)}
+    effects_so_far = list(itertools.accumulate(node.op.effect for node in trace.nodes))
+
+    def can_join(group: Sequence[ProductJob], job: ProductJob) -> bool:
+        start = position[group[0].node]
+        producers = [source.producer for source in sources_of([job])]
+        return (
+            len(group) < _MOST_IN_ONE_CALL
+            and job.shares_input_with(group[0])
+            and effects_so_far[start] == effects_so_far[position[job.node]]
+            and all(
+                producer is None or position.get(producer, -1) < start for producer in producers
+            )
+        )
+
+    groups: list[list[ProductJob]] = []
+    for job in jobs:
+        if groups and can_join(groups[-1], job):
+            groups[-1].append(job)
+        else:
+            groups.append([job])
+    return groups
+
+
+def _replace(rewriter: Rewriter, claims: Sequence[_Claim]) -> None:
+    trace = rewriter.trace
+    by_anchor = {claim.anchor: claim for claim in claims}
+    claimed = {node for claim in claims for node in claim.nodes}
+    position = {node: index for index, node in enumerate(trace.nodes)}
+    numbers = itertools.count()
+    for node in trace.nodes:
+        if node not in claimed:
+            rewriter.keep(node)
+        elif (claim := by_anchor.get(node)) is not None:
+            name = f"gemm_{claim.label}_{next(numbers)}"
+            inner = sorted({*claim.views, *claim.nodes}, key=position.__getitem__)
+            region = Trace(name, tuple(claim.inputs), tuple(inner), tuple(claim.outputs))
+            run = launching.checking_layouts(claim.run, region)
+            kernel = Kernel(name, run, executor="gemm", region=region)
+            with rewriter.replacing(claim.nodes, claim.reason):
+                types = [output.type for output in claim.outputs]
+                results = emit(kernel, [rewriter.lookup(value) for value in claim.inputs], types)
+            for output, result in zip(claim.outputs, results, strict=True):
+                rewriter.bind(output, result)
+            for each in claim.nodes:
+                rewriter.decisions.append(Decision("gemm", each.id, "claimed", claim.reason))

@@ -1,0 +1,76 @@
+"""What the executor needs to know of a node that it could run."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from thunderlab.executors.gemm.launching import Run
+from thunderlab.executors.gemm.operands import Locate, Operand
+from thunderlab.ir import Node, Operator, TensorType, Value, dense_strides
+
+
+class Unsuitable(Exception):
+    """The node is left to the next executor. The message says why."""
+
+
+class Sample(NamedTuple):
+    """A small problem that stands for a class of problems. Types stand for its tensors."""
+
+    op: Operator
+    args: tuple[Any, ...]
+
+
+class Job:
+    """One node, with the views of its operands folded in. Making one may raise `Unsuitable`."""
+
+    node: Node
+    library: str
+    operands: Sequence[Operand | None]
+    work: int  # multiply-adds
+
+    def __init__(self, node: Node, locate: Locate) -> None:
+        raise NotImplementedError
+
+    def sample(self) -> Sample:
+        raise NotImplementedError
+
+    def own_kernel(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
+        raise NotImplementedError
+
+    def onednn_kernel(self, inputs: Sequence[Value]) -> Run | None:
+        """None where oneDNN has nothing to offer beyond torch's own call."""
+        return None
+
+
+def sources_of(jobs: Sequence[Job]) -> list[Value]:
+    operands = [operand for job in jobs for operand in job.operands if operand is not None]
+    return list(dict.fromkeys(operand.source for operand in operands))
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsuitable(reason)
+
+
+def require_dtype(value: Value, *dtypes: torch.dtype) -> None:
+    name = str(value.dtype).removeprefix("torch.")
+    require(value.dtype in dtypes, f"it has no kernel for this operation in {name}")
+
+
+def cpu_type(
+    shape: Sequence[int], dtype: torch.dtype, like: Sequence[int] | None = None
+) -> TensorType:
+    return TensorType(tuple(shape), dtype, torch.device("cpu"), dense_strides(shape, like))
+
+
+def cut_down(sizes: Sequence[int], is_small: Callable[..., bool]) -> list[int]:
+    """The nearest powers of two, with the largest halved until `is_small(*sizes)`."""
+    rounded = [1 << round(math.log2(size)) for size in sizes]
+    while not is_small(*rounded) and max(rounded) > 1:
+        rounded[rounded.index(max(rounded))] //= 2
+    return rounded

@@ -1,0 +1,323 @@
+// c = a @ b + bias, for batches of matrices with any strides. Nothing is kept between calls.
+
+#define DEPTH_BLOCK 512      // floats along k
+#define PACKED_FLOATS 65536  // of B at a time: with the next block on its way, it fits an L2 cache
+#define ROW_BLOCK 768
+#define WIDEST_BLOCK 512
+#define FEW_ROWS 4
+#define LONGEST_STREAM 32768  // a longer sum is taken in blocks, which rounds less
+#define BATCH_DIMS 4
+#define PER_FLOAT (PAIRS ? 2 : 1)
+
+// Mirrors `Product.fields` in Python. Strides and offsets are in elements.
+typedef struct {
+    i64 type, m, n, k;
+    i64 a_offset, a_row, a_column, b_offset, b_row, b_column, c_row, c_column;
+    i64 bias_offset, bias_row, bias_column;
+    struct { i64 size, a, b, c; } batch[BATCH_DIMS];
+} Product;
+
+typedef struct {
+    Matrix a, b, c, bias;
+    i64 m, n, k;
+} Piece;
+
+#if PAIRS
+// Pairs up the rows of `m`, whose columns stay columns.
+static void interleave_rows(float *to, i64 to_row, Matrix m, i64 rows, i64 columns) {
+    for (i64 i = 0; i < rows; i += 2, to += to_row)
+        for (i64 j = 0; j < columns; j += LANES) {
+            words low = (words)load_part(m, i, j, columns - j) >> 16;
+            words high = i + 1 < rows ? (words)load_part(m, i + 1, j, columns - j) : (words){0};
+            store(to + j, (vec)(low | high));
+        }
+}
+
+// Whether the contiguous rows of `m` can be read as floats where they are.
+INLINE int holds_pairs(Matrix m, i64 columns) {
+    return m.column == 1 && (m.row | columns) % 2 == 0 && (uintptr_t)m.data % 4 == 0;
+}
+
+static void copy_pairs(float *to, i64 to_row, Matrix m, i64 rows, i64 columns) {
+    for (i64 i = 0; i < rows; i++, to += to_row) {
+        to[(columns - 1) / 2] = 0;
+        memcpy(to, address(m, i, 0), 2 * columns);
+    }
+}
+
+static void pack_a(float *to, i64 to_row, Matrix a, i64 rows, i64 depth) {
+    if (a.column == 1) {
+        copy_pairs(to, to_row, a, rows, depth);
+        return;
+    }
+    float staged[LANES * PANEL];
+    for (i64 k = 0; k < depth; k += 2 * LANES)
+        for (i64 i = 0; i < rows; i += PANEL) {
+            i64 height = least(PANEL, rows - i), steps = least(2 * LANES, depth - k);
+            interleave_rows(staged, PANEL, transposed(from(a, i, k)), steps, height);
+            read_block(to + i * to_row + k / 2, to_row, transposed(floats(staged, PANEL)), height, divide_up(steps, 2));
+        }
+}
+
+static void pack_panel(float *to, Matrix b, i64 depth, i64 columns) {
+    if (b.row != 1) {
+        interleave_rows(to, PANEL, b, depth, columns);
+    } else if (holds_pairs(transposed(b), depth)) {
+        read_block(to, PANEL, transposed(floats((float *)b.data, b.column / 2)), depth / 2, columns);
+    } else {
+        float staged[LANES * DEPTH_BLOCK];
+        for (i64 j = 0; j < columns; j += LANES) {
+            i64 width = least(LANES, columns - j);
+            copy_pairs(staged, DEPTH_BLOCK, transposed(from(b, 0, j)), width, depth);
+            read_block(to + j, PANEL, transposed(floats(staged, DEPTH_BLOCK)), divide_up(depth, 2), width);
+        }
+    }
+}
+
+INLINE int usable_in_place(Matrix a, i64 depth) { return holds_pairs(a, depth); }
+#else
+static void pack_a(float *to, i64 to_row, Matrix a, i64 rows, i64 depth) { read_block(to, to_row, a, rows, depth); }
+static void pack_panel(float *to, Matrix b, i64 depth, i64 columns) { read_block(to, PANEL, b, depth, columns); }
+INLINE int usable_in_place(Matrix a, i64 depth) { return a.type == F32 && a.column == 1; }
+#endif
+
+// A block of `m` to fetch in the course of `steps` steps of tiles.
+static Lookahead look_ahead(Matrix m, i64 rows, i64 columns, i64 steps) {
+    if (m.column != 1) {
+        i64 former_rows = rows;
+        m = transposed(m), rows = columns, columns = former_rows;
+    }
+    if (m.column != 1 || rows <= 0 || columns <= 0) return (Lookahead){0};
+    i64 length = columns * m.type, cache_lines = rows * divide_up(length, 64);
+    return (Lookahead){m.data, 0, length, m.row * m.type, rows, divide_up(cache_lines * FETCH_EVERY, steps)};
+}
+
+// Adds the bias to sums in scratch, and writes them to c.
+static void finish(const Piece *p, i64 i, i64 j, float *sums, i64 sums_row, i64 rows, i64 columns) {
+    if (p->bias.data)
+        for (i64 y = 0; y < columns; y += LANES)
+            for (i64 x = 0; x < rows; x++) {
+                float *sum = sums + x * sums_row + y;
+                store(sum, load(sum) + (p->bias.column ? load_part(p->bias, i + x, j + y, columns - y)
+                                                       : splat(load_part(p->bias, i + x, 0, 1)[0])));
+            }
+    write_block(from(p->c, i, j), sums, sums_row, rows, columns);
+}
+
+// Multiplies one block of A by one packed block of B, a few rows at a time. Sums over earlier
+// blocks of k wait in `partial`; after the `last` one they go to c.
+static void multiply_block(const Piece *p, Tile *t, const float *a, const float *packed, Matrix partial,
+                           i64 j0, i64 columns, int first, int last) {
+    int in_c = p->c.type == F32 && p->c.column == 1;
+    int bias_in_tile = !p->bias.data || (p->bias.column == 1 && p->bias.type == F32);
+    float staged[TILE_ROWS * PANEL] __attribute__((aligned(64)));
+    for (i64 i = 0; i < p->m; i += TILE_ROWS)
+        for (i64 j = 0; j < columns; j += PANEL) {
+            i64 rows = least(TILE_ROWS, p->m - i), width = least(PANEL, columns - j);
+            Matrix sums = from(partial, i, j0 + j);
+            t->a = a + i * t->a_row;
+            t->b = packed + j * t->depth;
+            for (i64 x = 0; x < rows; x++)
+                for (i64 y = 0; y < width * p->c.type; y += 64)
+                    __builtin_prefetch(address(p->c, i + x, j0 + j) + y, 1, 2);
+            if (width % LANES == 0 && ((in_c && bias_in_tile) || !last)) {
+                t->c = (float *)sums.data, t->c_row = sums.row;
+                t->addend = t->c, t->addend_row = t->c_row;
+                if (first) {
+                    int biased = p->bias.data && in_c && bias_in_tile;
+                    t->addend = biased ? (float *)address(p->bias, i, j0 + j) : NULL;
+                    t->addend_row = p->bias.row;
+                }
+                run_tile(t, rows, width);
+                continue;
+            }
+            if (!first) read_block(staged, PANEL, sums, rows, width);
+            t->c = staged, t->addend = first ? NULL : staged, t->c_row = t->addend_row = PANEL;
+            run_tile(t, rows, width);
+            if (last) finish(p, i, j0 + j, staged, PANEL, rows, width);
+            else write_block(sums, staged, PANEL, rows, width);
+        }
+}
+
+static int multiply_packed(const Piece *p) {
+    const i64 depth_block = even_block(p->k, DEPTH_BLOCK * PER_FLOAT, LANES * PER_FLOAT);
+    const i64 depth_floats = depth_block / PER_FLOAT, a_row = depth_floats + LANES;
+    const i64 width_block = least(WIDEST_BLOCK, PACKED_FLOATS / depth_floats / PANEL * PANEL);
+    const int sums_apart = p->k > depth_block && (p->c.type != F32 || p->c.column != 1);
+    const i64 sums_row = round_up(p->n, LANES) + LANES;
+    float *packed = scratch(PACKED_FLOATS + p->m * (a_row + (sums_apart ? sums_row : 0)));
+    if (!packed) return 1;
+    float *packed_a = packed + PACKED_FLOATS;
+    Matrix partial = sums_apart ? floats(packed_a + p->m * a_row, sums_row) : p->c;
+    for (i64 k = 0; k < p->k; k += depth_block) {
+        i64 depth = least(depth_block, p->k - k);
+        Matrix a = from(p->a, 0, k);
+        int in_place = usable_in_place(a, depth);
+        if (!in_place) pack_a(packed_a, a_row, a, p->m, depth);
+        Tile t = {.a_row = in_place ? a.row / PER_FLOAT : a_row, .a_column = 1, .b_row = PANEL,
+                  .depth = divide_up(depth, PER_FLOAT)};
+        for (i64 j = 0; j < p->n; j += width_block) {
+            i64 columns = least(width_block, p->n - j);
+            for (i64 x = 0; x < columns; x += PANEL)
+                pack_panel(packed + x * t.depth, from(p->b, k, j + x), depth, least(PANEL, columns - x));
+            i64 next_j = j + columns < p->n ? j + columns : 0, next_k = next_j ? k : k + depth;
+            t.ahead = look_ahead(from(p->b, next_k, next_j), least(depth_block, p->k - next_k),
+                                 least(width_block, p->n - next_j),
+                                 divide_up(p->m, TILE_ROWS) * divide_up(columns, PANEL) * t.depth);
+            multiply_block(p, &t, in_place ? (float *)a.data : packed_a, packed, partial, j, columns,
+                           k == 0, k + depth == p->k);
+        }
+    }
+    return 0;
+}
+
+INLINE float total(vec x) {
+    float lanes[LANES];
+    store(lanes, x);
+    UNROLLED for (int half = LANES / 2; half > 0; half /= 2)
+        UNROLLED for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
+    return lanes[0];
+}
+
+#define STREAMS 4  // runs of B that are read side by side
+
+// sums[i][j] = row i of a, in scratch, times column j of b, which is contiguous.
+INLINE void dot_columns(float *sums, i64 sums_row, const float *a, i64 a_row, const Piece *p, const int rows) {
+    const Matrix b = {p->b.data, p->b.column, 1, p->b.type};
+    const i64 apart = divide_up(p->n, STREAMS), depth = p->k;
+    for (i64 j = 0; j < apart; j++) {
+        vec dots[FEW_ROWS][STREAMS];
+        i64 column[STREAMS];
+        UNROLLED for (int s = 0; s < STREAMS; s++) {
+            column[s] = least(j + s * apart, p->n - 1);
+            UNROLLED for (int i = 0; i < rows; i++) dots[i][s] = splat(0);
+        }
+        i64 k = 0;
+        for (; k + LANES <= depth; k += LANES)
+            UNROLLED for (int s = 0; s < STREAMS; s++) {
+                const char *next = address(b, column[s], k);
+                __builtin_prefetch(next + 1024, 0, 3);
+                vec x = b.type == F32 ? load(next) : load_as(next, BF16);
+                UNROLLED for (int i = 0; i < rows; i++) dots[i][s] += load(a + i * a_row + k) * x;
+            }
+        vec spilled[FEW_ROWS][STREAMS];
+        UNROLLED for (int s = 0; s < STREAMS; s++)
+            UNROLLED for (int i = 0; i < rows; i++) spilled[i][s] = dots[i][s];
+        for (int s = 0; s < STREAMS; s++) {
+            vec rest = k < depth ? load_part(b, column[s], k, depth - k) : splat(0);
+            for (int i = 0; i < rows; i++)
+                sums[i * sums_row + column[s]] = total(spilled[i][s] + load(a + i * a_row + k) * rest);
+        }
+    }
+}
+
+// sums[i] = row i of a, in scratch, times b, whose rows are contiguous.
+static void add_rows(float *sums, i64 sums_row, const float *a, i64 a_row, const Piece *p) {
+    const Matrix b = {p->b.data, p->b.row, 1, p->b.type};
+    const i64 apart = divide_up(p->k, STREAMS), rows = p->m, columns = p->n;
+    memset(sums, 0, 4 * rows * sums_row);
+    for (i64 k = 0; k < apart; k++)
+        for (i64 j = 0; j < columns; j += LANES) {
+            vec x[STREAMS];
+            UNROLLED for (int s = 0; s < STREAMS; s++) {
+                __builtin_prefetch(address(b, k + s * apart + 1, j), 0, 3);
+                x[s] = k + s * apart < p->k ? load_part(b, k + s * apart, j, columns - j) : splat(0);
+            }
+            for (i64 i = 0; i < rows; i++) {
+                vec sum = splat(0);
+                UNROLLED for (int s = 0; s < STREAMS; s++) sum += a[i * a_row + k + s * apart] * x[s];
+                store(sums + i * sums_row + j, load(sums + i * sums_row + j) + sum);
+            }
+        }
+}
+
+// With so few rows the time goes into reading B, so it is read once, where it is.
+static int multiply_streaming(const Piece *p) {
+    const i64 a_row = round_up(p->k, LANES) + LANES, sums_row = round_up(p->n, LANES);
+    float *a = scratch(p->m * (a_row + sums_row));
+    if (!a) return 1;
+    float *sums = a + p->m * a_row;
+    for (i64 i = 1; i <= p->m; i++) store(a + i * a_row - LANES, splat(0));
+    read_block(a, a_row, p->a, p->m, p->k);
+    if (p->b.row != 1) add_rows(sums, sums_row, a, a_row, p);
+    else if (p->m == 1) dot_columns(sums, sums_row, a, a_row, p, 1);
+    else if (p->m == 2) dot_columns(sums, sums_row, a, a_row, p, 2);
+    else if (p->m == 3) dot_columns(sums, sums_row, a, a_row, p, 3);
+    else dot_columns(sums, sums_row, a, a_row, p, 4);
+    finish(p, 0, 0, sums, sums_row, p->m, p->n);
+    return 0;
+}
+
+static Piece part_of(Piece p, i64 i, i64 j, i64 rows, i64 columns) {
+    p.a = from(p.a, i, 0), p.b = from(p.b, 0, j), p.c = from(p.c, i, j);
+    if (p.bias.data) p.bias = from(p.bias, i, j);
+    p.m = least(rows, p.m - i), p.n = least(columns, p.n - j);
+    return p;
+}
+
+static int multiply_piece(Piece p, int streaming) {
+    if (streaming) return multiply_streaming(&p);
+    i64 rows = even_block(p.m, ROW_BLOCK, TILE_ROWS);
+    // Sums that cannot wait in c wait in scratch, which must stay small.
+    int in_c = (p.c.type == F32 && p.c.column == 1) || p.k <= DEPTH_BLOCK * PER_FLOAT;
+    i64 columns = in_c ? p.n : even_block(p.n, WIDEST_BLOCK, PANEL);
+    for (i64 i = 0; i < p.m; i += rows)
+        for (i64 j = 0; j < p.n; j += columns) {
+            Piece block = part_of(p, i, j, rows, columns);
+            if (multiply_packed(&block)) return 1;
+        }
+    return 0;
+}
+
+// The size of the pieces of c that leave the busiest thread least to do. No sum is ever split.
+static void split(const Product *p, i64 matrices, i64 threads, i64 *rows, i64 *columns) {
+    const double packing_b = 24, reading_a = p->a_column == 1 ? 8 : 24;  // in rows and columns of c
+    double best = INFINITY;
+    for (i64 down = 1; down <= (p->m <= FEW_ROWS ? 1 : threads); down++)
+        for (i64 across = 1; down * across <= threads; across++) {
+            i64 m = round_up(divide_up(p->m, down), TILE_ROWS), n = round_up(divide_up(p->n, across), LANES);
+            i64 pieces = matrices * divide_up(p->m, m) * divide_up(p->n, n);
+            double cost = divide_up(pieces, threads) * (m + packing_b) * (n + reading_a);
+            if (cost < best) best = cost, *rows = m, *columns = n;
+        }
+}
+
+static int multiply_share(const Product *p, char *const *tensors, i64 thread, i64 threads) {
+    i64 matrices = 1, rows = 0, columns = 0;
+    for (int d = 0; d < BATCH_DIMS; d++) matrices *= p->batch[d].size;
+    split(p, matrices, threads, &rows, &columns);
+    i64 across = divide_up(p->n, columns), each = divide_up(p->m, rows) * across, pieces = matrices * each;
+    for (i64 piece = pieces * thread / threads; piece < pieces * (thread + 1) / threads; piece++) {
+        i64 a = p->a_offset, b = p->b_offset, c = 0, index = piece / each;
+        for (int d = BATCH_DIMS - 1; d >= 0; index /= p->batch[d--].size) {
+            i64 i = index % p->batch[d].size;
+            a += i * p->batch[d].a, b += i * p->batch[d].b, c += i * p->batch[d].c;
+        }
+        Piece whole = {
+            {tensors[0] + a * p->type, p->a_row, p->a_column, p->type},
+            {tensors[1] + b * p->type, p->b_row, p->b_column, p->type},
+            {tensors[3] + c * p->type, p->c_row, p->c_column, p->type},
+            {tensors[2] ? tensors[2] + p->bias_offset * p->type : NULL, p->bias_row, p->bias_column, p->type},
+            p->m, p->n, p->k,
+        };
+        Piece part = part_of(whole, piece % each / across * rows, piece % across * columns, rows, columns);
+        int streams = p->m <= FEW_ROWS && p->k <= LONGEST_STREAM && (p->b_row == 1 || p->b_column == 1);
+        if (multiply_piece(part, streams)) return 1;
+    }
+    return 0;
+}
+
+typedef struct {
+    i64 workers, count;
+    Product products[];
+} Products;
+
+// The tensors are a, b, the bias or NULL, and c of each product.
+static int multiply_all(Team *team, i64 worker) {
+    const Products *plan = team->plan;
+    for (i64 i = 0; i < plan->count; i++)
+        if (multiply_share(plan->products + i, team->tensors + 4 * i, worker, team->workers)) return 1;
+    return 0;
+}
+
+ENTRY_POINT(matmul, multiply_all)
