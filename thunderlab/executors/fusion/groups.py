@@ -1,0 +1,214 @@
+"""A region while the planner grows it, and the rules for what fits in one loop nest.
+
+Each method that may refuse returns its reason, in words for the user, and then has changed nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from thunderlab.executors.fusion.spans import (
+    Placement,
+    Spans,
+    extent,
+    flatten,
+    fresh,
+    pair_up,
+    refined,
+    regroup,
+)
+from thunderlab.ir import Kind, Node, Value
+
+# Larger kernels take long to build, and run out of registers.
+_MOST_EVALUATIONS = 320
+_MOST_OUTPUTS = 12
+_MOST_REPEATS = 4
+_WORTH_THREADS = 1 << 15
+_NARROW_ROW = 8192
+_MANY_ROWS = 256
+_COSTLY = frozenset((
+    "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "pow"
+))  # fmt: skip
+
+FULL = "the region is as large as one kernel should be"
+
+
+def is_reduction(node: Node) -> bool:
+    """Reducing single elements is a copy."""
+    return node.op.kind is Kind.REDUCTION and node.output.numel < node.args[0].numel
+
+
+def _sums_columns(node: Node) -> bool:
+    """Whether a reduction is best done by adding whole rows to a running total."""
+    x, dims, _ = node.args
+    columns = node.output.numel
+    strides = [(x.strides[dim], dim in dims) for dim in range(x.ndim) if x.shape[dim] > 1]
+    is_reduced = [reduced for _, reduced in sorted(strides)]
+    reduces_slowest = is_reduced == sorted(is_reduced)
+    return reduces_slowest and (columns <= _NARROW_ROW or x.numel // columns >= _MANY_ROWS)
+
+
+def _in_memory_order(placement: Placement, x: Value) -> Spans:
+    return flatten(placement[dim] for dim in sorted(range(x.ndim), key=lambda d: -x.strides[d]))
+
+
+def _operand_placement(node: Node, kept: Placement, reduced: Placement) -> Placement:
+    x, dims, keepdim = node.args
+    kept_dims = iter([spans for dim, spans in enumerate(kept) if not (keepdim and dim in dims)])
+    reduced_dims = iter(reduced)
+    return tuple([next(reduced_dims if dim in dims else kept_dims) for dim in range(x.ndim)])
+
+
+def _reduced_sizes(node: Node) -> list[int]:
+    x, dims, _ = node.args
+    return [x.shape[dim] for dim in dims]
+
+
+class Group:
+    """`spans` are its loops. Once something is computed per row, `rows` are the outer ones.
+
+    `anchors` say where each output and each bounds check is evaluated, and `reductions` where each
+    reduction reads its operand. The planner's clock runs backwards through the program: `time` is
+    when the group runs, or None while it may still move earlier; `needed` is when its first reader
+    runs.
+    """
+
+    def __init__(self, root: Node, epoch: int, totals: bool) -> None:
+        self.nodes: list[Node] = []
+        self.outputs: list[Value] = []
+        self.evaluations = 0
+        self.anchors: dict[Node, Placement] = {}
+        self.reductions: dict[Node, Placement] = {}
+        self.rows: Spans | None = None
+        self.epoch, self.totals = epoch, totals
+        self.time: int | None = None
+        self.needed = 0
+        self.merged_into: Group | None = None
+
+        placement = self.anchors[root] = fresh(root.output.shape)
+        self.spans = _in_memory_order(placement, root.output)
+        if is_reduction(root):
+            reduced = fresh(_reduced_sizes(root))
+            self.reductions[root] = _operand_placement(root, placement, reduced)
+            self.spans = _in_memory_order(self.reductions[root], root.args[0])
+            if not (totals and _sums_columns(root)):
+                self.rows = flatten(placement)
+            elif root.output.numel > 1:
+                self.rows = flatten(reduced)
+
+    def current(self) -> Group:
+        group = self
+        while group.merged_into is not None:
+            group = group.merged_into
+        return group
+
+    def _covers(self, spans: Spans) -> bool:
+        return extent(spans) == extent(self.spans) and not any(span.shifted for span in spans)
+
+    def _takes_rows(self, spans: Spans) -> bool:
+        if self.rows is not None:
+            return set(spans) == set(refined(self.rows))
+        # A single row is a single thread's work.
+        is_parallel = bool(spans) or extent(self.spans) <= _WORTH_THREADS
+        return is_parallel and not any(span.shifted for span in spans)
+
+    def admit(
+        self, node: Node, placements: Sequence[Placement], stored: bool, per_row: bool
+    ) -> str | None:
+        """Make room for `node`, which members read at `placements`.
+
+        `per_row` says that it is computed from a reduction's result, and no larger.
+        """
+        too_long = self.evaluations + len(placements) > _MOST_EVALUATIONS
+        if too_long or (stored and len(self.outputs) >= _MOST_OUTPUTS):
+            return FULL
+        if is_reduction(node):
+            return self._admit_reduction(node, placements)
+        if len(placements) > _MOST_REPEATS:
+            return f"its result is read at {len(placements)} positions, and would be recomputed"
+        if not per_row and node.op.name in _COSTLY and self._repeats(node, placements):
+            return "its result is broadcast, and is cheaper to compute once"
+        if not stored and not node.op.may_raise:
+            return None
+        for placement in placements:
+            spans = flatten(placement)
+            if not self._covers(spans):
+                if not ((per_row or self.rows is not None) and self._takes_rows(spans)):
+                    continue
+                self.rows = spans
+            self.anchors[node] = placement
+            return None
+        if stored:
+            return "its result is also needed whole, and this region reads it in another shape"
+        return "all its indices must be checked, and this region reads it in another shape"
+
+    def _repeats(self, node: Node, placements: Sequence[Placement]) -> bool:
+        points = extent(self.spans)
+        if points < _WORTH_THREADS or points * len(placements) < _MOST_REPEATS * node.output.numel:
+            return False
+        fastest = refined(self.spans)[-1]
+        return any(span is fastest or span.shifted for p in placements for span in flatten(p))
+
+    def _admit_reduction(self, node: Node, placements: Sequence[Placement]) -> str | None:
+        kept = flatten(placements[0])
+        if len(placements) > 1 or any(span.shifted for span in kept):
+            return "its result is read across rows, so all rows must be finished first"
+        sizes = _reduced_sizes(node)
+        inner = tuple([span for span in refined(self.spans) if span not in kept])
+        is_large = node.args[0].numel > _WORTH_THREADS
+        if is_large and (not kept or (self.totals and not inner and _sums_columns(node))):
+            return "all threads add to this reduction, so it must be finished first"
+        if not self._takes_rows(kept):
+            return "the region already reduces along other dimensions"
+        if not inner:
+            reduced: Placement | None = fresh(sizes)
+        else:
+            reduced = regroup(inner, sizes) if extent(inner) == math.prod(sizes) else None
+        if reduced is None:
+            return "it reduces rows of another length than the region's"
+        if not inner:
+            self.spans += flatten(reduced)
+        self.rows = kept
+        self.anchors[node] = placements[0]
+        self.reductions[node] = _operand_placement(node, placements[0], reduced)
+        return None
+
+    def absorb(self, other: Group, here: Placement, there: Placement, per_row: bool) -> bool:
+        """Merge `other` in, lining the loops up by a value that they read `here` and `there`."""
+        if not self._may_run_with(other) or not other._covers(flatten(there)):
+            return False
+        as_rows = not self._covers(flatten(here))
+        if as_rows and not (per_row and other.rows is None and self._takes_rows(flatten(here))):
+            return False
+        pairs = pair_up(flatten(there), flatten(here))
+        if pairs is None:
+            return False
+        if as_rows:
+            self.rows = flatten(here)
+        elif other.rows is not None:
+            rows = tuple([pairs[span] for span in refined(other.rows)])
+            if self.rows is not None and not self._takes_rows(rows):
+                return False
+            self.rows = rows
+        for span, same in pairs.items():
+            span.parts = (same,)
+        self.nodes += other.nodes
+        self.outputs += other.outputs
+        self.evaluations += other.evaluations
+        self.anchors |= other.anchors
+        self.reductions |= other.reductions
+        self.time = min((t for t in (self.time, other.time) if t is not None), default=None)
+        self.needed = max(self.needed, other.needed)
+        other.merged_into = self
+        return True
+
+    def _may_run_with(self, other: Group) -> bool:
+        """The earlier of the two moves to the later's time, so nothing may read it before that."""
+        times = [time for time in (self.time, other.time) if time is not None]
+        return (
+            self.epoch == other.epoch
+            and (not times or max(self.needed, other.needed) < min(times))
+            and self.evaluations + other.evaluations <= _MOST_EVALUATIONS
+            and len(self.outputs) + len(other.outputs) <= _MOST_OUTPUTS
+        )

@@ -1,0 +1,137 @@
+"""Builds the steps of a loop nest, and simplifies index arithmetic by the range of each term."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeVar
+
+import torch
+
+from thunderlab.executors.fusion.loops import (
+    Apply,
+    Axis,
+    Below,
+    Clamp,
+    Constant,
+    Divide,
+    Index,
+    Step,
+)
+from thunderlab.ir import Scalar
+
+AnyStep = TypeVar("AnyStep", bound=Step)
+ZERO = Index()
+
+
+class SplitWanted(Exception):
+    """A division would vanish if `axis` were two loops, the faster of `fast_size`."""
+
+    def __init__(self, axis: Axis, fast_size: int) -> None:
+        self.axis, self.fast_size = axis, fast_size
+
+
+def index_of(step: Step) -> Index:
+    return Index(((step, 1),))
+
+
+def bounds(index: Index) -> tuple[int, int]:
+    """The least and the greatest value that `index` can take."""
+    reaches = [factor * _greatest(step) for step, factor in index.terms]
+    low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+    return index.offset + low, index.offset + high
+
+
+def _greatest(step: Step) -> int:
+    if isinstance(step, Divide):
+        return step.divisor - 1 if step.remainder else bounds(step.index)[1] // step.divisor
+    assert isinstance(step, Axis | Clamp)
+    return step.size - 1
+
+
+class Steps:
+    """Makes each distinct step once, and numbers it after the steps that it reads."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Any] = {}
+        self.numbers: dict[Step, int] = {}
+
+    def _number(self, step: AnyStep) -> AnyStep:
+        self.numbers[step] = len(self.numbers)
+        return step
+
+    def axis(self, size: int) -> Axis:
+        return self._number(Axis(torch.int64, size))
+
+    def make(self, kind: type[AnyStep], *fields: Any) -> AnyStep:
+        # As text, since 0.0 equals -0.0 and NaN equals nothing.
+        key = (kind, repr(fields) if kind is Constant else fields)
+        if key not in self._made:
+            self._made[key] = self._number(kind(*fields))
+        return self._made[key]  # type: ignore[no-any-return]
+
+    def constant(self, dtype: torch.dtype, value: Scalar) -> Step:
+        return self.make(Constant, dtype, value)
+
+    def apply(self, op: str, dtype: torch.dtype, *operands: Step) -> Step:
+        return self.make(Apply, dtype, op, operands)
+
+    def cast(self, step: Step, dtype: torch.dtype) -> Step:
+        return step if step.dtype is dtype else self.apply("cast", dtype, step)
+
+    def negation(self, condition: Step) -> Step:
+        if isinstance(condition, Constant):
+            return self.constant(torch.bool, not condition.value)
+        return self.apply("bitwise_not", torch.bool, condition)
+
+    def both(self, first: Step, second: Step) -> Step:
+        for one, other in ((first, second), (second, first)):
+            if isinstance(one, Constant):
+                return other if one.value else one
+        return self.apply("bitwise_and", torch.bool, first, second)
+
+    def combine(self, parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
+        """The sum of index * scale, and `offset`."""
+        factors: dict[Step, int] = {}
+        for index, scale in parts:
+            offset += index.offset * scale
+            for step, factor in index.terms:
+                factors[step] = factors.get(step, 0) + factor * scale
+        for step, factor in factors.items():
+            if factor and isinstance(step, Divide) and step.remainder:
+                quotient = self._made.get((Divide, (step.dtype, step.index, step.divisor, False)))
+                if quotient is not None and factors.get(quotient) == factor * step.divisor:
+                    others = [(index_of(s), f) for s, f in factors.items() if s not in (step, quotient)]
+                    return self.combine([*others, (step.index, factor)], offset)
+        terms = sorted(factors.items(), key=lambda term: self.numbers[term[0]])
+        return Index(tuple([term for term in terms if term[1]]), offset)
+
+    def divide(self, index: Index, divisor: int) -> tuple[Index, Index]:
+        """The quotient, rounded down, and the remainder."""
+        whole = tuple([(s, factor // divisor) for s, factor in index.terms if factor % divisor == 0])
+        rest = Index(tuple([term for term in index.terms if term[1] % divisor]), index.offset)
+        low, high = bounds(rest)
+        carried = low // divisor
+        quotient, rest = Index(whole, carried), Index(rest.terms, rest.offset - carried * divisor)
+        if high // divisor == carried:
+            return quotient, rest
+        for step, factor in rest.terms:
+            period, uneven = divmod(divisor, abs(factor))
+            if isinstance(step, Axis) and not uneven and period < step.size:
+                if step.size % period == 0:
+                    raise SplitWanted(step, period)
+        more, remainder = (self.make(Divide, torch.int64, rest, divisor, r) for r in (False, True))
+        return self.combine([(quotient, 1), (index_of(more), 1)]), index_of(remainder)
+
+    def below(self, index: Index, limit: int) -> Step:
+        """`index < limit`, as a test of a single term where the others cannot tip it."""
+        low, high = bounds(index)
+        if high < limit or low >= limit:
+            return self.constant(torch.bool, high < limit)
+        leader, factor = max(index.terms, key=lambda term: abs(term[1]))
+        if factor < 0:
+            return self.negation(self.below(self.combine([(index, -1)]), 1 - limit))
+        low, high = bounds(self.combine([(index, 1), (index_of(leader), -factor)]))
+        cut = -((low - limit) // factor)
+        if factor * (cut - 1) + high < limit:
+            return self.make(Below, torch.bool, index_of(leader), cut)
+        return self.make(Below, torch.bool, Index(index.terms), limit - index.offset)

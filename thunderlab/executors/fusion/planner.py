@@ -1,0 +1,225 @@
+"""Groups a trace's primitives into regions, each of which is one loop nest.
+
+It walks the trace backwards once, so every reader of a node is placed before the node is. The node
+joins a reader's group if it fits, and else starts a group. Cycles cannot form: a group gets its
+time as soon as something outside it feeds it, and takes in only what is not needed before then.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+
+from thunderlab import ops
+from thunderlab.executors.fusion.groups import Group, is_reduction
+from thunderlab.executors.fusion.spans import Placement, extent, flatten, operand_placements
+from thunderlab.ir import Kernel, Kind, Node, Trace, Value
+from thunderlab.ops.layout import view_strides
+
+_MOST_PARTS = 24
+_MERGE_ATTEMPTS = 4
+_VIEWS = (ops.reshape, ops.permute, ops.expand, ops.slice, ops.detach)
+_GENERATED = (ops.full, ops.iota)
+_INDEXING = frozenset((*_VIEWS, *_GENERATED, ops.cat, ops.pad, ops.flip, ops.take, ops.gather))
+_NOT_PRIMITIVE = {
+    Kind.COMPOSITE: "it was kept whole, for torch's own kernel",
+    Kind.LIBRARY: "a tuned library runs it",
+    Kind.CHECK: "it checks a value that Python read",
+    Kind.WRITE: "it writes to an existing tensor",
+    Kind.FACTORY: "it copies a constant",
+}
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What one executor can fuse.
+
+    `declines` is asked about primitives on non-empty tensors, and returns a reason or None.
+    `totals` says whether its kernels can combine values across rows.
+    """
+
+    name: str
+    declines: Callable[[Node], str | None]
+    totals: bool = True
+
+
+@dataclass
+class Plan:
+    """`boundaries` says why a node did not join a group that reads it, by the node's id."""
+
+    groups: list[Group] = field(default_factory=list)
+    declined: dict[Node, str] = field(default_factory=dict)
+    boundaries: dict[tuple[int, Group], str] = field(default_factory=dict)
+
+
+def is_free(node: Node) -> bool:
+    """Whether it is only index arithmetic, which each region that reads it repeats."""
+    if node.op is ops.reshape:
+        x, shape = node.args
+        return view_strides(x.shape, x.strides, shape) is not None
+    return node.op in _VIEWS or node.op in _GENERATED
+
+
+def _why_not_fusible(node: Node, policy: Policy, unfused: Container[int]) -> str | None:
+    op = node.op
+    if isinstance(op, Kernel):
+        return f"the {op.executor} executor runs it"
+    if op.kind not in (Kind.POINTWISE, Kind.REDUCTION) and op not in _INDEXING:
+        if op.random:
+            return "torch draws the random numbers, so that they are eager's"
+        return _NOT_PRIMITIVE.get(op.kind, "only torch knows what it computes")
+    if node.id in unfused:
+        return "it was taken out of fusion"
+    if any(0 in value.shape for value in (*node.inputs, node.output)):
+        return "it has an empty tensor"
+    if len(node.inputs) > _MOST_PARTS:
+        return f"it joins more than {_MOST_PARTS} tensors"
+    return policy.declines(node)
+
+
+def _row_values(trace: Trace) -> set[Value]:
+    """The results of reductions, and what is computed from them without growing."""
+    found: set[Value] = set()
+    for node in trace.nodes:
+        if node.op.kind is Kind.REDUCTION or (
+            node.op.kind in (Kind.POINTWISE, Kind.VIEW)
+            and any(x in found and x.numel == node.output.numel for x in node.inputs)
+        ):
+            found.update(node.outputs)
+    return found
+
+
+class _Planner:
+    def __init__(self, trace: Trace, policy: Policy) -> None:
+        self.policy = policy
+        self.plan = Plan()
+        self.row_values = _row_values(trace)
+        self.clock = 0
+        self.epoch = 0  # counts the effects passed, which no group reaches across
+        self.reads: dict[Value, list[tuple[Group, Placement]]] = defaultdict(list)
+        # When the first reader that needs a real tensor runs.
+        self.needed: dict[Value, int] = {x: 0 for x in trace.outputs if x is not None}
+
+    def tick(self) -> int:
+        self.clock += 1
+        return self.clock
+
+    def need(self, value: Value, time: int) -> None:
+        self.needed[value] = max(self.needed.get(value, 0), time)
+
+    def feed_from_outside(self, value: Value, group: Group) -> None:
+        if group.time is None:
+            group.time = self.tick()
+        self.need(value, group.time)
+
+    def readers(self, value: Value) -> dict[Group, list[Placement]]:
+        """The groups that read `value`, each with the distinct places where it does."""
+        found: dict[Group, dict[object, Placement]] = defaultdict(dict)
+        for group, placement in self.reads.get(value, ()):
+            found[group.current()].setdefault(flatten(placement), placement)
+        return {group: list(places.values()) for group, places in found.items()}
+
+    def merged_readers(self, value: Value) -> dict[Group, list[Placement]]:
+        """Siblings that sweep over `value` alike become one group, which reads it once."""
+        readers = self.readers(value)
+        if len(readers) < 2:
+            return readers
+        per_row = value in self.row_values
+        kept: list[Group] = []
+        for group in sorted(readers, key=lambda group: -extent(group.spans)):
+            if not any(
+                other.absorb(group, here, there, per_row)
+                for other in reversed(kept[-_MERGE_ATTEMPTS:])
+                for here in readers[other][:_MERGE_ATTEMPTS]
+                for there in readers[group][:_MERGE_ATTEMPTS]
+            ):
+                kept.append(group)
+        return self.readers(value)
+
+    def leave_to_others(self, node: Node) -> None:
+        for value in node.outputs:
+            for group in self.merged_readers(value):
+                self.feed_from_outside(value, group)
+        time = self.tick()
+        for value in node.inputs:
+            self.need(value, time)
+        self.epoch += node.op.effect and not node.op.random
+
+    def add(self, group: Group, node: Node, placements: list[Placement]) -> None:
+        group.nodes.append(node)
+        if is_reduction(node):
+            self.reads[node.args[0]].append((group, group.reductions[node]))
+            return
+        group.evaluations += len(placements) * (not is_free(node))
+        for placement in placements:
+            for value, place in operand_placements(node, placement):
+                self.reads[value].append((group, place))
+
+    def repeat_in_readers(self, node: Node) -> None:
+        for group, placements in self.readers(node.output).items():
+            self.add(group, node, placements)
+        if node.output in self.needed:
+            for value in node.inputs:
+                self.need(value, self.needed[node.output])
+
+    def place(self, node: Node) -> None:
+        value = node.output
+        readers = self.merged_readers(value)
+        stored = value in self.needed or len(readers) > 1
+        if not readers and not stored:
+            self.plan.declined[node] = "nothing reads its result"
+            self.leave_to_others(node)
+            return
+        host = self.find_host(node, readers, stored)
+        for group in readers:
+            if group is not host:
+                self.feed_from_outside(value, group)
+        if host is None:
+            host = Group(node, self.epoch, self.policy.totals)
+            self.plan.groups.append(host)
+            readers[host] = [host.anchors[node]]
+        if value in self.needed:
+            host.outputs.append(value)
+            host.needed = max(host.needed, self.needed[value])
+        self.add(host, node, readers[host])
+
+    def find_host(
+        self, node: Node, readers: dict[Group, list[Placement]], stored: bool
+    ) -> Group | None:
+        """The reader that computes `node`. It has to run before all the others."""
+        first = max((self.clock + 1 if g.time is None else g.time for g in readers), default=0)
+        first = max(first, self.needed.get(node.output, 0))
+        host = None
+        for group in sorted(readers, key=lambda group: -extent(group.spans)):
+            if group.epoch != self.epoch:
+                reason: str | None = "a check or a write stands between them"
+            elif host is not None or (group.time is not None and group.time < first):
+                reason = "its result is needed before this region can run"
+            else:
+                reason = group.admit(node, readers[group], stored, node.output in self.row_values)
+            if reason is None:
+                host = group
+            else:
+                self.plan.boundaries[node.id, group] = reason
+        return host
+
+
+def plan(trace: Trace, policy: Policy, unfused: Container[int]) -> Plan:
+    planner = _Planner(trace, policy)
+    result = planner.plan
+    for node in reversed(trace.nodes):
+        if reason := _why_not_fusible(node, policy, unfused):
+            result.declined[node] = reason
+            planner.leave_to_others(node)
+        elif is_free(node):
+            planner.repeat_in_readers(node)
+        else:
+            planner.place(node)
+    for value in trace.inputs:
+        planner.merged_readers(value)
+    result.groups = [group for group in result.groups if group.merged_into is None]
+    result.boundaries = {
+        (node, group.current()): reason for (node, group), reason in result.boundaries.items()
+    }
+    return result

@@ -1,0 +1,137 @@
+"""Tracks which of a region's loops run along each dimension of a value.
+
+That is all the planner needs to know of an index: whether a value is read at the very point that
+the region is working on, and along which loops it repeats.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from thunderlab import ops
+from thunderlab.ir import Kind, Node, Shape, Value
+
+
+class Span:
+    """One loop of a region or, if `shifted`, an index computed from its loops, as by a slice.
+
+    It is refined in place: once it has `parts`, they stand for it, the slowest first.
+    """
+
+    __slots__ = ("parts", "shifted", "size")
+
+    def __init__(self, size: int, shifted: bool = False) -> None:
+        self.size = size
+        self.shifted = shifted
+        self.parts: tuple[Span, ...] = ()
+
+    def split(self, fast_size: int) -> tuple[Span, ...]:
+        self.parts = Span(self.size // fast_size, self.shifted), Span(fast_size, self.shifted)
+        return self.parts
+
+
+Spans: TypeAlias = tuple[Span, ...]
+Placement: TypeAlias = tuple[Spans, ...]  # for each dimension; one of size 1 has none
+
+
+def refined(spans: Iterable[Span]) -> Spans:
+    result, pending = [], list(spans)[::-1]
+    while pending:
+        span = pending.pop()
+        if span.parts:
+            pending += span.parts[::-1]
+        else:
+            result.append(span)
+    return tuple(result)
+
+
+def flatten(placement: Iterable[Spans]) -> Spans:
+    return refined([span for spans in placement for span in spans])
+
+
+def extent(spans: Iterable[Span]) -> int:
+    return math.prod([span.size for span in spans])
+
+
+def fresh(shape: Iterable[int], shifted: bool = False) -> Placement:
+    return tuple([(Span(size, shifted),) if size > 1 else () for size in shape])
+
+
+def regroup(spans: Spans, sizes: Sequence[int]) -> Placement | None:
+    """Deal `spans` out to dimensions of `sizes`, splitting some. None if they do not divide."""
+    pending = list(refined(spans))[::-1]
+    placement = []
+    for size in sizes:
+        taken = []
+        while size > 1:
+            span = pending.pop()
+            if size % span.size:
+                if span.size % size:
+                    return None
+                span, rest = span.split(span.size // size)
+                pending.append(rest)
+            taken.append(span)
+            size //= span.size
+        placement.append(tuple(taken))
+    return tuple(placement)
+
+
+def pair_up(first: Spans, second: Spans) -> dict[Span, Span] | None:
+    """Split two runs of spans over the same elements until they match one to one."""
+    if regroup(first, [span.size for span in refined(second)]) is None:
+        return None
+    if regroup(second, [span.size for span in refined(first)]) is None:
+        return None
+    return dict(zip(refined(first), refined(second), strict=True))
+
+
+def _reshaped(placement: Placement, shape: Shape, source: Shape) -> Placement:
+    result: list[Spans] = []
+    start = end = 0
+    pending: list[int] = []
+    for size in source:
+        pending.append(size)
+        while math.prod(shape[start:end]) < math.prod(pending):
+            end += 1
+        if math.prod(shape[start:end]) == math.prod(pending):
+            spans = flatten(placement[start:end])
+            result += regroup(spans, pending) or fresh(pending, shifted=True)
+            start, pending = end, []
+    return tuple(result)
+
+
+def _broadcast(placement: Placement, shape: Shape) -> Placement:
+    trailing = placement[len(placement) - len(shape) :]
+    return tuple([spans if size > 1 else () for spans, size in zip(trailing, shape, strict=True)])
+
+
+def _where_sizes_agree(placement: Placement, shape: Shape, x: Value, *moved: int) -> Placement:
+    shifted = fresh(x.shape, shifted=True)
+    return tuple(
+        placement[dim] if shape[dim] == size and dim not in moved else shifted[dim]
+        for dim, size in enumerate(x.shape)
+    )
+
+
+def operand_placements(node: Node, placement: Placement) -> list[tuple[Value, Placement]]:
+    """Where a node that combines no elements reads its inputs, if evaluated at `placement`."""
+    op, shape = node.op, node.output.shape
+    if op.kind in (Kind.POINTWISE, Kind.FACTORY) or op in (ops.expand, ops.detach):
+        return [(x, _broadcast(placement, x.shape)) for x in node.inputs]
+    if op in (ops.slice, ops.cat, ops.pad):
+        return [(x, _where_sizes_agree(placement, shape, x)) for x in node.inputs]
+    x, *options = node.args
+    if op is ops.reshape or op.kind is Kind.REDUCTION:
+        return [(x, _reshaped(placement, shape, x.shape))]
+    if op is ops.permute:
+        return [(x, tuple([placement[options[0].index(dim)] for dim in range(x.ndim)]))]
+    if op is ops.flip:
+        return [(x, _where_sizes_agree(placement, shape, x, *options[0]))]
+    dim, index = options
+    if op is ops.gather:
+        return [(x, _where_sizes_agree(placement, shape, x, dim)), (index, placement)]
+    end = dim + index.ndim
+    taken = (*placement[:dim], *fresh([x.shape[dim]], shifted=True), *placement[end:])
+    return [(x, taken), (index, placement[dim:end])]
