@@ -1,0 +1,1 @@
+"""Who runs what: one package for each back end."""

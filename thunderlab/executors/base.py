@@ -14,10 +14,12 @@ class Context:
     `unfused` holds ids of nodes that the user took out of fusion: leave them to the next executor.
     `scratch_outputs` holds the positions of outputs that the user never sees (tensors saved for
     the backward pass), which may have any layout and may alias anything.
+    `following` holds the available executors after the one that is asked.
     """
 
     unfused: frozenset[int] = frozenset()
     scratch_outputs: frozenset[int] = frozenset()
+    following: tuple[Executor, ...] = ()
 
 
 class Executor:
@@ -31,7 +33,10 @@ class Executor:
         return None
 
     def wants_parts(self, node: Node) -> bool:
-        """Whether it would fuse this composite node's primitives. Only then is it decomposed."""
+        """Whether it would fuse this composite node's primitives. Only then is it decomposed.
+
+        Asked of a primitive too: only what would be fused is recomputed in the backward pass.
+        """
         return False
 
     def claim(self, trace: Trace, context: Context) -> Trace:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.util
 import os
 from collections.abc import Iterable
 
@@ -44,7 +43,10 @@ def default_executors() -> tuple[str, ...]:
 
 
 def resolve(names: Iterable[str] | str | None) -> tuple[str, ...]:
-    """Checked names, without repeats, and with "torch" last. A string is split at its commas."""
+    """Checked names, without repeats. A string is split at its commas.
+
+    "torch" comes last, and "cudagraphs" just before it, as it wraps the others' kernels.
+    """
     if names is None:
         return default_executors()
     if isinstance(names, str):
@@ -53,4 +55,5 @@ def resolve(names: Iterable[str] | str | None) -> tuple[str, ...]:
     for name in chosen:
         if name not in NAMES:
             raise ValueError(f"unknown executor {name!r}; the valid ones are {', '.join(NAMES)}")
-    return (*dict.fromkeys(name for name in chosen if name != "torch"), "torch")
+    first = dict.fromkeys(name for name in chosen if name not in ("cudagraphs", "torch"))
+    return (*first, *(["cudagraphs"] if "cudagraphs" in chosen else []), "torch")

@@ -1,0 +1,112 @@
+"""Compiles the backward pass when it is first run, for the cotangents that are present."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from thunderlab.executors.base import Executor
+from thunderlab.ir import Node, Trace, Value
+from thunderlab.runtime.annotation import annotated
+from thunderlab.runtime.modes import call_plainly
+from thunderlab.runtime.stages import Lowered, SharedStages, claimed_stages
+from thunderlab.transforms.free_values import free_values
+from thunderlab.transforms.prune_backward import Pattern, Patterns, absent_values
+
+# Takes a list of a segment's saved values and cotangents, and empties it.
+SegmentFunction = Callable[[list[Any]], tuple[Any, ...]]
+
+
+class Backward:
+    def __init__(
+        self,
+        shared: SharedStages,
+        lowered: Lowered,
+        executors: Sequence[Executor],
+        unfused: frozenset[int],
+    ) -> None:
+        assert lowered.split is not None
+        self.split = lowered.split
+        self._shared, self._lowered = shared, lowered
+        self._executors, self._unfused = executors, unfused
+        self._stages: dict[Patterns, list[Trace]] = {}
+        self._functions: list[dict[Pattern, SegmentFunction]] = [{} for _ in shared.segments]
+        self._lock = threading.RLock()
+
+    def function(self, segment: int, pattern: Pattern) -> SegmentFunction:
+        self._shared.patterns_seen[segment] = pattern
+        known = self._functions[segment]
+        if pattern not in known:
+            with self._lock:
+                # Those that will follow are compiled with it, so their kernels build in parallel.
+                exits = self._shared.segments[segment].exits
+                expected = self._following({v for v, p in zip(exits, pattern, strict=True) if p})
+                pairs = zip(expected, self._functions, strict=True)
+                self._compile(tuple(None if each in done else each for each, done in pairs))
+                if pattern not in known:
+                    self._compile(tuple(pattern if f is known else None for f in self._functions))
+        return known[pattern]
+
+    def stages(self) -> list[Trace]:
+        """For the cotangents last seen. Before any: for the scalar outputs, or else for all."""
+        shared = self._shared
+        patterns = tuple(shared.patterns_seen)
+        if not any(patterns):
+            outputs = [shared.prepared.outputs[p] for p in shared.differentiable_outputs]
+            tensors = {value for value in outputs if value is not None}
+            patterns = self._following({value for value in tensors if not value.ndim} or tensors)
+        with self._lock:
+            return self._compile(patterns)
+
+    def _following(self, seeded: set[Value]) -> Patterns:
+        """What each segment will be given, if only these values get a gradient from outside."""
+        present, patterns = set(seeded), []
+        for segment, part in zip(self._shared.segments[::-1], self.split.parts[::-1], strict=True):
+            pattern = tuple(value in present for value in segment.exits)
+            patterns.append(pattern if any(pattern) else None)
+            if any(pattern):
+                absent = {None, *absent_values(part, pattern)}
+                pairs = zip(segment.entries, self.split.backward.outputs[part.outputs], strict=True)
+                present.update(entry for entry, gradient in pairs if gradient not in absent)
+        return tuple(reversed(patterns))
+
+    def _compile(self, patterns: Patterns) -> list[Trace]:
+        if patterns in self._stages or not any(patterns):
+            return self._stages.get(patterns, [])
+        stages = list(self._shared.pruned(self._lowered, patterns))
+        arguments = (stages[-1], self._executors, self._unfused, frozenset())
+        stages += call_plainly(claimed_stages, arguments)
+        claimed = stages[-1]
+        stages.append(free_values(claimed, inputs=True))
+
+        order = {node: position for position, node in enumerate(claimed.nodes)}
+        for part, pattern, known in zip(self.split.parts, patterns, self._functions, strict=True):
+            if pattern is None or pattern in known:
+                continue
+            inputs, outputs = (*part.saved_inputs, *part.cotangents), claimed.outputs[part.outputs]
+            if len(patterns) == 1:
+                own = stages[-1]
+            elif (nodes := _nodes_between(inputs, outputs)) is not None:
+                in_order = tuple(sorted(nodes, key=order.__getitem__))
+                own = free_values(Trace(claimed.name, inputs, in_order, outputs), inputs=True)
+            else:
+                continue  # a kernel spans several segments, so this one is compiled by itself
+            known[pattern] = annotated(own).to_callable(consume=True)
+        self._stages[patterns] = stages
+        return stages
+
+
+def _nodes_between(inputs: Sequence[Value], outputs: Sequence[Value | None]) -> set[Node] | None:
+    """The nodes that compute `outputs`, or None if they need more than `inputs`."""
+    nodes: set[Node] = set()
+    given, pending = set(inputs), [value for value in outputs if value is not None]
+    while pending:
+        value = pending.pop()
+        if value.producer is None:
+            if value not in given:
+                return None
+        elif value.producer not in nodes:
+            nodes.add(value.producer)
+            pending += value.producer.inputs
+    return nodes

@@ -1,0 +1,25 @@
+"""Compiled code runs with autograd and autocast off: both were settled when it was made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
+_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def call_plainly(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    # Spelled out, as the context managers would cost several microseconds a call.
+    if _autocast_enabled():
+        with torch._C._DisableAutocast():
+            return call_plainly(function, arguments)
+    if not _grad_enabled():
+        return function(*arguments)
+    _set_grad_enabled(False)
+    try:
+        return function(*arguments)
+    finally:
+        _set_grad_enabled(True)

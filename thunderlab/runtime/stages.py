@@ -1,0 +1,154 @@
+"""The order of the passes. What does not depend on the executors is done once and shared."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from thunderlab.executors.base import Context, Executor
+from thunderlab.ir import Node, Rewriter, Trace, Value, validate
+from thunderlab.transforms.aliasing import Owners, written_inputs
+from thunderlab.transforms.common_subexpressions import common_subexpressions
+from thunderlab.transforms.decompose import decompose
+from thunderlab.transforms.fold_constants import fold_constants
+from thunderlab.transforms.gradients import add_gradients
+from thunderlab.transforms.prepare_gradients import prepare_gradients
+from thunderlab.transforms.prune_backward import Pattern, Patterns, prune_backward
+from thunderlab.transforms.pure_values import Overlaps, pure_values
+from thunderlab.transforms.segments import Segment, find_segments
+from thunderlab.transforms.separate_outputs import separate_gradients, separate_outputs
+from thunderlab.transforms.simplify import simplify
+from thunderlab.transforms.split import Split, split
+
+Transform = Callable[[Trace], Trace]
+
+
+@dataclass
+class Lowered:
+    """The stages up to the executors, for one choice of what to decompose."""
+
+    forward: list[Trace]
+    split: Split | None
+    pruned: dict[Patterns, list[Trace]] = field(default_factory=dict)
+
+
+class SharedStages:
+    def __init__(
+        self,
+        captured: Trace,
+        differentiable_inputs: Sequence[bool],
+        differentiable_outputs: Sequence[bool],
+        overlaps: Overlaps,
+        transforms: Sequence[Transform],
+    ) -> None:
+        self.captured = captured
+        self.declared = [None if value is None else value.type for value in captured.outputs]
+        self.early = [captured, pure_values(captured, overlaps)]
+        for transform in transforms:
+            self.early.append(_transformed(self.early[-1], transform))
+        pure = self.early[-1]
+        self.is_random = any(node.op.random for node in pure.nodes)
+        self.written = written_inputs(pure)
+        changed = set(self.written)
+        for group in overlaps:
+            if not changed.isdisjoint(position for position, _ in group):
+                changed.update(position for position, _ in group)
+        # The written inputs, and those that share memory with them.
+        self.overwritten = tuple(sorted(changed))
+
+        self.prepared = pure
+        self.segments: list[Segment] = []
+        self.differentiable: set[Value] = set()
+        self._read_by_gradients: set[Value] = set()
+        inputs = [position for position, flag in enumerate(differentiable_inputs) if flag]
+        self.differentiable_outputs = [p for p, flag in enumerate(differentiable_outputs) if flag]
+        if inputs and self.differentiable_outputs:
+            self._differentiate(inputs)
+        # For each segment, the cotangents that its last backward pass was given.
+        self.patterns_seen: list[Pattern | None] = [None] * len(self.segments)
+        self._lowered: dict[tuple[str, ...], Lowered] = {}
+
+    def _differentiate(self, inputs: Sequence[int]) -> None:
+        prepared = prepare_gradients(self.prepared, inputs, self.differentiable_outputs)
+        sources = [prepared.inputs[position] for position in inputs]
+        results = [prepared.outputs[position] for position in self.differentiable_outputs]
+        self.segments = find_segments(prepared, sources, [v for v in results if v is not None])
+        if not self.segments:
+            return
+        joint = add_gradients(prepared, self.segments)
+        self.prepared, self.differentiable = prepared, set(sources)
+        self.early += (prepared, joint)
+        owners, forward = Owners(joint.nodes), set(prepared.nodes)
+        self._read_by_gradients = {
+            owners[value] for node in joint.nodes if node not in forward for value in node.inputs
+        }
+
+    @functools.cached_property
+    def borrowed(self) -> set[Value]:
+        """The inputs that eager would not save, so the user may change them before backward."""
+        tensors = {value for value in self.prepared.inputs if value.type is not None}
+        return tensors - self._read_by_gradients
+
+    def lowered(self, executors: Sequence[Executor]) -> Lowered:
+        fusing = [e for e in executors if type(e).wants_parts is not Executor.wants_parts]
+        key = tuple(sorted(executor.name for executor in fusing))
+        if key not in self._lowered:
+            self._lowered[key] = self._lower(lambda n: any(e.wants_parts(n) for e in fusing))
+        return self._lowered[key]
+
+    def _lower(self, fusible: Callable[[Node], bool]) -> Lowered:
+        stages = [*self.early, decompose(self.early[-1], fusible)]
+        for step in (simplify, fold_constants, common_subexpressions):
+            stages.append(step(stages[-1]))
+        inputs = self.prepared.inputs
+        overwritten = {inputs[position] for position in self.overwritten}
+        # A differentiable one is mostly a parameter, which each call can tell and need not copy.
+        copied = self.borrowed - self.differentiable
+        halves = None
+        if self.segments:
+            halves = split(stages[-1], self.segments, set(inputs) - overwritten - copied, fusible)
+            stages.append(halves.forward)
+        stages.append(separate_outputs(stages[-1], self.declared, overwritten, copied))
+        return Lowered(stages, halves)
+
+    def pruned(self, lowered: Lowered, patterns: Patterns) -> list[Trace]:
+        """The backward stages up to the executors."""
+        halves = lowered.split
+        assert halves is not None
+        if patterns not in lowered.pruned:
+            visible = {*self.prepared.inputs, *self.prepared.outputs}
+            entries = [value for segment in self.segments for value in segment.entries]
+            seen = {position for position, value in enumerate(entries) if value in visible}
+            cotangents = [value for part in halves.parts for value in part.cotangents]
+            trace = prune_backward(halves, patterns)
+            stages = [halves.backward, trace, separate_gradients(trace, cotangents, seen)]
+            lowered.pruned[patterns] = stages
+        return lowered.pruned[patterns]
+
+
+def claimed_stages(
+    trace: Trace, executors: Sequence[Executor], unfused: frozenset[int], scratch: frozenset[int]
+) -> list[Trace]:
+    """One stage for each executor."""
+    stages = []
+    for position, executor in enumerate(executors, 1):
+        claimed = executor.claim(trace, Context(unfused, scratch, tuple(executors[position:])))
+        if claimed is not trace:
+            stages.append(trace := claimed)
+    return stages
+
+
+def _transformed(trace: Trace, transform: Transform) -> Trace:
+    name = getattr(transform, "__name__", type(transform).__name__)
+    result = transform(trace)
+    if not isinstance(result, Trace):
+        raise TypeError(f"the transform {name} returned {type(result).__name__}, not a trace")
+    if result is trace:
+        with Rewriter(trace, name) as rewriter:
+            rewriter.nodes += trace.nodes
+            return rewriter.finish()
+    if (len(result.inputs), len(result.outputs)) != (len(trace.inputs), len(trace.outputs)):
+        raise ValueError(f"the transform {name} changed the number of inputs or outputs")
+    validate(result)
+    return result

@@ -1,0 +1,40 @@
+"""An operator that gives one tensor's elements the gradient path of another."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from thunderlab.ir import Kind, Operator, Value, emit
+
+
+class _WithGradientOf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, elements: torch.Tensor, path: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return elements.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> Any:
+        return None, grad
+
+
+def _with_gradient_of(elements: torch.Tensor, path: torch.Tensor) -> torch.Tensor:
+    if not (path.requires_grad and torch.is_grad_enabled()):
+        return elements.detach()
+    return _WithGradientOf.apply(elements.detach(), path)  # type: ignore[no-any-return]
+
+
+WITH_GRADIENT_OF = Operator("with_gradient_of", Kind.OPAQUE, _with_gradient_of)
+
+
+def with_gradient_of(elements: Value, path: Value) -> Value:
+    """`elements`, but its gradient goes to `path`, as after a write that autograd did not see."""
+    if not carries_gradient(elements):
+        return elements
+    return emit(WITH_GRADIENT_OF, (elements, path), elements.type)  # type: ignore[no-any-return]
+
+
+def carries_gradient(value: Value) -> bool:
+    return value.type is not None and (value.dtype.is_floating_point or value.dtype.is_complex)

@@ -1,0 +1,158 @@
+"""Mutation to pure values: each write makes a new value, and writes to inputs move to the end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from thunderlab import ops
+from thunderlab.ir import Kind, Node, Rewriter, Trace, Value, emit, map_values, rewired
+from thunderlab.ops.state import WRITE, write
+from thunderlab.transforms.aliasing import fresh_type, same_layout
+from thunderlab.transforms.markers import with_gradient_of
+from thunderlab.transforms.view_inverses import (
+    Placement,
+    may_repeat_elements,
+    overlaid,
+    written_through,
+    written_through_chain,
+)
+
+# Groups of inputs that share a storage: each input's position, and its offset in elements.
+Overlaps = Sequence[Sequence[tuple[int, int]]]
+
+
+def pure_values(trace: Trace, overlaps: Overlaps = ()) -> Trace:
+    with _Purifier(trace, overlaps) as purifier:
+        for node in trace.nodes:
+            purifier.visit(node)
+        outputs = map_values(purifier.read, trace.outputs)
+        purifier.write_inputs()
+        return purifier.finish(outputs=outputs)
+
+
+def _parent(view: Value) -> Value:
+    assert view.producer is not None
+    return view.producer.inputs[0]
+
+
+def _is_detached(view: Value) -> bool:
+    return view.producer is not None and view.producer.op is ops.detach
+
+
+class _Purifier(Rewriter):
+    """Here a captured value names memory. `lookup` gives what it held when it was last read."""
+
+    def __init__(self, trace: Trace, overlaps: Overlaps) -> None:
+        super().__init__(trace, "pure values")
+        self._inputs = set(trace.inputs)
+        self._bases: dict[Value, Value] = {}
+        self._write_counts: dict[Value, int] = {}
+        self._read_at: dict[Value, int] = {}
+        self._input_writes: dict[Value, Node] = {}
+        # Detached views that a tracked write has given a gradient path of their own.
+        self._reattached: set[Value] = set()
+        self._placements: dict[Value, Placement] = {}
+        self._groups: dict[Value, list[Value]] = {}
+        for group in overlaps:
+            members = [trace.inputs[position] for position, _ in group]
+            for member, (_, offset) in zip(members, group, strict=True):
+                self._placements[member] = member.strides, offset
+                self._groups[member] = members
+
+    def visit(self, node: Node) -> None:
+        if node.op is WRITE:
+            target, source, tracked = node.args
+            source = self.read(source)
+            with self.replacing([node], "a write makes a new value"):
+                self._write(node, target, source, tracked)
+            return
+        self.adopt(node, rewired(node, self.read))
+        if node.op.kind is Kind.VIEW:
+            base = self._bases.get(node.inputs[0], node.inputs[0])
+            for view in node.outputs:
+                self._bases[view] = base
+                self._read_at[view] = self._write_counts.get(base, 0)
+
+    def read(self, value: Value) -> Value:
+        """What `value` holds now. A view is taken again if its base was written since."""
+        if value not in self._bases:
+            return self.lookup(value)
+        count = self._write_counts.get(self._bases[value], 0)
+        stale, view = [], value
+        while self._read_at.get(view, count) != count:
+            stale.append(view)
+            view = _parent(view)
+        for view in reversed(stale):
+            self._take_again(view)
+            self._read_at[view] = count
+        return self.lookup(value)
+
+    def _take_again(self, view: Value) -> None:
+        node = view.producer
+        assert node is not None
+        with self.replacing([], "view of a tensor written since", node.origins):
+            if view in self._reattached:
+                fresh = with_gradient_of(self.lookup(_parent(view)), self.lookup(view))
+            else:
+                types = [output.type for output in node.outputs] if node.unpacks else view.type
+                fresh = emit(node.op, map_values(self.lookup, node.args), types, node.kwargs)
+                fresh = fresh[node.outputs.index(view)] if node.unpacks else fresh
+        self.bind(view, fresh)
+
+    def _write(self, node: Node, target: Value, source: Value, tracked: bool) -> None:
+        self.read(target)
+        base = self._bases.get(target, target)
+        count = self._write_counts.get(base, 0) + 1
+        chain, view = [], target
+        while view is not base:
+            chain.append(view)
+            view = _parent(view)
+        chain.reverse()
+
+        repeating = self._repeating_tail(chain)
+        if repeating:
+            del chain[-len(repeating) :]
+            source = written_through_chain(repeating, self.lookup(_parent(repeating[0])), source)
+            tracked = tracked and not any(map(_is_detached, repeating))
+        for view in reversed(chain):
+            if not _is_detached(view):
+                parent = self.lookup(_parent(view))
+                source = written_through(view, parent, source)
+            elif tracked:
+                self._reattached.add(view)
+                self.bind(view, source)
+                self._read_at[view], tracked = count, False
+
+        self._store(base, source, tracked)
+        if base in self._inputs:
+            self._input_writes[base] = node
+        for other in self._groups.get(base, ()):
+            if other is not base:
+                places = self._placements
+                both = overlaid(self.lookup(other), places[other], source, places[base])
+                if both is not None:
+                    self._store(other, both, tracked=False)
+
+    def _store(self, base: Value, source: Value, tracked: bool) -> None:
+        # A write keeps the layout, on which later views and the order of random draws depend.
+        strides = fresh_type(base).strides
+        if not same_layout(base.shape, source.strides, strides):
+            source = ops.clone(source, strides)
+        self.bind(base, source if tracked else with_gradient_of(source, self.lookup(base)))
+        self._write_counts[base] = self._write_counts.get(base, 0) + 1
+
+    @staticmethod
+    def _repeating_tail(chain: list[Value]) -> list[Value]:
+        """The views from the first that repeats elements on, if they only rearrange elements."""
+        for start, view in enumerate(chain):
+            assert view.producer is not None
+            if may_repeat_elements(view.producer):
+                tail, dtype = chain[start:], _parent(view).dtype
+                if not dtype.is_complex and all(each.dtype == dtype for each in tail):
+                    return tail
+        return []
+
+    def write_inputs(self) -> None:
+        for target, last in self._input_writes.items():
+            with self.replacing([], "writes to inputs come last", last.origins):
+                write(target, self.lookup(target), False)

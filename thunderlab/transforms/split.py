@@ -1,0 +1,175 @@
+"""Splits the joint trace into a forward and a backward trace.
+
+The forward returns its outputs and then what it saves. The backward holds the segments side by
+side: each has its own inputs (saved values, then cotangents), nodes and outputs, so that each can
+run by itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
+
+from thunderlab.ir import Kind, Node, Rewriter, Trace, Value, live_nodes, map_values
+from thunderlab.transforms.gradients import backward_origins
+from thunderlab.transforms.saving import compared_values, values_to_save
+from thunderlab.transforms.segments import Segment
+
+
+@dataclass(frozen=True)
+class BackwardPart:
+    """One segment's share of the backward trace. `saved` holds positions in the forward's outputs,
+    and `outputs` positions in the backward's.
+    """
+
+    saved: tuple[int, ...]
+    saved_inputs: tuple[Value, ...]
+    cotangents: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: slice
+
+
+@dataclass(frozen=True)
+class Split:
+    forward: Trace
+    backward: Trace
+    parts: tuple[BackwardPart, ...]
+
+
+def split(
+    joint: Trace,
+    segments: Sequence[Segment],
+    free_inputs: Container[Value],
+    fusible: Callable[[Node], bool],
+) -> Split:
+    """Saving one of the `free_inputs` costs nothing. Only `fusible` nodes are recomputed."""
+    input_count = len(joint.inputs) - sum(len(segment.exits) for segment in segments)
+    output_count = len(joint.outputs) - sum(len(segment.entries) for segment in segments)
+    inputs, outputs = joint.inputs[:input_count], joint.outputs[:output_count]
+    gradients = joint.outputs[output_count:]
+
+    late = set(joint.inputs[input_count:])
+    early_nodes = [node for node in joint.nodes if not _spreads(node, late)]
+    computed_anyway = set(live_nodes(early_nodes, outputs))
+    for node in early_nodes:
+        # The forward pass takes on work for the backward pass only inside a kernel.
+        may_move = node.op.kind in (Kind.VIEW, Kind.FACTORY) or fusible(node)
+        if node not in computed_anyway and not (may_move and late.isdisjoint(node.inputs)):
+            late.update(node.outputs)
+    late_nodes = [node for node in joint.nodes if not late.isdisjoint(node.outputs)]
+    read = [*(value for node in late_nodes for value in node.inputs), *gradients]
+    needed = dict.fromkeys(value for value in read if value is not None and value not in late)
+    exact = compared_values(node for node in joint.nodes if node not in computed_anyway)
+    saved = values_to_save(needed, computed_anyway, free_inputs, fusible, exact)
+
+    with _BackwardBuilder(joint, saved, late, computed_anyway, output_count) as builder:
+        cotangents, start = iter(joint.inputs[input_count:]), 0
+        for segment in segments:
+            seeds = [next(cotangents) for _ in segment.exits]
+            builder.add_part(seeds, gradients[start : start + len(segment.entries)])
+            start += len(segment.entries)
+        backward = builder.finish(
+            inputs=[v for part in builder.parts for v in (*part.saved_inputs, *part.cotangents)],
+            outputs=builder.gradients,
+            name="backward",
+            keep_raising=False,
+        )
+    with Rewriter(joint, "forward") as rewriter:
+        rewriter.nodes += [node for node in early_nodes if late.isdisjoint(node.outputs)]
+        rewriter.log(late_nodes, [], "runs in the backward pass")
+        forward = rewriter.finish(inputs=inputs, outputs=[*outputs, *builder.positions])
+    return Split(forward, backward, tuple(builder.parts))
+
+
+def _spreads(node: Node, late: set[Value]) -> bool:
+    if late.isdisjoint(node.inputs):
+        return False
+    late.update(node.outputs)
+    return True
+
+
+class _BackwardBuilder(Rewriter):
+    def __init__(
+        self,
+        joint: Trace,
+        saved: set[Value],
+        late: set[Value],
+        forward_nodes: set[Node],
+        output_count: int,
+    ) -> None:
+        super().__init__(joint, "backward")
+        self.parts: list[BackwardPart] = []
+        self.gradients: list[Value | None] = []
+        self.positions: dict[Value, int] = {}
+        self._saved, self._late, self._output_count = saved, late, output_count
+        self._forward_nodes = forward_nodes
+        self._order = {node: position for position, node in enumerate(joint.nodes)}
+        self._copied: set[Node] = set()
+        self.log([n for n in joint.nodes if n in forward_nodes], [], "runs in the forward pass")
+
+    def add_part(self, cotangents: Sequence[Value], gradients: Sequence[Value | None]) -> None:
+        own = {value: value for value in cotangents}
+        taken: list[Value] = []
+        first_node, first_output = len(self.nodes), len(self.gradients)
+        wanted = [value for value in gradients if value is not None]
+        # Recomputed values are made just before their first reader, so that they die young.
+        for value in [*self._late_values_behind(wanted), *wanted]:
+            self._provide(value, own, taken)
+        self.gradients += [None if value is None else own[value] for value in gradients]
+        for value in taken:
+            self.positions.setdefault(value, self._output_count + len(self.positions))
+        self.parts.append(
+            BackwardPart(
+                tuple(self.positions[value] for value in taken),
+                tuple(own[value] for value in taken),
+                tuple(cotangents),
+                tuple(self.nodes[first_node:]),
+                slice(first_output, len(self.gradients)),
+            )
+        )
+
+    def _late_values_behind(self, values: Iterable[Value]) -> list[Value]:
+        found: dict[Node, Value] = {}
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if value in self._late and value.producer is not None and value.producer not in found:
+                found[value.producer] = value
+                pending += value.producer.inputs
+        return [found[node] for node in sorted(found, key=self._order.__getitem__)]
+
+    def _provide(self, target: Value, own: dict[Value, Value], taken: list[Value]) -> None:
+        pending = [target]
+        while pending:
+            value = pending[-1]
+            node = value.producer
+            if value in own:
+                pending.pop()
+            elif value in self._saved:
+                own[value] = Value(value.type, value.name)
+                taken.append(value)
+            else:
+                assert node is not None
+                if missing := [each for each in node.inputs if each not in own]:
+                    pending += reversed(missing)
+                else:
+                    own.update(zip(node.outputs, self._copy(node, own).outputs, strict=True))
+
+    def _copy(self, node: Node, own: dict[Value, Value]) -> Node:
+        again = node in self._copied or self._late.isdisjoint(node.outputs)
+        copy = Node(
+            node.op,
+            map_values(own.__getitem__, node.args),
+            map_values(own.__getitem__, node.kwargs),
+            [Value(output.type, output.name) for output in node.outputs],
+            unpacks=node.unpacks,
+            origins=backward_origins(node) if again else node.origins,
+            id=None if again else node.id,
+        )
+        self._copied.add(node)
+        self.nodes.append(copy)
+        if again and node in self._forward_nodes:
+            self.log([], [copy], "recomputed rather than saved")
+        elif again:
+            self.log([], [copy], "placed before its first reader")
+        return copy
