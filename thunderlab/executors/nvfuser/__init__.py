@@ -1,0 +1,103 @@
+"""Hands each region to NVIDIA's nvFuser, as a `FusionDefinition`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Sequence
+
+import torch
+
+from thunderlab.executors.fusion import Region
+from thunderlab.executors.fusion.launching import conform
+from thunderlab.executors.nvfuser import definition
+from thunderlab.executors.probation import (
+    Candidate,
+    ProbationExecutor,
+    Run,
+    Tensors,
+    as_results,
+    device_refusal,
+    result_types,
+    summary,
+)
+from thunderlab.ir import Node, Trace
+
+# The only torch that nvFuser's wheels are built for.
+_TORCH_OF_THE_WHEELS = "2.10"
+
+
+@functools.cache
+def _unavailable_reason() -> str | None:
+    version = ".".join(torch.__version__.split(".")[:2])
+    wrong_torch = None
+    if version != _TORCH_OF_THE_WHEELS:
+        wrong_torch = (
+            f"nvFuser's wheels need torch {_TORCH_OF_THE_WHEELS}, and this is torch {version}"
+        )
+    if importlib.util.find_spec("nvfuser_direct") is None:
+        return wrong_torch or "nvFuser is not installed (the `nvfuser` extra installs it)"
+    if not torch.cuda.is_available():
+        return "there is no CUDA device"
+    try:
+        importlib.import_module("nvfuser_direct")
+    except (ImportError, OSError) as error:
+        return wrong_torch or f"nvFuser does not load ({summary(error)})"
+    return None
+
+
+class _Fusion(Candidate):
+    def __init__(self, region: Trace) -> None:
+        super().__init__(region)
+        self.definition = definition.define(region)
+        self.sources["nvfuser"] = repr(self.definition)
+
+    def prepare(self, inputs: Tensors) -> Run:
+        expected = [value.tensor_type for value in self.region.inputs]
+        types = result_types(self.region)
+        device = types[0].device.index
+
+        def run(*tensors: torch.Tensor) -> Tensors:
+            pairs = zip(tensors, expected, strict=True)
+            laid_out = [t if t.stride() == e.strides else conform(t, e) for t, e in pairs]
+            if any(tensor is None for tensor in laid_out):
+                return self.reference(*tensors)
+            results = as_results(self.definition.execute(laid_out, device=device), types, tensors)
+            if "cuda" not in self.sources:
+                self.sources["cuda"] = self._cuda_source(laid_out, device)
+            return results
+
+        return run
+
+    def _cuda_source(self, inputs: Sequence[torch.Tensor | None], device: int) -> str:
+        try:
+            return str(self.definition.fec.get_cuda_kernel(inputs, device=device))
+        except RuntimeError as error:
+            return f"// nvFuser gave no source: {summary(error)}\n"
+
+
+class NvFuserExecutor(ProbationExecutor):
+    name = "nvfuser"
+    description = "Fuses regions into CUDA kernels with NVIDIA's nvFuser"
+
+    def unavailable_reason(self) -> str | None:
+        return _unavailable_reason()
+
+    def tensors_refusal(self, node: Node) -> str | None:
+        return device_refusal(node, "cuda") or definition.tensors_refusal(node)
+
+    def operator_refusal(self, node: Node) -> str | None:
+        return definition.operator_refusal(node)
+
+    def build(self, regions: Sequence[Region]) -> list[Candidate | str]:
+        built: list[Candidate | str] = []
+        for region in regions:
+            try:
+                built.append(_Fusion(region.trace))
+            except (RuntimeError, TypeError, ValueError) as error:
+                built.append(f"nvFuser rejected its region ({summary(error)})")
+        return built
+
+
+EXECUTOR = NvFuserExecutor()

@@ -1,0 +1,236 @@
+"""A region's primitives as an nvFuser `FusionDefinition`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thunderlab import ops
+from thunderlab.ir import Kind, Node, Operator, Scalar, Shape, Trace, Value
+
+_DTYPES = {
+    torch.float64: "Double",
+    torch.float32: "Float",
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat16",
+    torch.int64: "Int",
+    torch.int32: "Int32",
+    torch.bool: "Bool",
+}
+_HALVES = (torch.float16, torch.bfloat16)
+_MOST_DIMENSIONS = 8
+
+_SAME_NAME = (
+    *(ops.neg, ops.abs, ops.exp, ops.expm1, ops.log, ops.log1p, ops.sqrt, ops.rsqrt, ops.sin),
+    *(ops.cos, ops.tanh, ops.erf, ops.sigmoid, ops.floor, ops.ceil, ops.trunc, ops.round),
+    *(ops.add, ops.sub, ops.mul, ops.pow, ops.maximum, ops.minimum, ops.where),
+    *(ops.bitwise_not, ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor),
+    *(ops.eq, ops.ne, ops.lt, ops.le, ops.gt, ops.ge),
+)
+_POINTWISE = {op: op.name for op in _SAME_NAME} | {ops.div: "truediv"}
+_ON_BOOLS = {
+    **dict.fromkeys((ops.maximum, ops.bitwise_or), "logical_or"),
+    **dict.fromkeys((ops.minimum, ops.bitwise_and), "logical_and"),
+    ops.bitwise_xor: "ne",
+    ops.bitwise_not: "logical_not",
+}
+_STEPWISE = (
+    ops.eq,
+    ops.ne,
+    ops.lt,
+    ops.le,
+    ops.gt,
+    ops.ge,
+    ops.floor,
+    ops.ceil,
+    ops.trunc,
+    ops.round,
+)
+_REDUCTIONS = {ops.sum: "sum", ops.amax: "max", ops.amin: "min"}
+
+
+def _compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in _HALVES else dtype
+
+
+class _Translator:
+    """Half values are held in float32, and rounded only where their last bit can matter."""
+
+    def __init__(self, nvfuser: Any, definition: Any) -> None:
+        self.types = nvfuser.DataType
+        self.definition = definition
+        self.ops = definition.ops
+        self.tensors: dict[Value, Any] = {}
+        self.exact: set[Value] = set()
+
+    def dtype(self, dtype: torch.dtype) -> Any:
+        return getattr(self.types, _DTYPES[dtype])
+
+    def convert(self, tensor: Any, dtype: torch.dtype) -> Any:
+        wanted = self.dtype(dtype)
+        return tensor if tensor.dtype() == wanted else self.ops.cast(tensor, wanted)
+
+    def scalar(self, number: Scalar, dtype: torch.dtype) -> Any:
+        kind = bool if dtype is torch.bool else float if dtype.is_floating_point else int
+        return self.definition.define_scalar(kind(number), self.dtype(_compute_dtype(dtype)))
+
+    def add_input(self, value: Value) -> None:
+        tensor = self.definition.define_tensor(
+            sizes=value.shape,
+            strides=value.strides,
+            dtype=self.dtype(value.dtype),
+            static_sizes=True,
+        )
+        self.exact.add(value)
+        self.tensors[value] = self.convert(tensor, _compute_dtype(value.dtype))
+
+    def add_node(self, node: Node) -> None:
+        result = _RULES[node.op](self, node, *node.args)
+        self.tensors[node.output] = self.convert(result, _compute_dtype(node.output.dtype))
+
+    def add_output(self, value: Value) -> None:
+        tensor = self.convert(self.tensors[value], value.dtype)
+        # nvFuser counts each dimension's place from the innermost one.
+        outermost_first = sorted(range(value.ndim), key=lambda dim: -value.strides[dim])
+        if outermost_first != sorted(outermost_first):
+            order = [value.ndim - 1 - outermost_first.index(dim) for dim in range(value.ndim)]
+            tensor = self.ops.stride_order(tensor, order)
+        self.definition.add_output(tensor)
+
+    def broadcast(self, tensor: Any, shape: Shape, target: Shape) -> Any:
+        if shape == target:
+            return tensor
+        kept = list(range(len(target) - len(shape), len(target)))
+        return self.ops.broadcast_in_dim(tensor, list(target), kept)
+
+    def rounded(self, value: Value) -> Any:
+        tensor = self.tensors[value]
+        if value.dtype not in _HALVES or value in self.exact:
+            return tensor
+        return self.convert(self.convert(tensor, value.dtype), torch.float32)
+
+    def pointwise(self, node: Node, *args: Value | Scalar) -> Any:
+        dtype = node.output.dtype if node.op is ops.where else node.inputs[0].dtype
+        read = self.rounded if node.op in _STEPWISE else self.tensors.__getitem__
+        operands = [
+            self.broadcast(read(arg), arg.shape, node.output.shape)
+            if isinstance(arg, Value)
+            else self.scalar(arg, dtype)
+            for arg in args
+        ]
+        name = _ON_BOOLS.get(node.op) if dtype is torch.bool else None
+        return getattr(self.ops, name or _POINTWISE[node.op])(*operands)
+
+    def sign(self, node: Node, x: Value) -> Any:
+        # Spelled out, so that NaN gives 0 as in torch.
+        tensor, zero = self.tensors[x], self.scalar(0, x.dtype)
+        if x.dtype is torch.bool:
+            return self.ops.set(tensor)
+        signs = self.ops.gt(tensor, zero), self.ops.lt(tensor, zero)
+        return self.ops.sub(*(self.convert(sign, _compute_dtype(x.dtype)) for sign in signs))
+
+    def cast(self, node: Node, x: Value, dtype: torch.dtype) -> Any:
+        self.exact.add(node.output)
+        return self.convert(self.rounded(x), dtype)
+
+    def copy(self, node: Node, x: Value) -> Any:
+        return self.ops.set(self.tensors[x])
+
+    def reduce(self, node: Node, x: Value, dims: tuple[int, ...], keepdim: bool) -> Any:
+        tensor = self.tensors[x]
+        if x.dtype is torch.bool:
+            tensor = self.convert(tensor, torch.int32)
+        return getattr(self.ops, _REDUCTIONS[node.op])(tensor, list(dims), keepdim)
+
+    def reshape(self, node: Node, x: Value, shape: tuple[int, ...]) -> Any:
+        if not shape:
+            return self.ops.squeeze(self.tensors[x], list(range(x.ndim)))
+        if not x.shape:
+            return self.broadcast(self.tensors[x], x.shape, shape)
+        return self.ops.reshape(self.tensors[x], list(shape))
+
+    def permute(self, node: Node, x: Value, order: tuple[int, ...]) -> Any:
+        return self.ops.permute(self.tensors[x], list(order)) if order else self.tensors[x]
+
+    def expand(self, node: Node, x: Value, shape: tuple[int, ...]) -> Any:
+        return self.broadcast(self.tensors[x], x.shape, shape)
+
+    def slice(self, node: Node, x: Value, dim: int, start: int, stop: int, step: int) -> Any:
+        starts, stops = [0] * x.ndim, list(x.shape)
+        starts[dim], stops[dim] = start, stop
+        return self.ops.slice(self.tensors[x], starts, stops, manual_normalization=True)
+
+    def cat(self, node: Node, parts: tuple[Value, ...], dim: int) -> Any:
+        return self.ops.cat([self.tensors[part] for part in parts], dim)
+
+    def pad(self, node: Node, x: Value, widths: tuple[tuple[int, int], ...], fill: Scalar) -> Any:
+        last_first = [width for pair in reversed(widths) for width in pair]
+        return self.ops.pad(self.tensors[x], last_first, self.scalar(fill, x.dtype))
+
+    def full(self, node: Node, shape: tuple[int, ...], fill: Scalar, *_: Any) -> Any:
+        dtype = node.output.dtype
+        return self.ops.full(list(shape), self.scalar(fill, dtype), self.dtype(dtype))
+
+    def iota(self, node: Node, length: int, *_: Any) -> Any:
+        bounds = (self.scalar(number, torch.int64) for number in (length, 0, 1))
+        return self.convert(self.ops.iota(*bounds, self.types.Int), node.output.dtype)
+
+
+_RULES: dict[Operator, Callable[..., Any]] = {
+    **dict.fromkeys(_POINTWISE, _Translator.pointwise),
+    **dict.fromkeys(_REDUCTIONS, _Translator.reduce),
+    ops.sign: _Translator.sign,
+    ops.cast: _Translator.cast,
+    ops.clone: _Translator.copy,
+    ops.detach: _Translator.copy,
+    ops.reshape: _Translator.reshape,
+    ops.permute: _Translator.permute,
+    ops.expand: _Translator.expand,
+    ops.slice: _Translator.slice,
+    ops.cat: _Translator.cat,
+    ops.pad: _Translator.pad,
+    ops.full: _Translator.full,
+    ops.iota: _Translator.iota,
+}
+TRANSLATED = frozenset(_RULES)
+
+
+def tensors_refusal(node: Node) -> str | None:
+    """Why nvFuser cannot hold one of the node's tensors."""
+    for value in (*node.inputs, *node.outputs):
+        if value.dtype not in _DTYPES:
+            return f"nvFuser does not compute in {value.dtype}"
+        if not value.numel:
+            return "a tensor is empty"
+        if value.ndim > _MOST_DIMENSIONS:
+            return f"nvFuser takes at most {_MOST_DIMENSIONS} dimensions"
+    return None
+
+
+def operator_refusal(node: Node) -> str | None:
+    """Why the node has no translation."""
+    if node.op.may_raise and node.op.kind is Kind.MOVEMENT:
+        return "nvFuser does not check that indices are in range"
+    if node.op not in _RULES:
+        return f"no translation of {node.op.name}"
+    if node.op is ops.slice and node.args[4] != 1:
+        return "nvFuser slices only with a step of 1"
+    return None
+
+
+def define(region: Trace) -> Any:
+    """The `FusionDefinition` that computes `region`."""
+    import nvfuser_direct
+
+    with nvfuser_direct.FusionDefinition() as definition:
+        translator = _Translator(nvfuser_direct, definition)
+        for value in region.inputs:
+            translator.add_input(value)
+        for node in region.nodes:
+            translator.add_node(node)
+        for output in region.outputs:
+            assert output is not None
+            translator.add_output(output)
+    return definition

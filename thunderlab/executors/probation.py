@@ -1,0 +1,229 @@
+"""A kernel from an outside compiler has to pass its first run, or the next executor takes over.
+
+Triton, nvFuser and Inductor finish compiling only when they see tensors, on devices and in
+versions that our tests never met.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from thunderlab import ops
+from thunderlab.executors.base import Context, Executor
+from thunderlab.executors.fusion import Built, Policy, Region, fuse
+from thunderlab.ir import Kernel, Kind, Node, TensorType, Trace, dense_strides, map_values
+from thunderlab.measure import compare
+from thunderlab.transforms.free_values import free_values
+
+Tensors: TypeAlias = Sequence[torch.Tensor]
+Run: TypeAlias = Callable[..., Tensors]
+
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
+_MOST_CACHED = 4096
+
+
+def summary(error: BaseException) -> str:
+    """A compiler's message can hold a whole program, and ends with the cause."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text if len(text) <= 300 else '...' + text[-300:]}"
+
+
+def result_types(region: Trace) -> list[TensorType]:
+    """The layouts that a kernel writes: the expected ones, without gaps or overlaps."""
+    types = [value.tensor_type for value in region.outputs if value is not None]
+    return [dataclasses.replace(t, strides=dense_strides(t.shape, like=t.strides)) for t in types]
+
+
+def as_results(outputs: Tensors, types: Sequence[TensorType], inputs: Tensors) -> Tensors:
+    """`outputs` as a kernel must return them: laid out as `types` say, and sharing no memory."""
+    taken = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+    results = []
+    for output, type in zip(outputs, types, strict=True):
+        address = output.untyped_storage().data_ptr()
+        layout = zip(type.shape, type.strides, output.stride(), strict=True)
+        if address in taken or output._is_view() or any(n > 1 and a != b for n, a, b in layout):
+            output = output.new_empty_strided(type.shape, type.strides).copy_(output)
+        taken.add(address)
+        results.append(output)
+    return results
+
+
+def in_torch(region: Trace) -> Run:
+    """A kernel's stand-in that runs the nodes of `region` one by one."""
+    run, types = free_values(region).to_callable(), result_types(region)
+    return lambda *inputs: as_results(run(*inputs), types, inputs)
+
+
+def _precise_results(region: Trace, inputs: Tensors) -> Tensors:
+    """Computed in the next wider dtype, and rounded only where the region has a `cast`."""
+
+    def widened(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype))
+
+    values: dict[Any, Any] = dict(zip(region.inputs, map(widened, inputs), strict=True))
+    for node in free_values(region).nodes:
+        if node.op.kind is Kind.FREE:
+            for value in node.inputs:
+                del values[value]
+            continue
+        result = node.op.run(*map_values(values.__getitem__, node.args), **node.kwargs)
+        is_exact = node.op is ops.cast or node.op.kind is Kind.FACTORY
+        values[node.output] = widened(result) if is_exact else result
+    return [values[value].to(value.dtype) for value in region.outputs if value is not None]
+
+
+def _difference(region: Trace, inputs: Tensors, actual: Tensors, expected: Tensors) -> str | None:
+    dtypes = {value.dtype for node in region.nodes for value in (*node.inputs, *node.outputs)}
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point]
+    precision = max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+    if compare(actual, expected, precision=precision):
+        return None
+    # Torch rounds after every operation and a fused kernel does not, so torch may be the one off.
+    precise = _precise_results(region, inputs)
+    for ours, theirs, better in zip(actual, expected, precise, strict=True):
+        found = compare(ours, theirs, precision=precision, rerun=better)
+        if not found and not compare(ours, better, precision=precision):
+            return found.description
+    return None
+
+
+class Candidate:
+    """An executor's code for a region. Equal regions share it, and so its verdict."""
+
+    def __init__(self, region: Trace) -> None:
+        self.region = region
+        self.sources: dict[str, str] = {}
+        self.approved: Run | None = None
+        self.fault: str | None = None
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def reference(self) -> Run:
+        return in_torch(self.region)
+
+    def prepare(self, inputs: Tensors) -> Run:
+        """Finish building, now that there are tensors to compile or tune for."""
+        raise NotImplementedError
+
+    def judge(self, inputs: Tensors) -> None:
+        """Set `approved` or `fault`. What torch itself raises on these inputs is passed on."""
+        with self._lock, torch.no_grad():
+            if self.approved is not None or self.fault is not None:
+                return
+            expected = self.reference(*inputs)
+            try:
+                run = self.prepare(inputs)
+                actual = run(*inputs)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                self.fault = f"it failed to build or launch ({summary(error)})"
+                return
+            if difference := _difference(self.region, inputs, actual, expected):
+                self.fault = f"its first result differed from torch's ({difference})"
+            else:
+                self.approved = run
+
+
+class _Probation:
+    """A kernel's `run`."""
+
+    kernel: Kernel
+
+    def __init__(self, candidate: Candidate, following: Sequence[Executor]) -> None:
+        self._candidate, self._following = candidate, following
+        self._run: Run = self._first_run
+
+    def __call__(self, *inputs: torch.Tensor) -> Tensors:
+        return self._run(*inputs)
+
+    def _first_run(self, *inputs: torch.Tensor) -> Tensors:
+        candidate = self._candidate
+        is_new = candidate.approved is None and candidate.fault is None
+        if is_new:
+            # Comparing waits for the device, which the user's own graph capture forbids.
+            is_cuda = result_types(candidate.region)[0].device.type == "cuda"
+            if is_cuda and torch.cuda.is_current_stream_capturing():
+                return candidate.reference(*inputs)
+            candidate.judge(inputs)
+        self._run = candidate.approved or self._replacement()
+        if is_new and candidate.fault:
+            message = f"thunderlab dropped {self.kernel.name}: {self.kernel.fault}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return self._run(*inputs)
+
+    def _replacement(self) -> Run:
+        trace = self.kernel.region
+        for position, executor in enumerate(self._following):
+            trace = executor.claim(trace, Context(following=(*self._following[position + 1 :],)))
+        heirs = dict.fromkeys(n.op.executor for n in trace.nodes if isinstance(n.op, Kernel))
+        self.kernel.fault = f"{self._candidate.fault}; {' and '.join(heirs) or 'torch'} runs it"
+        return in_torch(trace)
+
+
+class ProbationExecutor(Executor):
+    """Takes its regions from the fusion planner, and puts each new kernel on probation."""
+
+    def __init__(self) -> None:
+        self._candidates: OrderedDict[Hashable, Candidate | str] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def tensors_refusal(self, node: Node) -> str | None:
+        """Why it cannot work on the node's device or dtypes."""
+        raise NotImplementedError
+
+    def operator_refusal(self, node: Node) -> str | None:
+        """Why it has no translation of this primitive."""
+        return None
+
+    def build(self, regions: Sequence[Region]) -> Sequence[Candidate | str]:
+        """For each of the distinct `regions`, its candidate or why there is none."""
+        raise NotImplementedError
+
+    def wants_parts(self, node: Node) -> bool:
+        if any(value.type is None for value in (*node.inputs, *node.outputs)):
+            return False
+        if node.op.kind is Kind.COMPOSITE:
+            return self.tensors_refusal(node) is None
+        return self._refusal(node) is None
+
+    def _refusal(self, node: Node) -> str | None:
+        return self.tensors_refusal(node) or self.operator_refusal(node)
+
+    def _candidates_for(self, regions: list[Region]) -> list[Candidate | str]:
+        with self._lock:
+            cache = self._candidates
+            new = {region.key: region for region in regions if region.key not in cache}
+            cache.update(zip(new, self.build(list(new.values())), strict=True))
+            found = [cache[region.key] for region in regions]
+            while len(cache) > _MOST_CACHED:
+                cache.popitem(last=False)
+        return found
+
+    def claim(self, trace: Trace, context: Context) -> Trace:
+        def build(regions: list[Region]) -> list[Built | str]:
+            return [
+                c if isinstance(c, str) else Built(_Probation(c, context.following), c.sources)
+                for c in self._candidates_for(regions)
+            ]
+
+        fused = fuse(trace, context, Policy(self.name, self._refusal), build)
+        for node in fused.nodes:
+            if isinstance(node.op, Kernel) and isinstance(node.op.run, _Probation):
+                node.op.run.kernel = node.op
+        return fused
+
+
+def device_refusal(node: Node, *device_types: str) -> str | None:
+    for value in (*node.inputs, *node.outputs):
+        if value.device.type not in device_types:
+            return f"it runs on {value.device.type}"
+    return None

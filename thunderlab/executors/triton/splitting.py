@@ -1,0 +1,98 @@
+"""A reduction that programs share takes two kernels: one for the parts, one to combine them.
+
+Atomic additions would save the second launch, but give other bits on every run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from thunderlab.executors.fusion.loops import Axis, Index, Load, LoopNest, Reduce, Step, Store
+from thunderlab.executors.triton.expressions import held_as
+from thunderlab.executors.triton.tiling import Tiling, Work, tilings
+from thunderlab.ir import TensorType, dense_strides
+
+
+@dataclass
+class Schedule:
+    """Kernels in the order of launch, and the type of each tensor that they name."""
+
+    tensors: dict[str, TensorType]
+    kernels: list[tuple[Work, Tiling]]
+
+
+class _Scheduler:
+    def __init__(self, tensors: dict[str, TensorType], processors: int) -> None:
+        self.schedule = Schedule(dict(tensors), [])
+        self.processors = processors
+
+    def add(self, work: Work, tiling: Tiling | None = None) -> None:
+        tiling = tiling or tilings(work, self.processors)[0]
+        if tiling.columns.programs > 1 and work.reductions():
+            self.share_rows(work, tiling)
+        elif tiling.rows.programs > 1 and any(store.total for store in work.stores):
+            self.share_totals(work, tiling)
+        else:
+            self.schedule.kernels.append((work, tiling))
+
+    def scratch(self, axes: Sequence[Axis], dtype: torch.dtype) -> tuple[str, Index]:
+        tensors = self.schedule.tensors
+        name = f"parts{sum(name.startswith('parts') for name in tensors)}"
+        shape = [axis.size for axis in axes]
+        tensors[name] = TensorType.dense(shape, held_as(dtype), tensors["out0"].device)
+        return name, Index(tuple(zip(axes, dense_strides(shape), strict=True)))
+
+    def share_rows(self, work: Work, tiling: Tiling) -> None:
+        part = Axis(torch.int64, tiling.columns.programs)
+        stores = [store for store in work.stores if not store.per_row]
+        names: list[str] = []
+        partial_results: dict[Step, Step] = {}
+        for reduction in work.reductions():
+            name, index = self.scratch((part, *work.outer), reduction.dtype)
+            stores.append(Store(len(work.outputs) + len(names), index, reduction, per_row=True))
+            number = len(work.inputs) + len(names)
+            partial_results[reduction] = Load(held_as(reduction.dtype), index, number, None)
+            names.append(name)
+        first = replace(work, outputs=(*work.outputs, *names), stores=tuple(stores), part=part)
+        self.schedule.kernels.append((first, tiling))
+        last_stores = tuple(store for store in work.stores if store.per_row)
+        inputs = (*work.inputs, *names)
+        self.add(Work(inputs, work.outputs, work.outer, (part,), last_stores, (), partial_results))
+
+    def share_totals(self, work: Work, tiling: Tiling) -> None:
+        part = Axis(torch.int64, tiling.rows.programs)
+        stores = [store for store in work.stores if not store.total]
+        names: list[str] = []
+        last_stores: dict[tuple[Axis, ...], list[Store]] = {}
+        partial_results: dict[Step, Step] = {}
+        for store in work.stores:
+            if not store.total:
+                continue
+            kept, dtype = () if store.per_row else work.inner, held_as(store.value.dtype)
+            name, index = self.scratch((part, *kept), dtype)
+            stores.append(replace(store, output=len(work.outputs) + len(names), index=index))
+            total = Reduce(dtype, store.total, Load(dtype, index, len(names), None), (part,))
+            partial_results[total] = total.operand
+            last_stores.setdefault(kept, []).append(Store(store.output, store.index, total, True))
+            names.append(name)
+        first = replace(work, outputs=(*work.outputs, *names), stores=tuple(stores), part=part)
+        self.schedule.kernels.append((first, tiling))
+        for kept, group in last_stores.items():
+            inputs = tuple(names)
+            self.add(Work(inputs, work.outputs, kept, (part,), tuple(group), (), partial_results))
+
+
+def schedules(nest: LoopNest, processors: int) -> list[Schedule]:
+    """The ways to run `nest`, the likeliest first. Its tensors are `in0`, ... and `out0`, ..."""
+    inputs = {f"in{number}": type for number, type in enumerate(nest.inputs)}
+    outputs = {f"out{number}": type for number, type in enumerate(nest.outputs)}
+    work = Work(tuple(inputs), tuple(outputs), nest.outer, nest.inner, nest.stores, nest.checks)
+    found = []
+    for tiling in tilings(work, processors):
+        scheduler = _Scheduler(inputs | outputs, processors)
+        scheduler.add(work, tiling)
+        found.append(scheduler.schedule)
+    return found

@@ -1,0 +1,205 @@
+"""How a loop nest is shared among a GPU's programs, and the tilings worth timing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from thunderlab.executors.fusion.loops import Axis, Load, Reduce, Step, Store
+
+# The widest row that is kept in registers: always, and as an option that has to win on time.
+_RESIDENT = 8192
+_RESIDENT_AT_MOST = 32768
+# Below this many points, a second launch costs more than idle processors do.
+_SPLIT_POINTS_PER_PROCESSOR = 512
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one kernel computes: a loop nest whose tensors are named.
+
+    `partial_results` gives what a `Reduce` combines in place of its operand, in the kernel that
+    finishes a split reduction. `part` is an axis that counts the programs sharing a reduction.
+    """
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    outer: tuple[Axis, ...]
+    inner: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    checks: tuple[Step, ...] = ()
+    partial_results: Mapping[Step, Step] = field(default_factory=dict)
+    part: Axis | None = None
+
+    def reads(self, step: Step) -> tuple[Step, ...]:
+        return (self.partial_results[step],) if step in self.partial_results else step.reads
+
+    def steps(self) -> list[Step]:
+        """All that the stores and checks need, each after what it reads."""
+        roots = [step for store in self.stores for step in (*store.index.steps, store.value)]
+        return self.needed_for([*roots, *self.checks], ())
+
+    def needed_for(self, roots: Iterable[Step], known: Iterable[Step]) -> list[Step]:
+        order, seen = [], set(known)
+        stack = [(root, False) for root in reversed(list(roots))]
+        while stack:
+            step, is_ready = stack.pop()
+            if is_ready:
+                order.append(step)
+            elif step not in seen:
+                seen.add(step)
+                stack += [(step, True), *((read, False) for read in reversed(self.reads(step)))]
+        return order
+
+    def reductions(self) -> list[Reduce]:
+        return [step for step in self.steps() if isinstance(step, Reduce)] if self.inner else []
+
+
+@dataclass(frozen=True)
+class Span:
+    """Axes taken as one range, in blocks. Each of `programs` loops over its share of the blocks."""
+
+    axes: tuple[Axis, ...]
+    block: int
+    programs: int
+
+    @property
+    def size(self) -> int:
+        return _size(self.axes)
+
+    @property
+    def loops(self) -> bool:
+        return self.programs * self.block < self.size
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: Span
+    columns: Span
+    warps: int
+
+
+def _size(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _span(axes: tuple[Axis, ...], block: int, programs: int | None = None) -> Span:
+    """Without a limit on `programs`, each takes one block."""
+    block = min(max(block, 1), _power_of_two(_size(axes)))
+    blocks = -(-_size(axes) // block)
+    if programs is None:
+        return Span(axes, block, blocks)
+    rounds = -(-blocks // max(programs, 1))
+    return Span(axes, block, -(-blocks // rounds))
+
+
+def _tiling(rows: Span, columns: Span, per_thread: int) -> Tiling:
+    return Tiling(rows, columns, min(max(rows.block * columns.block // (32 * per_thread), 1), 32))
+
+
+def _fastest_axes(work: Work) -> list[Axis]:
+    """For each of the largest loads, the axis along which it reads neighbouring elements."""
+    loads = [step for step in work.steps() if isinstance(step, Load)]
+    largest = max((_size(load.axes) for load in loads), default=0)
+    return [
+        step
+        for load in loads
+        for step, factor in load.index.terms
+        if isinstance(step, Axis) and abs(factor) == 1 and 8 * _size(load.axes) >= largest
+    ]
+
+
+def _pointwise(work: Work, processors: int) -> Iterator[Tiling]:
+    axes = work.outer + work.inner
+    transposed = [axis for axis in _fastest_axes(work) if axis is not axes[-1]]
+    if transposed or (work.outer and work.inner):
+        cut = len(work.outer) if work.inner else axes.index(transposed[0]) + 1
+        for width, area in ((64, 4096), (32, 1024)) if transposed else ((1024, 1024), (256, 2048)):
+            columns = _span(axes[cut:], max(width, area // _power_of_two(_size(axes[:cut]))))
+            yield _tiling(
+                _span(axes[:cut], area // columns.block), columns, 8 if area < 4096 else 16
+            )
+    elif _size(axes) < 1024 * processors:
+        yield _tiling(_span(axes, 256), _span((), 1), 2)
+    else:
+        for block, per_thread in ((1024, 8), (2048, 16), (1024, 4)):
+            yield _tiling(_span(axes, block), _span((), 1), per_thread)
+
+
+def _column_totals(work: Work, processors: int) -> Iterator[Tiling]:
+    """No row is reduced, so programs may share a row as well as the rows."""
+    for width, area, waves in ((128, 4096, 4), (512, 2048, 4), (64, 8192, 2)):
+        columns = _span(work.inner, width)
+        programs = waves * processors // columns.programs
+        if _size(work.outer) * columns.block <= 4 * area:
+            programs = 1
+        yield _tiling(_span(work.outer, area // columns.block, programs), columns, 16)
+
+
+def can_split(work: Work) -> bool:
+    """Whether programs may share a row: nothing at a point waits for the row's reductions."""
+    at_points = [store for store in work.stores if not store.per_row]
+    return (
+        not work.partial_results
+        and all(reduction.depth == 1 for reduction in work.reductions())
+        and not any(store.total or store.value.depth for store in at_points)
+        and not any(check.depth for check in work.checks)
+    )
+
+
+def _reductions(work: Work, processors: int) -> Iterator[Tiling]:
+    height, width = _size(work.outer), _power_of_two(_size(work.inner))
+    totals = [store for store in work.stores if store.total]
+    keeps_columns = any(not store.per_row for store in totals)
+    fastest = _fastest_axes(work)
+    is_strided = bool(fastest) and not set(fastest).intersection(work.inner)
+
+    def tiled(row_block: int, column_block: int, per_thread: int, waves: int = 4) -> Tiling:
+        rows, columns = _span(work.outer, row_block), _span(work.inner, column_block, 1)
+        is_large = height * columns.size >= _SPLIT_POINTS_PER_PROCESSOR * processors
+        if rows.programs < processors and is_large and columns.loops and can_split(work):
+            sharers = min(waves * processors // rows.programs, columns.size // (2 * columns.block))
+            columns = _span(work.inner, column_block, sharers)
+        elif totals and not (keeps_columns and columns.loops):
+            is_small = rows.programs <= 4
+            rows = _span(work.outer, row_block, 1 if is_small else waves * processors)
+        return _tiling(rows, columns, per_thread)
+
+    if is_strided:
+        for row_block, area in ((64, 4096), (16, 4096), (128, 2048)):
+            if height < 16 * processors and work.partial_results:
+                row_block //= 4
+            row_block = min(row_block, _power_of_two(height))
+            yield tiled(max(row_block, 256 // width), area // row_block, 16)
+    elif width <= _RESIDENT:
+        # Enough programs to fill the device come before large tiles.
+        most_rows = _power_of_two(-(-height // (2 * processors)))
+        options = ((2048, 16, 4), (1024, 8, 2), (4096, 32, 4))
+        if keeps_columns:
+            options = ((2048, 16, 2), (2048, 8, 2), (4096, 16, 4), (2 * width, 16, 1))
+        for area, per_thread, waves in options:
+            yield tiled(min(area // width, most_rows), width, per_thread, waves)
+    elif keeps_columns:
+        yield tiled(8, 512, 16)
+    else:
+        yield tiled(1, 4096, 8)
+        yield tiled(1, 2048, 16)
+        yield tiled(1, 8192, 16)
+        if width <= _RESIDENT_AT_MOST and height >= processors:
+            yield tiled(1, width, 32)
+
+
+def tilings(work: Work, processors: int) -> list[Tiling]:
+    """The likeliest first. `processors` is the device's number of multiprocessors."""
+    if work.reductions():
+        found = _reductions(work, processors)
+    elif any(store.total for store in work.stores):
+        found = _column_totals(work, processors)
+    else:
+        found = _pointwise(work, processors)
+    return list(dict.fromkeys(found))
