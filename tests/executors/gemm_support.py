@@ -1,5 +1,7 @@
 """Runs traces through the gemm executor with its choice forced."""
 
+import functools
+
 import torch
 
 from thunderlab.executors.base import Context
@@ -12,6 +14,20 @@ TOLERANCES = {torch.float32: 5e-6, torch.bfloat16: 2**-8 + 5e-6}
 def force(monkeypatch, way=choosing.Way.OWN):
     monkeypatch.setattr(choosing, "fastest", lambda job, library: way)
     monkeypatch.setattr(executor, "LEAST_WORK", 0)
+
+
+def with_one_thread_and_three(test):
+    @functools.wraps(test)
+    def repeated(*args, **kwargs):
+        before = torch.get_num_threads()
+        try:
+            for threads in (1, 3):
+                torch.set_num_threads(threads)
+                test(*args, **kwargs)
+        finally:
+            torch.set_num_threads(before)
+
+    return repeated
 
 
 def traced(function, *tensors):

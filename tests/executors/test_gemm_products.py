@@ -4,7 +4,15 @@ import random
 import pytest
 import torch
 
-from tests.executors.gemm_support import assert_near, check, claimed, force, kernels_of, laid_out
+from tests.executors.gemm_support import (
+    assert_near,
+    check,
+    claimed,
+    force,
+    kernels_of,
+    laid_out,
+    with_one_thread_and_three,
+)
 from thunderlab import ops
 from thunderlab.executors.gemm.choosing import Way
 
@@ -16,14 +24,6 @@ LAYOUTS = ["contiguous", "padded", "transposed", "strided"]
 def own_kernels(monkeypatch):
     torch.manual_seed(0)
     force(monkeypatch)
-
-
-@pytest.fixture(params=[1, 3])
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -41,7 +41,8 @@ def test_linear_in_every_layout(m, n, k, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_random_batches_broadcast(dtype, threads):
+@with_one_thread_and_three
+def test_random_batches_broadcast(dtype):
     choose = random.Random(1).choice
     for _ in range(40):
         batch = [choose([1, 2, 3]) for _ in range(choose([0, 1, 2, 3]))]
@@ -79,7 +80,8 @@ def test_a_reshape_that_copies_is_left_to_torch():
     assert_near(trace.to_callable()(x, weight)[0], x.mT.reshape(4, 30).double() @ weight.T.double())
 
 
-def test_projections_of_one_input_are_one_call(threads):
+@with_one_thread_and_three
+def test_projections_of_one_input_are_one_call():
     def project(x, first, second, bias):
         return ops.linear(x, first, bias), ops.linear(x, second), ops.linear(x, first)
 

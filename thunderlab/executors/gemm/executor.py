@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from thunderlab import ops
 from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.gemm import choosing, launching
+from thunderlab.executors.gemm.attention import AttentionJob
 from thunderlab.executors.gemm.choosing import Way
+from thunderlab.executors.gemm.convolution import ConvolutionJob
 from thunderlab.executors.gemm.jobs import Job, Unsuitable, require, sources_of
 from thunderlab.executors.gemm.operands import behind_views
 from thunderlab.executors.gemm.products import ProductJob, products_kernel
@@ -24,6 +26,11 @@ _MOST_IN_ONE_CALL = 4
 _JOBS: dict[Operator, type[Job]] = {
     ops.linear: ProductJob,
     ops.matmul: ProductJob,
+    ops.attention: AttentionJob,
+    ops.attention_forward: AttentionJob,
+    ops.attention_backward: AttentionJob,
+    ops.convolution: ConvolutionJob,
+    ops.convolution_backward: ConvolutionJob,
 }
 
 

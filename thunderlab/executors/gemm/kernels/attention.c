@@ -10,7 +10,7 @@ typedef struct { i64 type, offset, batch, head, row, column; } Layout;
 
 enum { QUERY, KEY, VALUE, BIAS, OUT, LOGSUMEXP, OUT_GRAD, QUERY_GRAD, KEY_GRAD, VALUE_GRAD, TENSORS };
 
-// Mirrors `_plan` in attention.py.
+// Mirrors `AttentionJob._plan` in Python.
 typedef struct {
     i64 workers, batches, heads, key_heads, queries, keys, depth, value_depth, causal;
     double scale;

@@ -5,7 +5,7 @@
 #define FILTER_BLOCK 512
 #define PANELS_PER_SUM 4  // of pixels, between two updates of a weight's gradient
 
-// Mirrors `_plan` in convolution.py. Tensors are contiguous; channels are counted per group.
+// Mirrors `Geometry.plan` in Python. Tensors are contiguous; channels are counted per group.
 // A dilation may be negative, which is how the input's gradient flips the weight.
 typedef struct {
     i64 workers, images, groups, channels, height, width, filters, out_height, out_width;

@@ -38,7 +38,6 @@ typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(1), m
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
-typedef uint8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
@@ -67,8 +66,8 @@ INLINE void transpose(vec rows[LANES]) {
     }
 }
 
-// An element type is named by its size. A MASK reads as 0 where true and as -inf where false.
-enum { MASK = 1, BF16 = 2, F32 = 4 };
+// An element type is named by its size.
+enum { BF16 = 2, F32 = 4 };
 
 typedef struct {
     char *data;
@@ -83,9 +82,7 @@ INLINE Matrix from(Matrix m, i64 i, i64 j) { return (Matrix){address(m, i, j), m
 
 INLINE vec load_as(const char *from, i64 type) {
     if (type == F32) return load(from);
-    if (type == BF16) return (vec)(__builtin_convertvector(*(const halves *)from, words) << 16);
-    ints shown = __builtin_convertvector(*(const bytes *)from, ints);
-    return choose(shown != 0, splat(0), splat(-INFINITY));
+    return (vec)(__builtin_convertvector(*(const halves *)from, words) << 16);
 }
 
 INLINE void store_as(char *to, i64 type, vec x) {
@@ -101,10 +98,8 @@ INLINE void store_as(char *to, i64 type, vec x) {
 INLINE void copy_elements(char *to, i64 to_step, const char *from, i64 from_step, i64 count, i64 type) {
     if (type == F32)
         for (i64 i = 0; i < count; i++) memcpy(to + 4 * i * to_step, from + 4 * i * from_step, 4);
-    else if (type == BF16)
-        for (i64 i = 0; i < count; i++) memcpy(to + 2 * i * to_step, from + 2 * i * from_step, 2);
     else
-        for (i64 i = 0; i < count; i++) to[i * to_step] = from[i * from_step];
+        for (i64 i = 0; i < count; i++) memcpy(to + 2 * i * to_step, from + 2 * i * from_step, 2);
 }
 
 OUTLINE vec load_scattered(const char *from, i64 step, i64 count, i64 type) {

@@ -1,0 +1,79 @@
+import random
+
+import pytest
+import torch
+
+from tests.executors.gemm_support import (
+    check,
+    claimed,
+    force,
+    kernels_of,
+    laid_out,
+    with_one_thread_and_three,
+)
+from thunderlab import ops
+
+
+@pytest.fixture(autouse=True)
+def own_kernels(monkeypatch):
+    torch.manual_seed(0)
+    force(monkeypatch)
+
+
+def random_problem(choose):
+    dims, groups = choose([1, 2, 2]), choose([1, 1, 3])
+    taps, stride, padding, dilation = (
+        tuple(choose(options) for _ in range(dims))
+        for options in ([1, 2, 3, 3, 5], [1, 1, 1, 2, 3], [0, 1, 4], [1, 1, 2])
+    )
+    size = [choose([0, 1, 6, 15, 37]) + dilation[i] * (taps[i] - 1) + 1 for i in range(dims)]
+    channels, filters = choose([1, 3, 20, 70]), choose([1, 7, 50])
+    layout = choose(["contiguous", "contiguous", "padded", "strided"])
+    x = laid_out((choose([1, 3]), groups * channels, *size), layout)
+    weight = laid_out((groups * filters, channels, *taps), layout)
+    return x, weight, (stride, padding, dilation, False, (0,) * dims, groups)
+
+
+def check_with_gradients(x, weight, settings, needed=(True, True)):
+    bias = torch.randn(weight.shape[0])
+    check(lambda *tensors: ops.convolution(*tensors, *settings), x, weight, bias)
+    grad = torch.randn_like(torch.convolution(x, weight, None, *settings))
+    check(lambda *tensors: ops.convolution_backward(*tensors, settings, needed), grad, x, weight)
+
+
+@with_one_thread_and_three
+def test_random_convolutions():
+    choose = random.Random(4).choice
+    for _ in range(60):
+        needed = choose([(True, True), (True, False), (False, True)])
+        check_with_gradients(*random_problem(choose), needed)
+
+
+@pytest.mark.parametrize(
+    "x_shape, weight_shape, stride, padding",
+    [
+        ((2, 8, 16, 16), (12, 8, 3, 3), 1, 1),
+        ((2, 3, 42, 28), (20, 3, 14, 14), 14, 0),
+        ((70, 5, 1, 1), (6, 5, 3, 3), 1, 1),
+        ((1, 130, 7, 7), (530, 130, 3, 3), 1, 1),
+    ],
+)
+@with_one_thread_and_three
+def test_common_shapes(x_shape, weight_shape, stride, padding):
+    settings = ((stride,) * 2, (padding,) * 2, (1, 1), False, (0, 0), 1)
+    check_with_gradients(torch.randn(x_shape), torch.randn(weight_shape), settings)
+
+
+def test_nan_and_infinity_stay_in_their_windows():
+    x, weight = torch.randn(2, 4, 9, 11), torch.randn(5, 4, 3, 3)
+    x[0, 3, 8, 10], x[1, 0, 4, 0] = torch.nan, torch.inf
+    settings = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1)
+    check(lambda x, w: ops.convolution(x, w, None, *settings), x, weight)
+
+
+def test_channels_last_is_left_to_torch():
+    x = torch.randn(2, 4, 9, 11).contiguous(memory_format=torch.channels_last)
+    settings = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1)
+    trace = claimed(lambda x, w: ops.convolution(x, w, None, *settings), x, torch.randn(5, 4, 3, 3))
+    assert not kernels_of(trace)
+    assert "channels-last" in trace.decisions[0].reason

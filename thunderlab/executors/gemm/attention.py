@@ -1,0 +1,92 @@
+"""Attention and its gradients."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+
+import torch
+
+from thunderlab import ops
+from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
+from thunderlab.executors.gemm.launching import Run, launcher, packed, workers_for
+from thunderlab.executors.gemm.operands import Locate, Operand, as_it_is
+from thunderlab.ir import Node, Shape, Value
+
+# An exponential and the passes over a score cost about this many multiply-adds.
+_SOFTMAX_WORK = 16
+# Positions in the list of tensors that attention.c takes, and its length.
+_MASK, _LOGSUMEXP, _TENSORS = 3, 5, 10
+
+
+class AttentionJob(Job):
+    library = "attention"
+
+    def __init__(self, node: Node, locate: Locate) -> None:
+        *tensors, self.causal, self.scale = node.args
+        self.is_backward = node.op is ops.attention_backward
+        if self.is_backward:
+            grad, query, key, value, result, totals, mask = tensors
+            tensors = [query, key, value, mask, result, totals, grad]
+        query, key, value, mask = tensors[:4]
+        require(query.ndim <= 4, "its operands have several batch dimensions")
+        require(self.scale > 0 or not self.causal, "torch scales its causal mask too, which needs a positive scale")
+        for tensor in node.inputs:
+            require_dtype(tensor, torch.float32, torch.bfloat16)
+        self.node = node
+        self.operands = [None if tensor is None else locate(tensor) for tensor in tensors]
+        self.batches, self.heads, self.queries, self.depth = _in_four_dimensions(query.shape)
+        _, self.key_heads, self.keys, self.value_depth = _in_four_dimensions(value.shape)
+        self.dtype, self.has_mask = query.dtype, mask is not None
+        scores = self.batches * self.heads * self.queries * self.keys
+        self.work = scores * (self.depth + self.value_depth + _SOFTMAX_WORK)
+
+    def sample(self) -> Sample:
+        (depth,) = cut_down([self.depth], lambda size: size <= 256)
+        # Enough heads are kept to show whether they can occupy the threads.
+        most_heads = 2 * torch.get_num_threads()
+        (heads,) = cut_down([self.batches * self.key_heads], lambda size: size <= most_heads)
+        queries, keys = cut_down(
+            [self.queries, self.keys], lambda rows, columns: rows * columns <= 1 << 14
+        )
+        query = cpu_type((1, heads, queries, depth), self.dtype)
+        key = cpu_type((1, heads, keys, depth), self.dtype)
+        mask = cpu_type((1, 1, queries, keys), self.dtype) if self.has_mask else None
+        settings = (mask, self.causal, 1 / math.sqrt(depth))
+        if not self.is_backward:
+            return Sample(ops.attention, (query, key, key, *settings))
+        totals = cpu_type((1, heads, queries), torch.float32, like=(3, 1, 2))
+        return Sample(ops.attention_backward, (query, query, key, key, query, totals, *settings))
+
+    def own_kernel(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
+        outputs = self.node.outputs
+        operands = [*self.operands, *map(as_it_is, outputs)]
+        operands += [None] * (_TENSORS - len(operands))
+        entry = library.attention_backward if self.is_backward else library.attention
+        tensors = [None if operand is None else operand.source for operand in operands]
+        return launcher(entry, self._plan(operands), tensors, inputs, outputs)
+
+    def _plan(self, operands: Sequence[Operand | None]) -> bytes:
+        """The `Attention` structure of attention.c."""
+        layouts: list[int] = []
+        for position, operand in enumerate(operands):
+            if operand is None:
+                layouts += [0] * 6
+                continue
+            if position == _MASK:
+                strides = operand.strides_in((self.batches, self.heads, self.queries, self.keys))
+            elif position == _LOGSUMEXP:
+                strides = (*operand.strides, 0)
+            else:
+                strides = operand.strides_in(_in_four_dimensions(operand.shape))
+            layouts += [operand.source.dtype.itemsize, operand.offset, *strides]
+        return packed(
+            *(workers_for(self.work), self.batches, self.heads, self.key_heads),
+            *(self.queries, self.keys, self.depth, self.value_depth),
+            *(int(self.causal), float(self.scale), *layouts),
+        )
+
+
+def _in_four_dimensions(shape: Shape) -> Shape:
+    return (1,) * (4 - len(shape)) + shape

@@ -1,0 +1,154 @@
+"""Convolution in one or two dimensions, and its gradients."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from thunderlab import ops
+from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
+from thunderlab.executors.gemm.launching import Run, allocator_of, launcher, packed, workers_for
+from thunderlab.executors.gemm.operands import Locate, as_it_is
+from thunderlab.ir import Node, Value
+from thunderlab.ops.layout import is_contiguous
+
+_MOST_TAPS = 1024
+_LONGEST_ROW = 1 << 24  # the kernel counts along a row in 32 bits
+
+
+class Geometry(NamedTuple):
+    """Channels and filters are counted per group. Pairs are down, then across."""
+
+    images: int
+    groups: int
+    channels: int
+    size: tuple[int, ...]
+    filters: int
+    out_size: tuple[int, ...]
+    taps: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @property
+    def work(self) -> int:
+        counts = (self.images, self.groups, self.channels, self.filters)
+        return math.prod((*counts, *self.out_size, *self.taps))
+
+    def plan(self) -> bytes:
+        """The `Convolution` structure of convolution.c."""
+        numbers = [n for field in self for n in (field if isinstance(field, tuple) else [field])]
+        return packed(workers_for(self.work), *numbers)
+
+    def reversed(self) -> Geometry:
+        """With a stride of one, the convolution that takes gradients from output to input."""
+        return self._replace(
+            channels=self.filters,
+            filters=self.channels,
+            size=self.out_size,
+            out_size=self.size,
+            padding=tuple(-n for n in self.padding),
+            dilation=tuple(-n for n in self.dilation),
+        )
+
+
+class ConvolutionJob(Job):
+    library = "convolution"
+
+    def __init__(self, node: Node, locate: Locate) -> None:
+        self.is_backward = node.op is ops.convolution_backward
+        if self.is_backward:
+            out, x, weight, settings, _ = node.args
+        else:
+            out, (x, weight, _, *settings) = node.output, node.args
+        stride, padding, dilation, transposed, _, groups = settings
+        require_dtype(x, torch.float32)
+        require(not transposed and x.ndim <= 4, "it has no transposed or 3-D convolution")
+        is_row_major = all(is_contiguous(each.shape, each.strides) for each in node.outputs)
+        require(is_row_major, "torch runs channels-last convolutions without converting them")
+
+        def pair(numbers: Sequence[int], down: int = 1) -> tuple[int, ...]:
+            return (down, *numbers)[-2:]
+
+        self.geometry = geometry = Geometry(
+            *(x.shape[0], groups, weight.shape[1], pair(x.shape[2:])),
+            *(weight.shape[0] // groups, pair(out.shape[2:]), pair(weight.shape[2:])),
+            *(pair(stride), pair(padding, 0), pair(dilation)),
+        )
+        longest = max(x.shape[-1], stride[-1], padding[-1])
+        fits = math.prod(geometry.taps) <= _MOST_TAPS and longest <= _LONGEST_ROW
+        require(fits, "its window or its rows are too long")
+        self.node = node
+        self.operands = [as_it_is(value) for value in node.inputs]
+        self.work = geometry.work
+
+    def sample(self) -> Sample:
+        g = self.geometry
+
+        def is_small(images: int, groups: int, channels: int, filters: int, *out_size: int) -> bool:
+            pixels = images * math.prod(out_size)
+            elements = groups * pixels * max(channels * math.prod(g.stride), filters)
+            work = groups * pixels * channels * filters * math.prod(g.taps)
+            return work <= 1 << 26 and elements <= 1 << 19
+
+        sizes = (g.images, g.groups, g.channels, g.filters, *g.out_size)
+        images, groups, channels, filters, *out_size = cut_down(sizes, is_small)
+        padding = tuple(
+            min(pad, (taps - 1) // 2) for pad, taps in zip(g.padding, g.taps, strict=True)
+        )
+        size = [(out_size[i] - 1) * g.stride[i] + g.taps[i] - 2 * padding[i] for i in range(2)]
+        x = cpu_type((images, groups * channels, *size), torch.float32)
+        weight = cpu_type((groups * filters, channels, *g.taps), torch.float32)
+        settings = (g.stride, padding, (1, 1), False, (0, 0), groups)
+        if not self.is_backward:
+            return Sample(ops.convolution, (x, weight, None, *settings))
+        grad = cpu_type((images, groups * filters, *out_size), torch.float32)
+        return Sample(ops.convolution_backward, (grad, x, weight, settings, self.node.args[-1]))
+
+    def own_kernel(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
+        node, plan = self.node, self.geometry.plan()
+        parts: list[Run] = []
+        if not self.is_backward:
+            tensors = [*node.args[:3], node.output]
+            parts.append(launcher(library.convolution, plan, tensors, inputs, node.outputs))
+        else:
+            grad, x, _, _, (x_needed, weight_needed) = node.args
+            if x_needed:
+                parts.append(self._input_gradient(library, inputs))
+            if weight_needed:
+                entry, out = library.convolution_weight_gradient, node.outputs[-1]
+                parts.append(launcher(entry, plan, [x, grad, out], inputs, [out]))
+
+        def run(*arguments: torch.Tensor) -> list[torch.Tensor]:
+            dense = [argument.contiguous() for argument in arguments]
+            return [result for part in parts for result in part(*dense)]
+
+        return run
+
+    def _input_gradient(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
+        g, out = self.geometry, self.node.outputs[0]
+        *tensors, settings, _ = self.node.args
+        grad_at, x_at, weight_at = map(inputs.index, tensors)
+        if g.stride != (1, 1):
+            backward: Callable[..., Any] = ops.convolution_backward.run
+            return lambda *t: backward(t[grad_at], t[x_at], t[weight_at], settings, (True, False))
+        grad = tensors[0]
+        exchanged = Value(cpu_type((g.groups, g.channels, g.filters, *g.taps), torch.float32))
+        allocate = allocator_of(exchanged)
+        convolve = launcher(
+            library.convolution,
+            g.reversed().plan(),
+            [grad, exchanged, None, out],
+            [grad, exchanged],
+            [out],
+        )
+
+        def run(*arguments: torch.Tensor) -> Sequence[torch.Tensor]:
+            weight = arguments[weight_at].view(g.groups, g.filters, g.channels, *g.taps)
+            return convolve(arguments[grad_at], allocate().copy_(weight.transpose(1, 2)))
+
+        return run
