@@ -176,7 +176,7 @@ def hardsigmoid(x: Value) -> Any:
     return _ramp(x) / 6
 
 
-hardsigmoid.gradient("x")(lambda grad, y, x: where((x > -3) & (x < 3), grad / 6, 0))
+hardsigmoid.gradient("x")(lambda grad, y, x: where((x > -3) & (x < 3), grad * (1 / 6), 0))
 _spelled_for_floats(hardsigmoid, "hardsigmoid")
 
 

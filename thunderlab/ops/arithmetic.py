@@ -230,11 +230,20 @@ def _where(condition: Value, a: Operand, b: Operand) -> Any:
     return where(condition, *promoted(a, b))
 
 
+@composite(torch.masked_fill, contiguous=True)
+def masked_fill(x: Value, mask: Value, value: Operand) -> Any:
+    return where(mask, value, x)
+
+
+masked_fill.gradient("x")(lambda grad, y, x, mask, value: where(mask, 0, grad))
+masked_fill.gradient("value")(lambda grad, y, x, mask, value: where(mask, grad, 0))
+
+
 @spelled("masked_fill.Scalar", "masked_fill.Tensor")
 def _masked_fill(x: Value, mask: Value, value: Operand) -> Any:
     require(mask.dtype is torch.bool)
     value = convert(value, x.dtype) if isinstance(value, Value) else stored_in(x.dtype, value)
-    return where(mask, value, x)
+    return masked_fill(x, mask, value)
 
 
 def _of_truths(op: Defined, a: Value, b: Value) -> Any:

@@ -103,7 +103,7 @@ def _flat_position(indices: Sequence[Value], sizes: Shape) -> Any:
     return ops.where(valid, flat, -1)
 
 
-@spelled("index.Tensor")
+@spelled("index.Tensor", "_unsafe_index.Tensor")
 def _index(x: Value, indices: Sequence[Value | None]) -> Any:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     require(given and all(index.dtype in (torch.int32, torch.int64) for index in given.values()))

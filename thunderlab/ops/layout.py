@@ -62,7 +62,7 @@ def is_contiguous(shape: Shape, strides: Strides) -> bool:
 def pointwise_layout(*operands: tuple[Shape, Strides]) -> tuple[Shape, Strides]:
     """The result is dense. The first operand that orders two axes in memory decides for them."""
     shape = broadcast_shapes(*(shape for shape, _ in operands))
-    if all(is_contiguous(*operand) for operand in operands):
+    if all(own == shape and is_contiguous(own, strides) for own, strides in operands):
         return shape, dense_strides(shape)
     all_strides = [expanded_strides(*operand, shape) for operand in operands]
 

@@ -120,7 +120,7 @@ def _zero(g: Value, *_: object) -> Value:
 
 neg = _unary("neg", lambda g, y, x: -g)
 abs_ = _unary("abs", lambda g, y, x: g * sign(x))
-sign = _unary("sign", _zero)
+sign: Defined = _unary("sign", _zero)
 exp = _unary("exp", lambda g, y, x: g * y)
 expm1 = _unary("expm1", lambda g, y, x: g * (y + 1))
 log = _unary("log", lambda g, y, x: g / x)
@@ -128,7 +128,7 @@ log1p = _unary("log1p", lambda g, y, x: g / (x + 1))
 sqrt = _unary("sqrt", lambda g, y, x: g / (y * 2))
 rsqrt = _unary("rsqrt", wide(lambda g, y, x: g * -0.5 * (y * y * y)))
 sin = _unary("sin", lambda g, y, x: g * cos(x))
-cos = _unary("cos", lambda g, y, x: g * -sin(x))
+cos: Defined = _unary("cos", lambda g, y, x: g * -sin(x))
 tanh = _unary("tanh", wide(lambda g, y, x: g * (1 - y * y)))
 erf = _unary("erf", wide(lambda g, y, x: exp(-(x * x)) * (2 / math.sqrt(math.pi)) * g))
 sigmoid = _unary("sigmoid", wide(lambda g, y, x: g * (1 - y) * y))
@@ -158,7 +158,7 @@ def _exponent_gradient(g: Value, y: Value, base: Operand, exponent: Value) -> An
     return g * where(eq(base, 0) & (exponent >= 0), 0, y * log(base))
 
 
-pow_ = _binary("pow", wide(_base_gradient), wide(_exponent_gradient))
+pow_ = _binary("pow", _base_gradient, _exponent_gradient)
 
 
 def _extremum(name: str, clamp: Callable[..., torch.Tensor], loses: str, holds: str) -> Defined:

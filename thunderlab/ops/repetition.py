@@ -64,3 +64,12 @@ def _upsample_nearest(x: Value, size: Sequence[int], *scales: float | None) -> A
     require(all(factor.is_integer() for factor in factors))
     require(all(scale in (None, factor) for scale, factor in zip(scales, factors, strict=False)))
     return upsample_nearest(x, tuple(map(int, factors)))
+
+
+@spelled("upsample_nearest1d.vec", "upsample_nearest2d.vec", "upsample_nearest3d.vec")
+def _upsample_by_size_or_scale(
+    x: Value, size: Sequence[int] | None, scales: Sequence[float] | None
+) -> Any:
+    scales = scales or ()
+    size = size or [int(old * scale) for old, scale in zip(x.shape[2:], scales, strict=True)]
+    return _upsample_nearest(x, size, *scales)

@@ -40,9 +40,14 @@ def attention(
     query: Value, key: Value, value: Value, mask: Value | None, causal: bool, scale: float
 ) -> TensorType:
     """All have the same batch dimensions, but a group of query heads may share a key head."""
-    if query.shape[-1] == value.shape[-1]:
+    unit_strides = all(x.strides[-1] == 1 for x in (query, key, value))
+    if _suits_flash(query, value) and unit_strides and (mask is None or mask.ndim in (2, 4)):
         return _laid_out_like(query)
     return dense_like(query, (*query.shape[:-1], value.shape[-1]))
+
+
+def _suits_flash(query: Value, value: Value) -> bool:
+    return query.ndim == 4 and query.shape[-1] == value.shape[-1]
 
 
 def _laid_out_like(x: Value) -> TensorType:
@@ -109,8 +114,9 @@ def _unit_stride(x: Any) -> Any:
 
 
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float) -> Any:
+    q, k, v, mask = map(_unit_stride, (q, k, v, mask))
     return torch._scaled_dot_product_flash_attention_for_cpu(
-        *map(_unit_stride, (q, k, v)), 0.0, causal, attn_mask=_unit_stride(mask), scale=scale
+        q, k, v, 0.0, causal, attn_mask=mask, scale=scale
     )
 
 
@@ -162,7 +168,7 @@ def _attention_for_training(
 ) -> Any:
     if query.device.type != "cpu":
         return None
-    if query.ndim != 4 or query.shape[-1] != value.shape[-1]:
+    if not _suits_flash(query, value):
         return attention_by_products(query, key, value, mask, causal, scale)
     if mask is not None:
         mask = ops.reshaped(mask, (1,) * (4 - mask.ndim) + mask.shape)
