@@ -131,6 +131,7 @@ class Kernel(TypedDict):
     outputs: list[Tensor]
     bytes: int  # read and written by one call
     sources: dict[str, str]  # language to generated text
+    fault: NotRequired[str]  # why it was dropped at its first run
 
 
 class Executor(TypedDict):
@@ -167,6 +168,7 @@ class Share(TypedDict):
     index: int | None
     forward: float
     backward: float
+    eager: NotRequired[float]  # what eager spends there, forward and backward
 
 
 class Remainder(TypedDict):

@@ -1,0 +1,70 @@
+/** Builds the viewer into thunderlab/static, and the plugin into extension/lib for jupyter-builder. */
+import { copyFileSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { gzipSync } from "node:zlib";
+import { build } from "esbuild";
+
+const STATIC = "thunderlab/static";
+const packages = new Set();
+
+/** Turns a style sheet and its imports into one string. */
+const styleAsText = {
+  name: "style-as-text",
+  setup(builder) {
+    builder.onLoad({ filter: /\.css$/ }, async ({ path }) => {
+      if (path.includes("node_modules")) return { contents: "", loader: "empty" };
+      const { outputFiles } = await build({
+        entryPoints: [path],
+        bundle: true,
+        minify: true,
+        write: false,
+      });
+      return { contents: outputFiles[0].text, loader: "text" };
+    });
+  },
+};
+
+const common = {
+  bundle: true,
+  format: "esm",
+  target: "es2022",
+  loader: { ".html": "text", ".gz": "binary" },
+  plugins: [styleAsText],
+};
+
+async function bundled(entry, define = {}) {
+  const options = { entryPoints: [entry], minify: true, write: false, metafile: true, define };
+  const { outputFiles, metafile } = await build({ ...common, ...options });
+  for (const input of Object.keys(metafile.inputs)) {
+    const folder = /^.*node_modules\/(@[^/]+\/)?[^/]+/.exec(input)?.[0];
+    if (folder) packages.add(folder);
+  }
+  return outputFiles[0].text;
+}
+
+/** The bundle travels alone in saved pages, so it carries the notices of what it holds. */
+function licences() {
+  const notices = [...packages].sort().map((folder) => {
+    const { name, license } = JSON.parse(readFileSync(`${folder}/package.json`, "utf8"));
+    const file = readdirSync(folder).find((entry) => /^licen[cs]e/i.test(entry));
+    return `${name} (${license})\n${file ? readFileSync(`${folder}/${file}`, "utf8") : ""}`;
+  });
+  return `/*\n${notices.join("\n\n").replaceAll("*/", "* /")}\n*/`;
+}
+
+const worker = await bundled("extension/viewer/graph/worker.ts");
+const define = { LAYOUT_WORKER: JSON.stringify(worker), global: "globalThis" };
+const viewer = await bundled("extension/viewer/index.ts", define);
+
+mkdirSync(STATIC, { recursive: true });
+writeFileSync(`${STATIC}/viewer.js.gz`, gzipSync(viewer + licences()));
+writeFileSync(`${STATIC}/widget.js`, await bundled("extension/kernel/widget.ts"));
+copyFileSync("extension/viewer/page.html", `${STATIC}/page.html`);
+
+rmSync("extension/lib", { recursive: true, force: true });
+await build({
+  ...common,
+  entryPoints: ["extension/lab/index.ts"],
+  outdir: "extension/lib",
+  external: ["@jupyterlab/*", "@lumino/*"],
+  splitting: true,
+});

@@ -1,0 +1,49 @@
+/** A notebook's connection to the hub in its kernel, across reloads and restarts. */
+import type { NotebookPanel } from "@jupyterlab/notebook";
+import type { Kernel } from "@jupyterlab/services";
+import { Signal } from "@lumino/signaling";
+import { Connection, type Update } from "../kernel/connection";
+
+const UPDATES = "thunderlab.updates";
+const COMMANDS = "thunderlab.commands";
+
+export class Link {
+  readonly changed = new Signal<this, void>(this);
+  readonly connection = new Connection(() => this.changed.emit());
+
+  constructor(readonly notebook: NotebookPanel) {
+    const { sessionContext } = notebook;
+    sessionContext.kernelChanged.connect(() => void this.follow(), this);
+    sessionContext.statusChanged.connect((_, status) => {
+      if (["restarting", "autorestarting", "dead"].includes(status)) this.connection.close();
+    }, this);
+    notebook.disposed.connect(() => {
+      this.connection.close();
+      Signal.clearData(this);
+    });
+    void this.follow();
+  }
+
+  private async follow(): Promise<void> {
+    this.connection.close();
+    const kernel = this.notebook.sessionContext.session?.kernel;
+    if (!kernel?.handleComms) return;
+    kernel.registerCommTarget(UPDATES, (updates) => this.attach(kernel, updates));
+    // After a reload the hub is already there. A kernel that goes away meanwhile has none.
+    const reply = await kernel.requestCommInfo({ target_name: UPDATES }).catch(() => null);
+    if (reply?.content.status !== "ok") return;
+    for (const id of Object.keys(reply.content.comms)) {
+      if (!kernel.hasComm(id)) this.attach(kernel, kernel.createComm(UPDATES, id));
+    }
+  }
+
+  private attach(kernel: Kernel.IKernelConnection, updates: Kernel.IComm): void {
+    updates.onMsg = ({ content, buffers }) => {
+      this.connection.receive(content.data as unknown as Update, buffers);
+    };
+    // The kernel never sends on this one, so that it is answered while a cell runs.
+    const commands = kernel.createComm(COMMANDS);
+    commands.open();
+    this.connection.open((request) => commands.isDisposed || commands.send(request));
+  }
+}

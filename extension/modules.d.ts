@@ -1,0 +1,39 @@
+/** Types for what `build.mjs` supplies, and for the part of Plotly that the viewer calls. */
+
+declare module "*.css" {
+  const text: string;
+  export default text;
+}
+
+declare module "*.html" {
+  const text: string;
+  export default text;
+}
+
+declare module "*.gz" {
+  const bytes: Uint8Array<ArrayBuffer>;
+  export default bytes;
+}
+
+/** The bundled text of `viewer/graph/worker.ts`. */
+declare const LAYOUT_WORKER: string;
+
+declare module "plotly.js/lib/bar";
+declare module "plotly.js/lib/treemap";
+declare module "plotly.js/lib/core" {
+  export type Trace = Record<string, unknown>;
+  export type Layout = Record<string, unknown>;
+  interface Click {
+    points: { curveNumber: number; pointNumber: number }[];
+    event: MouseEvent;
+  }
+  interface Plot {
+    on(event: "plotly_click", listener: (click: Click) => void): void;
+  }
+  const Plotly: {
+    register(modules: unknown[]): void;
+    react(element: HTMLElement, traces: Trace[], layout: Layout, config: object): Promise<Plot>;
+    purge(element: HTMLElement): void;
+  };
+  export default Plotly;
+}

@@ -1,0 +1,152 @@
+/** Code listings. Only the rows in sight exist, so a trace of any length scrolls at once. */
+import type { Context } from "./context";
+import { attrs, el, fill, ownKeys, type Child } from "./dom";
+import { time } from "./format";
+import type { Stage, Target } from "./schema";
+
+const ROW_HEIGHT = 18;
+const SPARE_ROWS = 30;
+const KEYWORDS =
+  "def|return|del|if|elif|else|for|while|in|is|not|and|or|with|as|import|from|class|lambda|" +
+  "None|True|False|static|inline|const|void|int|float|double|restrict|int64_t";
+const TOKEN = new RegExp(
+  String.raw`(?<comment>#.*|/\*.*|(?<=^\s*)//.*)|(?<string>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|` +
+    String.raw`\b(?<keyword>${KEYWORDS})\b|\b(?<call>\w+)(?=\()|\b(?<literal>\d[\w.]*)`,
+  "g",
+);
+
+export function coloured(text: string): Child[] {
+  const parts: Child[] = [];
+  let end = 0;
+  for (const match of text.matchAll(TOKEN)) {
+    const kind = Object.keys(match.groups ?? {}).find((name) => match.groups?.[name]);
+    parts.push(text.slice(end, match.index), el("span", kind, match[0]));
+    end = match.index + match[0].length;
+  }
+  return [...parts, text.slice(end)];
+}
+
+export interface Row {
+  text: string;
+  gutter?: string;
+  /** A measured time, shown in the margin. */
+  seconds?: number;
+  target?: Target;
+  classes?: string;
+}
+
+export function plainRows(text: string): Row[] {
+  const lines = text.trimEnd().split("\n");
+  return lines.map((line, i) => ({ text: line, gutter: String(i + 1) }));
+}
+
+export function traceRows(context: Context, stage: Stage, added = new Set<number>()): Row[] {
+  const rows = plainRows(stage.text ?? "");
+  const isFinal = stage === context.lookup.finalStage(stage.phase);
+  stage.graph?.nodes.forEach((node, i) => {
+    const at = stage.node_lines?.[i] ?? -1;
+    const [row, above] = [rows[at], rows[at - 1]];
+    if (!row) return;
+    row.target = { node };
+    if (isFinal) row.seconds = context.lookup.times.get(node)?.seconds;
+    if (added.has(node)) row.classes = "added";
+    const [line] = context.lookup.linesOf(node);
+    if (above?.text.startsWith("    #") && line !== undefined) above.target = { line };
+  });
+  return rows;
+}
+
+export function sourceRows(context: Context, source: number): Row[] {
+  const { sources, lines, timings } = context.report;
+  const { text = "", first_line: first = 1 } = sources[source] ?? {};
+  const texts = text.trimEnd().split("\n");
+  const indents = texts.filter((line) => line.trim()).map((line) => line.search(/\S/));
+  const indent = indents.reduce((least, next) => Math.min(least, next), Infinity);
+  const rows = texts.map((line, i): Row => ({ text: line.slice(indent), gutter: `${first + i}` }));
+  lines.forEach((line, index) => {
+    const row = rows[line.number - first];
+    if (line.source !== source || !row) return;
+    row.target = { line: index };
+    const share = timings?.lines.find((entry) => entry.index === index);
+    if (share) row.seconds = share.forward + share.backward;
+  });
+  return rows;
+}
+
+/** Fills its parent, or with `mostRows` is as tall as its text up to that many rows. */
+export function codeView(context: Context, rows: Row[], mostRows?: number): HTMLElement {
+  const sheet = el("div", "sheet");
+  const view = attrs(el("div", "code", sheet), { tabindex: 0 });
+  const slowest = rows.reduce((most, row) => Math.max(most, row.seconds ?? 0), 0);
+  const widest = rows.reduce((most, row) => Math.max(most, row.text.length), 0);
+  sheet.style.height = `${rows.length * ROW_HEIGHT}px`;
+  sheet.style.minWidth = `${widest + (slowest ? 18 : 8)}ch`;
+  if (mostRows) view.style.maxHeight = `${mostRows * ROW_HEIGHT + 8}px`;
+  else view.classList.add("tl-grow");
+
+  const isLit = (row: Row) => row.target !== undefined && context.isLit(row.target);
+  let cursor = -1;
+
+  function drawRow(row: Row, index: number): HTMLElement {
+    const margin = slowest > 0 && el("span", "cost", row.seconds ? time(row.seconds) : "");
+    if (margin) margin.style.setProperty("--share", `${((row.seconds ?? 0) / slowest) * 100}%`);
+    const classes = `line ${row.classes ?? ""} ${row.target ? "pickable" : ""} ${isLit(row) ? "lit" : ""}`;
+    const gutter = el("span", "gutter", row.gutter);
+    const line = el("div", classes, gutter, margin, el("span", "text", ...coloured(row.text)));
+    line.style.top = `${index * ROW_HEIGHT}px`;
+    line.addEventListener("click", (event) => {
+      const draggedOverText = !event.shiftKey && getSelection()?.isCollapsed === false;
+      if (!row.target || draggedOverText) return;
+      cursor = index;
+      context.select(row.target, event);
+    });
+    return line;
+  }
+
+  let drawn: [number, number] = [0, 0];
+  function draw(force: boolean): void {
+    const top = Math.floor(view.scrollTop / ROW_HEIGHT);
+    const bottom = Math.min(rows.length, top + Math.ceil(view.clientHeight / ROW_HEIGHT) + 1);
+    if (!force && top >= drawn[0] && bottom <= drawn[1]) return;
+    drawn = [Math.max(0, top - SPARE_ROWS), bottom + SPARE_ROWS];
+    fill(sheet, ...rows.slice(...drawn).map((row, i) => drawRow(row, drawn[0] + i)));
+  }
+
+  function scrollTo(index: number): void {
+    const offset = index * ROW_HEIGHT - view.scrollTop;
+    if (index < 0 || (offset >= 0 && offset <= view.clientHeight - ROW_HEIGHT)) return;
+    view.scrollTop = index * ROW_HEIGHT - view.clientHeight / 3;
+  }
+
+  function reveal(): void {
+    const { node } = context.host.run.selection;
+    const exact = node === undefined ? -1 : rows.findIndex((row) => row.target?.node === node);
+    const current = rows[cursor];
+    if (!current || !isLit(current)) cursor = exact >= 0 ? exact : rows.findIndex(isLit);
+    if (cursor < 0) scrollTo(rows.findIndex((row) => row.classes === "added" && !revealed));
+    scrollTo(cursor);
+    draw(true);
+  }
+
+  let revealed = false;
+  const observer = new ResizeObserver(() => {
+    if (revealed) draw(false);
+    else reveal();
+    revealed = view.clientHeight > 0;
+  });
+  observer.observe(view);
+  context.onDispose(() => observer.disconnect());
+  context.onSelection(reveal);
+  view.addEventListener("scroll", () => draw(false));
+  return ownKeys(view, (key) => {
+    const step = { ArrowUp: -1, ArrowDown: 1 }[key];
+    if (!step) return false;
+    let next = cursor + step;
+    while (rows[next] && !rows[next]?.target) next += step;
+    const target = rows[next]?.target;
+    if (!target) return false;
+    cursor = next;
+    context.select(target);
+    return true;
+  });
+}

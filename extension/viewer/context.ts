@@ -1,0 +1,127 @@
+/** What every view is given: the report, the one selection, and the kernel's actions. */
+import type { Command, Run } from "../kernel/run";
+import { attrs, button, el, note, type Child } from "./dom";
+import { isLit, type Highlight, type Lookup } from "./lookup";
+import type { Phase, Report, Target } from "./schema";
+
+export type ViewName = Report["verdict"][number]["view"] | "overview" | "source";
+
+/** What the user has chosen to look at. It outlives a report, and goes into an exported page. */
+export interface Choices {
+  view: ViewName;
+  phase: Phase;
+  /** The stage by phase and name, since a toggle moves it. Null follows the last one. */
+  stage: string | null;
+  stageAs: "code" | "graph" | "edits";
+  timeBy: "kernel" | "module" | "line" | "timeline" | "roofline";
+  costliest: "modules" | "lines";
+}
+
+export interface Host {
+  run: Run;
+  lookup: Lookup;
+  choices: Choices;
+  highlight: Highlight;
+  show: (view: ViewName) => void;
+}
+
+/** The life of one drawn part. Redrawing a part disposes of its context and of those inside. */
+export class Context {
+  private readonly cleanups: (() => void)[] = [];
+
+  constructor(readonly host: Host) {}
+
+  get report(): Report {
+    return this.host.lookup.report;
+  }
+
+  get lookup(): Lookup {
+    return this.host.lookup;
+  }
+
+  get choices(): Choices {
+    return this.host.choices;
+  }
+
+  onDispose(cleanup: () => void): void {
+    this.cleanups.push(cleanup);
+  }
+
+  dispose(): void {
+    for (const cleanup of this.cleanups.splice(0)) cleanup();
+  }
+
+  onSelection(listener: () => void): void {
+    this.onDispose(this.host.run.listen((change) => change === "selection" && listener()));
+  }
+
+  /** Draws into `container` now, and again on each call of the result. */
+  slot(container: HTMLElement, draw: (context: Context) => HTMLElement): () => void {
+    const inner = new Context(this.host);
+    this.onDispose(() => inner.dispose());
+    const redraw = () => {
+      inner.dispose();
+      container.replaceChildren(draw(inner));
+    };
+    redraw();
+    return redraw;
+  }
+
+  /** With Shift held, a second node joins the first. */
+  select(target: Target, event?: { shiftKey: boolean }): void {
+    const first = this.host.run.selection.node;
+    const pairs = event?.shiftKey && first !== undefined && target.node !== undefined;
+    this.host.run.select(pairs ? { node: first, other: target.node } : target);
+  }
+
+  isLit(target: Target): boolean {
+    return isLit(target, this.host.highlight);
+  }
+
+  /** A button that selects `target`, and lights up when the selection touches it. */
+  pick(classes: string, target: Target, ...children: Child[]): HTMLElement {
+    const element = button(classes, (event) => this.select(target, event), ...children);
+    const light = () => element.classList.toggle("tl-lit", this.isLit(target));
+    light();
+    this.onSelection(light);
+    return element;
+  }
+
+  nodeLink(node: number): HTMLElement {
+    const link = this.pick("link mono", { node }, this.lookup.nodeName(node));
+    return attrs(link, { title: this.lookup.place(node) });
+  }
+
+  lineLink(line: number | null | undefined): HTMLElement | null {
+    if (line === null || line === undefined) return null;
+    const link = this.pick("link", { line }, this.lookup.lineName(line));
+    return attrs(link, { title: this.lookup.lineText(line) });
+  }
+
+  /** Keeps `control` disabled while no kernel holds the function. */
+  needsKernel<Control extends HTMLButtonElement>(control: Control): Control {
+    const { run } = this.host;
+    const { disabled, title } = control;
+    const update = () => {
+      control.disabled = disabled || !run.send;
+      control.title = run.send ? title : "This needs the kernel that compiled the function.";
+    };
+    update();
+    this.onDispose(run.listen((change) => change === "status" && update()));
+    return control;
+  }
+
+  action(label: string, command: Command, classes = "button"): HTMLButtonElement {
+    return this.needsKernel(button(classes, () => this.host.run.command(command), label));
+  }
+
+  /** Stands in for a measurement that the report lacks. */
+  unmeasured(what: string): HTMLElement {
+    if (this.report.stages.length === 0) return note("Nothing was compiled.");
+    if (this.report.replay_bytes === null) {
+      return note(`${what} cannot be measured: the replay inputs are gone.`);
+    }
+    const measure = this.action("Measure", { action: "measure" });
+    return el("div", "row", note(`${what} has not been measured yet.`), measure);
+  }
+}

@@ -1,0 +1,80 @@
+/** Can I send this to a colleague? Every export is made in the page, so none needs a kernel. */
+import type { Context } from "./context";
+import { messageOf, pack } from "./document";
+import { attrs, button, el } from "./dom";
+import { currentDrawing } from "./graph/canvas";
+import { layOut } from "./graph/layout";
+import page from "./page.html";
+import { chosenPosition } from "./views/stages";
+
+async function htmlPage({ report, choices, host }: Context): Promise<string> {
+  const ownSource = await (await fetch(import.meta.url)).text();
+  const parts: Record<string, string> = {
+    viewer: await pack(ownSource),
+    report: await pack(JSON.stringify(report)),
+    state: await pack(JSON.stringify({ choices, selection: host.run.selection })),
+  };
+  return page.replace(/\{\{(\w+)\}\}/g, (_, name: string) => parts[name] ?? "");
+}
+
+function dot(context: Context): string {
+  const { lookup, choices } = context;
+  const chosen = choices.view === "stages" ? lookup.content(chosenPosition(context)) : undefined;
+  const graph =
+    chosen?.graph ?? lookup.finalStage(choices.phase)?.graph ?? lookup.finalStage("forward")?.graph;
+  if (!graph) throw new Error("There is no graph to export.");
+  return currentDrawing(context, graph).dot;
+}
+
+function chromeTrace({ report, lookup }: Context): string {
+  if (!report.timings) throw new Error("There is no timeline to export: measure first.");
+  const traceEvents = report.timings.lanes.flatMap((lane, tid) => [
+    { ph: "M", name: "thread_name", pid: 0, tid, args: { name: lane.name } },
+    ...lane.spans.map(({ name, start, seconds, node }) => {
+      const args = node === undefined ? {} : { source: lookup.place(node) };
+      return { ph: "X", name, pid: 0, tid, ts: start * 1e6, dur: seconds * 1e6, args };
+    }),
+  ]);
+  return JSON.stringify({ traceEvents });
+}
+
+const FORMATS: [string, string, (context: Context) => string | Promise<string>][] = [
+  ["Offline page (HTML)", "html", htmlPage],
+  ["Report (JSON)", "thunderlab.json", ({ report }) => JSON.stringify(report)],
+  ["Graph (SVG)", "svg", (context) => layOut(dot(context))],
+  ["Graph (DOT)", "dot", dot],
+  ["Chrome trace, for Perfetto", "trace.json", chromeTrace],
+];
+
+function download(name: string, text: string): void {
+  const url = URL.createObjectURL(new Blob([text], { type: "application/octet-stream" }));
+  attrs(el("a"), { href: url, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(url), 60_000);
+}
+
+export function exportMenu(context: Context): HTMLElement {
+  const { run } = context.host;
+  const stem = context.report.name.replace(/[^\p{L}\p{N}_-]+/gu, "_") || "report";
+  const options = FORMATS.map(([label, suffix, make]) => {
+    const save = async () => {
+      menu.open = false;
+      try {
+        download(`${stem}.${suffix}`, await make(context));
+      } catch (error) {
+        run.error = messageOf(error);
+        run.announce("status");
+      }
+    };
+    return button("option", () => void save(), label);
+  });
+  const menu = el(
+    "details",
+    "export",
+    el("summary", "button", "Export"),
+    el("div", "menu", ...options),
+  );
+  menu.addEventListener("focusout", ({ relatedTarget }) => {
+    if (!menu.contains(relatedTarget as Node | null)) menu.open = false;
+  });
+  return menu;
+}

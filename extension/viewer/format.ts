@@ -1,0 +1,46 @@
+import type { Spread } from "./schema";
+
+function threeDigits(value: number): string {
+  return value >= 100 ? value.toFixed(0) : value.toFixed(value >= 10 ? 1 : 2);
+}
+
+/** The unit in which `seconds` reads best, and how many of it make a second. */
+export function timeUnit(seconds: number): [string, number] {
+  return seconds >= 1 ? ["s", 1] : seconds >= 1e-3 ? ["ms", 1e3] : ["µs", 1e6];
+}
+
+export function time(seconds: number): string {
+  const [unit, scale] = timeUnit(seconds);
+  return `${threeDigits(seconds * scale)} ${unit}`;
+}
+
+export function spread({ median, low, high }: Spread): string {
+  return `${time(median)} (${time(low)} to ${time(high)})`;
+}
+
+export function byteUnit(count: number): [string, number] {
+  const power = Math.min(Math.floor(Math.log10(Math.max(count, 1)) / 3), 4);
+  return [["B", "kB", "MB", "GB", "TB"][power] ?? "B", 1000 ** -power];
+}
+
+export function bytes(count: number): string {
+  const [unit, scale] = byteUnit(count);
+  return `${unit === "B" ? count.toFixed(0) : threeDigits(count * scale)} ${unit}`;
+}
+
+export function percent(fraction: number): string {
+  return `${(fraction * 100).toFixed(fraction < 0.1 ? 1 : 0)}%`;
+}
+
+export function count(amount: number, noun: string): string {
+  return `${amount.toLocaleString("en")} ${noun}${amount === 1 ? "" : "s"}`;
+}
+
+export function shorten(text: string, length: number): string {
+  const characters = Array.from(text);
+  return characters.length > length ? `${characters.slice(0, length - 1).join("")}…` : text;
+}
+
+export function sum(values: number[]): number {
+  return values.reduce((total, value) => total + value, 0);
+}

@@ -1,0 +1,225 @@
+/** The report, indexed. Nothing here is worked out: it only follows the report's references. */
+import { sum } from "./format";
+import type { Decision, Kernel, Node, Phase, Report, Stage, Target, Timings } from "./schema";
+
+export function append<Key, Item>(map: Map<Key, Item[]>, key: Key, item: Item): void {
+  const items = map.get(key);
+  if (items) items.push(item);
+  else map.set(key, [item]);
+}
+
+function reachable(start: Iterable<number>, edges: Map<number, number[]>): Set<number> {
+  const found = new Set(start);
+  for (const id of found) for (const next of edges.get(id) ?? []) found.add(next);
+  return found;
+}
+
+/** Everything that a selection lights up. */
+export interface Highlight {
+  nodes: Set<number>;
+  lines: Set<number>;
+  modules: Set<number>;
+}
+
+export class Lookup {
+  readonly nodes = new Map<number, Node>();
+  readonly kernels = new Map<number, Kernel>();
+  readonly decisions = new Map<number, Decision[]>();
+  readonly times = new Map<number, Timings["nodes"][number]>();
+  /** The phase of each node that runs in the end. */
+  readonly finalPhase = new Map<number, Phase>();
+  /** The pass that took a node out, and why. */
+  readonly fates = new Map<number, { stage: Stage; reason: string }>();
+  readonly totalSeconds: number;
+
+  private readonly kernelsHolding = new Map<number, number[]>();
+  private readonly became = new Map<number, number[]>();
+  private readonly cameFrom = new Map<number, number[]>();
+  private readonly gradients = new Map<number, number[]>();
+  private readonly sourceLines: string[][];
+
+  constructor(readonly report: Report) {
+    this.sourceLines = report.sources.map((source) => source.text.split("\n"));
+    for (const kernel of report.kernels) {
+      this.kernels.set(kernel.node, kernel);
+      for (const id of kernel.region.nodes) append(this.kernelsHolding, id, kernel.node);
+    }
+    for (const node of report.nodes) {
+      this.nodes.set(node.id, node);
+      if (this.kernels.has(node.id)) continue;
+      for (const forward of node.forward ?? []) append(this.gradients, forward, node.id);
+    }
+    for (const decision of report.decisions) {
+      append(this.decisions, decision.node, decision);
+      if (decision.other !== undefined) append(this.decisions, decision.other, decision);
+    }
+    for (const stage of report.stages) this.addEdits(stage);
+    for (const phase of ["forward", "backward"] as const) {
+      for (const id of this.finalStage(phase)?.graph?.nodes ?? []) this.finalPhase.set(id, phase);
+    }
+    const { nodes = [], lines = [], remainder = [] } = report.timings ?? {};
+    for (const row of nodes) this.times.set(row.node, row);
+    this.totalSeconds =
+      sum(lines.map((share) => share.forward + share.backward)) +
+      sum(remainder.map((part) => part.seconds));
+  }
+
+  private addEdits(stage: Stage): void {
+    for (const { removed, added, reason } of stage.edits) {
+      // A kernel is tied to its operations by its region, which leaves them apart from each other.
+      const plain = added.filter((id) => !this.kernels.has(id));
+      for (const old of removed) {
+        this.fates.set(old, { stage, reason });
+        for (const id of plain) {
+          append(this.became, old, id);
+          append(this.cameFrom, id, old);
+        }
+      }
+    }
+  }
+
+  /** The stage that holds the text of the one at `position`: an idle pass has none itself. */
+  content(position: number): Stage | undefined {
+    const { stages } = this.report;
+    const phase = stages[position]?.phase;
+    return stages.findLast(
+      (s, i) => i <= position && s.phase === phase && (s.text !== undefined || s.omitted),
+    );
+  }
+
+  finalPosition(phase: Phase): number {
+    return this.report.stages.findLastIndex((stage) => stage.phase === phase);
+  }
+
+  finalStage(phase: Phase): Stage | undefined {
+    return this.content(this.finalPosition(phase));
+  }
+
+  /** A kernel's operations, or else the node itself. */
+  members(id: number): number[] {
+    return this.kernels.get(id)?.region.nodes ?? [id];
+  }
+
+  descendants(id: number): Set<number> {
+    return reachable(this.members(id), this.became);
+  }
+
+  /** The nodes of the final stages that do the work of `id`. */
+  finalNodes(id: number): number[] {
+    if (this.finalPhase.has(id)) return [id];
+    const holders = this.withKernels(this.descendants(id));
+    return [...holders].filter((holder) => this.finalPhase.has(holder));
+  }
+
+  private withKernels(ids: Iterable<number>): Set<number> {
+    return reachable(ids, this.kernelsHolding);
+  }
+
+  private lineage(ids: number[]): number[] {
+    return [...reachable(ids, this.became), ...reachable(ids, this.cameFrom)];
+  }
+
+  /** `id` in every stage, and its counterparts in the other direction. */
+  private relatives(id: number): number[] {
+    const members = this.members(id);
+    const own = this.lineage(members);
+    const backward = own.flatMap((node) => this.gradients.get(node) ?? []);
+    const forward = members.flatMap((node) => this.nodes.get(node)?.forward ?? []);
+    return [id, ...own, ...backward, ...this.lineage(forward)];
+  }
+
+  origins(id: number): Report["origins"] {
+    return (this.nodes.get(id)?.origins ?? []).flatMap((i) => this.report.origins[i] ?? []);
+  }
+
+  /** The innermost source lines of a node. */
+  linesOf(id: number): number[] {
+    return [...new Set(this.origins(id).flatMap((origin) => origin.stack.at(-1) ?? []))];
+  }
+
+  /** From the outermost module down to `module`. */
+  moduleChain(module: number | null): number[] {
+    const chain = [];
+    for (let at = module; at !== null; at = this.report.modules[at]?.parent ?? null) chain.push(at);
+    return chain.reverse();
+  }
+
+  /** The module that most of a node's operations belong to. */
+  moduleOf(id: number): number | null {
+    const votes = new Map<number | null, number>();
+    let best: number | null = null;
+    for (const member of this.members(id)) {
+      const module = this.origins(member)[0]?.module ?? null;
+      votes.set(module, (votes.get(module) ?? 0) + 1);
+      if ((votes.get(module) ?? 0) >= (votes.get(best) ?? 0)) best = module;
+    }
+    return best;
+  }
+
+  highlight({ node, other, line, module }: Target): Highlight {
+    const chosen = [node, other].filter((id) => id !== undefined);
+    let related = chosen.flatMap((id) => this.relatives(id));
+    let origins = chosen.flatMap((id) => this.origins(id));
+    if (node === undefined) {
+      const matches = this.report.origins.map((origin) =>
+        line !== undefined
+          ? origin.stack.includes(line)
+          : module !== undefined && this.moduleChain(origin.module).includes(module),
+      );
+      origins = this.report.origins.filter((_, i) => matches[i]);
+      related = this.report.nodes.filter((n) => n.origins.some((i) => matches[i])).map((n) => n.id);
+    }
+    const lines = origins.flatMap((origin) => origin.stack.at(-1) ?? []);
+    const modules = origins.flatMap((origin) => origin.module ?? []);
+    return {
+      nodes: this.withKernels(related),
+      lines: new Set(line !== undefined ? [line] : lines),
+      modules: new Set(module !== undefined ? [module, ...modules] : modules),
+    };
+  }
+
+  nodeName(id: number): string {
+    return this.kernels.get(id)?.name ?? this.nodes.get(id)?.op ?? "an earlier operation";
+  }
+
+  /** A kernel's distinct operations, views last since they cost nothing. */
+  kernelSummary(kernel: Kernel): string {
+    const nodes = kernel.region.nodes.flatMap((id) => this.nodes.get(id) ?? []);
+    nodes.sort((a, b) => Number(a.kind === "view") - Number(b.kind === "view"));
+    return [...new Set(nodes.map((node) => node.op))].join(", ");
+  }
+
+  moduleName(index: number): string {
+    const module = this.report.modules[index];
+    return module ? module.path || module.type : "";
+  }
+
+  lineName(index: number): string {
+    const line = this.report.lines[index];
+    return line ? `${this.report.sources[line.source]?.file ?? ""}:${line.number}` : "";
+  }
+
+  lineText(index: number): string {
+    const line = this.report.lines[index];
+    if (!line) return "";
+    const first = this.report.sources[line.source]?.first_line ?? 1;
+    return this.sourceLines[line.source]?.[line.number - first]?.trim() ?? "";
+  }
+
+  /** Where a node is, in a few words. */
+  place(id: number): string {
+    const [line] = this.linesOf(id);
+    const module = this.moduleOf(id);
+    const parts = [
+      module !== null && this.moduleName(module),
+      line !== undefined && this.lineName(line),
+    ];
+    return parts.filter(Boolean).join(" · ");
+  }
+}
+
+export function isLit({ node, line, module }: Target, highlight: Highlight): boolean {
+  if (node !== undefined) return highlight.nodes.has(node);
+  if (line !== undefined) return highlight.lines.has(line);
+  return module !== undefined && highlight.modules.has(module);
+}

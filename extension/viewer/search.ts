@@ -1,0 +1,104 @@
+/** Search by operation, kernel, module, source line or the name of a value. */
+import type { Context } from "./context";
+import { attrs, button, el, fill, note, ownKeys } from "./dom";
+import type { Lookup } from "./lookup";
+import type { Target } from "./schema";
+
+const MOST_RESULTS = 30;
+
+interface Entry {
+  target: Target;
+  label: string;
+  detail: string;
+  /** In lower case. */
+  words: string;
+}
+
+const indexes = new WeakMap<Lookup, Entry[]>();
+
+function buildIndex(lookup: Lookup): Entry[] {
+  const { report } = lookup;
+  const entry = (target: Target, label: string, detail: string, more = "") => {
+    return { target, label, detail, words: `${label} ${detail} ${more}`.toLowerCase() };
+  };
+  const nodes = new Map<number, Entry>();
+  const add = (node: number, statement: string) => {
+    if (nodes.has(node)) return;
+    const names = /^\s*([\w, ]+)[:=]/.exec(statement)?.[1];
+    nodes.set(node, entry({ node }, lookup.nodeName(node), lookup.place(node), names));
+  };
+  const captured = report.stages.find((stage) => stage.graph);
+  for (const stage of [captured, lookup.finalStage("forward"), lookup.finalStage("backward")]) {
+    const lines = stage?.text?.split("\n") ?? [];
+    stage?.graph?.nodes.forEach((node, i) => add(node, lines[stage.node_lines?.[i] ?? -1] ?? ""));
+  }
+  for (const kernel of report.kernels) for (const node of kernel.region.nodes) add(node, "");
+  return [
+    ...report.modules.map((m, module) => entry({ module }, lookup.moduleName(module), m.type)),
+    ...nodes.values(),
+    ...report.lines.map((_, line) => entry({ line }, lookup.lineText(line), lookup.lineName(line))),
+  ];
+}
+
+function matches(lookup: Lookup, query: string, nodesOnly: boolean): Entry[] {
+  const index = indexes.get(lookup) ?? buildIndex(lookup);
+  indexes.set(lookup, index);
+  const words = query.toLowerCase().trim().split(/\s+/);
+  const rank = ({ label }: Entry) => {
+    const name = label.toLowerCase();
+    return words.includes(name) ? 0 : words.some((word) => name.includes(word)) ? 1 : 2;
+  };
+  return index
+    .filter((entry) => !nodesOnly || entry.target.node !== undefined)
+    .filter((entry) => words.every((word) => entry.words.includes(word)))
+    .sort((a, b) => rank(a) - rank(b))
+    .slice(0, MOST_RESULTS);
+}
+
+export function searchBox(
+  context: Context,
+  label: string,
+  nodesOnly: boolean,
+  choose: (target: Target, input: HTMLInputElement) => void,
+): HTMLElement {
+  const input = attrs(el("input", "input"), {
+    type: "search",
+    placeholder: label,
+    "aria-label": label,
+  });
+  const menu = attrs(el("div", "menu"), { role: "listbox" });
+  let options: HTMLElement[] = [];
+  let active = 0;
+  const close = () => fill(menu, ...(options = []));
+  const activate = (position: number) => {
+    active = (position + options.length) % options.length;
+    options.forEach((option, i) => attrs(option, { "aria-selected": i === active }));
+    options[active]?.scrollIntoView({ block: "nearest" });
+  };
+  input.addEventListener("input", () => {
+    if (!input.value.trim()) return close();
+    options = matches(context.lookup, input.value, nodesOnly).map((entry) => {
+      const pick = () => {
+        close();
+        choose(entry.target, input);
+      };
+      const parts = [el("span", "mono clip", entry.label), el("span", "faint clip", entry.detail)];
+      return attrs(button("option", pick, ...parts), { role: "option", tabindex: -1 });
+    });
+    fill(menu, ...options, options.length === 0 && note("Nothing matches."));
+    activate(0);
+  });
+  input.addEventListener("blur", close);
+  menu.addEventListener("mousedown", (event) => event.preventDefault());
+  const keys: Record<string, () => void> = {
+    ArrowDown: () => activate(active + 1),
+    ArrowUp: () => activate(active - 1),
+    Enter: () => options[active]?.click(),
+    Escape: close,
+  };
+  ownKeys(input, (key) => {
+    keys[key]?.();
+    return key in keys;
+  });
+  return el("div", "search", input, menu);
+}

@@ -1,0 +1,44 @@
+/** Why did it recompile or fall back? */
+import { coloured } from "../code";
+import type { Context } from "../context";
+import { el, list, note } from "../dom";
+import type { Report } from "../schema";
+
+function eventRow(context: Context, event: Report["events"][number]): HTMLElement {
+  const source = event.line === null ? "" : context.lookup.lineText(event.line);
+  const what = event.guard
+    ? [
+        el("code", "", event.guard),
+        " was ",
+        el("code", "", event.old),
+        ", now ",
+        el("code", "", event.new),
+      ]
+    : [event.message];
+  return el(
+    "div",
+    `finding event ${event.kind === "fault" ? "bad" : "warning"}`,
+    el("div", "", el("b", "", event.kind), " ", ...what),
+    event.line !== null &&
+      el(
+        "div",
+        "clip",
+        context.lineLink(event.line),
+        "  ",
+        el("span", "mono", ...coloured(source)),
+      ),
+    event.advice && note(event.advice),
+  );
+}
+
+export function eventsView(context: Context): HTMLElement {
+  const { events, cache_hits: hits, cache_misses: misses } = context.report;
+  return el(
+    "div",
+    "page",
+    note(`Cache hits: ${hits}. Cache misses: ${misses}.`),
+    events.length
+      ? list(events, (event) => eventRow(context, event))
+      : "It never recompiled or fell back.",
+  );
+}

@@ -1,0 +1,73 @@
+/** What if I switch this off? */
+import { codeView, plainRows, traceRows } from "../code";
+import type { Context } from "../context";
+import { copyButton, el, iconButton, note, section, table } from "../dom";
+import { count } from "../format";
+import type { Executor } from "../schema";
+import { enabledNames, executorSwitch } from "../switches";
+
+function orderButtons(context: Context, executor: Executor): HTMLElement | null {
+  const names = enabledNames(context.report.executors).filter((name) => name !== "torch");
+  const at = names.indexOf(executor.name);
+  if (at < 0 || executor.unavailable !== null) return null;
+  const move = (symbol: string, word: string, to: number) => {
+    const moved = names.toSpliced(at, 1).toSpliced(to, 0, executor.name);
+    const control = iconButton(symbol, `Move ${executor.name} ${word}`, () =>
+      context.host.run.command({ action: "set_executors", names: [...moved, "torch"] }),
+    );
+    control.disabled = !(to in names);
+    return context.needsKernel(control);
+  };
+  return el("span", "nowrap", move("↑", "earlier", at - 1), move("↓", "later", at + 1));
+}
+
+function comparison(context: Context): HTMLElement | null {
+  const earlier = context.report.comparison;
+  if (!earlier) return null;
+  const changes = table(["", "Before", "Now", "Difference"], earlier.changes, (change) => [
+    change.label,
+    change.before,
+    change.after,
+    el("b", `toned ${change.tone}`, change.difference),
+  ]);
+  const now = context.lookup.finalStage("forward");
+  const traces = el(
+    "div",
+    "pair",
+    section(
+      `Before: ${earlier.executors.join(", ")}`,
+      codeView(context, plainRows(earlier.text), 10),
+    ),
+    now && section("Now", codeView(context, traceRows(context, now), 10)),
+  );
+  return el("div", "comparison", section(`You ${earlier.action}`, changes), traces);
+}
+
+export function executorsView(context: Context): HTMLElement {
+  const { report, host } = context;
+  const rows = table(["Executor", "", ">Operations", ""], report.executors, (executor) => [
+    context.needsKernel(executorSwitch(host.run, report.executors, executor)),
+    orderButtons(context, executor),
+    executor.enabled && executor.unavailable === null ? String(executor.claimed) : "",
+    executor.unavailable === null
+      ? executor.description
+      : el("span", "faint", `Unavailable: ${executor.unavailable}`),
+  ]);
+  const unfused =
+    report.unfused.length > 0 &&
+    el(
+      "div",
+      "row",
+      note(`You took ${count(report.unfused.length, "operation")} out of fusion.`),
+      context.action("Fuse again", { action: "fuse_again" }),
+    );
+  const magic = el("code", "magic", report.magic_line);
+  return el(
+    "div",
+    "page",
+    comparison(context),
+    section("The first executor to claim an operation runs it", rows),
+    unfused,
+    el("div", "row", magic, copyButton("Copy", report.magic_line)),
+  );
+}

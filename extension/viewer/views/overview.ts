@@ -1,0 +1,92 @@
+/** The first screen: where the time goes, what to do next, and the graph. */
+import type { Context } from "../context";
+import { attrs, button, el, note, section, tabs } from "../dom";
+import { percent, time } from "../format";
+import { graphView } from "../graph/canvas";
+import type { Report, Target } from "../schema";
+
+function costRow(context: Context, target: Target, label: string, hint: string, seconds: number) {
+  const share = seconds / context.lookup.totalSeconds;
+  const row = context.pick(
+    "cost-row",
+    target,
+    el("span", "clip mono", label),
+    el("span", "number", time(seconds)),
+    el("span", "number faint", percent(share)),
+  );
+  row.style.setProperty("--share", `${share * 100}%`);
+  return attrs(row, { title: hint });
+}
+
+function costliest(context: Context, by: "modules" | "lines"): HTMLElement {
+  const { lookup, report } = context;
+  const rows = (report.timings?.[by] ?? [])
+    .flatMap(({ index, forward, backward }) =>
+      index === null ? [] : { index, seconds: forward + backward },
+    )
+    .sort((a, b) => b.seconds - a.seconds)
+    .slice(0, 5)
+    .map(({ index, seconds }) => {
+      if (by === "lines") {
+        const [text, name] = [lookup.lineText(index), lookup.lineName(index)];
+        return costRow(context, { line: index }, text || name, name, seconds);
+      }
+      const type = report.modules[index]?.type ?? "";
+      return costRow(context, { module: index }, lookup.moduleName(index), type, seconds);
+    });
+  return el("div", "list", ...rows);
+}
+
+function costs(context: Context): HTMLElement {
+  const { report, choices } = context;
+  if (!report.timings) return section("Costliest", context.unmeasured("Time"));
+  if (report.modules.length < 2) return section("Costliest lines", costliest(context, "lines"));
+  const body = el("div");
+  const redraw = context.slot(body, (inner) => costliest(inner, choices.costliest));
+  const labels: [typeof choices.costliest, string][] = [
+    ["modules", "modules"],
+    ["lines", "lines"],
+  ];
+  const chooser = tabs("segments small", labels, choices.costliest, (by) => {
+    choices.costliest = by;
+    redraw();
+  });
+  return el("section", "section", el("div", "heading row", "Costliest", chooser), body);
+}
+
+function finding(context: Context, found: Report["findings"][number]): HTMLElement {
+  const follow = () => {
+    context.select(found.target);
+    context.host.show(found.view);
+  };
+  const next = button("link", follow, `${found.next_step} →`);
+  return el("div", `finding ${found.tone}`, el("div", "", found.message), next);
+}
+
+export function overview(context: Context): HTMLElement {
+  const { report, lookup, choices } = context;
+  const findings = report.findings.slice(0, 3).map((found) => finding(context, found));
+  const summary = el(
+    "div",
+    "summary",
+    costs(context),
+    findings.length > 0 && section("Findings", ...findings),
+  );
+  if (report.stages.length === 0) return el("div", "page", summary);
+
+  const body = el("div", "column grow");
+  const phase = () => (choices.phase === "backward" && hasBackward ? "backward" : "forward");
+  const hasBackward = lookup.finalPosition("backward") >= 0;
+  const redraw = context.slot(body, (inner) => graphView(inner, lookup.finalStage(phase())?.graph));
+  const labels: [typeof choices.phase, string][] = [
+    ["forward", "Forward"],
+    ["backward", "Backward"],
+  ];
+  const chooser = tabs("segments small", labels, phase(), (chosen) => {
+    choices.phase = chosen;
+    redraw();
+  });
+  const hint = note("Green is a generated kernel. Click to select and unfold.");
+  const bar = el("div", "row", hasBackward && chooser, hint);
+  return el("div", "overview grow", summary, el("div", "column grow", bar, body));
+}

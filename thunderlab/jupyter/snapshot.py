@@ -1,0 +1,103 @@
+"""What a cell's output holds, so that a saved notebook is useful without a kernel."""
+
+from __future__ import annotations
+
+import base64
+import html
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from thunderlab.jupyter.runs import Run
+from thunderlab.report.html import packed
+from thunderlab.report.schema import Report, Stage
+from thunderlab.report.summary import summary
+
+MIME_TYPE = "application/vnd.thunderlab.report+json"
+
+# With base64 and the static forms, an output stays under 500 KB.
+_PACKED_BUDGET = 300_000
+_TRACE_CHARACTERS = 20_000
+
+
+def mime_bundle(runs: Sequence[Run]) -> dict[str, Any]:
+    """The reports for the extension's renderer, and the first screen for everything else."""
+    entries, budget = [], _PACKED_BUDGET
+    for run in runs:
+        data = fitted(run.report, budget, run.packed_report) if run.report else None
+        budget -= len(data or b"")
+        entries.append(
+            {"summary": run.summary(), "report": data and base64.b64encode(data).decode()}
+        )
+    reports = [run.report for run in runs if run.report]
+    text = "\n\n".join([*map(summary, reports), *(run.error for run in runs if run.error)])
+    return {
+        MIME_TYPE: {"runs": entries},
+        "text/plain": text,
+        "text/html": f"<pre>{html.escape(text)}</pre>{_trace_html(reports[0]) if reports else ''}",
+    }
+
+
+def fitted(report: Report, budget: int, whole: bytes) -> bytes | None:
+    """The fullest packed form of `report` within `budget` bytes. `whole` is all of it, packed."""
+    if len(whole) <= budget:
+        return whole
+    return next((data for data in map(packed, _cuts(report)) if len(data) <= budget), None)
+
+
+def _omitted(stage: Stage) -> Stage:
+    cut: Stage = {
+        "phase": stage["phase"],
+        "name": stage["name"],
+        "seconds": stage["seconds"],
+        "edits": [],
+    }
+    return {**cut, "omitted": True} if "text" in stage else cut
+
+
+def _cuts(report: Report) -> Iterator[Report]:
+    """Ever smaller forms of the report."""
+    note = "To keep the notebook small, this saved result leaves out {}."
+    stages = report["stages"]
+    last = {stage["phase"]: stage for stage in stages if "text" in stage}
+    final: list[Stage] = [
+        {**stage, "edits": []} if stage is last.get(stage["phase"]) else _omitted(stage)
+        for stage in stages
+    ]
+    kept = {node for stage in final if "graph" in stage for node in stage["graph"]["nodes"]}
+    kept.update(node for kernel in report["kernels"] for node in kernel["region"]["nodes"])
+    report = {
+        **report,
+        "stages": final,
+        "nodes": [node for node in report["nodes"] if node["id"] in kept],
+        "abridged": note.format("the earlier stages"),
+    }
+    yield report
+    report = {
+        **report,
+        "kernels": [{**kernel, "sources": {}} for kernel in report["kernels"]],
+        "decisions": [],
+        "comparison": None,
+        "abridged": note.format("the earlier stages, the decisions and the kernels' source"),
+    }
+    yield report
+    timings = report["timings"]
+    yield {
+        **report,
+        "stages": [_omitted(stage) for stage in stages],
+        "nodes": [],
+        "origins": [],
+        "kernels": [],
+        "memory": None,
+        "timings": {**timings, "nodes": [], "lanes": []} if timings else None,
+        "abridged": note.format("all but the verdict and the times by module and line"),
+    }
+
+
+def _trace_html(report: Report) -> str:
+    texts = [s["text"] for s in report["stages"] if s["phase"] == "forward" and "text" in s]
+    if not texts:
+        return ""
+    text = texts[-1]
+    if len(text) > _TRACE_CHARACTERS:
+        text = text[:_TRACE_CHARACTERS].rpartition("\n")[0] + "\n    ..."
+    return f"<details><summary>Final trace</summary><pre>{html.escape(text)}</pre></details>"
