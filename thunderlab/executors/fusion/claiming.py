@@ -139,4 +139,6 @@ def _boundaries(
             assert value is not None
             for user in users.get(value, ()):
                 if user in kept:
-                    yield Decision(executor, producers[value].id, "boundary", unfused(user), user.id)
+                    yield Decision(
+                        executor, producers[value].id, "boundary", unfused(user), user.id
+                    )

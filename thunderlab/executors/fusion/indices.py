@@ -100,14 +100,18 @@ class Steps:
             if factor and isinstance(step, Divide) and step.remainder:
                 quotient = self._made.get((Divide, (step.dtype, step.index, step.divisor, False)))
                 if quotient is not None and factors.get(quotient) == factor * step.divisor:
-                    others = [(index_of(s), f) for s, f in factors.items() if s not in (step, quotient)]
+                    others = [
+                        (index_of(s), f) for s, f in factors.items() if s not in (step, quotient)
+                    ]
                     return self.combine([*others, (step.index, factor)], offset)
         terms = sorted(factors.items(), key=lambda term: self.numbers[term[0]])
         return Index(tuple([term for term in terms if term[1]]), offset)
 
     def divide(self, index: Index, divisor: int) -> tuple[Index, Index]:
         """The quotient, rounded down, and the remainder."""
-        whole = tuple([(s, factor // divisor) for s, factor in index.terms if factor % divisor == 0])
+        whole = tuple(
+            [(s, factor // divisor) for s, factor in index.terms if factor % divisor == 0]
+        )
         rest = Index(tuple([term for term in index.terms if term[1] % divisor]), index.offset)
         low, high = bounds(rest)
         carried = low // divisor
