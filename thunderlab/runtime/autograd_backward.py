@@ -75,8 +75,7 @@ class Backward:
         if patterns in self._stages or not any(patterns):
             return self._stages.get(patterns, [])
         stages = list(self._shared.pruned(self._lowered, patterns))
-        arguments = (stages[-1], self._executors, self._unfused, frozenset())
-        stages += call_plainly(claimed_stages, arguments)
+        stages += call_plainly(claimed_stages, (stages[-1], self._executors, self._unfused))
         claimed = stages[-1]
         stages.append(free_values(claimed, inputs=True))
 

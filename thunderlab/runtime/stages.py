@@ -44,7 +44,8 @@ class SharedStages:
     ) -> None:
         self.captured = captured
         self.declared = [None if value is None else value.type for value in captured.outputs]
-        self.early = [captured, pure_values(captured, overlaps)]
+        in_place = not (transforms or any(differentiable_outputs))
+        self.early = [captured, pure_values(captured, overlaps, in_place=in_place)]
         for transform in transforms:
             self.early.append(_transformed(self.early[-1], transform))
         pure = self.early[-1]
@@ -128,7 +129,10 @@ class SharedStages:
 
 
 def claimed_stages(
-    trace: Trace, executors: Sequence[Executor], unfused: frozenset[int], scratch: frozenset[int]
+    trace: Trace,
+    executors: Sequence[Executor],
+    unfused: frozenset[int],
+    scratch: frozenset[int] = frozenset(),
 ) -> list[Trace]:
     """One stage for each executor."""
     stages = []

@@ -12,7 +12,7 @@ from thunderlab.transforms.autograd_operators import Recording
 def is_alias(node: Node) -> bool:
     """Whether its results may be views of its first argument."""
     op = node.op.recorded if isinstance(node.op, Recording) else node.op
-    return op.kind is Kind.VIEW or op is CHECK_SHAPE
+    return op.kind in (Kind.VIEW, Kind.WRITE) or op is CHECK_SHAPE
 
 
 class Owners:
@@ -29,7 +29,7 @@ class Owners:
 
 
 def written_inputs(trace: Trace) -> tuple[int, ...]:
-    """The positions of the inputs that a trace of pure values overwrites at its end."""
+    """The positions of the inputs that a trace of pure values overwrites."""
     writes = [node for node in trace.nodes if node.op.kind is Kind.WRITE]
     owners = Owners(trace.nodes if writes else ())
     targets = {owners[node.inputs[0]] for node in writes}

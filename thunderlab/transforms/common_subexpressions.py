@@ -24,7 +24,7 @@ def common_subexpressions(trace: Trace) -> Trace:
         if kind is tuple or kind is list:
             return tuple([key(each) for each in item])
         if kind in _BY_VALUE:
-            return kind, item
+            return kind.__name__, item
         if kind is float or kind is complex:
             return repr(item)  # tells -0.0 from 0.0
         if kind is dict:

@@ -81,9 +81,9 @@ def _differentiate(
     gradients = []
     for value in segment.entries:
         with rewriter.replacing([], "sum of gradients", backward_origins(readers[value])):
-            gradients.append(grad := sums[value].total())
-        if grad is not None and value.name and not grad.name:
-            grad.name = f"grad_{value.name}"
+            gradients.append(result := sums[value].total())
+        if result is not None and value.name and not result.name:
+            result.name = f"grad_{value.name}"
     return gradients
 
 

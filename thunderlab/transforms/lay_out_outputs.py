@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from thunderlab.ir import Kind, Operator, Rewriter, TensorType, Trace, emit
+from thunderlab.ops.state import WRITE
 from thunderlab.transforms.aliasing import same_layout
 from thunderlab.transforms.separate_outputs import layout_of_output
 
@@ -29,7 +30,7 @@ def lay_out_outputs(trace: Trace, declared: Sequence[TensorType | None]) -> Trac
     """The first outputs are the user's, of the `declared` types."""
     outputs = list(trace.outputs)
     with Rewriter(trace, "lay out outputs") as rewriter:
-        rewriter.nodes += [node for node in trace.nodes if node.op.kind is not Kind.WRITE]
+        rewriter.nodes += [node for node in trace.nodes if node.op is not WRITE]
         for position, (value, wanted) in enumerate(zip(trace.outputs, declared, strict=False)):
             if value is None or value.type is None or value.producer is None:
                 continue
@@ -41,5 +42,5 @@ def lay_out_outputs(trace: Trace, declared: Sequence[TensorType | None]) -> Trac
                 outputs[position] = result = emit(LAID_OUT, (value, strides), laid_out)
             result.name = value.name
         # Last again, wherever the executors have put the nodes that read the old contents.
-        rewriter.nodes += [node for node in trace.nodes if node.op.kind is Kind.WRITE]
+        rewriter.nodes += [node for node in trace.nodes if node.op is WRITE]
         return rewriter.finish(outputs=outputs)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from thunderlab import ops
 from thunderlab.ir import Kind, Node, Rewriter, Trace, Value, emit, map_values, rewired
 from thunderlab.ops.state import WRITE, write
 from thunderlab.transforms.aliasing import fresh_type, same_layout
+from thunderlab.transforms.in_place_writes import in_place_form, in_place_writes, updated_in_place
 from thunderlab.transforms.markers import with_gradient_of
 from thunderlab.transforms.view_inverses import (
     Placement,
@@ -21,10 +23,19 @@ from thunderlab.transforms.view_inverses import (
 Overlaps = Sequence[Sequence[tuple[int, int]]]
 
 
-def pure_values(trace: Trace, overlaps: Overlaps = ()) -> Trace:
+def pure_values(trace: Trace, overlaps: Overlaps = (), *, in_place: bool = False) -> Trace:
+    """`in_place` lets some writes stay, for a trace whose inputs no gradient will need."""
+    shared = {trace.inputs[position] for group in overlaps for position, _ in group}
+    staying = in_place_writes(trace, shared) if in_place else {}
+    absorbed: dict[Node | None, tuple[Any, ...]] = dict.fromkeys(staying.values(), ())
     with _Purifier(trace, overlaps) as purifier:
         for node in trace.nodes:
-            purifier.visit(node)
+            if node in staying:
+                purifier.write_in_place(node, staying[node], absorbed[staying[node]])
+            elif node in absorbed:
+                absorbed[node] = map_values(purifier.read, node.args[1:])
+            else:
+                purifier.visit(node)
         outputs = map_values(purifier.read, trace.outputs)
         purifier.write_inputs()
         return purifier.finish(outputs=outputs)
@@ -151,6 +162,14 @@ class _Purifier(Rewriter):
                 if not dtype.is_complex and all(each.dtype == dtype for each in tail):
                     return tail
         return []
+
+    def write_in_place(self, node: Node, update: Node | None, args: tuple[Any, ...]) -> None:
+        target, source = node.args[:2]
+        base = self._bases.get(target, target)
+        args = args or (self.read(source),)
+        with self.replacing([update, node] if update else [node], "the old contents are dead"):
+            self.bind(base, updated_in_place(base, self.read(target), in_place_form(update), args))
+        self._write_counts[base] = 1
 
     def write_inputs(self) -> None:
         for target, last in self._input_writes.items():

@@ -41,7 +41,7 @@ def rerun_trace(trace: Trace, segment: Segment) -> Trace:
                     "must run only once; call the function without thunderlab.jit"
                 )
             if isinstance(op, Recording):
-                op, outputs, unpacks = op.recorded, outputs[:-1], op.recorded_unpacks
+                unpacks, outputs, op = op.recorded_unpacks, outputs[:-1], op.recorded
             read = read_by_segment if node in own else rewriter.lookup
             args, kwargs = map_values(read, (node.args, node.kwargs))
             types = [output.type for output in outputs]

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 
 from thunderlab import ops
-from thunderlab.ir import Kind, Node, Rewriter, TensorType, Trace, Value, dense_strides, rewired
-from thunderlab.ops.state import CHECK_SHAPE
+from thunderlab.ir import Node, Rewriter, TensorType, Trace, Value, dense_strides, rewired
+from thunderlab.ops.state import CHECK_SHAPE, WRITE
 from thunderlab.transforms.aliasing import Owners, is_alias, same_layout
 from thunderlab.transforms.autograd_operators import Recording
 
@@ -28,7 +28,7 @@ def separate_outputs(
     """
     owners = Owners(trace.nodes)
     taken = set(trace.inputs)
-    writes = [node for node in trace.nodes if node.op.kind is Kind.WRITE]
+    writes = [node for node in trace.nodes if node.op is WRITE]
 
     with _Separator(trace) as rewriter:
         for node in trace.nodes:
@@ -37,7 +37,7 @@ def separate_outputs(
                 taken.update(owners[value] for value in (*node.inputs, *node.outputs))
                 copies = {v: rewriter.copy(v) for v in node.inputs if owners[v] in overwritten}
                 rewriter.adopt(node, _reading(node, copies, rewriter))
-            elif node.op.kind is not Kind.WRITE:
+            elif node.op is not WRITE:
                 rewriter.keep(node)
 
         outputs: list[Value | None] = []
@@ -102,7 +102,7 @@ def _covers_its_owner(value: Value) -> bool:
 
 
 def _reading(node: Node, copies: dict[Value, Value], rewriter: Rewriter) -> Node:
-    if node.op.kind is Kind.WRITE:
+    if node.op is WRITE:
         target, source, tracked = node.args
         args = (rewriter.lookup(target), copies.get(source, rewriter.lookup(source)), tracked)
         return Node(node.op, args, {}, (), origins=node.origins, id=node.id)

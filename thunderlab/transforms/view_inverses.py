@@ -75,6 +75,8 @@ def written_through(view: Value, base: Value, source: Value) -> Value:
         order = node.args[1]
         return ops.permute(source, tuple(order.index(axis) for axis in range(len(order))))
     if node.op is ops.slice:
+        if source.shape == base.shape:
+            return source
         return ops.slice_scatter(base, source, *node.args[1:])
     args = (base, source, node.op, node.args[1:], node.kwargs, node.outputs.index(view))
     return emit(WRITTEN_THROUGH_VIEW, args, fresh_type(base))  # type: ignore[no-any-return]

@@ -1,0 +1,138 @@
+"""Random statements over the tensors that a program has so far, as Python source."""
+
+import math
+
+import torch
+
+UNARY = (
+    *("-{}", "{}.abs()", "{}.sin()", "{}.cos()", "{}.tanh()", "{}.sigmoid()", "{}.relu()"),
+    *("{}.clamp(-3, 3).exp()", "({}.abs() + 1).log()", "({}.square() + 1).rsqrt()", "{}.erf()"),
+    *("({}.abs() + 0.5).sqrt()", "F.gelu({})", "F.silu({})", "F.softplus({})", "{}.floor()"),
+    *("{}.sign()", "{} * 1", "{} + 0", "{} * 0.5", "2 - {}", "{} / 4", "{} ** 2", "{} * 3"),
+    *("{}.clone()", "{}.contiguous()", "{}.detach()", "{}.clamp(min=0)", "{} > 0", "~{}"),
+    *("{}.atan()", "{}.round()", "F.leaky_relu({})", "torch.zeros_like({})", "{} % 3"),
+    *("F.dropout({0}, 0.5)", "{0} + torch.rand_like({0})", "{0}[{0} > 0].sum()", "{}.flatten()"),
+    *("{}.tril()", "{}.squeeze()", "{}.float()", "{}.double()", "{}.bool()", "{}.sum()"),
+    *("{}.clamp(-9, 9).long()", "{}.clamp(-9, 9).int()", "{}.diagonal(0, -2, -1)", "{}.mT"),
+)
+HALVES = ("{}.bfloat16()", "{}.clamp(-99, 99).half()")
+BINARY = (
+    *("{} + {}", "{} - {}", "{} * {}", "{} + {}", "{} * {}", "{} / ({}.abs() + 0.5)", "{} < {}"),
+    *("torch.maximum({}, {})", "torch.minimum({}, {})", "{} == {}", "{} & {}", "{} @ {}"),
+    *("torch.where({0} > 0, {0}, {1})", "{}.masked_fill({} > 0, 2)", "{} @ {}.mT"),
+    *("torch.add({}, {}, alpha=2)", "F.linear({}, {})", "{}.type_as({} * 1.0)", "{}.expand_as({})"),
+    *("F.mse_loss(*torch.broadcast_tensors({}, {}))", "torch.stack([{}, {}])"),
+)
+ALONG = (
+    *("{}.sum({})", "{}.sum({}, keepdim=True)", "{}.mean({})", "{}.mean({}, keepdim=True)"),
+    *("{}.amax({})", "{}.amin({}, keepdim=True)", "{}.softmax({})", "{}.log_softmax({})"),
+    *("{}.cumsum({})", "{}.flip({})", "{}.unsqueeze({})", "{}.var({}, correction=0)", "{}.any({})"),
+    *("{}.logsumexp({})", "{}.roll(1, {})", "{}.sort(dim={}, stable=True).values", "{}.argmax({})"),
+    *("{}.chunk(2, {})[-1]", "{}.unbind({})[0]", "{}.movedim({}, 0)", "{}.unfold({}, 2, 1)"),
+    *("{}.repeat_interleave(2, {})", "F.layer_norm({0}, {0}.shape[-1:])", "{}.max({}).values"),
+)
+WRITES = (
+    *("{}.add_({})", "{}.mul_({})", "{}.copy_({})", "{}.sub_({}, alpha=2)", "{}.zero_()"),
+    *("{}.fill_(2)", "{}.mul_(2)", "{}.relu_()", "{}.clamp_(-1, 1)", "{}.masked_fill_({} > 0, 1)"),
+    *("{0}[{0} < 0] = 0", "{}[..., :1] = 3", "{0}[0] += {1}.sum()", "{}.detach().add_(1)"),
+    *("torch.add({1}, 1, out={0})", "{}.tanh_()", "{}[..., ::2].neg_()", "{}.data.mul_(2)"),
+)
+
+
+def random_statement(rng, tensors, result, halves):
+    """It may be invalid: the caller tries it in eager. `tensors` maps names to tensors."""
+    names = list(tensors)
+    name = rng.choice(names[-3:] if rng.random() < 0.6 else names)
+    x, other = tensors[name], rng.choice(names)
+    fitting = [each for each in names if _broadcasts(tensors[each].shape, x.shape)]
+    if rng.random() < 0.85:
+        other = rng.choice(fitting)
+
+    roll = rng.random()
+    if roll < 0.17:
+        return _write(rng, name, x, other, tensors[other])
+    if roll < 0.36:
+        expression = rng.choice(UNARY + HALVES * 2 * halves).format(name)
+    elif roll < 0.58:
+        expression = rng.choice(BINARY).format(name, other)
+    elif roll < 0.7 and x.ndim:
+        expression = rng.choice(ALONG).format(name, rng.randrange(-x.ndim, x.ndim))
+    elif roll < 0.88 or not x.ndim:
+        expression = _view(rng, name, x)
+    else:
+        expression = _movement(rng, name, x, other)
+    return f"{result} = {expression}"
+
+
+def _broadcasts(first, second):
+    return all(a == b or 1 in (a, b) for a, b in zip(first[::-1], second[::-1], strict=False))
+
+
+def _write(rng, name, x, other, source):
+    positions = torch.arange(x.untyped_storage().nbytes() + 1).as_strided(x.shape, x.stride())
+    if positions.unique().numel() != x.numel():
+        return "pass"  # eager leaves a write to overlapping elements undefined
+    if source.untyped_storage().data_ptr() == x.untyped_storage().data_ptr():
+        other = f"{other}.clone()"
+    if source.is_floating_point() and not x.is_floating_point():
+        other = f"{other}.clamp(0, 9)"
+    roll = rng.random()
+    if roll < 0.1 and x.ndim and len(x):
+        index = rng.sample(range(len(x)), rng.randint(1, len(x)))
+        return f"{name}[{index}] {rng.choice(('=', '+='))} {other}.sum().to({name}.dtype)"
+    statement = rng.choice(WRITES).format(name, other)
+    if "out=" in statement and source.shape != x.shape:
+        return "pass"
+    return f"with torch.no_grad(): {statement}" if roll > 0.9 else statement
+
+
+def _view(rng, name, x):
+    roll = rng.random()
+    if roll < 0.4 and x.ndim:
+        return f"{name}[{', '.join(_subscript(rng, n) for n in x.shape[: rng.randint(1, 4)])}]"
+    if roll < 0.6:
+        return f"{name}.permute({rng.sample(range(x.ndim), x.ndim)})"
+    if roll < 0.75:
+        sizes = [rng.choice((2, 3, 1)) if size == 1 else -1 for size in x.shape]
+        return f"{name}.expand({[2] * rng.randint(0, 1) + sizes})"
+    shape, rest = [], x.numel()
+    for _ in range(rng.randint(0, 2)):
+        shape.append(rng.choice([n for n in range(1, min(rest, 40) + 1) if rest % n == 0] or [1]))
+        rest //= shape[-1]
+    return f"{name}.{rng.choice(('view', 'reshape'))}({[*shape, rest]})"
+
+
+def _subscript(rng, size):
+    roll, start = rng.random(), rng.randrange(max(size, 1))
+    if roll < 0.3:
+        return ":"
+    if roll < 0.5:
+        return str(rng.choice((start, -1)))
+    if roll < 0.55:
+        return "None"
+    return f"{start}:{rng.randint(start + (roll < 0.98), size + 1)}:{rng.choice((1, 1, 2, 3))}"
+
+
+def _movement(rng, name, x, other):
+    dim = rng.randrange(x.ndim)
+    size = max(x.shape[dim], 1)
+    literal = [rng.randrange(size) for _ in range(rng.randint(1, 4))]
+    index = f"{other}.detach().mul(4).clamp(-99, 99).long().remainder({size})"
+    amounts = [rng.randint(-1, 3) for _ in range(2 * rng.randint(1, x.ndim))]
+    repeats = [rng.randint(1, 2) for _ in x.shape]
+    return rng.choice(
+        (
+            f"torch.cat([{name}, {other}], {dim})",
+            f"torch.cat([{name}, -{name}, {name}], {dim})",
+            f"torch.cat({name}.split({math.ceil(size / 3)}, {dim})[::-1], {dim})",
+            f"F.pad({name}, {amounts}, value={rng.choice((0, 0, 1))})",
+            f"{name}[{':, ' * dim}{literal}]",
+            f"{name}[{':, ' * dim}{index}]",
+            f"{name}.index_select({dim}, {index}.flatten()[:5])",
+            f"{name}.gather({dim}, {index})",
+            f"{name}.scatter_add({dim}, {index}, {name})",
+            f"F.embedding({index}, {name})",
+            f"{name}.repeat({repeats})",
+            f"{name} * torch.arange({x.shape[-1]}, device={name}.device)",
+        )
+    )

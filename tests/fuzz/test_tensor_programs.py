@@ -1,0 +1,33 @@
+import collections
+
+import pytest
+
+from tests.fuzz.tensor_programs import Case, difference, fuzz, observe
+
+
+@pytest.mark.parametrize(
+    ("executors", "seeds"), [(["torch"], range(150)), (None, range(150, 190))], ids=["torch", "all"]
+)
+def test_random_programs_match_eager(executors, seeds):
+    tally = collections.Counter()
+    assert "\n".join(fuzz(seeds, executors, tally=tally)) == ""
+    assert tally["calls compared"] > 2 * len(seeds)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        lambda x: [x.sin() * 1.01],
+        lambda x: [x.sin().detach() + x - x.detach()],
+        lambda x: [x.T.contiguous().sin().T],
+    ],
+    ids=["values", "gradient", "strides"],
+)
+def test_the_comparison_notices(wrong):
+    case = Case(0, ("data([3, 4], torch.float32).requires_grad_()",), ("t0 = x0.sin()",), ("t0",))
+
+    def eager():
+        return observe(case, case.load()[1], 0, "cpu")
+
+    assert difference(case, eager(), eager(), eager) is None
+    assert difference(case, observe(case, wrong, 0, "cpu"), eager(), eager)
