@@ -79,9 +79,10 @@ def in_primitives(trace):
 
 
 def _differentiable_form(node):
-    if node.op.kind is Kind.COMPOSITE and not ops.has_gradient(node.op):
+    result = ops.for_training(node)
+    if result is None and node.op.kind is Kind.COMPOSITE and not ops.has_gradient(node.op):
         return ops.decompose(node)
-    return ops.for_training(node)
+    return result
 
 
 def backward_of(trace, differentiable):

@@ -74,13 +74,13 @@ CHANNELS_LAST = permuted((2, 5, 6, 4), (0, 3, 1, 2))
 
 for name in names("neg abs sign floor ceil trunc round relu square"):
     sample(name, getattr(torch, name), TRANSPOSED, dtypes=NUMBERS, extremes=True)
-for name in names("exp exp2 expm1 sin cos tanh erf sigmoid"):
+for name in names("exp exp2 expm1 sin cos tan sinh cosh tanh erf sigmoid"):
     sample(name, getattr(torch, name), MATRIX, dtypes=EVERY, extremes=True)
 for name in names("log log1p sqrt rsqrt reciprocal"):
     sample(name, getattr(torch, name), positive(3, 5), dtypes=NUMBERS, extremes=True)
 for name in ("log2", "log10"):
     sample(name, getattr(torch, name), positive(3, 5), dtypes=FLOATS[:2], extremes=True)
-for name in names("isnan isinf isposinf isneginf isfinite nan_to_num logical_not"):
+for name in names("isnan isinf isposinf isneginf isfinite frac nan_to_num logical_not"):
     sample(name, getattr(torch, name), MATRIX, extremes=True)
 for name in names("gelu silu mish elu selu celu softplus logsigmoid leaky_relu relu6"):
     sample(name, getattr(F, name), TRANSPOSED, extremes=True)
@@ -98,6 +98,8 @@ for name in names("add mul maximum minimum eq ne lt le gt ge logical_and logical
 sample("sub", lambda a, b: torch.sub(a, b, alpha=2), MATRIX, (5,), dtypes=NUMBERS, extremes=True)
 sample("div", torch.div, MATRIX, positive(3, 1), dtypes=NUMBERS, extremes=True)
 sample("pow", torch.pow, positive(3, 5), (5,), extremes=True)
+sample("xlogy", torch.xlogy, MATRIX, positive(5), extremes=True)
+sample("logaddexp", torch.logaddexp, MATRIX, (5,), extremes=True)
 sample("pow of a number", lambda x: (2**x, 0.5**x), MATRIX, extremes=True)
 for exponent in (0, 1, 2, 3, 4, 0.5, -0.5, -1, -2, 1.7):
     sample(f"pow {exponent}", lambda x, n=exponent: x**n, positive(3, 5), extremes=True)
@@ -164,6 +166,7 @@ sample("select_scatter", lambda x, y: x.select_scatter(y, 0, -1), MATRIX, (5,))
 sample("embedding", lambda w, i: F.embedding(i, w, padding_idx=1), MATRIX, labels(3, 2, 6))
 sample("index_select", lambda x, i: x.index_select(1, i), CUBE, labels(3, 7), dtypes=EVERY)
 sample("gather", lambda x, i: x.gather(1, i), CUBE, labels(3, 2, 6, 3), dtypes=EVERY)
+sample("one_hot", lambda i: F.one_hot(i, 4), labels(4, 2, 3), dtypes=INTEGERS[:1])
 sample("gather one", lambda x, i: x.gather(-1, i), MATRIX, labels(5, 3, 1))
 sample("index", lambda x, i: (x[i], x[:, i], x[..., i]), CUBE, labels(2, 3, 2, low=-2))
 sample(
@@ -269,6 +272,7 @@ sample("baddbmm", lambda c, a, b: c.baddbmm(a, b, beta=0.5, alpha=2), (3, 1), CU
 sample("matmul", torch.matmul, (2, 1, 3, 4), (5, 4, 2))
 sample("matmul by a matrix", torch.matmul, CUBE, (4, 2))
 sample("matmul by vectors", lambda a, x, b: (a @ x, x @ b), (3,), CUBE, (4,))
+sample("dot", lambda a, b, m: (a @ b, m.mv(a)), (5,), (5,), MATRIX)
 sample("einsum", lambda a, b: torch.einsum("bij,kj->bki", a, b), CUBE, (5, 4))
 sample("conv1d", lambda x, w: F.conv1d(x, w, dilation=2), (2, 3, 9), (4, 3, 2))
 sample("conv2d", lambda x, w, b: F.conv2d(x, w, b, 2, (1, 0), 1, 2), IMAGES, (6, 2, 3, 2), (6,))
@@ -276,6 +280,13 @@ sample("conv2d channels last", F.conv2d, CHANNELS_LAST, (3, 4, 2, 2))
 sample(
     "conv_transpose2d", lambda x, w: F.conv_transpose2d(x, w, None, 2, 1, 1), IMAGES, (4, 3, 3, 2)
 )
+sample(
+    "max_pool2d",
+    lambda x: (F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x[0], (2, 3))),
+    IMAGES,
+    extremes=True,
+)
+sample("avg_pool2d", lambda x: (F.avg_pool2d(x, 2), F.avg_pool2d(x, 3, (1, 2), 1)), CHANNELS_LAST)
 
 attend = F.scaled_dot_product_attention
 QUERY, KEY, SHARED_KEY = permuted((2, 3, 4, 8), (0, 2, 1, 3)), (2, 4, 5, 8), (2, 2, 5, 8)

@@ -60,6 +60,7 @@ def test_mixed_devices_are_left_to_torch():
         lambda x, i: x.gather(0, i[None]),
         F.cross_entropy,
         F.nll_loss,
+        lambda x, i: F.one_hot(i, 3),
     ],
 )
 def test_an_index_out_of_range_raises_even_if_the_result_is_unused(function, bad):

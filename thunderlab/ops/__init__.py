@@ -3,7 +3,7 @@
 The families use each other, so inside a function they reach other operators through this package.
 """
 
-from thunderlab.ops import copies, state
+from thunderlab.ops import copies, elementary, pooling, state
 from thunderlab.ops.activations import gelu, gelu_backward, relu, silu, silu_backward
 from thunderlab.ops.arithmetic import clamp, power
 from thunderlab.ops.convolutions import convolution, convolution_backward
@@ -115,6 +115,7 @@ __all__ = [
     "decompose",
     "detach",
     "div",
+    "elementary",
     "embedding",
     "embedding_backward",
     "eq",
@@ -153,6 +154,7 @@ __all__ = [
     "neg",
     "pad",
     "permute",
+    "pooling",
     "positions_along",
     "pow",
     "power",

@@ -147,36 +147,6 @@ def _pow(base: Operand, exponent: Operand) -> Any:
     return ops.clone(base) if exponent == 1 else raised(base, exponent)  # type: ignore[arg-type]
 
 
-@composite(torch.log2)
-@in_float32
-def log2(x: Value) -> Any:
-    # In float32 the quotient can miss the whole number that a power of two has to give.
-    return ops.log(convert(x, torch.float64)) / math.log(2)
-
-
-@composite(torch.log10)
-@in_float32
-def log10(x: Value) -> Any:
-    return ops.log(convert(x, torch.float64)) / math.log(10)
-
-
-@spelled("log2")
-def _log2(x: Value) -> Any:
-    require(x.dtype is not torch.float64)
-    return log2(_as_float(x))
-
-
-@spelled("log10")
-def _log10(x: Value) -> Any:
-    require(x.dtype is not torch.float64)
-    return log10(_as_float(x))
-
-
-@spelled("exp2")
-def _exp2(x: Value) -> Any:
-    return ops.pow(2, _as_float(x))
-
-
 @spelled("maximum", "max.other")
 def _maximum(a: Value, b: Value) -> Any:
     return (ops.bitwise_or if result_dtype(a, b) is torch.bool else ops.maximum)(*promoted(a, b))

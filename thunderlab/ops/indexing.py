@@ -148,6 +148,14 @@ def _gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> A
     return gather(x, dim, ops.convert(index, torch.int64))
 
 
+@spelled("one_hot")
+def _one_hot(labels: Value, classes: int = -1) -> Any:
+    require(classes > 0)
+    positions = ops.iota(classes, torch.int64, labels.device)
+    checked = take(positions, 0, labels)  # the labels again, but one out of range raises
+    return ops.cast(ops.eq(ops.unsqueeze(checked, -1), positions), torch.int64)
+
+
 @spelled("index_put")
 def _index_put(
     x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False

@@ -72,7 +72,7 @@ def _right_gradient(grad: Value, result: Value, a: Value, b: Value) -> Any:
     return _product_laid_out_like(b, a, grad)
 
 
-@spelled("matmul", "mm", "bmm", "linalg_matmul")
+@spelled("matmul", "mm", "bmm", "mv", "linalg_matmul")
 def _matmul(a: Value, b: Value) -> Any:
     require(a.dtype is b.dtype and max(a.ndim, b.ndim) > 1)
     if a.ndim == 1:
@@ -81,6 +81,12 @@ def _matmul(a: Value, b: Value) -> Any:
     if b.ndim == 1:
         return ops.reshape(matmul(a, ops.unsqueeze(b, 1)), a.shape[:-1])
     return matmul(a, b)
+
+
+@spelled("dot")
+def _dot(a: Value, b: Value) -> Value:
+    require(a.dtype.is_floating_point)
+    return ops.convert(ops.sum(ops.widened(a) * ops.widened(b), (0,)), a.dtype)
 
 
 @spelled("addmm", "baddbmm")
