@@ -9,9 +9,12 @@ from tests.executors.gemm_support import (
     force,
     kernels_of,
     laid_out,
+    traced,
     with_one_thread_and_three,
 )
 from thunderlab import ops
+from thunderlab.executors.gemm.convolution import ConvolutionJob
+from thunderlab.executors.gemm.operands import as_it_is
 
 
 @pytest.fixture(autouse=True)
@@ -64,11 +67,39 @@ def test_common_shapes(x_shape, weight_shape, stride, padding):
     check_with_gradients(torch.randn(x_shape), torch.randn(weight_shape), settings)
 
 
-def test_nan_and_infinity_stay_in_their_windows():
-    x, weight = torch.randn(2, 4, 9, 11), torch.randn(5, 4, 3, 3)
+@with_one_thread_and_three
+def test_random_winograd_convolutions():
+    choose = random.Random(5).choice
+    for _ in range(15):
+        x = torch.randn(
+            choose([2, 3]), choose([24, 65, 150]), choose([10, 13]), choose([9, 20, 37])
+        )
+        weight = torch.randn(choose([25, 49, 200]), x.shape[1], 3, 3)
+        settings = ((1, 1), (choose([0, 1, 3]), choose([0, 1])), (1, 1), False, (0, 0), 1)
+        (node,) = traced(lambda x, w, s=settings: ops.convolution(x, w, None, *s), x, weight).nodes
+        assert ConvolutionJob(node, as_it_is).geometry.suits_winograd
+        check_with_gradients(x, weight, settings, (True, False))
+
+
+def test_winograd_is_exact_on_integers_and_keeps_an_outlier_in_its_windows():
+    x, weight = torch.randn(2, 30, 9, 11).mul(4).round(), torch.randn(30, 30, 3, 3).mul(4).round()
+    settings = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1)
+    exact = torch.convolution(x.double(), weight.double(), None, *settings)
+    x[0, 0, 4, 5] = 1e20
+    (result,) = claimed(
+        lambda x, w: ops.convolution(x, w, None, *settings), x, weight
+    ).to_callable()(x, weight)
+    exact[0, :, 3:6, 4:7] = result[0, :, 3:6, 4:7]
+    assert torch.equal(result.double(), exact)
+
+
+@pytest.mark.parametrize("channels", [4, 30])
+def test_nan_and_infinity_stay_in_their_windows(channels):
+    x, weight = torch.randn(2, channels, 9, 11), torch.randn(channels, channels, 3, 3)
     x[0, 3, 8, 10], x[1, 0, 4, 0] = torch.nan, torch.inf
     settings = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1)
     check(lambda x, w: ops.convolution(x, w, None, *settings), x, weight)
+    check(lambda x, w: ops.convolution_backward(x, x, w, settings, (True, False)), x, weight)
 
 
 def test_channels_last_is_left_to_torch():

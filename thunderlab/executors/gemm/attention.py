@@ -31,7 +31,10 @@ class AttentionJob(Job):
             tensors = [query, key, value, mask, result, totals, grad]
         query, key, value, mask = tensors[:4]
         require(query.ndim <= 4, "its operands have several batch dimensions")
-        require(self.scale > 0 or not self.causal, "torch scales its causal mask too, which needs a positive scale")
+        require(
+            self.scale > 0 or not self.causal,
+            "torch scales its causal mask too, which needs a positive scale",
+        )
         for tensor in node.inputs:
             require_dtype(tensor, torch.float32, torch.bfloat16)
         self.node = node

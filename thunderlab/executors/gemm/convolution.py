@@ -39,6 +39,16 @@ class Geometry(NamedTuple):
         counts = (self.images, self.groups, self.channels, self.filters)
         return math.prod((*counts, *self.out_size, *self.taps))
 
+    @property
+    def suits_winograd(self) -> bool:
+        """Whether it applies, with enough channels and pixels to repay the transforms."""
+        is_plain = self.groups == 1 and {*self.stride, *map(abs, self.dilation)} == {1}
+        tiles = self.images * math.prod((size + 1) // 2 for size in self.out_size)
+        is_large = (
+            min(self.channels, self.filters) >= 24 and min(self.out_size) >= 4 and tiles >= 32
+        )
+        return self.taps == (3, 3) and is_plain and is_large
+
     def plan(self) -> bytes:
         """The `Convolution` structure of convolution.c."""
         numbers = [n for field in self for n in (field if isinstance(field, tuple) else [field])]
@@ -114,7 +124,9 @@ class ConvolutionJob(Job):
         parts: list[Run] = []
         if not self.is_backward:
             tensors = [*node.args[:3], node.output]
-            parts.append(launcher(library.convolution, plan, tensors, inputs, node.outputs))
+            direct = launcher(library.convolution, plan, tensors, inputs, node.outputs)
+            by_tiles = launcher(library.winograd, plan, tensors, inputs, node.outputs, direct)
+            parts.append(by_tiles if self.geometry.suits_winograd else direct)
         else:
             grad, x, _, _, (x_needed, weight_needed) = node.args
             if x_needed:
@@ -136,7 +148,7 @@ class ConvolutionJob(Job):
         if g.stride != (1, 1):
             backward: Callable[..., Any] = ops.convolution_backward.run
             return lambda *t: backward(t[grad_at], t[x_at], t[weight_at], settings, (True, False))
-        grad = tensors[0]
+        grad, _, weight = tensors
         exchanged = Value(cpu_type((g.groups, g.channels, g.filters, *g.taps), torch.float32))
         allocate = allocator_of(exchanged)
         convolve = launcher(
@@ -147,8 +159,11 @@ class ConvolutionJob(Job):
             [out],
         )
 
-        def run(*arguments: torch.Tensor) -> Sequence[torch.Tensor]:
-            weight = arguments[weight_at].view(g.groups, g.filters, g.channels, *g.taps)
-            return convolve(arguments[grad_at], allocate().copy_(weight.transpose(1, 2)))
+        def direct(*arguments: torch.Tensor) -> Sequence[torch.Tensor]:
+            grouped = arguments[weight_at].view(g.groups, g.filters, g.channels, *g.taps)
+            return convolve(arguments[grad_at], allocate().copy_(grouped.transpose(1, 2)))
 
-        return run
+        if not g.reversed().suits_winograd:
+            return direct
+        plan = g.reversed().plan()
+        return launcher(library.winograd, plan, [grad, weight, None, out], inputs, [out], direct)

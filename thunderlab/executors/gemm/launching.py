@@ -20,22 +20,23 @@ Run: TypeAlias = Callable[..., Sequence[torch.Tensor]]
 
 # Multiply-adds that repay waking one more thread.
 _WORK_PER_WORKER = 1 << 16
+_DONE, _NOT_FINITE = 0, 2  # as in team.h
 _FLAGS = ("-O2", "-ffp-contract=fast", "-pthread")
 _HEADERS = ("vectors.h", "team.h", "tiles.h")
-# Each library's own file, and what is defined before the headers.
+# Each library's own files, and what is defined before the headers.
 _LIBRARIES = {
-    "matmul": ("matmul.c", ""),
-    "matmul_bf16": ("matmul.c", "#define WANT_PAIRS\n"),
-    "attention": ("attention.c", ""),
-    "convolution": ("convolution.c", ""),
+    "matmul": (["matmul.c"], ""),
+    "matmul_bf16": (["matmul.c"], "#define WANT_PAIRS\n"),
+    "attention": (["attention.c"], ""),
+    "convolution": (["convolution.c", "winograd.c"], ""),
 }
 
 
 @functools.cache
 def source_of(library: str) -> str:
-    name, definitions = _LIBRARIES[library]
+    names, definitions = _LIBRARIES[library]
     folder = resources.files("thunderlab.executors.gemm") / "kernels"
-    texts = [(folder / each).read_text(encoding="utf-8") for each in (*_HEADERS, name)]
+    texts = [(folder / each).read_text(encoding="utf-8") for each in (*_HEADERS, *names)]
     return "\n".join([definitions, native.PARALLEL_FOR, *texts])
 
 
@@ -63,6 +64,7 @@ def launcher(
     tensors: Sequence[Value | None],
     inputs: Sequence[Value],
     outputs: Sequence[Value],
+    if_not_finite: Run | None = None,
 ) -> Run:
     """A function from `inputs` to `outputs`, which gives `entry` the addresses of `tensors`."""
     allocators = [allocator_of(value) for value in outputs]
@@ -70,12 +72,15 @@ def launcher(
     pack_addresses = struct.Struct(f"{len(tensors)}P").pack
     address_of, count_threads = torch.Tensor.data_ptr, torch.get_num_threads
 
-    def run(*arguments: torch.Tensor) -> list[torch.Tensor]:
+    def run(*arguments: torch.Tensor) -> Sequence[torch.Tensor]:
         results = [allocate() for allocate in allocators]
         addresses = (0, *map(address_of, arguments), *map(address_of, results))
-        if entry(plan, pack_addresses(*select(addresses)), count_threads()):
-            raise MemoryError("a gemm kernel could not allocate its scratch memory")
-        return results
+        status = entry(plan, pack_addresses(*select(addresses)), count_threads())
+        if status == _DONE:
+            return results
+        if status == _NOT_FINITE and if_not_finite is not None:
+            return if_not_finite(*arguments)
+        raise MemoryError("a gemm kernel could not allocate its scratch memory")
 
     return run
 

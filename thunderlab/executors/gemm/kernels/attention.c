@@ -128,7 +128,7 @@ static int attend_all(Team *team, i64 worker) {
     const i64 panels = divide_up(p->queries, PANEL), heads = p->batches * p->heads;
     const i64 chunk = heads >= 8 * team->workers ? panels : 1;
     float *room = scratch(p->keys * (key_row + value_row) + (key_row + value_row + KEY_BLOCK) * PANEL);
-    if (!room) return 1;
+    if (!room) return OUT_OF_MEMORY;
     float *keys = carve(&room, p->keys * key_row), *values = carve(&room, p->keys * value_row);
     float *queries = carve(&room, key_row * PANEL), *sums = carve(&room, value_row * PANEL), *scores = room;
     for (i64 start, loaded = -1; (start = take_tasks(team, chunk)) < heads * panels;)
@@ -145,7 +145,7 @@ static int attend_all(Team *team, i64 worker) {
             attend(p, &q, floats(keys, key_row), floats(values, value_row), scores, sums,
                    head_of(p, tensors, OUT, batch, head), head_of(p, tensors, LOGSUMEXP, batch, head));
         }
-    return 0;
+    return DONE;
 }
 
 ENTRY_POINT(attention, attend_all)
@@ -208,7 +208,7 @@ static int sum_all_gradients(Team *team, i64 worker) {
     const i64 key_row = round_up(p->depth, LANES), value_row = round_up(p->value_depth, LANES);
     const i64 both = key_row + value_row, group = p->heads / p->key_heads;
     float *room = scratch(2 * p->keys * both + (3 * both + 2 * KEY_BLOCK) * PANEL);
-    if (!room) return 1;
+    if (!room) return OUT_OF_MEMORY;
     Workspace w = {key_row, value_row};
     w.keys = carve(&room, p->keys * key_row), w.values = carve(&room, p->keys * value_row);
     w.key_grads = carve(&room, p->keys * key_row), w.value_grads = carve(&room, p->keys * value_row);
@@ -227,7 +227,7 @@ static int sum_all_gradients(Team *team, i64 worker) {
         write_block(head_of(p, tensors, KEY_GRAD, batch, key_head), w.key_grads, key_row, p->keys, p->depth);
         write_block(head_of(p, tensors, VALUE_GRAD, batch, key_head), w.value_grads, value_row, p->keys, p->value_depth);
     }
-    return 0;
+    return DONE;
 }
 
 ENTRY_POINT(attention_backward, sum_all_gradients)

@@ -112,7 +112,7 @@ static int convolve(Team *team, i64 worker) {
     const i64 filter_block = even_block(p->filters, least(FILTER_BLOCK, divide_up(p->filters, shares)), 1);
     const i64 parts = divide_up(p->filters, filter_block), tasks = p->groups * parts * panels;
     float *room = scratch((channel_block * taps + 2 * filter_block) * PANEL + MOST_RUNS(taps) * FLOATS_IN(Run));
-    if (!room) return 1;
+    if (!room) return OUT_OF_MEMORY;
     float *packed = carve(&room, channel_block * taps * PANEL);
     float *sums = carve(&room, filter_block * PANEL), *biases = carve(&room, filter_block * PANEL);
     for (i64 task = tasks * worker / workers, spread = -1; task < tasks * (worker + 1) / workers; task++) {
@@ -142,7 +142,7 @@ static int convolve(Team *team, i64 worker) {
             write_block(from(output_from(p, output, group, first + done), filter, 0), sums + done, PANEL, filters, length);
         }
     }
-    return 0;
+    return DONE;
 }
 
 ENTRY_POINT(convolution, convolve)
@@ -154,7 +154,7 @@ static int sum_weight_gradient(const Convolution *p, float *const *tensors, i64 
     const i64 channel_block = even_block(channels, most(1, DEPTH_BLOCK / 2 / taps), 1);
     float *sums = scratch((channels * taps + block) * row + channel_block * taps * patch_row
                           + PANELS_PER_SUM * MOST_RUNS(taps) * FLOATS_IN(Run));
-    if (!sums) return 1;
+    if (!sums) return OUT_OF_MEMORY;
     float *grads = sums + channels * taps * row, *packed = grads + block * row;
     Run *runs = (Run *)(packed + channel_block * taps * patch_row);
     for (i64 first = 0; first < pixels; first += block) {
@@ -178,7 +178,7 @@ static int sum_weight_gradient(const Convolution *p, float *const *tensors, i64 
     }
     Matrix weight = floats(tensors[2] + (group * p->filters * p->channels + channel) * taps, p->channels * taps);
     write_block(transposed(weight), sums, row, channels * taps, p->filters);
-    return 0;
+    return DONE;
 }
 
 // The tensors are the input, the output's gradient and the weight's. Workers share out channels.
@@ -190,9 +190,9 @@ static int sum_all_weight_gradients(Team *team, i64 worker) {
     const i64 share = divide_up(p->channels, wanted), parts = divide_up(p->channels, share);
     for (i64 task; (task = take_tasks(team, 1)) < p->groups * parts;) {
         i64 channel = task % parts * share, channels = least(share, p->channels - channel);
-        if (sum_weight_gradient(p, (float *const *)team->tensors, task / parts, channel, channels)) return 1;
+        if (sum_weight_gradient(p, (float *const *)team->tensors, task / parts, channel, channels)) return OUT_OF_MEMORY;
     }
-    return 0;
+    return DONE;
 }
 
 ENTRY_POINT(convolution_weight_gradient, sum_all_weight_gradients)

@@ -146,7 +146,7 @@ static int multiply_packed(const Piece *p) {
     const int sums_apart = p->k > depth_block && (p->c.type != F32 || p->c.column != 1);
     const i64 sums_row = round_up(p->n, LANES) + LANES;
     float *packed = scratch(PACKED_FLOATS + p->m * (a_row + (sums_apart ? sums_row : 0)));
-    if (!packed) return 1;
+    if (!packed) return OUT_OF_MEMORY;
     float *packed_a = packed + PACKED_FLOATS;
     Matrix partial = sums_apart ? floats(packed_a + p->m * a_row, sums_row) : p->c;
     for (i64 k = 0; k < p->k; k += depth_block) {
@@ -168,15 +168,7 @@ static int multiply_packed(const Piece *p) {
                            k == 0, k + depth == p->k);
         }
     }
-    return 0;
-}
-
-INLINE float total(vec x) {
-    float lanes[LANES];
-    store(lanes, x);
-    UNROLLED for (int half = LANES / 2; half > 0; half /= 2)
-        UNROLLED for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
-    return lanes[0];
+    return DONE;
 }
 
 #define STREAMS 4  // runs of B that are read side by side
@@ -235,7 +227,7 @@ static void add_rows(float *sums, i64 sums_row, const float *a, i64 a_row, const
 static int multiply_streaming(const Piece *p) {
     const i64 a_row = round_up(p->k, LANES) + LANES, sums_row = round_up(p->n, LANES);
     float *a = scratch(p->m * (a_row + sums_row));
-    if (!a) return 1;
+    if (!a) return OUT_OF_MEMORY;
     float *sums = a + p->m * a_row;
     for (i64 i = 1; i <= p->m; i++) store(a + i * a_row - LANES, splat(0));
     read_block(a, a_row, p->a, p->m, p->k);
@@ -245,7 +237,7 @@ static int multiply_streaming(const Piece *p) {
     else if (p->m == 3) dot_columns(sums, sums_row, a, a_row, p, 3);
     else dot_columns(sums, sums_row, a, a_row, p, 4);
     finish(p, 0, 0, sums, sums_row, p->m, p->n);
-    return 0;
+    return DONE;
 }
 
 static Piece part_of(Piece p, i64 i, i64 j, i64 rows, i64 columns) {
@@ -264,9 +256,9 @@ static int multiply_piece(Piece p, int streaming) {
     for (i64 i = 0; i < p.m; i += rows)
         for (i64 j = 0; j < p.n; j += columns) {
             Piece block = part_of(p, i, j, rows, columns);
-            if (multiply_packed(&block)) return 1;
+            if (multiply_packed(&block)) return OUT_OF_MEMORY;
         }
-    return 0;
+    return DONE;
 }
 
 // The size of the pieces of c that leave the busiest thread least to do. No sum is ever split.
@@ -302,9 +294,9 @@ static int multiply_share(const Product *p, char *const *tensors, i64 thread, i6
         };
         Piece part = part_of(whole, piece % each / across * rows, piece % across * columns, rows, columns);
         int streams = p->m <= FEW_ROWS && p->k <= LONGEST_STREAM && (p->b_row == 1 || p->b_column == 1);
-        if (multiply_piece(part, streams)) return 1;
+        if (multiply_piece(part, streams)) return OUT_OF_MEMORY;
     }
-    return 0;
+    return DONE;
 }
 
 typedef struct {
@@ -316,8 +308,8 @@ typedef struct {
 static int multiply_all(Team *team, i64 worker) {
     const Products *plan = team->plan;
     for (i64 i = 0; i < plan->count; i++)
-        if (multiply_share(plan->products + i, team->tensors + 4 * i, worker, team->workers)) return 1;
-    return 0;
+        if (multiply_share(plan->products + i, team->tensors + 4 * i, worker, team->workers)) return OUT_OF_MEMORY;
+    return DONE;
 }
 
 ENTRY_POINT(matmul, multiply_all)

@@ -29,11 +29,14 @@ OUTLINE float *scratch(i64 count) {
 
 INLINE float *carve(float **room, i64 count) { return (*room += count) - count; }
 
+// How a call ended.
+enum { DONE, OUT_OF_MEMORY, NOT_FINITE };
+
 typedef struct Team {
-    int (*work)(struct Team *, i64 worker);  // returns nonzero if memory ran out
+    int (*work)(struct Team *, i64 worker);
     const void *plan;
     char *const *tensors;
-    i64 workers, taken, failed;
+    i64 workers, taken, status;
 } Team;
 
 // The first of the next `count` tasks. Who runs a task never changes its result.
@@ -41,7 +44,7 @@ INLINE i64 take_tasks(Team *team, i64 count) { return __atomic_fetch_add(&team->
 
 static void run_worker(void *context, long worker) {
     Team *team = context;
-    if (team->work(team, worker)) __atomic_store_n(&team->failed, 1, __ATOMIC_RELAXED);
+    __atomic_fetch_or(&team->status, team->work(team, worker), __ATOMIC_RELAXED);
     if (scratch_size > MOST_SCRATCH_KEPT) {
         free(pthread_getspecific(scratch_key));
         pthread_setspecific(scratch_key, NULL);
@@ -55,5 +58,5 @@ static void run_worker(void *context, long worker) {
     int name(const i64 *plan, char *const *tensors, int threads) {      \
         Team team = {work, plan, tensors, least(plan[0], threads)};     \
         parallel_for(run_worker, &team, team.workers, threads);         \
-        return team.failed;                                             \
+        return team.status;                                             \
     }

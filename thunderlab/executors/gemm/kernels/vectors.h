@@ -55,6 +55,14 @@ INLINE vec load(const void *from) { return *(const unaligned_vec *)from; }
 INLINE void store(void *to, vec x) { *(unaligned_vec *)to = x; }
 INLINE vec choose(ints mask, vec a, vec b) { return (vec)((mask & (ints)a) | (~mask & (ints)b)); }
 
+INLINE float total(vec x) {
+    float lanes[LANES];
+    store(lanes, x);
+    UNROLLED for (int half = LANES / 2; half > 0; half /= 2)
+        UNROLLED for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
+    return lanes[0];
+}
+
 INLINE void transpose(vec rows[LANES]) {
     UNROLLED for (int round = 1; round < LANES; round *= 2) {
         vec zipped[LANES];
