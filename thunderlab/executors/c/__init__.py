@@ -12,6 +12,7 @@ from thunderlab.executors import native
 from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.c import expressions
 from thunderlab.executors.c.launcher import launcher
+from thunderlab.executors.c.unrolling import unrolled
 from thunderlab.executors.c.writer import write
 from thunderlab.executors.fusion import Built, Policy, Region, fuse, lower
 from thunderlab.ir import Kind, Node, Trace
@@ -48,7 +49,7 @@ def _build(regions: list[Region]) -> list[Built | str]:
         region.key: _kernels.get((machine, region.key)) for region in regions
     }
     new = list({region.key: region for region in regions if not results[region.key]}.values())
-    nests = [lower(region) for region in new]
+    nests = [unrolled(lower(region)) for region in new]
     sources = [write(nest) for nest in nests]
     libraries = native.build_all([source.text for source in sources], _FLAGS)
     if len(_kernels) > _MOST_REMEMBERED:

@@ -38,7 +38,7 @@ _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint
 _BUILTINS = _ROUNDINGS | {"abs": "fabs", "sqrt": "sqrt", "pow": "pow"}
 POLYNOMIALS = frozenset(("exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos"))
 _NEVER_ROUNDS = frozenset(("neg", "abs", "sign", "where", "maximum", "minimum", *_ROUNDINGS))
-_COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
+COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 
 
 def literal(value: Scalar, dtype: torch.dtype) -> str:
@@ -144,7 +144,7 @@ def supports(op: str, dtype: torch.dtype) -> bool:
 
 def combined(op: Combine, dtype: torch.dtype, total: str, value: str) -> str:
     """The statement that adds `value` to a running `total`."""
-    return f"{total} = {_operation(_COMBINERS[op], dtype, (total, value))};"
+    return f"{total} = {_operation(COMBINERS[op], dtype, (total, value))};"
 
 
 def identity(op: Combine, dtype: torch.dtype) -> str:

@@ -73,21 +73,29 @@ class Steps:
         return self.make(Constant, dtype, value)
 
     def apply(self, op: str, dtype: torch.dtype, *operands: Step) -> Step:
+        """Constant conditions are folded."""
+        first = operands[0]
+        if op == "where" and isinstance(first, Constant):
+            return operands[1 if first.value else 2]
+        if op == "bitwise_not" and dtype is torch.bool and isinstance(first, Constant):
+            return self.constant(dtype, not first.value)
+        if op == "bitwise_and" and dtype is torch.bool:
+            for one, other in (operands, operands[::-1]):
+                if isinstance(one, Constant):
+                    return other if one.value else one
         return self.make(Apply, dtype, op, operands)
 
     def cast(self, step: Step, dtype: torch.dtype) -> Step:
         return step if step.dtype is dtype else self.apply("cast", dtype, step)
 
     def negation(self, condition: Step) -> Step:
-        if isinstance(condition, Constant):
-            return self.constant(torch.bool, not condition.value)
         return self.apply("bitwise_not", torch.bool, condition)
 
     def both(self, first: Step, second: Step) -> Step:
-        for one, other in ((first, second), (second, first)):
-            if isinstance(one, Constant):
-                return other if one.value else one
         return self.apply("bitwise_and", torch.bool, first, second)
+
+    def select(self, condition: Step, chosen: Step, other: Step) -> Step:
+        return self.apply("where", chosen.dtype, condition, chosen, other)
 
     def combine(self, parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
         """The sum of index * scale, and `offset`."""

@@ -86,7 +86,7 @@ class _Lowering:
             tuple(map(_stored_type, outputs)),
             tuple([axis for span, axis in self.axes.items() if span in self.rows]),
             self.inner,
-            tuple(self.steps.numbers),
+            (),
             tuple(stores),
             tuple(dict.fromkeys(checks)),
         )
@@ -246,11 +246,6 @@ class _Lowering:
         within = steps.both(reached, steps.below(index, start + size))
         return steps.combine([(index, 1)], -start), within
 
-    def select(self, condition: Step, chosen: Step, other: Step) -> Step:
-        if isinstance(condition, Constant):
-            return chosen if condition.value else other
-        return self.steps.apply("where", chosen.dtype, condition, chosen, other)
-
     def cat(self, node: Node, point: Point, guard: Step) -> Rule:
         tensors, dim = node.args
         starts = itertools.accumulate([x.shape[dim] for x in tensors], initial=0)
@@ -261,7 +256,7 @@ class _Lowering:
                 there = _replaced(point, dim, index)
                 part = yield _Element(x, there, self.steps.both(guard, within))
                 before_end = self.steps.below(point[dim], start + x.shape[dim])
-                result = part if result is None else self.select(before_end, part, result)
+                result = part if result is None else self.steps.select(before_end, part, result)
         return result or self.steps.constant(node.output.dtype, 0)
 
     def pad(self, node: Node, point: Point, guard: Step) -> Rule:
@@ -275,7 +270,7 @@ class _Lowering:
         if isinstance(within, Constant) and not within.value:
             return filler
         inside = yield _Element(x, point, self.steps.both(guard, within))
-        return self.select(within, inside, filler)
+        return self.steps.select(within, inside, filler)
 
     def indexed(self, node: Node, point: Point, guard: Step) -> Rule:
         x, dim, index = node.args

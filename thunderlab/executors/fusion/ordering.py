@@ -5,20 +5,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable
-from typing import Any
 
 from thunderlab.executors.fusion.indices import ZERO, Steps, index_of
 from thunderlab.executors.fusion.loops import Axis, Index, IndexStep, Load, LoopNest, Step
-
-
-def live_steps(roots: Iterable[Step]) -> set[Step]:
-    live, pending = set(), list(roots)
-    while pending:
-        if (step := pending.pop()) not in live:
-            live.add(step)
-            pending += step.reads
-    return live
+from thunderlab.executors.fusion.substitution import Substitution, with_live_steps
 
 
 def accesses(nest: LoopNest) -> list[tuple[Index, int]]:
@@ -32,11 +22,9 @@ def accesses(nest: LoopNest) -> list[tuple[Index, int]]:
 
 
 def arranged(nest: LoopNest, steps: Steps) -> LoopNest:
-    live = live_steps([*nest.checks, *(store.value for store in nest.stores)])
-    kept = tuple([step for step in nest.steps if step in live and not isinstance(step, Axis)])
-    nest = dataclasses.replace(nest, steps=kept)
+    nest = with_live_steps(nest, steps.numbers)
     traffic = accesses(nest)
-    indices = [step.index for step in kept if isinstance(step, IndexStep)]
+    indices = [step.index for step in nest.steps if isinstance(step, IndexStep)]
     indices += [store.index for store in nest.stores]
 
     def slower_first(a: Axis, b: Axis) -> int:
@@ -59,28 +47,10 @@ def arranged(nest: LoopNest, steps: Steps) -> LoopNest:
         return joined
 
     outer, inner = join(nest.outer), join(nest.inner)
-    copies: dict[Step, Step] = {}
-
-    def copied(item: Any) -> Any:
-        if isinstance(item, Index):
-            terms = [(replacements.get(s) or index_of(copies[s]), f) for s, f in item.terms]
-            return Index(_sorted_terms(terms, steps), item.offset)
-        if isinstance(item, tuple):
-            return inner if item == nest.inner else tuple(map(copied, item))
-        return copies[item] if isinstance(item, Step) else item
-
-    for step in kept:
-        fields = [getattr(step, f.name) for f in dataclasses.fields(step) if f.init]
-        copies[step] = steps.make(type(step), *map(copied, fields))
-    stores = [
-        dataclasses.replace(store, index=copied(store.index), value=copies[store.value])
-        for store in nest.stores
-    ]
-    checks = tuple([copies[check] for check in nest.checks])
-    distinct = tuple(dict.fromkeys(copies.values()))
-    return LoopNest(nest.inputs, nest.outputs, outer, inner, distinct, tuple(stores), checks)
-
-
-def _sorted_terms(terms: list[tuple[Index, int]], steps: Steps) -> tuple[tuple[Step, int], ...]:
-    present = [(index.steps[0], factor) for index, factor in terms if index.terms]
-    return tuple(sorted(present, key=lambda term: steps.numbers[term[0]]))
+    joined = Substitution(steps, replacements, inner)
+    for step in nest.steps:
+        joined.add(step)
+    stores = tuple(map(joined.store, nest.stores))
+    checks = tuple([joined.copies[check] for check in nest.checks])
+    nest = dataclasses.replace(nest, outer=outer, inner=inner, stores=stores, checks=checks)
+    return with_live_steps(nest, steps.numbers)
