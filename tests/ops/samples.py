@@ -164,6 +164,7 @@ sample("strided slice_scatter", lambda x, y: x.slice_scatter(y, -1, 1, None, 3),
 sample("select_scatter", lambda x, y: x.select_scatter(y, 0, -1), MATRIX, (5,))
 
 sample("embedding", lambda w, i: F.embedding(i, w, padding_idx=1), MATRIX, labels(3, 2, 6))
+sample("embedding of few rows", lambda w, i: F.embedding(i, w, 1), (60, 3), labels(4, 2, 6))
 sample("index_select", lambda x, i: x.index_select(1, i), CUBE, labels(3, 7), dtypes=EVERY)
 sample("gather", lambda x, i: x.gather(1, i), CUBE, labels(3, 2, 6, 3), dtypes=EVERY)
 sample("one_hot", lambda i: F.one_hot(i, 4), labels(4, 2, 3), dtypes=INTEGERS[:1])

@@ -59,9 +59,9 @@ def upsample_nearest(x: Value, factors: Shape) -> Any:
 
 @spelled("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
 def _upsample_nearest(x: Value, size: Sequence[int], *scales: float | None) -> Any:
-    """Only by whole factors."""
+    """Only by small whole factors: eager's float arithmetic misses by one for some, such as 41."""
     factors = [new / old for new, old in zip(size, x.shape[2:], strict=True)]
-    require(all(factor.is_integer() for factor in factors))
+    require(all(factor.is_integer() and factor <= 8 for factor in factors))
     require(all(scale in (None, factor) for scale, factor in zip(scales, factors, strict=False)))
     return upsample_nearest(x, tuple(map(int, factors)))
 
