@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import textwrap
 import threading
 import warnings
 from collections import OrderedDict
@@ -31,9 +32,12 @@ _MOST_CACHED = 4096
 
 
 def summary(error: BaseException) -> str:
-    """A compiler's message can hold a whole program, and ends with the cause."""
-    text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text if len(text) <= 300 else '...' + text[-300:]}"
+    """The cause in one line, without the program or the C++ stack that a compiler adds."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    message = getattr(error, "error_message", None) or str(error)
+    cause = message.partition("Exception raised from")[0]
+    return f"{type(error).__name__}: {textwrap.shorten(cause, 500, placeholder=' ...')}"
 
 
 def result_types(region: Trace) -> list[TensorType]:
@@ -62,7 +66,7 @@ def in_torch(region: Trace) -> Run:
     return lambda *inputs: as_results(run(*inputs), types, inputs)
 
 
-def _precise_results(region: Trace, inputs: Tensors) -> Tensors:
+def precise_results(region: Trace, inputs: Tensors) -> Tensors:
     """Computed in the next wider dtype, and rounded only where the region has a `cast`."""
 
     def widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -87,7 +91,7 @@ def _difference(region: Trace, inputs: Tensors, actual: Tensors, expected: Tenso
     if compare(actual, expected, precision=precision):
         return None
     # Torch rounds after every operation and a fused kernel does not, so torch may be the one off.
-    precise = _precise_results(region, inputs)
+    precise = precise_results(region, inputs)
     for ours, theirs, better in zip(actual, expected, precise, strict=True):
         found = compare(ours, theirs, precision=precision, rerun=better)
         if not found and not compare(ours, better, precision=precision):

@@ -29,13 +29,15 @@ _SAME_NAME = (
     *(ops.bitwise_not, ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor),
     *(ops.eq, ops.ne, ops.lt, ops.le, ops.gt, ops.ge),
 )
-_POINTWISE = {op: op.name for op in _SAME_NAME} | {ops.div: "truediv"}
-_ON_BOOLS = {
-    **dict.fromkeys((ops.maximum, ops.bitwise_or), "logical_or"),
-    **dict.fromkeys((ops.minimum, ops.bitwise_and), "logical_and"),
-    ops.bitwise_xor: "ne",
-    ops.bitwise_not: "logical_not",
-}
+_POINTWISE: dict[Operator, str] = {**{op: op.name for op in _SAME_NAME}, ops.div: "truediv"}
+_LOGICAL = (
+    ops.bitwise_not,
+    ops.bitwise_and,
+    ops.bitwise_or,
+    ops.bitwise_xor,
+    ops.maximum,
+    ops.minimum,
+)
 _STEPWISE = (
     ops.eq,
     ops.ne,
@@ -48,7 +50,7 @@ _STEPWISE = (
     ops.trunc,
     ops.round,
 )
-_REDUCTIONS = {ops.sum: "sum", ops.amax: "max", ops.amin: "min"}
+_REDUCTIONS: dict[Operator, str] = {ops.sum: "sum", ops.amax: "max", ops.amin: "min"}
 
 
 def _compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -120,8 +122,22 @@ class _Translator:
             else self.scalar(arg, dtype)
             for arg in args
         ]
-        name = _ON_BOOLS.get(node.op) if dtype is torch.bool else None
-        return getattr(self.ops, name or _POINTWISE[node.op])(*operands)
+        # nvFuser's reference evaluator cannot check its own forms of these, but can check `where`.
+        if dtype is torch.bool and node.op in _LOGICAL:
+            return self.logical(node.op, *operands)
+        if node.op in (ops.maximum, ops.minimum):
+            a, b = operands
+            wins = self.ops.gt(a, b) if node.op is ops.maximum else self.ops.lt(a, b)
+            return self.ops.where(self.ops.ne(a, a), a, self.ops.where(wins, a, b))
+        return getattr(self.ops, _POINTWISE[node.op])(*operands)
+
+    def logical(self, op: Operator, a: Any, b: Any = None) -> Any:
+        if op is ops.bitwise_not:
+            return self.ops.eq(a, self.scalar(False, torch.bool))
+        if op is ops.bitwise_xor:
+            return self.ops.ne(a, b)
+        is_either = op in (ops.bitwise_or, ops.maximum)
+        return self.ops.where(a, a, b) if is_either else self.ops.where(a, b, a)
 
     def sign(self, node: Node, x: Value) -> Any:
         # Spelled out, so that NaN gives 0 as in torch.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -11,12 +9,12 @@ __all__ = ["bfloat16", "check_index", "libdevice", "max_along", "maximum", "min_
 
 
 @triton.jit
-def maximum(a: Any, b: Any) -> Any:
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def minimum(a: Any, b: Any) -> Any:
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
@@ -33,17 +31,17 @@ else:
 
     # `tl.max` and `tl.min` skip NaN, which torch passes on.
     @triton.jit
-    def max_along(x: Any, axis: tl.constexpr) -> Any:
+    def max_along(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
         return tl.reduce(x, axis, maximum, keep_dims=True)
 
     @triton.jit
-    def min_along(x: Any, axis: tl.constexpr) -> Any:
+    def min_along(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
         return tl.reduce(x, axis, minimum, keep_dims=True)
 
     @triton.jit
-    def bfloat16(x: Any) -> Any:
+    def bfloat16(x: tl.tensor) -> tl.tensor:
         return x.to(tl.bfloat16)
 
     @triton.jit
-    def check_index(is_bad: Any) -> None:
+    def check_index(is_bad: tl.tensor) -> None:
         tl.device_assert(is_bad == 0, "index out of range")

@@ -129,6 +129,10 @@ def _pointwise(work: Work, processors: int) -> Iterator[Tiling]:
     else:
         for block, per_thread in ((1024, 8), (2048, 16), (1024, 4)):
             yield _tiling(_span(axes, block), _span((), 1), per_thread)
+        if len(axes) > 1 and axes[-1].size >= 64:
+            # In two dimensions, what is the same along a row is loaded and computed once.
+            columns = _span(axes[-1:], 2048)
+            yield _tiling(_span(axes[:-1], 2048 // columns.block), columns, 16)
 
 
 def _column_totals(work: Work, processors: int) -> Iterator[Tiling]:
@@ -179,9 +183,9 @@ def _reductions(work: Work, processors: int) -> Iterator[Tiling]:
     elif width <= _RESIDENT:
         # Enough programs to fill the device come before large tiles.
         most_rows = _power_of_two(-(-height // (2 * processors)))
-        options = ((2048, 16, 4), (1024, 8, 2), (4096, 32, 4))
+        options = [(2048, 16, 4), (1024, 8, 2), (4096, 32, 4)]
         if keeps_columns:
-            options = ((2048, 16, 2), (2048, 8, 2), (4096, 16, 4), (2 * width, 16, 1))
+            options = [(2048, 16, 2), (2048, 8, 2), (4096, 16, 4), (2 * width, 16, 1)]
         for area, per_thread, waves in options:
             yield tiled(min(area // width, most_rows), width, per_thread, waves)
     elif keeps_columns:

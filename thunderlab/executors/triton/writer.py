@@ -42,6 +42,10 @@ class KernelSource:
     warps: int
 
 
+def _axes_of(index: Index) -> frozenset[loops.Axis]:
+    return frozenset().union(*(step.axes for step in index.steps))
+
+
 def _jumps(step: Step) -> bool:
     if not isinstance(step, Apply):
         return False
@@ -148,7 +152,8 @@ class _Writer:
     def compute(self, roots: Iterable[Step]) -> None:
         for step in self.work.needed_for(roots, self.names):
             if not isinstance(step, Constant | loops.Axis):
-                self.names[step] = self.assign(self.expression(step))
+                text = self.expression(step)
+                self.names[step] = text if text.isidentifier() else self.assign(text)
 
     def expression(self, step: Step) -> str:
         match step:
@@ -175,14 +180,18 @@ class _Writer:
 
     def load(self, step: Load) -> str:
         tensor = self.work.inputs[step.input]
-        self.used.add(tensor)
         masks = self.masks(self.spans_of(step.axes))
         masks += [] if step.guard is None else [self.value(step.guard)]
-        address = f"{tensor} + ({self.index(step.index)})"
-        if step.guard is not None and self.spans_of(step.guard.axes):
+        address = self.address(tensor, step.index)
+        if self.spans_of(_axes_of(step.index)) != self.spans_of(step.axes):
             address = f"tl.broadcast_to({address}, {self.shape(self.spans_of(step.axes))})"
         mask = f", {' & '.join(masks)}" if masks else ""
         return expressions.widened(f"tl.load({address}{mask})", self.tensors[tensor].dtype)
+
+    def address(self, tensor: str, index: Index) -> str:
+        self.used.add(tensor)
+        text = self.index(index)
+        return f"{tensor} + ({text})" if " + " in text else f"{tensor} + {text}"
 
     def apply(self, step: Apply) -> str:
         dtype = step.operands[-1].dtype
@@ -232,11 +241,10 @@ class _Writer:
     def write(self, store: Store, text: str) -> None:
         self.compute(store.index.steps)
         tensor = self.work.outputs[store.output]
-        self.used.add(tensor)
-        counters = self.spans_of(frozenset().union(*(step.axes for step in store.index.steps)))
+        counters = self.spans_of(_axes_of(store.index))
         mask = "".join(f", {m}" for m in [" & ".join(self.masks(counters))] if m)
         value = expressions.narrowed(text, self.tensors[tensor].dtype)
-        self.line(f"tl.store({tensor} + ({self.index(store.index)}), {value}{mask})")
+        self.line(f"tl.store({self.address(tensor, store.index)}, {value}{mask})")
 
     def write_total(self, store: Store, text: str) -> None:
         assert store.total is not None
@@ -263,7 +271,7 @@ class _Writer:
 
     def passes(self) -> None:
         """A row too long for registers is read once for each depth of its reductions."""
-        items = [*self.work.checks, *self.work.stores]
+        items: list[Store | Step] = [*self.work.checks, *self.work.stores]
         at_points = [item for item in items if not self.is_per_row(item)]
         reductions = self.work.reductions()
         for depth in range(max(reduction.depth for reduction in reductions) + 1):

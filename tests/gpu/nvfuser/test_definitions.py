@@ -1,0 +1,195 @@
+"""nvFuser's own library reads our definitions, and its reference evaluator checks them.
+
+That tests the translation, not a kernel. It needs the pretend device that .ci/nvfuser preloads.
+"""
+
+import os
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+import thunderlab
+from tests.gpu.programs import PRIMITIVES, TILINGS
+from tests.gpu.support import assert_ran_on, check_model, check_program, kernels_of
+from thunderlab import ops
+from thunderlab.executors import nvfuser as executor
+from thunderlab.executors.nvfuser import definition
+from thunderlab.executors.probation import precise_results
+from thunderlab.ir import Builder, TensorType, Trace, Value
+
+if "pretend_h100" not in os.environ.get("LD_PRELOAD", ""):
+    pytest.skip("run by .ci/nvfuser", allow_module_level=True)
+
+import nvfuser_direct
+
+GPU = torch.device("cuda", 0)
+# The evaluator lacks these. Each is given with the CUDA function that it has to become.
+NOT_EVALUATED = {
+    ops.expm1: "expm1f",
+    ops.log: "logf",
+    ops.log1p: "log1pf",
+    ops.sqrt: "sqrtf",
+    ops.floor: "floorf",
+    ops.trunc: "truncf",
+    ops.round: "nearbyintf",
+}
+
+
+class OnPretendDevice(torch.Tensor):
+    """Says that it is on the GPU, as nvFuser demands, and holds CPU data."""
+
+    def __new__(cls, data):
+        layout = {"strides": data.stride(), "dtype": data.dtype, "device": GPU}
+        wrapper = torch.Tensor._make_wrapper_subclass(cls, data.shape, **layout)
+        wrapper.cpu_data = data
+        return wrapper
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        return on_the_cpu(op, args, kwargs or {})
+
+
+class Redirected(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return on_the_cpu(op, args, kwargs or {})
+
+
+def on_the_cpu(op, args, kwargs):
+    moved = []
+
+    def unwrap(item):
+        if isinstance(item, OnPretendDevice) or (
+            isinstance(item, torch.device) and item.type == "cuda"
+        ):
+            moved.append(item)
+            return getattr(item, "cpu_data", torch.device("cpu"))
+        return item
+
+    result = op(*tree_map(unwrap, args), **tree_map(unwrap, kwargs))
+    return tree_map(lambda x: OnPretendDevice(x) if moved and torch.is_tensor(x) else x, result)
+
+
+def validate(fusion, expected, inputs):
+    expected, inputs = ([OnPretendDevice(t.detach()) for t in each] for each in (expected, inputs))
+    with Redirected():
+        nvfuser_direct.validate_with_auto_inferred_outputs(fusion, expected, inputs)
+
+
+def validate_region(region, inputs):
+    """Where the evaluator lacks an operator, its operand is checked and its result is given."""
+    cuts = [node for node in region.nodes if node.op in NOT_EVALUATED]
+    given = tuple(node.output for node in cuts)
+    inputs = [*inputs, *Trace("given", region.inputs, region.nodes, given).to_callable()(*inputs)]
+    nodes = tuple(node for node in region.nodes if node not in cuts)
+    wanted = {*region.outputs, *(node.args[0] for node in cuts)}
+    outputs = tuple(node.output for node in nodes if node.output in wanted)
+    if outputs:
+        rest = Trace("rest", region.inputs + given, nodes, outputs)
+        # Its tolerances allow for one rounding at the end, not for one after each operation.
+        validate(definition.define(rest).fusion, precise_results(rest, inputs), inputs)
+
+
+@pytest.fixture
+def evaluated(monkeypatch):
+    """The executor claims CPU tensors, and each launch goes to the evaluator. Lists the regions."""
+    regions = []
+
+    def prepare(candidate, _):
+        assert "fd.add_output" in candidate.sources["nvfuser"]
+
+        def run(*inputs):
+            validate_region(candidate.region, inputs)
+            regions.append(candidate.region)
+            return candidate.reference(*inputs)
+
+        return run
+
+    monkeypatch.setattr(executor, "device_refusal", lambda *_: None)
+    monkeypatch.setattr(executor._Fusion, "prepare", prepare)
+    monkeypatch.setattr(executor.EXECUTOR, "_candidates", type(executor.EXECUTOR._candidates)())
+    return regions
+
+
+PROGRAMS = {name: program for name, program in (PRIMITIVES | TILINGS).items() if "int8" not in name}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs(name, evaluated):
+    fast = check_program(PROGRAMS[name], "cpu", ["nvfuser"])
+    assert_ran_on(fast, "nvfuser")
+    assert evaluated
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_every_region_of_a_language_model(family, dtype, evaluated):
+    fast = check_model(family, "cpu", ["nvfuser"], dtype)
+    assert_ran_on(fast, "nvfuser")
+    assert len(evaluated) >= 2 * len(kernels_of(fast, "nvfuser"))
+
+
+def region_of(function, *tensors):
+    inputs = tuple(Value(TensorType.of(tensor)) for tensor in tensors)
+    with Builder() as builder:
+        output = function(*inputs)
+    return Trace("region", inputs, tuple(builder.nodes), (output,))
+
+
+def cuda_source(region):
+    """Scheduled by nvFuser's own heuristics for an H100."""
+    fusion = definition.define(region).fusion
+    types = [value.type for value in region.inputs]
+    inputs = [torch.empty_strided(t.shape, t.strides, dtype=t.dtype, device="meta") for t in types]
+    kind = nvfuser_direct.schedule.find_compatible_schedulers(fusion, inputs)[0]
+    guard = nvfuser_direct.FusionGuard(fusion)
+    source = fusion.print_kernel(nvfuser_direct.schedule.schedule(fusion, kind, inputs).cparams)
+    del guard
+    return source
+
+
+@pytest.mark.parametrize("op", NOT_EVALUATED, ids=lambda op: op.name)
+def test_what_the_evaluator_lacks_becomes_the_right_cuda_function(op):
+    assert f"{NOT_EVALUATED[op]}(" in cuda_source(region_of(op, torch.ones(64, 64)))
+
+
+def test_the_programs_use_every_translated_primitive(evaluated):
+    for program in PRIMITIVES.values():
+        check_program(program, "cpu", ["nvfuser"], calls=1)
+
+    def folded_away_in_programs(x):
+        filled = ops.full((3, 1), 2.5, x.dtype, x.device)
+        return ops.clone(ops.detach(x) * filled + ops.iota(4, x.dtype, x.device))
+
+    evaluated.append(region_of(folded_away_in_programs, x := torch.randn(3, 4)))
+    validate_region(evaluated[-1], [x])
+    assert {node.op for region in evaluated for node in region.nodes} == definition.TRANSLATED
+
+
+def test_the_evaluator_notices_a_wrong_constant():
+    x = torch.randn(8, 8)
+    with pytest.raises(RuntimeError, match="Validation error"):
+        validate(definition.define(region_of(lambda x: x * 2.001, x)).fusion, [x * 2], [x])
+
+
+def test_an_output_is_defined_in_its_expected_layout():
+    x = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    fusion = definition.define(region_of(ops.exp, x))
+    _, order = nvfuser_direct.compute_tensor_descriptor(x.shape, x.stride())
+    assert f"stride_order={order}" in repr(fusion).rpartition("fd.ops.exp")[2]
+
+
+def test_views_alone_make_no_region(evaluated):
+    fast = thunderlab.jit(lambda x: x.T[1:].unsqueeze(0), executors=["nvfuser"], fallback=False)
+    fast(torch.randn(3, 4))
+    assert kernels_of(fast, "nvfuser") == []
+
+
+def test_a_launch_that_fails_falls_to_torch(monkeypatch):
+    """The real `execute` runs here, and refuses CPU tensors."""
+    monkeypatch.setattr(executor, "device_refusal", lambda *_: None)
+    monkeypatch.setattr(executor.EXECUTOR, "_candidates", type(executor.EXECUTOR._candidates)())
+    with pytest.warns(RuntimeWarning, match="dropped nvfuser_fusion"):
+        fast = check_program(TILINGS["softmax"], "cpu", ["nvfuser"])
+    assert all("torch runs it" in kernel.fault for kernel in kernels_of(fast, "nvfuser"))

@@ -1,0 +1,75 @@
+"""Runs a program eagerly and compiled, forward and backward, and says which kernels ran."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import thunderlab
+from tests.gpu.programs import language_model
+from thunderlab.ir import Kernel
+from thunderlab.measure import compare
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def kernels_in(trace):
+    found = [node.op for node in trace.nodes if isinstance(node.op, Kernel)]
+    return found + [inner for kernel in found for inner in kernels_in(kernel.region)]
+
+
+def kernels_of(fast, executor):
+    """The executor's kernels in the forward and the backward pass."""
+    traces = thunderlab.last_traces(fast)[-1:] + thunderlab.last_backward_traces(fast)[-1:]
+    return [
+        kernel for trace in traces for kernel in kernels_in(trace) if kernel.executor == executor
+    ]
+
+
+def assert_ran_on(fast, executor):
+    """It has kernels, and none failed to build or was dropped."""
+    kernels = kernels_of(fast, executor)
+    assert kernels
+    assert [kernel.fault for kernel in kernels if kernel.fault] == []
+    stages = thunderlab.last_traces(fast) + thunderlab.last_backward_traces(fast)
+    reasons = {decision.reason for stage in stages for decision in stage.decisions}
+    assert [reason for reason in reasons if "its region (" in reason] == []
+
+
+def with_gradients(results, sources):
+    results = tree_leaves(results)
+    roots = [result for result in results if result.requires_grad]
+    if not roots:
+        return results
+    seeded = torch.Generator().manual_seed(1)
+    seeds = [torch.randn(root.shape, generator=seeded).to(root) for root in roots]
+    sources = [source for source in sources if source.requires_grad]
+    return [*results, *torch.autograd.grad(roots, sources, seeds, allow_unused=True)]
+
+
+def assert_matches(actual, expected, **options):
+    found = compare(actual, expected, **options)
+    assert found.matches, found.description
+
+
+def check_program(program, device, executors, calls=2):
+    function, *makers = program
+    fast = thunderlab.jit(function, executors=executors, fallback=False)
+    for call in range(calls):
+        torch.manual_seed(call)
+        inputs = [make(device) for make in makers]
+        expected = with_gradients(function(*inputs), inputs)
+        assert_matches(with_gradients(fast(*inputs), inputs), expected)
+    return fast
+
+
+def check_model(family, device, executors, dtype=torch.float32, calls=2):
+    model, arguments = language_model(family, device, dtype)
+    fast = thunderlab.jit(model, executors=executors, fallback=False)
+    parameters = list(model.parameters())
+    for _ in range(calls):
+        given = arguments()
+        ours, eager = fast(**given), model(**given)
+        assert_matches((ours.loss, ours.logits), (eager.loss, eager.logits), precision=dtype)
+        expected = torch.autograd.grad(eager.loss, parameters)
+        assert_matches(torch.autograd.grad(ours.loss, parameters), expected)
+    return fast

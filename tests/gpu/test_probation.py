@@ -1,0 +1,105 @@
+"""A kernel that fails its first run is dropped, with the reason."""
+
+import pytest
+import torch
+
+import thunderlab
+from tests.gpu.support import assert_matches, kernels_of
+from thunderlab.executors import registry
+from thunderlab.executors.probation import Candidate, ProbationExecutor
+
+
+class Pretend(ProbationExecutor):
+    """Its kernels are torch's operators, passed through `spoil`."""
+
+    description = "for tests"
+
+    def __init__(self, name, spoil):
+        super().__init__()
+        self.name, self.spoil, self.prepared, self.runs = name, spoil, 0, 0
+
+    def tensors_refusal(self, node):
+        return None
+
+    def build(self, regions):
+        executor = self
+
+        class Spoiled(Candidate):
+            def prepare(self, inputs):
+                executor.prepared += 1
+                return self.run
+
+            def run(self, *inputs):
+                executor.runs += 1
+                return [executor.spoil(result) for result in self.reference(*inputs)]
+
+        return [Spoiled(region.trace) for region in regions]
+
+
+@pytest.fixture
+def install(monkeypatch):
+    def install(first, second=lambda x: x):
+        pretend = Pretend("nvfuser", first), Pretend("triton", second)
+        for executor in pretend:
+            monkeypatch.setattr(f"thunderlab.executors.{executor.name}.EXECUTOR", executor)
+        registry.executor_named.cache_clear()
+        return pretend
+
+    yield install
+    registry.executor_named.cache_clear()
+
+
+def two_equal_layers(x, weight):
+    return (((x @ weight).sin() * 2) @ weight).sin() * 2
+
+
+def run(function=two_equal_layers):
+    fast = thunderlab.jit(function, executors=["nvfuser", "triton"], fallback=False)
+    for _ in range(3):
+        inputs = torch.randn(4, 4), torch.randn(4, 4)
+        assert_matches(fast(*inputs), function(*inputs))
+    return fast
+
+
+def crash(result):
+    raise RuntimeError("too many registers\nException raised from launch at a.cpp:1\nframe #0")
+
+
+def test_equal_kernels_are_judged_once(install):
+    first, second = install(lambda x: x)
+    assert [kernel.fault for kernel in kernels_of(run(), "nvfuser")] == [None, None]
+    assert (first.prepared, first.runs, second.runs) == (1, 7, 0)
+
+
+def test_a_failed_launch_falls_to_the_next_executor(install):
+    first, second = install(crash)
+    with pytest.warns(RuntimeWarning, match="dropped nvfuser_fusion_0") as warned:
+        fast = run()
+    fault = "it failed to build or launch (RuntimeError: too many registers); triton runs it"
+    assert [kernel.fault for kernel in kernels_of(fast, "nvfuser")] == [fault, fault]
+    assert (len(warned), first.runs, second.runs) == (1, 1, 7)
+
+
+@pytest.mark.parametrize("spoil", [lambda x: x * 1.01, lambda x: x.T, lambda x: x * torch.nan])
+def test_a_wrong_result_is_never_returned(install, spoil):
+    install(spoil, spoil)
+    with pytest.warns(RuntimeWarning, match="first result differed from torch's"):
+        fast = run()
+    assert all("differed" in kernel.fault for kernel in kernels_of(fast, "nvfuser"))
+
+
+def test_a_kernel_that_rounds_less_than_torch_is_kept(install):
+    x = torch.rand(64).bfloat16()
+    install(lambda result: ((x.float() + 300) - 300).bfloat16())
+    fast = thunderlab.jit(lambda x: (x + 300) - 300, executors=["nvfuser"], fallback=False)
+    assert_matches(fast(x), x)
+    assert [kernel.fault for kernel in kernels_of(fast, "nvfuser")] == [None]
+
+
+def test_nvfuser_says_which_torch_it_needs(monkeypatch):
+    from thunderlab.executors import nvfuser
+
+    monkeypatch.setattr(torch, "__version__", "2.13.0+cu130")
+    monkeypatch.setattr(nvfuser.importlib.util, "find_spec", lambda name: None)
+    reason = nvfuser._unavailable_reason.__wrapped__()
+    assert reason == "nvFuser's wheels need torch 2.10, and this is torch 2.13"
