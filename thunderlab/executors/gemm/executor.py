@@ -14,6 +14,12 @@ from thunderlab.executors.gemm import choosing, launching
 from thunderlab.executors.gemm.attention import AttentionJob
 from thunderlab.executors.gemm.choosing import Way
 from thunderlab.executors.gemm.convolution import ConvolutionJob
+from thunderlab.executors.gemm.embeddings import (
+    TableSum,
+    find_table_sums,
+    is_large_table_gradient,
+    table_kernel,
+)
 from thunderlab.executors.gemm.jobs import Job, Unsuitable, require, sources_of
 from thunderlab.executors.gemm.operands import behind_views
 from thunderlab.executors.gemm.products import ProductJob, products_kernel
@@ -53,21 +59,25 @@ class GemmExecutor(Executor):
     description = "Runs matmuls, attention and convolutions on the CPU in the way measured fastest"
 
     def claim(self, trace: Trace, context: Context) -> Trace:
+        if not any(_is_on_offer(node) or is_large_table_gradient(node) for node in trace.nodes):
+            return trace
         with Rewriter(trace, self.name) as rewriter:
             declined: dict[Node, str] = {}
             jobs = list(_find_jobs(trace, context, declined))
-            claims = _make_claims(trace, jobs, declined)
+            claims = _make_claims(trace, context, jobs, declined)
             _replace(rewriter, claims)
             for node, reason in declined.items():
                 rewriter.decisions.append(Decision(self.name, node.id, "declined", reason))
             return rewriter.finish()
 
 
+def _is_on_offer(node: Node) -> bool:
+    return node.op in _JOBS and node.inputs[0].device.type == "cpu"
+
+
 def _find_jobs(trace: Trace, context: Context, declined: dict[Node, str]) -> Iterator[Job]:
     locate = functools.partial(behind_views, nodes=set(trace.nodes))
-    for node in trace.nodes:
-        if node.op not in _JOBS or node.inputs[0].device.type != "cpu":
-            continue
+    for node in filter(_is_on_offer, trace.nodes):
         try:
             require(node.id not in context.unfused, "it was taken out of fusion")
             require(all(value.numel for value in node.inputs), "an operand is empty")
@@ -79,14 +89,20 @@ def _find_jobs(trace: Trace, context: Context, declined: dict[Node, str]) -> Ite
             yield job
 
 
-def _make_claims(trace: Trace, jobs: Sequence[Job], declined: dict[Node, str]) -> list[_Claim]:
-    built = launching.build(job.library for job in jobs) if jobs else {}
+def _make_claims(
+    trace: Trace, context: Context, jobs: Sequence[Job], declined: dict[Node, str]
+) -> list[_Claim]:
+    needed = {job.library for job in jobs}
+    if any(map(is_large_table_gradient, trace.nodes)):
+        needed.add("matmul")
+    built = launching.build(needed) if needed else {}
     libraries = {name: each for name, each in built.items() if isinstance(each, ctypes.CDLL)}
-    claims, own_products = [], []
+    claims: list[_Claim] = []
+    own_products: dict[Node, ProductJob] = {}
     for job in jobs:
         way, inputs = choosing.fastest(job, libraries.get(job.library)), sources_of([job])
         if way is Way.OWN and isinstance(job, ProductJob):
-            own_products.append(job)
+            own_products[job.node] = job
         elif way is Way.OWN:
             claims.append(_claim_of([job], way, job.own_kernel(libraries[job.library], inputs)))
         elif way is Way.ONEDNN and (run := job.onednn_kernel(inputs)) is not None:
@@ -95,7 +111,12 @@ def _make_claims(trace: Trace, jobs: Sequence[Job], declined: dict[Node, str]) -
             declined[job.node] = "its kernels measured no faster than torch's for this shape"
         else:
             declined[job.node] = f"its C kernel could not be built: {built[job.library]}"
-    for group in _sharing_an_input(trace, own_products):
+    if "matmul" in libraries:
+        for total in list(find_table_sums(trace, own_products, context.unfused)):
+            claims.append(_claim_of_table(total, libraries["matmul"]))
+            for job in total.products:
+                del own_products[job.node]
+    for group in _sharing_an_input(trace, list(own_products.values())):
         run = products_kernel(group, libraries[group[0].library], sources_of(group))
         claims.append(_claim_of(group, Way.OWN, run))
     return claims
@@ -103,13 +124,25 @@ def _make_claims(trace: Trace, jobs: Sequence[Job], declined: dict[Node, str]) -
 
 def _claim_of(jobs: Sequence[Job], way: Way, run: launching.Run) -> _Claim:
     nodes = [job.node for job in jobs]
-    views = [view for job in jobs for each in job.operands if each for view in each.views]
     outputs = [output for node in nodes for output in node.outputs]
     reason = f"{way.value} measured fastest for this shape"
     if len(jobs) > 1:
         reason += f"; one call runs {len(jobs)} products of the same input"
     label = nodes[0].op.name
-    return _Claim(label, nodes[0], nodes, views, sources_of(jobs), outputs, run, reason)
+    return _Claim(label, nodes[0], nodes, _views_of(jobs), sources_of(jobs), outputs, run, reason)
+
+
+def _claim_of_table(total: TableSum, library: ctypes.CDLL) -> _Claim:
+    reason = "one reused table receives every term of an embedding's gradient"
+    views, run = _views_of(total.products), table_kernel(total, library)
+    label = ops.embedding_backward.name
+    return _Claim(
+        label, total.last, total.nodes, views, total.inputs, total.last.outputs, run, reason
+    )
+
+
+def _views_of(jobs: Sequence[Job]) -> list[Node]:
+    return [view for job in jobs for each in job.operands if each for view in each.views]
 
 
 def _sharing_an_input(trace: Trace, jobs: Sequence[ProductJob]) -> list[list[ProductJob]]:

@@ -11,7 +11,8 @@ import torch
 
 from thunderlab.executors.gemm.launching import Run
 from thunderlab.executors.gemm.operands import Locate, Operand
-from thunderlab.ir import Node, Operator, TensorType, Value, dense_strides
+from thunderlab.ir import Node, TensorType, Value, dense_strides
+from thunderlab.ops.definition import Defined
 
 
 class Unsuitable(Exception):
@@ -21,7 +22,7 @@ class Unsuitable(Exception):
 class Sample(NamedTuple):
     """A small problem that stands for a class of problems. Types stand for its tensors."""
 
-    op: Operator
+    op: Defined
     args: tuple[Any, ...]
 
 

@@ -25,7 +25,7 @@ _FLAGS = ("-O2", "-ffp-contract=fast", "-pthread")
 _HEADERS = ("vectors.h", "team.h", "tiles.h")
 # Each library's own files, and what is defined before the headers.
 _LIBRARIES = {
-    "matmul": (["matmul.c"], ""),
+    "matmul": (["matmul.c", "embedding.c"], ""),
     "matmul_bf16": (["matmul.c"], "#define WANT_PAIRS\n"),
     "attention": (["attention.c"], ""),
     "convolution": (["convolution.c", "winograd.c"], ""),

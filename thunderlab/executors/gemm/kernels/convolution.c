@@ -80,17 +80,32 @@ INLINE void gather_channel(float *to, i64 to_row, Patches patches, const float *
     }
 }
 
-// Writes a row for each tap of each channel. Whole vectors are read wherever they lie in `input`.
+// Whether whole vectors can be read for all the patches of a channel without leaving the input.
+INLINE int has_margins(const Convolution *p, Patches patches, i64 channel) {
+    const i64 plane = p->height * p->width, size = p->images * p->groups * p->channels * plane;
+    return channel * plane + patches.lowest >= 0 && channel * plane + patches.highest + p->stride_across * LANES <= size;
+}
+
+// Writes a row for each tap of each channel.
 static void gather(float *to, i64 to_row, const Convolution *p, Patches patches, const float *input,
                    i64 first_channel, i64 channels) {
-    const i64 plane = p->height * p->width, size = p->images * p->groups * p->channels * plane;
     const i64 stride = p->stride_across, taps = p->taps_down * p->taps_across;
-    for (i64 start = first_channel * plane; channels--; start += plane, to += taps * to_row) {
-        int inside = start + patches.lowest >= 0 && start + patches.highest + stride * LANES <= size;
-        if (inside && stride == 1) gather_channel(to, to_row, patches, input + start, 1, 1);
-        else if (inside && stride == 2) gather_channel(to, to_row, patches, input + start, 2, 2);
-        else gather_channel(to, to_row, patches, input + start, stride, 0);
+    for (i64 channel = first_channel; channel < first_channel + channels; channel++, to += taps * to_row) {
+        const float *start = input + channel * p->height * p->width;
+        int whole = has_margins(p, patches, channel);
+        if (whole && stride == 1) gather_channel(to, to_row, patches, start, 1, 1);
+        else if (whole && stride == 2) gather_channel(to, to_row, patches, start, 2, 2);
+        else gather_channel(to, to_row, patches, start, stride, 0);
     }
+}
+
+// The input that `gather` would read for patches that lie `pixels` further on.
+static Lookahead patches_ahead(const Convolution *p, Patches patches, const float *input, i64 first_channel,
+                               i64 channels, i64 pixels, i64 steps) {
+    const i64 plane = p->height * p->width, length = patches.highest - patches.lowest + p->stride_across * LANES;
+    const float *start = input + first_channel * plane + patches.lowest + pixels * p->stride_down * p->stride_across;
+    if (length > plane) return (Lookahead){0};
+    return look_ahead(floats(start, plane), channels, length, steps);
 }
 
 // The filters of `group` by the pixels from `pixel` to the end of its image.
@@ -133,8 +148,13 @@ static int convolve(Team *team, i64 worker) {
                       .a_row = p->channels * taps, .a_column = 1, .b = packed, .b_row = PANEL,
                       .addend = channel ? sums : bias ? biases : NULL, .addend_row = PANEL,
                       .c = sums, .c_row = PANEL, .depth = channels * taps};
-            if (direct && channel + channels == p->channels)
-                t.c = (float *)address(output_from(p, output, group, first), filter, 0), t.c_row = plane;
+            i64 next = (channel + channels) % p->channels;
+            t.ahead = patches_ahead(p, patches, input, group * p->channels + next, least(channel_block, p->channels - next),
+                                    next ? 0 : PANEL, divide_up(filters, TILE_ROWS) * t.depth);
+            if (direct && !next) {
+                t.c = (float *)address(output_from(p, output, group, first), filter, 0);
+                t.c_row = plane, t.c_is_cold = 1;
+            }
             run_tiles(t, filters, count);
         }
         for (i64 done = 0, length; !direct && done < count; done += length) {

@@ -81,17 +81,6 @@ static void pack_panel(float *to, Matrix b, i64 depth, i64 columns) { read_block
 INLINE int usable_in_place(Matrix a, i64 depth) { return a.type == F32 && a.column == 1; }
 #endif
 
-// A block of `m` to fetch in the course of `steps` steps of tiles.
-static Lookahead look_ahead(Matrix m, i64 rows, i64 columns, i64 steps) {
-    if (m.column != 1) {
-        i64 former_rows = rows;
-        m = transposed(m), rows = columns, columns = former_rows;
-    }
-    if (m.column != 1 || rows <= 0 || columns <= 0) return (Lookahead){0};
-    i64 length = columns * m.type, cache_lines = rows * divide_up(length, 64);
-    return (Lookahead){m.data, 0, length, m.row * m.type, rows, divide_up(cache_lines * FETCH_EVERY, steps)};
-}
-
 // Adds the bias to sums in scratch, and writes them to c.
 static void finish(const Piece *p, i64 i, i64 j, float *sums, i64 sums_row, i64 rows, i64 columns) {
     if (p->bias.data)
@@ -117,9 +106,7 @@ static void multiply_block(const Piece *p, Tile *t, const float *a, const float 
             Matrix sums = from(partial, i, j0 + j);
             t->a = a + i * t->a_row;
             t->b = packed + j * t->depth;
-            for (i64 x = 0; x < rows; x++)
-                for (i64 y = 0; y < width * p->c.type; y += 64)
-                    __builtin_prefetch(address(p->c, i + x, j0 + j) + y, 1, 2);
+            if (p->c.column == 1) fetch_for_writing(from(p->c, i, j0 + j), rows, width);
             if (width % LANES == 0 && ((in_c && bias_in_tile) || !last)) {
                 t->c = (float *)sums.data, t->c_row = sums.row;
                 t->addend = t->c, t->addend_row = t->c_row;

@@ -29,6 +29,22 @@ typedef struct {
 
 #define FETCH_EVERY 16
 
+// A block of `m` to fetch in the course of `steps` steps of tiles.
+OUTLINE Lookahead look_ahead(Matrix m, i64 rows, i64 columns, i64 steps) {
+    if (m.column != 1) {
+        i64 former_rows = rows;
+        m = transposed(m), rows = columns, columns = former_rows;
+    }
+    if (m.column != 1 || rows <= 0 || columns <= 0) return (Lookahead){0};
+    i64 length = columns * m.type, cache_lines = rows * divide_up(length, 64);
+    return (Lookahead){m.data, 0, length, m.row * m.type, rows, divide_up(cache_lines * FETCH_EVERY, steps)};
+}
+
+INLINE void fetch_for_writing(Matrix m, i64 rows, i64 columns) {
+    for (i64 i = 0; i < rows; i++)
+        for (i64 at = 0; at < columns * m.type; at += 64) __builtin_prefetch(address(m, i, 0) + at, 1, 2);
+}
+
 INLINE void fetch_some(Lookahead *ahead) {
     for (i64 i = 0; i < ahead->pace && ahead->lines > 0; i++) {
         __builtin_prefetch(ahead->line + ahead->offset, 0, 2);
@@ -43,6 +59,7 @@ typedef struct {
     float *c;
     i64 a_row, a_column, b_row, addend_row, c_row, depth;
     Lookahead ahead;
+    int c_is_cold;  // for run_tiles: c is not likely to be in the cache
 } Tile;
 
 INLINE void tile_of_size(Tile *t, const int rows, const int vectors) {
@@ -91,8 +108,8 @@ INLINE void run_tile(Tile *t, i64 rows, i64 columns) {
     TILES[(divide_up(columns, LANES) - 1) * TILE_ROWS + rows - 1](t);
 }
 
-// The same product for any number of rows and columns.
-OUTLINE void run_tiles(Tile whole, i64 rows, i64 columns) {
+// The same product for any number of rows and columns. Returns what is left to fetch.
+OUTLINE Lookahead run_tiles(Tile whole, i64 rows, i64 columns) {
     Tile t = whole;
     for (i64 j = 0; j < columns; j += PANEL)
         for (i64 i = 0; i < rows; i += TILE_ROWS) {
@@ -100,6 +117,9 @@ OUTLINE void run_tiles(Tile whole, i64 rows, i64 columns) {
             t.b = whole.b + j;
             t.c = whole.c + i * t.c_row + j;
             t.addend = whole.addend ? whole.addend + i * t.addend_row + j : NULL;
-            run_tile(&t, least(TILE_ROWS, rows - i), least(PANEL, columns - j));
+            i64 height = least(TILE_ROWS, rows - i), width = least(PANEL, columns - j);
+            if (t.c_is_cold) fetch_for_writing(floats(t.c, t.c_row), height, width);
+            run_tile(&t, height, width);
         }
+    return t.ahead;
 }

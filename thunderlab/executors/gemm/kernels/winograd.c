@@ -5,6 +5,7 @@
 #define POINTS 16
 #define CHANNELS_AT_ONCE 64
 #define FILTERS_AT_ONCE 48
+#define MOST_PANELS 2                // that share one transform of weights too large to keep
 #define MOST_WEIGHTS_KEPT (1 << 19)  // floats of transformed weights that a worker reuses in a call
 
 // Floats from one point to the next. The margins keep the points in different cache sets.
@@ -23,24 +24,51 @@ static Convolution tiling_of(const Convolution *p) {
     return tiles;
 }
 
+INLINE void transform_window(float *to, const vec d[POINTS]) {
+    vec rows[4][4];
+    UNROLLED for (int x = 0; x < 4; x++) {
+        rows[0][x] = d[x] - d[8 + x], rows[1][x] = d[4 + x] + d[8 + x];
+        rows[2][x] = d[8 + x] - d[4 + x], rows[3][x] = d[4 + x] - d[12 + x];
+    }
+    UNROLLED for (int y = 0; y < 4; y++) {
+        float *v = to + 4 * y * INPUT_POINT;
+        store(v, rows[y][0] - rows[y][2]), store(v + INPUT_POINT, rows[y][1] + rows[y][2]);
+        store(v + 2 * INPUT_POINT, rows[y][2] - rows[y][1]), store(v + 3 * INPUT_POINT, rows[y][1] - rows[y][3]);
+    }
+}
+
+// `gather` and `transform_window` in registers. Neighbouring taps share their loads.
+INLINE void transform_channel(float *to, Patches patches, const float *channel) {
+    const i64 per_tap = patches.count / POINTS;
+    for (const Run *run = patches.runs, *end = run + per_tap; run < end;) {
+        vec d[POINTS];
+        UNROLLED for (int tap = 0; tap < POINTS; tap++) d[tap] = splat(0);
+        float *points = to + run->column;
+        do {
+            UNROLLED for (int tap = 0; tap < POINTS; tap += 2) {
+                const Run *even = run + tap * per_tap, *odd = even + per_tap;
+                vec low = load(channel + even->source), high = load(channel + even->source + LANES);
+                d[tap] = (vec)((ints)d[tap] | ((ints)SHUFFLE(low, high, EVEN_LANES) & even->taken));
+                d[tap + 1] = (vec)((ints)d[tap + 1] | ((ints)SHUFFLE(low, high, ODD_LANES) & odd->taken));
+            }
+        } while (++run < end && run->kept);
+        transform_window(points, d);
+    }
+}
+
 // Writes [channel block][point][channel][tile].
 static void transform_input(float *to, const Convolution *tiles, Patches patches, const float *input, i64 count) {
-    float windows[POINTS * PANEL] __attribute__((aligned(64)));
     for (i64 channel = 0; channel < tiles->channels; channel++) {
-        gather(windows, PANEL, tiles, patches, input, channel, 1);
         float *points = to + channel / CHANNELS_AT_ONCE * POINTS * INPUT_POINT + channel % CHANNELS_AT_ONCE * PANEL;
+        if (has_margins(tiles, patches, channel)) {
+            transform_channel(points, patches, input + channel * tiles->height * tiles->width);
+            continue;
+        }
+        vec windows[POINTS][TILE_VECTORS], d[POINTS];
+        gather((float *)windows, PANEL, tiles, patches, input, channel, 1);
         for (i64 j = 0; j < count; j += LANES) {
-            vec rows[4][4];
-            UNROLLED for (int x = 0; x < 4; x++) {
-                const float *d = windows + x * PANEL + j;
-                vec d0 = load(d), d1 = load(d + 4 * PANEL), d2 = load(d + 8 * PANEL), d3 = load(d + 12 * PANEL);
-                rows[0][x] = d0 - d2, rows[1][x] = d1 + d2, rows[2][x] = d2 - d1, rows[3][x] = d1 - d3;
-            }
-            UNROLLED for (int y = 0; y < 4; y++) {
-                float *v = points + 4 * y * INPUT_POINT + j;
-                store(v, rows[y][0] - rows[y][2]), store(v + INPUT_POINT, rows[y][1] + rows[y][2]);
-                store(v + 2 * INPUT_POINT, rows[y][2] - rows[y][1]), store(v + 3 * INPUT_POINT, rows[y][1] - rows[y][3]);
-            }
+            for (int tap = 0; tap < POINTS; tap++) d[tap] = windows[tap][j / LANES];
+            transform_window(points + j, d);
         }
     }
 }
@@ -49,29 +77,46 @@ static void transform_input(float *to, const Convolution *tiles, Patches patches
 // is read flipped and with its filters and channels exchanged.
 static void transform_weight(float *to, const Convolution *p, const float *weight,
                              i64 filter, i64 filters, i64 channel, i64 channels) {
+    enum { TAPS_READ = (9 + LANES - 1) / LANES * LANES };
     const int reversed = p->dilation_down < 0;
     const i64 filter_step = reversed ? 9 : 9 * p->channels, channel_step = reversed ? 9 * p->filters : 9;
-    const i64 whole = round_up(9, LANES), first_tap = reversed ? 8 : 0, tap_step = reversed ? -1 : 1;
+    const float *end = weight + 9 * p->filters * p->channels;
+    const i64 place[4] = {reversed ? 3 : 0, 1, 2, reversed ? 0 : 3};  // a flip exchanges the outer points
     for (i64 f = 0; f < filters; f++)
         for (i64 c = 0; c < channels; c += LANES) {
-            vec taps[16], rows[4][3];
-            i64 start = (filter + f) * filter_step + (channel + c) * channel_step;
-            // Whole squares are transposed faster, where the weight reaches that far.
-            int has_room = start + (LANES - 1) * channel_step + whole <= 9 * p->filters * p->channels;
-            read_block((float *)taps, LANES, transposed(floats(weight + start, channel_step)),
-                       has_room ? whole : 9, least(LANES, channels - c));
+            const float *start = weight + (filter + f) * filter_step + (channel + c) * channel_step;
+            float last_ones[LANES * 9 + TAPS_READ];
+            i64 step = channel_step;
+            if (end - start < (LANES - 1) * step + TAPS_READ) {
+                memset(last_ones, 0, sizeof last_ones);
+                for (i64 i = 0; i < least(LANES, channels - c); i++) memcpy(last_ones + 9 * i, start + i * step, 36);
+                start = last_ones, step = 9;
+            }
+            vec g[TAPS_READ], rows[4][3];
+            UNROLLED for (int tap = 0; tap < TAPS_READ; tap += LANES) {
+                UNROLLED for (int i = 0; i < LANES; i++) g[tap + i] = load(start + i * step + tap);
+                transpose(g + tap);
+            }
             UNROLLED for (int x = 0; x < 3; x++) {
-                const vec *g = taps + first_tap + x * tap_step;
-                vec g0 = g[0], g1 = g[3 * tap_step], g2 = g[6 * tap_step];
-                rows[0][x] = g0, rows[1][x] = (g0 + g2 + g1) * 0.5f, rows[2][x] = (g0 + g2 - g1) * 0.5f, rows[3][x] = g2;
+                vec outer = (g[x] + g[6 + x]) * 0.5f;
+                rows[0][x] = g[x], rows[1][x] = outer + g[3 + x] * 0.5f;
+                rows[2][x] = outer - g[3 + x] * 0.5f, rows[3][x] = g[6 + x];
             }
             UNROLLED for (int y = 0; y < 4; y++) {
-                float *u = to + 4 * y * WEIGHT_POINT + f * CHANNELS_AT_ONCE + c;
-                vec outer = rows[y][0] + rows[y][2];
-                store(u, rows[y][0]), store(u + WEIGHT_POINT, (outer + rows[y][1]) * 0.5f);
-                store(u + 2 * WEIGHT_POINT, (outer - rows[y][1]) * 0.5f), store(u + 3 * WEIGHT_POINT, rows[y][2]);
+                float *u = to + 4 * place[y] * WEIGHT_POINT + f * CHANNELS_AT_ONCE + c;
+                vec outer = (rows[y][0] + rows[y][2]) * 0.5f;
+                store(u + place[0] * WEIGHT_POINT, rows[y][0]), store(u + WEIGHT_POINT, outer + rows[y][1] * 0.5f);
+                store(u + 2 * WEIGHT_POINT, outer - rows[y][1] * 0.5f), store(u + place[3] * WEIGHT_POINT, rows[y][2]);
             }
         }
+}
+
+static Lookahead weights_ahead(const Convolution *p, const float *weight, i64 filter, i64 filters, i64 channel, i64 steps) {
+    i64 channels = least(CHANNELS_AT_ONCE, p->channels - channel);
+    filters = least(filters, p->filters - filter);
+    if (p->dilation_down < 0)
+        return look_ahead(from(floats(weight, 9 * p->filters), channel, 9 * filter), channels, 9 * filters, steps);
+    return look_ahead(from(floats(weight, 9 * p->channels), filter, 9 * channel), filters, 9 * channels, steps);
 }
 
 // Pixels that lie side by side in the output, and where they start among a panel's results.
@@ -116,58 +161,90 @@ static vec transform_output(float *output, const float *sums, float bias, const 
     return poison;
 }
 
+// The tiles and filters of one worker, and its scratch.
+typedef struct {
+    const Convolution *p;
+    float *const *tensors;
+    Convolution tiles;
+    i64 lowest_filter, highest_filter, filter_block, blocks, input_floats;
+    int keeps_weights, has_weights;
+    float *inputs, *sums, *weights;
+    Run *runs;
+} Share;
+
+// Computes `count` tiles from `first` on. The result is as that of `transform_output`.
+static vec convolve_panels(Share *s, i64 first, i64 count) {
+    const Convolution *p = s->p;
+    const float *input = s->tensors[0], *weight = s->tensors[1], *bias = s->tensors[2];
+    const i64 panels = divide_up(count, PANEL);
+    const i64 steps = panels * POINTS * divide_up(s->filter_block, TILE_ROWS) * least(p->channels, CHANNELS_AT_ONCE);
+    Stretch stretches[MOST_PANELS][2 * PANEL];
+    i64 widths[MOST_PANELS], stretch_counts[MOST_PANELS];
+    // While tiles run, the next weights are fetched, or the next input if all weights are at hand.
+    Lookahead ahead = {0};
+    for (i64 i = 0; i < panels; i++) {
+        widths[i] = least(PANEL, count - i * PANEL);
+        Patches patches = find_patches(&s->tiles, s->runs, first + i * PANEL, widths[i]);
+        transform_input(s->inputs + i * s->input_floats, &s->tiles, patches, input, widths[i]);
+        stretch_counts[i] = find_stretches(stretches[i], p, &s->tiles, first + i * PANEL, widths[i]);
+        ahead = patches_ahead(&s->tiles, patches, input, 0, p->channels, PANEL, steps * s->blocks);
+    }
+    float *weights = s->weights;
+    vec poison = splat(0);
+    for (i64 filter = s->lowest_filter; filter < s->highest_filter; filter += s->filter_block) {
+        i64 filters = least(s->filter_block, s->highest_filter - filter);
+        for (i64 channel = 0; channel < p->channels; channel += CHANNELS_AT_ONCE) {
+            i64 channels = least(CHANNELS_AT_ONCE, p->channels - channel), next = (channel + channels) % p->channels;
+            if (!s->has_weights) {
+                transform_weight(weights, p, weight, filter, filters, channel, channels);
+                ahead = weights_ahead(p, weight, next ? filter : filter + filters, s->filter_block, next, steps);
+            }
+            for (i64 point = 0; point < POINTS; point++)
+                for (i64 i = 0; i < panels; i++) {
+                    float *sum = s->sums + (i * POINTS + point) * SUM_POINT;
+                    float *b = s->inputs + i * s->input_floats + (channel / CHANNELS_AT_ONCE * POINTS + point) * INPUT_POINT;
+                    ahead = run_tiles((Tile){.a = weights + point * WEIGHT_POINT, .a_row = CHANNELS_AT_ONCE, .a_column = 1,
+                                             .b = b, .b_row = PANEL, .addend = channel ? sum : NULL, .addend_row = PANEL,
+                                             .c = sum, .c_row = PANEL, .depth = channels, .ahead = ahead}, filters, widths[i]);
+                }
+            if (s->keeps_weights) weights += POINTS * WEIGHT_POINT;
+        }
+        for (i64 f = 0; f < filters; f++)
+            for (i64 i = 0; i < panels; i++)
+                poison += transform_output(s->tensors[3] + (filter + f) * p->out_height * p->out_width,
+                                           s->sums + i * POINTS * SUM_POINT + f * PANEL, bias ? bias[filter + f] : 0,
+                                           stretches[i], stretch_counts[i], widths[i]);
+    }
+    s->has_weights = s->keeps_weights;
+    return poison;
+}
+
 // Takes the tensors of `convolve`. The transforms would turn an infinity into NaN, so it reports
 // any result that is not finite, and the caller then sums directly.
 static int convolve_by_tiles(Team *team, i64 worker) {
-    const Convolution *p = team->plan, tiles = tiling_of(p);
-    float *const *tensors = (float *const *)team->tensors;
-    const i64 tile_count = p->images * tiles.out_height * tiles.out_width, plane = p->out_height * p->out_width;
-    const i64 channel_blocks = divide_up(p->channels, CHANNELS_AT_ONCE), workers = team->workers;
-    // Workers share out the tiles if there are enough, and else the filters.
-    const int shares_tiles = tile_count >= workers * 2 * PANEL || p->filters < workers * 64;
-    const i64 vectors = divide_up(tile_count, LANES);
-    const i64 begin = shares_tiles ? vectors * worker / workers * LANES : 0;
-    const i64 end = shares_tiles ? least(tile_count, vectors * (worker + 1) / workers * LANES) : tile_count;
-    const i64 lowest = shares_tiles ? 0 : p->filters * worker / workers;
-    const i64 highest = shares_tiles ? p->filters : p->filters * (worker + 1) / workers;
-    if (begin >= end) return DONE;
-    const i64 filter_block = even_block(highest - lowest, FILTERS_AT_ONCE, TILE_ROWS);
-    const i64 blocks = divide_up(highest - lowest, filter_block) * channel_blocks;
-    const int keeps_weights = end - begin > PANEL && blocks * POINTS * WEIGHT_POINT <= MOST_WEIGHTS_KEPT;
-    const i64 weight_floats = (keeps_weights ? blocks : 1) * POINTS * WEIGHT_POINT;
-    float *room = scratch(POINTS * (channel_blocks * INPUT_POINT + SUM_POINT) + weight_floats
-                          + MOST_RUNS(POINTS) * FLOATS_IN(Run));
-    if (!room) return OUT_OF_MEMORY;
-    float *inputs = carve(&room, POINTS * channel_blocks * INPUT_POINT);
-    float *sums = carve(&room, POINTS * SUM_POINT), *all_weights = carve(&room, weight_floats);
-    const i64 panel = even_block(end - begin, PANEL, LANES);
-    vec poison = splat(0);
-    for (i64 first = begin; first < end; first += panel) {
-        i64 count = least(panel, end - first);
-        transform_input(inputs, &tiles, find_patches(&tiles, (Run *)room, first, count), tensors[0], count);
-        Stretch stretches[2 * PANEL];
-        i64 stretch_count = find_stretches(stretches, p, &tiles, first, count);
-        float *weights = all_weights;
-        for (i64 filter = lowest; filter < highest; filter += filter_block) {
-            i64 filters = least(filter_block, highest - filter);
-            for (i64 channel = 0; channel < p->channels; channel += CHANNELS_AT_ONCE) {
-                i64 channels = least(CHANNELS_AT_ONCE, p->channels - channel);
-                if (!keeps_weights || first == begin)
-                    transform_weight(weights, p, tensors[1], filter, filters, channel, channels);
-                for (i64 point = 0; point < POINTS; point++) {
-                    float *sum = sums + point * SUM_POINT;
-                    run_tiles((Tile){.a = weights + point * WEIGHT_POINT, .a_row = CHANNELS_AT_ONCE, .a_column = 1,
-                                     .b = inputs + (channel / CHANNELS_AT_ONCE * POINTS + point) * INPUT_POINT,
-                                     .b_row = PANEL, .addend = channel ? sum : NULL, .addend_row = PANEL,
-                                     .c = sum, .c_row = PANEL, .depth = channels}, filters, count);
-                }
-                if (keeps_weights) weights += POINTS * WEIGHT_POINT;
-            }
-            for (i64 f = 0; f < filters; f++)
-                poison += transform_output(tensors[3] + (filter + f) * plane, sums + f * PANEL,
-                                           tensors[2] ? tensors[2][filter + f] : 0, stretches, stretch_count, count);
-        }
+    const Convolution *p = team->plan;
+    Share s = {p, (float *const *)team->tensors, tiling_of(p), 0, p->filters};
+    const i64 workers = team->workers, channel_blocks = divide_up(p->channels, CHANNELS_AT_ONCE);
+    i64 begin = 0, end = p->images * s.tiles.out_height * s.tiles.out_width;
+    if (end >= workers * 2 * PANEL || p->filters < workers * 64) {
+        const i64 vectors = divide_up(end, LANES);
+        begin = vectors * worker / workers * LANES, end = least(end, vectors * (worker + 1) / workers * LANES);
+    } else {
+        s.lowest_filter = p->filters * worker / workers, s.highest_filter = p->filters * (worker + 1) / workers;
     }
+    if (begin >= end) return DONE;
+    s.filter_block = even_block(s.highest_filter - s.lowest_filter, FILTERS_AT_ONCE, TILE_ROWS);
+    s.blocks = divide_up(s.highest_filter - s.lowest_filter, s.filter_block) * channel_blocks;
+    s.keeps_weights = end - begin > MOST_PANELS * PANEL && s.blocks * POINTS * WEIGHT_POINT <= MOST_WEIGHTS_KEPT;
+    s.input_floats = POINTS * channel_blocks * INPUT_POINT;
+    const i64 panels = s.keeps_weights ? 1 : MOST_PANELS, step = even_block(end - begin, panels * PANEL, LANES);
+    const i64 weight_floats = (s.keeps_weights ? s.blocks : 1) * POINTS * WEIGHT_POINT;
+    float *room = scratch(panels * (s.input_floats + POINTS * SUM_POINT) + weight_floats + MOST_RUNS(POINTS) * FLOATS_IN(Run));
+    if (!room) return OUT_OF_MEMORY;
+    s.inputs = carve(&room, panels * s.input_floats), s.sums = carve(&room, panels * POINTS * SUM_POINT);
+    s.weights = carve(&room, weight_floats), s.runs = (Run *)room;
+    vec poison = splat(0);
+    for (i64 first = begin; first < end; first += step) poison += convolve_panels(&s, first, least(step, end - first));
     return total(poison) == 0 ? DONE : NOT_FINITE;
 }
 
