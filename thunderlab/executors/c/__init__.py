@@ -12,7 +12,6 @@ from thunderlab.executors import native
 from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.c import expressions
 from thunderlab.executors.c.launcher import launcher
-from thunderlab.executors.c.unrolling import unrolled
 from thunderlab.executors.c.writer import write
 from thunderlab.executors.fusion import Built, Policy, Region, fuse, lower
 from thunderlab.ir import Kind, Node, Trace
@@ -36,7 +35,7 @@ def _declines(node: Node) -> str | None:
     name, dtype = node.op.name, node.inputs[-1].dtype
     if not expressions.supports(name, dtype):
         return f"there is no C for {name} on {dtype}"
-    calls_libm = name == "pow" or (name in expressions.POLYNOMIALS and dtype is torch.float64)
+    calls_libm = name in expressions.POLYNOMIALS and dtype is torch.float64
     if calls_libm and node.output.numel > _MOST_SCALAR_CALLS:
         return f"torch has a vectorised {name} on {dtype}, and C's is not"
     return None
@@ -49,7 +48,7 @@ def _build(regions: list[Region]) -> list[Built | str]:
         region.key: _kernels.get((machine, region.key)) for region in regions
     }
     new = list({region.key: region for region in regions if not results[region.key]}.values())
-    nests = [unrolled(lower(region)) for region in new]
+    nests = [lower(region) for region in new]
     sources = [write(nest) for nest in nests]
     libraries = native.build_all([source.text for source in sources], _FLAGS)
     if len(_kernels) > _MOST_REMEMBERED:

@@ -35,8 +35,10 @@ _INFIX = {
     "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
 }  # fmt: skip
 _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}
-_BUILTINS = _ROUNDINGS | {"abs": "fabs", "sqrt": "sqrt", "pow": "pow"}
-POLYNOMIALS = frozenset(("exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos"))
+_BUILTINS = _ROUNDINGS | {"abs": "fabs", "sqrt": "sqrt"}
+POLYNOMIALS = frozenset(
+    ("exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos", "pow")
+)
 _NEVER_ROUNDS = frozenset(("neg", "abs", "sign", "where", "maximum", "minimum", *_ROUNDINGS))
 COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 
@@ -125,7 +127,7 @@ def _operation(op: str, dtype: torch.dtype, operands: Sequence[str]) -> str:
     if op == "rsqrt":
         return f"1 / __builtin_sqrt{suffix}({a})"
     if op in POLYNOMIALS and is_single:
-        return f"{op}_float({a})"
+        return f"{op}_float({', '.join(operands)})"
     if op == "sigmoid":
         return f"1 / (1 + __builtin_exp(-{a}))"
     return f"__builtin_{_BUILTINS.get(op, op)}{suffix}({', '.join(operands)})"

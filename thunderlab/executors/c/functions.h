@@ -54,52 +54,51 @@ INLINE float round_float16(float x) {
     return __builtin_copysignf(pick(size >= 65520.0f, __builtin_inff(), size + large - large), x);
 }
 
-/* e^x = 2^power * (1 + result). Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
-INLINE float exp_parts(float x, int *power) {
-    float shifted = muladd(x, 1.44269504f, 0x1.8p23f), n = shifted - 0x1.8p23f;
-    float r = muladd(n, -1.42860682e-6f, muladd(n, -0x1.62e4p-1f, x));
-    float p = muladd(0.00138825283f, r, 0.00836654287f);
-    p = muladd(muladd(muladd(p, r, 0.0416672006f), r, 0.166665435f), r, 0.49999997f);
-    *power = (int)(bits_of(shifted) - 0x4b400000u);
-    return muladd(p, r * r, r);
+/* e^x = 2^n * (1 + result). Adding 1.5 * 2^23 leaves n + bias in the low bits of `biased`. */
+INLINE float exp_parts(float x, int bias, unsigned *biased) {
+    float shifted = muladd(x, 1.44269504f, 0x1.8p23f + bias), n = shifted - (0x1.8p23f + bias);
+    float r = muladd(n, -1.42860682e-6f, muladd(n, -0x1.62e4p-1f, x)), z = r * r;
+    float high = muladd(0.00138825283f, z, muladd(0.00836654287f, r, 0.0416672006f));
+    *biased = bits_of(shifted);
+    return muladd(muladd(high, z, muladd(0.166665435f, r, 0.49999997f)), z, r);
 }
 
-INLINE float two_to(int power) { return float_of((unsigned)(power + 127) << 23); }
-
 INLINE float exp_float(float x) {
-    int power, vanishes = x < -104.0f;
-    float fraction = exp_parts(pick(vanishes, 0.0f, pick(x > 89.0f, 89.0f, x)), &power);
-    /* In two factors, as 2^power alone may not be a normal number. */
-    float first = two_to(power >> 1), second = two_to(power - (power >> 1));
-    return pick(vanishes, 0.0f, muladd(fraction, first, first) * second);
+    unsigned biased;
+    float fraction = exp_parts(x, 2 * 127, &biased);
+    /* In two factors, as 2^n alone may not be a normal number. */
+    unsigned first = biased >> 1 << 23, second = (biased << 23) - first;
+    float y = muladd(fraction, float_of(first), float_of(first)) * float_of(second);
+    return pick(x < -104.0f, 0.0f, pick(x > 89.0f, __builtin_inff(), y));
 }
 
 /* e^x - 1, for |x| up to 80. */
 INLINE float expm1_moderate(float x) {
-    int power;
-    float fraction = exp_parts(x, &power), scale = two_to(power);
+    unsigned biased;
+    float fraction = exp_parts(x, 127, &biased), scale = float_of(biased << 23);
     return muladd(fraction, scale, scale - 1.0f);
 }
 
 INLINE float expm1_float(float x) {
-    float moderate = expm1_moderate(pick(x < -20.0f, -20.0f, x));
+    float moderate = pick(x < -20.0f, -1.0f, expm1_moderate(x));
     return __builtin_copysignf(pick(x > 20.0f, exp_float(x), moderate), x);
 }
 
 INLINE float tanh_float(float x) {
-    float size = __builtin_fabsf(x), e = expm1_moderate(2.0f * pick(size > 10.0f, 10.0f, size));
-    return __builtin_copysignf(e / (e + 2.0f), x);
+    float size = __builtin_fabsf(x), e = expm1_moderate(size + size);
+    return __builtin_copysignf(pick(size > 10.0f, 1.0f, e / (e + 2.0f)), x);
 }
 
 INLINE float sigmoid_float(float x) { return 1.0f / (1.0f + exp_float(-x)); }
 
 /* erf(a) = 1 - e^(-a p(a)), which has rounded to 1 by a = 4. */
 INLINE float erf_float(float x) {
-    float size = __builtin_fabsf(x), a = pick(size > 4.0f, 4.0f, size);
-    float p = muladd(muladd(4.06984364e-5f, a, -0.00038093605f), a, 0.0012515767f);
-    p = muladd(muladd(muladd(p, a, 0.000205935226f), a, -0.0193218607f), a, 0.102814458f);
-    p = muladd(muladd(p, a, 0.636616468f), a, 1.12837923f);
-    return __builtin_copysignf(expm1_moderate(-a * p), x);
+    float a = __builtin_fabsf(x), z = a * a;
+    float high = muladd(4.06984364e-5f, a, -0.00038093605f);
+    high = muladd(high, z, muladd(0.0012515767f, a, 0.000205935226f));
+    high = muladd(high, z, muladd(-0.0193218607f, a, 0.102814458f));
+    float p = muladd(high, z, muladd(0.636616468f, a, 1.12837923f));
+    return __builtin_copysignf(pick(a > 4.0f, 1.0f, expm1_moderate(-a * p)), x);
 }
 
 /* x = 2^power * (1 + f) with 1 + f near 1, and log(1 + f) = 2 atanh(f / (2 + f)). */
@@ -119,6 +118,30 @@ INLINE float log_float(float x) {
 INLINE float log1p_float(float x) {
     float u = 1.0f + x, lost = pick((u > 0.0f) & (u < 0x1p30f), (x - (u - 1.0f)) / u, 0.0f);
     return pick(u == 1.0f, x, log_float(u) + lost);
+}
+
+/* As log_float, to the nine digits that a power needs. */
+INLINE double precise_log(float x) {
+    int tiny = x < 0x1p-126f;
+    unsigned bits = bits_of(pick(tiny, x * 0x1p23f, x));
+    int power = (int)(bits - 0x3f3504f3u) >> 23;
+    double f = float_of(bits - ((unsigned)power << 23)) - 1.0f, s = f / (2.0 + f);
+    float z = s * s;
+    float series = z * muladd(muladd(muladd(2.0f / 11, z, 2.0f / 9), z, 2.0f / 7), z, 2.0f / 5);
+    float n = pick(x == 0.0f, -__builtin_inff(), pick(x < __builtin_inff(), power - 23 * tiny, x));
+    return (double)n * 0.6931471805599453 + s * (2.0 + s * s * (2.0 / 3 + series));
+}
+
+INLINE float pow_float(float x, float y) {
+    float size = __builtin_fabsf(x);
+    double exponent = y * precise_log(size);
+    float high = exponent, low = pick(__builtin_fabsf(high) < 200.0f, exponent - high, 0.0f);
+    float result = exp_float(high);
+    result = pick(result < __builtin_inff(), muladd(result, low, result), result);
+    result = pick((y == 0.0f) | (x == 1.0f) | ((size == 1.0f) & (y == y)), 1.0f, result);
+    int whole = __builtin_truncf(y) == y, odd = whole & (__builtin_truncf(y / 2) != y / 2);
+    result = pick(odd, __builtin_copysignf(result, x), result);
+    return pick((x < 0.0f) & (size < __builtin_inff()) & !whole, __builtin_nanf(""), result);
 }
 
 /* sin(x + quarters * pi / 2), for |x| up to a million. Kernels check that. */

@@ -2,41 +2,43 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
-from thunderlab.executors.fusion.loops import Axis, LoopNest
+from thunderlab.executors.c.unrolling import unrolled
+from thunderlab.executors.fusion.indices import Steps, index_of
+from thunderlab.executors.fusion.loops import Axis, Divide, Index, LoopNest, Reduce, Step, points
 from thunderlab.executors.fusion.ordering import accesses
+from thunderlab.executors.fusion.substitution import Substitution
 
 # Where torch starts to use threads too. A forked child hangs on them no sooner than in eager.
 _WORTH_THREADS = 1 << 15
 _BLOCK = 2048  # keeps staged values in the L1 cache, and float sums short
 _LANES = 16
-_ENOUGH_UNITS = 16
+_ENOUGH_UNITS = 8
 _MOST_TASKS = 64
 _ROWS_PER_TASK = 32
 _MOST_PARTIALS = 1 << 18
-
-
-def points(axes: Iterable[Axis]) -> int:
-    return math.prod(axis.size for axis in axes)
 
 
 @dataclass(frozen=True)
 class Schedule:
     """`vector` is the innermost loop, which runs `block` points at a time.
 
-    It is the last inner axis, or, if `across_rows`, the last outer one: a block is then of many rows
-    that advance together. A unit of work is one row, or one such block. Totals have a partial sum
-    for each task, so their `tasks` are fixed and results do not depend on the number of threads.
+    It is the last inner axis or, if `across_rows`, the last outer one: a block is then of many
+    rows that advance together, and each `group` of them shares its reductions. `outer` and `inner`
+    are the other axes. A unit of work is one row, or one such block. Totals have a partial sum for
+    each task, so their `tasks` are fixed, and results do not depend on the number of threads.
     """
 
+    nest: LoopNest
     vector: Axis
     across_rows: bool
     block: int
+    group: int
     outer: tuple[Axis, ...]
     inner: tuple[Axis, ...]
     units: int
@@ -48,30 +50,92 @@ class Schedule:
 
 
 def schedule(nest: LoopNest) -> Schedule:
-    outer, inner = nest.outer, nest.inner
-    across_rows = not inner or (bool(outer) and _is_better(nest, outer[-1], inner[-1]))
-    if across_rows:
-        vector, outer = (outer[-1], outer[:-1]) if outer else (Axis(torch.int64, 1), ())
-    else:
-        vector, inner = inner[-1], inner[:-1]
-    is_large = points(nest.outer + nest.inner) > _WORTH_THREADS
-    block = min(vector.size, _BLOCK)
-    if across_rows and is_large and nest.inner:
-        wanted = -(-_ENOUGH_UNITS // points(outer))
-        block = min(block, max(vector.size // wanted // _LANES, 2) * _LANES, _BLOCK // 2)
-    units = points(outer) * (-(-vector.size // block) if across_rows else 1)
-    tasks = None if is_large and units > 1 else 1
-    if tasks is None and any(store.total for store in nest.stores):
-        columns = sum(1 if s.per_row else points(nest.inner) for s in nest.stores if s.total)
-        wanted = min(points(nest.outer) // _ROWS_PER_TASK, _MOST_PARTIALS // columns, _MOST_TASKS)
-        tasks = min(units, 1 << max(wanted, 4).bit_length() - 1)
-    return Schedule(vector, across_rows, block, outer, inner, units, tasks)
+    if _has_short_groups(nest):
+        return _across_rows(_with_groups_as_rows(nest), group=nest.inner[-1].size)
+    nest = unrolled(nest)
+    if (tiled := _with_transposed_axis_inside(nest)) is not None:
+        return _across_rows(tiled, block=_LANES)
+    if not nest.inner or (nest.outer and _is_better(nest, nest.outer[-1], nest.inner[-1])):
+        return _across_rows(nest)
+    *inner, vector = nest.inner
+    block, rows = min(vector.size, _BLOCK), points(nest.outer)
+    return Schedule(nest, vector, False, block, 1, nest.outer, (*inner,), rows, _tasks(nest, rows))
+
+
+def _is_large(nest: LoopNest) -> bool:
+    return points(nest.outer + nest.inner) > _WORTH_THREADS
+
+
+def _across_rows(nest: LoopNest, block: int = _BLOCK, group: int = 1) -> Schedule:
+    *outer, vector = nest.outer or (Axis(torch.int64, 1),)
+    if nest.inner:
+        blocks = -(-_ENOUGH_UNITS // points(outer)) if _is_large(nest) else 1
+        block = min(block, max(-(-vector.size // blocks), 2 * _LANES), _BLOCK // 2)
+    block = min(block + -block % math.lcm(_LANES, group), vector.size)
+    units = points(outer) * -(-vector.size // block)
+    tasks = _tasks(nest, units)
+    return Schedule(nest, vector, True, block, group, (*outer,), nest.inner, units, tasks)
+
+
+def _tasks(nest: LoopNest, units: int) -> int | None:
+    """None for one to each thread."""
+    if units == 1 or not _is_large(nest):
+        return 1
+    columns = sum(1 if s.per_row else points(nest.inner) for s in nest.stores if s.total)
+    if not columns:
+        return None
+    wanted = min(points(nest.outer) // _ROWS_PER_TASK, _MOST_PARTIALS // columns, _MOST_TASKS)
+    return min(units, 1 << (max(wanted, 4).bit_length() - 1))
+
+
+def _strided_bytes(nest: LoopNest, axis: Axis) -> int:
+    return sum(size for index, size in accesses(nest) if abs(index.factor(axis)) > 1)
 
 
 def _is_better(nest: LoopNest, candidate: Axis, usual: Axis) -> bool:
-    def strided_bytes(axis: Axis) -> int:
-        return sum(size for index, size in accesses(nest) if abs(index.factor(axis)) > 1)
+    if candidate.size < _LANES // 2:
+        return False
+    return usual.size < _LANES // 2 or _strided_bytes(nest, candidate) < _strided_bytes(nest, usual)
 
-    if usual.size < _LANES // 2 <= candidate.size:
-        return True
-    return candidate.size >= _LANES // 2 and strided_bytes(candidate) < strided_bytes(usual)
+
+def _with_transposed_axis_inside(nest: LoopNest) -> LoopNest | None:
+    """Walks a pointwise transposition in narrow strips, so that it uses all of each cache line."""
+    if nest.inner or not _is_large(nest) or any(store.total for store in nest.stores):
+        return None
+    for index, size in accesses(nest):
+        if abs(index.factor(nest.outer[-1])) < _LANES or size < points(nest.outer):
+            continue
+        for axis in nest.outer[:-1]:
+            if abs(index.factor(axis)) == 1 and axis.size >= _LANES:
+                outer = tuple([other for other in nest.outer if other is not axis])
+                stores = tuple([dataclasses.replace(s, per_row=False) for s in nest.stores])
+                return dataclasses.replace(nest, outer=outer, inner=(axis,), stores=stores)
+    return None
+
+
+def _has_short_groups(nest: LoopNest) -> bool:
+    """Whether rows lie interleaved in short runs, as in a channels-last group norm."""
+    if len(nest.inner) < 2 or not nest.outer or any(store.total for store in nest.stores):
+        return False
+    rows, run = nest.outer[-1], nest.inner[-1]
+    varying = [index for index, _ in accesses(nest) if index.factor(run)]
+    return (
+        run.size < 4 * _LANES
+        and all(index.factor(rows) == index.factor(run) * run.size for index in varying)
+        and all(run in step.operand.axes for step in nest.steps if isinstance(step, Reduce))
+    )
+
+
+def _with_groups_as_rows(nest: LoopNest) -> LoopNest:
+    """Joins the last outer axis and the last inner one into an outer axis."""
+    steps = Steps()
+    (*slower, rows), (*rest, run) = nest.outer, nest.inner
+    kept = {axis: steps.axis(axis.size) for axis in slower + rest}
+    joined = steps.axis(rows.size * run.size)
+    indices: dict[Step, Index] = {old: index_of(new) for old, new in kept.items()}
+    for axis in (rows, run):
+        digit = steps.make(Divide, torch.int64, index_of(joined), run.size, axis is run)
+        indices[axis] = index_of(digit)
+    inner = tuple([kept[axis] for axis in rest])
+    outer = (*[kept[axis] for axis in slower], joined)
+    return Substitution(steps, indices, inner).applied_to(nest, outer)

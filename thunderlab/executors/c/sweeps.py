@@ -235,6 +235,7 @@ class Sweeps:
             if not blocked and lanes and (high - low) % lanes:
                 # The last vector overlaps the one before it, so there is no scalar remainder.
                 head = f"for (long next = {low}; next < {high}; next += {lanes})"
+                code.line("#pragma GCC unroll 1")
                 loops.enter_context(code.block(head))
                 code.line(f"long from = next < {high - lanes} ? next : {high - lanes};")
                 code.line("#pragma omp simd")

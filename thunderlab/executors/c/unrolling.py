@@ -10,9 +10,8 @@ import functools
 from collections.abc import Iterable
 
 from thunderlab.executors.c.expressions import COMBINERS
-from thunderlab.executors.c.schedule import points
 from thunderlab.executors.fusion.indices import Steps, index_of
-from thunderlab.executors.fusion.loops import Axis, Combine, Index, LoopNest, Reduce, Step
+from thunderlab.executors.fusion.loops import Axis, Combine, Index, LoopNest, Reduce, Step, points
 from thunderlab.executors.fusion.substitution import Substitution, with_live_steps
 
 _LONGEST = 4

@@ -18,19 +18,21 @@ import torch
 from thunderlab.executors import native
 from thunderlab.executors.c import expressions
 from thunderlab.executors.c.expressions import MEMORY_TYPES, POLYNOMIALS, VALUE_TYPES
-from thunderlab.executors.c.schedule import points, schedule
+from thunderlab.executors.c.schedule import Schedule, schedule
 from thunderlab.executors.c.sweeps import Code, Result, Sweeps
 from thunderlab.executors.fusion.loops import (
     Apply,
     Axis,
     Combine,
     Constant,
+    Divide,
     Index,
     Load,
     LoopNest,
     Reduce,
     Step,
     Store,
+    points,
 )
 from thunderlab.ir import dense_strides
 
@@ -67,7 +69,7 @@ class _Sum:
 
 
 def write(nest: LoopNest) -> Source:
-    return _Writer(_with_angle_checks(nest)).source()
+    return _Writer(schedule(_with_angle_checks(nest))).source()
 
 
 def _with_angle_checks(nest: LoopNest) -> LoopNest:
@@ -75,8 +77,9 @@ def _with_angle_checks(nest: LoopNest) -> LoopNest:
     angles = [s.operands[0] for s in nest.steps if isinstance(s, Apply) and s.op in ("sin", "cos")]
     for angle in dict.fromkeys(angle for angle in angles if angle.dtype is not torch.float64):
         size = Apply(angle.dtype, "abs", (angle,))
-        added += size, Apply(torch.bool, "gt", (size, Constant(torch.float32, _LARGEST_ANGLE)))
-    checks = (*nest.checks, *added[1::2])
+        limit = Constant(torch.float32, _LARGEST_ANGLE)
+        added += size, limit, Apply(torch.bool, "gt", (size, limit))
+    checks = (*nest.checks, *added[2::3])
     return dataclasses.replace(nest, steps=(*nest.steps, *added), checks=checks)
 
 
@@ -89,9 +92,9 @@ def _running_dtype(op: Combine, dtype: torch.dtype, terms: int) -> torch.dtype:
 
 
 class _Writer:
-    def __init__(self, nest: LoopNest) -> None:
-        self.nest = nest
-        self.plan = schedule(nest)
+    def __init__(self, plan: Schedule) -> None:
+        self.plan = plan
+        self.nest = nest = plan.nest
         self.code = Code()
         self.sweeps = Sweeps(nest, self.code, self.plan.vector)
         self.counter = self.sweeps.names[self.plan.vector]
@@ -248,11 +251,23 @@ class _Writer:
                 head = f"for (long start = 0; start < {plan.vector.size}; start += {plan.block})"
                 stack.enter_context(code.block(head))
                 self.end_block()
-            self.sweep(results + [_assigning(*item) for item in kept.items()], sums, kept)
+            staged = self.sweep(results + [_assigning(*item) for item in kept.items()], sums, kept)
+        holds_whole_row = not (plan.across_rows or plan.inner or self.blocked)
+        if holds_whole_row:
+            kept |= {step: element for step, element in staged.items() if plan.vector in step.axes}
         self.sweeps.held |= kept
         for step, each in running.items():
+            if plan.group > 1:
+                self.share_within_groups(each)
             narrowing = "" if each.dtype is step.dtype else "(float)"
             self.sweeps.held[step] = narrowing + each.target
+
+    def share_within_groups(self, each: _Sum) -> None:
+        name, group = each.target.partition("[")[0], self.plan.group
+        with self.code.block(f"for (long first = 0; first < {self.count}; first += {group})"):
+            add = expressions.combined(each.op, each.dtype, f"{name}[first]", f"{name}[first + k]")
+            self.code.line(f"for (long k = 1; k < {group}; k++) {add}")
+            self.code.line(f"for (long k = 1; k < {group}; k++) {name}[first + k] = {name}[first];")
 
     def array(self, stem: str, dtype: torch.dtype, length: int) -> str:
         name = f"{stem}{next(self.numbers)}"
@@ -327,20 +342,26 @@ class _Writer:
     def keep_row_values(self, roots: list[Step]) -> None:
         """Compute once, for each row of the block, what this pass would compute at each point."""
         steps = self.sweeps.needed(roots)
+        costly: set[Step] = set()
+        for step in filter(self.is_per_row, steps):
+            if step.depth or isinstance(step, Divide) or _is_costly(step) or costly & {*step.reads}:
+                costly.add(step)
         read = {x for step in steps if not self.is_per_row(step) for x in step.reads}
         kept = {
             step: f"{self.array('row', step.dtype, self.plan.block)}[{self.lane}]"
             for step in steps
-            if step in read
-            and step.depth
-            and self.is_per_row(step)
-            and self.plan.vector in step.axes
+            if step in read and step in costly and self.plan.vector in step.axes
         }
         self.sweeps.sweep([_assigning(*item) for item in kept.items()], self.blocked)
         self.sweeps.held |= kept
 
-    def sweep(self, results: list[Result], sums: list[_Sum], kept: dict[Step, str]) -> None:
-        """One block of the vector axis: compute, then add to the running reductions."""
+    def sweep(
+        self, results: list[Result], sums: list[_Sum], kept: dict[Step, str]
+    ) -> dict[Step, str]:
+        """One block of the vector axis: compute, then add to the running reductions.
+
+        Returns the array element in which each of their operands was staged.
+        """
         self.sweeps.once([self.adding(each) for each in sums if each.form == "single"])
         sums = [each for each in sums if each.form != "single"]
         staged = {}
@@ -353,6 +374,7 @@ class _Writer:
         self.sweeps.sweep(results, self.blocked)
         for each in sums:
             self.add_block(each, staged[each.value])
+        return staged
 
     def in_place(self, value: Step) -> str | None:
         """The element of an input that needs no staging, as it already is a plain array."""
@@ -394,4 +416,4 @@ def _assigning(step: Step, target: str) -> Result:
 
 
 def _is_costly(step: Step) -> bool:
-    return isinstance(step, Apply) and (step.op in POLYNOMIALS or step.op == "pow")
+    return isinstance(step, Apply) and step.op in POLYNOMIALS

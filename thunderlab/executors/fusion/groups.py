@@ -5,7 +5,6 @@ Each method that may refuse returns its reason, in words for the user, and then 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from thunderlab.executors.fusion.spans import (
@@ -18,7 +17,7 @@ from thunderlab.executors.fusion.spans import (
     refined,
     regroup,
 )
-from thunderlab.ir import Kind, Node, Value
+from thunderlab.ir import Kind, Node, Shape, Value
 
 # Larger kernels take long to build, and run out of registers.
 _MOST_EVALUATIONS = 320
@@ -80,6 +79,7 @@ class Group:
         self.evaluations = 0
         self.anchors: dict[Node, Placement] = {}
         self.reductions: dict[Node, Placement] = {}
+        self.last_read: dict[Shape, Placement] = {}
         self.rows: Spans | None = None
         self.epoch, self.totals = epoch, totals
         self.time: int | None = None
@@ -154,17 +154,14 @@ class Group:
         kept = flatten(placements[0])
         if len(placements) > 1 or any(span.shifted for span in kept):
             return "its result is read across rows, so all rows must be finished first"
-        sizes = _reduced_sizes(node)
         inner = tuple([span for span in refined(self.spans) if span not in kept])
         is_large = node.args[0].numel > _WORTH_THREADS
-        if is_large and (not kept or (self.totals and not inner and _sums_columns(node))):
+        is_narrow = not inner or node.output.numel < _MANY_ROWS
+        if is_large and (not kept or (self.totals and is_narrow and _sums_columns(node))):
             return "all threads add to this reduction, so it must be finished first"
         if not self._takes_rows(kept):
             return "the region already reduces along other dimensions"
-        if not inner:
-            reduced: Placement | None = fresh(sizes)
-        else:
-            reduced = regroup(inner, sizes) if extent(inner) == math.prod(sizes) else None
+        reduced = self._reduced_along(inner, node) if inner else fresh(_reduced_sizes(node))
         if reduced is None:
             return "it reduces rows of another length than the region's"
         if not inner:
@@ -173,6 +170,19 @@ class Group:
         self.anchors[node] = placements[0]
         self.reductions[node] = _operand_placement(node, placements[0], reduced)
         return None
+
+    def _reduced_along(self, inner: Spans, node: Node) -> Placement | None:
+        """Which inner loops run along each reduced dimension. Any choice gives the same sum."""
+        x, dims, _ = node.args
+        if extent(inner) * node.output.numel != x.numel:
+            return None
+        if x.shape in self.last_read:
+            as_before = tuple([self.last_read[x.shape][dim] for dim in dims])
+            if set(flatten(as_before)) == set(inner):
+                return as_before
+        slowest_first = sorted(dims, key=lambda dim: -x.strides[dim])
+        placement = regroup(inner, [x.shape[dim] for dim in slowest_first])
+        return placement and tuple([placement[slowest_first.index(dim)] for dim in dims])
 
     def absorb(self, other: Group, here: Placement, there: Placement, per_row: bool) -> bool:
         """Merge `other` in, lining the loops up by a value that they read `here` and `there`."""
@@ -196,6 +206,7 @@ class Group:
         self.nodes += other.nodes
         self.outputs += other.outputs
         self.evaluations += other.evaluations
+        self.last_read |= other.last_read
         self.anchors |= other.anchors
         self.reductions |= other.reductions
         self.time = min((t for t in (self.time, other.time) if t is not None), default=None)

@@ -14,6 +14,8 @@ in memory order, the fastest last, and none has size 1.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -50,6 +52,10 @@ class Axis(Step):
 
     def __post_init__(self) -> None:
         self.axes, self.depth = frozenset((self,)), 0
+
+
+def points(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
 
 
 @dataclass(frozen=True)

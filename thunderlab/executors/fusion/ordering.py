@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 
@@ -47,10 +46,4 @@ def arranged(nest: LoopNest, steps: Steps) -> LoopNest:
         return joined
 
     outer, inner = join(nest.outer), join(nest.inner)
-    joined = Substitution(steps, replacements, inner)
-    for step in nest.steps:
-        joined.add(step)
-    stores = tuple(map(joined.store, nest.stores))
-    checks = tuple([joined.copies[check] for check in nest.checks])
-    nest = dataclasses.replace(nest, outer=outer, inner=inner, stores=stores, checks=checks)
-    return with_live_steps(nest, steps.numbers)
+    return Substitution(steps, replacements, inner).applied_to(nest, outer)

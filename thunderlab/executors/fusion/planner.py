@@ -155,6 +155,7 @@ class _Planner:
         for placement in placements:
             for value, place in operand_placements(node, placement):
                 self.reads[value].append((group, place))
+                group.last_read[value.shape] = place
 
     def repeat_in_readers(self, node: Node) -> None:
         for group, placements in self.readers(node.output).items():

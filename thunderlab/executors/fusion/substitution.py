@@ -41,6 +41,14 @@ class Substitution:
         value = self.copies[store.value]
         return dataclasses.replace(store, index=self.index(store.index), value=value)
 
+    def applied_to(self, nest: LoopNest, outer: tuple[Axis, ...]) -> LoopNest:
+        for step in nest.steps:
+            self.add(step)
+        stores = tuple(map(self.store, nest.stores))
+        checks = tuple([self.copies[check] for check in nest.checks])
+        copy = LoopNest(nest.inputs, nest.outputs, outer, self.inner, (), stores, checks)
+        return with_live_steps(copy, self.steps.numbers)
+
     def _copy(self, step: Step) -> Step:
         steps = self.steps
         if isinstance(step, Below):
