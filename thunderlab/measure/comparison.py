@@ -17,6 +17,8 @@ _TOLERANCES = {
 }
 # An error is excused up to this multiple of the distance between two valid results.
 _RERUN_FACTOR = 4.0
+# Where those two share no digit, the tensor is rounding noise, and only its size means anything.
+_NOISE_FACTOR = 100.0
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def _compare_trees(
         if tolerance < error < math.inf and _form(rerun) == form:
             noise, _ = _tensor_error(rerun, expected, floor)
             if math.isfinite(noise):
-                tolerance = max(tolerance, _RERUN_FACTOR * noise)
+                tolerance = max(tolerance, _RERUN_FACTOR * noise if noise < 0.5 else _NOISE_FACTOR)
         description = f"relative error {error:.2g} (tolerance {tolerance:.2g})"
         yield Comparison(error, tolerance, problem or (description if error else "identical"), path)
     else:

@@ -33,11 +33,16 @@ class Timing:
         return min(self.samples)
 
     @property
-    def spread(self) -> float:
-        """Half the interquartile range, or half the whole range of fewer than five samples."""
+    def usual_range(self) -> tuple[float, float]:
+        """The quartiles, or the extremes of fewer than five samples."""
         if len(self.samples) < 5:
-            return (max(self.samples) - min(self.samples)) / 2
+            return min(self.samples), max(self.samples)
         lower, _, upper = statistics.quantiles(self.samples, n=4)
+        return lower, upper
+
+    @property
+    def spread(self) -> float:
+        lower, upper = self.usual_range
         return (upper - lower) / 2
 
     def differs_from(self, other: Timing) -> bool:
@@ -55,18 +60,19 @@ def time_calls(
     min_rounds: int = 3,
     max_rounds: int = 100,
     between_rounds: Callable[[], None] | None = None,
+    reset: Callable[[], None] | None = None,
 ) -> dict[Key, Timing]:
     """Call each in turn until `budget` seconds are spent, but for at least `min_rounds`.
 
     On CUDA a sample lasts until the device has finished, so it is the larger of host and device
-    time. `between_rounds` may raise to cancel.
+    time. `between_rounds` may raise to cancel. `reset` runs before every call, untimed.
     """
     deadline = time.perf_counter() + budget
     device = torch.device(device)
     repeats = dict.fromkeys(calls, 1)
     for _ in range(warmup):
         for call in calls.values():
-            call()
+            _sample(call, 1, device, reset)
     samples: dict[Key, list[float]] = {key: [] for key in calls}
     order = list(calls)
     for finished in range(max_rounds):
@@ -75,25 +81,29 @@ def time_calls(
         if between_rounds is not None:
             between_rounds()
         for key in order:
-            seconds = _sample(calls[key], repeats[key], device)
-            if finished == 0 and seconds < _SHORTEST_SAMPLE / 2:
+            seconds = _sample(calls[key], repeats[key], device, reset)
+            if finished == 0 and reset is None and seconds < _SHORTEST_SAMPLE / 2:
                 repeats[key] = min(math.ceil(_SHORTEST_SAMPLE / max(seconds, 1e-9)), _MOST_REPEATS)
-                seconds = _sample(calls[key], repeats[key], device)
+                seconds = _sample(calls[key], repeats[key], device, reset)
             samples[key].append(seconds)
         # Whoever goes first leaves the caches warm for the rest, so the order alternates.
         order.reverse()
     return {key: Timing(tuple(values)) for key, values in samples.items()}
 
 
-def _sample(call: Callable[[], object], repeats: int, device: torch.device) -> float:
-    _wait_for(device)
+def _sample(
+    call: Callable[[], object], repeats: int, device: torch.device, reset: Callable[[], None] | None
+) -> float:
+    if reset is not None:
+        reset()
+    wait_for(device)
     started = time.perf_counter()
     for _ in range(repeats):
         call()
-    _wait_for(device)
+    wait_for(device)
     return (time.perf_counter() - started) / repeats
 
 
-def _wait_for(device: torch.device) -> None:
+def wait_for(device: torch.device) -> None:
     if device.type not in ("cpu", "meta"):
         torch.accelerator.synchronize(device)

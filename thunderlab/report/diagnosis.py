@@ -1,0 +1,356 @@
+"""Finds the first NaN, or the first drift from eager and the kernel or pass that causes it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from thunderlab.ir import Kernel, Kind, Node, Trace, Value
+from thunderlab.measure import Comparison, compare
+from thunderlab.ops.opaque import leaves, tensors_in
+from thunderlab.report import schema
+from thunderlab.report.catalog import Catalog, short_file_name
+from thunderlab.report.numerics import Widened, judge, judge_replay, largest_magnitude
+from thunderlab.report.rehearsal import Progress, Rehearsal, has_custom_backward, precision_of
+from thunderlab.report.stepping import Observer, results_of, run_trace
+
+
+@dataclass(frozen=True)
+class _Culprit:
+    node: Node
+    phase: schema.Phase
+    what: str
+
+
+def _place(node: Node, phase: schema.Phase) -> str:
+    origin = node.origins[0] if node.origins else None
+    text = f"{node.op.name} in the backward pass" if phase == "backward" else node.op.name
+    if origin is not None and origin.module:
+        text += f", in {origin.module}"
+    if origin is not None and origin.line is not None:
+        text += f" ({short_file_name(origin.line.filename)}:{origin.line.line})"
+    return text
+
+
+def _flaw(item: Any) -> str:
+    if not isinstance(item, torch.Tensor) or not (item.is_floating_point() or item.is_complex()):
+        return ""
+    peak = largest_magnitude(item.detach())
+    return "NaN" if math.isnan(peak) else "infinity" if math.isinf(peak) else ""
+
+
+class _FlawTracker(Observer):
+    """Remembers, for each storage that holds NaN or infinity, the node where that began.
+
+    Infinities that the program spells out, as masks do, are not flaws until they turn into NaN.
+    """
+
+    def __init__(self) -> None:
+        self.culprits: list[_Culprit] = []
+        self._causes: dict[int, _Culprit] = {}
+
+    def cause_of(self, tensors: Sequence[torch.Tensor]) -> _Culprit | None:
+        causes = [self._causes.get(_address(tensor)) for tensor in tensors if _flaw(tensor)]
+        return min(filter(None, causes), key=self.culprits.index, default=None)
+
+    def call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        arguments = leaves([*args, *kwargs.values()])
+        returned = node.op.run(*args, **kwargs)
+        if node.op.kind is Kind.VIEW and self._shares_memory(returned, args[0]):
+            return returned
+        for tensor in tensors_in(args[0] if node.op.kind is Kind.WRITE else returned):
+            cause = None
+            if flaw := _flaw(tensor):
+                cause = self.cause_of(tensors_in(arguments))
+                spelled = {
+                    _flaw(torch.tensor(x, dtype=torch.float64))
+                    for x in arguments
+                    if isinstance(x, float)
+                }
+                if cause is None and spelled.union(map(_flaw, arguments)).isdisjoint({flaw, "NaN"}):
+                    self.culprits.append(cause := _Culprit(node, self.phase, flaw))
+            if cause is None:
+                self._causes.pop(_address(tensor), None)
+            else:
+                self._causes[_address(tensor)] = cause
+        return returned
+
+    @staticmethod
+    def _shares_memory(view: Any, base: Any) -> bool:
+        return isinstance(view, torch.Tensor) and _address(view) == _address(base)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else id(tensor)
+
+
+class _Found(Exception):
+    def __init__(self, culprit: _Culprit) -> None:
+        self.culprit = culprit
+
+
+class _KernelChecker(Observer):
+    """Compares each kernel with its region run by torch, on the very same arguments."""
+
+    def __init__(self, total: int, progress: Progress) -> None:
+        self.total, self.progress = total, progress
+        self.checked = self.stepped = 0
+
+    def call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.stepped += 1
+        kernel = node.op
+        if not isinstance(kernel, Kernel) or kernel.effect:
+            return kernel.run(*args, **kwargs)
+        self.progress("Checking kernels", min(self.stepped / self.total, 1.0))
+        region = kernel.region
+        precision = precision_of(region)
+        expected = _numbered(run_trace(region, args, Observer()))
+        returned = kernel.run(*args, **kwargs)
+        wide = Widened(precision)
+        verdicts = judge(
+            _numbered(results_of(node, returned)),
+            expected,
+            precision,
+            lambda: _numbered(run_trace(region, wide.inputs(args), wide)),
+        )
+        self.checked += 1
+        if wrong := _first_wrong(verdicts):
+            raise _Found(_Culprit(node, self.phase, wrong[1].description))
+        return returned
+
+
+def _numbered(items: Sequence[Any]) -> dict[str, torch.Tensor]:
+    return {str(at): item for at, item in enumerate(items) if isinstance(item, torch.Tensor)}
+
+
+def _first_wrong(verdicts: dict[str, Comparison]) -> tuple[str, Comparison] | None:
+    return next(((name, each) for name, each in verdicts.items() if not each.matches), None)
+
+
+class _Recorder(Observer):
+    def __init__(self) -> None:
+        self.results: dict[int, Sequence[Any]] = {}
+
+    def call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        returned = node.op.run(*args, **kwargs)
+        self.results[node.id] = results_of(node, returned)
+        return returned
+
+
+class _Diagnostician:
+    def __init__(
+        self,
+        rehearsal: Rehearsal,
+        catalog: Catalog,
+        positions: dict[Trace, int],
+        progress: Progress,
+    ) -> None:
+        self.rehearsal, self.catalog = rehearsal, catalog
+        self.positions, self.progress = positions, progress
+        self.forward, self.backward = rehearsal.program.forward_stages, rehearsal.backward_stages
+        self._cotangents: dict[Value, torch.Tensor] = {}
+
+    def run(self) -> schema.Diagnosis:
+        rehearsal = self.rehearsal
+        self.progress("Replaying", 0.0)
+        finals = [stages[-1] for stages in (self.forward, self.backward) if stages]
+        total = sum(node.op.kind is not Kind.FREE for trace in finals for node in trace.nodes)
+        checker = _KernelChecker(total, self.progress)
+        rehearsal.reset()
+        try:
+            rehearsal.stepwise(checker)
+        except _Found as found:
+            return self._blame_kernel(found.culprit)
+        rehearsal.reset()
+        expected = rehearsal.named(*rehearsal.eager(Observer()))
+        rehearsal.reset()
+        actual = rehearsal.named(*rehearsal.compiled())
+        if wrong := _first_wrong(judge_replay(rehearsal, actual, expected)):
+            return self._blame_stage(*wrong)
+        flawed = [name for name, tensor in actual.items() if _flaw(tensor)]
+        del actual, expected
+        if flawed:
+            return self._blame_program(flawed[0])
+        message = (
+            f"No NaN, infinity or drift: the results match eager, and each of the "
+            f"{checker.checked} kernels matches torch."
+        )
+        if has_custom_backward(rehearsal.program):
+            message += " The backward pass was not checked, as it would call your own code."
+        return {"problem": "none", "message": message, "target": {}}
+
+    def _about(self, culprit: _Culprit, message: str) -> schema.Diagnosis:
+        return {
+            "problem": "nonfinite"
+            if "NaN" in culprit.what or "infinit" in culprit.what
+            else "drift",
+            "message": message,
+            "target": self.catalog.target(culprit.node),
+            "phase": culprit.phase,
+        }
+
+    def _blame_kernel(self, culprit: _Culprit) -> schema.Diagnosis:
+        kernel = culprit.node.op
+        assert isinstance(kernel, Kernel)
+        diagnosis = self._about(
+            culprit,
+            f"The {kernel.executor} executor is at fault: {_place(culprit.node, culprit.phase)} "
+            f"differs from torch on the same inputs: {culprit.what}.",
+        )
+        diagnosis["executor"] = kernel.executor
+        for stage in self.forward if culprit.phase == "forward" else self.backward:
+            if any(node.id == culprit.node.id for node in stage.nodes):
+                diagnosis["stage"] = self.positions[stage]
+                break
+        return diagnosis
+
+    def _blame_program(self, result: str) -> schema.Diagnosis:
+        """Eager has the same flaw, so look for it among the operations that the user wrote."""
+        self.progress("Looking for the first NaN", 0.5)
+        rehearsal, tracker = self.rehearsal, _FlawTracker()
+        rehearsal.reset()
+        if result.startswith("gradient"):
+            unfused = rehearsal.program.with_executors(("torch",))
+            plain = Rehearsal(unfused, rehearsal.originals, ())
+            _, results = plain.stepwise(tracker)
+        else:
+            results = [*run_trace(rehearsal.captured, rehearsal.inputs, tracker), *rehearsal.inputs]
+        cause = tracker.cause_of(tensors_in(results)) or next(iter(tracker.culprits), None)
+        if cause is not None:
+            place = _place(cause.node, cause.phase)
+            message = f"The first {cause.what} comes from {place}, and reaches the {result}."
+            diagnosis = self._about(cause, f"{message} Eager does the same.")
+            return self._with_listed_node(diagnosis, cause.node)
+        rehearsal.reset()
+        for value, item in zip(rehearsal.captured.inputs, rehearsal.inputs, strict=True):
+            readers = rehearsal.captured.users().get(value) if _flaw(item) else None
+            if readers:
+                name, place = value.name or rehearsal.names[value], _place(readers[0], "forward")
+                message = (
+                    f"The input {name} already holds {_flaw(item)}. It is first read by {place}."
+                )
+                return self._about(_Culprit(readers[0], "forward", "NaN"), message)
+        message = f"The {result} holds an infinity or NaN that the program spells out, as in eager."
+        return {"problem": "nonfinite", "message": message, "target": {}}
+
+    def _with_listed_node(self, diagnosis: schema.Diagnosis, node: Node) -> schema.Diagnosis:
+        """Point at the forward node, if `node` is in no stage of this program."""
+        stages = (*self.forward, *self.backward)
+        if not any(other.id == node.id for stage in stages for other in stage.nodes):
+            del diagnosis["target"]["node"]
+        return diagnosis
+
+    def _cotangent(self, value: Value) -> torch.Tensor:
+        if value not in self._cotangents:
+            self._cotangents[value] = self.rehearsal.cotangent(value)
+        return self._cotangents[value]
+
+    def _run_stage(self, stage: Trace, observer: Observer) -> dict[str, torch.Tensor]:
+        """Its outputs, written inputs and gradients, for cotangents that all stages share."""
+        rehearsal, program = self.rehearsal, self.rehearsal.program
+        rehearsal.reset()
+        inputs = [i.detach() if isinstance(i, torch.Tensor) else i for i in rehearsal.inputs]
+        count = program.output_count
+        if stage in self.backward:
+            returned = run_trace(self.forward[-1], inputs, Observer())
+            arguments = program.backward_arguments(stage, returned, self._cotangent)
+            gradients = run_trace(stage, arguments, observer)
+        else:
+            seeds = [self._cotangent(value) for value in stage.inputs[len(inputs) :]]
+            returned = run_trace(stage, [*inputs, *seeds], observer)
+            gradients = returned[count:] if seeds else []
+        results = rehearsal.named(returned[:count], ())
+        if rehearsal.changes_state:  # an output may be a view of what `reset` will overwrite
+            results = {name: tensor.clone() for name, tensor in results.items()}
+        return results | {f"gradient {at}": each for at, each in _numbered(gradients).items()}
+
+    def _stage_pairs(self) -> Iterator[tuple[Trace, Trace]]:
+        """Each stage that changed something, with the one whose results it must keep."""
+        forward = self.forward
+        if has_custom_backward(self.rehearsal.program):
+            forward = [s for s in forward if len(s.inputs) == len(forward[0].inputs)]
+        joints = [stage for stage in forward if len(stage.inputs) > len(forward[0].inputs)]
+        yield from pairwise(forward)
+        if joints and self.backward:
+            yield joints[-1], self.backward[0]
+            # Pruning drops absent cotangents, and so changes the gradients on purpose.
+            yield from pairwise(self.backward[1:])
+
+    def _blame_stage(self, result: str, verdict: Comparison) -> schema.Diagnosis:
+        pairs = [
+            (a, b) for a, b in self._stage_pairs() if (a.nodes, a.outputs) != (b.nodes, b.outputs)
+        ]
+        symptom = f"The {result} differs from eager: {verdict.description}."
+        for number, (before, after) in enumerate(pairs):
+            self.progress("Checking stages", number / len(pairs))
+            if self._changes_results(before, after):
+                culprit = self._first_changed_node(before, after)
+                message = f"{symptom} The stage {after.stage!r} is at fault"
+                diagnosis: schema.Diagnosis = {
+                    "problem": "drift",
+                    "message": f"{message}.",
+                    "target": {},
+                }
+                if culprit is not None:
+                    place = _place(culprit.node, culprit.phase)
+                    diagnosis = self._about(culprit, f"{message}: it first changes {place}.")
+                diagnosis["stage"] = self.positions[after]
+                return diagnosis
+        joint = next((s for s in self.forward if len(s.inputs) > len(self.forward[0].inputs)), None)
+        if joint is not None and result.startswith("gradient"):
+            message = (
+                f"{symptom} Every later stage keeps the gradients of {joint.stage!r}, "
+                "so a gradient rule is at fault, or rounding adds up."
+            )
+            return {
+                "problem": "drift",
+                "message": message,
+                "target": {},
+                "phase": "backward",
+                "stage": self.positions[joint],
+            }
+        message = f"{symptom} No single kernel or stage is at fault: their rounding adds up."
+        return {"problem": "drift", "message": message, "target": {}}
+
+    def _changes_results(self, before: Trace, after: Trace) -> bool:
+        expected, actual = (self._run_stage(stage, Observer()) for stage in (before, after))
+        shared = [name for name in expected if name in actual]
+        wide = Widened(self.rehearsal.precision)
+        verdicts = judge(
+            {name: actual[name] for name in shared},
+            {name: expected[name] for name in shared},
+            self.rehearsal.precision,
+            lambda: self._run_stage(before, wide),
+        )
+        return _first_wrong(verdicts) is not None
+
+    def _first_changed_node(self, before: Trace, after: Trace) -> _Culprit | None:
+        old, new = _Recorder(), _Recorder()
+        self._run_stage(before, old)
+        self._run_stage(after, new)
+        replaced = {e.added[-1]: e.removed[-1] for e in after.edits if e.added and e.removed}
+        for node in after.nodes:
+            expected = old.results.get(replaced.get(node.id, node.id))
+            if expected is None or isinstance(node.op, Kernel):
+                continue
+            actual = tensors_in(new.results[node.id])
+            expected = tensors_in(expected)
+            if [t.shape for t in actual] != [t.shape for t in expected]:
+                continue
+            verdict = compare(actual, expected, precision=self.rehearsal.precision)
+            if not verdict.matches:
+                is_gradient = any(origin.forward_node for origin in node.origins)
+                return _Culprit(node, "backward" if is_gradient else "forward", verdict.description)
+        return None
+
+
+def diagnose(
+    rehearsal: Rehearsal, catalog: Catalog, positions: dict[Trace, int], progress: Progress
+) -> schema.Diagnosis:
+    """`positions` says where in the report each stage is listed."""
+    return _Diagnostician(rehearsal, catalog, positions, progress).run()

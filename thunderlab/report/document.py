@@ -1,0 +1,196 @@
+"""Assembles the report from what the compiler recorded and what has been measured so far."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from thunderlab.executors.registry import default_executors
+from thunderlab.ir import Trace
+from thunderlab.report import schema, structure, verdict
+from thunderlab.report.catalog import Catalog, without_local_paths
+from thunderlab.report.coverage import coverage
+from thunderlab.report.findings import findings
+from thunderlab.report.rehearsal import main_device, outside_effect
+from thunderlab.report.structure import Describer
+from thunderlab.report.timing import describe_device
+from thunderlab.runtime.compiled import CompiledFunction
+from thunderlab.runtime.pipeline import Program
+from thunderlab.runtime.records import Event, Variant
+
+_MOST_EVENTS = 200
+
+
+@dataclass(frozen=True)
+class Measurements:
+    timings: schema.Timings
+    memory: schema.Memory
+    numerics: list[schema.Difference]
+    # The earlier program's time and this one's, taken in turns.
+    in_turns: tuple[schema.Spread, schema.Spread] | None
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The run that a toggle replaced."""
+
+    report: schema.Report
+    program: Program
+
+
+class Run:
+    """One program of one variant, and all that has been found out about it."""
+
+    def __init__(self, variant: Variant, describer: Describer, earlier: Earlier | None) -> None:
+        self.variant, self.program = variant, variant.program
+        self.describer, self.earlier = describer, earlier
+        self.forward, self.backward = self.program.forward_stages, self.program.backward_stages()
+        self.finals = [stages[-1] for stages in (self.forward, self.backward) if stages]
+        self.stages = [
+            _python_stage("prologue", variant.prologue, variant.capture_seconds),
+            *describer.stages("forward", self.forward),
+            *describer.stages("backward", self.backward),
+            _python_stage("epilogue", variant.epilogue, 0.0),
+        ]
+        self.decisions = structure.decisions([*self.forward, *self.backward])
+        self.coverage = coverage(self.forward)
+        self.measurements: Measurements | None = None
+        self.diagnosis: schema.Diagnosis | None = None
+        self.failure = ""
+
+    @property
+    def stage_positions(self) -> dict[Trace, int]:
+        return {trace: at for at, trace in enumerate([*self.forward, *self.backward], start=1)}
+
+    @property
+    def compile_seconds(self) -> float:
+        passes = sum(trace.seconds for trace in self.forward)
+        backward = sum(trace.seconds for trace in self.backward)
+        return self.variant.capture_seconds + max(self.program.seconds, passes) + backward
+
+    def kernel_state(self) -> list[tuple[int, str | None]]:
+        """A GPU kernel learns its sources, or its fault, when it first runs."""
+        kernels = (kernel for trace in self.finals for _, kernel in structure.kernel_nodes(trace))
+        return [(len(kernel.sources), kernel.fault) for kernel in kernels]
+
+    def obstacle(self) -> str:
+        """Why the program cannot be replayed, if so."""
+        if node := outside_effect(self.program):
+            return f"It calls {node.op.name}, whose effect must not happen an extra time."
+        if self.variant.replay.inputs() is None:
+            return "The inputs kept for replay are gone, so it cannot be measured."
+        return ""
+
+
+def _python_stage(phase: schema.Phase, code: object, seconds: float) -> schema.Stage:
+    text = without_local_paths(str(code))
+    return {"phase": phase, "name": phase, "seconds": seconds, "edits": [], "text": text}
+
+
+def family(function: CompiledFunction) -> list[CompiledFunction]:
+    """The function, and the modules that were compiled by themselves when it fell back."""
+    members = [function]
+    for member in members:
+        members += [child for child in member.children if child not in members]
+    return members
+
+
+def _event(event: Event, catalog: Catalog) -> schema.Event:
+    def text(item: Any) -> str:
+        return "" if item is None else without_local_paths(str(item))
+
+    return {
+        "kind": event.kind,
+        "message": text(event.message),
+        "line": catalog.line(event.line),
+        "guard": text(event.guard),
+        "old": text(event.old),
+        "new": text(event.new),
+        "advice": text(event.advice),
+    }
+
+
+def _environment(device: torch.device) -> dict[str, str]:
+    try:
+        version = importlib.metadata.version("thunderlab")
+    except importlib.metadata.PackageNotFoundError:
+        version = "not installed"
+    return {
+        "thunderlab": version,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "device": describe_device(device),
+    }
+
+
+def _magic_line(executors: tuple[str, ...]) -> str:
+    is_default = tuple(executors) == default_executors()
+    return "%%thunder" if is_default else f"%%thunder --executors {','.join(executors)}"
+
+
+def _action(before: Program, after: Program) -> str:
+    old, new = before.executors, after.executors
+    actions = [f"switched {name} off" for name in old if name not in new]
+    actions += [f"switched {name} on" for name in new if name not in old]
+    if old != new and not actions:
+        actions.append(f"reordered the executors to {', '.join(new)}")
+    if before.unfused != after.unfused:
+        actions.append("unfused a region" if after.unfused - before.unfused else "fused again")
+    return ", ".join(actions) or "recompiled"
+
+
+def assemble(function: CompiledFunction, shown: CompiledFunction, run: Run | None) -> schema.Report:
+    """`run` belongs to `shown`, which is `function` or one of its family."""
+    catalog = run.describer.catalog if run else Catalog()
+    finals, stages = (run.finals, run.stages) if run else ([], [])
+    kernels = [kernel for trace in finals for kernel in run.describer.kernels(trace)] if run else []
+    graphs = [*(s["graph"] for s in stages if "graph" in s), *(k["region"] for k in kernels)]
+    listed = dict.fromkeys(node for graph in graphs for node in graph["nodes"])
+    members = family(function)
+    events = [_event(event, catalog) for member in members for event in member.events]
+    measured = run.measurements if run else None
+    replay = run.variant.replay if run else None
+    device = main_device(run.forward[0]) if run else torch.device("cpu")
+    report: schema.Report = {
+        "format": schema.FORMAT,
+        "version": schema.VERSION,
+        "name": function.name if shown is function else f"{function.name}: {shown.name}",
+        "environment": _environment(device),
+        "verdict": [],
+        "findings": [],
+        "sources": list(catalog.sources),
+        "lines": list(catalog.lines),
+        "modules": list(catalog.modules),
+        "origins": list(catalog.origins),
+        "nodes": [catalog.nodes[node] for node in listed],
+        "stages": stages,
+        "decisions": [each for each in run.decisions if each["node"] in listed] if run else [],
+        "kernels": kernels,
+        "executors": structure.executors(function.executors, finals),
+        "unfused": sorted(filter(listed.__contains__, run.program.unfused)) if run else [],
+        "magic_line": _magic_line(function.executors),
+        "events": events[-_MOST_EVENTS:],
+        "cache_hits": shown.hits,
+        "cache_misses": shown.misses,
+        "replay_bytes": replay.nbytes if replay and replay.inputs() is not None else None,
+        "timings": measured.timings if measured else None,
+        "memory": measured.memory if measured else None,
+        "numerics": measured.numerics if measured else None,
+        "diagnosis": run.diagnosis if run else None,
+        "comparison": None,
+    }
+    if run is None:
+        report["verdict"] = verdict.facts(report, None, 0.0, "")
+    else:
+        obstacle = run.obstacle() or run.failure
+        report["verdict"] = verdict.facts(report, run.coverage, run.compile_seconds, obstacle)
+    report["findings"] = findings(report)
+    if run and run.earlier:
+        action = _action(run.earlier.program, run.program)
+        in_turns = measured.in_turns if measured else None
+        report["comparison"] = verdict.comparison(run.earlier.report, report, action, in_turns)
+    return report

@@ -1,0 +1,122 @@
+"""`examine`: how much of a function thunderlab captures and fuses, and what stands in the way."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import thunderlab
+from thunderlab.ir import as_comment
+from thunderlab.report.coverage import coverage
+from thunderlab.report.document import family
+from thunderlab.report.wording import counted
+from thunderlab.runtime.compiled import compiled_function
+from thunderlab.runtime.records import Event
+
+_FATES = {
+    "fused": "in fused kernels",
+    "library": "in our matmul, attention and convolution kernels",
+    "torch": "run by torch",
+    "opaque": "opaque, run by torch",
+    "free": "free: views, or optimised away",
+}
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A place where capture ended."""
+
+    reason: str
+    advice: str
+    file: str | None
+    line: int | None
+    source: str
+
+
+@dataclass(frozen=True)
+class Examination:
+    """Counts of the captured forward operations.
+
+    `operations` maps each distinct operator to how often it met each fate: "fused", "library",
+    "torch", "opaque" or "free". `fused_share` is the share of the pointwise, norm and reduction
+    operations that run in fused kernels, or None if there are none.
+    """
+
+    name: str
+    operations: dict[str, dict[str, int]]
+    fused_share: float | None
+    stops: tuple[Stop, ...]
+
+    @property
+    def total(self) -> int:
+        return sum(sum(fates.values()) for fates in self.operations.values())
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """The share of all operations that met each fate."""
+        return {fate: sum(self._meeting(fate).values()) / (self.total or 1) for fate in _FATES}
+
+    def _meeting(self, fate: str) -> Counter[str]:
+        return Counter({op: fates[fate] for op, fates in self.operations.items() if fate in fates})
+
+    def __str__(self) -> str:
+        whole = "captured in part" if self.stops else "captured whole"
+        if self.stops and not self.total:
+            whole = "not captured"
+        count = f"{counted(self.total, 'operation')}, {len(self.operations)} distinct"
+        lines = [f"{self.name}: {whole}; {count}"]
+        for fate, share in self.shares.items():
+            if share:
+                names = ", ".join(f"{op} {n}" for op, n in self._meeting(fate).most_common())
+                lines.append(f"  {share:4.0%} {_FATES[fate]}: {names}")
+        if self.fused_share is not None:
+            lines.append(
+                f"{self.fused_share:.0%} of the pointwise, norm and reduction operations are fused."
+            )
+        for stop in self.stops:
+            place = f" at {os.path.basename(stop.file)}:{stop.line}" if stop.file else ""
+            lines.append(f"Capture ended{place}: {stop.reason}")
+            lines += [f"    {text}" for text in (stop.source, stop.advice) if text]
+        return "\n".join(map(as_comment, lines))
+
+    def __repr__(self) -> str:
+        # Short, as a notebook shows it below what `examine` has just printed.
+        counts = f"{counted(self.total, 'operation')}, {counted(len(self.stops), 'stop')}"
+        return f"<examination of {self.name}: {counts}>"
+
+
+def _stop(event: Event) -> Stop:
+    if event.line is None:
+        return Stop(event.message, event.advice, None, None, "")
+    return Stop(event.message, event.advice, event.line.filename, event.line.line, event.line.text)
+
+
+def examine(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Examination:
+    """Call `fn` once under `jit`, and print and return what was captured and fused."""
+    try:
+        fast, function = fn, compiled_function(fn)
+    except TypeError:
+        fast = thunderlab.jit(fn)
+        function = compiled_function(fast)
+    fast(*args, **kwargs)
+    members = family(function)
+    operations: dict[str, Counter[str]] = {}
+    fusible = fused = 0
+    for member in members:
+        for variant in filter(None, [member.last] if member is function else member.variants):
+            found = coverage(variant.program.forward_stages)
+            fusible, fused = fusible + found.fusible, fused + found.fusible_fused
+            for node, fate in found.fates.items():
+                operations.setdefault(node.op.name, Counter())[fate] += 1
+    stops = (_stop(e) for member in members for e in member.events if e.kind != "recompile")
+    examination = Examination(
+        function.name,
+        {name: dict(fates) for name, fates in sorted(operations.items())},
+        fused / fusible if fusible else None,
+        tuple(dict.fromkeys(stops)),
+    )
+    print(examination)
+    return examination

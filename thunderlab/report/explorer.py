@@ -1,0 +1,242 @@
+"""`explore` and `load`: a compiled function's report, and what can be done with it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from thunderlab.report import charts, schema
+from thunderlab.report.coverage import operations
+from thunderlab.report.diagnosis import diagnose
+from thunderlab.report.document import Earlier, Run, assemble, family
+from thunderlab.report.graph import as_svg, stage_graph
+from thunderlab.report.loading import read_report
+from thunderlab.report.measuring import measure
+from thunderlab.report.rehearsal import Progress, Rehearsal, rehearsing
+from thunderlab.report.structure import Describer, kernel_nodes
+from thunderlab.report.summary import summary
+from thunderlab.runtime.compiled import CompiledFunction, compiled_function
+
+if TYPE_CHECKING:
+    import graphviz
+    from plotly.graph_objects import Figure
+
+_CHROME_TRACE = ".trace.json"
+_SUFFIXES = (".html", _CHROME_TRACE, ".json", ".svg", ".dot")
+_creating = threading.Lock()
+
+
+class ReportView:
+    """What a live report and a saved one both offer."""
+
+    function: CompiledFunction | None = None
+
+    def current(self) -> schema.Report:
+        """What is known now. It measures nothing."""
+        raise NotImplementedError
+
+    @property
+    def report(self) -> schema.Report:
+        """The data, as docs/report-format.md describes it."""
+        return self.current()
+
+    def graph(self, stage: int | str = -1, phase: str = "forward") -> graphviz.Digraph:
+        """A stage, by name or position, with each fused region as a cluster."""
+        return stage_graph(self.current(), phase, stage)
+
+    def timings(self, by: str = "kernel") -> Figure:
+        """Measured time by "kernel", "module" or "line"."""
+        return charts.timings_figure(self.report, by)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the viewer (.html), the report (.json), the final forward graph (.svg, .dot) or
+        a timeline for Perfetto (.trace.json).
+        """
+        path = Path(path).expanduser()
+        suffix = next(filter(path.name.lower().endswith, _SUFFIXES), None)
+        if suffix is None:
+            raise ValueError(
+                f"cannot save as {path.name!r}: end the name in {', '.join(_SUFFIXES)}"
+            )
+        path.write_bytes(self._exported(suffix))
+
+    def _exported(self, suffix: str) -> bytes:
+        if suffix == ".svg":
+            return as_svg(self.graph())
+        if suffix == ".dot":
+            text = self.graph().source
+        elif suffix == ".html":
+            from thunderlab.report.html import render_page
+
+            text = render_page(self.report)
+        else:
+            document = charts.chrome_trace(self.report) if suffix == _CHROME_TRACE else self.report
+            text = json.dumps(document, allow_nan=False, separators=(",", ":"))
+        return text.encode("utf-8", errors="backslashreplace")
+
+    def __str__(self) -> str:
+        return summary(self.report)
+
+    def __repr__(self) -> str:
+        return summary(self.current())
+
+
+class SavedReport(ReportView):
+    def __init__(self, report: schema.Report) -> None:
+        self._report = report
+
+    def current(self) -> schema.Report:
+        return self._report
+
+
+def _unwatched(label: str, fraction: float) -> None:
+    pass
+
+
+class Explorer(ReportView):
+    """Follows the variant that a compiled function ran last.
+
+    If the function runs natively, it follows the largest module that was compiled inside it.
+    """
+
+    function: CompiledFunction
+
+    def __init__(self, function: CompiledFunction) -> None:
+        self.function = function
+        # Not the function's lock: the report stays readable while a measurement holds that.
+        self._lock = threading.RLock()
+        self._run: Run | None = None
+        self._report: schema.Report | None = None
+        self._state: object = None
+
+    def _shown(self) -> CompiledFunction:
+        if self.function.last is not None:
+            return self.function
+
+        def size(member: CompiledFunction) -> int:
+            return len(member.last.program.forward_stages[0].nodes) if member.last else -1
+
+        return max(family(self.function), key=size)
+
+    def _follow(self, shown: CompiledFunction) -> Run | None:
+        variant, run = shown.last, self._run
+        if variant is None:
+            return None
+        if run is None or run.variant is not variant:
+            return Run(variant, Describer(), None)
+        if run.program is not variant.program:
+            assert self._report is not None
+            return Run(variant, run.describer, Earlier(self._report, run.program))
+        if run.backward != run.program.backward_stages():
+            return Run(variant, run.describer, run.earlier)
+        return run
+
+    def current(self) -> schema.Report:
+        with self._lock:
+            shown = self._shown()
+            run = self._follow(shown)
+            state: list[Any] = [run, shown.hits, shown.misses, self.function.executors]
+            state += [tuple(member.events) for member in family(self.function)]
+            if run is not None:
+                found = id(run.measurements), id(run.diagnosis), run.failure
+                state += [found, run.kernel_state(), run.obstacle()]
+            if self._report is None or state != self._state:
+                self._report = assemble(self.function, shown, run)
+                self._run, self._state = run, state
+            return self._report
+
+    @property
+    def report(self) -> schema.Report:
+        """The data, measured first if it can be. The verdict says why not."""
+        with self.function.lock:
+            self.current()
+            run = self._run
+            if run is not None and not (run.measurements or run.failure or run.obstacle()):
+                try:
+                    self.measure()
+                except ValueError as error:
+                    run.failure = str(error)
+            return self.current()
+
+    def _current_run(self) -> Run:
+        self.current()
+        if self._run is None:
+            raise ValueError(f"Nothing of {self.function.name} has been compiled.")
+        return self._run
+
+    @contextlib.contextmanager
+    def _replaying(self) -> Iterator[tuple[Run, Rehearsal]]:
+        with self.function.lock, self._shown().lock:
+            run = self._current_run()
+            inputs = run.variant.replay.inputs()
+            if inputs is None or run.obstacle():
+                raise ValueError(run.obstacle())
+            with rehearsing(run.program, inputs) as rehearsal:
+                yield run, rehearsal
+
+    def measure(self, progress: Progress | None = None) -> None:
+        """Measure time, memory and accuracy afresh. `progress` may raise to cancel."""
+        with self._replaying() as (run, rehearsal):
+            run.measurements = measure(run, rehearsal, progress or _unwatched)
+            run.failure = ""
+        self.current()
+
+    def diagnose(self, progress: Progress | None = None) -> schema.Diagnosis:
+        """Find the first NaN, infinity or drift from eager, and what causes it."""
+        with self._replaying() as (run, rehearsal):
+            catalog, positions = run.describer.catalog, run.stage_positions
+            run.diagnosis = diagnose(rehearsal, catalog, positions, progress or _unwatched)
+        self.current()
+        return run.diagnosis
+
+    def set_executors(self, names: Iterable[str]) -> None:
+        self.current()
+        self.function.set_executors(names)
+
+    def unfuse(self, kernel_node: int) -> None:
+        """Leave the operations of one kernel to torch."""
+        with self.function.lock:
+            run = self._current_run()
+            kernels = {node.id: kernel for t in run.finals for node, kernel in kernel_nodes(t)}
+            if kernel_node not in kernels:
+                raise ValueError(f"Node {kernel_node} is not a kernel of the current program.")
+            inside = {node.id for node, _ in operations(kernels[kernel_node].region)}
+            self._set_unfused(run.program.unfused | inside)
+
+    def fuse_again(self) -> None:
+        self.current()
+        self._set_unfused(frozenset())
+
+    def _set_unfused(self, nodes: frozenset[int]) -> None:
+        shown = self._shown()
+        shown.set_executors(shown.executors, unfused=nodes)
+
+    def free_replay(self) -> None:
+        """Let go of the inputs kept for measuring. What has been measured stays."""
+        for member in family(self.function):
+            with member.lock:
+                for variant in member.variants:
+                    variant.replay.free()
+
+
+def explorer_for(function: CompiledFunction) -> Explorer:
+    with _creating:
+        if function.explorer is None:
+            function.explorer = Explorer(function)
+        explorer: Explorer = function.explorer
+        return explorer
+
+
+def explore(fast: Any) -> Explorer:
+    """The viewer of a function or module that `jit` returned. Its `report` is the data."""
+    return explorer_for(compiled_function(fast))
+
+
+def load(path: str | os.PathLike[str]) -> SavedReport:
+    """A report that was saved as JSON."""
+    return SavedReport(read_report(Path(path).expanduser()))

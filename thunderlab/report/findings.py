@@ -1,0 +1,167 @@
+"""The few things in a report that most deserve the user's attention, each with a next step."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+from thunderlab.report import schema, wording
+from thunderlab.report.verdict import nonfinite_results, speed_against
+
+_MOST_FINDINGS = 3
+_PRODUCTS = ("linear", "matmul")
+
+
+def findings(report: schema.Report) -> list[schema.Finding]:
+    found = itertools.chain(_faults(report), _captures(report), _costs(report), _memory(report))
+    return list(itertools.islice(found, _MOST_FINDINGS))
+
+
+def _finding(
+    tone: schema.Tone,
+    message: str,
+    next_step: str,
+    view: schema.View,
+    target: schema.Target | None = None,
+) -> schema.Finding:
+    return {
+        "tone": tone,
+        "message": message,
+        "next_step": next_step,
+        "view": view,
+        "target": target or {},
+    }
+
+
+def _faults(report: schema.Report) -> Iterator[schema.Finding]:
+    numerics, diagnosis = report["numerics"] or [], report["diagnosis"]
+    if diagnosis and diagnosis["problem"] != "none":
+        step = "Look at the operation's inputs, at the line that it came from."
+        if "executor" in diagnosis:
+            step = f"Unfuse that region, or switch {diagnosis['executor']} off."
+        elif "stage" in diagnosis:
+            step = "Read the edits of that stage."
+        yield _finding("bad", diagnosis["message"], step, "numerics", diagnosis["target"])
+    elif wrong := [each for each in numerics if not each["matches"]]:
+        message = f"The {wrong[0]['name']} differs from eager's: {wrong[0]['note']}."
+        yield _finding("bad", message, "Diagnose it, to find the first drift.", "numerics")
+    elif nonfinite := nonfinite_results(numerics):
+        message = f"The {nonfinite[0]['name']} holds NaN or infinity, in eager too."
+        yield _finding("bad", message, "Diagnose it, to find where that begins.", "numerics")
+    for kernel in report["kernels"]:
+        if "fault" in kernel:
+            message = f"{kernel['name']} was dropped: {kernel['fault']}"
+            step = "Read its generated source, and report the fault."
+            yield _finding("warning", message, step, "fusion", {"node": kernel["node"]})
+            break
+
+
+def _captures(report: schema.Report) -> Iterator[schema.Finding]:
+    def of_event(event: schema.Event, message: str, step: str) -> schema.Finding:
+        target: schema.Target = {} if event["line"] is None else {"line": event["line"]}
+        return _finding("warning", message, event["advice"] or step, "events", target)
+
+    latest = {event["kind"]: event for event in report["events"]}
+    for kind in ("fault", "fallback", "limit"):
+        if event := latest.get(kind):
+            place = (
+                "" if event["line"] is None else f"{wording.line_place(report, event['line'])}: "
+            )
+            yield of_event(event, place + event["message"], "See the line that caused it.")
+    count = sum(event["kind"] == "recompile" for event in report["events"])
+    if count > 1:
+        message = f"It recompiled {count} times. The last: {latest['recompile']['message']}"
+        yield of_event(latest["recompile"], message, "Keep that value the same between calls.")
+    for executor in report["executors"]:
+        needed = executor["name"] == "c" and report["environment"]["device"].startswith("cpu")
+        if needed and executor["enabled"] and executor["unavailable"]:
+            message = f"Nothing is fused on the CPU: {executor['unavailable']}"
+            yield _finding("warning", message, "Install gcc or clang.", "executors")
+
+
+def _costs(report: schema.Report) -> Iterator[schema.Finding]:
+    timings = report["timings"]
+    if timings is None or not timings["nodes"]:
+        return
+    overhead = sum(each["seconds"] for each in timings["remainder"])
+    whole = overhead + sum(node["seconds"] for node in timings["nodes"])
+    speed, tone = speed_against(timings["compiled"], timings["eager"] or timings["compiled"])
+    if overhead > 0.5 * whole:
+        message = f"{overhead / whole:.0%} of the time is overhead: the operations are very small."
+        step = "Compile a larger piece of the program, or use larger batches."
+        if any(lane["kind"] == "stream" for lane in timings["lanes"]):
+            message = f"The GPU waits for the host for {overhead / whole:.0%} of the time."
+            step = "Switch cudagraphs on, or use larger batches."
+        yield _finding("warning" if tone == "warning" else "neutral", message, step, "time")
+    elif tone == "warning":
+        step = "Switch the executors off one at a time to see which one loses."
+        yield _finding("warning", f"It runs {speed} than eager.", step, "executors")
+    yield from _left_to_torch(report, timings, whole)
+    yield from _costly_line(report, timings, whole)
+    yield from _products(report, timings, whole)
+
+
+def _left_to_torch(
+    report: schema.Report, timings: schema.Timings, whole: float
+) -> Iterator[schema.Finding]:
+    nodes = {node["id"]: node for node in report["nodes"]}
+    by_operator: dict[str, list[schema.NodeTime]] = defaultdict(list)
+    for time in timings["nodes"]:
+        if nodes[time["node"]]["kind"] in ("opaque", "pointwise", "reduction", "composite"):
+            by_operator[nodes[time["node"]]["op"]].append(time)
+    costs = {name: sum(time["seconds"] for time in times) for name, times in by_operator.items()}
+    name = max(costs, key=costs.__getitem__, default=None)
+    if name is None or costs[name] < 0.15 * whole:
+        return
+    node = nodes[max(by_operator[name], key=lambda time: time["seconds"])["node"]]
+    step = "See why each executor declined it."
+    if node["kind"] == "opaque":
+        step = "No executor knows this operator. Written with simpler ones, it could be fused."
+    message = f"{name} runs unfused in torch, and takes {costs[name] / whole:.0%} of the time."
+    yield _finding("neutral", message, step, "fusion", {"node": node["id"]})
+
+
+def _costly_line(
+    report: schema.Report, timings: schema.Timings, whole: float
+) -> Iterator[schema.Finding]:
+    costs = {
+        share["index"]: share["forward"] + share["backward"]
+        for share in timings["lines"]
+        if share["index"] is not None
+    }
+    if len(costs) > 1 and costs[line := max(costs, key=costs.__getitem__)] > 0.4 * whole:
+        message = f"{wording.line_place(report, line)} takes {costs[line] / whole:.0%} of the time"
+        text = wording.line_text(report, line)
+        step = "Start there: see its kernels on the roofline."
+        yield _finding(
+            "neutral", f"{message}: {text}" if text else f"{message}.", step, "time", {"line": line}
+        )
+
+
+def _products(
+    report: schema.Report, timings: schema.Timings, whole: float
+) -> Iterator[schema.Finding]:
+    products = {
+        node["id"]
+        for node in report["nodes"]
+        if node["op"] in _PRODUCTS and node["type"].startswith("f32")
+    }
+    products.update(
+        kernel["node"]
+        for kernel in report["kernels"]
+        if not products.isdisjoint(kernel["region"]["nodes"])
+    )
+    seconds = sum(time["seconds"] for time in timings["nodes"] if time["node"] in products)
+    if seconds > 0.6 * whole:
+        message = f"Matrix products in fp32 take {seconds / whole:.0%} of the time."
+        step = "Fusion cannot shorten them. Try bf16 autocast, if the hardware has bf16 units."
+        yield _finding("neutral", message, step, "time")
+
+
+def _memory(report: schema.Report) -> Iterator[schema.Finding]:
+    memory = report["memory"]
+    if memory and memory["eager_peak"] and memory["peak"] > 1.2 * memory["eager_peak"] + 1e6:
+        peaks = f"{wording.size(memory['peak'])}, and eager's {wording.size(memory['eager_peak'])}"
+        step = "See which tensors are live at the peak."
+        yield _finding("warning", f"Its peak memory is {peaks}.", step, "memory")

@@ -1,0 +1,43 @@
+"""Takes all the measurements of a run, in as few replays as they allow."""
+
+from __future__ import annotations
+
+import time
+
+from thunderlab.measure.timer import wait_for
+from thunderlab.report.document import Measurements, Run
+from thunderlab.report.memory import eager_with_peak, measure_memory
+from thunderlab.report.numerics import differences
+from thunderlab.report.own_function import whole_calls
+from thunderlab.report.rehearsal import Progress, Rehearsal
+from thunderlab.report.timing import measure_time
+
+
+def measure(run: Run, rehearsal: Rehearsal, progress: Progress) -> Measurements:
+    catalog = run.describer.catalog
+    progress("Replaying in eager", 0.0)
+    expected, eager_peak = eager_with_peak(rehearsal)
+
+    progress("Comparing the results", 0.1)
+    rehearsal.reset()
+    numerics = differences(rehearsal, rehearsal.named(*rehearsal.compiled()), expected)
+    expected = {name: tensor for name, tensor in expected.items() if name.startswith("output")}
+    calls = whole_calls(run.variant.replay, rehearsal, expected)
+    del expected
+
+    progress("Following the memory", 0.25)
+    names = {v: name for trace in run.finals for v, name in run.describer.names(trace).items()}
+    started = time.perf_counter()
+    memory = measure_memory(rehearsal, catalog, names, eager_peak)
+    wait_for(rehearsal.device)
+    step_seconds = time.perf_counter() - started
+
+    timings, in_turns = measure_time(
+        rehearsal,
+        catalog,
+        calls,
+        run.earlier.program if run.earlier else None,
+        step_seconds,
+        lambda label, fraction: progress(label, 0.35 + 0.6 * fraction),
+    )
+    return Measurements(timings, memory, numerics, in_turns)

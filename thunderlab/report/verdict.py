@@ -1,0 +1,198 @@
+"""The line of facts at the top of a report, and what changed since the run before a toggle."""
+
+from __future__ import annotations
+
+from thunderlab.report import schema, wording
+from thunderlab.report.coverage import Coverage
+from thunderlab.report.numerics import CANCELS, NONFINITE
+
+NO_DIFFERENCE = "no detectable difference"
+NOT_MEASURED = "not measured"
+_SMALLEST_DIFFERENCE = 0.03
+
+
+def speed_against(time: schema.Spread, other: schema.Spread) -> tuple[str, schema.Tone]:
+    """Ranges that overlap, or medians within 3%, show no difference."""
+    ratio = other["median"] / time["median"]
+    overlap = time["low"] <= other["high"] and other["low"] <= time["high"]
+    if overlap or abs(ratio - 1) < _SMALLEST_DIFFERENCE:
+        return NO_DIFFERENCE, "neutral"
+    return (
+        (f"{_times(ratio)} faster", "good")
+        if ratio > 1
+        else (f"{_times(1 / ratio)} slower", "warning")
+    )
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.{2 if ratio < 1.2 else 1}f}\N{MULTIPLICATION SIGN}"
+
+
+def worst_error(numerics: list[schema.Difference]) -> float | None:
+    """The largest relative error, among the mismatches if there are any. None if not finite."""
+    considered = [each for each in numerics if not each["matches"]] or [
+        each for each in numerics if not each["note"].startswith(CANCELS)
+    ]
+    errors = [each["relative"] for each in considered]
+    return None if None in errors else max(filter(None, errors), default=0.0)
+
+
+def _accuracy(numerics: list[schema.Difference]) -> str:
+    error = worst_error(numerics)
+    if error is None:
+        return "no finite error"
+    return f"relative error {error:.1e}" if error else "identical"
+
+
+def facts(
+    report: schema.Report, coverage: Coverage | None, compile_seconds: float, obstacle: str
+) -> list[schema.Fact]:
+    """`obstacle` says why nothing can be measured, if so."""
+
+    def unmeasured(label: str, view: schema.View) -> schema.Fact:
+        return _fact(label, NOT_MEASURED, obstacle, "neutral", view)
+
+    timings, numerics, memory = report["timings"], report["numerics"], report["memory"]
+    kernels = wording.counted(len(report["kernels"]), "kernel")
+    compiling = f"capture and passes, {kernels}"
+    return [
+        _time_fact(timings) if timings else unmeasured("Time", "time"),
+        _match_fact(numerics) if numerics is not None else unmeasured("Results", "numerics"),
+        _memory_fact(memory) if memory else unmeasured("Peak memory", "memory"),
+        _fact("Compile time", wording.duration(compile_seconds), compiling, "neutral", "stages"),
+        _capture_fact(report, coverage),
+    ]
+
+
+def _fact(label: str, value: str, detail: str, tone: schema.Tone, view: schema.View) -> schema.Fact:
+    return {"label": label, "value": value, "detail": detail, "tone": tone, "view": view}
+
+
+def _time_fact(timings: schema.Timings) -> schema.Fact:
+    detail = wording.spread(timings["compiled"])
+    if timings["eager"] is None:
+        return _fact(
+            "Time", wording.duration(timings["compiled"]["median"]), detail, "neutral", "time"
+        )
+    value, tone = speed_against(timings["compiled"], timings["eager"])
+    detail += f", eager {wording.spread(timings['eager'])}"
+    if any(node["phase"] == "backward" for node in timings["nodes"]):
+        detail += ", forward and backward"
+    return _fact("Time", "same as eager" if value == NO_DIFFERENCE else value, detail, tone, "time")
+
+
+def _match_fact(numerics: list[schema.Difference]) -> schema.Fact:
+    wrong = [each for each in numerics if not each["matches"]]
+    if wrong:
+        detail = f"{len(wrong)} of {len(numerics)}; {wrong[0]['name']}: {wrong[0]['note']}"
+        return _fact("Results", "differ from eager", detail, "bad", "numerics")
+    if nonfinite := nonfinite_results(numerics):
+        detail = f"in {nonfinite[0]['name']}, as in eager"
+        return _fact("Results", "NaN or infinity", detail, "warning", "numerics")
+    detail = f"{wording.counted(len(numerics), 'tensor')}, {_accuracy(numerics)}"
+    return _fact("Results", "match eager", detail, "good", "numerics")
+
+
+def nonfinite_results(numerics: list[schema.Difference]) -> list[schema.Difference]:
+    return [each for each in numerics if NONFINITE in each["note"]]
+
+
+def _memory_fact(memory: schema.Memory) -> schema.Fact:
+    peak, eager = memory["peak"], memory["eager_peak"]
+    if not eager:
+        return _fact("Peak memory", wording.size(peak), "", "neutral", "memory")
+    tone: schema.Tone = "good" if peak < 0.9 * eager else "neutral"
+    tone = "warning" if peak > 1.2 * eager else tone
+    return _fact("Peak memory", wording.size(peak), f"eager {wording.size(eager)}", tone, "memory")
+
+
+def _capture_fact(report: schema.Report, coverage: Coverage | None) -> schema.Fact:
+    stops = [event for event in report["events"] if event["kind"] in ("fallback", "limit")]
+    if coverage is None:
+        detail = stops[-1]["message"] if stops else "it has not been called yet"
+        return _fact("Captured", "nothing", detail, "warning" if stops else "neutral", "events")
+    detail = wording.counted(coverage.total, "operation")
+    if coverage.fusible:
+        detail += f"; {coverage.fused_share:.0%} of the {coverage.fusible} fusible ones are fused"
+    if stops:
+        return _fact(
+            "Captured", "in part", f"{detail}; {stops[-1]['message']}", "warning", "events"
+        )
+    return _fact("Captured", "100%", detail, "good", "fusion")
+
+
+def comparison(
+    before: schema.Report,
+    after: schema.Report,
+    action: str,
+    in_turns: tuple[schema.Spread, schema.Spread] | None,
+) -> schema.Comparison:
+    """`in_turns` holds the times of both programs, once they have been taken side by side."""
+    times = in_turns or [
+        r["timings"]["compiled"] if r["timings"] else None for r in (before, after)
+    ]
+    texts = [s["text"] for s in before["stages"] if s["phase"] == "forward" and "text" in s]
+    kernels = len(before["kernels"]), len(after["kernels"])
+    more = f"{abs(kernels[1] - kernels[0])} {'more' if kernels[1] > kernels[0] else 'fewer'}"
+    return {
+        "executors": [executor["name"] for executor in before["executors"] if executor["enabled"]],
+        "action": action,
+        "compiled": times[0],
+        "changes": [
+            _time_change(*times),
+            _memory_change(before["memory"], after["memory"]),
+            _accuracy_change(before["numerics"], after["numerics"]),
+            _change("Kernels", *map(str, kernels), more if len(set(kernels)) > 1 else "as many"),
+        ],
+        "text": texts[-1] if texts else "",
+    }
+
+
+def _change(
+    label: str,
+    before: str | None,
+    after: str | None,
+    difference: str = NOT_MEASURED,
+    tone: schema.Tone = "neutral",
+) -> schema.Change:
+    sides = before or NOT_MEASURED, after or NOT_MEASURED
+    return {
+        "label": label,
+        "before": sides[0],
+        "after": sides[1],
+        "difference": difference,
+        "tone": tone,
+    }
+
+
+def _time_change(before: schema.Spread | None, after: schema.Spread | None) -> schema.Change:
+    old, new = (wording.spread(time) if time else None for time in (before, after))
+    if before is None or after is None:
+        return _change("Time", old, new)
+    return _change("Time", old, new, *speed_against(after, before))
+
+
+def _memory_change(before: schema.Memory | None, after: schema.Memory | None) -> schema.Change:
+    old, new = (wording.size(memory["peak"]) if memory else None for memory in (before, after))
+    if before is None or after is None:
+        return _change("Peak memory", old, new)
+    growth = after["peak"] - before["peak"]
+    if old == new:
+        return _change("Peak memory", old, new, NO_DIFFERENCE)
+    difference = f"{wording.size(abs(growth))} {'more' if growth > 0 else 'less'}"
+    return _change("Peak memory", old, new, difference, "warning" if growth > 0 else "good")
+
+
+def _accuracy_change(
+    before: list[schema.Difference] | None, after: list[schema.Difference] | None
+) -> schema.Change:
+    old, new = (None if numerics is None else _accuracy(numerics) for numerics in (before, after))
+    if before is None or after is None:
+        return _change("Accuracy", old, new)
+    matched, matches = (all(each["matches"] for each in side) for side in (before, after))
+    if not matches:
+        difference = f"{'now' if matched else 'still'} differs from eager"
+        return _change("Accuracy", old, new, difference, "bad")
+    if not matched:
+        return _change("Accuracy", old, new, "now matches eager", "good")
+    return _change("Accuracy", old, new, NO_DIFFERENCE if old == new else "within rounding")
