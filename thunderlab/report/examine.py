@@ -8,13 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import thunderlab
+from thunderlab.executors.registry import resolve
 from thunderlab.ir import as_comment
 from thunderlab.report.coverage import coverage
 from thunderlab.report.document import family
 from thunderlab.report.wording import counted
-from thunderlab.runtime.compiled import compiled_function
+from thunderlab.runtime.compiled import Options, compiled_function
 from thunderlab.runtime.records import Event
+from thunderlab.runtime.wrappers import wrap
 
 _FATES = {
     "fused": "in fused kernels",
@@ -96,10 +97,12 @@ def _stop(event: Event) -> Stop:
 
 def examine(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Examination:
     """Call `fn` once under `jit`, and print and return what was captured and fused."""
+    if not callable(fn):
+        raise TypeError(f"examine takes a function or a module, not a {type(fn).__name__}")
     try:
         fast, function = fn, compiled_function(fn)
     except TypeError:
-        fast = thunderlab.jit(fn)
+        fast = wrap(fn, Options(resolve(None)))
         function = compiled_function(fast)
     fast(*args, **kwargs)
     members = family(function)

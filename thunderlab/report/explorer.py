@@ -108,6 +108,8 @@ class Explorer(ReportView):
 
     def __init__(self, function: CompiledFunction) -> None:
         self.function = function
+        # A replay refers to the weights weakly. Whoever keeps a view wants them to stay.
+        self.subject: object = None
         # Not the function's lock: the report stays readable while a measurement holds that.
         self._lock = threading.RLock()
         self._run: Run | None = None
@@ -234,7 +236,9 @@ def explorer_for(function: CompiledFunction) -> Explorer:
 
 def explore(fast: Any) -> Explorer:
     """The viewer of a function or module that `jit` returned. Its `report` is the data."""
-    return explorer_for(compiled_function(fast))
+    explorer = explorer_for(compiled_function(fast))
+    explorer.subject = fast
+    return explorer
 
 
 def load(path: str | os.PathLike[str]) -> SavedReport:

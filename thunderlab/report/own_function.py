@@ -10,7 +10,7 @@ import torch
 from thunderlab.measure import compare
 from thunderlab.ops.state import Box
 from thunderlab.report.rehearsal import Rehearsal, Results
-from thunderlab.runtime.records import Replay
+from thunderlab.runtime.replay import Replay
 
 Call = Callable[[], object]
 

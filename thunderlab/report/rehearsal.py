@@ -151,7 +151,8 @@ class Rehearsal:
             return []
         stage = self.backward_stages[1]
         read = {*stage.users(), *stage.outputs}
-        seeded, reached = set(), set()
+        seeded: set[Value] = set()
+        reached: set[Value] = set()
         for segment, part in self._parts():
             exits = zip(segment.exits, part.cotangents, strict=True)
             seeded.update(v for v, cotangent in exits if cotangent in read and v not in reached)

@@ -132,8 +132,8 @@ def comparison(
         r["timings"]["compiled"] if r["timings"] else None for r in (before, after)
     ]
     texts = [s["text"] for s in before["stages"] if s["phase"] == "forward" and "text" in s]
-    kernels = len(before["kernels"]), len(after["kernels"])
-    more = f"{abs(kernels[1] - kernels[0])} {'more' if kernels[1] > kernels[0] else 'fewer'}"
+    old, new = len(before["kernels"]), len(after["kernels"])
+    more = f"{abs(new - old)} {'more' if new > old else 'fewer'}"
     return {
         "executors": [executor["name"] for executor in before["executors"] if executor["enabled"]],
         "action": action,
@@ -142,7 +142,7 @@ def comparison(
             _time_change(*times),
             _memory_change(before["memory"], after["memory"]),
             _accuracy_change(before["numerics"], after["numerics"]),
-            _change("Kernels", *map(str, kernels), more if len(set(kernels)) > 1 else "as many"),
+            _change("Kernels", str(old), str(new), "as many" if old == new else more),
         ],
         "text": texts[-1] if texts else "",
     }
