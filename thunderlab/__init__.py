@@ -1,0 +1,142 @@
+"""A JIT compiler for PyTorch that you can see into."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from thunderlab.executors.registry import resolve as _resolve
+from thunderlab.runtime.compiled import CompiledFunction as _CompiledFunction
+from thunderlab.runtime.compiled import Options as _Options
+from thunderlab.runtime.compiled import compiled_function as _compiled_function
+from thunderlab.runtime.wrappers import wrap as _wrap
+
+if TYPE_CHECKING:
+    from thunderlab.capture import Prologue
+    from thunderlab.ir import Trace
+    from thunderlab.report.examine import Examination
+    from thunderlab.report.explorer import Explorer, SavedReport
+    from thunderlab.runtime.records import Variant
+
+__all__ = [
+    "cache_hits",
+    "cache_misses",
+    "examine",
+    "explore",
+    "jit",
+    "last_backward_traces",
+    "last_prologue_traces",
+    "last_traces",
+    "load",
+    "set_executors",
+]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def jit(
+    fn_or_module: _Function,
+    executors: Iterable[str] | None = None,
+    transforms: Iterable[Callable[[Trace], Trace]] = (),
+    fallback: bool = True,
+    check: bool = False,
+) -> _Function:
+    """Compile a function or module when it is first called. The result is used like the original.
+
+    `executors` names the back ends in order of preference; `torch` takes what they leave.
+    `transforms` are applied to the trace before its gradients are taken.
+    With `fallback=False`, a call that cannot be captured whole raises instead of running natively.
+    With `check=True`, a new compilation whose results differ from eager's raises.
+    """
+    if not callable(fn_or_module):
+        raise TypeError(f"jit takes a function or a module, not a {type(fn_or_module).__name__}")
+    transforms = tuple(transforms)
+    if not all(map(callable, transforms)):
+        raise TypeError("each of `transforms` must be a function from a trace to a trace")
+    options = _Options(_resolve(executors), transforms, fallback, check)
+    return _wrap(fn_or_module, options)  # type: ignore[no-any-return]
+
+
+def _family(function: _CompiledFunction) -> list[_CompiledFunction]:
+    return [function, *(each for child in function.children for each in _family(child))]
+
+
+def _last_variant(fast: Any) -> Variant | None:
+    members = _family(_compiled_function(fast))
+    return next((member.last for member in members if member.last is not None), None)
+
+
+def last_traces(fast: Any) -> list[Trace]:
+    """The stages of the latest call's forward pass, the final one last. Empty before any call."""
+    variant = _last_variant(fast)
+    return [] if variant is None else list(variant.program.forward_stages)
+
+
+def last_backward_traces(fast: Any) -> list[Trace]:
+    """The stages of the latest call's backward pass. Empty if it has none."""
+    variant = _last_variant(fast)
+    return [] if variant is None else list(variant.program.backward_stages())
+
+
+def last_prologue_traces(fast: Any) -> list[Prologue]:
+    """The program that checks the latest call's guards and fetches its tensors."""
+    variant = _last_variant(fast)
+    return [] if variant is None else [variant.prologue]
+
+
+def cache_hits(fast: Any) -> int:
+    """How many calls used an earlier compilation."""
+    return _compiled_function(fast).hits
+
+
+def cache_misses(fast: Any) -> int:
+    """How many calls did not: they were compiled, or ran natively."""
+    return _compiled_function(fast).misses
+
+
+def set_executors(fast: Any, executors: Iterable[str] | None) -> None:
+    """Use these executors from now on, without capturing again."""
+    _compiled_function(fast).set_executors(executors)
+
+
+def examine(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Examination:
+    """Call `fn` once, and print and return what is fused, run by torch or not captured, and why."""
+    from thunderlab.report import examine
+
+    return examine.examine(fn, *args, **kwargs)
+
+
+def explore(fast: Any) -> Explorer:
+    """The viewer of a compiled function. In a notebook it displays itself."""
+    from thunderlab.report import explorer
+
+    _enable_display()
+    return explorer.explore(fast)
+
+
+def load(path: str | os.PathLike[str]) -> SavedReport:
+    """Open a report that `explore(fast).save("name.json")` wrote."""
+    from thunderlab.report import explorer
+
+    _enable_display()
+    return explorer.load(path)
+
+
+def _enable_display() -> None:
+    if "IPython" in sys.modules:
+        from thunderlab.jupyter import enable_display
+
+        enable_display()
+
+
+def load_ipython_extension(ipython: Any) -> None:
+    """`%load_ext thunderlab` calls this."""
+    from thunderlab import jupyter
+
+    jupyter.load_ipython_extension(ipython)
+
+
+def _jupyter_labextension_paths() -> list[dict[str, str]]:
+    return [{"src": "labextension", "dest": "thunderlab"}]

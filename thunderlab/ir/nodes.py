@@ -70,7 +70,8 @@ class Operator:
 class Kernel(Operator):
     """What an executor made of a region. It takes the region's inputs and returns its outputs.
 
-    `sources` maps a language ("c", "triton", "ptx", ...) to generated text.
+    `sources` maps a language ("c", "triton", "ptx", ...) to generated text. `fault` says why the
+    kernel was dropped at its first run, if it was.
     """
 
     def __init__(
@@ -94,6 +95,7 @@ class Kernel(Operator):
         self.executor = executor
         self.region = region
         self.sources = {} if sources is None else sources
+        self.fault: str | None = None
 
 
 def _freed_by_the_printer(*values: object) -> None:

@@ -1,0 +1,233 @@
+"""The user's own part in the backward pass: `autograd.Function`, tensor hooks and checkpoints."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunderlab import ops
+from thunderlab.capture import attributes
+from thunderlab.capture.ending import CaptureEnded, native
+from thunderlab.capture.tables import instead_of
+from thunderlab.capture.tensors import view_chain
+from thunderlab.ir import TensorType
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+Gradient = torch.Tensor | None
+
+
+class FunctionContext:
+    """The `ctx` of a user's function. Its methods are interpreted, and the epilogue rebuilds it."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.to_save: tuple[Gradient, ...] = ()
+        self.non_differentiable: tuple[torch.Tensor, ...] = ()
+        self.dirty_tensors: tuple[torch.Tensor, ...] = ()
+        self.materialize_grads = True
+
+    def save_for_backward(self, *tensors: Gradient) -> None:
+        self.to_save = tensors
+
+    def save_for_forward(self, *tensors: Gradient) -> None:
+        """Forward-mode differentiation is never compiled."""
+
+    def mark_non_differentiable(self, *tensors: torch.Tensor) -> None:
+        self.non_differentiable = tensors
+
+    def mark_dirty(self, *tensors: torch.Tensor) -> None:
+        self.dirty_tensors = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self.materialize_grads = value
+
+
+class Signature:
+    """Where the tensors stand among a function's arguments, results and saved values."""
+
+    def __init__(
+        self,
+        args: Sequence[Any],
+        results: Sequence[Any],
+        saved: Sequence[Any],
+        differentiable: list[int],
+    ) -> None:
+        def describe(items: Sequence[Any]) -> list[TensorType | None]:
+            return [
+                TensorType.of(each) if isinstance(each, torch.Tensor) else None for each in items
+            ]
+
+        self.args, self.results, self.saved = map(describe, (args, results, saved))
+        self.wanted = [
+            at
+            for at, each in enumerate(args)
+            if getattr(each, "requires_grad", 0) and self.args[at]
+        ]
+        self.differentiable = differentiable
+
+    def backward(
+        self, function: Any, ctx: Any, saved: Sequence[torch.Tensor], grads: Sequence[Gradient]
+    ) -> tuple[Gradient, ...]:
+        remaining = iter(saved)
+        ctx.saved_tensors = tuple(kind and next(remaining) for kind in self.saved)
+        given = dict(zip(self.differentiable, grads, strict=True))
+        incoming = [given.get(at) for at in range(len(self.results))]
+        for at, kind in enumerate(self.results):
+            if kind is not None and incoming[at] is None and ctx.materialize_grads:
+                incoming[at] = torch.zeros(kind.shape, dtype=kind.dtype, device=kind.device)
+        backward = (
+            function.vjp if function.vjp is not torch.autograd.Function.vjp else function.backward
+        )
+        try:
+            outgoing = backward(ctx, *incoming)
+        finally:
+            del ctx.saved_tensors
+        outgoing = outgoing if isinstance(outgoing, tuple) else (outgoing,)
+        count = len(self.args)
+        if len(outgoing) < count or any(extra is not None for extra in outgoing[count:]):
+            raise RuntimeError(
+                f"function {function.__name__}Backward returned an incorrect number of gradients "
+                f"(expected {count}, got {len(outgoing)})"
+            )
+        return tuple(_fitted(outgoing[at], self.args[at]) for at in self.wanted)
+
+
+def _fitted(grad: Gradient, kind: Any) -> Gradient:
+    return None if grad is None else grad.sum_to_size(kind.shape).to(kind.device, kind.dtype)
+
+
+class _Differentiable(torch.autograd.Function):
+    """Gives capture's real results the `requires_grad` that eager's would have."""
+
+    @staticmethod
+    def forward(ctx: Any, results: list[torch.Tensor], *inputs: torch.Tensor) -> Any:
+        return tuple(result.detach() for result in results)
+
+
+def _without_grad(
+    capture: Capture, function: Any, args: tuple[Any, ...], kwargs: Any = None
+) -> Any:
+    with torch.no_grad():
+        return capture.call(function, args, kwargs)
+
+
+@instead_of("torch.autograd.function", "Function.apply")
+def apply_function(
+    capture: Capture, apply: Any, function: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    forward, setup = (
+        attributes.get(capture, function, name) for name in ("forward", "setup_context")
+    )
+    has_setup = setup is not torch.autograd.Function.setup_context
+    if has_setup or kwargs:
+        bound = native(inspect.signature(forward).bind, *[None] * (not has_setup), *args, **kwargs)
+        bound.apply_defaults()
+        if bound.kwargs or not has_setup:
+            raise CaptureEnded(f"`{function.__name__}.apply` is given keyword arguments")
+        args = bound.args
+    needs_grad = tuple(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
+    ctx = FunctionContext(needs_grad)
+    result = _without_grad(capture, forward, args if has_setup else (ctx, *args))
+    if has_setup:
+        _without_grad(capture, setup, (ctx, args, result))
+    results = list(result) if isinstance(result, tuple) else [result]
+    for at, each in enumerate(results):
+        is_dirty = any(each is dirty for dirty in ctx.dirty_tensors)
+        if isinstance(each, torch.Tensor) and not is_dirty and any(each is arg for arg in args):
+            with torch.no_grad():
+                results[at] = each.detach() if each.requires_grad else each.view_as(each)
+    if torch.is_grad_enabled() and any(needs_grad):
+        _attach_backward(capture, function, ctx, args, results)
+    return tuple(results) if isinstance(result, tuple) else results[0]
+
+
+def _attach_backward(
+    capture: Capture, function: Any, ctx: FunctionContext, args: tuple[Any, ...], results: list[Any]
+) -> None:
+    if ctx.dirty_tensors:
+        raise CaptureEnded(f"`{function.__name__}` changes its input in place")
+    tensors = capture.tensors
+    positions = [
+        at
+        for at, each in enumerate(results)
+        if isinstance(each, torch.Tensor)
+        and (each.is_floating_point() or each.is_complex())
+        and all(each is not other for other in ctx.non_differentiable)
+    ]
+    if not positions:
+        return
+    signature = Signature(args, results, ctx.to_save, positions)
+    saved = [tensors.value(each) for each in ctx.to_save if each is not None]
+    ctx.to_save = ctx.non_differentiable = ()
+    inputs, plain = [args[at] for at in signature.wanted], [results[at] for at in positions]
+    tensors.builder.origins = capture.origins()
+    values = ops.state.custom_gradient(
+        capture.boxed(signature.backward, function, ctx),
+        [tensors.value(each) for each in inputs],
+        [tensors.value(each) for each in plain],
+        saved,
+    )
+    with tensors.paused():
+        outputs = _Differentiable.apply(plain, *inputs)
+    bases = {view_chain(tensors.value(each))[-1] for each in args if isinstance(each, torch.Tensor)}
+    for at, output, value in zip(positions, outputs, values, strict=True):
+        aliased = tensors.value(results[at])
+        if (base := view_chain(aliased)[-1]) in bases:
+            tensors.frozen.update((base, value))
+            tensors.stands_for[value] = aliased
+        tensors.bind(output, value)
+        results[at] = output
+
+
+def _apply_hook(hook: Callable[[torch.Tensor], Gradient], grad: torch.Tensor) -> torch.Tensor:
+    changed = hook(grad)
+    return grad if changed is None else changed
+
+
+class HookHandle:
+    """The epilogue cannot rebuild this, so a program that keeps or uses its handle runs natively."""
+
+    def remove(self) -> None:
+        raise CaptureEnded("the program removes a tensor hook")
+
+
+@instead_of("torch._tensor", "Tensor.register_hook")
+def register_hook(capture: Capture, function: Any, tensor: torch.Tensor, hook: Any) -> Any:
+    if not tensor.requires_grad:
+        return native(function, tensor, hook)  # It raises.
+    if capture.outside.knows(tensor):
+        raise CaptureEnded("the program registers a hook on a tensor from outside")
+    capture.tensors.builder.origins = capture.origins()
+    ops.state.gradient_hook(capture.tensors.value(tensor), capture.boxed(_apply_hook, hook))
+    return HookHandle()
+
+
+@instead_of(__name__, "HookHandle.remove")
+def remove_hook(capture: Capture, function: Any, handle: HookHandle) -> None:
+    function(handle)
+
+
+@instead_of("torch.utils.checkpoint", "checkpoint")
+def inline_checkpoint(
+    capture: Capture,
+    _: Any,
+    function: Any,
+    /,
+    *args: Any,
+    use_reentrant: bool | None = None,
+    **kwargs: Any,
+) -> Any:
+    """The gradient pass makes its own choice of what to recompute."""
+    if "context_fn" in kwargs:
+        raise CaptureEnded("the program gives `checkpoint` a `context_fn`")
+    for option in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
+        kwargs.pop(option, None)
+    has_grad = any(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
+    if use_reentrant is not False and not has_grad:
+        return _without_grad(capture, function, args, kwargs)
+    return capture.call(function, args, kwargs)

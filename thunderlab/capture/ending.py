@@ -1,0 +1,59 @@
+"""The two ways in which a capture stops early."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from thunderlab.ir import SourceLine
+
+Error = TypeVar("Error", bound=BaseException)
+
+MOVE_IT_OUT = "Move this out of the compiled function, or compile the parts around it."
+_MARK = "__raised_by_the_program__"
+
+
+class CaptureEnded(BaseException):
+    """The program does something that a trace cannot stand for.
+
+    Not an `Exception`, so that nothing between here and the top of the capture swallows it.
+    """
+
+    def __init__(self, reason: str, advice: str = MOVE_IT_OUT) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.advice = advice
+        self.line: SourceLine | None = None
+
+
+def program_error(error: Error) -> Error:
+    """Mark an exception as one that CPython would raise too.
+
+    The program's handlers see marked exceptions only. Any other is a fault of the interpreter,
+    and an `except` clause that caught it would send the trace down a path that eager never takes.
+    """
+    error.__dict__[_MARK] = True
+    return error
+
+
+def is_program_error(error: BaseException) -> bool:
+    return _MARK in error.__dict__
+
+
+def visible_attributes(instance: object) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in object.__getattribute__(instance, "__dict__").items()
+        if name != _MARK
+    }
+
+
+def native(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Do for real something that the program asked for."""
+    try:
+        return function(*args, **kwargs)
+    except (CaptureEnded, KeyboardInterrupt, RecursionError, MemoryError):
+        raise
+    except BaseException as error:
+        program_error(error)
+        raise

@@ -1,0 +1,179 @@
+"""The prologue: one generated function that checks every guard and fetches the trace's inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import reprlib
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from thunderlab.capture.atoms import SINGLETONS, is_constant, same
+from thunderlab.capture.ending import CaptureEnded
+from thunderlab.capture.generated import GeneratedFunction, Scope, as_tuple
+from thunderlab.ir import SourceLine, TensorType, as_comment
+
+MAX_GUARDS = 400_000
+
+
+class Miss(Exception):
+    """A guard does not hold. Its argument is what the guard found."""
+
+
+class Guard(NamedTuple):
+    subject: str
+    expected: str
+    line: SourceLine | None
+    is_number: bool = False
+
+
+@dataclass(frozen=True)
+class Change:
+    """Why a call could not use a compiled variant."""
+
+    subject: str
+    old: str
+    new: str
+    line: SourceLine | None
+
+
+def describe(value: Any) -> str:
+    """Short text for a value, which runs none of the user's code."""
+    if isinstance(value, torch.Tensor):
+        layout = "" if value.is_contiguous() else f" with strides {value.stride()}"
+        grad = ", requires grad" if value.requires_grad else ""
+        kind = "" if type(value) is torch.Tensor else f"{type(value).__name__} "
+        return f"{kind}{TensorType.of(value)}{layout}{grad}"
+    if is_constant(value) or (type(value) is list and all(map(is_constant, value))):
+        return reprlib.repr(value)
+    if isinstance(value, type):
+        return value.__name__
+    return f"a {type(value).__name__} at {id(value):#x}"
+
+
+class Prologue(GeneratedFunction):
+    """`run(function, args, kwargs)` returns the trace's inputs and the epilogue's objects."""
+
+    guards: list[Guard]
+    tensor_guards: list[Guard]
+
+    def explain(self, error: Exception) -> Change:
+        """The guard at which `run` raised `error`."""
+        traceback = error.__traceback__
+        while traceback and traceback.tb_frame.f_code is not self.run.__code__:
+            traceback = traceback.tb_next
+        assert traceback is not None
+        guard = self.guards[traceback.tb_lineno - 2]
+        if not isinstance(error, Miss):
+            return Change(guard.subject, guard.expected, "absent", guard.line)
+        found = error.args[0]
+        if guard is _TENSORS:
+            pairs = zip(self.tensor_guards, found, strict=True)
+            guard, found = next(
+                ((each, t) for each, t in pairs if describe(t) != each.expected),
+                (Guard("a tensor's layout or dispatch keys", "as captured", None), "different"),
+            )
+        return Change(guard.subject, guard.expected, describe(found), guard.line)
+
+    def changed_numbers(self, *call: Any) -> set[str]:
+        """The labels of the guarded numbers that differ, as far as the guards can be followed."""
+        changed = set()
+
+        def note(found: Any) -> None:
+            guard = self.guards[sys._getframe(1).f_lineno - 2]
+            if guard.is_number and type(found) in (int, float):
+                changed.add(guard.subject)
+
+        lenient = self.text.replace(": raise Miss(", ": Miss(")
+        with contextlib.suppress(Exception):
+            GeneratedFunction(self.name, lenient, self.run.__globals__ | {"Miss": note}).run(*call)
+        return changed
+
+
+_TENSORS = Guard("the tensors", "", None)
+
+
+class GuardWriter:
+    """Collects the prologue's lines, each of which raises if what it reads has changed."""
+
+    def __init__(self, current_line: Callable[[], SourceLine | None]) -> None:
+        self.scope = Scope()
+        self._current_line = current_line
+        self._lines: dict[str, Guard] = {}
+        self._tensors: list[tuple[str, torch.Tensor, Guard]] = []
+        self._miss = self.scope.constant(Miss)
+
+    def _add(self, text: str, subject: str, expected: str, *, is_number: bool = False) -> str:
+        if text not in self._lines:
+            if len(self._lines) > MAX_GUARDS:
+                raise CaptureEnded(f"the call reads more than {MAX_GUARDS:,} Python values")
+            self._lines[text] = Guard(subject, expected, self._current_line(), is_number)
+        return text
+
+    def withdraw(self, text: str | None) -> None:
+        """Drop a guard that a later one implies."""
+        self._lines.pop(text or "", None)
+
+    def fetch(self, expression: str, subject: str) -> str:
+        name = self.scope.names.fresh("_".join(subject.split(".")[-2:])[-40:] or "v")
+        self._add(f"{name} = {expression}", subject, "present")
+        return name
+
+    def reject(self, condition: str, subject: str, expected: str, found: str = "'changed'") -> str:
+        return self._add(f"if {condition}: raise {self._miss}({found})", subject, expected)
+
+    def is_object(self, expression: str, name: str, subject: str, value: Any) -> None:
+        self.reject(f"(found := {expression}) is not {name}", subject, describe(value), "found")
+
+    def has_type(self, name: str, kind: type, subject: str) -> None:
+        condition = f"type({name}) is not {self.scope.constant(kind)}"
+        self.reject(condition, subject, f"a {kind.__name__}", name)
+
+    def equals(self, expression: str, value: Any, subject: str) -> None:
+        """The value is a constant, or a list of constants."""
+        kind, constant = type(value), self.scope.constant(value)
+        if kind in SINGLETONS:
+            self.is_object(expression, constant, subject, value)
+            return
+        if kind in (int, str) or (kind is float and value != 0 and value == value):
+            condition = f"type(found := {expression}) is not {kind.__name__} or found != {constant}"
+        else:
+            compare = f"not {self.scope.constant(same)}(found, {constant})"
+            condition = f"(found := {expression}) is None or {compare}"
+            if constant in self.scope.namespace:
+                condition = f"(found := {expression}) is not {constant} and {compare}"
+        text = f"if {condition}: raise {self._miss}(found)"
+        self._add(text, subject, describe(value), is_number=kind in (int, float))
+
+    def is_like(self, name: str, tensor: torch.Tensor, subject: str) -> None:
+        guard = Guard(subject, describe(tensor), self._current_line())
+        self._tensors.append((name, tensor, guard))
+
+    def finish(self, inputs: list[str], held: list[str]) -> Prologue:
+        """Call it once capture is undone: it looks at the tensors and this thread's modes again."""
+        lines = list(self._lines.items())
+        if self._tensors:
+            # Type, dtype, device, sizes, strides and requires_grad, ten times as fast as Python.
+            checker = torch._C._dynamo.guards.TensorGuards(  # type: ignore[attr-defined]
+                *(tensor for _, tensor, _ in self._tensors),
+                dynamic_dims_sizes=None,
+                dynamic_dims_strides=None,
+            )
+            check = self.scope.constant(checker.check, "tensors_are_as_captured")
+            names = as_tuple([name for name, _, _ in self._tensors])
+            lines.append(
+                (f"if not {check}(*(found := {names})): raise {self._miss}(found)", _TENSORS)
+            )
+        body = [
+            f"    {text}" + (f"  # {as_comment(guard.subject)}" if text.startswith("if ") else "")
+            for text, guard in lines
+        ]
+        result = f"    return {as_tuple(inputs)}, {as_tuple(held)}\n"
+        text = "\n".join(["def prologue(function, args, kwargs):", *body, result])
+        prologue = Prologue("prologue", text, self.scope.namespace)
+        prologue.guards = [guard for _, guard in lines]
+        prologue.tensor_guards = [guard for _, _, guard in self._tensors]
+        return prologue

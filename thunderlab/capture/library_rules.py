@@ -1,0 +1,214 @@
+"""The standard library's stateful corners: output, caches, imports, locks and context variables."""
+
+from __future__ import annotations
+
+import _abc  # type: ignore[import-not-found]
+import builtins
+import contextvars
+import functools
+import os
+import threading
+import types
+import warnings
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from thunderlab.capture import attributes, calls
+from thunderlab.capture.atoms import MISSING
+from thunderlab.capture.builtin_rules import interpreted, structural
+from thunderlab.capture.ending import CaptureEnded, native
+from thunderlab.capture.numbers import VARYING
+from thunderlab.capture.settling import referent, settle
+from thunderlab.capture.tables import calls_of, instead_of, methods_of
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+_LOCKS = type(threading.Lock()), type(threading.RLock())
+
+
+def _printable(capture: Capture, value: Any) -> Any:
+    """Text as of now, since the object may change before the epilogue prints it."""
+    return value if type(value) in VARYING else capture.call(str, (value,))
+
+
+@calls_of(print)
+def print_later(capture: Capture, function: Any, /, *values: Any, **options: Any) -> None:
+    capture.journal.defer(print, *(_printable(capture, value) for value in values), **options)
+
+
+@instead_of("logging", "Logger._log")
+def log_later(
+    capture: Capture,
+    function: Any,
+    logger: Any,
+    level: int,
+    message: Any,
+    args: Any,
+    **options: Any,
+) -> None:
+    settle(capture, [each for each in (message, *args) if type(each) not in VARYING], "text")
+    if options.get("exc_info"):
+        raise CaptureEnded("the program logs an exception")
+    capture.journal.defer(function, logger, level, message, args, **options)
+
+
+def warn_from(
+    namespace: dict[str, Any], filename: str, line: int, message: Any, category: Any
+) -> None:
+    registry = namespace.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, category, filename, line, namespace.get("__name__"), registry)
+
+
+@calls_of(warnings.warn)
+def warn_later(
+    capture: Capture,
+    _: Any,
+    message: Any,
+    category: Any = None,
+    stacklevel: int = 1,
+    **ignored: Any,
+) -> None:
+    frame = capture.frames[max(len(capture.frames) - max(stacklevel, 1), 0)]
+    where = frame.globals, frame.code.co_filename, frame.instruction.line
+    capture.journal.defer(warn_from, *where, message, category or UserWarning)
+
+
+def ask_again(
+    capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call something that can be asked twice, natively; the prologue guards the answer.
+
+    Returns MISSING, without calling, if the prologue could not name the arguments.
+    """
+    outside = capture.outside
+    settle(capture, (args, tuple(kwargs.values())), "compared")
+    names = [outside.expression(capture.numbers.pin(each)) for each in (*args, *kwargs.values())]
+    if None in names or not all(map(str.isidentifier, kwargs)):
+        return MISSING
+    keywords = [""] * len(args) + [f"{key}=" for key in kwargs]
+    arguments = ", ".join(f"{key}{name}" for key, name in zip(keywords, names, strict=True))
+    callee = outside.expression(function) or outside.constant(function)
+    result = capture.run_for_good(function, *args, **kwargs)
+    return outside.read(result, f"{callee}({arguments})", f"{function.__name__}()")
+
+
+@methods_of(type(functools.cache(print)))
+def call_cached(capture: Capture, method: Any, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if method.__name__ != "__call__":
+        raise calls.unknown_c_code(method)
+    result = ask_again(capture, cached, args, kwargs) if capture.outside.knows(cached) else MISSING
+    if result is MISSING:
+        raise CaptureEnded(f"the cached function `{cached.__name__}` is given a new object")
+    return result
+
+
+@calls_of(os.getpid, threading.get_ident)
+def query(capture: Capture, function: Any) -> Any:
+    return ask_again(capture, function, (), {})
+
+
+@calls_of(builtins.__import__, _abc._abc_init, os.fspath)
+@instead_of("importlib", "import_module")
+@instead_of("importlib.util", "find_spec")
+@instead_of("importlib.metadata", "version")
+@instead_of("abc", "ABCMeta.__instancecheck__", "ABCMeta.__subclasscheck__")
+@instead_of("inspect", "signature", "getfullargspec", "unwrap")
+@instead_of("typing", "*")
+@instead_of("packaging.version", "*")
+@instead_of("torch.torch_version", "*")
+def run_for_good(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Its answer does not change while the process lives, and its caches must not be undone."""
+    for argument in args:
+        if type(argument) in (list, dict):
+            capture.outside.touch(argument)
+    return capture.run_for_good(function, *args, **kwargs)
+
+
+@instead_of("re", "*")
+def regular_expression(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if function.__name__ in ("sub", "subn") and len(args) > 1 and callable(args[1]):
+        settle(capture, (args[0], args[2:], kwargs), "data")
+        return native(function, args[0], interpreted(capture, args[1]), *args[2:], **kwargs)
+    settle(capture, (args, kwargs), "data")
+    return native(function, *args, **kwargs)
+
+
+calls_of(threading.Lock, _LOCKS[1], contextvars.ContextVar)(structural)
+
+
+@methods_of(*_LOCKS)
+def lock_method(capture: Capture, method: Any, lock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    held = capture.held_locks
+    if method.__name__ in ("acquire", "__enter__"):
+        # Waiting could deadlock: its holder may be waiting to capture.
+        if not lock.acquire(False):
+            raise CaptureEnded("the program waits for a lock")
+        held.append(lock)
+        capture.took_a_lock = True
+        return True
+    if method.__name__ not in ("release", "__exit__") or lock not in held:
+        raise calls.unknown_c_code(method)
+    held.remove(lock)
+    return native(method, lock, *args)
+
+
+def context_value(variable: contextvars.ContextVar[Any], with_default: bool) -> Any:
+    try:
+        return variable.get() if with_default else variable.get(MISSING)
+    except LookupError:
+        return MISSING
+
+
+@methods_of(contextvars.ContextVar)
+def context_variable(capture: Capture, method: Any, variable: Any, *args: Any) -> Any:
+    """Capture runs in a copy of the context, so its writes need no undoing."""
+    if method.__name__ == "get" and not capture.context_depth.get(variable):
+        outside, with_default = capture.outside, not args
+        arguments = f"{outside.constant(variable)}, {with_default}"
+        expression = f"{outside.constant(context_value)}({arguments})"
+        outside.read(context_value(variable, with_default), expression, variable.name)
+    result = native(method, variable, *args)
+    step = {"set": 1, "reset": -1}.get(method.__name__, 0)
+    capture.context_depth[variable] = capture.context_depth.get(variable, 0) + step
+    return result
+
+
+@calls_of(weakref.ref)
+def make_reference(capture: Capture, function: Any, target: Any, callback: Any = None) -> Any:
+    if callback is not None:
+        raise CaptureEnded("the program makes a weak reference with a callback")
+    return native(weakref.ref, target)
+
+
+@methods_of(weakref.ref)
+def reference_method(capture: Capture, method: Any, reference: Any, *args: Any) -> Any:
+    if method.__name__ == "__call__":
+        return referent(capture, reference)
+    settle(capture, (reference, args), "compared")
+    return native(method, reference, *args)
+
+
+@calls_of(functools.cmp_to_key)
+def comparison_as_key(capture: Capture, _: Any, mycmp: Any) -> Any:
+    return types.MethodType(_Compared, mycmp)
+
+
+class _Compared:
+    """Stands for the C class behind `cmp_to_key`, and is interpreted like the user's own."""
+
+    def __init__(self, compare: Any, value: Any) -> None:
+        self.compare, self.value = compare, value
+
+    def __lt__(self, other: _Compared) -> Any:
+        return self.compare(self.value, other.value) < 0
+
+    def __gt__(self, other: _Compared) -> Any:
+        return self.compare(self.value, other.value) > 0
+
+
+@calls_of(dir)
+def list_attributes(capture: Capture, _: Any, owner: Any) -> Any:
+    return capture.call(
+        sorted, (capture.call(attributes.special_method(capture, owner, "__dir__"), ()),)
+    )

@@ -1,0 +1,162 @@
+"""Python numbers that change from call to call without a new capture.
+
+A number varies if it was read from a tensor, or if it once made a guard miss. It is an instance of
+a subclass of `int` or `float` that remembers how to compute it. Arithmetic gives another such
+number, and a comparison guards only its outcome. Any other use pins it to its present value.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunderlab.capture.ending import native
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+
+class Varying:
+    """Computed by the prologue, as `name`; or else by the trace, as the 0-dim `tensor`."""
+
+    name: str = ""
+    label: str = ""
+    tensor: torch.Tensor | None = None
+    pinned = False
+
+
+class VaryingInt(Varying, int):
+    pass
+
+
+class VaryingFloat(Varying, float):
+    pass
+
+
+VARYING = frozenset({VaryingInt, VaryingFloat})
+_NUMBERS = frozenset({int, float, *VARYING})
+_SYMBOLS = {
+    "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
+    "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "gt": ">", "ge": ">=", "neg": "-", "pos": "+",
+}  # fmt: skip
+# In a tensor, these give exactly what Python gives. A product of ints might overflow.
+_IN_TENSORS = {
+    int: {"add", "sub", "neg"},
+    float: {"add", "sub", "mul", "truediv", "pow", "neg"},
+    bool: {"lt", "le", "eq", "ne", "gt", "ge"},
+}
+
+
+def plain(number: Any) -> Any:
+    if type(number) in VARYING:
+        return int.__add__(number, 0) if isinstance(number, int) else float.__mul__(number, 1.0)
+    return number
+
+
+def _varying(value: int | float) -> Any:
+    return (VaryingInt if type(value) is int else VaryingFloat)(value)
+
+
+def number_as_tensor(number: float, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.full((), number, dtype=dtype, device=device)
+
+
+class Numbers:
+    def __init__(self, capture: Capture) -> None:
+        self.capture = capture
+        self.guards = capture.guards
+        self._inputs: dict[tuple[str, torch.dtype, torch.device], torch.Tensor] = {}
+
+    def from_outside(self, value: int | float, expression: str, label: str) -> Any:
+        number = _varying(value)
+        number.name, number.label = self.guards.fetch(expression, label), label
+        self.guards.has_type(number.name, type(value), label)
+        return number
+
+    def from_tensor(self, tensor: torch.Tensor) -> Any:
+        """`tensor.item()`."""
+        if tensor.is_complex() or tensor.dtype in (torch.bool, torch.uint64) or tensor.numel() != 1:
+            return native(tensor.item)
+        dtype = torch.float64 if tensor.is_floating_point() else torch.int64
+        return self._held_in(tensor.detach().reshape(()).to(dtype, copy=True))
+
+    def _held_in(self, tensor: torch.Tensor) -> Any:
+        with self.capture.tensors.paused():
+            number = _varying(tensor.item())
+        number.tensor = tensor
+        return number
+
+    def pin(self, number: Any) -> Any:
+        """The plain number, which the compiled program is from now on specialised on."""
+        if type(number) in VARYING and not number.pinned:
+            number.pinned = True
+            if number.tensor is not None:
+                self.capture.tensors.check_contents(number.tensor)
+            else:
+                self.guards.equals(number.name, plain(number), number.label)
+        return plain(number)
+
+    def as_tensor(self, number: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        if type(number) not in VARYING or number.pinned:
+            return native(number_as_tensor, plain(number), dtype, device)  # type: ignore[no-any-return]
+        if number.tensor is not None:
+            return number.tensor.to(device, dtype)  # type: ignore[no-any-return]
+        key = number.name, dtype, device
+        if key not in self._inputs:
+            with self.capture.tensors.paused():
+                tensor = native(number_as_tensor, plain(number), dtype, device)
+            make, *options = map(self.guards.scope.constant, (number_as_tensor, dtype, device))
+            expression = f"{make}({number.name}, {', '.join(options)})"
+            self._inputs[key] = self.capture.outside.read(tensor, expression, number.label)
+        return self._inputs[key]
+
+    def combine(self, function: Callable[..., Any], *operands: Any) -> Any:
+        name = function.__name__
+        name = name.removeprefix("i") if name.removeprefix("i") in _SYMBOLS else name
+        varying = [each for each in operands if type(each) in VARYING and not each.pinned]
+        if name in ("eq", "ne") and any(each is None or type(each) is str for each in operands):
+            return name == "ne"
+        if varying and name in _SYMBOLS and all(type(each) in _NUMBERS for each in operands):
+            try:
+                result = function(*map(plain, operands))
+            except ArithmeticError:
+                result = None
+            tensors = [each.tensor for each in varying if each.tensor is not None]
+            if type(result) in (int, float, bool) and not tensors:
+                return self._in_prologue(name, operands, result, varying[0].label)
+            if name in _IN_TENSORS.get(type(result), ()) and _fit_in_tensors(operands):
+                return self._in_trace(name, operands, tensors[0].device)
+        return native(function, *map(self.pin, operands))
+
+    def _in_prologue(self, name: str, operands: tuple[Any, ...], result: Any, label: str) -> Any:
+        texts = [
+            each.name
+            if type(each) in VARYING and each.name
+            else f"({self.guards.scope.constant(plain(each))})"
+            for each in operands
+        ]
+        expression = f" {_SYMBOLS[name]} ".join(texts) if texts[1:] else _SYMBOLS[name] + texts[0]
+        if type(result) is bool:
+            self.guards.equals(f"({expression})", result, f"a comparison with {label}")
+            return result
+        return self.from_outside(result, expression, label)
+
+    def _in_trace(self, name: str, operands: tuple[Any, ...], device: torch.device) -> Any:
+        exact = name not in ("truediv", "pow") and all(isinstance(each, int) for each in operands)
+        dtype = torch.int64 if exact else torch.float64
+        tensors = [self.as_tensor(each, dtype, device) for each in operands]
+        result = getattr(operator, name)(*tensors)
+        if result.dtype is torch.bool:
+            return bool(result)
+        # Where Python would raise or give a complex number, a tensor holds infinity or NaN.
+        if name == "pow" or (name == "truediv" and type(operands[1]) in VARYING):
+            if not bool(result.abs() < float("inf")):
+                return native(getattr(operator, name), *map(self.pin, operands))
+        return self._held_in(result)
+
+
+def _fit_in_tensors(operands: tuple[Any, ...]) -> bool:
+    return all(abs(plain(each)) < 2**53 for each in operands if isinstance(each, int))

@@ -1,0 +1,346 @@
+"""One capture: interpret a call for real, keep what it did as a program, and undo it."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import inspect
+import os
+import threading
+import time
+import types
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from thunderlab.capture import attributes, calls
+from thunderlab.capture.atoms import MISSING, TENSORS
+from thunderlab.capture.ending import CaptureEnded, is_program_error, native
+from thunderlab.capture.epilogue import EpilogueWriter
+from thunderlab.capture.frames import Frame, fault, run
+from thunderlab.capture.generated import GeneratedFunction
+from thunderlab.capture.generators import Generators
+from thunderlab.capture.guards import GuardWriter, Prologue
+from thunderlab.capture.journal import Journal
+from thunderlab.capture.numbers import Numbers
+from thunderlab.capture.outside import Outside
+from thunderlab.capture.recorder import Recorder
+from thunderlab.capture.tables import instead_of
+from thunderlab.capture.tensors import Overlaps, Tensors, view_chain
+from thunderlab.capture.torch_modes import current_modes, guard_modes
+from thunderlab.ir import Origin, SourceLine, Trace, Value
+from thunderlab.ops.state import Box
+
+_INTERNAL = tuple(
+    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
+)
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+# Two captures at once would see each other's writes before they are undone.
+_lock = threading.RLock()
+_capturing_thread: int | None = None
+
+
+def is_capturing() -> bool:
+    """Whether this thread is inside a capture, where a compiled function is just its original."""
+    return _capturing_thread is not None and _capturing_thread == threading.get_ident()
+
+
+@instead_of(__name__, "is_capturing")
+def _yes(capture: Capture, function: Any) -> bool:
+    return True
+
+
+@instead_of("torch.nn.modules.module", "Module._wrapped_call_impl")
+def _call_module(capture: Capture, _: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Skips `_compiled_call_impl`, through which `Module.compile` and the fallback divert calls."""
+    return calls.begin(capture, attributes.get(capture, module, "_call_impl"), args, kwargs)
+
+
+@dataclass
+class Captured:
+    """A call as a program. `eager_outputs` holds what capture computed for the trace's outputs."""
+
+    prologue: Prologue
+    trace: Trace
+    epilogue: GeneratedFunction
+    differentiable_inputs: tuple[bool, ...]
+    differentiable_outputs: tuple[bool, ...]
+    overlaps: Overlaps
+    eager_outputs: list[torch.Tensor | None]
+    has_effects: bool
+    reusable: bool
+    seconds: float
+
+
+@dataclass
+class Ended:
+    """Capture stopped early. The prologue tells which calls would stop at the same place."""
+
+    reason: str
+    advice: str
+    line: SourceLine | None
+    prologue: Prologue
+
+
+@dataclass
+class Raised:
+    """The program itself raised."""
+
+    error: BaseException
+
+
+class Capture:
+    def __init__(self, varying: Collection[str]) -> None:
+        self.varying = varying
+        self.frames: list[Frame] = []
+        self.tensor_free_steps = 0
+        self.is_live = True
+        self.ended: CaptureEnded | None = None
+        self.doomed: CaptureEnded | None = None
+        self.held_locks: list[Any] = []
+        self.took_a_lock = False
+        self.context_depth: dict[contextvars.ContextVar[Any], int] = {}
+        self.boxes: list[tuple[str, tuple[Any, ...]]] = []
+        self.guards = GuardWriter(self.current_line)
+        self.outside = Outside(self)
+        self.journal = Journal(self.outside)
+        self.tensors = Tensors(self)
+        self.numbers = Numbers(self)
+        self.generators = Generators(self)
+
+    def call(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        outcome = calls.begin(self, function, args, kwargs or {})
+        return run(outcome) if type(outcome) is Frame else outcome
+
+    def optional_attribute(self, owner: Any, name: str) -> Any:
+        return attributes.optional(self, owner, name)
+
+    def run_for_good(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call it natively and unrecorded. What it does is neither undone nor replayed."""
+        with self.tensors.paused():
+            return native(function, *args, **kwargs)
+
+    def end(self, ended: CaptureEnded) -> CaptureEnded:
+        """Remember the first ending, in case C code or a finaliser swallows the exception."""
+        if self.ended is None:
+            self.ended, ended.line = ended, ended.line or self.current_line()
+        return ended
+
+    def doom(self, reason: str) -> None:
+        """End the capture at its finish, unless the program raises first."""
+        if self.doomed is None:
+            self.doomed = CaptureEnded(reason)
+            self.doomed.line = self.current_line()
+
+    def handled_exception(self) -> BaseException | None:
+        handling = (frame.handling for frame in reversed(self.frames))
+        return next((error for error in handling if error is not None), None)
+
+    def note_raised(self, error: BaseException) -> None:
+        """Chain it to the exception being handled, and not to any that the interpreter handled."""
+        if self.frames[-1].instruction.name != "RERAISE":
+            handled = self.handled_exception()
+            if handled is not None and handled is not error and error.__context__ is None:
+                error.__context__ = handled
+
+    def boxed(self, function: Callable[..., Any], *args: Any) -> Value:
+        """A trace input that the epilogue fills with `function`, bound to the rebuilt `args`."""
+        scope = self.guards.scope
+        name = self.guards.fetch(f"{scope.constant(Box)}()", "box")
+        self.boxes.append((name, (function, *args)))
+        return self.tensors.add_input(None, name, "box")
+
+    def guard_base_of(self, tensor: torch.Tensor, fact: str) -> None:
+        """Guard a fact about the outside tensor, if any, that this one is or is a view of."""
+        value = self.tensors.known_value(tensor)
+        real = tensor if value is None else self.tensors.inputs.get(view_chain(value)[-1])
+        if real is not None and (source := self.outside.source(real)):
+            found = getattr(real, fact.removesuffix("()"))
+            found = found() if fact.endswith("()") else found
+            self.outside.read(found, f"{source.name}.{fact}", f"{source.label}.{fact}")
+
+    # Where the program is
+
+    def _user_frames(self) -> list[Frame]:
+        return [frame for frame in self.frames if not frame.code.co_filename.startswith(_INTERNAL)]
+
+    def current_line(self) -> SourceLine | None:
+        for frame in reversed(self.frames):
+            if not frame.code.co_filename.startswith(_INTERNAL):
+                return _line_of(frame)
+        return _line_of(self.frames[-1]) if self.frames else None
+
+    def origins(self) -> tuple[Origin, ...]:
+        stack = tuple(map(_line_of, self._user_frames() or self.frames[-1:]))
+        modules = []
+        for frame in self.frames:
+            if frame.code is _MODULE_CALL:
+                module = frame.slots[0].cell_contents
+                label = source.label if (source := self.outside.source(module)) else ""
+                path = "" if label == "self" else label.removeprefix("self.")
+                modules.append((path, type(module).__name__))
+        return (Origin(stack, tuple(modules)),)
+
+    def describe_read(self, value: Value) -> str:
+        line = self.current_line()
+        where = f" at {os.path.basename(line.filename)}:{line.line}" if line else ""
+        return f"the value of {f'`{value.name}`' if value.name else 'a tensor'}{where}"
+
+    def name_tensor(self, tensor: Any, name: str) -> None:
+        if type(tensor) in TENSORS and not self.frames[-1].code.co_filename.startswith(_INTERNAL):
+            value = self.tensors.known_value(tensor)
+            if value is not None and not value.name:
+                value.name = name
+
+    # The whole call
+
+    def interpret(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        guard_modes(self)
+        modes, read = current_modes(), self.outside.read
+        described = function
+        if type(function) is types.MethodType:
+            read(function.__self__, "function.__self__", "self")
+            if getattr(function, "__code__", None) is _MODULE_CALL:
+                described = function.__self__.forward  # type: ignore[attr-defined]
+        if isinstance(function, torch.nn.Module):
+            described = function.forward
+        read(function, "function", "self" if isinstance(function, torch.nn.Module) else "function")
+        self.guards.equals("len(args)", len(args), "the number of positional arguments")
+        self.guards.reject(
+            f"(found := tuple(kwargs)) != {self.outside.constant(tuple(kwargs), 'keywords')}"
+            if kwargs
+            else "found := tuple(kwargs)",
+            "the keyword arguments",
+            repr(tuple(kwargs)),
+            "found",
+        )
+        labels = _parameter_names(described, len(args))
+        args = tuple(read(a, f"args[{at}]", labels[at], may_vary=True) for at, a in enumerate(args))
+        kwargs = {key: read(a, f"kwargs[{key!r}]", key, may_vary=True) for key, a in kwargs.items()}
+        with contextlib.ExitStack() as stack:
+            if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:  # type: ignore[attr-defined]
+                # A checkpoint around this call must count only what the compiled program saves.
+                stack.enter_context(
+                    torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, _same)
+                )
+            stack.enter_context(self.tensors.builder)
+            stack.enter_context(self.tensors.dispatch_keys(with_autograd=False))
+            stack.enter_context(Recorder(self))
+            result = self.call(function, args, kwargs)
+            with self.tensors.paused():
+                changed = current_modes() != modes
+        if self.ended or self.doomed:
+            raise self.ended or self.doomed  # type: ignore[misc]
+        if changed or self.held_locks:
+            what = "a torch mode changed" if changed else "a lock held"
+            raise CaptureEnded(f"the call returns with {what}")
+        for variable, depth in self.context_depth.items():
+            if depth:
+                self.journal.defer(contextvars.ContextVar.set, variable, variable.get(MISSING))
+        return result
+
+    def undo(self) -> None:
+        self.is_live = False
+        while self.held_locks:
+            self.held_locks.pop().release()
+        self.journal.undo()
+
+    def release(self) -> None:
+        """Break the cycles, so that the user's tensors are freed without the garbage collector."""
+        for part in (
+            self.guards,
+            self.outside,
+            self.journal,
+            self.tensors,
+            self.numbers,
+            self.generators,
+        ):
+            vars(part).clear()
+        vars(self).clear()
+        self.is_live = False
+
+
+def _same(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def _line_of(frame: Frame) -> SourceLine:
+    return SourceLine(frame.code.co_filename, frame.instruction.line, frame.code.co_name)
+
+
+def _parameter_names(function: Any, count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return names + [f"args[{at}]" for at in range(len(names), count)]
+
+
+def capture_call(
+    function: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    name: str,
+    varying: Collection[str] = (),
+) -> Captured | Ended | Raised:
+    """Whatever the outcome, the user's objects, tensors and generators are as they were before.
+
+    `varying` holds the labels of the numbers that should not be specialised on.
+    """
+    global _capturing_thread
+    with _lock:
+        capture = Capture(varying)
+        _capturing_thread = threading.get_ident()
+        try:
+            return contextvars.copy_context().run(_capture, capture, function, args, kwargs, name)
+        finally:
+            _capturing_thread = None
+            capture.release()
+
+
+def _capture(
+    capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str
+) -> Captured | Ended | Raised:
+    started, tensors, writer = time.perf_counter(), capture.tensors, EpilogueWriter(capture)
+    try:
+        try:
+            result = capture.interpret(function, args, kwargs)
+            epilogue = writer.finish(result)
+            outputs = list(writer.outputs)
+            eager_outputs = tensors.real_tensors(outputs)
+        finally:
+            capture.undo()
+        capture.outside.guard_distinctness()
+        overlaps = tensors.guard_overlaps()
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        if capture.ended is None and is_program_error(error):
+            return Raised(error.with_traceback(None))
+        ended = capture.ended or (error if isinstance(error, CaptureEnded) else fault(error))
+        if os.environ.get("THUNDERLAB_VALIDATE") == "1" and "fault in thunderlab" in ended.advice:
+            raise (ended.__cause__ or error) from None
+        return Ended(ended.reason, ended.advice, ended.line, capture.guards.finish([], []))
+    return Captured(
+        capture.guards.finish(tensors.input_names, list(writer.held)),
+        tensors.finish(name, outputs),
+        epilogue,
+        tuple(
+            isinstance(real, torch.Tensor) and real.requires_grad
+            for real in tensors.inputs.values()
+        ),
+        tuple(value in tensors.differentiable for value in outputs),
+        overlaps,
+        eager_outputs,
+        has_effects=bool(capture.journal.effects or capture.boxes),
+        # The compiled program takes no lock, so it cannot stand for writes that one protected.
+        reusable=not (capture.took_a_lock and capture.journal.effects),
+        seconds=time.perf_counter() - started,
+    )

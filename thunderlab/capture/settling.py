@@ -1,0 +1,111 @@
+"""Before C code may look inside an object, everything that it could find there is guarded."""
+
+from __future__ import annotations
+
+import enum
+import types
+import weakref
+from collections import deque
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from thunderlab.capture.atoms import ATOMS, MISSING, c_base, is_pinned
+from thunderlab.capture.ending import CaptureEnded
+from thunderlab.capture.numbers import VARYING
+from thunderlab.capture.outside import contents
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+# "data": only numbers, text, tensors and containers of them are allowed.
+# "compared": it may be hashed or compared. "text": it may be printed.
+Use = Literal["data", "compared", "text"]
+
+_HOOKS = {
+    "data": ("__index__", "__float__", "__int__", "__iter__", "__getitem__", "__torch_function__"),
+    "compared": ("__eq__", "__hash__", "__lt__", "__gt__", "__le__", "__ge__"),
+    "text": ("__repr__", "__str__", "__format__"),
+}
+_CONTAINERS = (tuple, list, dict, set, frozenset, deque)
+_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+
+
+def settle(capture: Capture, value: Any, use: Use, seen: set[int] | None = None) -> None:
+    kind, outside = type(value), capture.outside
+    if kind in ATOMS:
+        return
+    if kind in VARYING:
+        capture.numbers.pin(value)
+        return
+    if issubclass(kind, torch.Tensor):
+        if use == "text":
+            raise CaptureEnded("the program turns a tensor into text")
+        if use == "compared":
+            outside.note_identity_matters(value)
+        return
+    if is_pinned(value) and not issubclass(kind, enum.Enum):
+        return
+    seen = set() if seen is None else seen
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    for part in _parts(capture, value, use):
+        settle(capture, part, use, seen)
+
+
+def _parts(capture: Capture, value: Any, use: Use) -> list[Any]:
+    kind, outside = type(value), capture.outside
+    parts = []
+    if issubclass(kind, _CONTAINERS):
+        outside.touch(value)
+        parts = contents(value)
+        if issubclass(kind, dict):
+            parts = [part for pair in parts for part in pair]
+    elif kind is slice:
+        return [value.start, value.stop, value.step]
+    elif issubclass(kind, _VIEWS) and not outside.knows(value):
+        return list(value)
+    elif kind is types.MethodType:
+        parts = [outside.c_attribute(value, "__func__"), outside.c_attribute(value, "__self__")]
+    elif issubclass(kind, weakref.ref):
+        parts = [referent(capture, value)]
+    elif issubclass(kind, BaseException):
+        parts = [outside.c_attribute(value, "args")]
+    elif kind is types.SimpleNamespace:
+        parts = [outside.namespace(value)]
+    elif c_base(kind) not in (int, float, str, bytes):
+        if use == "data" and kind is not torch.Generator and not is_pinned(value):
+            raise CaptureEnded(f"the program passes a `{kind.__name__}` object to C code")
+        if c_base(kind).__eq__ is not object.__eq__ or (use == "text" and outside.knows(value)):
+            _require_python_class(kind)
+        outside.note_identity_matters(value)
+    if any(type(outside.lookup(kind, hook)) is types.FunctionType for hook in _HOOKS[use]):
+        parts += _own_state(capture, value)
+    return parts
+
+
+def _require_python_class(kind: type) -> None:
+    if c_base(kind) not in (object, types.FunctionType):
+        raise CaptureEnded(f"C code would look inside a `{kind.__name__}` object")
+
+
+def _own_state(capture: Capture, value: Any) -> list[Any]:
+    """C code is about to call one of this object's Python methods, which then runs natively."""
+    if isinstance(value, enum.Enum):
+        return []
+    outside, kind = capture.outside, type(value)
+    state = [outside.namespace(value)] if kind.__dictoffset__ else []
+    for base in kind.__mro__:
+        for slot in vars(base).values() if "__slots__" in vars(base) else ():
+            if type(slot) is types.MemberDescriptorType:
+                state.append(outside.slot(value, slot))
+    return [part for part in state if part is not MISSING]
+
+
+def referent(capture: Capture, reference: weakref.ref[Any]) -> Any:
+    target = weakref.ref.__call__(reference)
+    if source := capture.outside.source(reference):
+        follow = capture.outside.constant(weakref.ref.__call__, "follow")
+        capture.outside.read(target, f"{follow}({source.name})", f"{source.label}()")
+    return target

@@ -1,0 +1,243 @@
+"""The trace under construction, and which of its values each real tensor stands for."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from thunderlab import ops
+from thunderlab.capture.atoms import TENSORS
+from thunderlab.capture.ending import CaptureEnded
+from thunderlab.capture.generated import as_tuple
+from thunderlab.ir import CAPTURED, Builder, Kind, TensorType, Trace, Value, emit, rewrite
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+MAX_NODES = 200_000
+
+_Key, _Keys = torch._C.DispatchKey, torch._C.DispatchKeySet
+AUTOGRAD_KEYS = (
+    _Keys(_Key.AutogradFunctionality)  # type: ignore[attr-defined]
+    | _Keys(_Key.AutogradOther)
+    | _Keys(_Key.AutogradNestedTensor)
+    | _Keys(_Key.ADInplaceOrView)  # type: ignore[attr-defined]
+)
+
+Overlaps = tuple[tuple[tuple[int, int], ...], ...]
+
+
+def require_ordinary(tensor: torch.Tensor) -> None:
+    kind = None
+    if type(tensor) not in TENSORS:
+        kind = f"`{type(tensor).__name__}`, a tensor subclass"
+    elif tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        kind = "sparse, nested or quantized tensor"
+    elif tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor():
+        kind = "tensor whose memory does not hold its values"
+    elif not torch._C._has_storage(tensor):
+        kind = "tensor without storage"
+    if kind is not None:
+        raise CaptureEnded(f"the program uses a {kind}", "Only dense, plain tensors are compiled.")
+
+
+def view_chain(value: Value) -> list[Value]:
+    """The value, the one that it is a view of, and so on to the base."""
+    chain = [value]
+    while (node := chain[-1].producer) is not None and node.op.kind is Kind.VIEW:
+        chain.append(node.args[0])
+    return chain
+
+
+def span(tensor: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    elements = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    return elements * tensor.element_size()
+
+
+def overlapping(
+    tensors: Sequence[torch.Tensor], spans: Sequence[int], written: frozenset[int]
+) -> Overlaps:
+    """The groups of tensors that share memory with a written one, as (position, byte offset)."""
+    groups: list[list[tuple[int, int]]] = []
+    first = end = 0
+    for start, position in sorted((tensor.data_ptr(), at) for at, tensor in enumerate(tensors)):
+        if spans[position]:
+            if start >= end:
+                groups.append([])
+                first = start
+            groups[-1].append((position, start - first))
+            end = max(end, start + spans[position])
+    shared = (group for group in groups if len(group) > 1)
+    return tuple(sorted(tuple(g) for g in shared if any(at in written for at, _ in g)))
+
+
+def _restore(tensor: torch.Tensor, saved: torch.Tensor, layout: Any, version: int | None) -> None:
+    with torch.no_grad():
+        if (tensor.shape, tensor.stride(), tensor.storage_offset()) != layout:
+            tensor.as_strided_(*layout)
+        tensor.detach().copy_(saved)
+    if version is not None:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+class Tensors:
+    def __init__(self, capture: Capture) -> None:
+        self.capture = capture
+        self.builder = Builder()
+        self.inputs: dict[Value, Any] = {}  # The real tensor, generator or None for a box.
+        self.input_names: list[str] = []
+        self.differentiable: set[Value] = set()  # The bases that require a gradient.
+        self.frozen: set[Value] = set()  # Aliased in a way that the trace does not show.
+        self.stands_for: dict[Value, Value] = {}  # A custom function's result, and what it aliases.
+        self.implicit_detaches: dict[Value, Value] = {}
+        # Weak, so that capture needs no more memory than eager does.
+        self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
+        self._unused: dict[int, tuple[str, str]] = {}
+        self._saved: set[Value] = set()
+        self._excluded_outside = torch._C._dispatch_tls_local_exclude_set() & AUTOGRAD_KEYS
+
+    def admit(self, tensor: torch.Tensor, name: str, label: str) -> None:
+        """A tensor from outside. It becomes an input when an operation first uses it."""
+        require_ordinary(tensor)
+        self.capture.guards.is_like(name, tensor, label)
+        self._unused[id(tensor)] = name, label
+
+    def add_input(self, real: Any, name: str, label: str) -> Value:
+        is_tensor = isinstance(real, torch.Tensor)
+        value = Value(TensorType.of(real) if is_tensor else None, label.removeprefix("self."))
+        self.inputs[value] = real
+        self.input_names.append(name)
+        return value
+
+    def known_value(self, tensor: Any) -> Value | None:
+        reference, value = self._values.get(id(tensor), (None, None))
+        return value if reference is not None and reference() is tensor else None
+
+    def value(self, tensor: torch.Tensor) -> Value:
+        value = self.known_value(tensor)
+        if value is None:
+            if id(tensor) not in self._unused:
+                raise CaptureEnded("a tensor comes from C code that the dispatcher does not see")
+            value = self.add_input(tensor, *self._unused[id(tensor)])
+            self.bind(tensor, value)
+        return value
+
+    def bind(self, tensor: torch.Tensor, value: Value) -> None:
+        if len(self.builder.nodes) > MAX_NODES:
+            raise CaptureEnded(f"the trace is longer than {MAX_NODES:,} operations")
+        self._values[id(tensor)] = weakref.ref(tensor), value
+        if tensor.requires_grad and view_chain(value)[-1] is value:
+            self.differentiable.add(value)
+
+    def real_tensors(self, values: list[Value]) -> list[torch.Tensor | None]:
+        """The tensor that stands for each value, if one is still alive."""
+        alive = {value: reference() for reference, value in self._values.values()}
+        return [None if (real := alive.get(value)) is None else real.detach() for value in values]
+
+    def operand(self, tensor: torch.Tensor) -> Value:
+        """The tensor as an operation sees it. A trace has no grad mode, so `no_grad` detaches."""
+        value = self.value(tensor)
+        if torch.is_grad_enabled() or not tensor.requires_grad:
+            return value
+        if value not in self.implicit_detaches:
+            self.implicit_detaches[value] = emit(ops.detach, (value,), value.type)
+        return self.implicit_detaches[value]
+
+    def dispatch_keys(self, *, with_autograd: bool) -> Any:
+        """A guard under which operators do, or do not, pass through autograd."""
+        excluded = torch._C._dispatch_tls_local_exclude_set() - AUTOGRAD_KEYS
+        excluded = excluded | (self._excluded_outside if with_autograd else AUTOGRAD_KEYS)
+        included = torch._C._dispatch_tls_local_include_set()
+        return torch._C._ForceDispatchKeyGuard(included, excluded)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Run torch as eager does, unrecorded."""
+        with _disable_current_modes(), self.dispatch_keys(with_autograd=True):
+            yield
+
+    def check_contents(self, tensor: torch.Tensor) -> Any:
+        """`tensor.tolist()`, which the compiled program will check."""
+        self.builder.origins = self.capture.origins()
+        with self.paused():
+            found = tensor.tolist()
+        value = self.value(tensor)
+        ops.state.check_value(value, found, self.capture.describe_read(value))
+        return found
+
+    def before_write(self, tensor: torch.Tensor, *, tracked: bool) -> None:
+        chain = view_chain(self.value(tensor))
+        base = chain[-1]
+        if base in self.frozen:
+            raise CaptureEnded("the program writes to a tensor that an autograd.Function returned")
+        if tracked and any(v.producer and v.producer.op is ops.detach for v in chain):
+            raise CaptureEnded("the program writes a differentiable value to a detached tensor")
+        if base not in self.inputs:
+            return
+        real = self.inputs[base]
+        if tracked and not (real.is_leaf and real.requires_grad):  # Torch refuses the other case.
+            raise CaptureEnded(
+                f"the program writes a differentiable value into `{base.name}`, from outside",
+                "Use the out-of-place form of the operation, or clone the tensor first.",
+            )
+        if base not in self._saved:
+            if torch._debug_has_internal_overlap(real) == 1:
+                raise CaptureEnded(f"the program writes to `{base.name}`, which overlaps itself")
+            self._saved.add(base)
+            layout = real.shape, real.stride(), real.storage_offset()
+            version = None if real.is_inference() else real._version
+            with self.dispatch_keys(with_autograd=True):
+                saved = real.detach().clone()
+            self.capture.journal.on_undo(_restore, real, saved, layout, version)
+
+    def write(self, tensor: torch.Tensor, source: Value) -> None:
+        target = self.value(tensor)
+        tracked = torch.is_grad_enabled() and tensor.requires_grad
+        ops.state.write(target, source, tracked)
+        if tracked:
+            self.differentiable.add(view_chain(target)[-1])
+
+    def finish(self, name: str, outputs: list[Value]) -> Trace:
+        trace = Trace(name, tuple(self.inputs), tuple(self.builder.nodes), tuple(outputs), CAPTURED)
+        if self.implicit_detaches and self.differentiable.isdisjoint(outputs):
+            unneeded = {value.producer.id for value in self.implicit_detaches.values()}  # type: ignore[union-attr]
+            rule = lambda node: node.args[0] if node.id in unneeded else None  # noqa: E731
+            bare = rewrite(trace, {ops.detach: rule}, name=CAPTURED, drop_dead=False)
+            trace = Trace(name, bare.inputs, bare.nodes, bare.outputs, CAPTURED)
+        return trace
+
+    def guard_overlaps(self) -> Overlaps:
+        """Which inputs share memory matters once one is written. Offsets come back in elements."""
+        writes = (node for node in self.builder.nodes if node.op is ops.state.WRITE)
+        bases = {view_chain(node.args[0])[-1] for node in writes}
+        positions = [at for at, value in enumerate(self.inputs) if value.type is not None]
+        values = [value for value in self.inputs if value.type is not None]
+        written = frozenset(at for at, value in enumerate(values) if value in bases)
+        if not written or len(values) < 2:
+            return ()
+        tensors, guards = [self.inputs[value] for value in values], self.capture.guards
+        spans = tuple(map(span, tensors))
+        groups = overlapping(tensors, spans, written)
+        find, *facts = map(guards.scope.constant, (overlapping, spans, written))
+        names = as_tuple([self.input_names[at] for at in positions])
+        guards.equals(
+            f"{find}({names}, {', '.join(facts)})", groups, "the inputs that share memory"
+        )
+        overlaps = []
+        for group in groups:
+            dtype, *others = {values[at].dtype for at, _ in group}
+            if others or any(offset % dtype.itemsize for _, offset in group):
+                raise CaptureEnded(
+                    "the program writes to memory that it also views as another dtype"
+                )
+            overlaps.append(
+                tuple((positions[at], offset // dtype.itemsize) for at, offset in group)
+            )
+        return tuple(overlaps)

@@ -1,0 +1,252 @@
+"""Calls into torch's C code. The recorder sees their operators; these rules cover what it can't."""
+
+from __future__ import annotations
+
+import re
+import types
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunderlab.capture.atoms import ATOMS, MISSING, TENSORS, is_constant
+from thunderlab.capture.ending import CaptureEnded, native
+from thunderlab.capture.numbers import VARYING
+from thunderlab.capture.settling import settle
+from thunderlab.capture.tables import calls_of, instead_of, methods_of
+from thunderlab.capture.tensor_attributes import set_requires_grad
+from thunderlab.ops.opaque import leaves, tensors_in
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+_OPERATOR_MODULES = (
+    torch._C._VariableFunctions,
+    torch._C._nn,
+    torch._C._linalg,
+    torch._C._fft,
+    torch._C._special,
+)  # type: ignore[attr-defined]
+_OPERATORS = {
+    member
+    for module in _OPERATOR_MODULES
+    for name in dir(module)
+    if type(member := getattr(module, name)) is types.BuiltinFunctionType
+}
+_NEED_MEMORY = {
+    "numpy", "data_ptr", "const_data_ptr", "untyped_storage", "apply_", "map_", "map2_", "is_set_to",
+    "from_numpy", "frombuffer", "from_file", "_from_dlpack", "as_subclass", "_make_subclass",
+    "_make_wrapper_subclass", "_use_count", "_view_func", "is_pinned", "pin_memory",
+}  # fmt: skip
+_FROM_DATA = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
+_QUERY = re.compile(
+    r"_?((cuda|xpu|mps|accelerator)_)?(is|get|has|len|are)([_A-Z]|$)|_dispatch_(has|key)"
+)
+# The program's own `with` blocks change these, and one guard covers how they stood at the start.
+_MODES = re.compile("autocast|grad_enabled")
+_ARITHMETIC = re.compile(r"_*[ir]?(add|sub|mul|div|truediv|lt|le|gt|ge|eq|ne)_*")
+_SCALED = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
+
+
+def call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call something whose only effects are the operators that it dispatches."""
+    name = getattr(function, "__name__", "")
+    if name in _NEED_MEMORY:
+        raise CaptureEnded(f"the program calls `{name}`, which reaches a tensor's memory directly")
+    if kwargs.get("requires_grad"):
+        raise CaptureEnded("the program makes a tensor that requires a gradient")
+    if name in _FROM_DATA and len(args) > _FROM_DATA[name]:
+        return _from_data(capture, function, args, kwargs)
+    args, kwargs = _with_numbers_as_tensors(capture, name, args, kwargs)
+    settle(capture, (args, kwargs), "data")
+    if name in ("__getitem__", "__setitem__", "new") or isinstance(function, type):
+        _check_tensors_in_lists(capture, args[isinstance(function, type) ^ 1 :])
+    # A cast that autocast had cached would reach the recorder from nowhere.
+    torch.clear_autocast_cache()
+    return native(function, *args, **kwargs)
+
+
+def _check_tensors_in_lists(capture: Capture, items: Any) -> None:
+    """Torch builds a tensor from a list by reading each item, out of the dispatcher's sight."""
+    for item in items:
+        for part in item if type(item) is tuple else (item,):
+            for tensor in tensors_in(part) if isinstance(part, list | tuple) else ():
+                if tensor.numel() == 1:
+                    capture.tensors.check_contents(tensor)
+
+
+def _from_data(
+    capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    position = _FROM_DATA[function.__name__]
+    data = args[position]
+
+    def touch(item: Any) -> None:
+        if isinstance(item, list | tuple):
+            capture.outside.touch(item)
+            for each in item:
+                touch(each)
+        elif type(item) not in VARYING:
+            settle(capture, item, "data")
+
+    touch(data)
+    settle(capture, (args[position + 1 :], kwargs), "data")
+    if isinstance(data, torch.Tensor) or all(type(leaf) in ATOMS for leaf in leaves(data)):
+        return native(function, *args, **kwargs)
+    with capture.tensors.paused():
+        like = native(function, *args, **kwargs)
+
+    def build(item: Any) -> torch.Tensor:
+        if isinstance(item, list | tuple):
+            return torch.stack([build(each) for each in item])
+        if isinstance(item, torch.Tensor):
+            return item.detach().reshape(()).to(like.device, like.dtype, copy=True)
+        return capture.numbers.as_tensor(item, like.dtype, like.device).clone()
+
+    return build(data)
+
+
+def _with_numbers_as_tensors(
+    capture: Capture, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Pass a varying number as a 0-dim tensor, wherever that gives the same result."""
+
+    def beside(number: Any, tensor: Any) -> Any:
+        if type(number) not in VARYING or number.pinned or type(tensor) not in TENSORS:
+            return number
+        dtype = tensor.dtype
+        if dtype in (torch.float16, torch.bfloat16) and tensor.ndim:
+            dtype = torch.float32
+        exact_int = dtype is torch.int64 and isinstance(number, int)
+        if dtype in (torch.float32, torch.float64) or exact_int:
+            return capture.numbers.as_tensor(number, dtype, tensor.device)
+        return number
+
+    keyword = _SCALED.get(name.removesuffix("_"), "")
+    if type(kwargs.get(keyword)) in VARYING and len(args) > 1:
+        factor = beside(kwargs[keyword], args[1])
+        if isinstance(factor, torch.Tensor) and factor.dtype is args[1].dtype:
+            kwargs = {key: value for key, value in kwargs.items() if key != keyword}
+            args = (args[0], args[1] * factor, *args[2:])
+    if len(args) == 2 and not kwargs and _ARITHMETIC.fullmatch(name):
+        left, right = args
+        # `number += tensor` must not write to the number's tensor.
+        return (left if name.startswith("i") else beside(left, right), beside(right, left)), kwargs
+    return args, kwargs
+
+
+def is_torch_function(function: Any) -> bool:
+    module = getattr(function, "__module__", None) or ""
+    return function in _OPERATORS or module == "torch" or module.startswith("torch._C")
+
+
+def call_function(
+    capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    from thunderlab.capture.library_rules import ask_again
+
+    name = function.__name__
+    if function in _OPERATORS or name in ("_infer_size",):
+        return call(capture, function, args, kwargs)
+    if _MODES.search(name) or name == "_log_api_usage_once":
+        settle(capture, (args, kwargs), "data")
+        return native(function, *args, **kwargs)
+    if name.startswith("_has_torch_function"):
+        return _has_torch_function(capture, args[0] if name == "_has_torch_function" else args)
+    if _QUERY.match(name) and "rng" not in name.lower():
+        if is_constant((*args, *kwargs.values())):
+            return ask_again(capture, function, args, kwargs)
+        if "functorch" in function.__module__ or "functional" in name:
+            return native(function, *args, **kwargs)
+    raise CaptureEnded(f"the program calls `torch._C.{name}`, whose effects are not known")
+
+
+def _has_torch_function(capture: Capture, items: Any) -> bool:
+    """A device mode has no other effect than the one that the recorder sees anyway."""
+    capture.outside.touch(items)
+    others = (type(item) for item in items if type(item) not in TENSORS)
+    return any(capture.outside.lookup(kind, "__torch_function__") is not MISSING for kind in others)
+
+
+@methods_of(torch._C.TensorBase)
+def tensor_method(capture: Capture, method: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name = method.__name__
+    match name:
+        case "item":
+            return capture.numbers.from_tensor(tensor)
+        case "tolist":
+            return capture.tensors.check_contents(tensor)
+        case "requires_grad_":
+            return set_requires_grad(tensor, *args, **kwargs)
+        case "storage_offset" | "_is_view" | "is_inference":
+            capture.guard_base_of(tensor, f"{name}()")
+    if name.startswith("__") and "item" not in name and len(args) == 1:
+        known = type(args[0]) in TENSORS or isinstance(args[0], int | float | complex)
+        if not known and type(args[0]) not in ATOMS:
+            if capture.outside.lookup(type(args[0]), "__array__") is MISSING:
+                if not _has_torch_function(capture, args):
+                    return NotImplemented
+    return call(capture, method, (tensor, *args), kwargs)
+
+
+@calls_of(torch.Tensor)
+@instead_of("torch._ops", "OpOverload.__call__", "OpOverloadPacket.__call__")
+def call_operator(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return call(capture, function, args, kwargs)
+
+
+@methods_of(type(torch.FloatTensor))
+def legacy_type_method(
+    capture: Capture, method: Any, kind: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    return native(method, kind, *args, **kwargs)
+
+
+calls_of(*torch._tensor_classes)(call_operator)
+
+
+@instead_of(
+    "torch._ops", "_Ops.__getattr__", "_OpNamespace.__getattr__", "OpOverloadPacket.__getattr__"
+)
+@instead_of("torch._VF", "VFModule.__getattr__")
+def find_operator(capture: Capture, function: Any, owner: Any, name: str) -> Any:
+    return capture.run_for_good(function, owner, name)
+
+
+@instead_of(
+    "torch._tensor",
+    "Tensor.__repr__",
+    "Tensor.__array__",
+    "Tensor.__dlpack__",
+    "Tensor.__deepcopy__",
+    "Tensor.__reduce_ex__",
+)
+def needs_contents(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    what = {"__repr__": "text", "__array__": "a NumPy array"}.get(function.__name__, "raw memory")
+    raise CaptureEnded(f"the program turns a tensor into {what}")
+
+
+@instead_of("torch._tensor", "Tensor.backward")
+@instead_of("torch.autograd", "backward", "grad")
+def differentiates(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    raise CaptureEnded(
+        f"the program calls `{function.__name__}`",
+        "Compile the forward pass and the loss; their backward pass is compiled with them.",
+    )
+
+
+@instead_of("torch.autograd.profiler", "record_function.__enter__", "record_function.__exit__")
+@instead_of("torch.cuda.nvtx", "range_push", "range_pop", "mark")
+@instead_of("torch._dynamo.decorators", "graph_break", "mark_static_address")
+def only_annotates(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return args[0] if function.__name__ == "__enter__" else None
+
+
+@instead_of(
+    "torch._dynamo.eval_frame",
+    "DisableContext.__call__.<locals>._fn",
+    "_TorchDynamoContext.__call__.<locals>.compile_wrapper",
+)
+@instead_of("torch._compile", "_disable_dynamo.<locals>.inner")
+def see_through_dynamo(capture: Capture, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    cell = capture.outside.closure_of(wrapper)[wrapper.__code__.co_freevars.index("fn")]
+    return capture.call(capture.outside.cell_contents(cell), args, kwargs)

@@ -1,0 +1,97 @@
+"""This thread's torch modes: guarded at the start, and put back when capture ends."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+
+from thunderlab.capture.ending import CaptureEnded
+from thunderlab.capture.tables import calls_of
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+_C: Any = torch._C
+_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
+    return tuple(
+        (device, torch.get_autocast_dtype(device))
+        for device in _DEVICES
+        if torch.is_autocast_enabled(device)
+    )
+
+
+def _interceptors() -> tuple[Any, ...]:
+    """The default device, and anything else that changes what torch calls do."""
+    modes = (_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack()))
+    found = [
+        mode.device if type(mode) is DeviceContext else "a torch function mode" for mode in modes
+    ]
+    found += ["a torch dispatch mode"] * bool(_C._len_torch_dispatch_stack())
+    found += ["a `torch.func` transform"] * _C._are_functorch_transforms_active()
+    found += ["forward-mode differentiation"] * (forward_ad._current_level >= 0)
+    found += ["`torch.jit.trace`"] * _C._is_tracing()
+    return tuple(found)
+
+
+def current_modes() -> tuple[Any, ...]:
+    """Runs on every call, so the common case asks as little as it can."""
+    unusual = (
+        _C._len_torch_function_stack()
+        or _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _C._is_tracing()
+    )
+    return (
+        _C.is_grad_enabled(),
+        _C.is_inference_mode_enabled(),
+        _C.get_default_dtype(),
+        autocast_state() if _C._is_any_autocast_enabled() or _HAS_MPS else (),
+        _interceptors() if unusual else (),
+    )
+
+
+_HAS_MPS = torch.backends.mps.is_built()  # `_is_any_autocast_enabled` leaves this device out.
+
+
+def guard_modes(capture: Capture) -> None:
+    modes = current_modes()
+    guards = capture.guards
+    subject = "the modes (grad, inference, default dtype, autocast, others)"
+    condition = f"(found := {guards.scope.constant(current_modes)}()) != {guards.scope.constant(modes, 'modes')}"
+    guards.reject(condition, subject, repr(modes), "found")
+    for interceptor in modes[-1]:
+        if isinstance(interceptor, str):
+            raise CaptureEnded(f"the call runs under {interceptor}", "Call it outside that mode.")
+    journal = capture.journal
+    journal.on_undo(torch.clear_autocast_cache)  # Its casts belong to capture's autograd graph.
+    journal.on_undo(_C._set_grad_enabled, modes[0])
+    journal.on_undo(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+    journal.on_undo(_set_autocast_nesting, _autocast_nesting())
+    for device in _DEVICES:
+        journal.on_undo(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+        journal.on_undo(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+
+
+def _autocast_nesting() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _set_autocast_nesting(depth: int) -> None:
+    while _autocast_nesting() > depth:
+        torch.autocast_decrement_nesting()
+
+
+@calls_of(_C._InferenceMode)
+def inference_mode(capture: Capture, _: Any, enabled: bool) -> Any:
+    """To a trace it is `no_grad`; the results are ordinary tensors, which allows more, not less."""
+    if not enabled and torch.is_inference_mode_enabled():
+        raise CaptureEnded("the program leaves inference mode")
+    return torch.no_grad() if enabled else torch.enable_grad()

@@ -1,0 +1,359 @@
+"""A compiled function: its cache of variants, and what happens when none of them fits."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from thunderlab import capture
+from thunderlab.capture import Captured, Ended, Raised, capture_call
+from thunderlab.executors.registry import resolve
+from thunderlab.ir import CheckFailed
+from thunderlab.measure import compare
+from thunderlab.runtime import replay
+from thunderlab.runtime.interception import compiling_modules
+from thunderlab.runtime.pipeline import Program
+from thunderlab.runtime.records import Event, Variant, generator_states, restore_generators
+from thunderlab.runtime.stages import Transform
+
+# A function always gets MIN_VARIANTS compilations, and more while they stay small in total.
+MIN_VARIANTS, MAX_VARIANTS, SMALL_TOTAL_NODES = 8, 64, 4000
+MAX_FALLBACKS = 4
+_REPORT_IT = "This is a fault in thunderlab. Please report it."
+
+Args, Kwargs = tuple[Any, ...], dict[str, Any]
+
+
+class FallbackError(RuntimeError):
+    """With `fallback=False`: the call would have run uncompiled."""
+
+
+class MismatchError(RuntimeError):
+    """With `check=True`: a new compilation does not give eager's result."""
+
+
+@dataclass(frozen=True)
+class Options:
+    executors: tuple[str, ...]
+    transforms: tuple[Transform, ...] = ()
+    fallback: bool = True
+    check: bool = False
+
+
+_live: weakref.WeakValueDictionary[int, CompiledFunction] = weakref.WeakValueDictionary()
+_keys = itertools.count(1)
+
+
+def live_functions() -> list[CompiledFunction]:
+    """The functions that have been called, oldest first, without those that belong to another."""
+    return [each for each in list(_live.values()) if each.misses and not each.is_child]
+
+
+class CompiledFunction:
+    """It is handed the function on every call, and so never keeps it, or a module, alive."""
+
+    def __init__(self, name: str, options: Options, *, is_child: bool = False) -> None:
+        self.name, self.options, self.is_child = name, options, is_child
+        self.key = next(_keys)
+        self.variants: tuple[Variant, ...] = ()  # The latest used comes first.
+        self.last: Variant | None = None
+        self.hits = self.misses = 0
+        self.events: list[Event] = []
+        self.unfused: frozenset[int] = frozenset()
+        self.lock = threading.RLock()
+        self.explorer: Any = None
+        self._children: dict[int, CompiledFunction] = {}
+        self._fallbacks: list[Ended] = []
+        self._varying: set[str] = set()
+        self._compilations = self._total_nodes = 0
+        self._gave_up: Event | None = None
+        _live[self.key] = self
+
+    @property
+    def executors(self) -> tuple[str, ...]:
+        return self.options.executors
+
+    @property
+    def children(self) -> list[CompiledFunction]:
+        """The modules that were compiled by themselves while this function ran natively."""
+        return list(self._children.values())
+
+    def set_executors(
+        self, names: Iterable[str] | None, unfused: Iterable[int] | None = None
+    ) -> None:
+        """Recompile every variant from its last shared stage. If that fails, nothing changes."""
+        with self.lock:
+            executors = resolve(names)
+            unfused = self.unfused if unfused is None else frozenset(unfused)
+            programs = [each.program.with_executors(executors, unfused) for each in self.variants]
+            for variant, program in zip(self.variants, programs, strict=True):
+                variant.program = program
+            self.options, self.unfused = replace(self.options, executors=executors), unfused
+        for child in self.children:
+            child.set_executors(executors, unfused)
+
+    def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        tried, failure = self.variants, None
+        for variant in tried:
+            try:
+                inputs, held = variant.prologue.run(function, args, kwargs)
+            except Exception:
+                continue
+            if not variant.reusable:
+                continue
+            try:
+                outputs = variant.run(inputs)
+            except Exception as error:
+                # The program may well handle this error itself, which a new capture will show.
+                failure = _failure_event(error)
+                continue
+            self.hits += 1
+            variant.calls += 1
+            if variant is not self.last:
+                self._promote(variant)
+            return variant.epilogue.run(outputs, held)
+        return self._miss(function, args, kwargs, tried, failure)
+
+    def _promote(self, variant: Variant) -> None:
+        with self.lock:
+            self.last = variant
+            self.variants = (variant, *(each for each in self.variants if each is not variant))
+
+    def call_module(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        """Call a module that is compiled by itself, as one of this function's children."""
+        key = id(module)
+        if key not in self._children:
+            child = CompiledFunction(type(module).__name__, self.options, is_child=True)
+            self._children.setdefault(key, child)
+            weakref.finalize(module, _forget_child, weakref.ref(self), key)
+        return self._children[key].call(module._call_impl, args, kwargs)
+
+    def _miss(
+        self,
+        function: Any,
+        args: Args,
+        kwargs: Kwargs,
+        tried: Sequence[Variant],
+        failure: Event | None,
+    ) -> Any:
+        call = function, args, kwargs
+        stop = self._reason_not_to_capture(call)
+        if stop is not None:
+            self.misses += 1
+            return self._fall_back(stop, *call)
+        with self.lock:
+            raced = not set(self.variants) <= set(tried)
+            outcome = None if raced else self._compile(call, failure)
+        if outcome is None:  # Another thread has compiled it meanwhile.
+            return self.call(*call)
+        if isinstance(outcome, Event):
+            return self._fall_back(outcome, *call)
+        if isinstance(outcome, Raised):
+            return self._raise_as_eager(f"capture raised {outcome.error!r}", *call)
+        variant, outputs, held = outcome
+        return variant.epilogue.run(outputs, held)
+
+    def _reason_not_to_capture(self, call: tuple[Any, Args, Kwargs]) -> Event | None:
+        for ended in self._fallbacks:
+            try:
+                ended.prologue.run(*call)
+            except Exception:
+                continue
+            return _fallback_event(ended)
+        if self._gave_up is not None:
+            return self._gave_up
+        if len(self._fallbacks) >= MAX_FALLBACKS and self.options.fallback:
+            return _fallback_event(self._fallbacks[-1])
+        if sys.version_info[:2] > capture.NEWEST_PYTHON:
+            version = ".".join(map(str, capture.NEWEST_PYTHON))
+            return self._give_up(Event("limit", f"thunderlab knows Python up to {version} only"))
+        is_small = self._total_nodes < SMALL_TOTAL_NODES
+        if self._compilations >= (MAX_VARIANTS if is_small else MIN_VARIANTS):
+            causes = [event for event in self.events if event.kind == "recompile"]
+            cause = causes[-1] if causes else Event("recompile", "it writes under a lock")
+            message = (
+                f"it has been compiled {self._compilations} times, last because {cause.message}"
+            )
+            advice = "Keep shapes and the values that Python reads the same from call to call."
+            return self._give_up(replace(cause, kind="limit", message=message, advice=advice))
+        return None
+
+    def _give_up(self, event: Event) -> Event:
+        self._gave_up = event
+        self._note(event)
+        return event
+
+    def _note(self, event: Event) -> None:
+        if event in self.events:
+            return
+        self.events.append(event)
+        if event.kind in ("limit", "fault") and self.options.fallback:
+            warnings.warn(self._explain(event), RuntimeWarning, stacklevel=2)
+
+    def _explain(self, event: Event) -> str:
+        where = f"\n  {event.line}: {event.line.text}" if event.line else ""
+        return f"thunderlab does not compile `{self.name}`: {event.message}.{where}\n{event.advice}"
+
+    def _compile(
+        self, call: tuple[Any, Args, Kwargs], failure: Event | None
+    ) -> tuple[Variant, Sequence[Any], Any] | Event | Raised:
+        """Capture the call, compile it, and run the new program."""
+        self.misses += 1
+        cause = failure or self._why_guards_miss(call)
+        with compiling_modules(None):
+            captured = capture_call(*call, name=self.name, varying=self._varying)
+        if isinstance(captured, Raised):
+            return captured
+        if isinstance(captured, Ended):
+            if self.options.fallback:
+                self._fallbacks.append(captured)
+            event = _fallback_event(captured)
+            self._note(event)
+            return event
+        self._compilations += 1
+        self._total_nodes += len(captured.trace.nodes)
+        if cause is not None:
+            self.events.append(cause)
+        if not self.options.check:
+            captured.eager_outputs.clear()
+        try:
+            return self._first_run(captured, call)
+        except MismatchError:
+            raise
+        except Exception as error:
+            if self.options.transforms:
+                raise
+            event = Event("fault", f"compiling it raised {error!r}", advice=_REPORT_IT)
+            if isinstance(error, CheckFailed):
+                event = Event("limit", f"{error.label} differs from run to run")
+            if not self.options.fallback:
+                raise FallbackError(self._explain(event)) from error
+            self._fallbacks.append(Ended(event.message, event.advice, None, captured.prologue))
+            self._note(event)
+            return event
+
+    def _why_guards_miss(self, call: tuple[Any, Args, Kwargs]) -> Event | None:
+        if self.last is None:
+            return None
+        try:
+            self.last.prologue.run(*call)
+        except Exception as miss:
+            change = self.last.prologue.explain(miss)
+            self._varying |= self.last.prologue.changed_numbers(*call)
+            message = f"{change.subject} changed from {change.old} to {change.new}"
+            return Event("recompile", message, change.line, change.subject, change.old, change.new)
+        return None
+
+    def _first_run(
+        self, captured: Captured, call: tuple[Any, Args, Kwargs]
+    ) -> tuple[Variant, Sequence[Any], Any]:
+        inputs, held = captured.prologue.run(*call)
+        program = Program(
+            captured.trace,
+            differentiable_inputs=captured.differentiable_inputs,
+            differentiable_outputs=captured.differentiable_outputs,
+            overlaps=captured.overlaps,
+            executors=self.executors,
+            transforms=self.options.transforms,
+        )
+        is_pure = not captured.has_effects and not program.written_inputs
+        kept = replay.Replay(*call, inputs, is_pure=is_pure)
+        variant = Variant(
+            captured.prologue, program, captured.epilogue, captured.seconds, kept, captured.reusable
+        )
+        kept.variant = weakref.ref(variant)
+        try:
+            outputs = self._checked_run(variant, inputs, captured)
+        except CheckFailed:
+            # Python depends on the last bits of a float, which fused kernels round differently.
+            variant.program = program.with_executors(("torch",))
+            outputs = self._checked_run(variant, inputs, captured)
+        variant.calls = 1
+        self._promote(variant)
+        total = 0
+        for each in self.variants:
+            total += each.replay.nbytes
+            if total > replay.MAX_BYTES:
+                each.replay.free()
+        return variant, outputs, held
+
+    def _checked_run(
+        self, variant: Variant, inputs: Sequence[Any], captured: Captured
+    ) -> Sequence[Any]:
+        if self.options.check:
+            written, states = variant.program.written_inputs, generator_states(inputs)
+            copies = [
+                each.detach().clone() if at in written else each for at, each in enumerate(inputs)
+            ]
+            trial = variant.run(copies)
+            restore_generators(states)
+            halves = {v.dtype for n in captured.trace.nodes for v in n.outputs if v.type}
+            precision = next((d for d in (torch.bfloat16, torch.float16) if d in halves), None)
+            for value, ours, eager in zip(
+                captured.trace.outputs, trial, captured.eager_outputs, strict=True
+            ):
+                found = (
+                    None if eager is None else compare(ours.detach(), eager, precision=precision)
+                )
+                if found is not None and not found.matches:
+                    name = f"`{value.name}`" if value is not None and value.name else "a result"
+                    raise MismatchError(
+                        f"compiled with {', '.join(self.executors)}, `{self.name}` differs from "
+                        f"eager in {name}: {found.description}"
+                    )
+        return variant.run(inputs)
+
+    def _fall_back(self, event: Event, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        if not self.options.fallback:
+            raise FallbackError(self._explain(event))
+        # Whatever makes this function recompile would make its modules recompile too.
+        handler = self.call_module if event.kind == "fallback" else None
+        with compiling_modules(handler, exempt=function):
+            return function(*args, **kwargs)
+
+    def _raise_as_eager(self, what: str, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Run natively, so that the user gets eager's writes, error and traceback."""
+        with compiling_modules(None):
+            result = function(*args, **kwargs)
+        event = Event("fault", f"{what}, but eager does not", advice=_REPORT_IT)
+        if not self.options.fallback:
+            raise FallbackError(self._explain(event))
+        self._give_up(event)
+        return result
+
+
+def _forget_child(parent: Callable[[], CompiledFunction | None], key: int) -> None:
+    if (function := parent()) is not None:
+        function._children.pop(key, None)
+
+
+def _fallback_event(ended: Ended) -> Event:
+    return Event("fallback", ended.reason, ended.line, advice=ended.advice)
+
+
+def _failure_event(error: Exception) -> Event:
+    if not isinstance(error, CheckFailed):
+        return Event("recompile", f"the compiled program raised {type(error).__name__}")
+    old, new = (capture.describe(each) for each in (error.expected, error.found))
+    message = f"{error.label} changed from {old} to {new}"
+    return Event("recompile", message, getattr(error.label, "line", None), error.label, old, new)
+
+
+def compiled_function(fast: Any) -> CompiledFunction:
+    """The record behind what `jit` returned."""
+    found = fast if isinstance(fast, CompiledFunction) else getattr(fast, "_thunderlab", None)
+    if not isinstance(found, CompiledFunction):
+        from thunderlab.runtime.dynamo import compiled_graph
+
+        found = compiled_graph(fast)
+    if found is None:
+        raise TypeError(f"expected what thunderlab.jit returned, got a {type(fast).__name__}")
+    return found

@@ -1,0 +1,64 @@
+"""While Python runs natively on this thread, each outermost module call is compiled by itself."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+ModuleCall = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _ThreadState(threading.local):
+    handler: ModuleCall | None = None
+    exempt: object = None
+
+
+_state = _ThreadState()
+_lock = threading.Lock()
+_users = 0
+
+
+def _divert(handler: ModuleCall, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with compiling_modules(None):
+        return handler(module, args, kwargs)
+
+
+class _Diversion:
+    """Stands in for `Module._compiled_call_impl`, which every module call consults."""
+
+    def __get__(self, module: torch.nn.Module | None, owner: type) -> Any:
+        handler = _state.handler
+        if handler is None or module is None or module is _state.exempt:
+            return None
+        # A checkpoint runs the call again later, maybe undiverted, and expects it to save the same.
+        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:  # type: ignore[attr-defined]
+            return None
+        return functools.partial(_divert, handler, module)
+
+
+def _count_user(step: int) -> None:
+    global _users
+    with _lock:
+        _users += step
+        if _users == max(step, 0):
+            torch.nn.Module._compiled_call_impl = _Diversion() if _users else None  # type: ignore[assignment]
+
+
+@contextmanager
+def compiling_modules(handler: ModuleCall | None, *, exempt: object = None) -> Iterator[None]:
+    """Hand module calls to `handler`, or to nobody, except the calls of `exempt` itself."""
+    before = _state.handler, _state.exempt
+    if handler is not None:
+        _count_user(+1)
+    try:
+        _state.handler, _state.exempt = handler, exempt
+        yield
+    finally:
+        _state.handler, _state.exempt = before
+        if handler is not None:
+            _count_user(-1)

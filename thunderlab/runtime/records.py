@@ -1,0 +1,64 @@
+"""What a compiled function keeps about its compilations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from thunderlab.capture import GeneratedFunction, Prologue, default_generators
+from thunderlab.ir import SourceLine
+from thunderlab.runtime.pipeline import Program
+
+if TYPE_CHECKING:
+    from thunderlab.runtime.replay import Replay
+
+
+@dataclass(frozen=True)
+class Event:
+    """Why a call was compiled again, or was not compiled."""
+
+    kind: Literal["recompile", "fallback", "limit", "fault"]
+    message: str
+    line: SourceLine | None = None
+    guard: str = ""
+    old: str = ""
+    new: str = ""
+    advice: str = ""
+
+
+@dataclass(eq=False)
+class Variant:
+    """One compilation, valid for the calls that its prologue and its value checks accept."""
+
+    prologue: Prologue
+    program: Program
+    epilogue: GeneratedFunction
+    capture_seconds: float
+    replay: Replay
+    reusable: bool = True
+    calls: int = 0
+
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """The program's outputs. If it raises, nothing has changed."""
+        program = self.program
+        if not program.is_random:
+            return program.run(*inputs)
+        states = generator_states(inputs)
+        try:
+            return program.run(*inputs)
+        except BaseException:
+            restore_generators(states)
+            raise
+
+
+def generator_states(inputs: Sequence[Any]) -> list[tuple[torch.Generator, torch.Tensor]]:
+    own = (each for each in inputs if type(each) is torch.Generator)
+    return [(generator, generator.get_state()) for generator in (*default_generators(), *own)]
+
+
+def restore_generators(states: list[tuple[torch.Generator, torch.Tensor]]) -> None:
+    for generator, state in states:
+        generator.set_state(state)

@@ -1,0 +1,176 @@
+"""Inputs kept so that a compilation can be measured later, without keeping the user's alive."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunderlab.capture.atoms import is_constant
+from thunderlab.capture.tensors import span
+from thunderlab.capture.torch_modes import current_modes
+from thunderlab.ops.state import Box
+from thunderlab.runtime.interception import compiling_modules
+
+if TYPE_CHECKING:
+    from thunderlab.runtime.records import Variant
+
+MAX_BYTES = 256 * 2**20  # For all the variants of one function.
+_ALIGNMENT = 64
+
+Getter = Callable[[], Any]
+
+
+class _Gone(Exception):
+    """Something that the call used no longer exists."""
+
+
+def _copies(tensors: list[torch.Tensor]) -> tuple[dict[int, torch.Tensor], int]:
+    """Copies with the same strides and aliasing, by the original's id, as far as the limit allows."""
+    groups: dict[int, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)
+    copies, total = {}, 0
+    for group in groups.values():
+        offsets = [tensor.storage_offset() * tensor.element_size() for tensor in group]
+        start = min(offsets) // _ALIGNMENT * _ALIGNMENT
+        end = max(offset + span(tensor) for offset, tensor in zip(offsets, group, strict=True))
+        if total + end - start > MAX_BYTES or any(tensor.is_conj() for tensor in group):
+            continue
+        total += end - start
+        storage = group[0].untyped_storage()[start:end].clone()
+        for offset, tensor in zip(offsets, group, strict=True):
+            position = (offset - start) // tensor.element_size()
+            copy = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            copy.set_(storage, position, tensor.shape, tensor.stride())  # type: ignore[call-overload]
+            with contextlib.suppress(RuntimeError):  # Inference mode refuses.
+                copies[id(tensor)] = copy.requires_grad_(tensor.requires_grad)
+    return copies, total
+
+
+def _weakly(item: Any, substitute: Any = None) -> Getter:
+    try:
+        reference = (weakref.WeakMethod if type(item) is types.MethodType else weakref.ref)(item)
+    except TypeError:
+        reference = lambda: None  # type: ignore[assignment]  # noqa: E731
+
+    def get() -> Any:
+        alive = reference()
+        if alive is None and substitute is None:
+            raise _Gone
+        return substitute if alive is None else alive
+
+    return get
+
+
+def _strongly(item: Any) -> Getter:
+    return lambda: item
+
+
+class Replay:
+    """The arguments are copied. Parameters and other state are read where they live."""
+
+    variant: Callable[[], Variant | None]
+
+    def __init__(
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        inputs: Sequence[Any],
+        *,
+        is_pure: bool,
+    ) -> None:
+        tensors = [each for each in inputs if type(each) is torch.Tensor]
+        copies, self.nbytes = _copies(tensors)
+        arguments: set[int] = set()
+        self._modes = current_modes()
+        self._call: Getter | None = self._keep((function, args, kwargs), copies, arguments, 0)
+        self._is_pure = is_pure
+        self._inputs: list[Getter] | None = []
+        for each in inputs:
+            if type(each) is Box or id(each) in arguments:
+                self._inputs.append(_strongly(copies.get(id(each), each)))
+            elif type(each) is torch.Generator:
+                self._inputs.append(_strongly(each.clone_state()))
+            else:
+                self._inputs.append(_weakly(each, copies.get(id(each))))
+
+    def _keep(self, item: Any, copies: dict[int, Any], arguments: set[int], depth: int) -> Getter:
+        if is_constant(item):
+            return _strongly(item)
+        if id(item) in copies:
+            arguments.add(id(item))
+            return _strongly(copies[id(item)])
+        kind = type(item)
+        if kind in (tuple, list, dict) and depth < 8:
+            parts = item.items() if kind is dict else item
+            getters = [self._keep(part, copies, arguments, depth + 1) for part in list(parts)]
+            return lambda: kind([get() for get in getters])
+        return _weakly(item)
+
+    def free(self) -> None:
+        self._inputs, self._call, self.nbytes = None, None, 0
+
+    def inputs(self) -> list[Any] | None:
+        """The trace's inputs, or None if they were freed or no longer exist."""
+        variant = self.variant()
+        if self._inputs is None or variant is None:
+            return None
+        try:
+            inputs = [get() for get in self._inputs]
+        except _Gone:
+            return None
+        for value, real in zip(variant.program.forward_stages[0].inputs, inputs, strict=True):
+            if value.type is not None and not value.type.agrees_with(type(value.type).of(real)):
+                return None  # `module.to` has changed a parameter in place.
+        return inputs
+
+    @contextlib.contextmanager
+    def _as_captured(self) -> Iterator[None]:
+        grad, inference, _, autocast, _ = self._modes
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(compiling_modules(None))
+            stack.enter_context(torch.inference_mode(inference))
+            stack.enter_context(torch.set_grad_enabled(grad))
+            for device, dtype in autocast:
+                stack.enter_context(torch.autocast(device, dtype))
+            yield
+
+    def _repeatable_call(self) -> tuple[Variant, Any, tuple[Any, ...], dict[str, Any]] | None:
+        variant = self.variant()
+        if self._call is None or variant is None or not self._is_pure:
+            return None
+        try:
+            call = self._call()
+            with self._as_captured():
+                variant.prologue.run(*call)
+        except Exception:  # Something is gone, or has changed so that a guard misses.
+            return None
+        return variant, *call
+
+    def native_call(self) -> Callable[[], Any] | None:
+        """The user's own function on the kept arguments, if calling it changes nothing."""
+        if (found := self._repeatable_call()) is None:
+            return None
+        _, function, args, kwargs = found
+        return self._in_modes(lambda: function(*args, **kwargs))
+
+    def compiled_call(self) -> Callable[[], Any] | None:
+        """Its twin: guards, program and epilogue."""
+        if (found := self._repeatable_call()) is None:
+            return None
+        variant, function, args, kwargs = found
+
+        def call() -> Any:
+            inputs, held = variant.prologue.run(function, args, kwargs)
+            return variant.epilogue.run(variant.run(inputs), held)
+
+        return self._in_modes(call)
+
+    def _in_modes(self, call: Callable[[], Any]) -> Callable[[], Any]:
+        return self._as_captured()(call)

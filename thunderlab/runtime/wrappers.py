@@ -1,0 +1,87 @@
+"""What `jit` returns: a stand-in for the function or module, which calls its compiled form."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thunderlab.capture import is_capturing
+from thunderlab.runtime.compiled import CompiledFunction, Options
+
+
+def _caller(function: Any, compiled: CompiledFunction) -> Callable[..., Any]:
+    call = compiled.call
+
+    def compiled_call(*args: Any, **kwargs: Any) -> Any:
+        if is_capturing():
+            return function(*args, **kwargs)
+        return call(function, args, kwargs)
+
+    return compiled_call
+
+
+def wrap(function: Any, options: Options) -> Any:
+    if isinstance(function, CompiledModule):
+        function = function._original
+    if isinstance(function, torch.nn.Module):
+        return _wrap_module(function, options)
+    name = getattr(function, "__name__", None) or type(function).__name__
+    compiled = CompiledFunction(str(name), options)
+    wrapper: Any = functools.wraps(function, updated=())(_caller(function, compiled))
+    wrapper._thunderlab = compiled
+    return wrapper
+
+
+class _Forward:
+    """`fast.forward(x)` is compiled too. Not a property, so that assigning `forward` still works."""
+
+    def __get__(self, module: Any, owner: Any) -> Any:
+        if module is None:
+            return owner.__mro__[2].forward
+        original = module._original.forward
+        if is_capturing():
+            return original
+        return functools.wraps(original)(_caller(original, module._thunderlab))
+
+
+class CompiledModule:
+    """Mixed into a subclass of the module's own class, whose instance shares the module's
+    `__dict__`. So parameters, attributes and modes are the same objects, `isinstance` holds, and
+    methods such as `generate` reach the compiled call.
+    """
+
+    __slots__ = ()
+    _original: Any
+    _thunderlab: CompiledFunction
+    forward = _Forward()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # `type(self)(...)`, as in slicing a Sequential, makes a plain module.
+        return cls.__mro__[2](*args, **kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_capturing():
+            return self._original(*args, **kwargs)
+        return self._thunderlab.call(self._original, args, kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return wrap, (self._original, self._thunderlab.options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        from copy import deepcopy
+
+        return wrap(deepcopy(self._original, memo), self._thunderlab.options)
+
+
+def _wrap_module(module: torch.nn.Module, options: Options) -> Any:
+    base = type(module)
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    slots = {"__slots__": ("_original", "_thunderlab"), "__doc__": base.__doc__}
+    wrapper = object.__new__(type(base)(base.__name__, (CompiledModule, base), names | slots))  # type: ignore[misc]
+    object.__setattr__(wrapper, "__dict__", module.__dict__)
+    object.__setattr__(wrapper, "_original", module)
+    object.__setattr__(wrapper, "_thunderlab", CompiledFunction(base.__name__, options))
+    return wrapper
