@@ -30,7 +30,7 @@ def random_problem(choose):
         for options in ([1, 2, 3, 3, 5], [1, 1, 1, 2, 3], [0, 1, 4], [1, 1, 2])
     )
     size = [choose([0, 1, 6, 15, 37]) + dilation[i] * (taps[i] - 1) + 1 for i in range(dims)]
-    channels, filters = choose([1, 3, 20, 70]), choose([1, 7, 50])
+    channels, filters = choose([1, 3, 20, 70]), choose([min(groups, 2), 7, 50])
     layout = choose(["contiguous", "contiguous", "padded", "strided"])
     x = laid_out((choose([1, 3]), groups * channels, *size), layout)
     weight = laid_out((groups * filters, channels, *taps), layout)
@@ -68,6 +68,20 @@ def test_common_shapes(x_shape, weight_shape, stride, padding):
 
 
 @with_one_thread_and_three
+def test_random_depthwise_gradients():
+    choose = random.Random(6).choice
+    for _ in range(40):
+        x, weight, (*settings, _) = random_problem(choose)
+        channels = choose([2, 16, 37])
+        x = torch.randn(x.shape[0], channels, *(size + choose([0, 0, 70]) for size in x.shape[2:]))
+        if x.ndim == 4 and choose([False, True]):
+            x = x.contiguous(memory_format=torch.channels_last)
+        weight, settings = torch.randn(channels, 1, *weight.shape[2:]), (*settings, channels)
+        grad = torch.randn(torch.convolution(x, weight, None, *settings).shape)
+        check(lambda *t, s=settings: ops.convolution_backward(*t, s, (True, True)), grad, x, weight)
+
+
+@with_one_thread_and_three
 def test_random_winograd_convolutions():
     choose = random.Random(5).choice
     for _ in range(15):
@@ -78,7 +92,7 @@ def test_random_winograd_convolutions():
         settings = ((1, 1), (choose([0, 1, 3]), choose([0, 1])), (1, 1), False, (0, 0), 1)
         (node,) = traced(lambda x, w, s=settings: ops.convolution(x, w, None, *s), x, weight).nodes
         assert ConvolutionJob(node, as_it_is).geometry.suits_winograd
-        check_with_gradients(x, weight, settings, (True, False))
+        check_with_gradients(x, weight, settings)
 
 
 def test_winograd_is_exact_on_integers_and_keeps_an_outlier_in_its_windows():
@@ -100,6 +114,13 @@ def test_nan_and_infinity_stay_in_their_windows(channels):
     settings = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1)
     check(lambda x, w: ops.convolution(x, w, None, *settings), x, weight)
     check(lambda x, w: ops.convolution_backward(x, x, w, settings, (True, False)), x, weight)
+    grad = torch.randn_like(x)
+    check(
+        lambda *tensors: ops.convolution_backward(*tensors, settings, (False, True)),
+        grad,
+        x,
+        weight,
+    )
 
 
 def test_channels_last_is_left_to_torch():

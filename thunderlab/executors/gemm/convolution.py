@@ -14,7 +14,7 @@ from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, requ
 from thunderlab.executors.gemm.launching import Run, allocator_of, launcher, packed, workers_for
 from thunderlab.executors.gemm.operands import Locate, as_it_is
 from thunderlab.ir import Node, Value
-from thunderlab.ops.layout import is_contiguous
+from thunderlab.ops.layout import is_channels_last, is_contiguous
 
 _MOST_TAPS = 1024
 _LONGEST_ROW = 1 << 24  # the kernel counts along a row in 32 bits
@@ -33,6 +33,11 @@ class Geometry(NamedTuple):
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
+    channels_last: bool
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.channels == self.filters == 1 and self.groups > 1
 
     @property
     def work(self) -> int:
@@ -50,7 +55,7 @@ class Geometry(NamedTuple):
         return self.taps == (3, 3) and is_plain and is_large
 
     def plan(self) -> bytes:
-        """The `Convolution` structure of convolution.c."""
+        """The `Convolution` structure of geometry.h."""
         numbers = [n for field in self for n in (field if isinstance(field, tuple) else [field])]
         return packed(workers_for(self.work), *numbers)
 
@@ -66,20 +71,24 @@ class Geometry(NamedTuple):
         )
 
 
-class ConvolutionJob(Job):
-    library = "convolution"
+def _is_dense(value: Value, channels_last: bool) -> bool:
+    order = [0, *range(2, value.ndim), 1] if channels_last else range(value.ndim)
+    shape, strides = (tuple(each[axis] for axis in order) for each in (value.shape, value.strides))
+    return is_contiguous(shape, strides)
 
+
+class ConvolutionJob(Job):
     def __init__(self, node: Node, locate: Locate) -> None:
         self.is_backward = node.op is ops.convolution_backward
         if self.is_backward:
-            out, x, weight, settings, _ = node.args
+            out, x, weight, settings, (_, weight_needed) = node.args
         else:
             out, (x, weight, _, *settings) = node.output, node.args
+            weight_needed = False
         stride, padding, dilation, transposed, _, groups = settings
         require_dtype(x, torch.float32)
         require(not transposed and x.ndim <= 4, "it has no transposed or 3-D convolution")
-        is_row_major = all(is_contiguous(each.shape, each.strides) for each in node.outputs)
-        require(is_row_major, "torch runs channels-last convolutions without converting them")
+        is_row_major = not (is_channels_last(x) or is_channels_last(weight))
 
         def pair(numbers: Sequence[int], down: int = 1) -> tuple[int, ...]:
             return (down, *numbers)[-2:]
@@ -87,11 +96,23 @@ class ConvolutionJob(Job):
         self.geometry = geometry = Geometry(
             *(x.shape[0], groups, weight.shape[1], pair(x.shape[2:])),
             *(weight.shape[0] // groups, pair(out.shape[2:]), pair(weight.shape[2:])),
-            *(pair(stride), pair(padding, 0), pair(dilation)),
+            *(pair(stride), pair(padding, 0), pair(dilation), not is_row_major),
         )
+        self.library = "depthwise" if geometry.is_depthwise else "convolution"
+        require(
+            is_row_major or geometry.is_depthwise,
+            "torch runs channels-last convolutions without converting them",
+        )
+        require(
+            weight_needed or not geometry.is_depthwise,
+            "of a depthwise convolution it runs only the weight's gradient",
+        )
+        self.format = torch.contiguous_format if is_row_major else torch.channels_last
         longest = max(x.shape[-1], stride[-1], padding[-1])
         fits = math.prod(geometry.taps) <= _MOST_TAPS and longest <= _LONGEST_ROW
         require(fits, "its window or its rows are too long")
+        is_dense = all(_is_dense(result, geometry.channels_last) for result in node.outputs)
+        require(is_dense, "its result has an unusual layout")
         self.node = node
         self.operands = [as_it_is(value) for value in node.inputs]
         self.work = geometry.work
@@ -111,49 +132,60 @@ class ConvolutionJob(Job):
             min(pad, (taps - 1) // 2) for pad, taps in zip(g.padding, g.taps, strict=True)
         )
         size = [(out_size[i] - 1) * g.stride[i] + g.taps[i] - 2 * padding[i] for i in range(2)]
-        x = cpu_type((images, groups * channels, *size), torch.float32)
+        order = (4, 1, 3, 2) if g.channels_last else None
+        x = cpu_type((images, groups * channels, *size), torch.float32, order)
         weight = cpu_type((groups * filters, channels, *g.taps), torch.float32)
         settings = (g.stride, padding, (1, 1), False, (0, 0), groups)
         if not self.is_backward:
             return Sample(ops.convolution, (x, weight, None, *settings))
-        grad = cpu_type((images, groups * filters, *out_size), torch.float32)
+        grad = cpu_type((images, groups * filters, *out_size), torch.float32, order)
         return Sample(ops.convolution_backward, (grad, x, weight, settings, self.node.args[-1]))
 
     def own_kernel(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
-        node, plan = self.node, self.geometry.plan()
-        parts: list[Run] = []
+        node, parts = self.node, []
         if not self.is_backward:
             tensors = [*node.args[:3], node.output]
-            direct = launcher(library.convolution, plan, tensors, inputs, node.outputs)
-            by_tiles = launcher(library.winograd, plan, tensors, inputs, node.outputs, direct)
-            parts.append(by_tiles if self.geometry.suits_winograd else direct)
+            parts.append(self._launcher(library, "", tensors, inputs))
         else:
             grad, x, _, _, (x_needed, weight_needed) = node.args
             if x_needed:
                 parts.append(self._input_gradient(library, inputs))
             if weight_needed:
-                entry, out = library.convolution_weight_gradient, node.outputs[-1]
-                parts.append(launcher(entry, plan, [x, grad, out], inputs, [out]))
+                tensors = [x, grad, node.outputs[-1]]
+                parts.append(self._launcher(library, "_weight_gradient", tensors, inputs))
+        formats = [self.format if value.ndim == 4 else torch.contiguous_format for value in inputs]
 
         def run(*arguments: torch.Tensor) -> list[torch.Tensor]:
-            dense = [argument.contiguous() for argument in arguments]
+            pairs = zip(arguments, formats, strict=True)
+            dense = [tensor.contiguous(memory_format=format) for tensor, format in pairs]
             return [result for part in parts for result in part(*dense)]
 
         return run
+
+    def _launcher(
+        self, library: ctypes.CDLL, suffix: str, tensors: Sequence[Any], inputs: Sequence[Value]
+    ) -> Run:
+        """The last of `tensors` is the result."""
+        arguments = (self.geometry.plan(), tensors, inputs, tensors[-1:])
+        direct = launcher(library[self.library + suffix], *arguments)
+        if not self.geometry.suits_winograd:
+            return direct
+        return launcher(library["winograd" + suffix], *arguments, direct)
 
     def _input_gradient(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
         g, out = self.geometry, self.node.outputs[0]
         *tensors, settings, _ = self.node.args
         grad_at, x_at, weight_at = map(inputs.index, tensors)
-        if g.stride != (1, 1):
+        grad, _, weight = tensors
+        plan = g.reversed().plan()
+        if g.stride != (1, 1) or g.is_depthwise:
             backward: Callable[..., Any] = ops.convolution_backward.run
             return lambda *t: backward(t[grad_at], t[x_at], t[weight_at], settings, (True, False))
-        grad, _, weight = tensors
         exchanged = Value(cpu_type((g.groups, g.channels, g.filters, *g.taps), torch.float32))
         allocate = allocator_of(exchanged)
         convolve = launcher(
             library.convolution,
-            g.reversed().plan(),
+            plan,
             [grad, exchanged, None, out],
             [grad, exchanged],
             [out],
@@ -165,5 +197,4 @@ class ConvolutionJob(Job):
 
         if not g.reversed().suits_winograd:
             return direct
-        plan = g.reversed().plan()
         return launcher(library.winograd, plan, [grad, weight, None, out], inputs, [out], direct)

@@ -70,8 +70,11 @@ def cpu_type(
 
 
 def cut_down(sizes: Sequence[int], is_small: Callable[..., bool]) -> list[int]:
-    """The nearest powers of two, with the largest halved until `is_small(*sizes)`."""
+    """The nearest powers of two, with the largest halved until `is_small(*sizes)`.
+
+    None is halved below four, so that a dimension which was there stays there.
+    """
     rounded = [1 << round(math.log2(size)) for size in sizes]
-    while not is_small(*rounded) and max(rounded) > 1:
+    while not is_small(*rounded) and max(rounded) > 4:
         rounded[rounded.index(max(rounded))] //= 2
     return rounded

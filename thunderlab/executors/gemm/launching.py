@@ -22,13 +22,17 @@ Run: TypeAlias = Callable[..., Sequence[torch.Tensor]]
 _WORK_PER_WORKER = 1 << 16
 _DONE, _NOT_FINITE = 0, 2  # as in team.h
 _FLAGS = ("-O2", "-ffp-contract=fast", "-pthread")
-_HEADERS = ("vectors.h", "team.h", "tiles.h")
+_HEADERS = ("vectors.h", "team.h")
 # Each library's own files, and what is defined before the headers.
 _LIBRARIES = {
-    "matmul": (["matmul.c", "embedding.c"], ""),
-    "matmul_bf16": (["matmul.c"], "#define WANT_PAIRS\n"),
-    "attention": (["attention.c"], ""),
-    "convolution": (["convolution.c", "winograd.c"], ""),
+    "matmul": (["tiles.h", "matmul.c", "embedding.c"], ""),
+    "matmul_bf16": (["tiles.h", "matmul.c"], "#define WANT_PAIRS\n"),
+    "attention": (["tiles.h", "attention.c"], ""),
+    "convolution": (
+        ["tiles.h", "geometry.h", "convolution.c", "winograd.c", "winograd_gradient.c"],
+        "",
+    ),
+    "depthwise": (["geometry.h", "depthwise.c"], ""),
 }
 
 

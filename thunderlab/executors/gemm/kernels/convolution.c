@@ -5,13 +5,6 @@
 #define FILTER_BLOCK 512
 #define PANELS_PER_SUM 4  // of pixels, between two updates of a weight's gradient
 
-// Mirrors `Geometry.plan` in Python. Tensors are contiguous; channels are counted per group.
-// A dilation may be negative, which is how the input's gradient flips the weight.
-typedef struct {
-    i64 workers, images, groups, channels, height, width, filters, out_height, out_width;
-    i64 taps_down, taps_across, stride_down, stride_across, pad_down, pad_across, dilation_down, dilation_across;
-} Convolution;
-
 // Lanes of one vector of a panel that come from one row of an image, `stride_across` apart.
 typedef struct {
     ints taken;

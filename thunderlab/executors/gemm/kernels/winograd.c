@@ -57,9 +57,10 @@ INLINE void transform_channel(float *to, Patches patches, const float *channel) 
 }
 
 // Writes [channel block][point][channel][tile].
-static void transform_input(float *to, const Convolution *tiles, Patches patches, const float *input, i64 count) {
-    for (i64 channel = 0; channel < tiles->channels; channel++) {
-        float *points = to + channel / CHANNELS_AT_ONCE * POINTS * INPUT_POINT + channel % CHANNELS_AT_ONCE * PANEL;
+static void transform_input(float *to, const Convolution *tiles, Patches patches, const float *input,
+                            i64 first_channel, i64 channels, i64 count) {
+    for (i64 c = 0, channel = first_channel; c < channels; c++, channel++) {
+        float *points = to + c / CHANNELS_AT_ONCE * POINTS * INPUT_POINT + c % CHANNELS_AT_ONCE * PANEL;
         if (has_margins(tiles, patches, channel)) {
             transform_channel(points, patches, input + channel * tiles->height * tiles->width);
             continue;
@@ -185,7 +186,7 @@ static vec convolve_panels(Share *s, i64 first, i64 count) {
     for (i64 i = 0; i < panels; i++) {
         widths[i] = least(PANEL, count - i * PANEL);
         Patches patches = find_patches(&s->tiles, s->runs, first + i * PANEL, widths[i]);
-        transform_input(s->inputs + i * s->input_floats, &s->tiles, patches, input, widths[i]);
+        transform_input(s->inputs + i * s->input_floats, &s->tiles, patches, input, 0, p->channels, widths[i]);
         stretch_counts[i] = find_stretches(stretches[i], p, &s->tiles, first + i * PANEL, widths[i]);
         ahead = patches_ahead(&s->tiles, patches, input, 0, p->channels, PANEL, steps * s->blocks);
     }
