@@ -99,7 +99,12 @@ def _cast(value: str, source: torch.dtype, target: torch.dtype) -> str:
         return f"{value} != 0"
     if source.is_floating_point and not target.is_floating_point and target.itemsize < 4:
         value = f"(long){value}" if target is torch.uint8 else f"(int){value}"  # as torch wraps
-    if VALUE_TYPES[source] != VALUE_TYPES[target]:
+    if source in _INTEGER_TYPES and target.is_floating_point:
+        # gcc 12 turns (float)(int)x into trunc(x), which makes -0.0 of -0.3.
+        value = _operation(
+            "where", target, (f"{value} != 0", f"({VALUE_TYPES[target]}){value}", "0")
+        )
+    elif VALUE_TYPES[source] != VALUE_TYPES[target]:
         value = f"({VALUE_TYPES[target]}){value}"
     return rounded(value, target)
 

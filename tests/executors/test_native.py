@@ -1,0 +1,207 @@
+"""The C toolchain, its disk cache and the buffer pool, when things go wrong."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.executors.fusing import fused, kernels, one_kernel, traced
+from thunderlab import ops
+from thunderlab.executors import native
+from thunderlab.executors.c import EXECUTOR
+from thunderlab.executors.native import buffers, cache, toolchain
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    """C that no cache has seen, beside an empty cache."""
+    native.unavailable_reason()
+    monkeypatch.setenv("THUNDERLAB_CACHE_DIR", str(tmp_path / "cache"))
+    return f"int answer(void) {{ return 7; }} /* {uuid.uuid4()} */"
+
+
+def compiler_script(folder, monkeypatch, on_kernels):
+    """A compiler that works, but first runs the shell code `on_kernels` for a fused kernel."""
+    script = folder / "compiler"
+    script.write_text(
+        "#!/bin/sh\n"
+        f'for word; do case "$word" in *.c) grep -q run_task "$word" && {{ {on_kernels}; }};; '
+        f'esac; done\nexec {shutil.which("cc")} "$@"\n'
+    )
+    script.chmod(0o755)
+    monkeypatch.setenv("CC", str(script))
+
+
+def test_a_cached_library_needs_no_compiler(source, monkeypatch):
+    native.build(source)
+    monkeypatch.setattr(toolchain, "_loaded", {})
+    monkeypatch.setattr(toolchain, "_start", None)
+    assert native.build(source).answer() == 7
+
+
+@pytest.mark.parametrize("kept", [0, 40, 5000])
+def test_a_damaged_library_is_built_again(source, tmp_path, monkeypatch, kept):
+    native.build(source)
+    (library,) = (tmp_path / "cache").rglob("*.so")
+    damaged = tmp_path / "other" / "native" / library.name
+    damaged.parent.mkdir(parents=True)
+    damaged.write_bytes(library.read_bytes()[:kept])
+    monkeypatch.setenv("THUNDERLAB_CACHE_DIR", str(tmp_path / "other"))
+    monkeypatch.setattr(toolchain, "_loaded", {})
+    assert native.build(source).answer() == 7
+    assert cache.read(f"native/{library.name}")
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(source, tmp_path):
+    (tmp_path / "cache").write_text("a file, where a folder should be")
+    assert native.build(source).answer() == 7
+
+
+def test_a_full_disk_leaves_nothing_behind(source, tmp_path, monkeypatch):
+    def full(*paths):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    assert native.build(source).answer() == 7
+    assert not list((tmp_path / "cache" / "native").iterdir())
+
+
+def test_an_error_belongs_to_its_own_source(source):
+    good, bad = native.build_all([source, "this is not C"])
+    assert good.answer() == 7
+    assert isinstance(bad, native.BuildError) and "error" in str(bad)
+
+
+def test_threads_and_processes_share_a_cache(source):
+    program = f"from thunderlab.executors import native; exit(native.build({source!r}).answer())"
+    with subprocess.Popen([sys.executable, "-c", program]) as other, ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: native.build(source).answer(), range(4))) == {7}
+    assert other.returncode == 7
+
+
+@pytest.mark.parametrize("command", ["no-such-compiler", "false", "'"])
+def test_without_a_compiler_it_says_so_once(command, monkeypatch, recwarn):
+    monkeypatch.setenv("CC", command)
+    assert command in EXECUTOR.unavailable_reason()
+    assert EXECUTOR.unavailable_reason()
+    assert len(recwarn) == 1
+
+
+def test_a_kernel_that_fails_to_build_is_left_to_the_next_executor(source, tmp_path, monkeypatch):
+    compiler_script(tmp_path, monkeypatch, "echo 'error: out of memory'; exit 1")
+    x = torch.randn(2, 3)
+    result = fused(traced(lambda x: ops.permute(x, (1, 0)) * 2, x))
+    assert not kernels(result)
+    assert "its C kernel failed to build: error: out of memory" in {
+        d.reason for d in result.decisions
+    }
+    assert torch.equal(result.to_callable()(x)[0], x.T * 2)
+
+
+def test_an_interrupt_ends_the_compiler_and_the_next_build_works(source, tmp_path, monkeypatch):
+    pid = tmp_path / "pid"
+    hang_once = f"[ -e {pid} ] || {{ echo $$ > {pid}.new; mv {pid}.new {pid}; sleep 60; }}"
+    compiler_script(tmp_path, monkeypatch, hang_once)
+
+    def interrupt():
+        while not pid.exists():
+            time.sleep(0.05)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    trace = traced(lambda x: x * 2, torch.randn(3))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=interrupt, daemon=True).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fused(trace)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(pid.read_text()), 0)
+    assert kernels(fused(trace))
+
+
+def test_kernels_use_torchs_threads_and_survive_a_fork():
+    program = """
+import ctypes, os, signal, torch
+from thunderlab.executors import native
+library = native.build(native.PARALLEL_FOR + '''
+static void note(void *seen, long task) { ((int *)seen)[task] = openmp.thread(); }
+void run(int *seen) { parallel_for(note, seen, 4, 2); }''')
+seen = (ctypes.c_int * 4)()
+library.run(seen)
+assert list(seen) == [0, 0, 1, 1]
+if os.fork() == 0:
+    signal.alarm(20)
+    library.run(seen)
+    os._exit(sum(seen))
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.fixture
+def allocate():
+    buffers.release()
+    yield buffers.allocator((256, 256), (256, 1), torch.float32)
+    buffers.release()
+
+
+def test_memory_is_reused_only_when_nothing_refers_to_it(allocate):
+    weight = torch.ones((), requires_grad=True)
+    for holder in (
+        lambda x: x,
+        lambda x: x[3, 4:],
+        lambda x: x.untyped_storage(),
+        lambda x: x * weight,
+        torch.utils.dlpack.to_dlpack,
+    ):
+        tensor = allocate()
+        address, held = tensor.data_ptr(), holder(tensor)
+        del tensor
+        other = allocate()
+        assert other.data_ptr() != address
+        del held
+        assert allocate().data_ptr() == address
+        del other
+
+
+def test_memory_that_was_shared_or_resized_leaves_the_pool(allocate):
+    for change in (torch.Tensor.share_memory_, lambda x: x.untyped_storage().resize_(0)):
+        change(allocate())
+        fresh = allocate()
+        assert not fresh.is_shared() and fresh.untyped_storage().nbytes() == fresh.nbytes
+    array = allocate().fill_(1).numpy()
+    allocate().fill_(2)
+    assert array.max() == 1
+    del array
+    assert allocate().resize_(512, 512).shape == (512, 512)
+
+
+def test_the_pool_stays_near_what_was_in_use_and_can_be_released(allocate):
+    for rows in range(256, 400):
+        buffers.allocator((rows, 256), (256, 1), torch.float32)()
+    assert 0 < buffers.idle_bytes() == buffers.held_bytes() <= 1.25 * 400 * 256 * 4
+    kept = allocate().fill_(3)
+    buffers.release()
+    assert buffers.held_bytes() == 0
+    assert kept.mean() == 3
+
+
+def test_results_of_concurrent_calls_do_not_overlap(allocate):
+    kernel, _ = one_kernel(lambda x: x + 1, allocate())
+
+    def call(number):
+        x = torch.full((256, 256), float(number))
+        return all((kernel(x)[0] == number + 1).all() for _ in range(50))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(call, range(4)))
