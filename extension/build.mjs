@@ -31,8 +31,8 @@ const common = {
   plugins: [styleAsText],
 };
 
-async function bundled(entry, define = {}) {
-  const options = { entryPoints: [entry], minify: true, write: false, metafile: true, define };
+async function bundled(entry, more = {}) {
+  const options = { entryPoints: [entry], minify: true, write: false, metafile: true, ...more };
   const { outputFiles, metafile } = await build({ ...common, ...options });
   for (const input of Object.keys(metafile.inputs)) {
     const folder = /^.*node_modules\/(@[^/]+\/)?[^/]+/.exec(input)?.[0];
@@ -51,9 +51,13 @@ function licences() {
   return `/*\n${notices.join("\n\n").replaceAll("*/", "* /")}\n*/`;
 }
 
-const worker = await bundled("extension/viewer/graph/worker.ts");
+// A page opened from a file may not start a module as a worker.
+const worker = await bundled("extension/viewer/graph/worker.ts", {
+  format: "iife",
+  define: { "import.meta.url": "location.href" },
+});
 const define = { LAYOUT_WORKER: JSON.stringify(worker), global: "globalThis" };
-const viewer = await bundled("extension/viewer/index.ts", define);
+const viewer = await bundled("extension/viewer/index.ts", { define });
 
 mkdirSync(STATIC, { recursive: true });
 writeFileSync(`${STATIC}/viewer.js.gz`, gzipSync(viewer + licences()));

@@ -81,6 +81,10 @@ export function codeView(context: Context, rows: Row[], mostRows?: number): HTML
   const widest = rows.reduce((most, row) => Math.max(most, row.text.length), 0);
   sheet.style.height = `${rows.length * ROW_HEIGHT}px`;
   sheet.style.minWidth = `${widest + (slowest ? 18 : 8)}ch`;
+  sheet.style.setProperty(
+    "--gutter",
+    `${(rows.findLast((row) => row.gutter)?.gutter?.length ?? 0) + 1.5}ch`,
+  );
   if (mostRows) view.style.maxHeight = `${mostRows * ROW_HEIGHT + 8}px`;
   else view.classList.add("tl-grow");
 
@@ -123,7 +127,11 @@ export function codeView(context: Context, rows: Row[], mostRows?: number): HTML
     const exact = node === undefined ? -1 : rows.findIndex((row) => row.target?.node === node);
     const current = rows[cursor];
     if (!current || !isLit(current)) cursor = exact >= 0 ? exact : rows.findIndex(isLit);
-    if (cursor < 0) scrollTo(rows.findIndex((row) => row.classes === "added" && !revealed));
+    if (cursor < 0 && !revealed) {
+      // A model's parameters fill the first pages of its trace.
+      const added = rows.findIndex((row) => row.classes === "added");
+      scrollTo(added >= 0 ? added : rows.findIndex((row) => row.target));
+    }
     scrollTo(cursor);
     draw(true);
   }

@@ -15,6 +15,7 @@ export interface Choices {
   stageAs: "code" | "graph" | "edits";
   timeBy: "kernel" | "module" | "line" | "timeline" | "roofline";
   costliest: "modules" | "lines";
+  wideInspector: boolean;
 }
 
 export interface Host {

@@ -44,13 +44,13 @@ export function iconButton(symbol: string, label: string, action: () => void): H
   return attrs(button("icon", action, symbol), { title: label, "aria-label": label });
 }
 
-export function copyButton(label: string, text: string): HTMLButtonElement {
+export function copyButton(label: string, text: () => string): HTMLButtonElement {
   const say = (outcome: string) => {
     element.textContent = outcome;
     setTimeout(() => (element.textContent = label), 1500);
   };
   // Pages served over plain HTTP have no clipboard, which the async function turns into a refusal.
-  const copy = async () => navigator.clipboard.writeText(text);
+  const copy = async () => navigator.clipboard.writeText(text());
   const element = button(
     "button",
     () =>

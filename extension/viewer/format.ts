@@ -29,6 +29,7 @@ export function bytes(count: number): string {
 }
 
 export function percent(fraction: number): string {
+  if (fraction < 0.001) return "<0.1%";
   return `${(fraction * 100).toFixed(fraction < 0.1 ? 1 : 0)}%`;
 }
 
@@ -39,6 +40,12 @@ export function count(amount: number, noun: string): string {
 export function shorten(text: string, length: number): string {
   const characters = Array.from(text);
   return characters.length > length ? `${characters.slice(0, length - 1).join("")}…` : text;
+}
+
+/** For module paths, whose end says most. */
+export function shortenStart(text: string, length: number): string {
+  const characters = Array.from(text);
+  return characters.length > length ? `…${characters.slice(1 - length).join("")}` : text;
 }
 
 export function sum(values: number[]): number {

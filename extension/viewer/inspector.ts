@@ -36,6 +36,7 @@ function shareFacts(context: Context, shares: Timings["lines"]): Record<string, 
   return {
     Forward: forward > 0 && cost(context, forward),
     Backward: backward > 0 && cost(context, backward),
+    "In eager": shares.some((s) => s.eager) && time(sum(shares.map((s) => s.eager ?? 0))),
   };
 }
 
@@ -69,17 +70,19 @@ function generatedSource(context: Context, { sources }: Kernel): HTMLElement | n
   let [language] = languages;
   if (language === undefined) return null;
   const body = el("div", "generated");
-  const redraw = context.slot(body, (inner) => {
-    const text = sources[language ?? ""] ?? "";
-    const code = codeView(inner, plainRows(text), 14);
-    return el("div", "", code, copyButton("Copy", text));
-  });
+  const text = () => sources[language ?? ""] ?? "";
+  const redraw = context.slot(body, (inner) => codeView(inner, plainRows(text()), 16));
   const labels = languages.map((name): [string, string] => [name, name]);
   const chooser = tabs("segments small", labels, language, (chosen) => {
     language = chosen;
     redraw();
   });
-  return el("section", "section", el("div", "heading row", "Generated source", chooser), body);
+  return el(
+    "section",
+    "section",
+    el("div", "heading row", "Generated source", chooser, copyButton("Copy", text)),
+    body,
+  );
 }
 
 function kernelDetails(context: Context, kernel: Kernel): Child[] {
@@ -110,7 +113,7 @@ function kernelDetails(context: Context, kernel: Kernel): Child[] {
 
 function decisions(context: Context, id: number): Child[] {
   const { lookup } = context;
-  const ids = [...lookup.descendants(id)];
+  const ids = [id, ...lookup.descendants(id)];
   const verdicts = distinct([
     ...decisionsAbout(lookup, ids, "declined"),
     ...decisionsAbout(lookup, ids, "claimed"),
@@ -142,16 +145,16 @@ function nodeDetails(context: Context, id: number): Child[] {
     el("span", "links", ...some.slice(0, 6).map((line) => context.lineLink(line)));
   return [
     facts({
-      Result: el("span", "mono", lookup.nodes.get(id)?.type),
+      Result: !kernel && el("span", "mono", lookup.nodes.get(id)?.type),
       Time: timing && `${cost(context, timing.seconds)} · ${timing.phase}`,
       "On the host": timing?.host_seconds !== undefined && time(timing.host_seconds),
       Bandwidth:
         timing?.bytes && timing.seconds ? `${bytes(timing.bytes / timing.seconds)}/s` : null,
       "Run by": runs && (kernel?.executor ?? "torch"),
-      Replaced: !runs && fate && `in "${fate.stage.name}": ${fate.reason}`,
+      Then: !runs && fate && `${fate.reason} (stage "${fate.stage.name}")`,
       Module: module !== null && context.pick("link", { module }, lookup.moduleName(module)),
       Source: links(lines),
-      "Called from": !kernel && links(callers),
+      "Called from": !kernel && links(callers.slice(0, 3)),
     }),
     kernel &&
       runs &&
@@ -203,6 +206,16 @@ export function inspector(context: Context): HTMLElement {
   if ((node ?? line ?? module) === undefined) return attrs(el("div"), { hidden: true });
   const [title, parts] = details(context);
   const close = iconButton("✕", "Clear the selection", () => context.select({}));
-  const heading = el("div", "row spread", el("b", "mono title", title), close);
-  return attrs(el("aside", "inspector", heading, ...parts), { "aria-label": "Selection" });
+  const { choices } = context;
+  const widen = iconButton("↔", "Widen or narrow this panel", () => {
+    choices.wideInspector = panel.classList.toggle("tl-wide");
+  });
+  const heading = el("div", "row spread", el("b", "mono title grow", title), widen, close);
+  const panel = el(
+    "aside",
+    choices.wideInspector ? "inspector wide" : "inspector",
+    heading,
+    ...parts,
+  );
+  return attrs(panel, { "aria-label": "Selection" });
 }

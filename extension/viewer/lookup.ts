@@ -69,13 +69,15 @@ export class Lookup {
       // A kernel is tied to its operations by its region, which leaves them apart from each other.
       const plain = added.filter((id) => !this.kernels.has(id));
       for (const old of removed) {
-        this.fates.set(old, { stage, reason });
+        if (!this.fates.has(old)) this.fates.set(old, { stage, reason });
         for (const id of plain) {
           append(this.became, old, id);
           append(this.cameFrom, id, old);
         }
       }
     }
+    // What the forward pass leaves out comes back in the backward pass.
+    for (const id of stage.graph?.nodes ?? []) this.fates.delete(id);
   }
 
   /** The stage that holds the text of the one at `position`: an idle pass has none itself. */

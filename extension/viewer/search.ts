@@ -25,7 +25,8 @@ function buildIndex(lookup: Lookup): Entry[] {
   const add = (node: number, statement: string) => {
     if (nodes.has(node)) return;
     const names = /^\s*([\w, ]+)[:=]/.exec(statement)?.[1];
-    nodes.set(node, entry({ node }, lookup.nodeName(node), lookup.place(node), names));
+    const phase = lookup.nodes.get(node)?.forward ? "backward · " : "";
+    nodes.set(node, entry({ node }, lookup.nodeName(node), phase + lookup.place(node), names));
   };
   const captured = report.stages.find((stage) => stage.graph);
   for (const stage of [captured, lookup.finalStage("forward"), lookup.finalStage("backward")]) {

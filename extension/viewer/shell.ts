@@ -46,6 +46,7 @@ const FIRST_CHOICES: Choices = {
   stageAs: "code",
   timeBy: "kernel",
   costliest: "modules",
+  wideInspector: false,
 };
 
 const lookups = new WeakMap<Report, Lookup>();

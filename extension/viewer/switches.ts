@@ -29,6 +29,7 @@ export function executorSwitch(run: Run, executors: Executor[], executor: Execut
   control.disabled = unavailable !== null || name === "torch";
   return attrs(control, {
     role: "switch",
+    "data-executor": name,
     "aria-checked": enabled && unavailable === null,
     title: unavailable ?? description,
   });

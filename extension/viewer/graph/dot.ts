@@ -1,5 +1,5 @@
 /** The folded tree as DOT. Its colours serve exported files; the page restyles by class. */
-import { count, percent, shorten, sum, time } from "../format";
+import { count, percent, shorten, shortenStart, sum, time } from "../format";
 import type { Lookup } from "../lookup";
 import type { Graph } from "../schema";
 import { drawnChildren, memberKey, type Item } from "./folding";
@@ -46,7 +46,7 @@ class Writer {
       this.items.set(item.key, item);
       const look = `id="${item.key}" class="tl-${item.kind}-box" fillcolor="${FILLS[item.kind]}"`;
       const cost = kernel === undefined ? this.cost(item) : "";
-      const title = shorten(item.title, 48);
+      const title = shortenStart(item.title, 48);
       if (this.open.has(item.key) && item.children.length) {
         const label = quoted(["▾", title, cost].filter(Boolean).join("  "));
         this.lines.push(`subgraph cluster_${item.key} { ${look} label=${label}`);
@@ -56,8 +56,10 @@ class Writer {
       }
       const fused = item.kind === "kernel" && item.children.length > 0;
       const size = fused ? `${count(this.lookup.members(item.nodes[0] ?? 0).length, "op")}: ` : "";
-      const detail = [shorten(size + item.detail, 34), cost].filter(Boolean).join("  ·  ");
-      const label = quoted(item.children.length ? `▸  ${title}` : title, detail);
+      const detail = [shorten(size + item.detail, 28), cost].filter(Boolean).join("  ·  ");
+      const heading = item.children.length ? `▸  ${title}` : title;
+      const label =
+        kernel === undefined ? quoted(heading, detail) : quoted(`${heading}   ${detail}`);
       this.lines.push(`${item.key} [${look} label=${label}]`);
       for (const id of item.nodes) {
         this.boxes.set(kernel === undefined ? `n${id}` : memberKey(kernel, id), item.key);

@@ -20,6 +20,8 @@ export interface Item {
   children: Item[];
   /** Shared by the layers of one stack, which fold into a single box. */
   series?: string;
+  /** Set on the box that stands for several of them. */
+  layers?: number;
 }
 
 function operation(lookup: Lookup, id: number, key: string): Item {
@@ -127,7 +129,7 @@ export function drawnChildren(item: Item, open: Set<string>): Item[] {
     const numbers = run.map((layer) => Number(/\d+$/.exec(layer.title)?.[0]));
     const range = `${Math.min(...numbers)}–${Math.max(...numbers)}`;
     const title = `${first.title.replace(/\d+$/, range)}  × ${run.length}`;
-    return { ...first, title, nodes: run.flatMap((layer) => layer.nodes) };
+    return { ...first, title, layers: run.length, nodes: run.flatMap((layer) => layer.nodes) };
   });
 }
 
@@ -136,14 +138,21 @@ function boxCount(item: Item, open: Set<string>): number {
   return drawnChildren(item, open).reduce((total, child) => total + boxes(child), 0);
 }
 
-/** Opens what fits, from the outside in. Stacks of layers and loose operations stay folded. */
+function holdsStack(item: Item): boolean {
+  return (
+    runsOf(item.children, sameSeries).length < item.children.length ||
+    item.children.some(holdsStack)
+  );
+}
+
+/** Opens the way to each stack of layers, or if there is none what fits, from the outside in. */
 export function firstSight(tree: Item): Set<string> {
   const open = new Set<string>();
   const waiting = drawnChildren(tree, open);
-  const alone = waiting.length === 1;
+  const [alone, stacked] = [waiting.length === 1, holdsStack(tree)];
   for (const item of waiting) {
-    const stacked = item.title.includes("×");
-    if (item.children.length === 0 || (!alone && (item.kind === "group" || stacked))) continue;
+    const wanted = stacked ? !item.layers && holdsStack(item) : item.kind !== "group" || alone;
+    if (!wanted || item.children.length === 0) continue;
     open.add(item.key);
     const limit = item.kind === "kernel" && open.size === 1 ? 2 * FIRST_SIGHT : FIRST_SIGHT;
     if (boxCount(tree, open) > limit) open.delete(item.key);

@@ -11,7 +11,7 @@ const finished = new Map<string, string>();
 /** Graphviz takes a moment to start, so the viewer calls this before it needs a graph. */
 export function startWorker(): Worker {
   workerUrl ??= URL.createObjectURL(new Blob([LAYOUT_WORKER], { type: "text/javascript" }));
-  return (worker ??= new Worker(workerUrl, { type: "module" }));
+  return (worker ??= new Worker(workerUrl));
 }
 
 function runWorker(dot: string, signal?: AbortSignal): Promise<string> {

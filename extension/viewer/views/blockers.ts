@@ -22,16 +22,19 @@ function dataPath(graph: Graph, starts: number[], ends: number[]): number[] | nu
   return null;
 }
 
-/** The decisions about a node, or about a kernel's operations, each distinct reason once. */
+/** The decisions about some nodes, and about the operations of those that are kernels. */
 export function decisionsAbout(lookup: Lookup, ids: number[], verdict: Decision["verdict"]) {
   const all = ids
-    .flatMap((id) => lookup.members(id))
+    .flatMap((id) => [...new Set([id, ...lookup.members(id)])])
     .flatMap((id) => lookup.decisions.get(id) ?? []);
   return all.filter((decision) => decision.verdict === verdict);
 }
 
 export function distinct(decisions: Decision[]): Decision[] {
-  return [...new Map(decisions.map((d) => [`${d.executor} ${d.reason}`, d])).values()];
+  const seen = new Set<string>();
+  return decisions.filter(
+    ({ executor, reason }) => !seen.has(executor + reason) && seen.add(executor + reason),
+  );
 }
 
 function boundaries(lookup: Lookup, first: number[], second: number[]): Decision[] {

@@ -68,6 +68,11 @@ export function executorsView(context: Context): HTMLElement {
     comparison(context),
     section("The first executor to claim an operation runs it", rows),
     unfused,
-    el("div", "row", magic, copyButton("Copy", report.magic_line)),
+    el(
+      "div",
+      "row",
+      magic,
+      copyButton("Copy", () => report.magic_line),
+    ),
   );
 }

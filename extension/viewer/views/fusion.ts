@@ -35,6 +35,7 @@ function regions(context: Context): HTMLElement {
         "clip",
         el("span", "faint", `${kernel.region.nodes.length}  `),
         lookup.kernelSummary(kernel),
+        el("span", "faint", `  ${lookup.place(kernel.node)}`),
       ),
       bytes(kernel.bytes),
       seconds(kernel.node) ? time(seconds(kernel.node)) : "",

@@ -16,9 +16,11 @@ function curve(context: Context, memory: NonNullable<Report["memory"]>): HTMLEle
     const look = {
       mode: "lines",
       fill: "tozeroy",
-      line: { color: COLOURS[phase], shape: "hvh", width: 1.5 },
+      line: { color: COLOURS[phase], width: 1.5 },
     };
-    const own = steps.filter((step) => step.phase === phase);
+    const own = steps
+      .filter((step) => step.phase === phase)
+      .flatMap((step) => [-0.5, 0.5].map((side) => ({ ...step, x: step.x + side })));
     return { trace: { type: "scatter", ...columns(own), ...look, hoverinfo: "skip" } };
   });
   const stride = Math.ceil(steps.length / MOST_MARKERS);
@@ -34,7 +36,7 @@ function curve(context: Context, memory: NonNullable<Report["memory"]>): HTMLEle
   const peak = { x: memory.peak_step, y: memory.peak * scale, text: `peak ${bytes(memory.peak)}` };
   const layout = {
     margin: { l: 8, r: 16, t: 24, b: 8 },
-    xaxis: axis("operations run", { showgrid: false }),
+    xaxis: axis("operations run", { showgrid: false, showticklabels: steps.length > 10 }),
     yaxis: axis(unit, { rangemode: "tozero" }),
     annotations: [{ ...peak, ax: 0, ay: -18, arrowcolor: COLOURS.other, arrowwidth: 1 }],
   };

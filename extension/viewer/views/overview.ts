@@ -59,7 +59,7 @@ function finding(context: Context, found: Report["findings"][number]): HTMLEleme
     context.select(found.target);
     context.host.show(found.view);
   };
-  const next = button("link", follow, `${found.next_step} →`);
+  const next = button("link", follow, found.next_step);
   return el("div", `finding ${found.tone}`, el("div", "", found.message), next);
 }
 

@@ -94,12 +94,12 @@ function stagePane(context: Context): HTMLElement {
     content?.graph && count(content.graph.nodes.length, "operation"),
     stage.seconds > 0 && `took ${time(stage.seconds)}`,
   ];
-  const copy = content?.text !== undefined && copyButton("Copy", content.text);
+  const copy = content?.text !== undefined && copyButton("Copy", () => content.text ?? "");
   const bar = el(
     "div",
     "row",
     chooser,
-    el("span", "note grow", facts.filter(Boolean).join(" · ")),
+    el("span", "note grow clip", facts.filter(Boolean).join(" · ")),
     copy,
   );
   return el("div", "column grow", bar, body);
@@ -132,5 +132,10 @@ export function stagesView(context: Context): HTMLElement {
   const phases = [...new Set(stages.map((stage) => stage.phase))].map((phase) =>
     section(phase, ...buttons.filter((_, i) => stages[i]?.phase === phase)),
   );
-  return el("div", "split grow", el("nav", "stage-list", ...phases), pane);
+  const nav = el("nav", "stage-list", ...phases);
+  requestAnimationFrame(() => {
+    const { offsetTop = 0 } = buttons[chosenPosition(context)] ?? {};
+    if (offsetTop > nav.clientHeight - 30) nav.scrollTop = offsetTop - nav.clientHeight / 2;
+  });
+  return el("div", "split grow", nav, pane);
 }

@@ -2,7 +2,17 @@
 import { axis, chart, COLOURS, legend, literal, type Series } from "../charts";
 import type { Choices, Context } from "../context";
 import { el, note, tabs } from "../dom";
-import { bytes, count, percent, shorten, spread, sum, time, timeUnit } from "../format";
+import {
+  bytes,
+  count,
+  percent,
+  shorten,
+  shortenStart,
+  spread,
+  sum,
+  time,
+  timeUnit,
+} from "../format";
 import type { Phase, Target, Timings } from "../schema";
 import { roofline, timeline } from "./hardware";
 
@@ -16,6 +26,7 @@ interface Bar {
   forward?: number;
   backward?: number;
   other?: number;
+  eager?: number;
 }
 
 const total = (bar: Bar) => sum(PARTS.map((part) => bar[part] ?? 0));
@@ -50,7 +61,9 @@ function bars(context: Context, timings: Timings, all: Bar[], noun: string): HTM
     return { trace, targets: shown.map((bar) => bar.target), colour: COLOURS[part] };
   });
   const x = shown.map((bar) => total(bar) * scale);
-  const text = shown.map((bar) => ` ${caption(bar)}`);
+  const text = shown.map(
+    (bar) => ` ${caption(bar)}${bar.eager ? ` · eager ${time(bar.eager)}` : ""}`,
+  );
   const captions = {
     mode: "text",
     textposition: "middle right",
@@ -62,7 +75,7 @@ function bars(context: Context, timings: Timings, all: Bar[], noun: string): HTM
   const layout = {
     barmode: "stack",
     bargap: 0.25,
-    margin: { l: 8, r: 96, t: 4, b: 8 },
+    margin: { l: 8, r: shown.some((bar) => bar.eager) ? 175 : 96, t: 4, b: 8 },
     xaxis: axis(unit, { range: [0, longest * scale * 1.02] }),
     yaxis: axis("", {
       tickvals: y,
@@ -88,7 +101,9 @@ function byKernel(context: Context, timings: Timings): HTMLElement {
       ];
       const module = lookup.moduleOf(node);
       const where = module === null ? "" : lookup.report.modules[module]?.path;
-      const label = [lookup.nodeName(node), where].filter(Boolean).join(" · ");
+      const label = [lookup.nodeName(node), shortenStart(where ?? "", 18)]
+        .filter(Boolean)
+        .join(" · ");
       return { label, hover, target: { node }, [phasePart(phase)]: seconds };
     },
   );
@@ -97,10 +112,10 @@ function byKernel(context: Context, timings: Timings): HTMLElement {
 
 function byLine(context: Context, timings: Timings): HTMLElement {
   const { lookup } = context;
-  const all = timings.lines.map(({ index, forward, backward }): Bar => {
-    if (index === null) return { label: "no source line", hover: [], forward, backward };
+  const all = timings.lines.map(({ index, ...times }): Bar => {
+    if (index === null) return { label: "no source line", hover: [], ...times };
     const [text, name] = [lookup.lineText(index), lookup.lineName(index)];
-    return { label: text || name, hover: [name], target: { line: index }, forward, backward };
+    return { label: text || name, hover: [name], target: { line: index }, ...times };
   });
   return bars(context, timings, all, "line");
 }
@@ -132,15 +147,20 @@ function moduleMap(context: Context, timings: Timings): HTMLElement {
   };
   const targets = report.modules.map((_, module) => ({ module }));
   const layout = { margin: { l: 0, r: 0, t: 22, b: 0 } };
-  return chart(context, [{ trace, targets, colour: "rgba(76, 141, 214, 0.22)" }], layout, 220);
+  return chart(context, [{ trace, targets, colour: "rgba(76, 141, 214, 0.14)" }], layout, 220);
 }
 
 function byModule(context: Context, timings: Timings): HTMLElement {
   const { lookup, report } = context;
-  const all = timings.modules.map(({ index, forward, backward }): Bar => {
-    if (index === null) return { label: "outside modules", hover: [], forward, backward };
+  const all = timings.modules.map(({ index, ...times }): Bar => {
+    if (index === null) return { label: "outside modules", hover: [], ...times };
     const hover = [report.modules[index]?.type ?? "", "without its submodules"];
-    return { label: lookup.moduleName(index), hover, target: { module: index }, forward, backward };
+    return {
+      label: shortenStart(lookup.moduleName(index), 40),
+      hover,
+      target: { module: index },
+      ...times,
+    };
   });
   const map = report.modules.length > 1 && moduleMap(context, timings);
   return el("div", "", map, bars(context, timings, all, "module"));
@@ -188,7 +208,7 @@ export function timeView(context: Context): HTMLElement {
     "div",
     "page",
     totals(context, timings),
-    el("div", "row spread", chooser, legend(key)),
+    el("div", "row", chooser, legend(key)),
     body,
     el("div", "row spread", note(`${timings.device}. ${timings.note}`), again),
   );
