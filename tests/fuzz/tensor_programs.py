@@ -3,7 +3,8 @@
     python -m tests.fuzz.tensor_programs --minutes 20 [--executors c,torch] [--device cuda]
 
 It compares results, their strides and aliasing, what became of the inputs, the random state, and
-first and second derivatives. A failing program is cut down and printed with its seed.
+first and second derivatives. A failing program is cut down and printed with its seed. Programs that
+capture refuses for a stated limit are counted by their reason.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import collections
 import dataclasses
 import itertools
 import random
+import re
 import sys
 import time
 import traceback
@@ -22,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import thunderlab
 from tests.fuzz.tensor_statements import random_statement
+from thunderlab.runtime.compiled import FallbackError
 
 SIZES = (1, 2, 3, 3, 4, 5, 7, 8, 17, 33)
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -90,7 +93,7 @@ def random_inputs(rng, halves, training):
         elif own and roll < 0.35:
             text = f"data({own[1:]}, torch.{dtype}).expand({own})"
         if training and "float" in dtype and rng.random() < 0.75:
-            text += ".requires_grad_()"
+            text += ".detach().requires_grad_()"
         inputs.append(text)
     return tuple(inputs)
 
@@ -212,7 +215,7 @@ def difference(case, actual, expected, rerun):
         found = actual[name]
         if not (isinstance(wanted, torch.Tensor) and isinstance(found, torch.Tensor)):
             if type(found) is not type(wanted) or found != wanted:
-                return f"{name}: {found} instead of {wanted}"
+                return f"{name}: {found!s:.200} instead of {wanted!s:.200}"
             continue
         if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
             return f"{name}: {found.dtype}{found.shape} instead of {wanted.dtype}{wanted.shape}"
@@ -246,6 +249,9 @@ def check(case, executors=None, device="cpu", tally=None):
         try:
             actual = observe(case, fast, call, device)
         except Exception as error:
+            if isinstance(error, FallbackError) and error.__cause__ is None:
+                tally[re.sub("`.*?`", "_", str(error).splitlines()[0].partition(": ")[2])] += 1
+                return None
             return f"{type(error).__name__}: {error}\n{traceback.format_exc(limit=-4)}"
         tally["calls compared"] += 1
         if problem := difference(case, actual, expected, eager):

@@ -11,8 +11,7 @@ VIEWS = {
     "diagonal": lambda x: x.diagonal(1),
     "row of an expansion": lambda x: x.expand(2, 4, 4)[1, 2],
     "one of overlapping windows": lambda x: x.unfold(1, 2, 1)[:, 1],
-    "chunk": lambda x: x.chunk(2, 1)[1],
-    "detached": lambda x: x.detach()[0],
+    "window": lambda x: x.as_strided((2, 2), (1, 5), 2),
 }
 
 
@@ -30,6 +29,13 @@ def test_a_write_reaches_the_base_and_its_other_views(view, executors):
     fast = agree(function, lambda: (leaf(4, 4), leaf()), executors=executors)
     assert "write" in operators(stage(fast, "captured"))
     assert "write" not in operators(stage(fast, "pure values"))
+
+
+def test_what_is_overwritten_gets_zeros_rather_than_no_gradient():
+    def function(x, y, z):
+        return (x * 2).fill_(1), (y * 2).copy_(z)
+
+    agree(function, lambda: (leaf(3), leaf(3), leaf(3)))
 
 
 def test_a_write_through_another_dtype():

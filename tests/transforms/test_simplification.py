@@ -79,6 +79,14 @@ def test_the_gradients_of_a_split_are_joined_not_added():
     assert not {"pad", "add"} & set(names)
 
 
+def test_elements_are_picked_before_they_are_widened():
+    def function(logits, index):
+        return logits.float().view(-1, 5).gather(1, index)
+
+    fast = agree(function, lambda: (torch.randn(2, 3, 5).bfloat16(), torch.randint(5, (6, 1))))
+    assert operators(stage(fast, "simplify")) == ["reshape", "gather", "cast"]
+
+
 def test_values_are_freed_right_after_their_last_use():
     fast = agree(lambda x: x.sin().cos().exp(), lambda: (torch.randn(3),), executors=["torch"])
     names = operators(thunderlab.last_traces(fast)[-1])

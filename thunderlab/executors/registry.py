@@ -19,23 +19,15 @@ def executor_named(name: str) -> Executor:
     return executor
 
 
-def _exists(name: str) -> bool:
-    try:
-        executor_named(name)
-    except (ImportError, AttributeError):
-        return False
-    return True
-
-
 def all_executors() -> dict[str, Executor]:
-    return {name: executor_named(name) for name in NAMES if _exists(name)}
+    return {name: executor_named(name) for name in NAMES}
 
 
 def default_executors() -> tuple[str, ...]:
     """Those named in `THUNDERLAB_EXECUTORS`, or else all that need no opting in."""
     setting = os.environ.get("THUNDERLAB_EXECUTORS", "")
     if not setting.strip():
-        return tuple(filter(_exists, _DEFAULT))
+        return _DEFAULT
     try:
         return resolve(setting)
     except ValueError as error:

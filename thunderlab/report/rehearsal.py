@@ -110,7 +110,7 @@ class Rehearsal:
             return item
         # A new leaf, so that no gradient and no hook of the user's is touched.
         tensor = item.detach()
-        if position in self.program._shared.overwritten:
+        if position in self.program.shared.overwritten:
             storage = item.untyped_storage()
             if storage.data_ptr() not in self._copies:
                 copy = self._copies[storage.data_ptr()] = storage.clone()
@@ -141,8 +141,8 @@ class Rehearsal:
 
     def _parts(self) -> list[tuple[Any, Any]]:
         """Each segment with its part of the backward trace, in the order in which they run."""
-        assert self.program._backward is not None
-        pairs = zip(self.program._shared.segments, self.program._backward.split.parts, strict=True)
+        assert self.program.backward is not None
+        pairs = zip(self.program.shared.segments, self.program.backward.split.parts, strict=True)
         return list(pairs)[::-1]
 
     def _seeded_outputs(self) -> list[int]:
@@ -158,7 +158,7 @@ class Rehearsal:
             seeded.update(v for v, cotangent in exits if cotangent in read and v not in reached)
             entries = zip(segment.entries, stage.outputs[part.outputs], strict=True)
             reached.update(value for value, gradient in entries if gradient is not None)
-        return [at for at, v in enumerate(self.program._shared.prepared.outputs) if v in seeded]
+        return [at for at, v in enumerate(self.program.shared.prepared.outputs) if v in seeded]
 
     def compiled(self, program: Program | None = None) -> tuple[Sequence[Any], Sequence[Any]]:
         """The outputs and the gradients, as a real call computes them."""
@@ -231,7 +231,7 @@ class Rehearsal:
 
     def _step_backward(self, stepper: Stepper, stage: Trace) -> list[Any]:
         """Does autograd's job of handing each segment's gradients to the ones before it."""
-        prepared, totals = self.program._shared.prepared, Stepper(stepper.observer)
+        prepared, totals = self.program.shared.prepared, Stepper(stepper.observer)
         seeds: list[Any] = [prepared.outputs[position] for position in self.cotangents]
         totals.bind(seeds, self.cotangents.values())
         for (segment, part), steps in zip(self._parts(), self._by_part(stage), strict=True):

@@ -64,10 +64,10 @@ class Compiled(torch.autograd.Function):
             return (None,) * (1 + len(link.entries))
         try:
             saved = list(ctx.saved_tensors) if link.holds else []
-        except RuntimeError:
+        except RuntimeError as error:
             # Perhaps eager would not have saved what was overwritten. If it was an input, the
             # rerun raises the same error.
-            if kept is None or torch.is_grad_enabled():
+            if kept is None or torch.is_grad_enabled() or "inplace" not in str(error):
                 raise
             saved = None
         if not _keeps_graph():

@@ -57,6 +57,8 @@ class Rerun:
         try:
             keeper = _Keep.apply(_ANCHOR, tensors)
         except RuntimeError:
+            if not any(t is not None and t.is_inference() for t in tensors):
+                raise
             savable = [t.clone() if t is not None and t.is_inference() else t for t in tensors]
             keeper = _Keep.apply(_ANCHOR, savable)
         objects = [inputs[position] for position in self._objects]

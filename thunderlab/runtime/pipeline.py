@@ -48,9 +48,9 @@ class Program:
         self.differentiable_outputs = differentiable_outputs
         self.output_count = len(captured.outputs)
         arguments = (captured, differentiable_inputs, differentiable_outputs, overlaps, transforms)
-        self._shared: SharedStages = call_plainly(SharedStages, arguments)
-        self.is_random = self._shared.is_random
-        self.written_inputs = self._shared.written
+        self.shared: SharedStages = call_plainly(SharedStages, arguments)
+        self.is_random = self.shared.is_random
+        self.written_inputs = self.shared.written
         call_plainly(self._compile, (executors, unfused, started))
 
     def with_executors(
@@ -62,7 +62,7 @@ class Program:
         return other
 
     def _compile(self, names: tuple[str, ...], unfused: frozenset[int], started: float) -> None:
-        shared = self._shared
+        shared = self.shared
         self.executors, self.unfused = resolve(names), frozenset(unfused)
         executors = [e for e in map(executor_named, self.executors) if not e.unavailable_reason()]
         lowered = shared.lowered(executors)
@@ -76,12 +76,12 @@ class Program:
         self.forward_stages = stages
 
         forward = annotated(stages[-1]).to_callable()
-        self._backward = None
+        self.backward = None
         if lowered.split is None:
             self.run = lambda *inputs: call_plainly(forward, inputs)
         else:
-            self._backward = Backward(shared, lowered, executors, self.unfused)
-            self.run = Training(shared, lowered.forward[-1], forward, self._backward).run
+            self.backward = Backward(shared, lowered, executors, self.unfused)
+            self.run = Training(shared, lowered.forward[-1], forward, self.backward).run
         self.seconds = time.perf_counter() - started
 
     def backward_stages(self) -> list[Trace]:
@@ -89,7 +89,7 @@ class Program:
 
         All its stages have the same inputs, and their gradients in the same positions.
         """
-        return [] if self._backward is None else self._backward.stages()
+        return [] if self.backward is None else self.backward.stages()
 
     def backward_arguments(
         self, stage: Trace, forward_outputs: Sequence[Any], cotangent: Callable[[Value], Any]
@@ -98,6 +98,6 @@ class Program:
 
         `cotangent` makes a tensor of a value's type.
         """
-        parts = () if self._backward is None else self._backward.split.parts
+        parts = () if self.backward is None else self.backward.split.parts
         saved = {v: p for part in parts for v, p in zip(part.saved_inputs, part.saved, strict=True)}
         return [forward_outputs[saved[v]] if v in saved else cotangent(v) for v in stage.inputs]

@@ -44,8 +44,12 @@ class SharedStages:
     ) -> None:
         self.captured = captured
         self.declared = [None if value is None else value.type for value in captured.outputs]
-        in_place = not (transforms or any(differentiable_outputs))
-        self.early = [captured, pure_values(captured, overlaps, in_place=in_place)]
+        training = any(differentiable_outputs)
+        in_place = not (training or transforms)
+        self.early = [
+            captured,
+            pure_values(captured, overlaps, training=training, in_place=in_place),
+        ]
         for transform in transforms:
             self.early.append(_transformed(self.early[-1], transform))
         pure = self.early[-1]
@@ -62,6 +66,7 @@ class SharedStages:
         self.segments: list[Segment] = []
         self.differentiable: set[Value] = set()
         self._read_by_gradients: set[Value] = set()
+        self._visible_gradients: dict[int, Value] = {}
         inputs = [position for position, flag in enumerate(differentiable_inputs) if flag]
         self.differentiable_outputs = [p for p, flag in enumerate(differentiable_outputs) if flag]
         if inputs and self.differentiable_outputs:
@@ -84,6 +89,11 @@ class SharedStages:
         self._read_by_gradients = {
             owners[value] for node in joint.nodes if node not in forward for value in node.inputs
         }
+        visible = {*prepared.inputs, *prepared.outputs}
+        entries = [value for segment in self.segments for value in segment.entries]
+        for position, gradient in enumerate(joint.outputs[len(prepared.outputs) :]):
+            if gradient is not None and entries[position] in visible:
+                self._visible_gradients[position] = gradient
 
     @functools.cached_property
     def borrowed(self) -> set[Value]:
@@ -118,13 +128,10 @@ class SharedStages:
         halves = lowered.split
         assert halves is not None
         if patterns not in lowered.pruned:
-            visible = {*self.prepared.inputs, *self.prepared.outputs}
-            entries = [value for segment in self.segments for value in segment.entries]
-            seen = {position for position, value in enumerate(entries) if value in visible}
             cotangents = [value for part in halves.parts for value in part.cotangents]
             trace = prune_backward(halves, patterns)
-            stages = [halves.backward, trace, separate_gradients(trace, cotangents, seen)]
-            lowered.pruned[patterns] = stages
+            separated = separate_gradients(trace, cotangents, self._visible_gradients)
+            lowered.pruned[patterns] = [halves.backward, trace, separated]
         return lowered.pruned[patterns]
 
 

@@ -20,7 +20,7 @@ from thunderlab.transforms.autograd_operators import (
     Recording,
     or_zeros,
 )
-from thunderlab.transforms.markers import WITH_GRADIENT_OF, carries_gradient
+from thunderlab.transforms.markers import OVERWRITING, WITH_GRADIENT_OF, carries_gradient
 from thunderlab.transforms.segments import Segment, gradient_sources
 
 
@@ -103,6 +103,9 @@ def _contributions(
         backward, inputs, _, saved = node.args
         results = emit(CUSTOM_BACKWARD, (backward, saved, tuple(tensors)), [None] * len(inputs))
         return zip(inputs, results, strict=True)
+    if op is OVERWRITING:
+        assert tensors[0] is not None
+        return [(node.args[0], tensors[0]), (node.args[1], ops.zeros_like(node.output))]
     if op is CHECK_SHAPE or op is WITH_GRADIENT_OF:
         assert tensors[0] is not None
         return [(gradient_sources(node)[0], tensors[0])]

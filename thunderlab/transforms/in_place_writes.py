@@ -19,12 +19,8 @@ from thunderlab.ops.state import WRITE
 from thunderlab.transforms.aliasing import Owners
 
 _aten = torch.ops.aten
-# Operators that overwrite some elements of their first argument, and their in-place forms.
-_OVERWRITING = {
-    _aten.index_copy.default: torch.Tensor.index_copy_,
-    _aten.index_put.default: _aten.index_put_.default,
-    _aten.scatter.src: torch.Tensor.scatter_,
-}
+# Operators that overwrite some elements of their first argument. Their nodes work on a copy of it.
+_OVERWRITING = (_aten.index_copy_.default, _aten.index_put_.default, _aten.scatter_.src)
 
 
 def _update_in_place(
@@ -77,7 +73,7 @@ def in_place_writes(trace: Trace, excluded: Container[Value]) -> dict[Node, Node
 
 
 def in_place_form(update: Node | None) -> Any:
-    return torch.Tensor.copy_ if update is None else _OVERWRITING[update.op.overload]  # type: ignore[attr-defined]
+    return torch.Tensor.copy_ if update is None else update.op.overload  # type: ignore[attr-defined]
 
 
 def _is_window(view: Value) -> bool:
@@ -90,9 +86,9 @@ def _is_window(view: Value) -> bool:
 
 def _only_overwrites(node: Node, target: Value, owners: Owners) -> bool:
     overload = getattr(node.op, "overload", None)
-    if overload not in _OVERWRITING or node.kwargs or node.unpacks:
+    if overload not in _OVERWRITING or node.kwargs:
         return False
-    if overload is _aten.index_put.default and any(node.args[3:]):
+    if overload is _aten.index_put_.default and any(node.args[3:]):
         return False  # it accumulates
     first = node.args[0]
     while first is not target and first.producer and first.producer.op is ops.detach:

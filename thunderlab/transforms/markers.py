@@ -1,4 +1,4 @@
-"""An operator that gives one tensor's elements the gradient path of another."""
+"""Operators that say where gradients go after a write. Each returns its first argument."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from thunderlab import ops
 from thunderlab.ir import Kind, Operator, Value, emit
 
 
@@ -27,6 +28,10 @@ def _with_gradient_of(elements: torch.Tensor, path: torch.Tensor) -> torch.Tenso
 
 
 WITH_GRADIENT_OF = Operator("with_gradient_of", Kind.OPAQUE, _with_gradient_of)
+OVERWRITING = Operator("overwriting", Kind.OPAQUE, lambda new, old: old.clone().copy_(new))
+
+# How many values `overwriting` looks through to find that it is not needed.
+_SEARCH_LIMIT = 32
 
 
 def with_gradient_of(elements: Value, path: Value) -> Value:
@@ -34,6 +39,19 @@ def with_gradient_of(elements: Value, path: Value) -> Value:
     if not carries_gradient(elements):
         return elements
     return emit(WITH_GRADIENT_OF, (elements, path), elements.type)  # type: ignore[no-any-return]
+
+
+def overwriting(new: Value, old: Value) -> Value:
+    """`new`, but `old` gets a gradient of zeros, as from `fill_` or `copy_`, rather than none."""
+    if not carries_gradient(new):
+        return new
+    behind = [new]
+    for value in behind:
+        if value is old:
+            return new
+        if len(behind) < _SEARCH_LIMIT and (node := value.producer) and node.op is not ops.detach:
+            behind += filter(carries_gradient, node.inputs)
+    return emit(OVERWRITING, (new, old), new.type)  # type: ignore[no-any-return]
 
 
 def carries_gradient(value: Value) -> bool:

@@ -9,10 +9,10 @@ from thunderlab import ops
 from thunderlab.ir import Kind, Node, Rewriter, Trace, Value, rewired, values_in
 from thunderlab.ops.state import CHECK_SHAPE, CUSTOM_GRADIENT
 from thunderlab.transforms.autograd_operators import record
-from thunderlab.transforms.markers import WITH_GRADIENT_OF
+from thunderlab.transforms.markers import OVERWRITING, WITH_GRADIENT_OF
 from thunderlab.transforms.segments import gradient_sources, spread_differentiability
 
-_KNOWN_TO_THE_PASS = (CHECK_SHAPE, CUSTOM_GRADIENT, WITH_GRADIENT_OF)
+_KNOWN_TO_THE_PASS = (CHECK_SHAPE, CUSTOM_GRADIENT, OVERWRITING, WITH_GRADIENT_OF)
 
 
 def prepare_gradients(trace: Trace, inputs: Sequence[int], outputs: Sequence[int]) -> Trace:

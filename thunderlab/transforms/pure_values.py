@@ -10,7 +10,7 @@ from thunderlab.ir import Kind, Node, Rewriter, Trace, Value, emit, map_values, 
 from thunderlab.ops.state import WRITE, write
 from thunderlab.transforms.aliasing import fresh_type, same_layout
 from thunderlab.transforms.in_place_writes import in_place_form, in_place_writes, updated_in_place
-from thunderlab.transforms.markers import with_gradient_of
+from thunderlab.transforms.markers import overwriting, with_gradient_of
 from thunderlab.transforms.view_inverses import (
     Placement,
     may_repeat_elements,
@@ -23,12 +23,14 @@ from thunderlab.transforms.view_inverses import (
 Overlaps = Sequence[Sequence[tuple[int, int]]]
 
 
-def pure_values(trace: Trace, overlaps: Overlaps = (), *, in_place: bool = False) -> Trace:
-    """`in_place` lets some writes stay, for a trace whose inputs no gradient will need."""
+def pure_values(
+    trace: Trace, overlaps: Overlaps = (), *, training: bool = True, in_place: bool = False
+) -> Trace:
+    """Without `training`, gradient paths are ignored. Then `in_place` lets some writes stay."""
     shared = {trace.inputs[position] for group in overlaps for position, _ in group}
     staying = in_place_writes(trace, shared) if in_place else {}
     absorbed: dict[Node | None, tuple[Any, ...]] = dict.fromkeys(staying.values(), ())
-    with _Purifier(trace, overlaps) as purifier:
+    with _Purifier(trace, overlaps, training) as purifier:
         for node in trace.nodes:
             if node in staying:
                 purifier.write_in_place(node, staying[node], absorbed[staying[node]])
@@ -53,15 +55,14 @@ def _is_detached(view: Value) -> bool:
 class _Purifier(Rewriter):
     """Here a captured value names memory. `lookup` gives what it held when it was last read."""
 
-    def __init__(self, trace: Trace, overlaps: Overlaps) -> None:
+    def __init__(self, trace: Trace, overlaps: Overlaps, training: bool) -> None:
         super().__init__(trace, "pure values")
+        self._training = training
         self._inputs = set(trace.inputs)
         self._bases: dict[Value, Value] = {}
         self._write_counts: dict[Value, int] = {}
         self._read_at: dict[Value, int] = {}
         self._input_writes: dict[Value, Node] = {}
-        # Detached views that a tracked write has given a gradient path of their own.
-        self._reattached: set[Value] = set()
         self._placements: dict[Value, Placement] = {}
         self._groups: dict[Value, list[Value]] = {}
         for group in overlaps:
@@ -80,9 +81,8 @@ class _Purifier(Rewriter):
         self.adopt(node, rewired(node, self.read))
         if node.op.kind is Kind.VIEW:
             base = self._bases.get(node.inputs[0], node.inputs[0])
-            for view in node.outputs:
-                self._bases[view] = base
-                self._read_at[view] = self._write_counts.get(base, 0)
+            self._bases[node.output] = base
+            self._read_at[node.output] = self._write_counts.get(base, 0)
 
     def read(self, value: Value) -> Value:
         """What `value` holds now. A view is taken again if its base was written since."""
@@ -102,37 +102,26 @@ class _Purifier(Rewriter):
         node = view.producer
         assert node is not None
         with self.replacing([], "view of a tensor written since", node.origins):
-            if view in self._reattached:
-                fresh = with_gradient_of(self.lookup(_parent(view)), self.lookup(view))
-            else:
-                types = [output.type for output in node.outputs] if node.unpacks else view.type
-                fresh = emit(node.op, map_values(self.lookup, node.args), types, node.kwargs)
-                fresh = fresh[node.outputs.index(view)] if node.unpacks else fresh
+            fresh = emit(node.op, map_values(self.lookup, node.args), view.type, node.kwargs)
         self.bind(view, fresh)
 
     def _write(self, node: Node, target: Value, source: Value, tracked: bool) -> None:
         self.read(target)
         base = self._bases.get(target, target)
-        count = self._write_counts.get(base, 0) + 1
         chain, view = [], target
         while view is not base:
             chain.append(view)
             view = _parent(view)
         chain.reverse()
+        tracked = tracked and not any(map(_is_detached, chain))
 
         repeating = self._repeating_tail(chain)
         if repeating:
             del chain[-len(repeating) :]
             source = written_through_chain(repeating, self.lookup(_parent(repeating[0])), source)
-            tracked = tracked and not any(map(_is_detached, repeating))
         for view in reversed(chain):
             if not _is_detached(view):
-                parent = self.lookup(_parent(view))
-                source = written_through(view, parent, source)
-            elif tracked:
-                self._reattached.add(view)
-                self.bind(view, source)
-                self._read_at[view], tracked = count, False
+                source = written_through(view, self.lookup(_parent(view)), source)
 
         self._store(base, source, tracked)
         if base in self._inputs:
@@ -149,7 +138,9 @@ class _Purifier(Rewriter):
         strides = fresh_type(base).strides
         if not same_layout(base.shape, source.strides, strides):
             source = ops.clone(source, strides)
-        self.bind(base, source if tracked else with_gradient_of(source, self.lookup(base)))
+        if self._training:
+            source = (overwriting if tracked else with_gradient_of)(source, self.lookup(base))
+        self.bind(base, source)
         self._write_counts[base] = self._write_counts.get(base, 0) + 1
 
     @staticmethod

@@ -6,7 +6,7 @@ write to any result, and the trace itself overwrites some inputs at its end.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from thunderlab import ops
 from thunderlab.ir import Node, Rewriter, TensorType, Trace, Value, dense_strides, rewired
@@ -65,24 +65,29 @@ def separate_outputs(
         return rewriter.finish(outputs=outputs)
 
 
-def separate_gradients(trace: Trace, cotangents: Iterable[Value], seen: Container[int]) -> Trace:
-    """The user may get to see the gradients at the positions `seen`.
+def separate_gradients(
+    trace: Trace, cotangents: Iterable[Value], visible: Mapping[int, Value]
+) -> Trace:
+    """The user may get to see the gradients at the `visible` positions.
 
-    As in eager, one may be a view of a cotangent, but not of a saved tensor or of another.
+    Each maps to what it was before equal values were merged. Those that were one value then, as
+    for the operands of a sum, stay one tensor, as in eager. A gradient may be a view of a
+    cotangent too, but not of a saved tensor or of another.
     """
     owners, shareable = Owners(trace.nodes), set(cotangents)
-    taken = set(trace.inputs) - shareable
-    saved = frozenset(taken)
+    saved = set(trace.inputs) - shareable
+    holders: dict[Value, tuple[Value, Value]] = {}
     with _Separator(trace) as rewriter:
         rewriter.nodes += trace.nodes
         outputs = list(trace.outputs)
         for position, value in enumerate(trace.outputs):
             if value is None or value.type is None or owners[value] in shareable:
                 continue
-            if owners[value] in (taken if position in seen else saved):
+            holder = (visible[position], value) if position in visible else None
+            if owners[value] in saved or (
+                holder and holders.setdefault(owners[value], holder) != holder
+            ):
                 outputs[position] = rewriter.copy(value)
-            elif position in seen:
-                taken.add(owners[value])
         return rewriter.finish(outputs=outputs)
 
 

@@ -14,7 +14,7 @@ from thunderlab import ops
 from thunderlab.ir import Kind, Node, Operator, Rule, Trace, Value, rewrite
 from thunderlab.ops.state import CUSTOM_GRADIENT, GRADIENT_HOOK
 from thunderlab.transforms.aliasing import same_layout
-from thunderlab.transforms.markers import WITH_GRADIENT_OF
+from thunderlab.transforms.markers import OVERWRITING, WITH_GRADIENT_OF
 
 
 def simplify(trace: Trace) -> Trace:
@@ -118,9 +118,20 @@ def _double_negation(node: Node) -> Value | None:
     return _in_place_of(node, inner[0]) if inner else None
 
 
+def _pick_before_widening(node: Node) -> Any:
+    """Else a whole widened tensor is stored to pick a few of its elements, as a loss does."""
+    x, dim, index = node.args
+    cast = _made_by((_made_by(x, ops.reshape) or (x,))[0], ops.cast)
+    if not cast or cast[0].dtype.itemsize >= x.dtype.itemsize or node.output.numel >= x.numel:
+        return None
+    pick = ops.take if node.op is ops.take else ops.gather
+    return ops.cast(pick(ops.reshaped(cast[0], x.shape), dim, index), x.dtype)
+
+
 _RULES: dict[Operator, Rule] = {
     **dict.fromkeys(
-        (ops.detach, WITH_GRADIENT_OF, CUSTOM_GRADIENT, GRADIENT_HOOK), _only_autograd_needs_it
+        (ops.detach, OVERWRITING, WITH_GRADIENT_OF, CUSTOM_GRADIENT, GRADIENT_HOOK),
+        _only_autograd_needs_it,
     ),
     ops.reshape: _merge_reshapes,
     ops.permute: _merge_permutes,
@@ -128,6 +139,7 @@ _RULES: dict[Operator, Rule] = {
     ops.slice: _merge_slices,
     ops.cast: _needless_cast,
     ops.clone: _needless_copy,
+    **dict.fromkeys((ops.take, ops.gather), _pick_before_widening),
     **dict.fromkeys((ops.add, ops.sub, ops.mul, ops.div, ops.pow), _neutral_operand),
     **dict.fromkeys((ops.neg, ops.bitwise_not), _double_negation),
 }

@@ -16,11 +16,10 @@ Placement = tuple[tuple[int, ...], int]
 
 
 def _through_view(
-    base: torch.Tensor, source: torch.Tensor, view: Operator, args: Any, kwargs: Any, index: int
+    base: torch.Tensor, source: torch.Tensor, strides: Shape, view: Any, args: Any, kwargs: Any
 ) -> torch.Tensor:
-    result = base.clone()
-    window = view.run(result, *args, **kwargs)
-    (window if isinstance(window, torch.Tensor) else window[index]).copy_(source)
+    result = base.new_empty_strided(base.shape, strides).copy_(base)
+    view(result, *args, **kwargs).copy_(source)
     return result
 
 
@@ -78,8 +77,10 @@ def written_through(view: Value, base: Value, source: Value) -> Value:
         if source.shape == base.shape:
             return source
         return ops.slice_scatter(base, source, *node.args[1:])
-    args = (base, source, node.op, node.args[1:], node.kwargs, node.outputs.index(view))
-    return emit(WRITTEN_THROUGH_VIEW, args, fresh_type(base))  # type: ignore[no-any-return]
+    # In the layout that the view was taken of, as otherwise it might be a copy.
+    laid_out = fresh_type(node.inputs[0])
+    args = (base, source, laid_out.strides, node.op.run, node.args[1:], node.kwargs)
+    return emit(WRITTEN_THROUGH_VIEW, args, laid_out)  # type: ignore[no-any-return]
 
 
 def written_through_chain(views: Sequence[Value], base: Value, source: Value) -> Value:
@@ -92,11 +93,8 @@ def written_through_chain(views: Sequence[Value], base: Value, source: Value) ->
     for view in views:
         node = view.producer
         assert node is not None
-        types = [TensorType.dense(out.shape, torch.int64, out.device) for out in node.outputs]
-        results = emit(
-            node.op, (positions, *node.args[1:]), types if node.unpacks else types[0], node.kwargs
-        )
-        positions = results[node.outputs.index(view)] if node.unpacks else results
+        as_positions = TensorType.dense(view.shape, torch.int64, view.device)
+        positions = emit(node.op, (positions, *node.args[1:]), as_positions, node.kwargs)
     result_type = TensorType.dense(base.shape, base.dtype, base.device)
     return emit(WRITTEN_AT, (base, positions, source), result_type)  # type: ignore[no-any-return]
 
