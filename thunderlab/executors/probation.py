@@ -20,12 +20,15 @@ import torch
 from thunderlab import ops
 from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.fusion import Built, Policy, Region, fuse
-from thunderlab.ir import Kernel, Kind, Node, TensorType, Trace, dense_strides, map_values
+from thunderlab.ir import Kernel, Kind, Node, TensorType, Trace, Value, dense_strides, map_values
 from thunderlab.measure import compare
 from thunderlab.transforms.free_values import free_values
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
 Run: TypeAlias = Callable[..., Tensors]
+
+# Their result jumps, so a half-precision operand is rounded first, as it is for a `cast`.
+STEPWISE = frozenset(("eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "trunc", "round"))
 
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
 _MOST_CACHED = 4096
@@ -67,18 +70,23 @@ def in_torch(region: Trace) -> Run:
 
 
 def precise_results(region: Trace, inputs: Tensors) -> Tensors:
-    """Computed in the next wider dtype, and rounded only where the region has a `cast`."""
+    """Computed in the next wider dtype, and rounded only where a fused kernel has to round."""
 
     def widened(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype))
 
     values: dict[Any, Any] = dict(zip(region.inputs, map(widened, inputs), strict=True))
+
+    def rounded(value: Value) -> Any:
+        return widened(values[value].to(value.dtype))
+
     for node in free_values(region).nodes:
         if node.op.kind is Kind.FREE:
             for value in node.inputs:
                 del values[value]
             continue
-        result = node.op.run(*map_values(values.__getitem__, node.args), **node.kwargs)
+        read = rounded if node.op is ops.cast or node.op.name in STEPWISE else values.__getitem__
+        result = node.op.run(*map_values(read, node.args), **node.kwargs)
         is_exact = node.op is ops.cast or node.op.kind is Kind.FACTORY
         values[node.output] = widened(result) if is_exact else result
     return [values[value].to(value.dtype) for value in region.outputs if value is not None]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from thunderlab import ops
+from thunderlab.executors.probation import STEPWISE
 from thunderlab.ir import Kind, Node, Operator, Scalar, Shape, Trace, Value
 
 _DTYPES = {
@@ -37,18 +38,6 @@ _LOGICAL = (
     ops.bitwise_xor,
     ops.maximum,
     ops.minimum,
-)
-_STEPWISE = (
-    ops.eq,
-    ops.ne,
-    ops.lt,
-    ops.le,
-    ops.gt,
-    ops.ge,
-    ops.floor,
-    ops.ceil,
-    ops.trunc,
-    ops.round,
 )
 _REDUCTIONS: dict[Operator, str] = {ops.sum: "sum", ops.amax: "max", ops.amin: "min"}
 
@@ -115,7 +104,7 @@ class _Translator:
 
     def pointwise(self, node: Node, *args: Value | Scalar) -> Any:
         dtype = node.output.dtype if node.op is ops.where else node.inputs[0].dtype
-        read = self.rounded if node.op in _STEPWISE else self.tensors.__getitem__
+        read = self.rounded if node.op.name in STEPWISE else self.tensors.__getitem__
         operands = [
             self.broadcast(read(arg), arg.shape, node.output.shape)
             if isinstance(arg, Value)

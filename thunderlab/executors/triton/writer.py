@@ -12,6 +12,7 @@ import torch
 
 from thunderlab.executors.fusion import loops
 from thunderlab.executors.fusion.loops import Apply, Constant, Index, Load, Reduce, Step, Store
+from thunderlab.executors.probation import STEPWISE
 from thunderlab.executors.triton import expressions, indices
 from thunderlab.executors.triton.expressions import HALVES
 from thunderlab.executors.triton.tiling import Span, Tiling, Work
@@ -23,10 +24,6 @@ import triton.language as tl
 
 from thunderlab.executors.triton.functions import *
 """
-# Their result jumps, so the last bit of an operand can change it altogether.
-_STEPWISE = frozenset(
-    ("eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "trunc", "round", "sign")
-)
 _ALIGNED_FROM = 64
 
 
@@ -49,7 +46,7 @@ def _axes_of(index: Index) -> frozenset[loops.Axis]:
 def _jumps(step: Step) -> bool:
     if not isinstance(step, Apply):
         return False
-    return step.op in _STEPWISE or (step.op == "cast" and not step.dtype.is_floating_point)
+    return step.op in STEPWISE or (step.op == "cast" and not step.dtype.is_floating_point)
 
 
 def _is_unrounded(step: Step) -> bool:
