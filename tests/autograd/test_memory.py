@@ -7,6 +7,7 @@ from torch import nn
 
 import thunderlab
 from tests.transforms.helpers import agree, leaf, operators
+from thunderlab.ir import Kind
 
 
 class GatedBlock(nn.Module):
@@ -54,6 +55,24 @@ def test_products_and_draws_are_never_recomputed():
     assert sum(name in ("matmul", "linear") for name in operators(backward)) == 2
     assert "sin" in operators(backward)
     assert all(node.origins[0].forward_node for node in backward.nodes)
+
+
+def saved_values(fast):
+    return [value for value in thunderlab.last_traces(fast)[-1].outputs[1:] if value.producer]
+
+
+def test_dropout_saves_a_byte_for_each_element():
+    fast = agree(lambda x: F.dropout(x, 0.3), lambda: (leaf(64, 64),), executors=["c"])
+    assert [value.dtype for value in saved_values(fast)] == [torch.bool]
+
+
+def test_what_is_in_memory_anyway_is_saved_rather_than_what_a_kernel_would_have_to_write():
+    def function(x, weight):
+        return F.cross_entropy(x @ weight, torch.arange(64))
+
+    fast = agree(function, lambda: (leaf(64, 4), leaf(4, 256)), executors=["c"])
+    (large,) = (value for value in saved_values(fast) if value.numel == 64 * 256)
+    assert large.producer.op.kind is Kind.LIBRARY
 
 
 def test_saved_tensors_are_freed_while_the_backward_pass_runs():

@@ -1,5 +1,7 @@
 """A compiled function is, to autograd, what the eager one is."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -127,14 +129,16 @@ def test_second_derivatives_with_an_input_computed_from_another():
     assert torch.autograd.gradgradcheck(lambda x: fast(x, x.exp()), [x])
 
 
-def test_an_output_may_be_overwritten_if_eager_would_not_have_saved_it():
+@pytest.mark.parametrize("around", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
+def test_an_output_may_be_overwritten_if_eager_would_not_have_saved_it(around):
     def function(x, weight):
         logits = x @ weight
         return logits, F.cross_entropy(logits, torch.tensor([0, 2]))
 
     def scenario(function):
         x, weight = leaf(2, 3), leaf(3, 3)
-        logits, loss = function(x, weight)
+        with around():
+            logits, loss = function(x, weight)
         logits.detach().mul_(5)
         loss.backward()
         return x.grad, weight.grad

@@ -42,10 +42,33 @@ class _Link:
         self.crossings = {value: slots[value] for value in inner} if self.holds else {}
 
 
+def _version_watch(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """An empty tensor with the version counter of `tensor`, and the present version."""
+    watch = tensor.detach()
+    watch.data = tensor.new_empty(0)
+    return watch, watch._version
+
+
+def _unpack(ctx: Any) -> list[Any] | None:
+    """The saved tensors, or None if one has been overwritten and a rerun has to do without them.
+
+    Eager may not have saved that tensor. If it was an input, the rerun raises eager's error.
+    """
+    try:
+        saved = list(ctx.saved_tensors)
+    except RuntimeError as error:
+        if ctx.kept is None or torch.is_grad_enabled() or "inplace" not in str(error):
+            raise
+        return None
+    overwritten = any(watch._version != version for watch, version in ctx.watches)
+    return None if overwritten and not torch.is_grad_enabled() else saved
+
+
 class Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *entries: torch.Tensor) -> tuple[Any, ...]:
-        link, results, tied, ctx.kept = call
+        link, results, tied, ctx.kept, watched = call
+        ctx.watches = [watched[p] for p in link.tensors if p in watched] if watched else ()
         ctx.link = link
         ctx.set_materialize_grads(False)
         ctx.objects = [results[position] for _, position in link.objects]
@@ -62,14 +85,7 @@ class Compiled(torch.autograd.Function):
         pattern = tuple([grad is not None for grad in grads])
         if not any(pattern):
             return (None,) * (1 + len(link.entries))
-        try:
-            saved = list(ctx.saved_tensors) if link.holds else []
-        except RuntimeError as error:
-            # Perhaps eager would not have saved what was overwritten. If it was an input, the
-            # rerun raises the same error.
-            if kept is None or torch.is_grad_enabled() or "inplace" not in str(error):
-                raise
-            saved = None
+        saved = _unpack(ctx) if link.holds else []
         if not _keeps_graph():
             ctx.kept = None
             if link.holds:
@@ -132,15 +148,14 @@ class Training:
             # Only a parameter can be trusted to stay as it is until the backward pass.
             if not results[position].is_leaf:
                 results[position] = results[position].detach().clone()
-        if self._exposed and _saved_tensor_hooks(False) is not None:
-            # Under hooks, autograd would not notice that the user has written to an output.
-            for position in self._exposed:
-                results[position] = results[position].clone()
+        # Under hooks, autograd would not notice that the user has written to a saved output.
+        hooked = self._exposed and _saved_tensor_hooks(False) is not None
+        watched = {p: _version_watch(results[p]) for p in self._exposed} if hooked else None
 
         tied = [*inputs, *results[: self._output_count], *self._stand_ins]
         for link in self._links:
             entries = [tied[slot] for slot in link.entries]
-            exits = Compiled.apply((link, results, tied, kept), *entries)
+            exits = Compiled.apply((link, results, tied, kept, watched), *entries)
             for slot, tensor in zip(link.exits, exits, strict=True):
                 tied[slot] = tensor
         return tied[self._outputs]

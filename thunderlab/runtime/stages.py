@@ -13,6 +13,7 @@ from thunderlab.transforms.common_subexpressions import common_subexpressions
 from thunderlab.transforms.decompose import decompose
 from thunderlab.transforms.fold_constants import fold_constants
 from thunderlab.transforms.gradients import add_gradients
+from thunderlab.transforms.narrow_masks import narrow_masks
 from thunderlab.transforms.prepare_gradients import prepare_gradients
 from thunderlab.transforms.prune_backward import Pattern, Patterns, prune_backward
 from thunderlab.transforms.pure_values import Overlaps, pure_values
@@ -118,6 +119,8 @@ class SharedStages:
         copied = self.borrowed - self.differentiable
         halves = None
         if self.segments:
+            if (narrowed := narrow_masks(stages[-1], fusible)) is not stages[-1]:
+                stages.append(narrowed)
             halves = split(stages[-1], self.segments, set(inputs) - overwritten - copied, fusible)
             stages.append(halves.forward)
         stages.append(separate_outputs(stages[-1], self.declared, overwritten, copied))

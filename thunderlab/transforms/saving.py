@@ -2,39 +2,76 @@
 
 Each value is an edge whose capacity is the cost of saving it, and the source reaches it at the cost
 of recomputing it. A minimum cut between the source and what the backward pass reads is then the
-cheapest choice. Costs are in bytes.
+cheapest choice.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from thunderlab import ops
 from thunderlab.ir import Kind, Node, Value
+from thunderlab.transforms.aliasing import Owners
 from thunderlab.transforms.minimum_cut import SINK, SOURCE, Network
 
-# Costs are scaled by this, so that they are whole numbers.
-_PER_BYTE = 64
-_PER_TENSOR = 64 * _PER_BYTE
-_CHEAP, _DEAR = 1, 8
+# Costs for each byte of a value: to keep it; to write it, if a kernel would otherwise hold it in
+# registers only; and to compute it again.
+_KEEP, _WRITE, _CHEAP, _DEAR = 64, 32, 1, 8
+_PER_TENSOR = 64 * _KEEP
 _DEAR_OPERATORS = frozenset(
     (ops.exp, ops.expm1, ops.log, ops.log1p, ops.sin, ops.cos, ops.tanh, ops.erf, ops.pow)
 )
 
 
-def values_to_save(
-    needed: Iterable[Value],
-    computed_anyway: Container[Node],
-    free_inputs: Container[Value],
-    fusible: Callable[[Node], bool],
-    exact: Container[Value],
-) -> set[Value]:
-    """Values from which all that is `needed` can be computed again.
+class Costs:
+    """`forward` holds the nodes that the forward pass runs for the sake of its own `outputs`.
 
-    `computed_anyway` holds the nodes that the forward pass runs for its own sake. Of their
-    results, those that must be `exact` are not recomputed: another kernel may round otherwise.
+    `readers` says how many segments might each recompute a value.
     """
+
+    def __init__(
+        self,
+        forward: Sequence[Node],
+        outputs: Iterable[Value | None],
+        backward: Iterable[Node],
+        readers: Mapping[Value, int],
+        free_inputs: Container[Value],
+        fusible: Callable[[Node], bool],
+    ) -> None:
+        self._forward, self._readers = set(forward), readers
+        self._free_inputs, self._fusible = free_inputs, fusible
+        self._in_memory = _in_memory_anyway(forward, outputs, fusible)
+        # Another kernel might round these otherwise, and then no element would be equal.
+        self._exact = _compared_values(backward)
+
+    def of_saving(self, value: Value) -> float:
+        if value in self._free_inputs:
+            return 1
+        if value.producer is not None and _is_plain_view(value.producer):
+            return math.inf  # it would keep its base alive, so that is what gets saved
+        if value.type is None:
+            return _PER_TENSOR
+        exists = value.producer is None or value in self._in_memory
+        return _PER_TENSOR + value.type.nbytes * (_KEEP if exists else _KEEP + _WRITE)
+
+    def of_recomputing(self, value: Value) -> float:
+        node = value.producer
+        if node is None:
+            return math.inf
+        kind = node.op.kind
+        if _is_plain_view(node) or kind is Kind.FACTORY or node not in self._forward:
+            return 0
+        if kind not in (Kind.POINTWISE, Kind.MOVEMENT) or node.op.effect or node.op.may_raise:
+            return math.inf
+        if value in self._exact or not self._fusible(node):
+            return math.inf
+        rate = _DEAR if node.op in _DEAR_OPERATORS or kind is Kind.MOVEMENT else _CHEAP
+        return rate * value.tensor_type.nbytes * self._readers.get(value, 1)
+
+
+def values_to_save(needed: Iterable[Value], costs: Costs) -> set[Value]:
+    """Values from which all that is `needed` can be computed again."""
     network = Network()
     made: dict[Value, int] = {}  # a value's edge runs from this vertex to the next
     pending: list[Value] = []
@@ -50,51 +87,50 @@ def values_to_save(
         network.connect(available(value), SINK)
     while pending:
         value = pending.pop()
-        node, start = value.producer, made[value]
-        network.connect(start, start + 1, 1 if value in free_inputs else _saving_cost(value))
-        pinned = value in exact and node in computed_anyway
-        if node is None or pinned or not _can_recompute(node, computed_anyway, fusible):
-            network.connect(SOURCE, start)
-            continue
-        if node in computed_anyway and node.op.kind not in (Kind.VIEW, Kind.FACTORY):
-            rate = _DEAR if node.op in _DEAR_OPERATORS or node.op.kind is Kind.MOVEMENT else _CHEAP
-            network.connect(SOURCE, start, rate * value.tensor_type.nbytes)
-        for argument in dict.fromkeys(node.inputs):
-            network.connect(available(argument), start)
+        start, recomputing = made[value], costs.of_recomputing(value)
+        network.connect(start, start + 1, costs.of_saving(value))
+        network.connect(SOURCE, start, recomputing)
+        if value.producer is not None and recomputing < math.inf:
+            for argument in dict.fromkeys(value.producer.inputs):
+                network.connect(available(argument), start)
 
     backward = network.sink_side()
     return {v for v, start in made.items() if start not in backward and start + 1 in backward}
-
-
-def compared_values(nodes: Iterable[Node]) -> set[Value]:
-    """The floats that are tested for equality with another, as by the gradient of `amax`."""
-    found = set()
-    for node in nodes:
-        if node.op in (ops.eq, ops.ne) and len(node.inputs) == 2:
-            for value in node.inputs:
-                while (p := value.producer) and (_is_plain_view(p) or p.op is ops.cast):
-                    value = p.inputs[0]
-                if value.dtype.is_floating_point and not (p and p.op.kind is Kind.FACTORY):
-                    found.add(value)
-    return found
-
-
-def _saving_cost(value: Value) -> float:
-    if value.producer is not None and _is_plain_view(value.producer):
-        return math.inf  # it would keep its base alive, so that is what gets saved
-    return _PER_TENSOR + (0 if value.type is None else _PER_BYTE * value.type.nbytes)
 
 
 def _is_plain_view(node: Node) -> bool:
     return node.op.kind is Kind.VIEW and not node.op.effect
 
 
-def _can_recompute(
-    node: Node, computed_anyway: Container[Node], fusible: Callable[[Node], bool]
-) -> bool:
-    kind = node.op.kind
-    if _is_plain_view(node) or kind is Kind.FACTORY or node not in computed_anyway:
-        return True
-    if node.op.effect or node.op.may_raise:
-        return False
-    return kind in (Kind.POINTWISE, Kind.MOVEMENT) and fusible(node)
+def _in_memory_anyway(
+    nodes: Sequence[Node], outputs: Iterable[Value | None], fusible: Callable[[Node], bool]
+) -> set[Value]:
+    """An estimate: what an unfused node reads or makes, and what is alive across a library call."""
+    owners = Owners(nodes)
+    found = {owners[value] for value in outputs if value is not None}
+    calls, calls_before = 0, dict[Value, int]()
+    for node in nodes:
+        if node.op.kind is Kind.VIEW:
+            continue
+        read = [owners[value] for value in node.inputs]
+        found.update(value for value in read if calls_before.get(value, calls) < calls)
+        if node.op.kind in (Kind.LIBRARY, Kind.OPAQUE) or not fusible(node):
+            found.update(read, node.outputs)
+            calls += node.op.kind is Kind.LIBRARY
+        calls_before.update(dict.fromkeys(node.outputs, calls))
+    return found
+
+
+def _compared_values(nodes: Iterable[Node]) -> set[Value]:
+    """The floats that are tested for equality with another, as by the gradient of `amax`."""
+    found = set()
+    for node in nodes:
+        if node.op in (ops.eq, ops.ne) and len(node.inputs) == 2:
+            for value in node.inputs:
+                while (p := value.producer) and (_is_plain_view(p) or p.op is ops.cast):
+                    if not p.inputs[0].dtype.is_floating_point:
+                        break
+                    value = p.inputs[0]
+                if value.dtype.is_floating_point:
+                    found.add(value)
+    return found

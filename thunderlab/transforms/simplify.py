@@ -12,6 +12,7 @@ import torch
 
 from thunderlab import ops
 from thunderlab.ir import Kind, Node, Operator, Rule, Trace, Value, rewrite
+from thunderlab.ops.layout import view_strides
 from thunderlab.ops.state import CUSTOM_GRADIENT, GRADIENT_HOOK
 from thunderlab.transforms.aliasing import same_layout
 from thunderlab.transforms.markers import OVERWRITING, WITH_GRADIENT_OF
@@ -51,7 +52,10 @@ def _merge_reshapes(node: Node) -> Value | None:
     if x.shape == shape:
         return x  # type: ignore[no-any-return]
     inner = _made_by(x, ops.reshape)
-    return ops.reshaped(inner[0], shape) if inner else None
+    # An inner reshape that has to copy stays, as other readers may share that copy.
+    if not inner or view_strides(inner[0].shape, inner[0].strides, x.shape) is None:
+        return None
+    return ops.reshaped(inner[0], shape)
 
 
 def _merge_permutes(node: Node) -> Any:

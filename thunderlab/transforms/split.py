@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from thunderlab.ir import Kind, Node, Rewriter, Trace, Value, live_nodes, map_values
 from thunderlab.transforms.gradients import backward_origins
-from thunderlab.transforms.saving import compared_values, values_to_save
+from thunderlab.transforms.saving import Costs, values_to_save
 from thunderlab.transforms.segments import Segment
 
 
@@ -47,10 +47,13 @@ def split(
     output_count = len(joint.outputs) - sum(len(segment.entries) for segment in segments)
     inputs, outputs = joint.inputs[:input_count], joint.outputs[:output_count]
     gradients = joint.outputs[output_count:]
+    remaining = iter(gradients)
+    wanted = [[next(remaining) for _ in segment.entries] for segment in segments]
 
     late = set(joint.inputs[input_count:])
     early_nodes = [node for node in joint.nodes if not _spreads(node, late)]
-    computed_anyway = set(live_nodes(early_nodes, outputs))
+    own_nodes = live_nodes(early_nodes, outputs)
+    computed_anyway = set(own_nodes)
     for node in early_nodes:
         # The forward pass takes on work for the backward pass only inside a kernel.
         may_move = node.op.kind in (Kind.VIEW, Kind.FACTORY) or fusible(node)
@@ -59,15 +62,14 @@ def split(
     late_nodes = [node for node in joint.nodes if not late.isdisjoint(node.outputs)]
     read = [*(value for node in late_nodes for value in node.inputs), *gradients]
     needed = dict.fromkeys(value for value in read if value is not None and value not in late)
-    exact = compared_values(node for node in joint.nodes if node not in computed_anyway)
-    saved = values_to_save(needed, computed_anyway, free_inputs, fusible, exact)
+    others = (node for node in joint.nodes if node not in computed_anyway)
+    readers = _reader_counts(joint, wanted, late)
+    saved = values_to_save(needed, Costs(own_nodes, outputs, others, readers, free_inputs, fusible))
 
     with _BackwardBuilder(joint, saved, late, computed_anyway, output_count) as builder:
-        cotangents, start = iter(joint.inputs[input_count:]), 0
-        for segment in segments:
-            seeds = [next(cotangents) for _ in segment.exits]
-            builder.add_part(seeds, gradients[start : start + len(segment.entries)])
-            start += len(segment.entries)
+        cotangents = iter(joint.inputs[input_count:])
+        for segment, own in zip(segments, wanted, strict=True):
+            builder.add_part([next(cotangents) for _ in segment.exits], own)
         backward = builder.finish(
             inputs=[v for part in builder.parts for v in (*part.saved_inputs, *part.cotangents)],
             outputs=builder.gradients,
@@ -79,6 +81,24 @@ def split(
         rewriter.log(late_nodes, [], "runs in the backward pass")
         forward = rewriter.finish(inputs=inputs, outputs=[*outputs, *builder.positions])
     return Split(forward, backward, tuple(builder.parts))
+
+
+def _reader_counts(
+    joint: Trace, gradients: Sequence[Sequence[Value | None]], late: set[Value]
+) -> dict[Value, int]:
+    """How many segments could come to need each value, if all that can be were recomputed."""
+    if len(gradients) == 1:
+        return {}
+    bits: dict[Value, int] = {}
+    for index, group in enumerate(gradients):
+        bits.update((value, 1 << index) for value in group if value is not None)
+    for node in reversed(joint.nodes):
+        cheap = node.op.kind in (Kind.VIEW, Kind.POINTWISE, Kind.MOVEMENT)
+        for output in node.outputs:
+            if output in bits and (cheap or output in late):
+                for value in node.inputs:
+                    bits[value] = bits.get(value, 0) | bits[output]
+    return {value: mask.bit_count() for value, mask in bits.items()}
 
 
 def _spreads(node: Node, late: set[Value]) -> bool:
