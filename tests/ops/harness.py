@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from thunderlab import ops
 from thunderlab.ir import Builder, Kind, TensorType, Trace, Value, rewrite
 
+TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-10}
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -119,3 +120,12 @@ def run_checking_types(trace, tensors):
     for value, result in zip(everything.outputs, results, strict=True):
         assert value.type.agrees_with(TensorType.of(result)), (value.producer, value, result.dtype)
     return results[: len(trace.outputs)]
+
+
+def assert_close(results, expected, inputs):
+    """Within the rounding of the least precise tensor involved, at each result's typical size."""
+    lowest = max(TOLERANCES.get(t.dtype, 0) for t in (*inputs, *expected))
+    for actual, wanted in zip(results, expected, strict=True):
+        rtol = lowest if wanted.is_floating_point() else 0
+        scale = max(wanted.double().nan_to_num(0, 0, 0).abs().median().item(), 1)
+        torch.testing.assert_close(actual, wanted, rtol=rtol, atol=rtol * scale, equal_nan=True)

@@ -29,6 +29,9 @@ class Sample:
     dtypes: tuple
     extremes: bool
 
+    def arguments_in(self, dtype):
+        return [each(dtype) if callable(each) else random(each, dtype) for each in self.arguments]
+
 
 SAMPLES = []
 
@@ -45,6 +48,10 @@ def random(shape, dtype):
     if dtype.is_floating_point:
         return torch.randn(shape).to(dtype)
     return torch.randint(0 if dtype in (torch.uint8, torch.bool) else -4, 5, shape).to(dtype)
+
+
+def drawn_from(numbers, tensors):
+    return [t.copy_(torch.tensor(numbers)[torch.randint(len(numbers), t.shape)]) for t in tensors]
 
 
 def positive(*shape):
@@ -164,7 +171,6 @@ sample("strided slice_scatter", lambda x, y: x.slice_scatter(y, -1, 1, None, 3),
 sample("select_scatter", lambda x, y: x.select_scatter(y, 0, -1), MATRIX, (5,))
 
 sample("embedding", lambda w, i: F.embedding(i, w, padding_idx=1), MATRIX, labels(3, 2, 6))
-sample("embedding of few rows", lambda w, i: F.embedding(i, w, 1), (60, 3), labels(4, 2, 6))
 sample("index_select", lambda x, i: x.index_select(1, i), CUBE, labels(3, 7), dtypes=EVERY)
 sample("gather", lambda x, i: x.gather(1, i), CUBE, labels(3, 2, 6, 3), dtypes=EVERY)
 sample("one_hot", lambda i: F.one_hot(i, 4), labels(4, 2, 3), dtypes=INTEGERS[:1])

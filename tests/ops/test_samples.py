@@ -4,32 +4,16 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.ops.harness import backward_of, in_primitives, record, run_checking_types
-from tests.ops.samples import EXTREMES, SAMPLES, random
+from tests.ops.harness import assert_close, backward_of, in_primitives, record, run_checking_types
+from tests.ops.samples import EXTREMES, SAMPLES, drawn_from
 
-TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-10}
 CASES = [pytest.param(s, d, id=f"{s.name}-{str(d)[6:]}") for s in SAMPLES for d in s.dtypes]
 EXTREME = [pytest.param(s, id=s.name) for s in SAMPLES if s.extremes]
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
-def arguments_of(sample, dtype):
-    return [each(dtype) if callable(each) else random(each, dtype) for each in sample.arguments]
-
-
 def assert_agrees(trace, tensors, expected):
-    lowest = max(TOLERANCES.get(t.dtype, 0) for t in (*tensors, *expected))
     for form in (trace, in_primitives(trace)):
-        for actual, wanted in zip(run_checking_types(form, tensors), expected, strict=True):
-            tolerance = lowest if wanted.is_floating_point() else 0
-            scale = max(wanted.double().nan_to_num(0, 0, 0).abs().median().item(), 1)
-            torch.testing.assert_close(
-                actual, wanted, rtol=tolerance, atol=tolerance * scale, equal_nan=True
-            )
+        assert_close(run_checking_types(form, tensors), expected, tensors)
 
 
 def assert_gradients_agree(sample, trace, tensors):
@@ -46,19 +30,15 @@ def assert_gradients_agree(sample, trace, tensors):
 
 @pytest.mark.parametrize(("sample", "dtype"), CASES)
 def test_results_and_gradients_are_eagers(sample, dtype):
-    trace, _ = record(sample.function, arguments_of(sample, dtype))
-    tensors = arguments_of(sample, dtype)
+    trace, _ = record(sample.function, sample.arguments_in(dtype))
+    tensors = sample.arguments_in(dtype)
     assert_agrees(trace, tensors, tree_leaves(sample.function(*tensors)))
     assert_gradients_agree(sample, trace, tensors)
 
 
-def drawn_from(numbers, tensors):
-    return [t.copy_(torch.tensor(numbers)[torch.randint(len(numbers), t.shape)]) for t in tensors]
-
-
 @pytest.mark.parametrize("sample", EXTREME)
 def test_infinities_and_nan_give_eagers_results(sample):
-    tensors = arguments_of(sample, torch.float32)
+    tensors = sample.arguments_in(torch.float32)
     trace, _ = record(sample.function, tensors)
     for _ in range(6):
         tensors = drawn_from(EXTREMES, tensors)
@@ -67,7 +47,7 @@ def test_infinities_and_nan_give_eagers_results(sample):
 
 @pytest.mark.parametrize("sample", EXTREME)
 def test_kinks_ties_and_large_numbers_give_eagers_gradients(sample):
-    tensors = arguments_of(sample, torch.float32)
+    tensors = sample.arguments_in(torch.float32)
     trace, _ = record(sample.function, tensors)
     for _ in range(4):
         assert_gradients_agree(sample, trace, drawn_from(EXTREMES[:-3], tensors))
@@ -75,7 +55,7 @@ def test_kinks_ties_and_large_numbers_give_eagers_gradients(sample):
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.name)
 def test_predicted_strides_are_torchs(sample):
-    _, predictions = record(sample.function, arguments_of(sample, sample.dtypes[0]))
+    _, predictions = record(sample.function, sample.arguments_in(sample.dtypes[0]))
     assert predictions
     for overload, predicted, strides in predictions:
         steps = zip(predicted.shape, predicted.strides, strides, strict=True)

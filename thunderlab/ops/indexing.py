@@ -66,33 +66,11 @@ def embedding_backward(grad: Value, index: Value, rows: int, padding_index: int)
     return dense_like(grad, (rows, grad.shape[-1]))
 
 
-def _run_row_sums(grad: torch.Tensor, index: torch.Tensor, rows: int, padding_index: int) -> Any:
-    count, index = index.numel(), index.reshape(-1).long()
-    places = index.new_full((rows,), count)
-    places.scatter_(0, index, torch.arange(count, device=index.device))
-    sums = _run_embedding_backward(grad, places[index].view(grad.shape[:-1]), count + 1, -1)
-    if padding_index >= 0:
-        places[padding_index] = count
-    return sums, places
-
-
-@primitive(Kind.LIBRARY, _run_row_sums)
-def row_sums(grad: Value, index: Value, rows: int, padding_index: int) -> list[TensorType]:
-    """The gradients of the rows in use and one of zeros, and each row's place among them."""
-    places = TensorType.dense((rows,), torch.int64, index.device)
-    return [dense_like(grad, (index.numel + 1, grad.shape[-1])), places]
-
-
 @embedding.gradient("weight")
 def _embedding_gradient(
     grad: Value, result: Value, weight: Value, index: Value, padding_index: int
 ) -> Any:
-    rows = weight.shape[0]
-    if weight.device.type != "cpu" or rows < 4 * index.numel:
-        return embedding_backward(grad, index, rows, padding_index)
-    # As a lookup, the mostly zero table is written once, and fuses with a tied weight's gradient.
-    sums, places = row_sums(grad, index, rows, padding_index)
-    return take(sums, 0, places)
+    return embedding_backward(grad, index, weight.shape[0], padding_index)
 
 
 @spelled("embedding")
