@@ -76,19 +76,23 @@ def test_an_input_that_already_holds_nan():
 
 
 def spoil(monkeypatch, phase, module):
-    """Make the c executor's first kernel of that module and phase 5% wrong."""
+    """Make one result of the c executor 5% wrong: its first in that module and phase."""
     claim = C.claim
 
     def wrong_claim(trace, context):
         claimed = claim(trace, context)
-        kernels = [
-            node.op
-            for node in claimed.nodes
-            if isinstance(node.op, ir.Kernel) and node.origins[0].module == module
-        ]
         if (trace.name == "backward") == (phase == "backward"):
-            run = kernels[0].run
-            kernels[0].run = lambda *args: [result * 1.05 for result in run(*args)]
+            kernel, wrong = next(
+                (node.op, position)
+                for node in claimed.nodes
+                if isinstance(node.op, ir.Kernel)
+                for position, value in enumerate(node.op.region.outputs)
+                if value.producer.origins[0].module == module
+            )
+            run = kernel.run
+            kernel.run = lambda *args: [
+                result * 1.05 if at == wrong else result for at, result in enumerate(run(*args))
+            ]
         return claimed
 
     monkeypatch.setattr(C, "claim", wrong_claim)
@@ -147,3 +151,29 @@ def test_a_gradient_that_cancels_to_noise_is_no_drift():
     assert facts(view.report)["Results"]["value"] == "match eager"
     assert view.report["numerics"][-1]["relative"] > 0.1
     assert view.diagnose()["problem"] == "none"
+
+
+def test_in_place_operations_that_save_their_target_can_be_replayed():
+    def program(x):
+        weights = x.sigmoid() * 2
+        weights /= weights.sum(-1, keepdim=True)
+        weights[0].mul_(x[1])
+        return weights * 3 if weights.sum() > -100 else weights
+
+    view = explored(program, randn(4, 5, grad=True))
+    assert [each["matches"] for each in view.report["numerics"]] == [True, True]
+    assert view.diagnose()["problem"] == "none"
+
+
+def test_a_kernel_that_skips_an_overflow_is_not_called_wrong(monkeypatch):
+    claim = C.claim
+
+    def unrounded_claim(trace, context):
+        claimed = claim(trace, context)
+        claimed.nodes[0].op.run = lambda x: [(x.float() * x / x).half()]
+        return claimed
+
+    monkeypatch.setattr(C, "claim", unrounded_claim)
+    view = explored(lambda x: x * x / x, torch.full((64,), 1000.0, dtype=torch.float16))
+    diagnosis = view.diagnose()
+    assert diagnosis["executor"] == "c" and "rounds less than eager" in diagnosis["message"]

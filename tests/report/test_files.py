@@ -135,3 +135,10 @@ def test_an_oversized_file_is_refused(saved, monkeypatch):
     monkeypatch.setattr(loading, "LARGEST_FILE", 1000)
     with pytest.raises(ValueError, match="too large"):
         thunderlab.load(saved)
+
+
+def test_html_is_one_file_without_local_paths(view, tmp_path):
+    view.save(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert page.lower().startswith("<!doctype html>")
+    assert os.path.dirname(__file__) not in page and os.listdir(tmp_path) == ["report.html"]

@@ -47,22 +47,24 @@ def test_a_slow_line_is_found(monkeypatch):
     library.define("slow(Tensor x) -> Tensor")
     library.impl("slow", slow, "CPU")
 
+    slow_operator = torch.ops.report_tests.slow
+
     def program(x):
         x = x.sin() + 1
-        x = torch.ops.report_tests.slow(x)
+        x = slow_operator(x)
         return x.cos() * 2
 
     view = explored(program, randn(64))
     monkeypatch.setattr(time, "perf_counter", clock)
     report = view.report
     costliest = report["timings"]["lines"][0]
-    assert "report_tests.slow(x)" in text_of(report, costliest["index"])
+    assert "slow_operator(x)" in text_of(report, costliest["index"])
     assert (costliest["forward"], costliest["eager"]) == pytest.approx((1.0, 1.0), abs=1e-3)
     assert facts(report)["Time"]["value"] == "same as eager"
     targets = [finding["target"] for finding in report["findings"]]
     assert {"line": costliest["index"]} in targets
     assert "slow" in node_of(report, targets[0]["node"])["op"]
-    assert "report_tests.slow(x)" in str(view).split("Costliest\n")[1].split("\n")[0]
+    assert "slow_operator(x)" in str(view).split("Costliest\n")[1].split("\n")[0]
 
 
 def test_the_peak_counts_aliases_once_and_names_its_line():
@@ -86,7 +88,7 @@ def test_saved_tensors_are_listed_with_those_that_torch_keeps():
     def program(x, weight):
         product = x @ weight
         running = (x * 2).cumprod(0)
-        return product.sin().sum() + running.sum()
+        return (product @ weight.t()).sum() + running.sum()
 
     report = explored(program, randn(10, 20, grad=True), randn(20, 100, grad=True)).report
     saved = report["memory"]["saved"]

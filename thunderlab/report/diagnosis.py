@@ -15,7 +15,7 @@ from thunderlab.measure import Comparison, compare
 from thunderlab.ops.opaque import leaves, tensors_in
 from thunderlab.report import schema
 from thunderlab.report.catalog import Catalog, short_file_name
-from thunderlab.report.numerics import Widened, judge, judge_replay, largest_magnitude
+from thunderlab.report.numerics import MORE_EXACT, Widened, judge, judge_replay, largest_magnitude
 from thunderlab.report.rehearsal import Progress, Rehearsal, has_custom_backward, precision_of
 from thunderlab.report.stepping import Observer, results_of, run_trace
 
@@ -25,6 +25,8 @@ class _Culprit:
     node: Node
     phase: schema.Phase
     what: str
+    # For a kernel, the operation inside it whose result is wrong.
+    part: Node | None = None
 
 
 def _place(node: Node, phase: schema.Phase) -> str:
@@ -100,6 +102,8 @@ class _KernelChecker(Observer):
     def __init__(self, total: int, progress: Progress) -> None:
         self.total, self.progress = total, progress
         self.checked = self.stepped = 0
+        # The first kernel that differs only by skipping a rounding, which is no fault.
+        self.more_exact: _Culprit | None = None
 
     def call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.stepped += 1
@@ -119,8 +123,12 @@ class _KernelChecker(Observer):
             lambda: _numbered(run_trace(region, wide.inputs(args), wide)),
         )
         self.checked += 1
-        if wrong := _first_wrong(verdicts):
-            raise _Found(_Culprit(node, self.phase, wrong[1].description))
+        for position, verdict in verdicts.items():
+            if not verdict.matches and (output := region.outputs[int(position)]) is not None:
+                culprit = _Culprit(node, self.phase, verdict.description, output.producer)
+                if MORE_EXACT not in verdict.description:
+                    raise _Found(culprit)
+                self.more_exact = self.more_exact or culprit
         return returned
 
 
@@ -171,6 +179,8 @@ class _Diagnostician:
         rehearsal.reset()
         actual = rehearsal.named(*rehearsal.compiled())
         if wrong := _first_wrong(judge_replay(rehearsal, actual, expected)):
+            if checker.more_exact is not None:
+                return self._blame_kernel(checker.more_exact)
             return self._blame_stage(*wrong)
         flawed = [name for name, tensor in actual.items() if _flaw(tensor)]
         del actual, expected
@@ -190,17 +200,21 @@ class _Diagnostician:
             if "NaN" in culprit.what or "infinit" in culprit.what
             else "drift",
             "message": message,
-            "target": self.catalog.target(culprit.node),
+            "target": {
+                **self.catalog.target(culprit.part or culprit.node),
+                "node": culprit.node.id,
+            },
             "phase": culprit.phase,
         }
 
     def _blame_kernel(self, culprit: _Culprit) -> schema.Diagnosis:
         kernel = culprit.node.op
         assert isinstance(kernel, Kernel)
+        charge = "rounds less than eager" if MORE_EXACT in culprit.what else "is at fault"
         diagnosis = self._about(
             culprit,
-            f"The {kernel.executor} executor is at fault: {_place(culprit.node, culprit.phase)} "
-            f"differs from torch on the same inputs: {culprit.what}.",
+            f"The {kernel.executor} executor {charge}. On the same inputs, {kernel.name} differs "
+            f"from torch at {_place(culprit.part or culprit.node, culprit.phase)}: {culprit.what}.",
         )
         diagnosis["executor"] = kernel.executor
         for stage in self.forward if culprit.phase == "forward" else self.backward:

@@ -134,13 +134,13 @@ def _magic_line(executors: tuple[str, ...]) -> str:
 
 def _action(before: Program, after: Program) -> str:
     old, new = before.executors, after.executors
-    actions = [f"switched {name} off" for name in old if name not in new]
-    actions += [f"switched {name} on" for name in new if name not in old]
+    switched = {"off": [n for n in old if n not in new], "on": [n for n in new if n not in old]}
+    actions = [f"switched {', '.join(names)} {way}" for way, names in switched.items() if names]
     if old != new and not actions:
         actions.append(f"reordered the executors to {', '.join(new)}")
     if before.unfused != after.unfused:
         actions.append("unfused a region" if after.unfused - before.unfused else "fused again")
-    return ", ".join(actions) or "recompiled"
+    return " and ".join(actions) or "recompiled"
 
 
 def assemble(function: CompiledFunction, shown: CompiledFunction, run: Run | None) -> schema.Report:
@@ -188,7 +188,8 @@ def assemble(function: CompiledFunction, shown: CompiledFunction, run: Run | Non
     else:
         obstacle = run.obstacle() or run.failure
         report["verdict"] = verdict.facts(report, run.coverage, run.compile_seconds, obstacle)
-    report["findings"] = findings(report)
+    random = {node.id for trace in finals for node in trace.nodes if node.op.random}
+    report["findings"] = findings(report, random)
     if run and run.earlier:
         action = _action(run.earlier.program, run.program)
         in_turns = measured.in_turns if measured else None

@@ -116,6 +116,11 @@ class Explorer(ReportView):
         self._report: schema.Report | None = None
         self._state: object = None
 
+    @property
+    def _thunderlab(self) -> CompiledFunction:
+        """So that `last_traces` and its like take an explorer, which is what the magic binds."""
+        return self.function
+
     def _shown(self) -> CompiledFunction:
         if self.function.last is not None:
             return self.function

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from thunderlab.report import schema, wording
+from thunderlab.report.timing import JITTER
 from thunderlab.report.verdict import nonfinite_results, speed_against
 
 _MOST_FINDINGS = 3
+_SMALL_NODE = 2e-5  # seconds: about what a few calls from Python cost
 _PRODUCTS = ("linear", "matmul")
 
 
-def findings(report: schema.Report) -> list[schema.Finding]:
-    found = itertools.chain(_faults(report), _captures(report), _costs(report), _memory(report))
+def findings(report: schema.Report, random: Container[int]) -> list[schema.Finding]:
+    """`random` holds the nodes that draw random numbers."""
+    costs = _costs(report, random)
+    found = itertools.chain(_faults(report), _captures(report), costs, _memory(report))
     return list(itertools.islice(found, _MOST_FINDINGS))
 
 
@@ -80,14 +84,15 @@ def _captures(report: schema.Report) -> Iterator[schema.Finding]:
             yield _finding("warning", message, "Install gcc or clang.", "executors")
 
 
-def _costs(report: schema.Report) -> Iterator[schema.Finding]:
+def _costs(report: schema.Report, random: Container[int]) -> Iterator[schema.Finding]:
     timings = report["timings"]
     if timings is None or not timings["nodes"]:
         return
-    overhead = sum(each["seconds"] for each in timings["remainder"])
-    whole = overhead + sum(node["seconds"] for node in timings["nodes"])
+    overhead = sum(each["seconds"] for each in timings["remainder"] if each["label"] != JITTER)
+    working = sum(node["seconds"] for node in timings["nodes"])
+    whole = working + sum(each["seconds"] for each in timings["remainder"])
     speed, tone = speed_against(timings["compiled"], timings["eager"] or timings["compiled"])
-    if overhead > 0.5 * whole:
+    if overhead > 0.5 * whole and working < _SMALL_NODE * len(timings["nodes"]):
         message = f"{overhead / whole:.0%} of the time is overhead: the operations are very small."
         step = "Compile a larger piece of the program, or use larger batches."
         if any(lane["kind"] == "stream" for lane in timings["lanes"]):
@@ -97,13 +102,13 @@ def _costs(report: schema.Report) -> Iterator[schema.Finding]:
     elif tone == "warning":
         step = "Switch the executors off one at a time to see which one loses."
         yield _finding("warning", f"It runs {speed} than eager.", step, "executors")
-    yield from _left_to_torch(report, timings, whole)
+    yield from _left_to_torch(report, timings, whole, random)
     yield from _costly_line(report, timings, whole)
     yield from _products(report, timings, whole)
 
 
 def _left_to_torch(
-    report: schema.Report, timings: schema.Timings, whole: float
+    report: schema.Report, timings: schema.Timings, whole: float, random: Container[int]
 ) -> Iterator[schema.Finding]:
     nodes = {node["id"]: node for node in report["nodes"]}
     by_operator: dict[str, list[schema.NodeTime]] = defaultdict(list)
@@ -116,7 +121,9 @@ def _left_to_torch(
         return
     node = nodes[max(by_operator[name], key=lambda time: time["seconds"])["node"]]
     step = "See why each executor declined it."
-    if node["kind"] == "opaque":
+    if node["id"] in random:
+        step = "torch draws random numbers, so that they are eager's. Draw fewer, or use eval()."
+    elif node["kind"] == "opaque":
         step = "No executor knows this operator. Written with simpler ones, it could be fused."
     message = f"{name} runs unfused in torch, and takes {costs[name] / whole:.0%} of the time."
     yield _finding("neutral", message, step, "fusion", {"node": node["id"]})

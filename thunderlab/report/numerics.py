@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from thunderlab.report.rehearsal import Rehearsal, Results
 from thunderlab.report.stepping import Observer
 
 NONFINITE = "holds NaN or infinity"
+MORE_EXACT = "it agrees with a run in a wider dtype, and torch does not"
 CANCELS = "eager's own rounding error is as large"
 
 
@@ -53,7 +55,7 @@ def judge(
     """Compare by name. A mismatch gets a second hearing against the results in a wider dtype."""
     names = list(dict.fromkeys([*expected, *actual]))
     verdicts = {n: compare(actual.get(n), expected.get(n), precision=precision) for n in names}
-    doubtful = [n for n in names if not verdicts[n].matches and math.isfinite(verdicts[n].error)]
+    doubtful = [n for n in names if not verdicts[n].matches and n in actual and n in expected]
     if not doubtful:
         return verdicts
     try:
@@ -62,7 +64,10 @@ def judge(
         return verdicts
     for name in filter(wide.__contains__, doubtful):
         rerun = wide[name].to(expected[name].dtype)
-        verdicts[name] = compare(actual[name], expected[name], precision=precision, rerun=rerun)
+        verdict = compare(actual[name], expected[name], precision=precision, rerun=rerun)
+        if not verdict.matches and compare(actual[name], rerun, precision=precision).matches:
+            verdict = replace(verdict, description=f"{verdict.description}; {MORE_EXACT}")
+        verdicts[name] = verdict
     return verdicts
 
 

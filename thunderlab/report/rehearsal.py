@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 
 import torch
 
-from thunderlab.ir import CheckFailed, Kind, Node, TensorType, Trace, Value
+from thunderlab.ir import FREE, CheckFailed, Kind, Node, TensorType, Trace, Value
 from thunderlab.ops.state import CUSTOM_GRADIENT, GRADIENT_HOOK, Box
+from thunderlab.report.reference import eager_reference
 from thunderlab.report.stepping import Observer, Schedule, Stepper, run_trace, schedule
 from thunderlab.runtime.pipeline import Program
-from thunderlab.transforms.free_values import free_values
 
 # Tensors by name: "output 0", "new value of cache", "gradient of weight".
 Results: TypeAlias = dict[str, torch.Tensor]
@@ -72,6 +72,7 @@ class Rehearsal:
     def __init__(self, program: Program, inputs: Sequence[Any], gpus: Sequence[int]) -> None:
         self.program = program
         self.captured = program.forward_stages[0]
+        self._reference = eager_reference(self.captured)
         self.backward_stages = [] if has_custom_backward(program) else program.backward_stages()
         self.originals = list(inputs)
         self.names = self.captured.listing().value_names
@@ -169,13 +170,16 @@ class Rehearsal:
         """The same from the captured operations, which torch runs and differentiates."""
         inputs = self.inputs if inputs is None else inputs
         with torch.enable_grad():
-            outputs = run_trace(self.captured, inputs, observer)
+            outputs = run_trace(self._reference, inputs, observer)
         observer.phase = "backward"
         return outputs, self.gradients(outputs, inputs)
 
     def eager_at_speed(self) -> Callable[[], object]:
         """A call like `eager`, without the cost of stepping."""
-        forward = free_values(self.captured).to_callable()
+        trace, nodes = self._reference, []
+        for node, dying in schedule(trace.nodes, {*trace.inputs, *trace.outputs}):
+            nodes += [node, Node(FREE, tuple(dying), {}, ())] if dying else [node]
+        forward = Trace(trace.name, trace.inputs, tuple(nodes), trace.outputs).to_callable()
 
         def call() -> object:
             with torch.enable_grad():

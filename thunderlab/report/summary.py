@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
+
 from thunderlab.ir import as_comment
 from thunderlab.report import schema, wording
 
 _COSTLIEST = 5
+_LAYER_NUMBER = re.compile(r"\b\d+\b")
 
 
 def costliest(report: schema.Report) -> list[tuple[str, float]]:
-    """The modules that take longest, without their children. The lines, if there are few."""
+    """Modules without their children, repeated layers together. Lines, if there are no modules."""
     timings = report["timings"]
     if timings is None:
         return []
@@ -20,10 +24,17 @@ def costliest(report: schema.Report) -> list[tuple[str, float]]:
             return wording.module_name(report, position)
         return f"{wording.line_place(report, position)}  {wording.line_text(report, position)}"
 
+    groups: dict[str, list[tuple[str, float]]] = defaultdict(list)
+    for share in timings["modules"] if by_module else timings["lines"]:
+        if share["index"] is not None:
+            label = name(share["index"])
+            folded = _LAYER_NUMBER.sub("*", label) if by_module else label
+            groups[folded].append((label, share["forward"] + share["backward"]))
     costs = [
-        (name(share["index"]), share["forward"] + share["backward"])
-        for share in timings["modules" if by_module else "lines"]
-        if share["index"] is not None
+        (f"{folded} \N{MULTIPLICATION SIGN} {len(group)}", sum(seconds for _, seconds in group))
+        if len(group) > 1
+        else group[0]
+        for folded, group in groups.items()
     ]
     return sorted(costs, key=lambda cost: -cost[1])[:_COSTLIEST]
 

@@ -24,6 +24,7 @@ from thunderlab.runtime.pipeline import Program
 _BUDGET = 0.6
 # Up to this long a step, extra runs are affordable. Past the second, two rounds have to do.
 _QUICK_STEP, _SLOW_STEP = 0.05, 1.0
+JITTER = "interruptions"
 _RANGE_PREFIX = "thunderlab node "
 
 Call = Callable[[], object]
@@ -101,8 +102,15 @@ def _host_parts(clock: _Clock) -> Parts:
         nodes[node] = _node_time(node, clock.phases[node], seconds)
         spans.append(schema.Span(name=node.op.name, start=start, seconds=seconds, node=node.id))
         start += seconds
-    note = "A node's time is its median in replays of their own, laid end to end in the timeline."
-    return Parts(nodes, [{"name": "host", "kind": "host", "spans": spans}], note)
+    note = (
+        "A node's time is its median in separate replays, laid end to end in the timeline. "
+        "Unattributed time is autograd's engine, Python between the nodes, and freeing memory."
+    )
+    # On a busy machine some node is interrupted in every replay, which no node's median shows.
+    replays = [sum(times) for times in zip(*clock.samples.values(), strict=True)] or [0.0]
+    jitter: schema.Remainder = {"label": JITTER, "seconds": statistics.median(replays) - start}
+    lanes: list[schema.Lane] = [{"name": "host", "kind": "host", "spans": spans}]
+    return Parts(nodes, lanes, note, remainder=[jitter] if jitter["seconds"] > 0.02 * start else [])
 
 
 def device_parts(spans: Sequence[Span], ranges: dict[str, tuple[Node, schema.Phase]]) -> Parts:
@@ -165,7 +173,7 @@ def measure_time(
     quick, on_host = step_seconds < _QUICK_STEP, rehearsal.device.type != "cuda"
     compiled, eager = whole_calls or (rehearsal.compiled, rehearsal.eager_at_speed())
     calls: dict[str, Call] = {"compiled": compiled, "eager": eager}
-    if whole_calls and (quick or earlier):
+    if whole_calls and (step_seconds < _SLOW_STEP / 4 or earlier):
         calls["program"] = rehearsal.compiled
     if earlier is not None:
         calls["earlier"] = lambda: rehearsal.compiled(earlier)
@@ -215,12 +223,15 @@ def describe_device(device: torch.device) -> str:
 
 
 def _remainder(parts: Parts, whole: float, without_guards: float) -> list[schema.Remainder]:
-    remainder = list(parts.remainder)
-    counted = [*parts.nodes.values(), *remainder]
-    rest = max(whole - sum(each["seconds"] for each in counted), 0.0)
-    if guards := min(max(whole - without_guards, 0.0), rest):
-        remainder.append({"label": "guards and epilogue", "seconds": guards})
-    return [*remainder, {"label": parts.rest, "seconds": rest - guards}]
+    """Shares out what the nodes leave of the whole, as far as it goes."""
+    rest = max(whole - sum(each["seconds"] for each in parts.nodes.values()), 0.0)
+    guards: schema.Remainder = {"label": "guards and epilogue", "seconds": whole - without_guards}
+    remainder: list[schema.Remainder] = []
+    for claim in (*parts.remainder, guards):
+        if (seconds := min(claim["seconds"], rest)) > 0:
+            remainder.append({"label": claim["label"], "seconds": seconds})
+            rest -= seconds
+    return [*remainder, {"label": parts.rest, "seconds": rest}]
 
 
 def _notes(rehearsal: Rehearsal, native: bool, parts: Parts, whole: Timing) -> Iterator[str]:
