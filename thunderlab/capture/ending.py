@@ -24,6 +24,7 @@ class CaptureEnded(BaseException):
         self.reason = reason
         self.advice = advice
         self.line: SourceLine | None = None
+        self.entry_line: int | None = None  # How far the outermost function had come.
 
 
 def program_error(error: Error) -> Error:

@@ -111,6 +111,10 @@ class Outside:
             return self.capture.numbers.from_outside(value, expression, label)
         if is_constant(value):
             self.guards.equals(expression, value, label)
+        elif type(value) is types.CodeType:  # Running a `def` again makes new but equal code.
+            name = self.constant(value)
+            condition = f"(found := {expression}) is not {name} and found != {name}"
+            self.guards.reject(condition, label, "its first definition", "'another'")
         elif is_pinned(value):
             self.guards.is_object(expression, self.constant(value), label, value)
         elif source := self.sources.get(id(value)):
@@ -211,6 +215,16 @@ class Outside:
             expected = self.sources[id(names)].name
             self.guards.is_object(f"{source.name}.__globals__", expected, source.label, names)
         return names  # type: ignore[no-any-return]
+
+    def globals_used(self, function: Any) -> tuple[frozenset[Any], frozenset[Any]]:
+        """The names in the function's globals that any code looked up, and those that it set."""
+        source = self.source(function.__globals__) if type(function) is types.FunctionType else None
+        if source is None:
+            return frozenset(), frozenset()
+        read = {key[1] if type(key) is tuple else key for key in source.reads}
+        if source.keys_seen:
+            read.update(source.value)
+        return frozenset(read), frozenset(source.written)
 
     def closure_of(self, function: types.FunctionType) -> list[types.CellType]:
         cells, source = list(function.__closure__ or ()), self.source(function)

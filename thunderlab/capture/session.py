@@ -9,6 +9,7 @@ import os
 import threading
 import time
 import types
+import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,10 @@ _INTERNAL = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 )
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+# For a function that a tool generated: the origin of each of its lines in the user's program.
+generated_origins: weakref.WeakKeyDictionary[types.CodeType, dict[int, Origin]]
+generated_origins = weakref.WeakKeyDictionary()
 
 # Two captures at once would see each other's writes before they are undone.
 _lock = threading.RLock()
@@ -73,6 +78,8 @@ class Captured:
     has_effects: bool
     reusable: bool
     seconds: float
+    globals_read: frozenset[Any]
+    globals_written: frozenset[Any]
 
 
 @dataclass
@@ -83,6 +90,7 @@ class Ended:
     advice: str
     line: SourceLine | None
     prologue: Prologue
+    entry_line: int | None = None
 
 
 @dataclass
@@ -129,6 +137,7 @@ class Capture:
         """Remember the first ending, in case C code or a finaliser swallows the exception."""
         if self.ended is None:
             self.ended, ended.line = ended, ended.line or self.current_line()
+            ended.entry_line = self.frames[0].instruction.line if self.frames else None
         return ended
 
     def doom(self, reason: str) -> None:
@@ -176,6 +185,8 @@ class Capture:
         return _line_of(self.frames[-1]) if self.frames else None
 
     def origins(self) -> tuple[Origin, ...]:
+        if self.frames and (lines := generated_origins.get(self.frames[0].code)):
+            return (lines.get(self.frames[0].instruction.line, Origin()),)
         stack = tuple(map(_line_of, self._user_frames() or self.frames[-1:]))
         modules = []
         for frame in self.frames:
@@ -327,7 +338,9 @@ def _capture(
         ended = capture.ended or (error if isinstance(error, CaptureEnded) else fault(error))
         if os.environ.get("THUNDERLAB_VALIDATE") == "1" and "fault in thunderlab" in ended.advice:
             raise (ended.__cause__ or error) from None
-        return Ended(ended.reason, ended.advice, ended.line, capture.guards.finish([], []))
+        prologue = capture.guards.finish([], [])
+        return Ended(ended.reason, ended.advice, ended.line, prologue, ended.entry_line)
+    globals_read, globals_written = capture.outside.globals_used(function)
     return Captured(
         capture.guards.finish(tensors.input_names, list(writer.held)),
         tensors.finish(name, outputs),
@@ -343,4 +356,6 @@ def _capture(
         # The compiled program takes no lock, so it cannot stand for writes that one protected.
         reusable=not (capture.took_a_lock and capture.journal.effects),
         seconds=time.perf_counter() - started,
+        globals_read=globals_read,
+        globals_written=globals_written,
     )

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import TracebackType
 from typing import Any
 
 import torch
@@ -18,14 +20,34 @@ class _ThreadState(threading.local):
     exempt: object = None
 
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _state = _ThreadState()
 _lock = threading.Lock()
 _users = 0
 
 
+def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+    """The traceback as eager would give it. One that ends in thunderlab keeps that end."""
+    entries = []
+    while traceback is not None:
+        entries.append(traceback)
+        traceback = traceback.tb_next
+    is_at_end = True
+    for entry in reversed(entries):
+        is_ours = entry.tb_frame.f_code.co_filename.startswith(_PACKAGE)
+        is_at_end &= is_ours
+        if is_at_end or not is_ours:
+            entry.tb_next, traceback = traceback, entry
+    return traceback
+
+
 def _divert(handler: ModuleCall, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    with compiling_modules(None):
-        return handler(module, args, kwargs)
+    try:
+        with compiling_modules(None):
+            return handler(module, args, kwargs)
+    except Exception as error:
+        error.__traceback__ = without_our_frames(error.__traceback__)
+        raise
 
 
 class _Diversion:

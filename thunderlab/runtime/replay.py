@@ -90,7 +90,7 @@ class Replay:
         arguments: set[int] = set()
         self._modes = current_modes()
         self._call: Getter | None = self._keep((function, args, kwargs), copies, arguments, 0)
-        self._is_pure = is_pure
+        self.is_pure = is_pure
         self._inputs: list[Getter] | None = []
         for each in inputs:
             if type(each) is Box or id(each) in arguments:
@@ -143,7 +143,7 @@ class Replay:
 
     def _repeatable_call(self) -> tuple[Variant, Any, tuple[Any, ...], dict[str, Any]] | None:
         variant = self.variant()
-        if self._call is None or variant is None or not self._is_pure:
+        if self._call is None or variant is None or not self.is_pure:
             return None
         try:
             call = self._call()

@@ -1,0 +1,173 @@
+"""Compiled functions that outlive a cell's run, and fit the objects that its next run makes."""
+
+from __future__ import annotations
+
+import copy
+import re
+import sys
+import types
+import weakref
+from typing import Any
+
+import torch
+
+from thunderlab.capture import GeneratedFunction
+from thunderlab.capture.atoms import is_constant, same
+from thunderlab.capture.outside import real_dict
+from thunderlab.runtime.compiled import Args, CompiledFunction, Event, Kwargs, Options
+from thunderlab.runtime.records import Variant
+from thunderlab.runtime.replay import Replay
+
+# Nobody asked for this very function to be compiled, so it gives up sooner than `jit`'s.
+_MOST_UNREPAID_COMPILATIONS = 4
+_IDLE_VARIANTS_KEPT = 4
+_TENSOR_TYPE = re.compile(r"\w+\[[\d, ]*\]")
+
+
+class CellFunction(CompiledFunction):
+    def __init__(self, name: str, options: Options) -> None:
+        # The sidebar lists it only once a viewer has shown it.
+        super().__init__(name, options, is_child=True)
+        self.run_calls = self._run_hits = 0
+        self._earlier: list[Variant] = []  # From earlier runs, and not yet used in this one.
+        self._modules: dict[int, tuple[weakref.ref[Any], CellFunction]] = {}
+        self._module_functions: list[CellFunction] = []
+
+    @property
+    def children(self) -> list[CompiledFunction]:
+        return [each for each in self._module_functions if each.run_calls]
+
+    def set_executors(self, names: Any, unfused: Any = None) -> None:
+        super().set_executors(names, unfused)
+        for idle in self._module_functions:
+            if not idle.run_calls:
+                idle.set_executors(self.executors, self.unfused)
+
+    def start_run(self) -> None:
+        with self.lock:
+            used = len(self.variants) - len(self._earlier)
+            self.variants = self.variants[: used + _IDLE_VARIANTS_KEPT]
+            self._earlier = list(self.variants)
+            self._fallbacks = self._fallbacks[-2:]
+            self.run_calls = self._run_hits = self._compilations = self._total_nodes = 0
+            self._modules.clear()
+            for function in self._module_functions:
+                function.start_run()
+
+    def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        if self._earlier and not self._adopt(function, args, kwargs) and not self.run_calls:
+            self._gave_up = None  # The program has changed, and may behave better now.
+        self.run_calls += 1
+        hits = self.hits
+        try:
+            return super().call(function, args, kwargs)
+        finally:
+            self._run_hits += self.hits - hits
+
+    def call_module(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        known = self._modules.get(id(module))
+        if known is None or known[0]() is not module:
+            known = self._modules[id(module)] = weakref.ref(module), self._function_for(module)
+        return known[1].call(module._call_impl, args, kwargs)
+
+    def _function_for(self, module: torch.nn.Module) -> CellFunction:
+        """Modules inherit the functions of dead ones, and of those that the last run called."""
+        self._modules = {key: pair for key, pair in self._modules.items() if pair[0]() is not None}
+        taken, name = {function for _, function in self._modules.values()}, type(module).__name__
+        for function in self._module_functions:
+            if function.name == name and function not in taken:
+                return function
+        self._module_functions.append(CellFunction(name, self.options))
+        return self._module_functions[-1]
+
+    def _adopt(self, *call: Any) -> bool:
+        """Point the earlier variants that fit this call at its classes and inputs."""
+        adopted = False
+        for variant in list(self._earlier):
+            renamed = _redefinitions(variant)
+            for prologue in (variant.prologue, *([_rebound(variant.prologue, renamed)] if renamed else [])):
+                try:
+                    inputs, _ = prologue.run(*call)
+                except Exception:
+                    continue
+                with self.lock:
+                    if prologue is not variant.prologue:
+                        variant.prologue = prologue
+                        variant.epilogue = _rebound(variant.epilogue, renamed)
+                    variant.replay = Replay(*call, inputs, is_pure=variant.replay.is_pure)
+                    variant.replay.variant = weakref.ref(variant)
+                    self._earlier.remove(variant)
+                adopted = True
+                break
+        return adopted
+
+    def _reason_not_to_capture(self, call: tuple[Any, Args, Kwargs]) -> Event | None:
+        if (reason := super()._reason_not_to_capture(call)) is not None:
+            return reason
+        if self._compilations - self._run_hits < _MOST_UNREPAID_COMPILATIONS:
+            return None
+        causes = [event for event in self.events if event.kind == "recompile"]
+        cause = causes[-1] if causes else Event("recompile", "it writes under a lock")
+        message = f"it differs from call to call, last because {cause.message}"
+        advice = "Keep shapes and the values that Python reads the same from call to call."
+        return self._give_up(
+            Event("limit", message, cause.line, cause.guard, cause.old, cause.new, advice)
+        )
+
+    def _note(self, event: Event) -> None:
+        """A limit is for the viewer to tell: the cell warns only of what eager warns of."""
+        if event.kind != "limit":
+            super()._note(event)
+        elif event not in self.events:
+            self.events.append(event)
+
+
+def is_about_shapes(event: Event) -> bool:
+    return bool(_TENSOR_TYPE.search(event.old))
+
+
+def _rebound(generated: Any, replacements: dict[int, Any]) -> Any:
+    scope = {k: replacements.get(id(v), v) for k, v in generated.run.__globals__.items()}
+    rebound: GeneratedFunction = copy.copy(generated)
+    rebound.run = types.FunctionType(generated.run.__code__, scope)
+    return rebound
+
+
+def _redefinitions(variant: Variant) -> dict[int, Any]:
+    """Replacements, by id, for the variant's classes that have been defined again, unchanged.
+
+    The guards then check the new classes' attributes. What they take for granted, which classes
+    are distinct and how they inherit, must be alike.
+    """
+    scopes = variant.prologue.run.__globals__, variant.epilogue.run.__globals__
+    classes = {each for scope in scopes for each in scope.values() if type(each) is type}
+    successors = {base: _successor(base) for kind in classes for base in kind.__mro__}
+    if len(set(successors.values())) < len(successors):
+        return {}
+    replacements: dict[int, Any] = {}
+    for old, new in successors.items():
+        if new.__mro__ != tuple(successors[base] for base in old.__mro__):
+            return {}
+        if new is not old:
+            replacements |= {id(old): new, id(real_dict(vars(old))): real_dict(vars(new))}  # type: ignore[arg-type]
+    return replacements
+
+
+def _successor(old: type) -> type:
+    module = sys.modules.get(old.__module__)
+    new = vars(module).get(old.__qualname__) if type(module) is types.ModuleType else None
+    if new is old or type(old) is not type or type(new) is not type:
+        return old
+    ours, theirs = vars(old), vars(new)
+    names = ours.keys() - {"__slotnames__"}  # Copying an instance adds it.
+    if new.__qualname__ != old.__qualname__ or names != theirs.keys() - {"__slotnames__"}:
+        return old
+    return new if all(_look_alike(ours[name], theirs[name]) for name in names) else old
+
+
+def _look_alike(old: Any, new: Any) -> bool:
+    if type(old) is not type(new):
+        return False
+    if type(old) is types.FunctionType:
+        return old.__code__ == new.__code__
+    return same(new, old) if is_constant(old) else True
