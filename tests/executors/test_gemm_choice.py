@@ -1,3 +1,4 @@
+import itertools
 import shutil
 import subprocess
 import sys
@@ -32,6 +33,7 @@ def races(monkeypatch, tmp_path):
     monkeypatch.setenv("THUNDERLAB_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(choosing, "_verdicts", {})
     monkeypatch.setattr(choosing, "time_calls", time_calls)
+    monkeypatch.setattr(choosing, "_preemptions", lambda: 0)
     return Races
 
 
@@ -59,6 +61,13 @@ def test_the_fastest_is_chosen_and_remembered_on_disk(races, winner, verdict, wo
     races.count, races.seconds[winner] = 0, 9.0
     assert decision_on_linear().reason == first.reason
     assert races.count == 0
+
+
+def test_a_defeat_on_a_busy_machine_is_neither_believed_nor_stored(races, monkeypatch, tmp_path):
+    monkeypatch.setattr(choosing, "_preemptions", itertools.count(step=100).__next__)
+    races.seconds[Way.TORCH] = 0.5
+    assert decision_on_linear().verdict == "claimed"
+    assert not (tmp_path / "gemm").exists()
 
 
 def test_a_damaged_verdict_is_measured_again(races, tmp_path):

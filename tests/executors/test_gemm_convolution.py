@@ -14,7 +14,7 @@ from tests.executors.gemm_support import (
 )
 from thunderlab import ops
 from thunderlab.executors.gemm.convolution import ConvolutionJob
-from thunderlab.executors.gemm.operands import as_it_is
+from thunderlab.executors.gemm.operands import Surroundings
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +91,7 @@ def test_random_winograd_convolutions():
         weight = torch.randn(choose([25, 49, 200]), x.shape[1], 3, 3)
         settings = ((1, 1), (choose([0, 1, 3]), choose([0, 1])), (1, 1), False, (0, 0), 1)
         (node,) = traced(lambda x, w, s=settings: ops.convolution(x, w, None, *s), x, weight).nodes
-        assert ConvolutionJob(node, as_it_is).geometry.suits_winograd
+        assert ConvolutionJob(node, Surroundings()).geometry.suits_winograd
         check_with_gradients(x, weight, settings)
 
 

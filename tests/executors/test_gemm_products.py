@@ -58,6 +58,37 @@ def test_random_batches_broadcast(dtype):
         check(ops.matmul, a, b)
 
 
+@pytest.mark.parametrize("m, n, k", [(1, 70, 33), (3, 40, 64), (50, 2, 17), (21, 130, 1031)])
+def test_autocasts_casts_are_folded_in_and_still_round(m, n, k):
+    def autocast_linear(*tensors):
+        rounded = [ops.cast(tensor, torch.bfloat16) for tensor in tensors]
+        return ops.cast(ops.linear(*rounded), torch.float32)
+
+    for layouts in itertools.product(LAYOUTS, repeat=2):
+        tensors = [*map(laid_out, [(m, k), (n, k)], layouts), torch.randn(n)]
+        trace = claimed(autocast_linear, *tensors)
+        assert len(kernels_of(trace)) == len(trace.nodes) == 1
+        rounded = [tensor.bfloat16() for tensor in tensors]
+        (expected,) = check(ops.linear, *(each.clone() for each in rounded)).to_callable()(*rounded)
+        (result,) = trace.to_callable()(*tensors)
+        # Another layout sums in another order, which can tip a rounding.
+        assert torch.equal(result, result.bfloat16().float())
+        assert (result != expected).float().mean() < 0.03
+        assert_near(result.bfloat16(), expected, 2**-7)
+
+
+def test_operands_are_read_on_the_right_side_of_a_write():
+    def step(x, weight):
+        rounded = ops.cast(weight, torch.bfloat16)
+        before = ops.linear(x, rounded)
+        ops.state.write(weight, weight * 2, False)
+        return before, ops.linear(x, rounded), ops.linear(x, ops.cast(weight, torch.bfloat16))
+
+    x, weight = torch.randn(9, 20).bfloat16(), torch.randn(30, 20)
+    before, stale, after = claimed(step, x, weight).to_callable()(x, weight)
+    assert torch.equal(before, stale) and torch.equal(after, 2 * before)
+
+
 def test_views_are_folded_in():
     def scores(fused, bias):
         heads = ops.permute(ops.reshape(fused, (2, 9, 6, 8)), (0, 2, 1, 3))

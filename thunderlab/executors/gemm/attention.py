@@ -11,7 +11,7 @@ import torch
 from thunderlab import ops
 from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
 from thunderlab.executors.gemm.launching import Run, launcher, packed, workers_for
-from thunderlab.executors.gemm.operands import Locate, Operand, as_it_is
+from thunderlab.executors.gemm.operands import Operand, Surroundings, as_it_is
 from thunderlab.ir import Node, Shape, Value
 
 # An exponential and the passes over a score cost about this many multiply-adds.
@@ -23,7 +23,7 @@ _MASK, _LOGSUMEXP, _TENSORS = 3, 5, 10
 class AttentionJob(Job):
     library = "attention"
 
-    def __init__(self, node: Node, locate: Locate) -> None:
+    def __init__(self, node: Node, around: Surroundings) -> None:
         *tensors, self.causal, self.scale = node.args
         self.is_backward = node.op is ops.attention_backward
         if self.is_backward:
@@ -38,7 +38,7 @@ class AttentionJob(Job):
         for tensor in node.inputs:
             require_dtype(tensor, torch.float32, torch.bfloat16)
         self.node = node
-        self.operands = [None if tensor is None else locate(tensor) for tensor in tensors]
+        self.operands = [None if tensor is None else around.operand(tensor) for tensor in tensors]
         self.batches, self.heads, self.queries, self.depth = _in_four_dimensions(query.shape)
         _, self.key_heads, self.keys, self.value_depth = _in_four_dimensions(value.shape)
         self.dtype, self.has_mask = query.dtype, mask is not None

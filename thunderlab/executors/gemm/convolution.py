@@ -12,7 +12,7 @@ import torch
 from thunderlab import ops
 from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
 from thunderlab.executors.gemm.launching import Run, allocator_of, launcher, packed, workers_for
-from thunderlab.executors.gemm.operands import Locate, as_it_is
+from thunderlab.executors.gemm.operands import Surroundings, as_it_is
 from thunderlab.ir import Node, Value
 from thunderlab.ops.layout import is_channels_last, is_contiguous
 
@@ -78,7 +78,7 @@ def _is_dense(value: Value, channels_last: bool) -> bool:
 
 
 class ConvolutionJob(Job):
-    def __init__(self, node: Node, locate: Locate) -> None:
+    def __init__(self, node: Node, around: Surroundings) -> None:
         self.is_backward = node.op is ops.convolution_backward
         if self.is_backward:
             out, x, weight, settings, (_, weight_needed) = node.args

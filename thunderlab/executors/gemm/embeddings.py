@@ -67,7 +67,7 @@ def find_table_sums(
             continue
         if is_large_table_gradient(node):
             sums[node.output] = TableSum(node, lookups=[node])
-        elif node in products:
+        elif node in products and node.output.dtype is torch.float32:
             sums[node.output] = TableSum(node, products=[products[node]])
         elif node.op is ops.add and len(set(node.inputs) & sums.keys()) == 2:
             left, right = (sums[term] for term in node.inputs)

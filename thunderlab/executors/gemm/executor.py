@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from thunderlab.executors.gemm.embeddings import (
     table_kernel,
 )
 from thunderlab.executors.gemm.jobs import Job, Unsuitable, require, sources_of
-from thunderlab.executors.gemm.operands import behind_views
+from thunderlab.executors.gemm.operands import Surroundings
 from thunderlab.executors.gemm.products import ProductJob, products_kernel
 from thunderlab.ir import Decision, Kernel, Node, Operator, Rewriter, Trace, Value, emit
 
@@ -76,12 +75,12 @@ def _is_on_offer(node: Node) -> bool:
 
 
 def _find_jobs(trace: Trace, context: Context, declined: dict[Node, str]) -> Iterator[Job]:
-    locate = functools.partial(behind_views, nodes=set(trace.nodes))
+    around = Surroundings(trace, context.unfused)
     for node in filter(_is_on_offer, trace.nodes):
         try:
             require(node.id not in context.unfused, "it was taken out of fusion")
             require(all(value.numel for value in node.inputs), "an operand is empty")
-            job = _JOBS[node.op](node, locate)
+            job = _JOBS[node.op](node, around)
             require(job.work >= LEAST_WORK, "it is too small for any kernel to beat torch's call")
         except Unsuitable as refusal:
             declined[node] = str(refusal)
@@ -123,8 +122,8 @@ def _make_claims(
 
 
 def _claim_of(jobs: Sequence[Job], way: Way, run: launching.Run) -> _Claim:
-    nodes = [job.node for job in jobs]
-    outputs = [output for node in nodes for output in node.outputs]
+    nodes = [node for job in jobs for node in job.nodes]
+    outputs = [output for job in jobs for output in job.nodes[-1].outputs]
     reason = f"{way.value} measured fastest for this shape"
     if len(jobs) > 1:
         reason += f"; one call runs {len(jobs)} products of the same input"

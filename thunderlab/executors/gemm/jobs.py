@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunderlab.executors.gemm.launching import Run
-from thunderlab.executors.gemm.operands import Locate, Operand
+from thunderlab.executors.gemm.operands import Operand, Surroundings
 from thunderlab.ir import Node, TensorType, Value, dense_strides
 from thunderlab.ops.definition import Defined
 
@@ -33,9 +33,15 @@ class Job:
     library: str
     operands: Sequence[Operand | None]
     work: int  # multiply-adds
+    widening: Node | None = None  # a cast of the result, which the kernel does too
 
-    def __init__(self, node: Node, locate: Locate) -> None:
+    def __init__(self, node: Node, around: Surroundings) -> None:
         raise NotImplementedError
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Those that a kernel replaces. The outputs of the last are the kernel's."""
+        return [self.node] if self.widening is None else [self.node, self.widening]
 
     def sample(self) -> Sample:
         raise NotImplementedError

@@ -26,7 +26,7 @@ _HEADERS = ("vectors.h", "team.h")
 # Each library's own files, and what is defined before the headers.
 _LIBRARIES = {
     "matmul": (["tiles.h", "matmul.c", "embedding.c"], ""),
-    "matmul_bf16": (["tiles.h", "matmul.c"], "#define WANT_PAIRS\n"),
+    "matmul_bf16": (["tiles.h", "matmul.c"], "#define IN_BF16\n"),
     "attention": (["tiles.h", "attention.c"], ""),
     "convolution": (
         ["tiles.h", "geometry.h", "convolution.c", "winograd.c", "winograd_gradient.c"],

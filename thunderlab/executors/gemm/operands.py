@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+import itertools
+from collections.abc import Container
 from dataclasses import dataclass
-from typing import TypeAlias
+
+import torch
 
 from thunderlab import ops
-from thunderlab.ir import Node, Shape, Value
+from thunderlab.ir import Kind, Node, Shape, Trace, Value
 from thunderlab.ops.layout import Strides, expanded_strides, view_strides, with_size
 
 _VIEWS = (ops.permute, ops.reshape, ops.expand, ops.slice, ops.detach)
@@ -15,7 +17,7 @@ _VIEWS = (ops.permute, ops.reshape, ops.expand, ops.slice, ops.detach)
 
 @dataclass(frozen=True)
 class Operand:
-    """Elements of `source`, which the nodes in `views` would have selected and arranged."""
+    """Elements of `source`, which the nodes in `views` would have arranged, and maybe rounded."""
 
     source: Value
     offset: int
@@ -28,31 +30,72 @@ class Operand:
         return expanded_strides(self.shape, self.strides, shape)
 
 
-Locate: TypeAlias = Callable[[Value], Operand]
-
-
 def as_it_is(value: Value) -> Operand:
     return Operand(value, 0, value.shape, value.strides)
 
 
-def behind_views(value: Value, nodes: Container[Node]) -> Operand:
-    """Looks through the views that are among `nodes`."""
-    node = value.producer
-    if node is None or node not in nodes or node.op not in _VIEWS:
-        return as_it_is(value)
-    inner = behind_views(node.args[0], nodes)
-    offset = inner.offset
-    strides: Strides | None = inner.strides
-    if node.op is ops.permute:
-        strides = tuple(inner.strides[axis] for axis in node.args[1])
-    elif node.op is ops.reshape:
-        strides = view_strides(inner.shape, inner.strides, value.shape)
-    elif node.op is ops.expand:
-        strides = inner.strides_in(value.shape)
-    elif node.op is ops.slice:
-        _, axis, start, _, step = node.args
-        offset += start * inner.strides[axis]
-        strides = with_size(inner.strides, axis, step * inner.strides[axis])
-    if strides is None:
-        return as_it_is(value)
-    return Operand(inner.source, offset, value.shape, strides, (*inner.views, node))
+def _leaves_inputs_alone(node: Node) -> bool:
+    return node.op.kind is not Kind.WRITE
+
+
+class Surroundings:
+    """What a job may take in of the trace around its node. Without a trace, nothing."""
+
+    def __init__(self, trace: Trace | None = None, unfused: Container[int] = ()) -> None:
+        self._unfused = unfused
+        self._nodes = set(trace.nodes) if trace else set()
+        self._before_writes = set(
+            itertools.takewhile(_leaves_inputs_alone, trace.nodes if trace else ())
+        )
+        self._users = trace.users() if trace else {}
+        self._returned = set(trace.outputs) if trace else set()
+
+    def sees_inputs_unchanged(self, node: Node) -> bool:
+        """Else it must not read an input in place of a copy that was made earlier."""
+        return node in self._before_writes
+
+    def operand(self, value: Value, *, through_casts: bool = False) -> Operand:
+        """`through_casts` also folds in autocast's rounding of a weight to bf16."""
+        node = value.producer
+        if node is None or node not in self._nodes:
+            return as_it_is(value)
+        if node.op not in _VIEWS and not (through_casts and self._rounds_an_input(node)):
+            return as_it_is(value)
+        inner = self.operand(node.args[0], through_casts=through_casts)
+        offset = inner.offset
+        strides: Strides | None = inner.strides
+        if node.op is ops.permute:
+            strides = tuple(inner.strides[axis] for axis in node.args[1])
+        elif node.op is ops.reshape:
+            strides = view_strides(inner.shape, inner.strides, value.shape)
+        elif node.op is ops.expand:
+            strides = inner.strides_in(value.shape)
+        elif node.op is ops.slice:
+            _, axis, start, _, step = node.args
+            offset += start * inner.strides[axis]
+            strides = with_size(inner.strides, axis, step * inner.strides[axis])
+        if strides is None:
+            return as_it_is(value)
+        return Operand(inner.source, offset, value.shape, strides, (*inner.views, node))
+
+    def _rounds_an_input(self, node: Node) -> bool:
+        """Any other cast fuses with what computes its operand, and so costs nothing."""
+        if not self._is_cast(node, torch.float32, torch.bfloat16) or node.output in self._returned:
+            return False
+        return self.operand(node.args[0]).source.producer not in self._nodes
+
+    def final_widening(self, value: Value) -> Node | None:
+        """The cast to f32 that is the only use of `value`, if its result is only returned."""
+        users = self._users.get(value, [])
+        if len(users) != 1 or value in self._returned:
+            return None
+        (node,) = users
+        is_final = (
+            self._is_cast(node, torch.bfloat16, torch.float32) and node.output not in self._users
+        )
+        return node if is_final else None
+
+    def _is_cast(self, node: Node, source: torch.dtype, target: torch.dtype) -> bool:
+        if node.op is not ops.cast or node.id in self._unfused:
+            return False
+        return (node.args[0].dtype, node.output.dtype) == (source, target)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from thunderlab.executors.gemm.jobs import (
     require_dtype,
 )
 from thunderlab.executors.gemm.launching import Run, launcher, packed, workers_for
-from thunderlab.executors.gemm.operands import Locate, Operand
+from thunderlab.executors.gemm.operands import Operand, Surroundings
 from thunderlab.ir import Node, Value
 from thunderlab.ops.layout import is_contiguous
 
@@ -78,12 +79,14 @@ class Product:
             product = replace(product, n=Axis(1, b=1, c=1, bias=1))
         return replace(product, k=Axis(1, a=1)) if k.size == 1 else product
 
-    def fields(self, dtype: torch.dtype, bias: Operand | None) -> list[int]:
+    def fields(self, bias: Operand | None, out: Value) -> list[int]:
         """The `Product` structure of matmul.c."""
         m, n, k = self.m, self.n, self.k
         batch = [Axis(1)] * (_BATCH_DIMS - len(self.batch)) + list(self.batch)
+        tensors = (self.a.source, self.b.source, bias.source if bias else out, out)
         return [
-            *(dtype.itemsize, m.size, n.size, k.size),
+            *(tensor.dtype.itemsize for tensor in tensors),
+            *(m.size, n.size, k.size),
             *(self.a.offset, m.a, k.a, self.b.offset, k.b, n.b, m.c, n.c),
             *(bias.offset if bias else 0, m.bias, n.bias),
             *(number for axis in batch for number in axis[:4]),
@@ -91,9 +94,11 @@ class Product:
 
 
 class ProductJob(Job):
-    def __init__(self, node: Node, locate: Locate) -> None:
-        out = node.output
-        require_dtype(out, torch.float32, torch.bfloat16)
+    def __init__(self, node: Node, around: Surroundings) -> None:
+        require_dtype(node.output, torch.float32, torch.bfloat16)
+        self.widening = around.final_widening(node.output)
+        self.out = out = (self.widening or node).output
+        locate = functools.partial(around.operand, through_casts=around.sees_inputs_unchanged(node))
         a, b = locate(node.args[0]), locate(node.args[1])
         has_bias = node.op is ops.linear and node.args[2] is not None
         self.bias = locate(node.args[2]) if has_bias else None
@@ -114,14 +119,17 @@ class ProductJob(Job):
         n = Axis(width, b=b_strides[1], c=out.strides[-1], bias=bias_stride)
         self.product = Product(a, b, tuple(batch), m, n, Axis(depth, a.strides[-1], b_strides[0]))
         self.node = node
-        self.library = "matmul" if out.dtype is torch.float32 else "matmul_bf16"
+        self.library = "matmul" if node.output.dtype is torch.float32 else "matmul_bf16"
         self.operands = (a, b, self.bias)
         self.work = out.numel * depth
 
     def shares_input_with(self, other: ProductJob) -> bool:
         mine, theirs = self.product, other.product
         same_place = mine.a.source is theirs.a.source and mine.a.offset == theirs.a.offset
-        return same_place and (mine.m[:2], mine.k[:2]) == (theirs.m[:2], theirs.k[:2])
+        same_kernel = self.library == other.library
+        return (
+            same_kernel and same_place and (mine.m[:2], mine.k[:2]) == (theirs.m[:2], theirs.k[:2])
+        )
 
     def sample(self) -> Sample:
         product, dtype = self.product, self.node.output.dtype
@@ -184,8 +192,8 @@ def products_kernel(
     fields = [workers_for(sum(job.work for job in jobs)), len(jobs)]
     tensors: list[Value | None] = []
     for job in jobs:
-        product, bias, out = job.product.oriented(), job.bias, job.node.output
-        fields += product.fields(out.dtype, bias)
+        product, bias, out = job.product.oriented(), job.bias, job.out
+        fields += product.fields(bias, out)
         tensors += [product.a.source, product.b.source, bias.source if bias else None, out]
-    outputs = [job.node.output for job in jobs]
+    outputs = [job.out for job in jobs]
     return launcher(library.matmul, packed(*fields), tensors, inputs, outputs)

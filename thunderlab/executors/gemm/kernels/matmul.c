@@ -11,7 +11,7 @@
 
 // Mirrors `Product.fields` in Python. Strides and offsets are in elements.
 typedef struct {
-    i64 type, m, n, k;
+    i64 a_type, b_type, bias_type, c_type, m, n, k;
     i64 a_offset, a_row, a_column, b_offset, b_row, b_column, c_row, c_column;
     i64 bias_offset, bias_row, bias_column;
     struct { i64 size, a, b, c; } batch[BATCH_DIMS];
@@ -22,26 +22,52 @@ typedef struct {
     i64 m, n, k;
 } Piece;
 
+// In a bf16 product, a tensor of f32 stands for its cast: it is rounded as it is read or written.
+#ifdef IN_BF16
+INLINE int is_cast(Matrix m) { return m.type == F32; }
+#else
+INLINE int is_cast(Matrix m) { return 0; }
+#endif
+
+INLINE vec load_operand(Matrix m, i64 i, i64 j, i64 count) {
+    vec x = load_part(m, i, j, count);
+    return is_cast(m) ? rounded_to_bf16(x) : x;
+}
+
+static void round_block(float *block, i64 row, i64 rows, i64 columns) {
+    for (i64 i = 0; i < rows; i++, block += row)
+        for (i64 j = 0; j < columns; j += LANES) store(block + j, rounded_to_bf16(load(block + j)));
+}
+
+static void read_operand(float *to, i64 to_row, Matrix m, i64 rows, i64 columns) {
+    read_block(to, to_row, m, rows, columns);
+    if (is_cast(m)) round_block(to, to_row, rows, columns);
+}
+
+// Whether tiles can read or write `m` where it is.
+INLINE int is_plain(Matrix m) { return m.type == F32 && !is_cast(m) && m.column == 1; }
+
 #if PAIRS
 // Pairs up the rows of `m`, whose columns stay columns.
 static void interleave_rows(float *to, i64 to_row, Matrix m, i64 rows, i64 columns) {
     for (i64 i = 0; i < rows; i += 2, to += to_row)
         for (i64 j = 0; j < columns; j += LANES) {
-            words low = (words)load_part(m, i, j, columns - j) >> 16;
-            words high = i + 1 < rows ? (words)load_part(m, i + 1, j, columns - j) : (words){0};
+            words low = (words)load_operand(m, i, j, columns - j) >> 16;
+            words high = i + 1 < rows ? (words)load_operand(m, i + 1, j, columns - j) : (words){0};
             store(to + j, (vec)(low | high));
         }
 }
 
 // Whether the contiguous rows of `m` can be read as floats where they are.
 INLINE int holds_pairs(Matrix m, i64 columns) {
-    return m.column == 1 && (m.row | columns) % 2 == 0 && (uintptr_t)m.data % 4 == 0;
+    return m.type == BF16 && m.column == 1 && (m.row | columns) % 2 == 0 && (uintptr_t)m.data % 4 == 0;
 }
 
 static void copy_pairs(float *to, i64 to_row, Matrix m, i64 rows, i64 columns) {
     for (i64 i = 0; i < rows; i++, to += to_row) {
         to[(columns - 1) / 2] = 0;
-        memcpy(to, address(m, i, 0), 2 * columns);
+        if (m.type == BF16) memcpy(to, address(m, i, 0), 2 * columns);
+        else for (i64 j = 0; j < columns; j += LANES) store_as((char *)to + 2 * j, BF16, load_part(m, i, j, columns - j));
     }
 }
 
@@ -76,9 +102,9 @@ static void pack_panel(float *to, Matrix b, i64 depth, i64 columns) {
 
 INLINE int usable_in_place(Matrix a, i64 depth) { return holds_pairs(a, depth); }
 #else
-static void pack_a(float *to, i64 to_row, Matrix a, i64 rows, i64 depth) { read_block(to, to_row, a, rows, depth); }
-static void pack_panel(float *to, Matrix b, i64 depth, i64 columns) { read_block(to, PANEL, b, depth, columns); }
-INLINE int usable_in_place(Matrix a, i64 depth) { return a.type == F32 && a.column == 1; }
+static void pack_a(float *to, i64 to_row, Matrix a, i64 rows, i64 depth) { read_operand(to, to_row, a, rows, depth); }
+static void pack_panel(float *to, Matrix b, i64 depth, i64 columns) { read_operand(to, PANEL, b, depth, columns); }
+INLINE int usable_in_place(Matrix a, i64 depth) { return is_plain(a); }
 #endif
 
 // Adds the bias to sums in scratch, and writes them to c.
@@ -87,9 +113,10 @@ static void finish(const Piece *p, i64 i, i64 j, float *sums, i64 sums_row, i64 
         for (i64 y = 0; y < columns; y += LANES)
             for (i64 x = 0; x < rows; x++) {
                 float *sum = sums + x * sums_row + y;
-                store(sum, load(sum) + (p->bias.column ? load_part(p->bias, i + x, j + y, columns - y)
-                                                       : splat(load_part(p->bias, i + x, 0, 1)[0])));
+                store(sum, load(sum) + (p->bias.column ? load_operand(p->bias, i + x, j + y, columns - y)
+                                                       : splat(load_operand(p->bias, i + x, 0, 1)[0])));
             }
+    if (is_cast(p->c)) round_block(sums, sums_row, rows, columns);
     write_block(from(p->c, i, j), sums, sums_row, rows, columns);
 }
 
@@ -97,8 +124,8 @@ static void finish(const Piece *p, i64 i, i64 j, float *sums, i64 sums_row, i64 
 // blocks of k wait in `partial`; after the `last` one they go to c.
 static void multiply_block(const Piece *p, Tile *t, const float *a, const float *packed, Matrix partial,
                            i64 j0, i64 columns, int first, int last) {
-    int in_c = p->c.type == F32 && p->c.column == 1;
-    int bias_in_tile = !p->bias.data || (p->bias.column == 1 && p->bias.type == F32);
+    int in_c = is_plain(p->c);
+    int bias_in_tile = !p->bias.data || is_plain(p->bias);
     float staged[TILE_ROWS * PANEL] __attribute__((aligned(64)));
     for (i64 i = 0; i < p->m; i += TILE_ROWS)
         for (i64 j = 0; j < columns; j += PANEL) {
@@ -130,7 +157,7 @@ static int multiply_packed(const Piece *p) {
     const i64 depth_block = even_block(p->k, DEPTH_BLOCK * PER_FLOAT, LANES * PER_FLOAT);
     const i64 depth_floats = depth_block / PER_FLOAT, a_row = depth_floats + LANES;
     const i64 width_block = least(WIDEST_BLOCK, PACKED_FLOATS / depth_floats / PANEL * PANEL);
-    const int sums_apart = p->k > depth_block && (p->c.type != F32 || p->c.column != 1);
+    const int sums_apart = p->k > depth_block && !is_plain(p->c);
     const i64 sums_row = round_up(p->n, LANES) + LANES;
     float *packed = scratch(PACKED_FLOATS + p->m * (a_row + (sums_apart ? sums_row : 0)));
     if (!packed) return OUT_OF_MEMORY;
@@ -174,16 +201,15 @@ INLINE void dot_columns(float *sums, i64 sums_row, const float *a, i64 a_row, co
         i64 k = 0;
         for (; k + LANES <= depth; k += LANES)
             UNROLLED for (int s = 0; s < STREAMS; s++) {
-                const char *next = address(b, column[s], k);
-                __builtin_prefetch(next + 1024, 0, 3);
-                vec x = b.type == F32 ? load(next) : load_as(next, BF16);
+                __builtin_prefetch(address(b, column[s], k) + 1024, 0, 3);
+                vec x = load_operand(b, column[s], k, LANES);
                 UNROLLED for (int i = 0; i < rows; i++) dots[i][s] += load(a + i * a_row + k) * x;
             }
         vec spilled[FEW_ROWS][STREAMS];
         UNROLLED for (int s = 0; s < STREAMS; s++)
             UNROLLED for (int i = 0; i < rows; i++) spilled[i][s] = dots[i][s];
         for (int s = 0; s < STREAMS; s++) {
-            vec rest = k < depth ? load_part(b, column[s], k, depth - k) : splat(0);
+            vec rest = k < depth ? load_operand(b, column[s], k, depth - k) : splat(0);
             for (int i = 0; i < rows; i++)
                 sums[i * sums_row + column[s]] = total(spilled[i][s] + load(a + i * a_row + k) * rest);
         }
@@ -200,7 +226,7 @@ static void add_rows(float *sums, i64 sums_row, const float *a, i64 a_row, const
             vec x[STREAMS];
             UNROLLED for (int s = 0; s < STREAMS; s++) {
                 __builtin_prefetch(address(b, k + s * apart + 1, j), 0, 3);
-                x[s] = k + s * apart < p->k ? load_part(b, k + s * apart, j, columns - j) : splat(0);
+                x[s] = k + s * apart < p->k ? load_operand(b, k + s * apart, j, columns - j) : splat(0);
             }
             for (i64 i = 0; i < rows; i++) {
                 vec sum = splat(0);
@@ -217,7 +243,7 @@ static int multiply_streaming(const Piece *p) {
     if (!a) return OUT_OF_MEMORY;
     float *sums = a + p->m * a_row;
     for (i64 i = 1; i <= p->m; i++) store(a + i * a_row - LANES, splat(0));
-    read_block(a, a_row, p->a, p->m, p->k);
+    read_operand(a, a_row, p->a, p->m, p->k);
     if (p->b.row != 1) add_rows(sums, sums_row, a, a_row, p);
     else if (p->m == 1) dot_columns(sums, sums_row, a, a_row, p, 1);
     else if (p->m == 2) dot_columns(sums, sums_row, a, a_row, p, 2);
@@ -238,7 +264,7 @@ static int multiply_piece(Piece p, int streaming) {
     if (streaming) return multiply_streaming(&p);
     i64 rows = even_block(p.m, ROW_BLOCK, TILE_ROWS);
     // Sums that cannot wait in c wait in scratch, which must stay small.
-    int in_c = (p.c.type == F32 && p.c.column == 1) || p.k <= DEPTH_BLOCK * PER_FLOAT;
+    int in_c = is_plain(p.c) || p.k <= DEPTH_BLOCK * PER_FLOAT;
     i64 columns = in_c ? p.n : even_block(p.n, WIDEST_BLOCK, PANEL);
     for (i64 i = 0; i < p.m; i += rows)
         for (i64 j = 0; j < p.n; j += columns) {
@@ -273,10 +299,10 @@ static int multiply_share(const Product *p, char *const *tensors, i64 thread, i6
             a += i * p->batch[d].a, b += i * p->batch[d].b, c += i * p->batch[d].c;
         }
         Piece whole = {
-            {tensors[0] + a * p->type, p->a_row, p->a_column, p->type},
-            {tensors[1] + b * p->type, p->b_row, p->b_column, p->type},
-            {tensors[3] + c * p->type, p->c_row, p->c_column, p->type},
-            {tensors[2] ? tensors[2] + p->bias_offset * p->type : NULL, p->bias_row, p->bias_column, p->type},
+            {tensors[0] + a * p->a_type, p->a_row, p->a_column, p->a_type},
+            {tensors[1] + b * p->b_type, p->b_row, p->b_column, p->b_type},
+            {tensors[3] + c * p->c_type, p->c_row, p->c_column, p->c_type},
+            {tensors[2] ? tensors[2] + p->bias_offset * p->bias_type : NULL, p->bias_row, p->bias_column, p->bias_type},
             p->m, p->n, p->k,
         };
         Piece part = part_of(whole, piece % each / across * rows, piece % across * columns, rows, columns);

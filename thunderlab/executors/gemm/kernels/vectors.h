@@ -96,14 +96,14 @@ INLINE vec load_as(const char *from, i64 type) {
     return (vec)(__builtin_convertvector(*(const halves *)from, words) << 16);
 }
 
+INLINE vec rounded_to_bf16(vec x) {
+    words bits = (words)x, nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000;
+    return choose(x == x, (vec)nearest_even, splat(NAN));
+}
+
 INLINE void store_as(char *to, i64 type, vec x) {
-    if (type == F32) {
-        store(to, x);
-        return;
-    }
-    words bits = (words)x, nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
-    words rounded = (words)choose(x == x, (vec)nearest_even, splat(NAN));
-    *(halves *)to = __builtin_convertvector(rounded >> 16, halves);
+    if (type == F32) store(to, x);
+    else *(halves *)to = __builtin_convertvector((words)rounded_to_bf16(x) >> 16, halves);
 }
 
 INLINE void copy_elements(char *to, i64 to_step, const char *from, i64 from_step, i64 count, i64 type) {
