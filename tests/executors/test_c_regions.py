@@ -1,13 +1,14 @@
 """Seeded property tests: kernels agree with their regions, and fused traces with the originals."""
 
 import shutil
+import subprocess
 
 import pytest
 import torch
 
 from tests.executors.random_regions import RandomTrace
 from thunderlab.executors.base import Context
-from thunderlab.executors.c import EXECUTOR
+from thunderlab.executors.c import EXECUTOR, launcher
 from thunderlab.ir import Kernel, map_values, validate
 
 
@@ -42,8 +43,6 @@ def check_seed(seed, steps=14):
 @pytest.fixture(autouse=True)
 def no_help_from_torch(monkeypatch):
     """A kernel that handed its region back to torch would agree with it too easily."""
-    from thunderlab.executors.c import launcher
-
     conform = launcher.conform
 
     def copying(tensor, expected):
@@ -72,3 +71,14 @@ def test_other_compilers_and_instruction_sets(compiler, monkeypatch):
         pytest.skip(f"{compiler} cannot be tried here")
     monkeypatch.setenv("CC", compiler)
     assert sum(check_seed(seed) for seed in range(50, 56)) >= 6
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+def test_kernels_compile_for_arm():
+    fused = [EXECUTOR.claim(RandomTrace(seed).trace, Context()) for seed in range(2)]
+    texts = [n.op.sources for t in fused for n in t.nodes if isinstance(n.op, Kernel)]
+    sources = [text.get("c helpers", "") + text["c"] for text in texts]
+    assert sources
+    command = "clang --target=aarch64-linux-gnu -O2 -fopenmp-simd -S -x c - -o -"
+    for source in sources:
+        subprocess.run(command.split(), input=source, text=True, capture_output=True, check=True)

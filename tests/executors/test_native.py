@@ -205,3 +205,12 @@ def test_results_of_concurrent_calls_do_not_overlap(allocate):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(call, range(4)))
+
+
+def test_a_call_looks_at_few_of_the_results_that_are_kept(allocate, monkeypatch):
+    looks, is_idle = [], buffers._Buffer.is_idle
+    kept = [allocate() for _ in range(1000)]
+    monkeypatch.setattr(buffers._Buffer, "is_idle", lambda self: looks.append(1) or is_idle(self))
+    kept += [allocate() for _ in range(100)]
+    assert len({tensor.data_ptr() for tensor in kept}) == 1100
+    assert len(looks) < 100 * 200

@@ -11,7 +11,7 @@ import torch
 from thunderlab.executors import native
 from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.c import expressions
-from thunderlab.executors.c.launcher import launcher
+from thunderlab.executors.c.launcher import make_launcher
 from thunderlab.executors.c.writer import write
 from thunderlab.executors.fusion import Built, Policy, Region, fuse, lower
 from thunderlab.ir import Kind, Node, Trace
@@ -50,15 +50,16 @@ def _build(regions: list[Region]) -> list[Built | str]:
     new = list({region.key: region for region in regions if not results[region.key]}.values())
     nests = [lower(region) for region in new]
     sources = [write(nest) for nest in nests]
-    libraries = native.build_all([source.text for source in sources], _FLAGS)
+    libraries = native.build_all([source.helpers + source.text for source in sources], _FLAGS)
     if len(_kernels) > _MOST_REMEMBERED:
         _kernels.clear()
     for region, nest, source, library in zip(new, nests, sources, libraries, strict=True):
         if isinstance(library, native.BuildError):
             results[region.key] = f"its C kernel failed to build: {library}"
         else:
-            run = launcher(library, nest, source.scratch_bytes, region.trace)
-            results[region.key] = _kernels[machine, region.key] = Built(run, {"c": source.text})
+            run = make_launcher(library, nest, source.scratch_bytes, region.trace)
+            texts = {"c": source.text} | ({"c helpers": source.helpers} if source.helpers else {})
+            results[region.key] = _kernels[machine, region.key] = Built(run, texts)
     return [results[region.key] or "" for region in regions]
 
 

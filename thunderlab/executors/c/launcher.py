@@ -1,4 +1,4 @@
-"""Generates the Python function that checks a kernel's inputs, allocates its outputs and calls it."""
+"""Generates the Python that checks a kernel's inputs, allocates its outputs and calls it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _mismatch(name: str, expected: TensorType) -> str:
     return " or ".join([*tests, f"{name}.stride() != {expected.strides}", f"{name}.is_neg()"])
 
 
-def launcher(
+def make_launcher(
     library: ctypes.CDLL, nest: LoopNest, scratch_bytes: int, region: Trace
 ) -> Callable[..., Sequence[torch.Tensor]]:
     allocators = [buffers.allocator(t.shape, t.strides, t.dtype) for t in nest.outputs]

@@ -55,11 +55,12 @@ class Result:
 
     value: Step
     statement: Callable[[str], str]
+    also_reads: tuple[Step, ...] = ()
 
 
 @dataclass(frozen=True)
 class _Case:
-    """Part of the loop, in which `ranges` hold: the least and the greatest value of some indices."""
+    """Part of the loop. `ranges` has the least and the greatest value of some indices in it."""
 
     ranges: Mapping[Index, tuple[int, int]]
 
@@ -137,10 +138,10 @@ class Sweeps:
 
     @staticmethod
     def _chosen(step: Step, case: _Case) -> Step | None:
-        if isinstance(step, Apply) and step.op == "where":
-            if (answer := case.decides(step.operands[0])) is not None:
-                return step.operands[1 if answer else 2]
-        return None
+        if not isinstance(step, Apply) or step.op != "where":
+            return None
+        answer = case.decides(step.operands[0])
+        return None if answer is None else step.operands[1 if answer else 2]
 
     def _define(self, step: Step, case: _Case) -> None:
         kind = expressions.VALUE_TYPES[step.dtype]
@@ -265,4 +266,4 @@ def _is_plain(test: Below, vector: Axis) -> bool:
 
 
 def _roots(results: Sequence[Result]) -> list[Step]:
-    return [result.value for result in results]
+    return [step for result in results for step in (result.value, *result.also_reads)]

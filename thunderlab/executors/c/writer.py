@@ -49,6 +49,7 @@ class Source:
     It returns non-zero if it met what only torch can answer: an index out of range, say.
     """
 
+    helpers: str
     text: str
     scratch_bytes: int
 
@@ -138,7 +139,7 @@ class _Writer:
         text = "\n".join(code.lines) + "\n"
         threads = "" if self.plan.tasks == 1 else native.PARALLEL_FOR + "\n"
         scratch = self.task_bytes * (self.plan.tasks or 0)
-        return Source(threads + expressions.functions_used_by(text) + text, scratch)
+        return Source(threads + expressions.functions_used_by(text), text, scratch)
 
     def entry(self, pointers: list[str]) -> None:
         code, tasks = self.code, self.plan.tasks
@@ -309,7 +310,9 @@ class _Writer:
     def storing(self, store: Store) -> Result:
         target = f"out{store.output}[{self.sweeps.index(store.index)}]"
         dtype = self.nest.outputs[store.output].dtype
-        return Result(store.value, lambda value: f"{target} = {expressions.stored(value, dtype)};")
+        return Result(
+            store.value, lambda x: f"{target} = {expressions.stored(x, dtype)};", store.index.steps
+        )
 
     def adding(self, each: _Sum) -> Result:
         return Result(

@@ -46,11 +46,12 @@ def fuse(
         order = _in_running_order(trace, built)
         kept = {unit for unit in order if isinstance(unit, Node)}
         names: dict[Region, str] = {}
+        suffix = "_backward" if trace.name == "backward" else ""
         for unit in order:
             if isinstance(unit, Node):
                 rewriter.keep(unit)
             else:
-                names[unit] = f"{policy.name}_fusion_{len(names)}"
+                names[unit] = f"{policy.name}_fusion_{len(names)}{suffix}"
                 _emit_kernel(rewriter, names[unit], policy.name, unit, built[unit], kept)
         rewriter.decisions += _verdicts(trace, planned, names, policy.name)
         rewriter.decisions += _boundaries(trace, planned, names, kept, policy.name)

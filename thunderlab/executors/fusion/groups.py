@@ -26,7 +26,7 @@ _MOST_REPEATS = 4
 _WORTH_THREADS = 1 << 15
 _NARROW_ROW = 8192
 _MANY_ROWS = 256
-_COSTLY = frozenset((
+COSTLY = frozenset((
     "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "pow"
 ))  # fmt: skip
 
@@ -127,7 +127,7 @@ class Group:
             return self._admit_reduction(node, placements)
         if len(placements) > _MOST_REPEATS:
             return f"its result is read at {len(placements)} positions, and would be recomputed"
-        if not per_row and node.op.name in _COSTLY and self._repeats(node, placements):
+        if not per_row and node.op.name in COSTLY and self._repeats(node, placements):
             return "its result is broadcast, and is cheaper to compute once"
         if not stored and not node.op.may_raise:
             return None

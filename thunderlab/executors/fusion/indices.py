@@ -128,9 +128,10 @@ class Steps:
             return quotient, rest
         for step, factor in rest.terms:
             period, uneven = divmod(divisor, abs(factor))
-            if isinstance(step, Axis) and not uneven and period < step.size:
-                if step.size % period == 0:
-                    raise SplitWanted(step, period)
+            if uneven or not isinstance(step, Axis):
+                continue
+            if period < step.size and step.size % period == 0:
+                raise SplitWanted(step, period)
         more, remainder = (self.make(Divide, torch.int64, rest, divisor, r) for r in (False, True))
         return self.combine([(quotient, 1), (index_of(more), 1)]), index_of(remainder)
 

@@ -12,13 +12,14 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 from thunderlab import ops
-from thunderlab.executors.fusion.groups import Group, is_reduction
+from thunderlab.executors.fusion.groups import COSTLY, Group, is_reduction
 from thunderlab.executors.fusion.spans import Placement, extent, flatten, operand_placements
 from thunderlab.ir import Kernel, Kind, Node, Trace, Value
 from thunderlab.ops.layout import view_strides
 
 _MOST_PARTS = 24
 _MERGE_ATTEMPTS = 4
+_MOST_COPIES = 3
 _VIEWS = (ops.reshape, ops.permute, ops.expand, ops.slice, ops.detach)
 _GENERATED = (ops.full, ops.iota)
 _INDEXING = frozenset((*_VIEWS, *_GENERATED, ops.cat, ops.pad, ops.flip, ops.take, ops.gather))
@@ -172,6 +173,9 @@ class _Planner:
             self.plan.declined[node] = "nothing reads its result"
             self.leave_to_others(node)
             return
+        if stored and self.is_cheaper_repeated(node, readers):
+            self.repeat_in_readers(node)
+            return
         host = self.find_host(node, readers, stored)
         for group in readers:
             if group is not host:
@@ -184,6 +188,19 @@ class _Planner:
             host.outputs.append(value)
             host.needed = max(host.needed, self.needed[value])
         self.add(host, node, readers[host])
+
+    def is_cheaper_repeated(self, node: Node, readers: dict[Group, list[Placement]]) -> bool:
+        """Whether its readers had better read its operands than its result, as for a widening."""
+        value = node.output
+        if node.op.kind is not Kind.POINTWISE or node.op.name in COSTLY or node.op is ops.clone:
+            return False
+        if value in self.needed or value in self.row_values or len(readers) > _MOST_COPIES:
+            return False
+        large = [x for x in set(node.inputs) if x.numel * 8 > value.numel]
+        return sum(x.tensor_type.nbytes for x in large) <= value.tensor_type.nbytes and all(
+            group.epoch == self.epoch and group.admit(node, places, False, False) is None
+            for group, places in readers.items()
+        )
 
     def find_host(
         self, node: Node, readers: dict[Group, list[Placement]], stored: bool

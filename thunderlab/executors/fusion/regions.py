@@ -19,19 +19,25 @@ class Region:
 
 
 def region_of(group: Group, positions: Mapping[Node, int]) -> Region:
-    nodes = sorted(set(group.nodes), key=positions.__getitem__)
-    made = {node.output for node in nodes}
-    inputs = tuple(dict.fromkeys(x for node in nodes for x in node.inputs if x not in made))
+    nodes = tuple(sorted(set(group.nodes), key=positions.__getitem__))
+    makers = {node.output: node for node in nodes}
     stored = set(group.outputs)
-    outputs = tuple(node.output for node in nodes if node.output in stored)
-    trace = Trace("region", inputs, tuple(nodes), outputs)
-    return Region(trace, _key(trace), group)
-
-
-def _key(trace: Trace) -> Hashable:
-    values = (*trace.inputs, *(node.output for node in trace.nodes))
-    numbers: dict[Value | None, str] = {value: f"%{n}" for n, value in enumerate(values)}
+    outputs = tuple(value for value in makers if value in stored)
+    # Numbered from the outputs back, so that the order of the program does not matter.
+    numbers: dict[Value, str] = {}
+    pending = list(outputs)
+    while pending:
+        if (value := pending.pop()) not in numbers:
+            numbers[value] = f"%{len(numbers)}"
+            pending += reversed(makers[value].inputs) if value in makers else ()
+    inputs = tuple(value for value in numbers if value not in makers)
+    calls = [
+        (makers[value].op.name, map_values(numbers.get, makers[value].args))
+        if value in makers
+        else None
+        for value in numbers
+    ]
     # As text, since 0.0 equals -0.0 and NaN equals nothing.
-    calls = [(node.op.name, map_values(numbers.get, node.args)) for node in trace.nodes]
-    types = tuple([value.type for value in (*trace.inputs, *trace.outputs) if value is not None])
-    return repr((calls, [numbers[value] for value in trace.outputs])), types
+    program = repr((calls, [numbers[value] for value in outputs]))
+    key = program, tuple([value.type for value in inputs + outputs])
+    return Region(Trace("region", inputs, nodes, outputs), key, group)

@@ -73,7 +73,8 @@ class Substitution:
 
 def with_live_steps(nest: LoopNest, candidates: Iterable[Step]) -> LoopNest:
     """`nest` with those `candidates`, which are in order, that its stores and checks need."""
-    live, pending = set(), [*nest.checks, *(store.value for store in nest.stores)]
+    live, pending = set(), list(nest.checks)
+    pending += [step for store in nest.stores for step in (store.value, *store.index.steps)]
     while pending:
         if (step := pending.pop()) not in live:
             live.add(step)

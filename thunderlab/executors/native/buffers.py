@@ -14,13 +14,16 @@ import mmap
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import torch
 
 _SMALLEST_POOLED = 128 << 10  # below this, malloc reuses memory by itself
 _HUGE_PAGE = 2 << 20
-_SPARE_FRACTION = 0.25  # what the pool may hold beyond the most that was in use at once
+_PROBES = 32
+_SWEEPS_PER_DOUBLING = 32
+_SPARE_FRACTION = 0.2  # what the pool may hold beyond the most that was in use at once
 _SHARE_OF_MEMORY = 8
 _CPU = torch.device("cpu")
 
@@ -55,10 +58,13 @@ class _Buffer:
 
 
 class _Pool:
+    """No call costs more for the number of results that the user keeps."""
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.by_size: dict[int, list[_Buffer]] = {}
+        self.by_size: dict[int, deque[_Buffer]] = {}
         self.peak_in_use = 0
+        self.growth_until_sweep = 0
         self.clock = itertools.count()
 
     def buffers(self) -> list[_Buffer]:
@@ -66,36 +72,44 @@ class _Pool:
 
     def take(self, nbytes: int) -> torch.UntypedStorage:
         with self.lock:
-            buffer = self._reuse(nbytes)
-            if buffer is None:
-                self._make_room(nbytes)
+            buffer = _pop_idle(self.by_size.get(nbytes))
+            if buffer is None or not buffer.is_unchanged():
+                self.growth_until_sweep -= nbytes
+                if self.growth_until_sweep < 0:
+                    self._sweep(nbytes)
                 buffer = _Buffer(nbytes)
             if nbytes <= _limit():
                 buffer.last_use = next(self.clock)
-                self.by_size.setdefault(nbytes, []).append(buffer)
+                self.by_size.setdefault(nbytes, deque()).append(buffer)
             return buffer.storage
 
-    def _reuse(self, nbytes: int) -> _Buffer | None:
-        same_size = self.by_size.get(nbytes, [])
-        # The latest first: it is the likeliest to be in the CPU's cache.
-        for position in range(len(same_size) - 1, -1, -1):
-            if same_size[position].is_idle() and (buffer := same_size.pop(position)).is_unchanged():
-                return buffer
-        return None
-
-    def _make_room(self, nbytes: int) -> None:
-        buffers = sorted(self.buffers(), key=lambda buffer: (not buffer.is_idle(), buffer.last_use))
-        in_use = nbytes + sum(buffer.nbytes for buffer in buffers if not buffer.is_idle())
-        self.peak_in_use = max(self.peak_in_use, in_use)
-        allowed = min(self.peak_in_use * (1 + _SPARE_FRACTION), _limit())
+    def _sweep(self, nbytes: int) -> None:
+        """Make room for `nbytes` by letting go of buffers: idle ones first, the oldest first."""
+        buffers = sorted(self.buffers(), key=lambda buffer: (buffer.is_idle(), -buffer.last_use))
         held = nbytes + sum(buffer.nbytes for buffer in buffers)
-        for buffer in buffers:
-            if held <= allowed:
-                break
-            held -= buffer.nbytes
-            self.by_size[buffer.nbytes].remove(buffer)
-            if not self.by_size[buffer.nbytes]:
-                del self.by_size[buffer.nbytes]
+        in_use = held - sum(buffer.nbytes for buffer in buffers if buffer.is_idle())
+        self.peak_in_use = max(self.peak_in_use, in_use)
+        while buffers and held > min(self.peak_in_use * (1 + _SPARE_FRACTION), _limit()):
+            held -= buffers.pop().nbytes
+        self.by_size = {}
+        for buffer in sorted(buffers, key=lambda buffer: buffer.last_use):
+            self.by_size.setdefault(buffer.nbytes, deque()).append(buffer)
+        self.growth_until_sweep = held // _SWEEPS_PER_DOUBLING
+
+
+def _pop_idle(same_size: deque[_Buffer] | None) -> _Buffer | None:
+    """Tries the latest buffers, which may be in the CPU's cache, and then the oldest in turn."""
+    if not same_size:
+        return None
+    for age in range(1, min(len(same_size), _PROBES) + 1):
+        if (buffer := same_size[-age]).is_idle():
+            del same_size[-age]
+            return buffer
+    for _ in range(min(len(same_size) - _PROBES, _PROBES)):
+        if (buffer := same_size.popleft()).is_idle():
+            return buffer
+        same_size.insert(len(same_size) - _PROBES, buffer)
+    return None
 
 
 _pool = _Pool()
