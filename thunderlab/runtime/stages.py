@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from thunderlab.executors.base import Context, Executor
 from thunderlab.ir import Node, Rewriter, Trace, Value, validate
 from thunderlab.transforms.aliasing import Owners, written_inputs
+from thunderlab.transforms.align_products import align_products
 from thunderlab.transforms.common_subexpressions import common_subexpressions
 from thunderlab.transforms.decompose import decompose
 from thunderlab.transforms.fold_constants import fold_constants
@@ -53,6 +54,8 @@ class SharedStages:
         ]
         for transform in transforms:
             self.early.append(_transformed(self.early[-1], transform))
+        if (aligned := align_products(self.early[-1])) is not self.early[-1]:
+            self.early.append(aligned)
         pure = self.early[-1]
         self.is_random = any(node.op.random for node in pure.nodes)
         self.written = written_inputs(pure)

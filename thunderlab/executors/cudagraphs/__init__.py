@@ -49,6 +49,7 @@ class CudaGraphsExecutor(Executor):
         found = list(find_stretches(trace, declined))
         ending = {run[-1]: (number, run, stretch) for number, (run, stretch) in enumerate(found)}
         seen = _seen_by_the_user(trace, context)
+        suffix = "_backward" if trace.name == "backward" else ""
         with Rewriter(trace, self.name) as rewriter:
             for node in trace.nodes:
                 if node in declined:
@@ -58,7 +59,7 @@ class CudaGraphsExecutor(Executor):
                     )
                 elif node in ending:
                     number, run, stretch = ending[node]
-                    kernel = self._kernel(f"cudagraphs_graph_{number}", stretch, seen)
+                    kernel = self._kernel(f"{self.name}_graph_{number}{suffix}", stretch, seen)
                     self._replace(rewriter, run, stretch, kernel)
             return rewriter.finish()
 

@@ -194,8 +194,9 @@ def _reductions(work: Work, processors: int) -> Iterator[Tiling]:
         yield tiled(1, 4096, 8)
         yield tiled(1, 2048, 16)
         yield tiled(1, 8192, 16)
-        if width <= _RESIDENT_AT_MOST and height >= processors:
-            yield tiled(1, width, 32)
+        if height >= processors:
+            # With one program on each processor, a row's second pass still finds it in the cache.
+            yield tiled(1, width, 32) if width <= _RESIDENT_AT_MOST else tiled(1, 16384, 16)
 
 
 def tilings(work: Work, processors: int) -> list[Tiling]:
