@@ -1,6 +1,13 @@
 """Python to trace: the interpreter, guards and the journal."""
 
-from thunderlab.capture.session import Captured, Ended, Raised, capture_call, is_capturing
+from thunderlab.capture.session import (
+    Captured,
+    Ended,
+    Raised,
+    capture_call,
+    generated_origins,
+    is_capturing,
+)
 
 # isort: split
 # These register their instructions and rules.
@@ -20,5 +27,6 @@ __all__ = [
     "Raised",
     "capture_call",
     "default_generators",
+    "generated_origins",
     "is_capturing",
 ]

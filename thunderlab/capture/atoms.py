@@ -56,7 +56,7 @@ def is_immutable_class(kind: type) -> bool:
 def is_pinned(value: object) -> bool:
     if type(value) is types.BuiltinFunctionType:
         return is_free_function(value)
-    return issubclass(type(value), _PINNED)
+    return issubclass(type(value), _PINNED) or type(value) is torch._C._SDPBackend
 
 
 def is_free_function(function: Any) -> bool:

@@ -222,7 +222,7 @@ def inline_checkpoint(
     use_reentrant: bool | None = None,
     **kwargs: Any,
 ) -> Any:
-    """The gradient pass makes its own choice of what to recompute."""
+    """The operations are marked in their origins, and the backward pass recomputes them."""
     if "context_fn" in kwargs:
         raise CaptureEnded("the program gives `checkpoint` a `context_fn`")
     for option in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
@@ -230,4 +230,10 @@ def inline_checkpoint(
     has_grad = any(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
     if use_reentrant is not False and not has_grad:
         return _without_grad(capture, function, args, kwargs)
-    return capture.call(function, args, kwargs)
+    capture.checkpoints_so_far += 1
+    outer = capture.checkpoint
+    capture.checkpoint = outer or capture.checkpoints_so_far
+    try:
+        return capture.call(function, args, kwargs)
+    finally:
+        capture.checkpoint = outer

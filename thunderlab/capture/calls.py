@@ -110,6 +110,8 @@ def _call_c_method(
             descriptor, instance, kind = (*args, type(args[1]))[:3]
             instance = MISSING if instance is None else instance
             return attributes.bind_in_c(capture, owner, descriptor, instance, kind)
+        case "__call__" if issubclass(owner, type):
+            return type_method(capture, method, *args, **kwargs)
         case "__call__" if owner in (types.FunctionType, types.MethodType, *BOUND_C_METHODS):
             return begin(capture, args[0], args[1:], kwargs)
     rule = C_CLASSES.get(BaseException if issubclass(owner, BaseException) else owner)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from thunderlab.ir import SourceLine
 
 Error = TypeVar("Error", bound=BaseException)
+Ending = Literal["fallback", "limit", "fault"]
 
+REPORT_IT = "This is a fault in thunderlab. Please report it."
 MOVE_IT_OUT = "Move this out of the compiled function, or compile the parts around it."
 _MARK = "__raised_by_the_program__"
 
@@ -19,10 +21,13 @@ class CaptureEnded(BaseException):
     Not an `Exception`, so that nothing between here and the top of the capture swallows it.
     """
 
-    def __init__(self, reason: str, advice: str = MOVE_IT_OUT) -> None:
+    def __init__(
+        self, reason: str, advice: str = MOVE_IT_OUT, *, kind: Ending = "fallback"
+    ) -> None:
         super().__init__(reason)
         self.reason = reason
         self.advice = advice
+        self.kind = kind
         self.line: SourceLine | None = None
         self.entry_line: int | None = None  # How far the outermost function had come.
 

@@ -21,6 +21,7 @@ from thunderlab.capture.numbers import VARYING, plain
 from thunderlab.capture.outside import attribute_or_missing, cell_contents, contents
 from thunderlab.capture.tensors import view_chain
 from thunderlab.ir import Value
+from thunderlab.ops.opaque import leaves
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -94,7 +95,7 @@ class EpilogueWriter:
     def build(self, value: Any) -> str:
         """An expression for the object as it stands at the end of the call."""
         kind, outside = type(value), self.capture.outside
-        if kind is int and value in outside.addresses:
+        if self._is_address(value):
             return self._address(value)
         if kind in ATOMS:
             return self.scope.constant(value)
@@ -115,6 +116,9 @@ class EpilogueWriter:
         if is_pinned(value):
             return self.scope.constant(value)
         return self._object(value)
+
+    def _is_address(self, value: Any) -> bool:
+        return type(value) is int and value in self.capture.outside.addresses
 
     def _address(self, number: int) -> str:
         owner = self.capture.outside.addresses[number]
@@ -140,6 +144,8 @@ class EpilogueWriter:
             return self.hold(tensors.input_names[list(tensors.inputs).index(value)])
         if (value, with_grad) in self._views:
             return self._views[value, with_grad]
+        if value in tensors.new_leaves:
+            raise CaptureEnded("a tensor that the call makes require a gradient outlives the call")
         assert node is not None
         if view_chain(value)[-1] is value:
             name = self.outputs.setdefault(value, self.scope.names.fresh(value.name))
@@ -163,6 +169,12 @@ class EpilogueWriter:
 
     def _object(self, value: Any) -> str:
         kind = type(value)
+        if is_constant(value) and kind is tuple and not any(map(self._is_address, leaves(value))):
+            return (
+                repr(value)
+                if all(type(item) is int for item in value)
+                else self.scope.constant(value)
+            )
         if kind is tuple:
             return self._assign(value, as_tuple([self.build(item) for item in value]))
         if kind is types.FunctionType:

@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from thunderlab.capture.atoms import MISSING
 from thunderlab.capture.decoder import Instruction, decode
-from thunderlab.capture.ending import CaptureEnded, is_program_error, native, program_error
+from thunderlab.capture.ending import (
+    REPORT_IT,
+    CaptureEnded,
+    is_program_error,
+    native,
+    program_error,
+)
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -172,7 +178,7 @@ def fault(error: BaseException) -> CaptureEnded:
     if isinstance(error, RecursionError | MemoryError):
         return CaptureEnded(f"capture ran into a {type(error).__name__}")
     reason = f"the interpreter failed with {type(error).__name__}: {error}"
-    return CaptureEnded(reason, "This is a fault in thunderlab. Please report it.")
+    return CaptureEnded(reason, REPORT_IT, kind="fault")
 
 
 def _advance(frame: Frame) -> object:

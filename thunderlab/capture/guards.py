@@ -38,6 +38,7 @@ class Change:
     old: str
     new: str
     line: SourceLine | None
+    is_tensor: bool = False
 
 
 def describe(value: Any) -> str:
@@ -69,14 +70,14 @@ class Prologue(GeneratedFunction):
         guard = self.guards[traceback.tb_lineno - 2]
         if not isinstance(error, Miss):
             return Change(guard.subject, guard.expected, "absent", guard.line)
-        found = error.args[0]
-        if guard is _TENSORS:
+        found, is_tensor = error.args[0], guard is _TENSORS
+        if is_tensor:
             pairs = zip(self.tensor_guards, found, strict=True)
             guard, found = next(
                 ((each, t) for each, t in pairs if describe(t) != each.expected),
                 (Guard("a tensor's layout or dispatch keys", "as captured", None), "different"),
             )
-        return Change(guard.subject, guard.expected, describe(found), guard.line)
+        return Change(guard.subject, guard.expected, describe(found), guard.line, is_tensor)
 
     def changed_numbers(self, *call: Any) -> set[str]:
         """The labels of the guarded numbers that differ, as far as the guards can be followed."""
@@ -109,7 +110,9 @@ class GuardWriter:
     def _add(self, text: str, subject: str, expected: str, *, is_number: bool = False) -> str:
         if text not in self._lines:
             if len(self._lines) > MAX_GUARDS:
-                raise CaptureEnded(f"the call reads more than {MAX_GUARDS:,} Python values")
+                raise CaptureEnded(
+                    f"the call reads more than {MAX_GUARDS:,} Python values", kind="limit"
+                )
             self._lines[text] = Guard(subject, expected, self._current_line(), is_number)
         return text
 

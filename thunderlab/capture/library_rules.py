@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _abc  # type: ignore[import-not-found]
 import builtins
+import collections
 import contextvars
 import functools
 import os
@@ -17,6 +18,7 @@ from thunderlab.capture import attributes, calls
 from thunderlab.capture.atoms import MISSING
 from thunderlab.capture.builtin_rules import interpreted, structural
 from thunderlab.capture.ending import CaptureEnded, native
+from thunderlab.capture.frames import enter
 from thunderlab.capture.numbers import VARYING
 from thunderlab.capture.settling import referent, settle
 from thunderlab.capture.tables import calls_of, instead_of, methods_of
@@ -104,8 +106,22 @@ def call_cached(capture: Capture, method: Any, cached: Any, /, *args: Any, **kwa
 
 
 @calls_of(os.getpid, threading.get_ident)
-def query(capture: Capture, function: Any) -> Any:
-    return ask_again(capture, function, (), {})
+@instead_of("logging", "getLogger", "Logger.isEnabledFor")
+def query(capture: Capture, function: Any, *args: Any, **kwargs: Any) -> Any:
+    result = ask_again(capture, function, args, kwargs)
+    if result is MISSING:
+        raise calls.unknown_c_code(function)
+    return result
+
+
+def _count_elements(counts: Any, items: Any) -> None:
+    for item in items:
+        counts[item] = counts.get(item, 0) + 1
+
+
+@calls_of(collections._count_elements)  # type: ignore[attr-defined]
+def count_elements(capture: Capture, _: Any, counts: Any, items: Any) -> None:
+    capture.call(_count_elements, (counts, items))
 
 
 @calls_of(builtins.__import__, _abc._abc_init, os.fspath)
@@ -114,7 +130,6 @@ def query(capture: Capture, function: Any) -> Any:
 @instead_of("importlib.metadata", "version")
 @instead_of("abc", "ABCMeta.__instancecheck__", "ABCMeta.__subclasscheck__")
 @instead_of("inspect", "signature", "getfullargspec", "unwrap")
-@instead_of("typing", "*")
 @instead_of("packaging.version", "*")
 @instead_of("torch.torch_version", "*")
 def run_for_good(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -123,6 +138,13 @@ def run_for_good(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) 
         if type(argument) in (list, dict):
             capture.outside.touch(argument)
     return capture.run_for_good(function, *args, **kwargs)
+
+
+@instead_of("typing", "*")
+def annotation(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if function.__name__ in ("__call__", "_no_init_or_replace_init"):  # These run the user's code.
+        return enter(capture, function, args, kwargs)
+    return run_for_good(capture, function, *args, **kwargs)
 
 
 @instead_of("re", "*")

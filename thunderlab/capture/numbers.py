@@ -60,7 +60,8 @@ def _varying(value: int | float) -> Any:
     return (VaryingInt if type(value) is int else VaryingFloat)(value)
 
 
-def number_as_tensor(number: float, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def number_as_tensor(number: float, device: torch.device) -> torch.Tensor:
+    dtype = torch.int64 if isinstance(number, int) else torch.float64
     return torch.full((), number, dtype=dtype, device=device)
 
 
@@ -68,7 +69,7 @@ class Numbers:
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
         self.guards = capture.guards
-        self._inputs: dict[tuple[str, torch.dtype, torch.device], torch.Tensor] = {}
+        self._inputs: dict[tuple[str, torch.device], torch.Tensor] = {}
 
     def from_outside(self, value: int | float, expression: str, label: str) -> Any:
         number = _varying(value)
@@ -101,17 +102,16 @@ class Numbers:
 
     def as_tensor(self, number: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         if type(number) not in VARYING or number.pinned:
-            return native(number_as_tensor, plain(number), dtype, device)  # type: ignore[no-any-return]
+            return native(number_as_tensor, plain(number), device).to(dtype)  # type: ignore[no-any-return]
         if number.tensor is not None:
             return number.tensor.to(device, dtype)  # type: ignore[no-any-return]
-        key = number.name, dtype, device
-        if key not in self._inputs:
+        if (number.name, device) not in self._inputs:
             with self.capture.tensors.paused():
-                tensor = native(number_as_tensor, plain(number), dtype, device)
-            make, *options = map(self.guards.scope.constant, (number_as_tensor, dtype, device))
-            expression = f"{make}({number.name}, {', '.join(options)})"
-            self._inputs[key] = self.capture.outside.read(tensor, expression, number.label)
-        return self._inputs[key]
+                tensor = native(number_as_tensor, plain(number), device)
+            make, where = map(self.guards.scope.constant, (number_as_tensor, device))
+            self.capture.outside.read(tensor, f"{make}({number.name}, {where})", number.label)
+            self._inputs[number.name, device] = tensor
+        return self._inputs[number.name, device].to(dtype)
 
     def combine(self, function: Callable[..., Any], *operands: Any) -> Any:
         name = function.__name__

@@ -316,6 +316,11 @@ class Outside:
             source.reads[MISSING, key] = line
         return present  # type: ignore[no-any-return]
 
+    def forget_absence(self, mapping: dict[Any, Any], key: Any) -> None:
+        """Withdraw the guard that the key is absent: native code has added it for good."""
+        if source := self.source(mapping):
+            self.guards.withdraw(source.reads.pop((MISSING, key), None))
+
     def length(self, container: Any) -> int:
         base: Any = next(kind for kind in CONTAINERS if isinstance(container, kind))
         source = self.source(container)
@@ -388,6 +393,8 @@ class Outside:
     # Identity
 
     def identical(self, left: Any, right: Any) -> bool:
+        if isinstance(left, int) and isinstance(right, int):  # CPython shares the small ones.
+            left, right = map(self.capture.numbers.pin, (left, right))
         if left is right:
             return True
         if (

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _PRIVATE_MEMORY = {"set_", "set_data", "record_stream", "_backward", "retain_grad", "_make_dual"}
 _DEPEND_ON_LAYOUT = {"as_strided_copy", "as_strided_scatter"}
+# Capture's autograd graph is never run. A checkpoint around the call must not count it either.
+_SAVING_NOTHING = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: _)
 
 
 def _storage(tensor: torch.Tensor) -> int:
@@ -88,7 +90,7 @@ class _Call:
         if self.schema.is_random:
             self.capture.generators.before_draw()
         try:
-            with self.tensors.dispatch_keys(with_autograd=True):
+            with self.tensors.dispatch_keys(with_autograd=True), _SAVING_NOTHING:
                 result = native(self.func, *self.args, **self.kwargs)
         except Exception as error:
             # The program may catch this, and other data may not raise it.
@@ -246,7 +248,10 @@ class _Call:
             random=self.schema.is_random,
             effect=not kept and not written,
         )
-        types = [TensorType.dense(t.shape, t.dtype, t.device) for t in targets]
+        types = [
+            TensorType(tuple(t.shape), t.dtype, t.device, dense_strides(t.shape, t.stride()))
+            for t in targets
+        ]
         types += [TensorType.of(results[at]) for at in kept]
         values = emit(op, self.values, types or None, self.keywords) or ()
         for at, value in zip(kept, values[len(targets) :], strict=True):

@@ -18,7 +18,7 @@ import torch
 
 from thunderlab.capture import attributes, calls
 from thunderlab.capture.atoms import MISSING, TENSORS
-from thunderlab.capture.ending import CaptureEnded, is_program_error, native
+from thunderlab.capture.ending import CaptureEnded, Ending, is_program_error, native
 from thunderlab.capture.epilogue import EpilogueWriter
 from thunderlab.capture.frames import Frame, fault, run
 from thunderlab.capture.generated import GeneratedFunction
@@ -34,6 +34,7 @@ from thunderlab.capture.torch_modes import current_modes, guard_modes
 from thunderlab.ir import Origin, SourceLine, Trace, Value
 from thunderlab.ops.state import Box
 
+MAX_NODES = 200_000
 _INTERNAL = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 )
@@ -86,6 +87,7 @@ class Captured:
 class Ended:
     """Capture stopped early. The prologue tells which calls would stop at the same place."""
 
+    kind: Ending
     reason: str
     advice: str
     line: SourceLine | None
@@ -101,8 +103,8 @@ class Raised:
 
 
 class Capture:
-    def __init__(self, varying: Collection[str]) -> None:
-        self.varying = varying
+    def __init__(self, varying: Collection[str], max_nodes: int) -> None:
+        self.varying, self.max_nodes = varying, max_nodes
         self.frames: list[Frame] = []
         self.tensor_free_steps = 0
         self.is_live = True
@@ -110,6 +112,7 @@ class Capture:
         self.doomed: CaptureEnded | None = None
         self.held_locks: list[Any] = []
         self.took_a_lock = False
+        self.checkpoint = self.checkpoints_so_far = 0
         self.context_depth: dict[contextvars.ContextVar[Any], int] = {}
         self.boxes: list[tuple[str, tuple[Any, ...]]] = []
         self.guards = GuardWriter(self.current_line)
@@ -195,7 +198,7 @@ class Capture:
                 label = source.label if (source := self.outside.source(module)) else ""
                 path = "" if label == "self" else label.removeprefix("self.")
                 modules.append((path, type(module).__name__))
-        return (Origin(stack, tuple(modules)),)
+        return (Origin(stack, tuple(modules), checkpoint=self.checkpoint),)
 
     def describe_read(self, value: Value) -> str:
         line = self.current_line()
@@ -234,11 +237,6 @@ class Capture:
         args = tuple(read(a, f"args[{at}]", labels[at], may_vary=True) for at, a in enumerate(args))
         kwargs = {key: read(a, f"kwargs[{key!r}]", key, may_vary=True) for key, a in kwargs.items()}
         with contextlib.ExitStack() as stack:
-            if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:  # type: ignore[attr-defined]
-                # A checkpoint around this call must count only what the compiled program saves.
-                stack.enter_context(
-                    torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, _same)
-                )
             stack.enter_context(self.tensors.builder)
             stack.enter_context(self.tensors.dispatch_keys(with_autograd=False))
             stack.enter_context(Recorder(self))
@@ -276,10 +274,6 @@ class Capture:
         self.is_live = False
 
 
-def _same(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
-
-
 def _line_of(frame: Frame) -> SourceLine:
     return SourceLine(frame.code.co_filename, frame.instruction.line, frame.code.co_name)
 
@@ -300,6 +294,7 @@ def capture_call(
     *,
     name: str,
     varying: Collection[str] = (),
+    max_nodes: int = MAX_NODES,
 ) -> Captured | Ended | Raised:
     """Whatever the outcome, the user's objects, tensors and generators are as they were before.
 
@@ -307,7 +302,7 @@ def capture_call(
     """
     global _capturing_thread
     with _lock:
-        capture = Capture(varying)
+        capture = Capture(varying, max_nodes)
         _capturing_thread = threading.get_ident()
         try:
             return contextvars.copy_context().run(_capture, capture, function, args, kwargs, name)
@@ -336,10 +331,11 @@ def _capture(
         if capture.ended is None and is_program_error(error):
             return Raised(error.with_traceback(None))
         ended = capture.ended or (error if isinstance(error, CaptureEnded) else fault(error))
-        if os.environ.get("THUNDERLAB_VALIDATE") == "1" and "fault in thunderlab" in ended.advice:
+        if os.environ.get("THUNDERLAB_VALIDATE") == "1" and ended.kind == "fault":
             raise (ended.__cause__ or error) from None
+        ended.__traceback__ = ended.__cause__ = ended.__context__ = None  # They hold the frames.
         prologue = capture.guards.finish([], [])
-        return Ended(ended.reason, ended.advice, ended.line, prologue, ended.entry_line)
+        return Ended(ended.kind, ended.reason, ended.advice, ended.line, prologue, ended.entry_line)
     globals_read, globals_written = capture.outside.globals_used(function)
     return Captured(
         capture.guards.finish(tensors.input_names, list(writer.held)),

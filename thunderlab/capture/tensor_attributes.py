@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunderlab import ops
 from thunderlab.capture.ending import CaptureEnded, native
+from thunderlab.capture.tensors import view_chain
+from thunderlab.ir import emit
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -30,15 +33,37 @@ def assign(capture: Capture, tensor: torch.Tensor, descriptor: Any, value: Any) 
     if name in ("grad", "_grad") and capture.outside.knows(tensor):
         capture.journal.set_slot(tensor, vars(torch._C.TensorBase)["grad"], value)
     elif name == "requires_grad":
-        set_requires_grad(tensor, value)
+        set_requires_grad(capture, tensor, value)
     else:
         raise CaptureEnded(f"the program sets `{name}` of a tensor")
 
 
-def set_requires_grad(tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
-    if requires_grad != tensor.requires_grad:
+def anchor(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.zeros((), dtype=dtype, device=device, requires_grad=True)
+
+
+def set_requires_grad(
+    capture: Capture, tensor: torch.Tensor, requires_grad: bool = True
+) -> torch.Tensor:
+    """A trace has no leaves of its own, so a new one becomes itself minus a zero that is a leaf."""
+    tensors, outside = capture.tensors, capture.outside
+    if requires_grad == tensor.requires_grad:
+        capture.guard_base_of(tensor, "is_leaf")
+        return native(torch.Tensor.requires_grad_, tensor, requires_grad)  # type: ignore[no-any-return]
+    if outside.knows(tensor) or not requires_grad or torch.is_inference_mode_enabled():
         raise CaptureEnded(
             "the program changes `requires_grad` of a tensor",
             "Set it before the call, on a tensor that is passed in.",
         )
+    before = tensors.value(tensor)
+    with tensors.paused():
+        native(torch.Tensor.requires_grad_, tensor)
+        zero = anchor(tensor.dtype, tensor.device)
+    make, *options = map(outside.constant, (anchor, tensor.dtype, tensor.device))
+    outside.read(zero, f"{make}({', '.join(options)})", "anchor")
+    tensors.builder.origins = capture.origins()
+    leaf = emit(ops.sub, (ops.detach(before), tensors.value(zero)), before.type)
+    tensors.frozen.update((view_chain(before)[-1], leaf))
+    tensors.new_leaves.add(leaf)
+    tensors.bind(tensor, leaf)
     return tensor

@@ -19,8 +19,6 @@ from thunderlab.ir import CAPTURED, Builder, Kind, TensorType, Trace, Value, emi
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
 
-MAX_NODES = 200_000
-
 _Key, _Keys = torch._C.DispatchKey, torch._C.DispatchKeySet
 AUTOGRAD_KEYS = (
     _Keys(_Key.AutogradFunctionality)  # type: ignore[attr-defined]
@@ -95,6 +93,7 @@ class Tensors:
         self.input_names: list[str] = []
         self.differentiable: set[Value] = set()  # The bases that require a gradient.
         self.frozen: set[Value] = set()  # Aliased in a way that the trace does not show.
+        self.new_leaves: set[Value] = set()
         self.stands_for: dict[Value, Value] = {}  # A custom function's result, and what it aliases.
         self.implicit_detaches: dict[Value, Value] = {}
         # Weak, so that capture needs no more memory than eager does.
@@ -130,8 +129,8 @@ class Tensors:
         return value
 
     def bind(self, tensor: torch.Tensor, value: Value) -> None:
-        if len(self.builder.nodes) > MAX_NODES:
-            raise CaptureEnded(f"the trace is longer than {MAX_NODES:,} operations")
+        if len(self.builder.nodes) > (most := self.capture.max_nodes):
+            raise CaptureEnded(f"the trace is longer than {most:,} operations", kind="limit")
         self._values[id(tensor)] = weakref.ref(tensor), value
         if tensor.requires_grad and view_chain(value)[-1] is value:
             self.differentiable.add(value)
@@ -176,7 +175,7 @@ class Tensors:
         chain = view_chain(self.value(tensor))
         base = chain[-1]
         if base in self.frozen:
-            raise CaptureEnded("the program writes to a tensor that an autograd.Function returned")
+            raise CaptureEnded("the program writes to a tensor that autograd treats specially")
         if tracked and any(v.producer and v.producer.op is ops.detach for v in chain):
             raise CaptureEnded("the program writes a differentiable value to a detached tensor")
         if base not in self.inputs:

@@ -53,7 +53,8 @@ def call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[st
     if name in _NEED_MEMORY:
         raise CaptureEnded(f"the program calls `{name}`, which reaches a tensor's memory directly")
     if kwargs.get("requires_grad"):
-        raise CaptureEnded("the program makes a tensor that requires a gradient")
+        made = call(capture, function, args, kwargs | {"requires_grad": False})
+        return set_requires_grad(capture, made)
     if name in _FROM_DATA and len(args) > _FROM_DATA[name]:
         return _from_data(capture, function, args, kwargs)
     args, kwargs = _with_numbers_as_tensors(capture, name, args, kwargs)
@@ -176,7 +177,7 @@ def tensor_method(capture: Capture, method: Any, tensor: Any, /, *args: Any, **k
         case "tolist":
             return capture.tensors.check_contents(tensor)
         case "requires_grad_":
-            return set_requires_grad(tensor, *args, **kwargs)
+            return set_requires_grad(capture, tensor, *args, **kwargs)
         case "storage_offset" | "_is_view" | "is_inference":
             capture.guard_base_of(tensor, f"{name}()")
     if name.startswith("__") and "item" not in name and len(args) == 1:
@@ -209,7 +210,15 @@ calls_of(*torch._tensor_classes)(call_operator)
 )
 @instead_of("torch._VF", "VFModule.__getattr__")
 def find_operator(capture: Capture, function: Any, owner: Any, name: str) -> Any:
-    return capture.run_for_good(function, owner, name)
+    operator = capture.run_for_good(function, owner, name)
+    capture.outside.forget_absence(
+        capture.outside.namespace(owner), name
+    )  # It is cached there now.
+    return capture.outside.read(
+        operator,
+        f"{capture.outside.constant(getattr)}({capture.outside.expression(owner)}, {name!r})",
+        name,
+    )
 
 
 @instead_of(
@@ -235,6 +244,7 @@ def differentiates(capture: Capture, function: Any, /, *args: Any, **kwargs: Any
 
 
 @instead_of("torch.autograd.profiler", "record_function.__enter__", "record_function.__exit__")
+@instead_of("torch._dynamo.mutation_guard", "GenerationTracker.tag")
 @instead_of("torch.cuda.nvtx", "range_push", "range_pop", "mark")
 @instead_of("torch._dynamo.decorators", "graph_break", "mark_static_address")
 def only_annotates(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
-from thunderlab.capture.ending import CaptureEnded
+from thunderlab.capture.ending import CaptureEnded, native
+from thunderlab.capture.settling import settle
 from thunderlab.capture.tables import calls_of
 
 if TYPE_CHECKING:
@@ -95,3 +96,12 @@ def inference_mode(capture: Capture, _: Any, enabled: bool) -> Any:
     if not enabled and torch.is_inference_mode_enabled():
         raise CaptureEnded("the program leaves inference mode")
     return torch.no_grad() if enabled else torch.enable_grad()
+
+
+@instead_of("torch.nn.attention", "sdpa_kernel")
+def choose_attention(capture: Capture, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Its flags settle which operators are recorded, so the compiled program need not set them."""
+    settle(capture, (args, kwargs), "compared")
+    choice = native(generator, *args, **kwargs)
+    capture.journal.on_undo(choice.close)
+    return choice

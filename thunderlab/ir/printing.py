@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import keyword
 import math
 import os
@@ -45,6 +46,8 @@ class Names:
 
 def as_comment(text: str) -> str:
     """`text` on one line, so that it cannot end the comment that holds it."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else " " for character in text)
 
 
@@ -152,11 +155,11 @@ def print_trace(trace: Trace, *, annotate: bool = True, consume: bool = False) -
     lines = [f"# Stage: {as_comment(trace.stage)}"] if trace.stage else []
     lines += printer.header(trace, consume)
     node_lines = {}
-    previous = None
+    previous, comment = None, functools.cache(_source_comment)
     for node in trace.nodes:
         source = node.origins[0].line if node.origins else None
         if annotate and source is not None and source != previous:
-            lines.append(_source_comment(source))
+            lines.append(comment(source))
             previous = source
         node_lines[node.id] = len(lines)
         lines.append(f"    {printer.statement(node)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,14 @@ def dense_strides(shape: Sequence[Dim], like: Sequence[int] | None = None) -> tu
         strides[axis] = step
         step *= max(shape[axis], 1)
     return tuple(strides)
+
+
+@functools.cache
+def _short_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    for long, short in (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i")):
+        name = name.replace(long, short)
+    return name
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,11 +74,8 @@ class TensorType:
         return (self.shape, self.dtype, self.device) == (other.shape, other.dtype, other.device)
 
     def __str__(self) -> str:
-        dtype = str(self.dtype).removeprefix("torch.")
-        for long, short in (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i")):
-            dtype = dtype.replace(long, short)
         device = "" if self.device.type == "cpu" else f" {self.device}"
-        return f"{dtype}[{', '.join(map(str, self.shape))}]{device}"
+        return f"{_short_name(self.dtype)}[{', '.join(map(str, self.shape))}]{device}"
 
 
 # Filled by `thunderlab.ops`, so that `x * 2` builds a node although the IR knows no operator.

@@ -15,6 +15,8 @@ import torch
 
 from thunderlab import capture
 from thunderlab.capture import Captured, Ended, Raised, capture_call
+from thunderlab.capture.session import MAX_NODES
+from thunderlab.capture.ending import REPORT_IT
 from thunderlab.executors.registry import resolve
 from thunderlab.ir import CheckFailed
 from thunderlab.measure import compare
@@ -27,7 +29,6 @@ from thunderlab.runtime.stages import Transform
 # A function always gets MIN_VARIANTS compilations, and more while they stay small in total.
 MIN_VARIANTS, MAX_VARIANTS, SMALL_TOTAL_NODES = 8, 64, 4000
 MAX_FALLBACKS = 4
-_REPORT_IT = "This is a fault in thunderlab. Please report it."
 
 Args, Kwargs = tuple[Any, ...], dict[str, Any]
 
@@ -59,6 +60,8 @@ def live_functions() -> list[CompiledFunction]:
 
 class CompiledFunction:
     """It is handed the function on every call, and so never keeps it, or a module, alive."""
+
+    max_nodes = MAX_NODES
 
     def __init__(self, name: str, options: Options, *, is_child: bool = False) -> None:
         self.name, self.options, self.is_child = name, options, is_child
@@ -112,6 +115,8 @@ class CompiledFunction:
             try:
                 outputs = variant.run(inputs)
             except Exception as error:
+                if _stops_recomputation(error):
+                    raise
                 # The program may well handle this error itself, which a new capture will show.
                 failure = _failure_event(error)
                 continue
@@ -174,7 +179,8 @@ class CompiledFunction:
             return _fallback_event(self._fallbacks[-1])
         if sys.version_info[:2] > capture.NEWEST_PYTHON:
             version = ".".join(map(str, capture.NEWEST_PYTHON))
-            return self._give_up(Event("limit", f"thunderlab knows Python up to {version} only"))
+            message = f"thunderlab knows Python up to {version} only"
+            return self._give_up(Event("limit", message, affects_modules=True))
         is_small = self._total_nodes < SMALL_TOTAL_NODES
         if self._compilations >= (MAX_VARIANTS if is_small else MIN_VARIANTS):
             causes = [event for event in self.events if event.kind == "recompile"]
@@ -209,7 +215,9 @@ class CompiledFunction:
         self.misses += 1
         cause = failure or self._why_guards_miss(call)
         with compiling_modules(None):
-            captured = capture_call(*call, name=self.name, varying=self._varying)
+            captured = capture_call(
+                *call, name=self.name, varying=self._varying, max_nodes=self.max_nodes
+            )
         if isinstance(captured, Raised):
             return captured
         if isinstance(captured, Ended):
@@ -229,14 +237,18 @@ class CompiledFunction:
         except MismatchError:
             raise
         except Exception as error:
-            if self.options.transforms:
+            if self.options.transforms or _stops_recomputation(error):
                 raise
-            event = Event("fault", f"compiling it raised {error!r}", advice=_REPORT_IT)
+            ended = Ended(
+                "fault", f"compiling it raised {error!r}", REPORT_IT, None, captured.prologue
+            )
             if isinstance(error, CheckFailed):
-                event = Event("limit", f"{error.label} differs from run to run")
+                reason = f"{error.label} differs from run to run"
+                ended = replace(ended, kind="limit", reason=reason, advice="")
+            event = _fallback_event(ended)
             if not self.options.fallback:
                 raise FallbackError(self._explain(event)) from error
-            self._fallbacks.append(Ended(event.message, event.advice, None, captured.prologue))
+            self._fallbacks.append(ended)
             self._note(event)
             return event
 
@@ -249,7 +261,8 @@ class CompiledFunction:
             change = self.last.prologue.explain(miss)
             self._varying |= self.last.prologue.changed_numbers(*call)
             message = f"{change.subject} changed from {change.old} to {change.new}"
-            return Event("recompile", message, change.line, change.subject, change.old, change.new)
+            facts = change.line, change.subject, change.old, change.new
+            return Event("recompile", message, *facts, affects_modules=change.is_tensor)
         return None
 
     def _first_run(
@@ -314,8 +327,7 @@ class CompiledFunction:
     def _fall_back(self, event: Event, function: Any, args: Args, kwargs: Kwargs) -> Any:
         if not self.options.fallback:
             raise FallbackError(self._explain(event))
-        # Whatever makes this function recompile would make its modules recompile too.
-        handler = self.call_module if event.kind == "fallback" else None
+        handler = None if event.kind == "fault" or event.affects_modules else self.call_module
         with compiling_modules(handler, exempt=function):
             return function(*args, **kwargs)
 
@@ -323,7 +335,7 @@ class CompiledFunction:
         """Run natively, so that the user gets eager's writes, error and traceback."""
         with compiling_modules(None):
             result = function(*args, **kwargs)
-        event = Event("fault", f"{what}, but eager does not", advice=_REPORT_IT)
+        event = Event("fault", f"{what}, but eager does not", advice=REPORT_IT)
         if not self.options.fallback:
             raise FallbackError(self._explain(event))
         self._give_up(event)
@@ -335,8 +347,13 @@ def _forget_child(parent: Callable[[], CompiledFunction | None], key: int) -> No
         function._children.pop(key, None)
 
 
+def _stops_recomputation(error: Exception) -> bool:
+    """A checkpoint around the call raises this from its hook once it has all that it needs."""
+    return type(error).__name__ == "_StopRecomputationError"
+
+
 def _fallback_event(ended: Ended) -> Event:
-    return Event("fallback", ended.reason, ended.line, advice=ended.advice)
+    return Event(ended.kind, ended.reason, ended.line, advice=ended.advice)
 
 
 def _failure_event(error: Exception) -> Event:

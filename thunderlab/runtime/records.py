@@ -27,6 +27,7 @@ class Event:
     old: str = ""
     new: str = ""
     advice: str = ""
+    affects_modules: bool = False  # Compiling the modules inside by themselves would not help.
 
 
 @dataclass(eq=False)
