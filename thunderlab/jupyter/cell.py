@@ -5,9 +5,13 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import itertools
+import os
+import sys
 import weakref
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 import torch
@@ -22,24 +26,38 @@ from thunderlab.jupyter.cell_spans import (
     varying_items,
     working_nodes,
 )
-from thunderlab.jupyter.cell_syntax import Site, has_operation, names_assigned, names_read
+from thunderlab.jupyter.cell_syntax import Site, has_operation, names_assigned, names_read, rewrite
 from thunderlab.jupyter.cell_values import callees, is_tensor_work, is_users_function
 from thunderlab.report.document import family
 from thunderlab.runtime.compiled import CompiledFunction, Event, FallbackError, Options
 from thunderlab.runtime.interception import compiling_modules
 
+_DATA_LOADING = os.path.dirname(torch.utils.data.__file__) + os.sep
+_numbers = itertools.count()
+
 
 class Cell:
     """What is kept from one run of the same text, with the same options, to the next."""
 
-    def __init__(self, sites: list[Site], options: Options) -> None:
-        self.sites, self.options = sites, options
+    def __init__(self, body: list[ast.stmt], options: Options) -> None:
+        # A name for `builtins` that no program can spell, so the user's namespace needs none.
+        self.hook, self.options = f"@thunder{next(_numbers)}", options
+        self.body, self.sites = rewrite(body, self.hook)
         self.spans: dict[object, Span] = {}
-        self.modules = CellFunction("cell", options)  # Its children are the modules called natively.
+        self.modules = CellFunction(
+            "cell", options
+        )  # Its children are the modules called natively.
 
     def functions(self) -> list[CompiledFunction]:
         """Those that the latest run called."""
         return [*(span for span in self.spans.values() if span.run_calls), *self.modules.children]
+
+
+def callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def _work(function: CompiledFunction) -> int:
@@ -56,7 +74,7 @@ class CellRun:
 
     def __init__(self, cell: Cell, filename: str, namespace: dict[str, Any] | None) -> None:
         """Without a namespace, the cell's variables are not globals: only modules are compiled."""
-        self.cell, self._filename = cell, filename
+        self.cell, self.filename = cell, filename
         self._namespace = {} if namespace is None else namespace
         self.plain = [namespace is None] * len(cell.sites)
         self.refusals: list[Event] = []
@@ -65,27 +83,32 @@ class CellRun:
         self._cuts: set[int] = set()  # Sites that no span may reach from an earlier one.
         self._done: set[int] = set()  # Statements that the latest span has run already.
         self._value: Any = None
+        self._seen_modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._plain_modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         for function in (*cell.spans.values(), cell.modules):
             function.start_run()
+        vars(builtins)[cell.hook] = self
         self._interception = contextlib.ExitStack()
         self._interception.enter_context(compiling_modules(self._call_module))
 
     def finish(self) -> list[CompiledFunction]:
         """The functions that ran compiled, the one with the most work first."""
         self._interception.close()
-        self.plain[:] = [True] * len(self.plain)
+        vars(builtins).pop(self.cell.hook, None)
         ran: list[CompiledFunction] = [s for s in self.cell.spans.values() if s in self._ran]
         for function in self.cell.modules.children:
             if any(member.last for member in family(function)):
                 ran.append(function)
             else:
                 self.refusals += function.events[-1:]
-        self._namespace, self._value = {}, None
         return sorted(ran, key=_work, reverse=True)
 
     def _call_module(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        if id(module) in self._plain_modules:
+        if id(module) not in self._seen_modules:
+            self._seen_modules[id(module)] = module
+            if any(each.f_code.co_filename.startswith(_DATA_LOADING) for each in callers()):
+                self._plain_modules[id(module)] = module  # A data set's transform.
+        if id(module) in self._plain_modules or torch.utils.data.get_worker_info() is not None:
             return module._call_impl(*args, **kwargs)
         return self.cell.modules.call_module(module, args, kwargs)
 
@@ -103,7 +126,9 @@ class CellRun:
         site = self.cell.sites[number]
         scope: Mapping[str, Any] = self._namespace
         if local_values:
-            scope = ChainMap(dict(zip(site.local_names, local_values, strict=True)), self._namespace)
+            scope = ChainMap(
+                dict(zip(site.local_names, local_values, strict=True)), self._namespace
+            )
         while not self.plain[number]:
             if number not in self._spans and not self._plan(number, scope):
                 self.plain[number] = True
@@ -148,7 +173,7 @@ class CellRun:
         if key not in self.cell.spans:
             name, options = _name(chosen, visible), self.cell.options
             self.cell.spans[key] = Span(
-                name, options, chosen, variables, items, self._filename, self._namespace
+                name, options, chosen, variables, items, self.filename, self._namespace
             )
         self._spans[number] = self.cell.spans[key], numbers
         return True
@@ -170,7 +195,7 @@ class CellRun:
             self._cuts.update(*culprits or [numbers])
             return
         if event is not None and not is_idle:
-            where = event.line or SourceLine(self._filename, sites[0].node.lineno, "cell")
+            where = event.line or SourceLine(self.filename, sites[0].node.lineno, "cell")
             if not self.cell.options.fallback:
                 raise FallbackError(
                     f"thunderlab does not compile line {sites[0].node.lineno}: {event.message}.\n"
@@ -189,7 +214,9 @@ class CellRun:
 def _name(sites: list[Site], scope: Mapping[str, Any]) -> str:
     """After the first function or module of the user's that it calls, or else its result."""
     called = [
-        (parts, path[-1]) for site in sites for parts, path in reversed(list(callees(site.node, scope)))
+        (parts, path[-1])
+        for site in sites
+        for parts, path in reversed(list(callees(site.node, scope)))
     ]
     names = [
         ".".join(parts)

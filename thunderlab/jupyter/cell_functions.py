@@ -55,6 +55,9 @@ class CellFunction(CompiledFunction):
                 function.start_run()
 
     def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        for ended in () if self.run_calls else self._fallbacks:
+            if _inputs(ended.prologue, (function, args, kwargs)) is None:
+                ended.prologue = _rebound(ended.prologue, _redefinitions(ended.prologue))
         if self._earlier and not self._adopt(function, args, kwargs) and not self.run_calls:
             self._gave_up = None  # The program has changed, and may behave better now.
         self.run_calls += 1
@@ -82,24 +85,21 @@ class CellFunction(CompiledFunction):
 
     def _adopt(self, *call: Any) -> bool:
         """Point the earlier variants that fit this call at its classes and inputs."""
-        adopted = False
-        for variant in list(self._earlier):
-            renamed = _redefinitions(variant)
-            for prologue in (variant.prologue, *([_rebound(variant.prologue, renamed)] if renamed else [])):
-                try:
-                    inputs, _ = prologue.run(*call)
-                except Exception:
+        earlier = list(self._earlier)
+        for variant in earlier:
+            prologue, epilogue = variant.prologue, variant.epilogue
+            if (inputs := _inputs(prologue, call)) is None:
+                if not (redefined := _redefinitions(prologue, epilogue)):
                     continue
-                with self.lock:
-                    if prologue is not variant.prologue:
-                        variant.prologue = prologue
-                        variant.epilogue = _rebound(variant.epilogue, renamed)
-                    variant.replay = Replay(*call, inputs, is_pure=variant.replay.is_pure)
-                    variant.replay.variant = weakref.ref(variant)
-                    self._earlier.remove(variant)
-                adopted = True
-                break
-        return adopted
+                prologue, epilogue = _rebound(prologue, redefined), _rebound(epilogue, redefined)
+                if (inputs := _inputs(prologue, call)) is None:
+                    continue
+            with self.lock:
+                variant.prologue, variant.epilogue = prologue, epilogue
+                variant.replay = Replay(*call, inputs, is_pure=variant.replay.is_pure)
+                variant.replay.variant = weakref.ref(variant)
+                self._earlier = [each for each in self._earlier if each is not variant]
+        return len(self._earlier) < len(earlier)
 
     def _reason_not_to_capture(self, call: tuple[Any, Args, Kwargs]) -> Event | None:
         if (reason := super()._reason_not_to_capture(call)) is not None:
@@ -126,6 +126,14 @@ def is_about_shapes(event: Event) -> bool:
     return bool(_TENSOR_TYPE.search(event.old))
 
 
+def _inputs(prologue: GeneratedFunction, call: tuple[Any, ...]) -> Any:
+    """None if a guard misses."""
+    try:
+        return prologue.run(*call)[0]
+    except Exception:
+        return None
+
+
 def _rebound(generated: Any, replacements: dict[int, Any]) -> Any:
     scope = {k: replacements.get(id(v), v) for k, v in generated.run.__globals__.items()}
     rebound: GeneratedFunction = copy.copy(generated)
@@ -133,13 +141,13 @@ def _rebound(generated: Any, replacements: dict[int, Any]) -> Any:
     return rebound
 
 
-def _redefinitions(variant: Variant) -> dict[int, Any]:
-    """Replacements, by id, for the variant's classes that have been defined again, unchanged.
+def _redefinitions(*generated: GeneratedFunction) -> dict[int, Any]:
+    """Replacements, by id, for the classes in this code that have been defined again, unchanged.
 
     The guards then check the new classes' attributes. What they take for granted, which classes
     are distinct and how they inherit, must be alike.
     """
-    scopes = variant.prologue.run.__globals__, variant.epilogue.run.__globals__
+    scopes = [each.run.__globals__ for each in generated]
     classes = {each for scope in scopes for each in scope.values() if type(each) is type}
     successors = {base: _successor(base) for kind in classes for base in kind.__mro__}
     if len(set(successors.values())) < len(successors):

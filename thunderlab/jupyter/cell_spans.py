@@ -16,7 +16,7 @@ import torch
 
 from thunderlab import ops
 from thunderlab.capture import Captured, Ended
-from thunderlab.ir import Kind, Node, Trace
+from thunderlab.ir import Kind, Names, Node, Trace
 from thunderlab.jupyter.cell_functions import CellFunction
 from thunderlab.jupyter.cell_syntax import Site, names_assigned, names_read, placed
 from thunderlab.runtime.compiled import Args, Event, Kwargs, Options
@@ -74,17 +74,13 @@ def _can_fetch(container: str, indices: Sequence[str], scope: Mapping[str, Any])
 
 
 class _ItemsAsNames(ast.NodeTransformer):
-    def __init__(self, labels: Collection[str]) -> None:
-        self._labels = labels
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self._names = names
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
-        if (label := ast.unparse(node)) in self._labels:
-            return placed(ast.Name(_identifier(label), ast.Load()), node)
+        if name := self._names.get(ast.unparse(node)):
+            return placed(ast.Name(name, ast.Load()), node)
         return self.generic_visit(node)
-
-
-def _identifier(label: str) -> str:
-    return "".join(c if f"_{c}".isidentifier() else "_" for c in label.replace(" ", ""))
 
 
 def parameters_of(sites: Sequence[Site], scope: Mapping[str, Any]) -> tuple[str, ...]:
@@ -101,6 +97,9 @@ def parameters_of(sites: Sequence[Site], scope: Mapping[str, Any]) -> tuple[str,
 
 
 class Span(CellFunction):
+    # More means an unrolled loop. A model that is larger is still compiled, as a module.
+    max_nodes = 3000
+
     def __init__(
         self,
         name: str,
@@ -127,10 +126,12 @@ class Span(CellFunction):
             )
             for item in labelled.values()
         ]
-        nodes = [_ItemsAsNames(labelled).visit(copy.deepcopy(site.node)) for site in sites]
+        taken = Names(*self.results, *(name for site in sites for name in names_read(site.node)))
+        names = {text: taken.fresh(f"{text.partition('[')[0]}_item") for text in labelled}
+        nodes = [_ItemsAsNames(names).visit(copy.deepcopy(site.node)) for site in sites]
         still_read = {name for node in nodes for name in names_read(node)}
         self._passed = [name for name in variables if name in still_read]
-        parameters = [*self._passed, *map(_identifier, labelled)]
+        parameters = [*self._passed, *names.values()]
         self._function = types.FunctionType(self._code(nodes, parameters, filename), namespace)
 
     def _code(self, nodes: list[Any], parameters: list[str], filename: str) -> types.CodeType:

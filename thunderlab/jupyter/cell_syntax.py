@@ -2,8 +2,8 @@
 
 The user's code stays where it is, so whatever is not compiled runs, and raises, as always:
 
-    y = f(x)        becomes     if HOOK.plain[0] or HOOK.declines(0): y = f(x)
-    print(g(y))     becomes     print(g(y) if HOOK.plain[1] or HOOK.declines(1) else HOOK.take())
+    y = f(x)        becomes     if hook.plain[0] or hook.declines(0): y = f(x)
+    print(g(y))     becomes     print(g(y) if hook.plain[1] or hook.declines(1) else hook.take())
 """
 
 from __future__ import annotations
@@ -13,9 +13,6 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
-
-# A name in `builtins` that no program can spell, so the user's namespace needs none of ours.
-HOOK = "@thunder"
 
 _OPERATIONS = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.AugAssign)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
@@ -87,20 +84,15 @@ def placed(new: Any, original: ast.AST) -> Any:
     return ast.fix_missing_locations(ast.copy_location(new, original))
 
 
-def hook(attribute: str) -> ast.expr:
-    return ast.Attribute(ast.Name(HOOK, ast.Load()), attribute, ast.Load())
-
-
-def rewrite(body: list[ast.stmt]) -> tuple[list[ast.stmt], list[Site]]:
-    rewriter = _Rewriter()
-    try:
-        return rewriter.block(copy.deepcopy(body)), rewriter.sites
-    except RecursionError:
-        return body, []
+def rewrite(body: list[ast.stmt], hook: str) -> tuple[list[ast.stmt], list[Site]]:
+    """The new statements, which find the run under the name `hook`, and their sites."""
+    rewriter = _Rewriter(hook)
+    return rewriter.block(copy.deepcopy(body)), rewriter.sites
 
 
 class _Rewriter:
-    def __init__(self) -> None:
+    def __init__(self, hook: str) -> None:
+        self._hook_name = hook
         self.sites: list[Site] = []
         self._local_names: tuple[str, ...] = ()
         self._is_repeated = False
@@ -126,6 +118,9 @@ class _Rewriter:
             block.append(node)
         return block
 
+    def _hook(self, attribute: str) -> ast.expr:
+        return ast.Attribute(ast.Name(self._hook_name, ast.Load()), attribute, ast.Load())
+
     def _site(self, node: ast.stmt | ast.expr, *, is_whole: bool) -> tuple[Site, ast.expr]:
         number = ast.Constant(len(self.sites))
         site = Site(copy.deepcopy(node), self._local_names, self._is_repeated, is_whole)
@@ -133,8 +128,8 @@ class _Rewriter:
         self._descend(node, may_be_site=False)
         site.end = len(self.sites)
         local_values = [ast.Name(name, ast.Load()) for name in site.local_names]
-        is_plain = ast.Subscript(hook("plain"), number, ast.Load())
-        declines = ast.Call(hook("declines"), [number, *local_values], [])
+        is_plain = ast.Subscript(self._hook("plain"), number, ast.Load())
+        declines = ast.Call(self._hook("declines"), [number, *local_values], [])
         return site, ast.BoolOp(ast.Or(), [is_plain, declines])
 
     def _descend(self, node: ast.AST, *, may_be_site: bool, whole: ast.AST | None = None) -> None:
@@ -161,7 +156,7 @@ class _Rewriter:
             self._comprehension(node)
         elif may_be_site and isinstance(node, _OPERATIONS) and self._is_candidate(node):
             _, question = self._site(node, is_whole=is_whole)
-            return placed(ast.IfExp(question, node, ast.Call(hook("take"), [], [])), node)
+            return placed(ast.IfExp(question, node, ast.Call(self._hook("take"), [], [])), node)
         elif not isinstance(node, _SCOPES):
             self._descend(node, may_be_site=may_be_site)
         return node

@@ -23,6 +23,7 @@ _NOT_ARITHMETIC = (
     "torch.nn.utils", "torch.optim", "torch.random", "torch.serialization", "torch.testing",
     "torch.utils", "torch._dynamo", "thunderlab",
 )  # fmt: skip
+_NOT_LOOKED_INTO = (type, types.ModuleType, types.FunctionType, torch.Tensor, torch.nn.Module)
 _ITEMS_SAMPLED, _DEPTH = 8, 3
 
 
@@ -60,12 +61,10 @@ def _follow(parts: list[str], scope: Mapping[str, Any]) -> list[Any]:
 def is_users_function(value: Any) -> bool:
     if type(value) is not types.FunctionType:
         return False
-    filename = inspect.unwrap(value).__code__.co_filename if _wraps(value) else ""
-    return not (filename or value.__code__.co_filename).startswith((*_LIBRARIES, "<frozen"))
-
-
-def _wraps(function: types.FunctionType) -> bool:
-    return type(inspect.unwrap(function)) is types.FunctionType
+    if not value.__code__.co_filename.startswith((*_LIBRARIES, "<frozen")):
+        return True
+    wrapped = vars(value).get("__wrapped__")
+    return wrapped is not value and is_users_function(wrapped)
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
@@ -88,9 +87,8 @@ def _reachable(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
     elif is_users_function(value):
         parts = [value.__globals__.get(name) for name in set(_names_in(value.__code__))]
         parts += [_attribute(value, "__wrapped__"), value.__defaults__, *_enclosed(value)]
-    elif type(value).__dictoffset__ and not _is(value, (type, types.ModuleType, torch.Tensor)):
-        if not _is(value, torch.nn.Module | types.FunctionType):
-            parts = object.__getattribute__(value, "__dict__").values()
+    elif type(value).__dictoffset__ and not _is(value, _NOT_LOOKED_INTO):
+        parts = object.__getattribute__(value, "__dict__").values()
     for part in list(parts) if depth else ():
         yield from _reachable(part, depth - 1)
 
@@ -147,17 +145,23 @@ def callees(node: ast.AST, scope: Mapping[str, Any]) -> Iterator[tuple[list[str]
             yield parts, _follow(parts, scope)
 
 
+def _hands_over_a_new_tensor(node: ast.AST, scope: Mapping[str, Any]) -> bool:
+    """As in `activate(torch.randn(4))`."""
+    return any(
+        is_users_function(_follow(parts, scope)[-1])
+        and any(path[0] is torch for _, path in callees(call, scope))
+        for call in ast.walk(node)
+        if isinstance(call, ast.Call) and (parts := dotted(call.func))
+    )
+
+
 def is_tensor_work(node: ast.AST, scope: Mapping[str, Any], pending: Collection[str]) -> bool:
     """`pending` names the results of the statements before it, which have no value yet."""
-    makes_tensors = calls_users_code = False
-    for parts, path in callees(node, scope):
-        if parts[0] in pending:
-            continue
-        if not _is_tensor_code(path):
-            return False
-        makes_tensors |= path[0] is torch
-        calls_users_code |= is_users_function(path[-1])
-    found = makes_tensors and calls_users_code
+    if not all(
+        parts[0] in pending or _is_tensor_code(path) for parts, path in callees(node, scope)
+    ):
+        return False
+    found = _hands_over_a_new_tensor(node, scope)
     for parts in _paths(node if isinstance(node, ast.AugAssign | ast.expr) else node.value):  # type: ignore[attr-defined]
         if parts[0] in pending:
             found = True

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import ast
 import builtins
+import copy
 import keyword
 import shlex
 import sys
+import threading
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -22,8 +24,8 @@ from IPython.core.magic_arguments import MagicArgumentParser
 
 from thunderlab.executors.registry import resolve
 from thunderlab.jupyter import display
-from thunderlab.jupyter.cell import Cell, CellRun
-from thunderlab.jupyter.cell_syntax import HOOK, names_assigned, placed, rewrite
+from thunderlab.jupyter.cell import Cell, CellRun, callers
+from thunderlab.jupyter.cell_syntax import names_assigned, placed
 from thunderlab.report.document import family
 from thunderlab.report.explorer import explorer_for
 from thunderlab.runtime import replay
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
 _MAGIC = "%%thunder"
-_BEGIN = f"{HOOK}.begin"
+_BEGIN = "@thunder"
 _MOST_CELLS = 64
 _OPTIONS = "--executors NAME,NAME, --name VARIABLE, --strict and --check"
 
@@ -67,6 +69,15 @@ class _Running:
     depth: int
 
 
+class _ThreadState(threading.local):
+    """A kernel's subshells run cells and widgets' messages on threads of their own."""
+
+    def __init__(self) -> None:
+        self.rewritten: tuple[Cell, str | None] | None = None  # It is about to run.
+        self.running: list[_Running] = []
+        self.depth = 0  # A cell can run others.
+
+
 class _Magic:
     # The terminal must still see the `%%` line to know that more lines will follow.
     has_side_effects = True
@@ -74,9 +85,7 @@ class _Magic:
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
         self._cells: OrderedDict[object, Cell] = OrderedDict()
-        self._rewritten: tuple[Cell, str | None] | None = None
-        self._running: list[_Running] = []
-        self._depth = 0  # A cell can run others.
+        self._thread = _ThreadState()
 
     def __call__(self, lines: list[str]) -> list[str]:
         """The input transformer. What it leaves alone reaches `thunder`, which words the errors."""
@@ -106,7 +115,11 @@ class _Magic:
         if self._shell.ast_node_interactivity == "last_expr_or_assign":
             body += _echo(body[-1])
         begin = placed(ast.Expr(ast.Call(ast.Name(_BEGIN, ast.Load()), [], [])), first)
-        tree.body = [begin, *self._rewrite(line.removeprefix(_MAGIC), body)]
+        options, name = _parse(line.removeprefix(_MAGIC))
+        cell = self._cell_for(body, options)
+        # Other transformers may change it in place.
+        tree.body = [begin, *(copy.deepcopy(cell.body) if cell.sites else body)]
+        self._thread.rewritten = cell, name
         vars(builtins)[_BEGIN] = self._begin_in_caller
         return tree
 
@@ -120,17 +133,18 @@ class _Magic:
         --check              raise if a new compilation's results differ from eager's
         """
         __tracebackhide__ = True
-        _parse(line)
+        options, name = _parse(line)
         shell = self._shell
         source = "\n" + shell.transform_cell(cell)
         filename = shell.compile.cache(f"{_MAGIC} {line}{source}", shell.execution_count)
         tree = shell.transform_ast(shell.compile.ast_parse(source, filename))
-        body = self._rewrite(line, tree.body)
+        compiled = self._cell_for(tree.body, options)
+        body = list(compiled.body if compiled.sites else tree.body)
         last = body.pop().value if body and isinstance(body[-1], ast.Expr) else None  # type: ignore[attr-defined]
         codes = [shell.compile(ast.Module([node], []), filename, "exec") for node in body]
         if last is not None:
             codes.append(shell.compile(ast.Expression(last), filename, "eval"))
-        self._begin(filename, has_globals=shell.user_ns is shell.user_global_ns)
+        self._begin(compiled, name, filename, shell.user_ns is shell.user_global_ns)
         value, succeeded = None, False
         try:
             for code in codes:
@@ -140,43 +154,40 @@ class _Magic:
             self._finish(succeeded)
         return value
 
-    def _rewrite(self, line: str, body: list[ast.stmt]) -> list[ast.stmt]:
-        options, name = _parse(line)
-        rewritten, sites = rewrite(body)
-        key = options, tuple(ast.dump(site.node, include_attributes=True) for site in sites)
-        key += (tuple(map(ast.dump, body)) if sites else (),)  # type: ignore[assignment]
-        self._cells[key] = cell = self._cells.pop(key, None) or Cell(sites, options)
+    def _cell_for(self, body: list[ast.stmt], options: Options) -> Cell:
+        try:
+            key = options, tuple(ast.dump(node, include_attributes=True) for node in body)
+            self._cells[key] = cell = self._cells.pop(key, None) or Cell(body, options)
+        except RecursionError:  # Python compiles expressions that nest deeper than we can walk.
+            cell = Cell([], options)
         if len(self._cells) > _MOST_CELLS:
             self._cells.popitem(last=False)
-        self._rewritten = cell, name
-        return rewritten
+        return cell
 
     def _begin_in_caller(self) -> None:
-        frame = sys._getframe(1)
-        if self._running and self._running[-1].run.cell is self._rewritten[0]:  # type: ignore[index]
-            return  # `%%timeit` repeats the cell.
-        self._begin(frame.f_code.co_filename, has_globals=frame.f_locals is frame.f_globals)
+        if self._thread.rewritten is not None:  # `%%timeit` runs the cell again and again.
+            frame, (cell, name) = sys._getframe(1), self._thread.rewritten
+            self._thread.rewritten = None
+            self._begin(cell, name, frame.f_code.co_filename, frame.f_locals is frame.f_globals)
 
-    def _begin(self, filename: str, *, has_globals: bool) -> None:
-        assert self._rewritten is not None
-        cell, name = self._rewritten
+    def _begin(self, cell: Cell, name: str | None, filename: str, has_globals: bool) -> None:
         run = CellRun(cell, filename, self._shell.user_ns if has_globals else None)
-        self._running.append(_Running(run, name, self._depth))
-        vars(builtins)[HOOK] = run
+        self._thread.running.append(_Running(run, name, self._thread.depth))
 
     def cell_started(self) -> None:
-        self._depth += 1
+        self._thread.depth += 1
 
     def cell_ended(self) -> None:
-        while self._running and self._running[-1].depth >= self._depth:
+        running = self._thread.running
+        while running and running[-1].depth >= self._thread.depth:
+            if any(each.f_code.co_filename == running[-1].run.filename for each in callers()):
+                return  # It ran an empty cell, of which IPython announces only the end.
             self._finish(self._shell.last_execution_succeeded)
-        self._depth = max(self._depth - 1, 0)
+        self._thread.depth = max(self._thread.depth - 1, 0)
 
     def _finish(self, succeeded: bool) -> None:
-        ended = self._running.pop()
+        ended = self._thread.running.pop()
         functions = ended.run.finish()
-        if self._running:
-            vars(builtins)[HOOK] = self._running[-1].run
         for function in functions:
             function.is_child = False
         if ended.name is not None:
@@ -208,7 +219,9 @@ def _echo(last: ast.stmt) -> list[ast.stmt]:
 
 def _why_nothing(run: CellRun) -> str:
     if not run.refusals:
-        return "thunderlab: nothing was compiled, as the cell does no arithmetic on existing tensors."
+        return (
+            "thunderlab: nothing was compiled, as the cell does no arithmetic on existing tensors."
+        )
     lines = ["thunderlab: nothing was compiled."]
     for event in dict.fromkeys(run.refusals):
         where = f"`{event.line.text}`: " if event.line else ""
