@@ -1,9 +1,11 @@
 import gc
 import weakref
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import thunderlab
 from tests.transforms.helpers import agree, leaf, operators
@@ -43,6 +45,30 @@ def test_a_gated_block_saves_far_less_than_eager():
         grads.append(torch.autograd.grad(out.square().mean(), [x, *model.parameters()]))
     torch.testing.assert_close(*grads)
     assert sizes[1] < 0.6 * sizes[0]
+
+
+@pytest.mark.parametrize("executors", [["torch"], None])
+def test_a_checkpoint_inside_saves_only_its_input(executors):
+    blocks, x = [GatedBlock() for _ in range(3)], leaf(1, 2, 256, 32)
+    parameters = [parameter for block in blocks for parameter in block.parameters()]
+
+    def layer(block, x):
+        return block(F.scaled_dot_product_attention(x, x, x))
+
+    def function(x):
+        for block in blocks:
+            x = checkpoint(layer, block, x, use_reentrant=False)
+        return x
+
+    fast = thunderlab.jit(function, executors=executors, fallback=False)
+    for _ in range(2):
+        out, storages = saved_storages(fast, x)
+        ours, eager = (
+            torch.autograd.grad(each.square().mean(), [x, *parameters])
+            for each in (out, function(x))
+        )
+        torch.testing.assert_close(ours, eager)
+        assert sum(storages.values()) == 3 * x.nbytes + sum(p.nbytes for p in parameters)
 
 
 def test_products_and_draws_are_never_recomputed():

@@ -48,7 +48,7 @@ def add_gradients(trace: Trace, segments: Sequence[Segment]) -> Trace:
 def backward_origins(node: Node) -> tuple[Origin, ...]:
     """The origins of a node that the backward pass runs on behalf of `node`."""
     return tuple(
-        origin if origin.forward_node else Origin(origin.stack, origin.modules, node.id)
+        origin if origin.forward_node else origin._replace(forward_node=node.id)
         for origin in node.origins or (Origin(),)
     )
 

@@ -19,6 +19,8 @@ from thunderlab.transforms.minimum_cut import SINK, SOURCE, Network
 # registers only; and to compute it again.
 _KEEP, _WRITE, _CHEAP, _DEAR = 64, 32, 1, 8
 _PER_TENSOR = 64 * _KEEP
+# Inside a checkpoint the user has asked to trade time for memory.
+_KEEP_CHECKPOINTED = 1000 * _KEEP
 _DEAR_OPERATORS = frozenset(
     (ops.exp, ops.expm1, ops.log, ops.log1p, ops.sin, ops.cos, ops.tanh, ops.erf, ops.pow)
 )
@@ -33,8 +35,8 @@ class Costs:
     def __init__(
         self,
         forward: Sequence[Node],
-        outputs: Iterable[Value | None],
-        backward: Iterable[Node],
+        outputs: Sequence[Value | None],
+        backward: Sequence[Node],
         readers: Mapping[Value, int],
         free_inputs: Container[Value],
         fusible: Callable[[Node], bool],
@@ -44,6 +46,8 @@ class Costs:
         self._in_memory = _in_memory_anyway(forward, outputs, fusible)
         # Another kernel might round these otherwise, and then no element would be equal.
         self._exact = _compared_values(backward)
+        # Recomputing a checkpoint's results too would bring all layers' values back at once.
+        self._checkpointed, self._checkpoint_results = _checkpoints(forward, outputs, backward)
 
     def of_saving(self, value: Value) -> float:
         if value in self._free_inputs:
@@ -52,6 +56,8 @@ class Costs:
             return math.inf  # it would keep its base alive, so that is what gets saved
         if value.type is None:
             return _PER_TENSOR
+        if value in self._checkpointed:
+            return value.type.nbytes * _KEEP_CHECKPOINTED + _PER_TENSOR
         exists = value.producer is None or value in self._in_memory
         return _PER_TENSOR + value.type.nbytes * (_KEEP if exists else _KEEP + _WRITE)
 
@@ -62,9 +68,15 @@ class Costs:
         kind = node.op.kind
         if _is_plain_view(node) or kind is Kind.FACTORY or node not in self._forward:
             return 0
-        if kind not in (Kind.POINTWISE, Kind.MOVEMENT) or node.op.effect or node.op.may_raise:
+        if node.op.effect or kind is Kind.OPAQUE or value in self._exact:
             return math.inf
-        if value in self._exact or not self._fusible(node):
+        if value in self._checkpointed:
+            return 0
+        if value in self._checkpoint_results:
+            return math.inf
+        if kind not in (Kind.POINTWISE, Kind.MOVEMENT) or node.op.may_raise:
+            return math.inf
+        if not self._fusible(node):
             return math.inf
         rate = _DEAR if node.op in _DEAR_OPERATORS or kind is Kind.MOVEMENT else _CHEAP
         return rate * value.tensor_type.nbytes * self._readers.get(value, 1)
@@ -119,6 +131,26 @@ def _in_memory_anyway(
             calls += node.op.kind is Kind.LIBRARY
         calls_before.update(dict.fromkeys(node.outputs, calls))
     return found
+
+
+def _checkpoints(
+    forward: Sequence[Node], outputs: Iterable[Value | None], backward: Sequence[Node]
+) -> tuple[set[Value], set[Value]]:
+    """What calls of `checkpoint` make: those that the forward reads only there, and the rest."""
+    regions: dict[Node, int] = {}
+    for node in (*forward, *backward):
+        numbers = {origin.checkpoint for origin in node.origins}
+        if len(numbers) == 1 and 0 not in numbers:
+            regions[node] = numbers.pop()
+    if not regions:
+        return set(), set()
+    owners = Owners(forward)
+    inside = {value: region for node, region in regions.items() for value in node.outputs}
+    escaping = {owners[value] for value in outputs if value is not None}
+    for node in forward:
+        read = (owners[value] for value in node.inputs)
+        escaping.update(value for value in read if inside.get(value) != regions.get(node))
+    return inside.keys() - escaping, inside.keys() & escaping
 
 
 def _compared_values(nodes: Iterable[Node]) -> set[Value]:

@@ -62,7 +62,7 @@ def split(
     late_nodes = [node for node in joint.nodes if not late.isdisjoint(node.outputs)]
     read = [*(value for node in late_nodes for value in node.inputs), *gradients]
     needed = dict.fromkeys(value for value in read if value is not None and value not in late)
-    others = (node for node in joint.nodes if node not in computed_anyway)
+    others = [node for node in joint.nodes if node not in computed_anyway]
     readers = _reader_counts(joint, wanted, late)
     saved = values_to_save(needed, Costs(own_nodes, outputs, others, readers, free_inputs, fusible))
 
@@ -173,7 +173,11 @@ class _BackwardBuilder(Rewriter):
                 if missing := [each for each in node.inputs if each not in own]:
                     pending += reversed(missing)
                 else:
-                    own.update(zip(node.outputs, self._copy(node, own).outputs, strict=True))
+                    for before, after in zip(
+                        node.outputs, self._copy(node, own).outputs, strict=True
+                    ):
+                        if before not in self._saved:
+                            own[before] = after
 
     def _copy(self, node: Node, own: dict[Value, Value]) -> Node:
         again = node in self._copied or self._late.isdisjoint(node.outputs)
