@@ -10,7 +10,7 @@ from torch.utils._device import DeviceContext
 
 from thunderlab.capture.ending import CaptureEnded, native
 from thunderlab.capture.settling import settle
-from thunderlab.capture.tables import calls_of
+from thunderlab.capture.tables import calls_of, instead_of
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
