@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,11 +26,12 @@ class Backward:
         lowered: Lowered,
         executors: Sequence[Executor],
         unfused: frozenset[int],
+        fallback: bool,
     ) -> None:
         assert lowered.split is not None
         self.split = lowered.split
         self._shared, self._lowered = shared, lowered
-        self._executors, self._unfused = executors, unfused
+        self._executors, self._unfused, self._fallback = executors, unfused, fallback
         self._stages: dict[Patterns, list[Trace]] = {}
         self._functions: list[dict[Pattern, SegmentFunction]] = [{} for _ in shared.segments]
         self._lock = threading.RLock()
@@ -71,11 +73,26 @@ class Backward:
                 present.update(entry for entry, gradient in pairs if gradient not in absent)
         return tuple(reversed(patterns))
 
+    def _claimed(self, trace: Trace) -> list[Trace]:
+        try:
+            return claimed_stages(trace, self._executors, self._unfused)
+        except Exception as error:
+            # The forward pass has run, so it is too late to run the call natively.
+            if not self._fallback:
+                raise
+            warnings.warn(
+                f"compiling the backward pass of `{self._shared.captured.name}` raised {error!r}, "
+                "so torch runs it. This is a fault in thunderlab. Please report it.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return claimed_stages(trace, self._executors[-1:], self._unfused)
+
     def _compile(self, patterns: Patterns) -> list[Trace]:
         if patterns in self._stages or not any(patterns):
             return self._stages.get(patterns, [])
         stages = list(self._shared.pruned(self._lowered, patterns))
-        stages += call_plainly(claimed_stages, (stages[-1], self._executors, self._unfused))
+        stages += call_plainly(self._claimed, (stages[-1],))
         claimed = stages[-1]
         stages.append(free_values(claimed, inputs=True))
 

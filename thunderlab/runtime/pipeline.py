@@ -28,6 +28,7 @@ class Program:
     gradients. From the split on, the further outputs are those `saved` for the backward pass.
 
     `run(*inputs)` is tied into autograd. Its results are fresh tensors in their types' layout.
+    With `fallback`, torch runs a backward pass on which an executor fails.
     """
 
     run: Callable[..., Sequence[Any]]
@@ -42,8 +43,10 @@ class Program:
         executors: tuple[str, ...],
         transforms: Sequence[Transform] = (),
         unfused: frozenset[int] = frozenset(),
+        fallback: bool = False,
     ) -> None:
         started = time.perf_counter()
+        self._fallback = fallback
         self.differentiable_inputs = differentiable_inputs
         self.differentiable_outputs = differentiable_outputs
         self.output_count = len(captured.outputs)
@@ -80,7 +83,7 @@ class Program:
         if lowered.split is None:
             self.run = lambda *inputs: call_plainly(forward, inputs)
         else:
-            self.backward = Backward(shared, lowered, executors, self.unfused)
+            self.backward = Backward(shared, lowered, executors, self.unfused, self._fallback)
             self.run = Training(shared, lowered.forward[-1], forward, self.backward).run
         self.seconds = time.perf_counter() - started
 
