@@ -255,6 +255,18 @@ def test_shapes_that_never_repeat_go_back_to_python(session, captures, recwarn):
     assert not recwarn
 
 
+def test_batches_drawn_at_random_do_not_hold_up_the_model(session):
+    eager, ours = session.both("""
+        def get_batch(): return torch.stack([x[i : i + 2] for i in torch.randint(14, (4,))])
+        model = nn.Tanh()
+        for _ in range(8):
+            batch = get_batch()
+            y = model(batch) * 2
+    """)
+    assert_same(ours["y"], eager["y"])
+    assert (session.shown[0].misses, session.shown[0].hits) == (1, 6)
+
+
 def test_a_long_loop_in_a_function_is_not_unrolled(session, capsys):
     session.thunder("def f(x):\n    for _ in range(5000): x = x + 1\n    return x\ny = f(x)")
     assert "longer than 3,000 operations" in capsys.readouterr().out

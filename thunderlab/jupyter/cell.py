@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from thunderlab.ir import SourceLine
-from thunderlab.jupyter.cell_functions import CellFunction, is_about_shapes
+from thunderlab.jupyter.cell_functions import CellFunction
 from thunderlab.jupyter.cell_spans import (
     NO_WORK,
     Declined,
@@ -27,7 +27,7 @@ from thunderlab.jupyter.cell_spans import (
     working_nodes,
 )
 from thunderlab.jupyter.cell_syntax import Site, has_operation, names_assigned, names_read, rewrite
-from thunderlab.jupyter.cell_values import callees, is_tensor_work, is_users_function
+from thunderlab.jupyter.cell_values import callees, is_jitted, is_tensor_work, is_users_function
 from thunderlab.report.document import family
 from thunderlab.runtime.compiled import CompiledFunction, Event, FallbackError, Options
 from thunderlab.runtime.interception import compiling_modules
@@ -106,8 +106,9 @@ class CellRun:
     def _call_module(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         if id(module) not in self._seen_modules:
             self._seen_modules[id(module)] = module
-            if any(each.f_code.co_filename.startswith(_DATA_LOADING) for each in callers()):
-                self._plain_modules[id(module)] = module  # A data set's transform.
+            loads_data = any(f.f_code.co_filename.startswith(_DATA_LOADING) for f in callers())
+            if loads_data or is_jitted(module):
+                self._plain_modules[id(module)] = module
         if id(module) in self._plain_modules or torch.utils.data.get_worker_info() is not None:
             return module._call_impl(*args, **kwargs)
         return self.cell.modules.call_module(module, args, kwargs)
@@ -185,7 +186,7 @@ class CellRun:
         __tracebackhide__ = True
         sites = [self.cell.sites[number] for number in numbers]
         is_idle = event is None or event.message == NO_WORK
-        shapes_vary = event is not None and event.kind == "limit" and is_about_shapes(event)
+        shapes_vary = event is not None and event.kind == "limit" and event.affects_modules
         if len(numbers) > 1 and not is_idle and not shapes_vary:
             culprits = [
                 (number, site.end)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
-import re
 import sys
 import types
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,7 +21,6 @@ from thunderlab.runtime.replay import Replay
 # Nobody asked for this very function to be compiled, so it gives up sooner than `jit`'s.
 _MOST_UNREPAID_COMPILATIONS = 4
 _IDLE_VARIANTS_KEPT = 4
-_TENSOR_TYPE = re.compile(r"\w+\[[\d, ]*\]")
 
 
 class CellFunction(CompiledFunction):
@@ -110,9 +109,7 @@ class CellFunction(CompiledFunction):
         cause = causes[-1] if causes else Event("recompile", "it writes under a lock")
         message = f"it differs from call to call, last because {cause.message}"
         advice = "Keep shapes and the values that Python reads the same from call to call."
-        return self._give_up(
-            Event("limit", message, cause.line, cause.guard, cause.old, cause.new, advice)
-        )
+        return self._give_up(replace(cause, kind="limit", message=message, advice=advice))
 
     def _note(self, event: Event) -> None:
         """A limit is for the viewer to tell: the cell warns only of what eager warns of."""
@@ -120,10 +117,6 @@ class CellFunction(CompiledFunction):
             super()._note(event)
         elif event not in self.events:
             self.events.append(event)
-
-
-def is_about_shapes(event: Event) -> bool:
-    return bool(_TENSOR_TYPE.search(event.old))
 
 
 def _inputs(prologue: GeneratedFunction, call: tuple[Any, ...]) -> Any:

@@ -157,10 +157,15 @@ class Span(CellFunction):
             raise Declined(None) from None
         return self.call(self._function, tuple(args), {})
 
+    def _compile(self, call: tuple[Any, Args, Kwargs], failure: Event | None) -> Any:
+        if failure is not None and len(self.sites) > 1:
+            raise Declined(failure)  # Only the statement that reads values need compile again.
+        return super()._compile(call, failure)
+
     def _first_run(self, captured: Captured, call: tuple[Any, Args, Kwargs]) -> Any:
         if (reason := self._objection(captured)) is not None:
             self._compilations -= 1
-            self._fallbacks.append(Ended(reason, "", None, captured.prologue))
+            self._fallbacks.append(Ended("fallback", reason, "", None, captured.prologue))
             raise Declined(Event("fallback", reason))
         return super()._first_run(captured, call)
 

@@ -6,8 +6,10 @@ A wrong answer costs time only: capture decides what is really compiled.
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 import itertools
+import os
 import sysconfig
 import types
 from collections.abc import Collection, Iterator, Mapping
@@ -16,12 +18,22 @@ from typing import Any
 import torch
 
 _UNKNOWN = object()
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    torch.__path__[0] + os.sep,
+    "<frozen",
+)
 _BUILTINS = (abs, divmod, enumerate, len, list, max, min, pow, range, slice, sum, tuple, zip)
-_NOT_ARITHMETIC = (
-    "torch.autograd", "torch.cuda", "torch.distributed", "torch.hub", "torch.jit", "torch.nn.init",
-    "torch.nn.utils", "torch.optim", "torch.random", "torch.serialization", "torch.testing",
-    "torch.utils", "torch._dynamo", "thunderlab",
+# The modules whose functions compute on tensors, by the start of their names.
+_ARITHMETIC = (
+    "torch._C.", "torch._tensor.", "torch.functional.", "torch.nn.functional.", "torch._ops.",
+    "torch.nn.attention.", "torch.utils.checkpoint.", "torch._jit_internal.", "math.", "einops.",
+)  # fmt: skip
+_JITTED = ("_thunderlab", "_torchdynamo_orig_callable", "_orig_mod")
+_COMPUTING = (
+    torch.Tensor, torch.nn.Module,
+    torch._ops.OpOverloadPacket, torch._ops.OpOverload, torch.library.CustomOpDef,
 )  # fmt: skip
 _NOT_LOOKED_INTO = (type, types.ModuleType, types.FunctionType, torch.Tensor, torch.nn.Module)
 _ITEMS_SAMPLED, _DEPTH = 8, 3
@@ -61,7 +73,7 @@ def _follow(parts: list[str], scope: Mapping[str, Any]) -> list[Any]:
 def is_users_function(value: Any) -> bool:
     if type(value) is not types.FunctionType:
         return False
-    if not value.__code__.co_filename.startswith((*_LIBRARIES, "<frozen")):
+    if not value.__code__.co_filename.startswith(_LIBRARIES):
         return True
     wrapped = vars(value).get("__wrapped__")
     return wrapped is not value and is_users_function(wrapped)
@@ -99,36 +111,41 @@ def _enclosed(function: types.FunctionType) -> Iterator[Any]:
             yield cell.cell_contents
 
 
-def _is_jitted(value: Any) -> bool:
-    return callable(value) and _attribute(value, "_thunderlab") is not _UNKNOWN
+def is_jitted(value: Any) -> bool:
+    """By `thunderlab.jit` or `torch.compile`."""
+    return callable(value) and any(_attribute(value, name) is not _UNKNOWN for name in _JITTED)
 
 
 def _is_tensor_code(path: list[Any]) -> bool:
     """Whether calling the last of these values, reached through the others, may be compiled."""
     callee, owner = path[-1], path[-2] if len(path) > 1 else None
-    if _is(callee, torch.Tensor | torch.nn.Module) or any(callee is each for each in _BUILTINS):
+    if type(callee) is functools.partial:
+        return _is_tensor_code([callee.func])
+    if _is(callee, _COMPUTING) or any(callee is each for each in _BUILTINS):
         return True
-    if _is(owner, types.ModuleType) and owner.__name__.startswith(_NOT_ARITHMETIC):  # type: ignore[union-attr]
-        return False
-    if _is(owner, type) and issubclass(owner, torch.autograd.Function):  # type: ignore[arg-type]
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
         return True
     if type(callee) is types.MethodType:
         owner, callee = callee.__self__, callee.__func__
-    if _is(callee, torch._ops.OpOverloadPacket | torch._ops.OpOverload | torch.library.CustomOpDef):
-        return True
     if _is(callee, type) or not callable(callee):
-        return callee is _UNKNOWN and _is(owner, types.ModuleType) and path[0] is torch
+        return callee is _UNKNOWN and any(each is torch.ops for each in path)
     if is_users_function(callee) or is_users_function(_attribute(type(callee), "__call__")):
-        return True
+        return not is_jitted(callee)
     if owner is not None and not _is(owner, types.ModuleType):
         return _is(owner, torch.nn.Module) and _attribute(owner, "forward") is callee
-    if not _is(callee, types.FunctionType | types.BuiltinFunctionType):
-        return False
-    module = callee.__module__ or ""
-    if module.startswith(_NOT_ARITHMETIC):
-        return False
-    uses_torch = getattr(callee, "__globals__", {}).get("torch") is torch
-    return uses_torch or module.partition(".")[0] in ("torch", "math", "einops")
+    return _is(callee, types.FunctionType | types.BuiltinFunctionType) and _computes(callee)
+
+
+def _computes(function: Any) -> bool:
+    """Whether a library's function is likely to do nothing but compute on tensors."""
+    module = f"{function.__module__}."
+    if module.startswith("torch.") and type(function) is types.BuiltinFunctionType:
+        return True
+    if module.startswith(("torch.", "thunderlab.")):
+        return module.startswith(_ARITHMETIC)
+    return (
+        module.startswith(_ARITHMETIC) or getattr(function, "__globals__", {}).get("torch") is torch
+    )
 
 
 def _paths(node: ast.AST) -> Iterator[list[str]]:
@@ -170,7 +187,7 @@ def is_tensor_work(node: ast.AST, scope: Mapping[str, Any], pending: Collection[
         needs_owner = path[-1] is _UNKNOWN or _is(path[-1], types.FunctionType | property)
         for value in (v for each in path[-1 - needs_owner :] for v in _reachable(each)):
             # What the user jitted keeps its own cache, and a loader's loop is too long to unroll.
-            if _is_jitted(value) or _is(value, torch.utils.data.DataLoader):
+            if is_jitted(value) or _is(value, torch.utils.data.DataLoader):
                 return False
             found |= _is(value, torch.Tensor | torch.nn.Module)
     return found
