@@ -131,7 +131,7 @@ class Clipped(torch.autograd.Function):
 
 def test_a_custom_function_keeps_its_backward_to_the_second_order():
     def function(x):
-        return Clipped.apply(x * 2, limit=3.0)[0].sum()
+        return Clipped.apply(x * 2, 3.0, None)[0].sum()
 
     fast = thunderlab.jit(function, fallback=False)
     for _ in range(2):

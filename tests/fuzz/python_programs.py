@@ -4,6 +4,8 @@ Each program is loaded twice. One copy is compiled, and both are called with the
 while their globals are changed between calls. Results, errors and state must agree.
 """
 
+# ruff: noqa: E501  The grammar reads better with whole rules on a line.
+
 import argparse
 import collections
 import random

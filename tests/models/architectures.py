@@ -82,7 +82,9 @@ ARCHITECTURES = {
         "ConvNextForImageClassification", pixels, num_stages=2, hidden_sizes=[8, 16], depths=[1, 1]
     ),
     "mobilenet": transformer("MobileNetV1ForImageClassification", pixels, depth_multiplier=0.05),
-    "dinov2": transformer("Dinov2ForImageClassification", pixels, SIZE, image_size=16, patch_size=8),
+    "dinov2": transformer(
+        "Dinov2ForImageClassification", pixels, SIZE, image_size=16, patch_size=8
+    ),
     "wav2vec2": transformer(
         "Wav2Vec2Model", lambda: {"input_values": torch.randn(2, 200)}, SIZE, conv_dim=(8, 8),
         conv_stride=(4, 2), conv_kernel=(8, 3), num_conv_pos_embeddings=8, mask_time_prob=0.0,
@@ -95,7 +97,8 @@ ARCHITECTURES = {
     ),
     "sd3": diffuser(
         "SD3Transformer2DModel",
-        latents(hidden_states=(2, 4, 8, 8), encoder_hidden_states=(2, 5, 16), pooled_projections=(2, 8)),
+        latents(hidden_states=(2, 4, 8, 8), encoder_hidden_states=(2, 5, 16),
+                pooled_projections=(2, 8)),
         sample_size=8, in_channels=4, out_channels=4, num_layers=2, attention_head_dim=8,
         num_attention_heads=2, joint_attention_dim=16, caption_projection_dim=16,
         pooled_projection_dim=8, pos_embed_max_size=8,

@@ -11,7 +11,15 @@ from thunderlab.capture.session import (
 
 # isort: split
 # These register their instructions and rules.
-from thunderlab.capture import builtin_rules, library_rules, matching, opcodes  # noqa: F401
+from thunderlab.capture import (  # noqa: F401
+    builtin_rules,
+    iteration_rules,
+    library_rules,
+    matching,
+    method_rules,
+    opcodes,
+    operator_rules,
+)
 from thunderlab.capture.decoder import NEWEST_PYTHON
 from thunderlab.capture.generated import GeneratedFunction
 from thunderlab.capture.generators import default_generators
@@ -20,13 +28,13 @@ from thunderlab.capture.guards import Prologue, describe
 __all__ = [
     "NEWEST_PYTHON",
     "Captured",
-    "describe",
     "Ended",
     "GeneratedFunction",
     "Prologue",
     "Raised",
     "capture_call",
     "default_generators",
+    "describe",
     "generated_origins",
     "is_capturing",
 ]

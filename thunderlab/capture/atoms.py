@@ -79,7 +79,7 @@ def is_constant(value: object) -> bool:
 
 
 def same(found: Any, expected: Any) -> bool:
-    """Whether no program could tell two constants apart: 1, 1.0 and True differ, as do the zeros."""
+    """Whether no program could tell two constants apart. 1, 1.0 and True differ; so do ±0.0."""
     kind = type(expected)
     if type(found) is not kind:
         return False
@@ -92,6 +92,12 @@ def same(found: Any, expected: Any) -> bool:
     if kind is int or kind is str:
         return found == expected  # type: ignore[no-any-return]
     return found is expected or repr(found) == repr(expected)
+
+
+def declared_slots(kind: type) -> list[Any]:
+    """The descriptors of all that the class and its bases name in `__slots__`."""
+    members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
+    return [member for member in members if type(member) is types.MemberDescriptorType]
 
 
 @functools.lru_cache(maxsize=1024)

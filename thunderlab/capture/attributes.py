@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab.capture import tensor_attributes
-from thunderlab.capture.atoms import ATOMS, C_METHODS, MISSING, c_base, is_pinned
+from thunderlab.capture.atoms import ATOMS, C_METHODS, MISSING, is_pinned
 from thunderlab.capture.ending import CaptureEnded, is_program_error, native, program_error
 from thunderlab.capture.numbers import VARYING
 
@@ -186,9 +186,11 @@ def assign_in_c(capture: Capture, owner: Any, name: str, value: Any) -> None:
         if method is MISSING:
             raise _no_attribute(owner, name)
         capture.call(method, (owner,) if deleting else (owner, value))
-    elif not _has_namespace(kind) or c_base(kind) in weakref.ProxyTypes:
-        raise _no_attribute(owner, name)
-    elif deleting and not outside.contains(outside.namespace(owner), name):
+    elif kind in weakref.ProxyTypes:
+        raise CaptureEnded("the program writes through a weak proxy")
+    elif not _has_namespace(kind) or (
+        deleting and not outside.contains(outside.namespace(owner), name)
+    ):
         raise _no_attribute(owner, name)
     elif issubclass(kind, type):
         journal.set_class_attribute(owner, name, value)

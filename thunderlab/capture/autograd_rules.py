@@ -190,7 +190,7 @@ def _apply_hook(hook: Callable[[torch.Tensor], Gradient], grad: torch.Tensor) ->
 
 
 class HookHandle:
-    """The epilogue cannot rebuild this, so a program that keeps or uses its handle runs natively."""
+    """The epilogue cannot rebuild this, so a program that keeps or uses one runs natively."""
 
     def remove(self) -> None:
         raise CaptureEnded("the program removes a tensor hook")

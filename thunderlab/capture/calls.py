@@ -7,9 +7,11 @@ from collections import OrderedDict, defaultdict, deque
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.autograd.function import FunctionMeta
 
 from thunderlab.capture import attributes, protocols, torch_calls
 from thunderlab.capture.atoms import ATOMS, BOUND_C_METHODS, C_METHODS, MISSING, is_free_function
+from thunderlab.capture.autograd_rules import apply_function
 from thunderlab.capture.ending import CaptureEnded, native, program_error
 from thunderlab.capture.frames import Frame, enter, run
 from thunderlab.capture.numbers import VARYING
@@ -82,6 +84,8 @@ def _call_c_function(
         return rule(capture, function, *args, **kwargs)
     if function.__name__ == "__new__" and isinstance(function.__self__, type):
         return _allocate(capture, function.__self__, *args, **kwargs)
+    if function.__name__ == "apply" and isinstance(function.__self__, FunctionMeta):
+        return apply_function(capture, function, function.__self__, *args, **kwargs)
     if function.__name__ in ("__init_subclass__", "__subclasshook__"):
         return native(function, *args, **kwargs)
     if function.__name__ == "fromkeys" and function.__self__ in (dict, OrderedDict):

@@ -26,8 +26,10 @@ _MUTATING = {
     "remove", "reverse", "rotate", "sort", "symmetric_difference_update", "update",
 }  # fmt: skip
 _VIEWS = [
-    type(getattr(kind(), view)()) for kind in (dict, OrderedDict) for view in ("keys", "values", "items")
-]  # fmt: skip
+    type(getattr(kind(), view)())
+    for kind in (dict, OrderedDict)
+    for view in ("keys", "values", "items")
+]
 
 
 def _key(capture: Capture, key: Any) -> Any:

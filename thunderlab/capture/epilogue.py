@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab import ops
-from thunderlab.capture.atoms import ATOMS, MISSING, c_base, is_constant, is_pinned
+from thunderlab.capture.atoms import ATOMS, MISSING, c_base, declared_slots, is_constant, is_pinned
 from thunderlab.capture.autograd_rules import HookHandle
 from thunderlab.capture.calls import FILLED_LATER
 from thunderlab.capture.ending import CaptureEnded, visible_attributes
@@ -255,9 +255,7 @@ class EpilogueWriter:
         if kind.__dictoffset__ and (state := visible_attributes(value)):
             pairs = ", ".join(f"{self.build(k)}: {self.build(v)}" for k, v in state.items())
             self._lines.append(f"object.__getattribute__({name}, '__dict__').update({{{pairs}}})")
-        for base in kind.__mro__:
-            for slot in vars(base).values() if "__slots__" in vars(base) else ():
-                if type(slot) is types.MemberDescriptorType:
-                    if (item := attribute_or_missing(slot, value)) is not MISSING:
-                        setter = self.scope.constant(slot, f"{slot.__name__}_slot")
-                        self._lines.append(f"{setter}.__set__({name}, {self.build(item)})")
+        for slot in declared_slots(kind):
+            if (item := attribute_or_missing(slot, value)) is not MISSING:
+                setter = self.scope.constant(slot, f"{slot.__name__}_slot")
+                self._lines.append(f"{setter}.__set__({name}, {self.build(item)})")

@@ -76,30 +76,11 @@ def warn_later(
     capture.journal.defer(warn_from, *where, message, category or UserWarning)
 
 
-def ask_again(
-    capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """Call something that can be asked twice, natively; the prologue guards the answer.
-
-    Returns MISSING, without calling, if the prologue could not name the arguments.
-    """
-    outside = capture.outside
-    settle(capture, (args, tuple(kwargs.values())), "compared")
-    names = [outside.expression(capture.numbers.pin(each)) for each in (*args, *kwargs.values())]
-    if None in names or not all(map(str.isidentifier, kwargs)):
-        return MISSING
-    keywords = [""] * len(args) + [f"{key}=" for key in kwargs]
-    arguments = ", ".join(f"{key}{name}" for key, name in zip(keywords, names, strict=True))
-    callee = outside.expression(function) or outside.constant(function)
-    result = capture.run_for_good(function, *args, **kwargs)
-    return outside.read(result, f"{callee}({arguments})", f"{function.__name__}()")
-
-
 @methods_of(type(functools.cache(print)))
 def call_cached(capture: Capture, method: Any, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
     if method.__name__ != "__call__":
         raise calls.unknown_c_code(method)
-    result = ask_again(capture, cached, args, kwargs) if capture.outside.knows(cached) else MISSING
+    result = capture.ask_again(cached, args, kwargs) if capture.outside.knows(cached) else MISSING
     if result is MISSING:
         raise CaptureEnded(f"the cached function `{cached.__name__}` is given a new object")
     return result
@@ -108,7 +89,7 @@ def call_cached(capture: Capture, method: Any, cached: Any, /, *args: Any, **kwa
 @calls_of(os.getpid, threading.get_ident)
 @instead_of("logging", "getLogger", "Logger.isEnabledFor")
 def query(capture: Capture, function: Any, *args: Any, **kwargs: Any) -> Any:
-    result = ask_again(capture, function, args, kwargs)
+    result = capture.ask_again(function, args, kwargs)
     if result is MISSING:
         raise calls.unknown_c_code(function)
     return result

@@ -152,9 +152,9 @@ class Numbers:
         if result.dtype is torch.bool:
             return bool(result)
         # Where Python would raise or give a complex number, a tensor holds infinity or NaN.
-        if name == "pow" or (name == "truediv" and type(operands[1]) in VARYING):
-            if not bool(result.abs() < float("inf")):
-                return native(getattr(operator, name), *map(self.pin, operands))
+        may_fail = name == "pow" or (name == "truediv" and type(operands[1]) in VARYING)
+        if may_fail and not bool(result.abs() < float("inf")):
+            return native(getattr(operator, name), *map(self.pin, operands))
         return self._held_in(result)
 
 

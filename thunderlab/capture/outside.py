@@ -407,7 +407,7 @@ class Outside:
         return False
 
     def note_identity_matters(self, value: Any) -> None:
-        """It is hashed or compared by C code, so it has to stay distinct from the others that are."""
+        """C code hashes or compares it, so it must stay distinct from other such objects."""
         if source := self.source(value):
             self._compared[id(value)] = source
 

@@ -167,9 +167,9 @@ def iterator(capture: Capture, iterable: Any) -> Any:
     if type(iterable) is tuple or type(iterable) in ATOMS:
         return native(iter, iterable)
     lookup = capture.outside.lookup
-    if lookup(type(iterable), "__iter__") is MISSING:
-        if lookup(type(iterable), "__getitem__") is not MISSING:
-            return _by_index(capture, iterable)
+    kind = type(iterable)
+    if lookup(kind, "__iter__") is MISSING and lookup(kind, "__getitem__") is not MISSING:
+        return _by_index(capture, iterable)
     return special(capture, iterable, "__iter__")
 
 

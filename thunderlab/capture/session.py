@@ -28,6 +28,7 @@ from thunderlab.capture.journal import Journal
 from thunderlab.capture.numbers import Numbers
 from thunderlab.capture.outside import Outside
 from thunderlab.capture.recorder import Recorder
+from thunderlab.capture.settling import settle
 from thunderlab.capture.tables import instead_of
 from thunderlab.capture.tensors import Overlaps, Tensors, view_chain
 from thunderlab.capture.torch_modes import current_modes, guard_modes
@@ -135,6 +136,22 @@ class Capture:
         """Call it natively and unrecorded. What it does is neither undone nor replayed."""
         with self.tensors.paused():
             return native(function, *args, **kwargs)
+
+    def ask_again(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call natively something that can be asked twice; the prologue guards the answer.
+
+        Returns MISSING, without calling, if the prologue could not name the arguments.
+        """
+        outside, values = self.outside, (*args, *kwargs.values())
+        settle(self, values, "compared")
+        names = [outside.expression(self.numbers.pin(each)) for each in values]
+        if None in names or not all(map(str.isidentifier, kwargs)):
+            return MISSING
+        keywords = [""] * len(args) + [f"{key}=" for key in kwargs]
+        arguments = ", ".join(f"{key}{name}" for key, name in zip(keywords, names, strict=True))
+        callee = outside.expression(function) or outside.constant(function)
+        result = self.run_for_good(function, *args, **kwargs)
+        return outside.read(result, f"{callee}({arguments})", f"{function.__name__}()")
 
     def end(self, ended: CaptureEnded) -> CaptureEnded:
         """Remember the first ending, in case C code or a finaliser swallows the exception."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from thunderlab.capture.atoms import ATOMS, MISSING, c_base, is_pinned
+from thunderlab.capture.atoms import ATOMS, MISSING, c_base, declared_slots, is_pinned
 from thunderlab.capture.ending import CaptureEnded
 from thunderlab.capture.numbers import VARYING
 from thunderlab.capture.outside import contents
@@ -96,10 +96,7 @@ def _own_state(capture: Capture, value: Any) -> list[Any]:
         return []
     outside, kind = capture.outside, type(value)
     state = [outside.namespace(value)] if kind.__dictoffset__ else []
-    for base in kind.__mro__:
-        for slot in vars(base).values() if "__slots__" in vars(base) else ():
-            if type(slot) is types.MemberDescriptorType:
-                state.append(outside.slot(value, slot))
+    state += [outside.slot(value, slot) for slot in declared_slots(kind)]
     return [part for part in state if part is not MISSING]
 
 

@@ -33,9 +33,10 @@ _OPERATORS = {
     if type(member := getattr(module, name)) is types.BuiltinFunctionType
 }
 _NEED_MEMORY = {
-    "numpy", "data_ptr", "const_data_ptr", "untyped_storage", "apply_", "map_", "map2_", "is_set_to",
-    "from_numpy", "frombuffer", "from_file", "_from_dlpack", "as_subclass", "_make_subclass",
-    "_make_wrapper_subclass", "_use_count", "_view_func", "is_pinned", "pin_memory",
+    "numpy", "data_ptr", "const_data_ptr", "untyped_storage", "apply_", "map_", "map2_",
+    "is_set_to", "from_numpy", "frombuffer", "from_file", "_from_dlpack", "as_subclass",
+    "_make_subclass", "_make_wrapper_subclass", "_use_count", "_view_func", "is_pinned",
+    "pin_memory",
 }  # fmt: skip
 _FROM_DATA = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
 _QUERY = re.compile(
@@ -143,8 +144,6 @@ def is_torch_function(function: Any) -> bool:
 def call_function(
     capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    from thunderlab.capture.library_rules import ask_again
-
     name = function.__name__
     if function in _OPERATORS or name in ("_infer_size",):
         return call(capture, function, args, kwargs)
@@ -155,7 +154,7 @@ def call_function(
         return _has_torch_function(capture, args[0] if name == "_has_torch_function" else args)
     if _QUERY.match(name) and "rng" not in name.lower():
         if is_constant((*args, *kwargs.values())):
-            return ask_again(capture, function, args, kwargs)
+            return capture.ask_again(function, args, kwargs)
         if "functorch" in function.__module__ or "functional" in name:
             return native(function, *args, **kwargs)
     raise CaptureEnded(f"the program calls `torch._C.{name}`, whose effects are not known")
@@ -166,6 +165,15 @@ def _has_torch_function(capture: Capture, items: Any) -> bool:
     capture.outside.touch(items)
     others = (type(item) for item in items if type(item) not in TENSORS)
     return any(capture.outside.lookup(kind, "__torch_function__") is not MISSING for kind in others)
+
+
+def _is_foreign(capture: Capture, operand: Any) -> bool:
+    """Whether a tensor's operators leave the operation to this other operand."""
+    kind = type(operand)
+    if kind in TENSORS or kind in ATOMS or issubclass(kind, int | float | complex):
+        return False
+    hooks = ("__array__", "__torch_function__")
+    return all(capture.outside.lookup(kind, hook) is MISSING for hook in hooks)
 
 
 @methods_of(torch._C.TensorBase)
@@ -180,29 +188,16 @@ def tensor_method(capture: Capture, method: Any, tensor: Any, /, *args: Any, **k
             return set_requires_grad(capture, tensor, *args, **kwargs)
         case "storage_offset" | "_is_view" | "is_inference":
             capture.guard_base_of(tensor, f"{name}()")
-    if name.startswith("__") and "item" not in name and len(args) == 1:
-        known = type(args[0]) in TENSORS or isinstance(args[0], int | float | complex)
-        if not known and type(args[0]) not in ATOMS:
-            if capture.outside.lookup(type(args[0]), "__array__") is MISSING:
-                if not _has_torch_function(capture, args):
-                    return NotImplemented
+    is_operator = name.startswith("__") and "item" not in name and len(args) == 1
+    if is_operator and _is_foreign(capture, args[0]):
+        return NotImplemented
     return call(capture, method, (tensor, *args), kwargs)
 
 
-@calls_of(torch.Tensor)
+@calls_of(torch.Tensor, *torch._tensor_classes)
 @instead_of("torch._ops", "OpOverload.__call__", "OpOverloadPacket.__call__")
 def call_operator(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return call(capture, function, args, kwargs)
-
-
-@methods_of(type(torch.FloatTensor))
-def legacy_type_method(
-    capture: Capture, method: Any, kind: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    return native(method, kind, *args, **kwargs)
-
-
-calls_of(*torch._tensor_classes)(call_operator)
 
 
 @instead_of(

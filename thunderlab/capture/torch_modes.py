@@ -65,7 +65,8 @@ def guard_modes(capture: Capture) -> None:
     modes = current_modes()
     guards = capture.guards
     subject = "the modes (grad, inference, default dtype, autocast, others)"
-    condition = f"(found := {guards.scope.constant(current_modes)}()) != {guards.scope.constant(modes, 'modes')}"
+    ask, expected = guards.scope.constant(current_modes), guards.scope.constant(modes, "modes")
+    condition = f"(found := {ask}()) != {expected}"
     guards.reject(condition, subject, repr(modes), "found")
     for interceptor in modes[-1]:
         if isinstance(interceptor, str):

@@ -15,8 +15,8 @@ import torch
 
 from thunderlab import capture
 from thunderlab.capture import Captured, Ended, Raised, capture_call
-from thunderlab.capture.session import MAX_NODES
 from thunderlab.capture.ending import REPORT_IT
+from thunderlab.capture.session import MAX_NODES
 from thunderlab.executors.registry import resolve
 from thunderlab.ir import CheckFailed
 from thunderlab.measure import compare
@@ -276,6 +276,7 @@ class CompiledFunction:
             overlaps=captured.overlaps,
             executors=self.executors,
             transforms=self.options.transforms,
+            fallback=self.options.fallback,
         )
         is_pure = not captured.has_effects and not program.written_inputs
         kept = replay.Replay(*call, inputs, is_pure=is_pure)

@@ -30,7 +30,7 @@ class _Gone(Exception):
 
 
 def _copies(tensors: list[torch.Tensor]) -> tuple[dict[int, torch.Tensor], int]:
-    """Copies with the same strides and aliasing, by the original's id, as far as the limit allows."""
+    """Copies with the same strides and aliasing, by the original's id, up to the limit."""
     groups: dict[int, list[torch.Tensor]] = {}
     for tensor in tensors:
         groups.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ def wrap(function: Any, options: Options) -> Any:
 
 
 class _Forward:
-    """`fast.forward(x)` is compiled too. Not a property, so that assigning `forward` still works."""
+    """`fast.forward(x)` is compiled too. Not a property: `forward` stays assignable."""
 
     def __get__(self, module: Any, owner: Any) -> Any:
         if module is None:
@@ -71,8 +72,6 @@ class CompiledModule:
         return wrap, (self._original, self._thunderlab.options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        from copy import deepcopy
-
         return wrap(deepcopy(self._original, memo), self._thunderlab.options)
 
 
