@@ -4,6 +4,7 @@ import time
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import thunderlab
 from tests.report.programs import Stack, explored, facts, node_of, randn, text_of
@@ -82,6 +83,28 @@ def test_the_peak_counts_aliases_once_and_names_its_line():
     assert memory["at_peak"][0]["bytes"] == 1_000_000
     assert text_of(report, memory["at_peak"][0]["line"]).startswith("big =")
     assert memory["steps"][-1]["bytes"] < 2000
+
+
+def test_weights_stay_alive_beside_their_gradients():
+    model = nn.Sequential(*(nn.Linear(100, 100, bias=False) for _ in range(3)))
+    memory = explored(lambda x: model(x).sum(), randn(1, 100)).report["memory"]
+    assert memory["peak"] == pytest.approx(6 * 40_000, abs=3000)
+    assert memory["eager_peak"] == pytest.approx(6 * 40_000, abs=3000)
+
+
+def test_eagers_peak_takes_checkpointing_into_account():
+    def layer(x):
+        return x.sin().sin().sin().sin()
+
+    def program(x, call):
+        for _ in range(4):
+            x = call(layer, x)
+        return x.sum()
+
+    calls = [lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=False)]
+    views = [explored(program, randn(10_000, grad=True), call) for call in calls]
+    plain, checkpointed = (view.report["memory"]["eager_peak"] for view in views)
+    assert checkpointed < 0.7 * plain
 
 
 def test_saved_tensors_are_listed_with_those_that_torch_keeps():

@@ -18,6 +18,7 @@ from thunderlab.report.catalog import Catalog, short_file_name
 from thunderlab.report.numerics import MORE_EXACT, Widened, judge, judge_replay, largest_magnitude
 from thunderlab.report.rehearsal import Progress, Rehearsal, has_custom_backward, precision_of
 from thunderlab.report.stepping import Observer, results_of, run_trace
+from thunderlab.report.wording import counted
 
 
 @dataclass(frozen=True)
@@ -187,8 +188,8 @@ class _Diagnostician:
         if flawed:
             return self._blame_program(flawed[0])
         message = (
-            f"No NaN, infinity or drift: the results match eager, and each of the "
-            f"{checker.checked} kernels matches torch."
+            "No NaN, infinity or drift: the results match eager, and no fault was found in "
+            f"{counted(checker.checked, 'kernel')}."
         )
         if has_custom_backward(rehearsal.program):
             message += " The backward pass was not checked, as it would call your own code."

@@ -6,17 +6,21 @@ import time
 
 from thunderlab.measure.timer import wait_for
 from thunderlab.report.document import Measurements, Run
-from thunderlab.report.memory import eager_with_peak, measure_memory
+from thunderlab.report.memory import measure_memory, with_peak
 from thunderlab.report.numerics import differences
 from thunderlab.report.own_function import whole_calls
 from thunderlab.report.rehearsal import Progress, Rehearsal
+from thunderlab.report.stepping import Observer
 from thunderlab.report.timing import measure_time
 
 
 def measure(run: Run, rehearsal: Rehearsal, progress: Progress) -> Measurements:
     catalog = run.describer.catalog
     progress("Replaying in eager", 0.0)
-    expected, eager_peak = eager_with_peak(rehearsal)
+    eager_peak: int | None
+    returned, eager_peak = with_peak(rehearsal, lambda: rehearsal.eager(Observer()))
+    expected = rehearsal.named(*returned)
+    del returned
 
     progress("Comparing the results", 0.1)
     rehearsal.reset()
@@ -24,6 +28,9 @@ def measure(run: Run, rehearsal: Rehearsal, progress: Progress) -> Measurements:
     expected = {name: tensor for name, tensor in expected.items() if name.startswith("output")}
     calls = whole_calls(run.variant.replay, rehearsal, expected)
     del expected
+    if any(origin.checkpoint for node in rehearsal.captured.nodes for origin in node.origins):
+        # The captured operations save all that eager would have recomputed.
+        eager_peak = with_peak(rehearsal, calls[1])[1] if calls else None
 
     progress("Following the memory", 0.25)
     names = {v: name for trace in run.finals for v, name in run.describer.names(trace).items()}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,8 +15,10 @@ from thunderlab.ir import Node, Value
 from thunderlab.ops.opaque import tensors_in
 from thunderlab.report import schema
 from thunderlab.report.catalog import Catalog
-from thunderlab.report.rehearsal import Rehearsal, Results
+from thunderlab.report.rehearsal import Rehearsal
 from thunderlab.report.stepping import Observer
+
+Returned = TypeVar("Returned")
 
 _MOST_LISTED = 200
 _NOTE = (
@@ -174,14 +176,14 @@ class _EagerLedger(TorchDispatchMode):
         return result
 
 
-def eager_with_peak(rehearsal: Rehearsal) -> tuple[Results, int]:
+def with_peak(rehearsal: Rehearsal, call: Callable[[], Returned]) -> tuple[Returned, int]:
+    """What a call that runs in torch returns, and the most bytes that were alive in it."""
     rehearsal.reset()
     ledger = _EagerLedger()
     ledger.watch(tensors_in(rehearsal.inputs))
     ledger.watch(rehearsal.cotangents.values())
     try:
         with ledger:
-            outputs, gradients = rehearsal.eager(Observer())
+            return call(), ledger.peak
     finally:
         ledger.watched.clear()
-    return rehearsal.named(outputs, gradients), ledger.peak

@@ -180,6 +180,8 @@ class Rehearsal:
         for node, dying in schedule(trace.nodes, {*trace.inputs, *trace.outputs}):
             nodes += [node, Node(FREE, tuple(dying), {}, ())] if dying else [node]
         forward = Trace(trace.name, trace.inputs, tuple(nodes), trace.outputs).to_callable()
+        if not self.sources:
+            return lambda: forward(*self.inputs)
 
         def call() -> object:
             with torch.enable_grad():
@@ -229,8 +231,11 @@ class Rehearsal:
         stepper = Stepper(observer)
         for _, part in self._parts():
             stepper.bind(part.saved_inputs, [returned[position] for position in part.saved])
-        while len(returned) > len(outputs):
-            observer.drop(returned.pop())
+        # From here on, only the backward pass holds what was saved for it.
+        held = dict(zip(forward.outputs, returned, strict=True))
+        for value in held.keys() - {*forward.inputs, *forward.outputs[: len(outputs)]}:
+            observer.drop(held[value])
+        del held, returned
         return outputs, self._step_backward(stepper, backward or self.backward_stages[-1])
 
     def _step_backward(self, stepper: Stepper, stage: Trace) -> list[Any]:

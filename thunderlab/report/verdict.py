@@ -78,7 +78,10 @@ def _time_fact(timings: schema.Timings) -> schema.Fact:
     detail += f", eager {wording.spread(timings['eager'])}"
     if any(node["phase"] == "backward" for node in timings["nodes"]):
         detail += ", forward and backward"
-    return _fact("Time", "same as eager" if value == NO_DIFFERENCE else value, detail, tone, "time")
+    if value == NO_DIFFERENCE:
+        close = 0.9 < timings["compiled"]["median"] / timings["eager"]["median"] < 1.1
+        value = "same as eager" if close else "too noisy to tell"
+    return _fact("Time", value, detail, tone, "time")
 
 
 def _match_fact(numerics: list[schema.Difference]) -> schema.Fact:
