@@ -11,6 +11,8 @@ from thunderlab.ir import Builder, Kind, TensorType, Value, live_nodes
 from thunderlab.ops.definition import SPELLINGS
 from thunderlab.ops.layout import pointwise_layout, view_strides
 
+NO_ROWS = torch.ones(0, 2)
+
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_a_spelling_takes_every_form_of_its_overloads_arguments(name):
@@ -29,6 +31,7 @@ def test_a_spelling_takes_every_form_of_its_overloads_arguments(name):
         (lambda x: x * 1j, torch.ones(2)),
         (lambda x: x.to(torch.float8_e4m3fn), torch.ones(2)),
         (torch.sum, torch.ones(0, 2)),
+        (lambda x: torch.cat([x, NO_ROWS]), torch.ones(1, 2)),
         (lambda x: x == 300, torch.ones(2, dtype=torch.uint8)),
         (lambda x: x.div(2, rounding_mode="floor"), torch.ones(2)),
         (lambda x: x[x > 0], torch.ones(2)),

@@ -45,7 +45,8 @@ def _cat_gradient(node: Node, grads: Sequence[Value], wanted: Container[Value]) 
 def _cat(tensors: Sequence[Value], dim: int = 0) -> Any:
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
     parts = tuple(ops.convert(x, dtype) for x in tensors if x.numel)
-    require(parts)
+    # A cache starts from `torch.tensor([])`. Any other empty input may want its empty gradient.
+    require(parts and all(x.numel or x.shape == (0,) for x in tensors))
     if len(parts) == 1:
         return ops.clone(parts[0], suggested_strides(parts[0], parts[0].shape))
     return cat(parts, axis_of(dim, parts[0].ndim))
