@@ -16,8 +16,10 @@ from thunderlab.executors.c.writer import write
 from thunderlab.executors.fusion import Built, Policy, Region, fuse, lower
 from thunderlab.ir import Kind, Node, Trace
 
-# A multiply and an add stay two roundings, as in eager: x * s - max(x * s) must reach zero.
-_FLAGS = ("-ffp-contract=off",)
+_FLAGS = (
+    "-ffp-contract=off",  # a * b + c rounds twice, as in eager: x * s - max(x * s) must reach zero
+    "-fno-unroll-loops",  # clang would unroll a short loop before it could vectorise it
+)
 _MOST_SCALAR_CALLS = 2048
 _MOST_REMEMBERED = 4096
 

@@ -19,6 +19,12 @@ INLINE float muladd(float a, float b, float c) {
 #endif
 }
 
+/* pair[which]. gcc vectorises a stride of two only if both elements are loaded. */
+INLINE float one_of_pair(const float *pair, int which) {
+    typedef unsigned long both __attribute__((aligned(4)));
+    return float_of(*(const both *)pair >> 32 * (which ^ (__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__)));
+}
+
 INLINE float from_bfloat16(unsigned short x) { return float_of((unsigned)x << 16); }
 
 /* Of a float that is already rounded. */

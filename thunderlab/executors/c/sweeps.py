@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from thunderlab.executors.c import expressions
-from thunderlab.executors.fusion.indices import bounds
+from thunderlab.executors.fusion.indices import bounds, last_offset
 from thunderlab.executors.fusion.loops import (
     Apply,
     Axis,
@@ -25,6 +25,7 @@ from thunderlab.executors.fusion.loops import (
     LoopNest,
     Position,
     Step,
+    Store,
 )
 
 _MOST_VERSIONS = 32
@@ -51,7 +52,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Result:
-    """`statement` uses the C for `value`. Running it twice for one point must do no harm."""
+    """`statement` uses the C for `value`. It may run twice for a point, unless `never_overlaps`."""
 
     value: Step
     statement: Callable[[str], str]
@@ -105,7 +106,7 @@ class Sweeps:
         self.names: dict[Step, str] = {step: f"t{number}" for step, number in self.order.items()}
         self.names |= {axis: f"i{n}" for n, axis in enumerate((*nest.outer, *nest.inner))}
         self.names.setdefault(vector, "i0")
-        self.outputs = nest.outputs
+        self.inputs, self.outputs = nest.inputs, nest.outputs
         self._versions_left = 0
 
     def index(self, index: Index) -> str:
@@ -118,6 +119,22 @@ class Sweeps:
         if isinstance(step, Constant):
             return expressions.literal(step.value, step.dtype)
         return self.held.get(step) or self.names[step]
+
+    @contextlib.contextmanager
+    def loops(self, axes: Sequence[Axis]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for axis in axes:
+                name = self.names[axis]
+                head = f"for (long {name} = 0; {name} < {axis.size}; {name}++)"
+                stack.enter_context(self.code.block(head))
+            yield
+
+    def storing(self, store: Store) -> Result:
+        target = f"out{store.output}[{self.index(store.index)}]"
+        dtype = self.outputs[store.output].dtype
+        return Result(
+            store.value, lambda x: f"{target} = {expressions.stored(x, dtype)};", store.index.steps
+        )
 
     def needed(self, roots: Sequence[Step], case: _Case | None = None) -> list[Step]:
         """The steps to compute for `roots`, in order."""
@@ -155,7 +172,7 @@ class Sweeps:
         if isinstance(step, Apply):
             return expressions.applied(step, [self.text(operand) for operand in step.operands])
         if isinstance(step, Load):
-            value = expressions.loaded(f"in{step.input}[{self.index(step.index)}]", step.dtype)
+            value = self._element(step)
             if step.guard is None or case.decides(step.guard):
                 return value
             return f"{self.text(step.guard)} ? {value} : 0"
@@ -170,6 +187,16 @@ class Sweeps:
             return f"{self.index(step.index)} < {step.limit}"
         assert isinstance(step, Position)
         return self.index(step.index)
+
+    def _element(self, load: Load) -> str:
+        index, name = load.index, f"in{load.input}"
+        if load.dtype is torch.float32 and index.factor(self.vector) == 2:
+            low, high = bounds(index)
+            if high < last_offset(self.inputs[load.input]):
+                return f"one_of_pair(&{name}[{self.index(index)}], 0)"
+            if low > 0:
+                return f"one_of_pair(&{name}[{self.index(index)} - 1], 1)"
+        return expressions.loaded(f"{name}[{self.index(index)}]", load.dtype)
 
     def once(self, results: Sequence[Result]) -> None:
         """For results that do not vary along the vector axis."""
@@ -233,7 +260,7 @@ class Sweeps:
             end = "stop" if high == self.vector.size else f"(stop < {high} ? stop : {high})"
         with contextlib.ExitStack() as loops:
             lanes = self._lanes(steps, high - low)
-            if not blocked and lanes and (high - low) % lanes:
+            if lanes and (high - low) % lanes and not never_overlaps(self.vector, blocked):
                 # The last vector overlaps the one before it, so there is no scalar remainder.
                 head = f"for (long next = {low}; next < {high}; next += {lanes})"
                 code.line("#pragma GCC unroll 1")
@@ -258,6 +285,11 @@ class Sweeps:
         while lanes > length:
             lanes //= 2
         return lanes if lanes >= _VECTOR_BYTES // 8 else 0
+
+
+def never_overlaps(vector: Axis, blocked: bool) -> bool:
+    """Whether a sweep along `vector` visits each point only once."""
+    return blocked or vector.size % 32 == 0
 
 
 def _is_plain(test: Below, vector: Axis) -> bool:

@@ -17,7 +17,7 @@ from thunderlab.executors.fusion.loops import (
     Index,
     Step,
 )
-from thunderlab.ir import Scalar
+from thunderlab.ir import Scalar, TensorType
 
 AnyStep = TypeVar("AnyStep", bound=Step)
 ZERO = Index()
@@ -39,6 +39,11 @@ def bounds(index: Index) -> tuple[int, int]:
     reaches = [factor * _greatest(step) for step, factor in index.terms]
     low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
     return index.offset + low, index.offset + high
+
+
+def last_offset(tensor: TensorType) -> int:
+    """How many elements lie between a tensor's first and its last in memory."""
+    return sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.strides, strict=True))
 
 
 def _greatest(step: Step) -> int:

@@ -10,7 +10,14 @@ import torch
 
 from thunderlab import ops
 from thunderlab.executors.fusion.groups import is_reduction
-from thunderlab.executors.fusion.indices import ZERO, SplitWanted, Steps, bounds, index_of
+from thunderlab.executors.fusion.indices import (
+    ZERO,
+    SplitWanted,
+    Steps,
+    bounds,
+    index_of,
+    last_offset,
+)
 from thunderlab.executors.fusion.loops import (
     Clamp,
     Constant,
@@ -168,8 +175,7 @@ class _Lowering:
         value, point, guard = element
         index = self.offset(point, value.strides)
         low, high = bounds(index)
-        last = sum((n - 1) * stride for n, stride in zip(value.shape, value.strides, strict=True))
-        is_safe = guard is self.always or (low >= 0 and high <= last)
+        is_safe = guard is self.always or (low >= 0 and high <= last_offset(value.tensor_type))
         number = self.trace.inputs.index(value)
         return self.steps.make(Load, value.dtype, index, number, None if is_safe else guard)
 

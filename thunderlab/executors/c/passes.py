@@ -1,0 +1,299 @@
+"""Writes the passes that a kernel makes over each row.
+
+Every loop that computes is elementwise. What a reduction folds is staged in a small array and
+combined afterwards, so the order of a sum is ours and not the compiler's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import torch
+
+from thunderlab.executors.c import expressions
+from thunderlab.executors.c.expressions import MEMORY_TYPES, POLYNOMIALS, VALUE_TYPES
+from thunderlab.executors.c.schedule import Schedule
+from thunderlab.executors.c.sweeps import Result, Sweeps, never_overlaps
+from thunderlab.executors.fusion.loops import (
+    Apply,
+    Axis,
+    Combine,
+    Divide,
+    Index,
+    Load,
+    Reduce,
+    Step,
+    Store,
+    points,
+)
+from thunderlab.ir import dense_strides
+
+CACHE_LINE = 64
+_MOST_KEPT_BYTES = 256 << 10  # on a thread's stack
+_SHORT_SUM = 128  # longer ones run in double
+
+_Form: TypeAlias = Literal["lanes", "folded", "single"]
+
+
+@dataclass(frozen=True)
+class Total:
+    """A task's part of a store that combines rows: the C array `name`, over `axes`."""
+
+    store: Store
+    op: Combine
+    name: str
+    dtype: torch.dtype
+    axes: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class _Sum:
+    """A running reduction of `value`, into the C variable `target`, which is of `dtype`.
+
+    Along the vector axis, values go to a target for each of the "lanes", or are "folded" into one;
+    or there is only a "single" value.
+    """
+
+    value: Step
+    op: Combine
+    target: str
+    dtype: torch.dtype
+    form: _Form
+
+
+def row_major(axes: Sequence[Axis]) -> Index:
+    return Index(tuple(zip(axes, dense_strides([axis.size for axis in axes]), strict=True)))
+
+
+def running_dtype(op: Combine, dtype: torch.dtype, terms: int) -> torch.dtype:
+    return torch.float64 if op == "sum" and dtype is torch.float32 and terms > _SHORT_SUM else dtype
+
+
+class Passes:
+    def __init__(self, plan: Schedule, sweeps: Sweeps, totals: Sequence[Total]) -> None:
+        self.plan, self.nest, self.totals = plan, plan.nest, totals
+        self.sweeps, self.code = sweeps, sweeps.code
+        self.counter = sweeps.names[plan.vector]
+        self.blocked = plan.blocks > 1
+        self.lane = f"{self.counter} - start" if self.blocked else self.counter
+        self.start, self.count = ("start", "stop - start") if self.blocked else (0, plan.block)
+        self.numbers = itertools.count()
+        self.kept_bytes = 0
+
+    def locate_unit(self) -> None:
+        plan, faster = self.plan, self.plan.units
+        for axis in plan.outer:
+            wrap = "" if axis is plan.outer[0] else f" % {axis.size}"
+            faster //= axis.size
+            position = f"unit / {faster}" if faster > 1 else "unit"
+            self.code.line(f"long {self.sweeps.names[axis]} = {position}{wrap};")
+        if plan.across_rows and self.blocked:
+            self.code.line(f"long start = unit % {plan.blocks} * {plan.block};")
+            self.end_block()
+
+    def end_block(self) -> None:
+        block, size = self.plan.block, self.plan.vector.size
+        shortened = f" < {size} ? start + {block} : {size}" if size % block else ""
+        self.code.line(f"long stop = start + {block}{shortened};")
+
+    def is_per_row(self, step: Step) -> bool:
+        return step.axes.isdisjoint(self.nest.inner)
+
+    def row(self) -> None:
+        nest = self.nest
+        reductions = [step for step in nest.steps if isinstance(step, Reduce)]
+        stores = [store for store in nest.stores if not store.per_row]
+        checks = [check for check in nest.checks if not self.is_per_row(check)]
+        pending = [r.operand for r in reductions] + [store.value for store in stores] + checks
+        for depth in sorted({step.depth for step in pending}):
+            self.row_pass(
+                [step for step in reductions if step.operand.depth == depth],
+                [store for store in stores if store.value.depth == depth],
+                [check for check in checks if check.depth == depth],
+                [step for step in pending if step.depth > depth],
+            )
+        stores = [store for store in nest.stores if store.per_row]
+        results, sums = self.outcomes(stores, [c for c in nest.checks if self.is_per_row(c)])
+        if self.plan.across_rows:
+            self.sweep(results, sums, {})
+        else:
+            self.sweeps.once(results + [self.adding(each) for each in sums])
+
+    def row_pass(
+        self, reductions: list[Reduce], stores: list[Store], checks: list[Step], later: list[Step]
+    ) -> None:
+        code, plan = self.code, self.plan
+        results, sums = self.outcomes(stores, checks)
+        running = {step: self.start_reduction(step) for step in reductions}
+        sums += running.values()
+        roots = [each.value for each in (*results, *sums)]
+        kept = {} if plan.across_rows else self.keep_for_later(roots, later)
+        if plan.across_rows:
+            self.keep_row_values(roots)
+        with self.sweeps.loops(plan.inner), contextlib.ExitStack() as stack:
+            if self.blocked and not plan.across_rows:
+                head = f"for (long start = 0; start < {plan.vector.size}; start += {plan.block})"
+                stack.enter_context(code.block(head))
+                self.end_block()
+            staged = self.sweep(results + [_assigning(*item) for item in kept.items()], sums, kept)
+        holds_whole_row = not (plan.across_rows or plan.inner or self.blocked)
+        if holds_whole_row:
+            kept |= {step: element for step, element in staged.items() if plan.vector in step.axes}
+        self.sweeps.held |= kept
+        for step, each in running.items():
+            if plan.group > 1:
+                self.share_within_groups(each)
+            narrowing = "" if each.dtype is step.dtype else "(float)"
+            self.sweeps.held[step] = narrowing + each.target
+
+    def share_within_groups(self, each: _Sum) -> None:
+        name, group = each.target.partition("[")[0], self.plan.group
+        with self.code.block(f"for (long first = 0; first < {self.count}; first += {group})"):
+            add = expressions.combined(each.op, each.dtype, f"{name}[first]", f"{name}[first + k]")
+            self.code.line(f"for (long k = 1; k < {group}; k++) {add}")
+            self.code.line(f"for (long k = 1; k < {group}; k++) {name}[first + k] = {name}[first];")
+
+    def array(self, stem: str, dtype: torch.dtype, length: int) -> str:
+        name = f"{stem}{next(self.numbers)}"
+        self.code.line(f"_Alignas({CACHE_LINE}) {VALUE_TYPES[dtype]} {name}[{length}];")
+        return name
+
+    def start_reduction(self, step: Reduce) -> _Sum:
+        plan = self.plan
+        terms = points(plan.inner) * (1 if plan.across_rows else plan.blocks)
+        dtype = running_dtype(step.op, step.dtype, terms)
+        empty = expressions.identity(step.op, dtype)
+        if plan.across_rows and plan.vector in step.axes:
+            name = self.array(step.op, dtype, plan.block)
+            self.code.line(f"for (long k = 0; k < {plan.block}; k++) {name}[k] = {empty};")
+            return _Sum(step.operand, step.op, f"{name}[{self.lane}]", dtype, "lanes")
+        name = f"{step.op}{next(self.numbers)}"
+        self.code.line(f"{VALUE_TYPES[dtype]} {name} = {empty};")
+        return _Sum(step.operand, step.op, name, dtype, "single" if plan.across_rows else "folded")
+
+    def outcomes(self, stores: list[Store], checks: list[Step]) -> tuple[list[Result], list[_Sum]]:
+        results = [self.sweeps.storing(store) for store in stores if not store.total]
+        sums = []
+        for check in checks:
+            varies = self.plan.vector in check.axes
+            sums.append(_Sum(check, "amax", "failed", torch.bool, "folded" if varies else "single"))
+        for total in self.totals:
+            if total.store in stores:
+                target = f"{total.name}[{self.sweeps.index(row_major(total.axes))}]"
+                form: _Form = "folded" if self.plan.across_rows else "lanes"
+                sums.append(_Sum(total.store.value, total.op, target, total.dtype, form))
+        return results, sums
+
+    def adding(self, each: _Sum) -> Result:
+        return Result(
+            each.value, lambda x: expressions.combined(each.op, each.dtype, each.target, x)
+        )
+
+    def keep_for_later(self, roots: list[Step], later: list[Step]) -> dict[Step, str]:
+        """Make room for this pass's costly results that a later pass would compute again."""
+        costly: set[Step] = set()
+        for step in self.sweeps.needed(roots):
+            if self.plan.vector in step.axes and (_is_costly(step) or costly & set(step.reads)):
+                costly.add(step)
+        wanted, pending, seen = [], list(later), set(self.sweeps.held)
+        while pending:
+            if (step := pending.pop()) not in seen:
+                seen.add(step)
+                if step in costly:
+                    wanted.append(step)
+                elif not isinstance(step, Reduce):
+                    pending += step.reads
+        kept, length = {}, points(self.nest.inner)
+        for step in wanted:
+            size = length * max(step.dtype.itemsize, 4)
+            if self.kept_bytes + size <= _MOST_KEPT_BYTES:
+                self.kept_bytes += size
+                name = self.array("kept", step.dtype, length)
+                kept[step] = f"{name}[{self.sweeps.index(row_major(self.nest.inner))}]"
+        return kept
+
+    def keep_row_values(self, roots: list[Step]) -> None:
+        """Compute once, for each row of the block, what this pass would compute at each point."""
+        steps = self.sweeps.needed(roots)
+        costly: set[Step] = set()
+        for step in filter(self.is_per_row, steps):
+            if step.depth or isinstance(step, Divide) or _is_costly(step) or costly & {*step.reads}:
+                costly.add(step)
+        read = {x for step in steps if not self.is_per_row(step) for x in step.reads}
+        kept = {
+            step: f"{self.array('row', step.dtype, self.plan.block)}[{self.lane}]"
+            for step in steps
+            if step in read and step in costly and self.plan.vector in step.axes
+        }
+        self.sweeps.sweep([_assigning(*item) for item in kept.items()], self.blocked)
+        self.sweeps.held |= kept
+
+    def sweep(
+        self, results: list[Result], sums: list[_Sum], kept: dict[Step, str]
+    ) -> dict[Step, str]:
+        """One block of the vector axis: compute, then add to the running reductions.
+
+        Returns the array element in which each of their operands was staged.
+        """
+        self.sweeps.once([self.adding(each) for each in sums if each.form == "single"])
+        sums = [each for each in sums if each.form != "single"]
+        if never_overlaps(self.plan.vector, self.blocked):
+            results = results + [self.adding(each) for each in sums if each.form == "lanes"]
+            sums = [each for each in sums if each.form != "lanes"]
+        staged = {}
+        for value in dict.fromkeys(each.value for each in sums):
+            element = kept.get(value) or self.in_place(value)
+            if element is None:
+                element = f"{self.array('staged', value.dtype, self.plan.block)}[{self.lane}]"
+                results = [*results, _assigning(value, element)]
+            staged[value] = element
+        self.sweeps.sweep(results, self.blocked)
+        for each in sums:
+            self.add_block(each, staged[each.value])
+        return staged
+
+    def in_place(self, value: Step) -> str | None:
+        """The element of an input that needs no staging, as it already is a plain array."""
+        if not isinstance(value, Load) or value.guard or value.index.factor(self.plan.vector) != 1:
+            return None
+        is_plain = VALUE_TYPES[value.dtype] == MEMORY_TYPES[value.dtype]
+        if is_plain and all(isinstance(step, Axis) for step in value.index.steps):
+            return f"in{value.input}[{self.sweeps.index(value.index)}]"
+        return None
+
+    def add_block(self, each: _Sum, element: str) -> None:
+        code, counter = self.code, self.counter
+        if each.form == "folded" and each.value.dtype is torch.float32:
+            call = f"extreme_of(&{element}, {self.count}, {int(each.op == 'amax')})"
+            call = f"sum_of(&{element}, {self.count})" if each.op == "sum" else call
+            with code.block():
+                code.line(f"long {counter} = {self.start};")
+                code.line(f"float part = {call};")
+                code.line(self.adding(each).statement("part"))
+            return
+        end = "stop" if self.blocked else self.plan.block
+        head = f"for (long {counter} = {self.start}; {counter} < {end}; {counter}++)"
+        if each.form == "lanes":
+            code.line("#pragma omp simd")
+            code.line(f"{head} {self.adding(each).statement(element)}")
+            return
+        with code.block():
+            code.line(
+                f"{VALUE_TYPES[each.dtype]} part = {expressions.identity(each.op, each.dtype)};"
+            )
+            if each.op == "sum" and each.dtype is torch.float64:
+                code.line("#pragma omp simd reduction(+ : part)")
+            code.line(f"{head} {expressions.combined(each.op, each.dtype, 'part', element)}")
+            code.line(self.adding(each).statement("part"))
+
+
+def _assigning(step: Step, target: str) -> Result:
+    return Result(step, lambda value: f"{target} = {value};")
+
+
+def _is_costly(step: Step) -> bool:
+    return isinstance(step, Apply) and step.op in POLYNOMIALS
