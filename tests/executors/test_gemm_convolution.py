@@ -15,6 +15,7 @@ from tests.executors.gemm_support import (
 from thunderlab import ops
 from thunderlab.executors.gemm.convolution import ConvolutionJob
 from thunderlab.executors.gemm.operands import Surroundings
+from thunderlab.ops.pooling import max_pool2d_forward
 
 
 @pytest.fixture(autouse=True)
@@ -121,6 +122,21 @@ def test_nan_and_infinity_stay_in_their_windows(channels):
         x,
         weight,
     )
+
+
+@with_one_thread_and_three
+def test_max_pooling_picks_torchs_places_among_ties_and_nans():
+    choose = random.Random(7).choice
+    for _ in range(25):
+        window = choose([2, 3, 4]), choose([1, 2, 3])
+        stride = choose([1, 2, 3]), choose([1, 2, 2, 5])
+        settings = window, stride, tuple(choose([0, size // 2]) for size in window)
+        x = torch.randn(*choose([(3,), (2, 40)]), choose([4, 9]), choose([3, 32, 71])).round()
+        x[x == 2], x[x < 0] = torch.nan, -torch.inf
+        trace = claimed(lambda x, s=settings: max_pool2d_forward(x, *s), x)
+        assert len(kernels_of(trace)) == 1
+        results, expected = trace.to_callable()(x), max_pool2d_forward.run(x, *settings)
+        torch.testing.assert_close(results, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_channels_last_is_left_to_torch():

@@ -65,10 +65,11 @@ def test_a_convolutional_net():
     model = nn.Sequential(
         nn.Conv2d(3, 24, 5, stride=2),
         nn.Tanh(),
+        nn.MaxPool2d(3, 1, 1),
         nn.Conv2d(24, 30, 3, padding=1),
         nn.Conv2d(30, 30, 7, padding=3, groups=30),
         nn.Flatten(2),
         nn.Conv1d(30, 5, 3, dilation=2),
     )
     replaced = assert_trains_like_eager(model, lambda: torch.randn(2, 3, 23, 27), 1e-5)
-    assert {"convolution", "convolution_backward"} <= replaced
+    assert {"convolution", "convolution_backward", "max_pool2d_forward"} <= replaced

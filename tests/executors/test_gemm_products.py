@@ -31,7 +31,7 @@ def own_kernels(monkeypatch):
     "m, n, k",
     [
         (1, 1, 1), (1, 70, 33), (2, 129, 64), (3, 17, 1), (4, 300, 515), (5, 16, 16), (37, 1, 50),
-        (70, 3, 1100), (13, 67, 31), (50, 130, 1030), (7, 600, 2050), (790, 21, 9), (1, 5, 40000),
+        (70, 3, 1100), (13, 67, 31), (50, 130, 1030), (7, 600, 3100), (790, 21, 9), (1, 5, 40000),
     ],
 )  # fmt: skip
 def test_linear_in_every_layout(m, n, k, dtype):
@@ -58,7 +58,7 @@ def test_random_batches_broadcast(dtype):
         check(ops.matmul, a, b)
 
 
-@pytest.mark.parametrize("m, n, k", [(1, 70, 33), (3, 40, 64), (50, 2, 17), (21, 130, 1031)])
+@pytest.mark.parametrize("m, n, k", [(1, 70, 33), (3, 40, 64), (50, 2, 17), (21, 130, 1601)])
 def test_autocasts_casts_are_folded_in_and_still_round(m, n, k):
     def autocast_linear(*tensors):
         rounded = [ops.cast(tensor, torch.bfloat16) for tensor in tensors]

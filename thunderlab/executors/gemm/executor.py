@@ -21,8 +21,10 @@ from thunderlab.executors.gemm.embeddings import (
 )
 from thunderlab.executors.gemm.jobs import Job, Unsuitable, require, sources_of
 from thunderlab.executors.gemm.operands import Surroundings
+from thunderlab.executors.gemm.pooling import MaxPoolJob
 from thunderlab.executors.gemm.products import ProductJob, products_kernel
 from thunderlab.ir import Decision, Kernel, Node, Operator, Rewriter, Trace, Value, emit
+from thunderlab.ops.pooling import max_pool2d_forward
 
 # With fewer multiply-adds, the call costs more than the arithmetic.
 LEAST_WORK = 1 << 16
@@ -36,6 +38,7 @@ _JOBS: dict[Operator, type[Job]] = {
     ops.attention_backward: AttentionJob,
     ops.convolution: ConvolutionJob,
     ops.convolution_backward: ConvolutionJob,
+    max_pool2d_forward: MaxPoolJob,
 }
 
 

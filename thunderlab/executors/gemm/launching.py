@@ -32,6 +32,7 @@ _LIBRARIES = {
         ["tiles.h", "geometry.h", "convolution.c", "winograd.c", "winograd_gradient.c"],
         "",
     ),
+    "pooling": (["pooling.c"], ""),
     "depthwise": (["geometry.h", "depthwise.c"], ""),
 }
 

@@ -1,7 +1,7 @@
 // c = a @ b + bias, for batches of matrices with any strides. Nothing is kept between calls.
 
-#define DEPTH_BLOCK 512      // floats along k
-#define PACKED_FLOATS 65536  // of B at a time: with the next block on its way, it fits an L2 cache
+#define DEPTH_BLOCK 768      // floats along k
+#define PACKED_FLOATS 49152  // of B at a time: with the next block on its way, it fits an L2 cache
 #define ROW_BLOCK 768
 #define WIDEST_BLOCK 512
 #define FEW_ROWS 4
@@ -48,13 +48,24 @@ static void read_operand(float *to, i64 to_row, Matrix m, i64 rows, i64 columns)
 INLINE int is_plain(Matrix m) { return m.type == F32 && !is_cast(m) && m.column == 1; }
 
 #if PAIRS
-// Pairs up the rows of `m`, whose columns stay columns.
-static void interleave_rows(float *to, i64 to_row, Matrix m, i64 rows, i64 columns) {
-    for (i64 i = 0; i < rows; i += 2, to += to_row)
+INLINE vec paired(vec even, vec odd) { return (vec)((words)even >> 16 | (words)odd); }
+
+INLINE void interleave_panel(float *to, Matrix m, i64 rows, const int type) {
+    m.type = type, m.column = 1;
+    for (i64 i = 0; i < rows; i += 2, to += PANEL)
+        UNROLLED for (int j = 0; j < PANEL; j += LANES)
+            store(to + j, paired(load_operand(m, i, j, LANES), load_operand(m, i + 1, j, LANES)));
+}
+
+// Pairs up the rows of `m` into a panel.
+static void interleave_rows(float *to, Matrix m, i64 rows, i64 columns) {
+    i64 whole = m.column == 1 && columns == PANEL ? rows / 2 * 2 : 0;
+    if (m.type == BF16) interleave_panel(to, m, whole, BF16);
+    else interleave_panel(to, m, whole, F32);
+    for (i64 i = whole; i < rows; i += 2)
         for (i64 j = 0; j < columns; j += LANES) {
-            words low = (words)load_operand(m, i, j, columns - j) >> 16;
-            words high = i + 1 < rows ? (words)load_operand(m, i + 1, j, columns - j) : (words){0};
-            store(to + j, (vec)(low | high));
+            vec odd = i + 1 < rows ? load_operand(m, i + 1, j, columns - j) : splat(0);
+            store(to + i / 2 * PANEL + j, paired(load_operand(m, i, j, columns - j), odd));
         }
 }
 
@@ -80,14 +91,14 @@ static void pack_a(float *to, i64 to_row, Matrix a, i64 rows, i64 depth) {
     for (i64 k = 0; k < depth; k += 2 * LANES)
         for (i64 i = 0; i < rows; i += PANEL) {
             i64 height = least(PANEL, rows - i), steps = least(2 * LANES, depth - k);
-            interleave_rows(staged, PANEL, transposed(from(a, i, k)), steps, height);
+            interleave_rows(staged, transposed(from(a, i, k)), steps, height);
             read_block(to + i * to_row + k / 2, to_row, transposed(floats(staged, PANEL)), height, divide_up(steps, 2));
         }
 }
 
 static void pack_panel(float *to, Matrix b, i64 depth, i64 columns) {
     if (b.row != 1) {
-        interleave_rows(to, PANEL, b, depth, columns);
+        interleave_rows(to, b, depth, columns);
     } else if (holds_pairs(transposed(b), depth)) {
         read_block(to, PANEL, transposed(floats((float *)b.data, b.column / 2)), depth / 2, columns);
     } else {

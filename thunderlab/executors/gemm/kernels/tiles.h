@@ -9,14 +9,12 @@
 #define PANEL (TILE_VECTORS * LANES)
 
 // With PAIRS, each float of A and B stands for two bf16 neighbours along the summed dimension.
-#if defined(IN_BF16) && defined(__AVX512BF16__)
-#define PAIRS 1
+#if PAIRS
 INLINE vec multiply_add(vec a, vec b, vec sum) {
     __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 }
 #else
-#define PAIRS 0
 INLINE vec multiply_add(vec a, vec b, vec sum) { return sum + a * b; }
 #endif
 

@@ -91,19 +91,39 @@ INLINE Matrix transposed(Matrix m) { return (Matrix){m.data, m.column, m.row, m.
 INLINE char *address(Matrix m, i64 i, i64 j) { return m.data + (i * m.row + j * m.column) * m.type; }
 INLINE Matrix from(Matrix m, i64 i, i64 j) { return (Matrix){address(m, i, j), m.row, m.column, m.type}; }
 
-INLINE vec load_as(const char *from, i64 type) {
-    if (type == F32) return load(from);
-    return (vec)(__builtin_convertvector(*(const halves *)from, words) << 16);
+INLINE vec widened(halves x) {
+#ifdef __AVX512F__
+    words result;  // gcc would convert each half of the vector by itself
+    __asm__("vpmovzxwd %1, %0" : "=v"(result) : "v"(x));
+    return (vec)(result << 16);
+#else
+    return (vec)(__builtin_convertvector(x, words) << 16);
+#endif
 }
 
+INLINE vec load_as(const char *from, i64 type) { return type == F32 ? load(from) : widened(*(const halves *)from); }
+
+// With PAIRS, a product is made of the CPU's own bf16 instructions. They take subnormals for zero.
+#if defined(IN_BF16) && defined(__AVX512BF16__)
+#define PAIRS 1
+INLINE halves narrowed(vec x) {
+    halves result;
+    __asm__("vcvtneps2bf16 %1, %0" : "=v"(result) : "v"(x));
+    return result;
+}
+INLINE vec rounded_to_bf16(vec x) { return widened(narrowed(x)); }
+#else
+#define PAIRS 0
 INLINE vec rounded_to_bf16(vec x) {
     words bits = (words)x, nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000;
     return choose(x == x, (vec)nearest_even, splat(NAN));
 }
+INLINE halves narrowed(vec x) { return __builtin_convertvector((words)rounded_to_bf16(x) >> 16, halves); }
+#endif
 
 INLINE void store_as(char *to, i64 type, vec x) {
     if (type == F32) store(to, x);
-    else *(halves *)to = __builtin_convertvector((words)rounded_to_bf16(x) >> 16, halves);
+    else *(halves *)to = narrowed(x);
 }
 
 INLINE void copy_elements(char *to, i64 to_step, const char *from, i64 from_step, i64 count, i64 type) {
@@ -182,9 +202,12 @@ OUTLINE void read_block(float *to, i64 to_row, Matrix m, i64 rows, i64 columns) 
 // Copies a block of scratch, whose rows are whole vectors, to `m`.
 OUTLINE void write_block(Matrix m, const float *from, i64 from_row, i64 rows, i64 columns) {
     if (m.column == 1 || m.row != 1) {
-        for (i64 i = 0; i < rows; i++)
-            for (i64 j = 0; j < columns; j += LANES)
-                store_part(m, i, j, columns - j, load(from + i * from_row + j));
+        i64 whole = m.column == 1 ? columns / LANES * LANES : 0;
+        for (i64 i = 0; i < rows; i++, from += from_row) {
+            char *row = address(m, i, 0);
+            for (i64 j = 0; j < whole; j += LANES) store_as(row + j * m.type, m.type, load(from + j));
+            for (i64 j = whole; j < columns; j += LANES) store_part(m, i, j, columns - j, load(from + j));
+        }
         return;
     }
     for (i64 j = 0; j < columns; j += LANES)

@@ -1,0 +1,45 @@
+"""Max pooling in training, which has to find the place of each maximum as well."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+
+import torch
+
+from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
+from thunderlab.executors.gemm.launching import Run, launcher, packed, workers_for
+from thunderlab.executors.gemm.operands import Surroundings, as_it_is
+from thunderlab.ir import Node, Value
+from thunderlab.ops.layout import is_contiguous
+from thunderlab.ops.pooling import max_pool2d_forward
+
+_LARGEST_PLANE = 1 << 24  # the kernel counts places in 32 bits
+
+
+class MaxPoolJob(Job):
+    library = "pooling"
+
+    def __init__(self, node: Node, around: Surroundings) -> None:
+        x, window, stride, _ = node.args
+        require_dtype(x, torch.float32)
+        tensors = (x, *node.outputs)
+        require(all(is_contiguous(t.shape, t.strides) for t in tensors), "it is not contiguous")
+        require(max(math.prod(x.shape[-2:]), *stride) <= _LARGEST_PLANE, "its images are too large")
+        self.node = node
+        self.operands = [as_it_is(x)]
+        self.work = node.outputs[0].numel * math.prod(window)
+
+    def sample(self) -> Sample:
+        x, window, *settings = self.node.args
+        sizes = (math.prod(x.shape[:-2]), *x.shape[-2:])
+        planes, *size = cut_down(sizes, lambda *each: math.prod(each) <= 1 << 17)
+        shape = (1, planes, *map(max, size, window))
+        return Sample(max_pool2d_forward, (cpu_type(shape, torch.float32), window, *settings))
+
+    def own_kernel(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
+        (x, window, stride, padding), outputs = self.node.args, self.node.outputs
+        sizes = (math.prod(x.shape[:-2]), *x.shape[-2:], *outputs[0].shape[-2:])
+        plan = packed(workers_for(self.work), *sizes, *window, *stride, *padding)
+        return launcher(library.max_pool, plan, [x, *outputs], inputs, outputs)
