@@ -24,6 +24,15 @@ def test_rounding_passes_and_five_percent_fails_at_any_scale(dtype, scale):
     assert wrong.error == pytest.approx(0.05, abs=0.01)
 
 
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_scales_whose_squares_are_out_of_range(scale):
+    x = sample(64).float() * scale
+    assert compare(x * (1 + 1e-6), x).matches
+    wrong = compare(x * 1.05, x)
+    assert wrong.error == pytest.approx(0.05, rel=1e-3)
+    assert wrong.largest_difference / float(x.abs().max()) == pytest.approx(0.05, rel=1e-3)
+
+
 def test_one_wrong_element_among_many_is_found():
     expected = sample(100_000).bfloat16()
     actual = expected.clone()

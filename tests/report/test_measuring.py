@@ -7,7 +7,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import thunderlab
+from tests.gpu.test_cudagraphs import PretendRecorder
 from tests.report.programs import Stack, explored, facts, node_of, randn, text_of
+from thunderlab.executors import cudagraphs
 from thunderlab.measure.attribution import Span
 from thunderlab.report import timing
 from thunderlab.report.verdict import speed_against
@@ -258,6 +260,20 @@ def test_a_profile_becomes_device_times_and_lanes():
     host, stream = parts.lanes
     assert (host["kind"], host["spans"][0]["name"]) == ("host", "aten_cumsum")
     assert (stream["kind"], stream["spans"][0]["node"]) == ("stream", node.id)
+
+
+def test_the_kernels_inside_a_cuda_graph_are_measured_one_by_one(monkeypatch):
+    monkeypatch.setattr(cudagraphs.EXECUTOR, "_device_type", "cpu")
+    monkeypatch.setattr(cudagraphs.EXECUTOR, "_recorder", PretendRecorder)
+    view = explored(Stack(), randn(8, 16), executors=["c", "cudagraphs"])
+    report = view.report
+    executors = {kernel["node"]: kernel["executor"] for kernel in report["kernels"]}
+    assert set(executors.values()) == {"c", "cudagraphs"}
+    assert {executors.get(each["node"]) for each in report["timings"]["nodes"]} == {"c", None}
+    stepped = [step["node"] for step in report["memory"]["steps"]]
+    assert stepped == [each["node"] for each in report["timings"]["nodes"]]
+    assert view.diagnose()["problem"] == "none"
+    assert view.graph().source.count("subgraph cluster_") > 1
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="real device timings need a CUDA GPU")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ class Comparison:
     tolerance: float
     description: str
     path: tuple[Any, ...] = ()
+    largest_difference: float = math.inf
 
     @property
     def matches(self) -> bool:
@@ -64,10 +65,10 @@ def compare(
     either a `floor` under the magnitude, or a `rerun`: `expected` again, rounded differently.
     """
     results = list(_compare_trees(actual, expected, rerun, (), precision, floor))
-    worst = max(results, key=_severity, default=Comparison(0.0, 0.0, "identical"))
+    worst = max(results, key=_severity, default=Comparison(0.0, 0.0, "identical", (), 0.0))
     if worst.path and not worst.matches:
         place = "".join(f"[{step!r}]" for step in worst.path)
-        return Comparison(worst.error, worst.tolerance, f"{place}: {worst.description}", worst.path)
+        return replace(worst, description=f"{place}: {worst.description}")
     return worst
 
 
@@ -92,13 +93,14 @@ def _compare_trees(
         tolerance = tolerance_for(expected.dtype)
         if tolerance and precision is not None:
             tolerance = max(tolerance, tolerance_for(precision))
-        error, problem = _tensor_error(actual, expected, floor)
+        error, largest, problem = _tensor_error(actual, expected, floor)
         if tolerance < error < math.inf and _form(rerun) == form:
-            noise, _ = _tensor_error(rerun, expected, floor)
+            noise, _, _ = _tensor_error(rerun, expected, floor)
             if math.isfinite(noise):
                 tolerance = max(tolerance, _RERUN_FACTOR * noise if noise < 0.5 else _NOISE_FACTOR)
         description = f"relative error {error:.2g} (tolerance {tolerance:.2g})"
-        yield Comparison(error, tolerance, problem or (description if error else "identical"), path)
+        description = problem or (description if error else "identical")
+        yield Comparison(error, tolerance, description, path, largest)
     else:
         has_rerun = _form(rerun) == form
         for key in _keys(expected):
@@ -133,17 +135,19 @@ def _comparable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
-def _tensor_error(actual: torch.Tensor, expected: torch.Tensor, floor: float) -> tuple[float, str]:
-    """The relative error, and what is wrong if that is infinite."""
+def _tensor_error(
+    actual: torch.Tensor, expected: torch.Tensor, floor: float
+) -> tuple[float, float, str]:
+    """The relative error, the largest difference, and what is wrong if those are infinite."""
     if expected.numel() == 0 or expected.is_meta:
-        return 0.0, ""
+        return 0.0, 0.0, ""
     dtype = expected.dtype
     actual, expected = _comparable(actual), _comparable(expected)
     if torch.equal(actual, expected):
-        return 0.0, ""
+        return 0.0, 0.0, ""
     count = expected.numel()
     if not expected.is_floating_point():
-        return math.inf, f"{int((actual != expected).sum())} of {count} elements differ"
+        return math.inf, math.inf, f"{int((actual != expected).sum())} of {count} elements differ"
 
     # Masks hold the dtype's extreme values. Counted in the scale, they would hide any error.
     extreme = torch.finfo(dtype).max / 2
@@ -154,7 +158,8 @@ def _tensor_error(actual: torch.Tensor, expected: torch.Tensor, floor: float) ->
         if unequal.any():
             example = f"{actual[unequal][0].item():.4g} for {expected[unequal][0].item():.4g}"
             differing = f"{int(unequal.sum())} of {count} elements"
-            return math.inf, f"{differing} differ in being NaN or infinite, such as {example}"
+            problem = f"{differing} differ in being NaN or infinite, such as {example}"
+            return math.inf, math.inf, problem
         close = (actual - expected).abs() <= tolerance_for(dtype) * expected.abs()
         settled = special | ((expected.abs() >= extreme) & close)
         actual, expected = actual.masked_fill(settled, 0), expected.masked_fill(settled, 0)
@@ -163,12 +168,19 @@ def _tensor_error(actual: torch.Tensor, expected: torch.Tensor, floor: float) ->
     # Below the smallest normal number, rounding is absolute.
     floor = max(floor, torch.finfo(dtype).tiny)
     scale = max(peak, floor)
-    difference = (actual - expected).div_(scale)
-    peak_error = _peak(difference)
-    if peak_error > 1e6:
-        return min(peak_error, 1e30), ""
-    norm = max(float(torch.linalg.vector_norm(expected / scale)), floor / scale * math.sqrt(count))
-    return max(peak_error, float(torch.linalg.vector_norm(difference)) / norm), ""
+    difference = actual - expected
+    largest = _peak(difference)
+    if largest > 1e6 * scale:
+        return min(largest / scale, 1e30), largest, ""
+    norm = max(_norm(expected, scale), floor / scale * math.sqrt(count))
+    return max(largest / scale, _norm(difference, scale) / norm), largest, ""
+
+
+def _norm(tensor: torch.Tensor, scale: float) -> float:
+    """In units of `scale`. Dividing first costs a copy, so only where squares could be lost."""
+    if 1e-9 < scale < 1e6:
+        return float(torch.linalg.vector_norm(tensor)) / scale
+    return float(torch.linalg.vector_norm(tensor / scale))
 
 
 def _peak(tensor: torch.Tensor) -> float:

@@ -59,13 +59,13 @@ def time_calls(
     warmup: int = 1,
     min_rounds: int = 3,
     max_rounds: int = 100,
-    between_rounds: Callable[[], None] | None = None,
+    between_samples: Callable[[], None] | None = None,
     reset: Callable[[], None] | None = None,
 ) -> dict[Key, Timing]:
     """Call each in turn until `budget` seconds are spent, but for at least `min_rounds`.
 
     On CUDA a sample lasts until the device has finished, so it is the larger of host and device
-    time. `between_rounds` may raise to cancel. `reset` runs before every call, untimed.
+    time. `between_samples` may raise to cancel. `reset` runs before every call, untimed.
     """
     deadline = time.perf_counter() + budget
     device = torch.device(device)
@@ -78,9 +78,9 @@ def time_calls(
     for finished in range(max_rounds):
         if finished >= min_rounds and time.perf_counter() > deadline:
             break
-        if between_rounds is not None:
-            between_rounds()
         for key in order:
+            if between_samples is not None:
+                between_samples()
             seconds = _sample(calls[key], repeats[key], device, reset)
             if finished == 0 and reset is None and seconds < _SHORTEST_SAMPLE / 2:
                 repeats[key] = min(math.ceil(_SHORTEST_SAMPLE / max(seconds, 1e-9)), _MOST_REPEATS)

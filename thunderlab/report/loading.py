@@ -89,7 +89,8 @@ def _check_within(place: str, check: _Check, item: Any) -> None:
 
 def _require_type(item: Any, expected: type) -> None:
     if type(item) is not expected and not (expected is float and type(item) is int):
-        raise _Damage(f"should be {_JSON_NAMES[expected]}, not {_JSON_NAMES[type(item)]}")
+        found = item if type(item) is float else _JSON_NAMES[type(item)]
+        raise _Damage(f"should be {_JSON_NAMES[expected]}, not {found}")
     if type(item) is float and not math.isfinite(item):
         raise _Damage(f"should be finite, not {item}")
 
@@ -177,7 +178,11 @@ def _check_references(report: schema.Report) -> None:
     for position, stage in enumerate(report["stages"]):
         if "graph" in stage:
             require_graph(f".stages[{position}].graph", stage["graph"])
+    outer: set[int] = set()
     for position, kernel in enumerate(report["kernels"]):
+        outer.add(kernel["node"])
+        if not outer.isdisjoint(kernel["region"]["nodes"]):
+            raise _Damage("holds itself or an earlier kernel", f".kernels[{position}].region")
         require_graph(f".kernels[{position}].region", kernel["region"])
     if timings := report["timings"]:
         require(".timings.nodes", "node", (each["node"] for each in timings["nodes"]))

@@ -102,12 +102,11 @@ def differences(
         notes = [] if verdict.matches else [verdict.description]
         if name in actual and not math.isfinite(largest_magnitude(actual[name])):
             notes.append(NONFINITE)
-        absolute = 0.0 if finite else math.inf
+        absolute = verdict.largest_difference
         if finite and verdict.error:
             usual = max(tolerance_for(rehearsal.precision), tolerance_for(expected[name].dtype))
             if verdict.matches and verdict.error > usual:
                 notes.insert(0, CANCELS)
-            absolute = largest_magnitude(actual[name] - expected[name])
         found.append(
             {
                 "name": name,

@@ -13,6 +13,8 @@ from thunderlab.ops.state import CUSTOM_GRADIENT, GRADIENT_HOOK, Box
 from thunderlab.report.reference import eager_reference
 from thunderlab.report.stepping import Observer, Schedule, Stepper, run_trace, schedule
 from thunderlab.runtime.pipeline import Program
+from thunderlab.transforms.segments import Segment
+from thunderlab.transforms.split import BackwardPart
 
 # Tensors by name: "output 0", "new value of cache", "gradient of weight".
 Results: TypeAlias = dict[str, torch.Tensor]
@@ -140,7 +142,7 @@ class Rehearsal:
         noise = torch.randn(form.shape, generator=self._generator, device="cpu")
         return tensor.copy_(noise.mul_(max(form.numel, 1) ** -0.5))
 
-    def _parts(self) -> list[tuple[Any, Any]]:
+    def _parts(self) -> list[tuple[Segment, BackwardPart]]:
         """Each segment with its part of the backward trace, in the order in which they run."""
         assert self.program.backward is not None
         pairs = zip(self.program.shared.segments, self.program.backward.split.parts, strict=True)

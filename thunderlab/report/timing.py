@@ -188,7 +188,7 @@ def measure_time(
         budget=_BUDGET,
         warmup=int(quick),
         min_rounds=rounds,
-        between_rounds=lambda: progress(
+        between_samples=lambda: progress(
             "Timing", min((time.perf_counter() - started) / expected, 1)
         ),
         reset=rehearsal.reset if rehearsal.changes_state else None,
