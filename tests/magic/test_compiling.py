@@ -114,6 +114,19 @@ def test_a_rerun_captures_nothing(session, captures, cell, result):
     assert kernels(first[0])
 
 
+def test_a_rerun_finds_the_variant_for_a_last_short_batch(session, captures):
+    cell = """
+        class Net(nn.Module):
+            def forward(self, x): return x.tanh()
+        model = Net()
+        for batch in torch.randn(99, 2).split(2):
+            y = model(batch)
+    """
+    for _ in range(3):
+        session.thunder(cell, "--executors torch")
+    assert captures.count("model (line 6)") == 2
+
+
 def test_a_rerun_can_be_measured_on_its_new_model(session):
     session.thunder(TRAINING)
     session.thunder(TRAINING)

@@ -10,7 +10,7 @@ import os
 import sys
 import weakref
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -188,7 +188,7 @@ class CellRun:
         is_idle = event is None or event.message == NO_WORK
         shapes_vary = event is not None and event.kind == "limit" and event.affects_modules
         if len(numbers) > 1 and not is_idle and not shapes_vary:
-            culprits = [
+            culprits: list[Sequence[int]] = [
                 (number, site.end)
                 for number, site in zip(numbers, sites, strict=True)
                 if line is None or site.node.lineno <= line <= (site.node.end_lineno or line)

@@ -21,6 +21,7 @@ from thunderlab.runtime.replay import Replay
 # Nobody asked for this very function to be compiled, so it gives up sooner than `jit`'s.
 _MOST_UNREPAID_COMPILATIONS = 4
 _IDLE_VARIANTS_KEPT = 4
+_CALLS_THAT_ADOPT = 32  # Later calls try only when they miss, as trying runs the guards again.
 
 
 class CellFunction(CompiledFunction):
@@ -28,7 +29,8 @@ class CellFunction(CompiledFunction):
         # The sidebar lists it only once a viewer has shown it.
         super().__init__(name, options, is_child=True)
         self.run_calls = self._run_hits = 0
-        self._earlier: list[Variant] = []  # From earlier runs, and not yet used in this one.
+        # The variants that this run has not adopted, with their calls before it.
+        self._earlier: dict[Variant, int] = {}
         self._modules: dict[int, tuple[weakref.ref[Any], CellFunction]] = {}
         self._module_functions: list[CellFunction] = []
 
@@ -44,9 +46,9 @@ class CellFunction(CompiledFunction):
 
     def start_run(self) -> None:
         with self.lock:
-            used = len(self.variants) - len(self._earlier)
-            self.variants = self.variants[: used + _IDLE_VARIANTS_KEPT]
-            self._earlier = list(self.variants)
+            idle = sum(self._earlier.get(each) == each.calls for each in self.variants)
+            self.variants = self.variants[: len(self.variants) - idle + _IDLE_VARIANTS_KEPT]
+            self._earlier = {variant: variant.calls for variant in self.variants}
             self._fallbacks = self._fallbacks[-2:]
             self.run_calls = self._run_hits = self._compilations = self._total_nodes = 0
             self._modules.clear()
@@ -57,8 +59,10 @@ class CellFunction(CompiledFunction):
         for ended in () if self.run_calls else self._fallbacks:
             if _inputs(ended.prologue, (function, args, kwargs)) is None:
                 ended.prologue = _rebound(ended.prologue, _redefinitions(ended.prologue))
-        if self._earlier and not self._adopt(function, args, kwargs) and not self.run_calls:
-            self._gave_up = None  # The program has changed, and may behave better now.
+        if self._earlier and self.run_calls < _CALLS_THAT_ADOPT:
+            adopted = self._adopt(function, args, kwargs)
+            if not adopted and not self.run_calls:
+                self._gave_up = None  # The program has changed, and may behave better now.
         self.run_calls += 1
         hits = self.hits
         try:
@@ -82,9 +86,14 @@ class CellFunction(CompiledFunction):
         self._module_functions.append(CellFunction(name, self.options))
         return self._module_functions[-1]
 
-    def _adopt(self, *call: Any) -> bool:
+    def _miss(self, function: Any, args: Args, kwargs: Kwargs, *attempt: Any) -> Any:  # type: ignore[override]
+        if self._adopt(function, args, kwargs):
+            return super().call(function, args, kwargs)
+        return super()._miss(function, args, kwargs, *attempt)
+
+    def _adopt(self, function: Any, args: Args, kwargs: Kwargs) -> bool:
         """Point the earlier variants that fit this call at its classes and inputs."""
-        earlier = list(self._earlier)
+        call, earlier = (function, args, kwargs), list(self._earlier)
         for variant in earlier:
             prologue, epilogue = variant.prologue, variant.epilogue
             if (inputs := _inputs(prologue, call)) is None:
@@ -97,7 +106,7 @@ class CellFunction(CompiledFunction):
                 variant.prologue, variant.epilogue = prologue, epilogue
                 variant.replay = Replay(*call, inputs, is_pure=variant.replay.is_pure)
                 variant.replay.variant = weakref.ref(variant)
-                self._earlier = [each for each in self._earlier if each is not variant]
+                self._earlier.pop(variant, None)
         return len(self._earlier) < len(earlier)
 
     def _reason_not_to_capture(self, call: tuple[Any, Args, Kwargs]) -> Event | None:

@@ -54,6 +54,10 @@ def _may_compile(node: ast.AST) -> bool:
     )
 
 
+def _is_candidate(node: ast.AST) -> bool:
+    return isinstance(node, _OPERATIONS) and any(names_read(node)) and _may_compile(node)
+
+
 def _is_names(target: ast.expr) -> bool:
     if isinstance(target, ast.Tuple | ast.List):
         return all(map(_is_names, target.elts))
@@ -154,15 +158,13 @@ class _Rewriter:
     def _visit(self, node: Any, *, may_be_site: bool, is_whole: bool) -> Any:
         if isinstance(node, _COMPREHENSIONS):
             self._comprehension(node)
-        elif may_be_site and isinstance(node, _OPERATIONS) and self._is_candidate(node):
+        elif may_be_site and _is_candidate(node):
             _, question = self._site(node, is_whole=is_whole)
-            return placed(ast.IfExp(question, node, ast.Call(self._hook("take"), [], [])), node)
+            taken = ast.Call(self._hook("take"), [], [])
+            return placed(ast.IfExp(question, node, taken), node)
         elif not isinstance(node, _SCOPES):
             self._descend(node, may_be_site=may_be_site)
         return node
-
-    def _is_candidate(self, node: ast.AST) -> bool:
-        return any(names_read(node)) and _may_compile(node)
 
     def _comprehension(self, node: ast.ListComp | ast.SetComp | ast.DictComp) -> None:
         before = self._local_names, self._is_repeated

@@ -134,13 +134,13 @@ class _Magic:
         """
         __tracebackhide__ = True
         options, name = _parse(line)
-        shell = self._shell
+        shell: Any = self._shell
         source = "\n" + shell.transform_cell(cell)
         filename = shell.compile.cache(f"{_MAGIC} {line}{source}", shell.execution_count)
         tree = shell.transform_ast(shell.compile.ast_parse(source, filename))
         compiled = self._cell_for(tree.body, options)
-        body = list(compiled.body if compiled.sites else tree.body)
-        last = body.pop().value if body and isinstance(body[-1], ast.Expr) else None  # type: ignore[attr-defined]
+        body: list[Any] = list(compiled.body if compiled.sites else tree.body)
+        last = body.pop().value if body and isinstance(body[-1], ast.Expr) else None
         codes = [shell.compile(ast.Module([node], []), filename, "exec") for node in body]
         if last is not None:
             codes.append(shell.compile(ast.Expression(last), filename, "eval"))
@@ -234,7 +234,7 @@ def register(ipython: InteractiveShell) -> None:
         return
     magic = _Magic(ipython)
     ipython.input_transformer_manager.line_transforms.insert(0, magic)
-    ipython.ast_transformers.append(magic)
+    ipython.ast_transformers.append(magic)  # type: ignore[arg-type]
     ipython.events.register("pre_execute", magic.cell_started)
     ipython.events.register("post_execute", magic.cell_ended)
     ipython.register_magic_function(magic.thunder, "cell", "thunder")

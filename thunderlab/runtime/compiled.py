@@ -30,7 +30,8 @@ from thunderlab.runtime.stages import Transform
 MIN_VARIANTS, MAX_VARIANTS, SMALL_TOTAL_NODES = 8, 64, 4000
 MAX_FALLBACKS = 4
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
 class FallbackError(RuntimeError):
