@@ -1,6 +1,7 @@
 /** A notebook's connection to the hub in its kernel, across reloads and restarts. */
 import type { NotebookPanel } from "@jupyterlab/notebook";
-import type { Kernel } from "@jupyterlab/services";
+import { CommsOverSubshells, type Kernel } from "@jupyterlab/services";
+import type { CommHandler } from "@jupyterlab/services/lib/kernel/comm";
 import { Signal } from "@lumino/signaling";
 import { Connection, type Update } from "../kernel/connection";
 
@@ -28,21 +29,25 @@ export class Link {
     this.connection.close();
     const kernel = this.notebook.sessionContext.session?.kernel;
     if (!kernel?.handleComms) return;
-    kernel.registerCommTarget(UPDATES, (updates) => this.attach(kernel, updates));
+    kernel.registerCommTarget(UPDATES, (updates) => void this.attach(kernel, updates));
     // After a reload the hub is already there. A kernel that goes away meanwhile has none.
     const reply = await kernel.requestCommInfo({ target_name: UPDATES }).catch(() => null);
     if (reply?.content.status !== "ok") return;
     for (const id of Object.keys(reply.content.comms)) {
-      if (!kernel.hasComm(id)) this.attach(kernel, kernel.createComm(UPDATES, id));
+      if (!kernel.hasComm(id)) await this.attach(kernel, kernel.createComm(UPDATES, id));
     }
   }
 
-  private attach(kernel: Kernel.IKernelConnection, updates: Kernel.IComm): void {
+  private async attach(kernel: Kernel.IKernelConnection, updates: Kernel.IComm): Promise<void> {
     updates.onMsg = ({ content, buffers }) => {
       this.connection.receive(content.data as unknown as Update, buffers);
     };
-    // The kernel never sends on this one, so that it is answered while a cell runs.
-    const commands = kernel.createComm(COMMANDS);
+    // On a subshell of its own, this one is answered while a cell runs. Cancel depends on that.
+    const commands = kernel.createComm(COMMANDS) as CommHandler;
+    commands.commsOverSubshells = CommsOverSubshells.PerCommTarget;
+    await kernel.info;
+    if (kernel.supportsSubshells) await commands.subshellStarted;
+    if (commands.isDisposed) return;
     commands.open();
     this.connection.open((request) => commands.isDisposed || commands.send(request));
   }

@@ -5,7 +5,7 @@ import type { Snapshot } from "../kernel/connection";
 import type { Run } from "../kernel/run";
 import type { ViewName } from "../viewer/context";
 import { attrs, button, el, fill, note } from "../viewer/dom";
-import { statusParts } from "../viewer/status";
+import { Status } from "../viewer/status";
 import { usableSwitches, verdictLine } from "../viewer/switches";
 import { addStyle } from "../viewer/theme";
 import type { Link } from "./link";
@@ -102,29 +102,25 @@ export class Sidebar extends Widget {
     };
     const switches = usableSwitches(run, executors);
     for (const control of switches) control.disabled = !run.send;
-    const status = el("div", "status");
-    const showStatus = () => {
-      const edited =
-        cell?.isDirty &&
-        !run.staleness &&
-        el("div", "banner stale", "The cell was edited since it ran.");
-      fill(status, ...statusParts(run), edited);
-    };
-    showStatus();
-    this.stops.push(run.listen((change) => change === "status" && showStatus()));
+    const status = new Status(run);
+    this.stops.push(run.listen((change) => change === "status" && status.update()));
     const card = el(
       "div",
       "card",
+      el("b", "name", name),
+      verdictLine(verdict, (fact) => this.open(run, fact.view)),
+      switches.length > 0 && el("div", "row", ...switches),
       el(
         "div",
         "row spread",
-        attrs(el("b", "name clip grow", name), { title: name }),
-        cell && button("link nowrap", showCell, `cell [${cell.executionCount ?? " "}]`),
-        button("button", () => this.open(run), "Open"),
+        button("button", () => this.open(run), verdict.length ? "Open" : "Measure and open"),
+        cell && button("link", showCell, `cell [${cell.executionCount ?? " "}]`),
       ),
-      verdictLine(verdict, (fact) => this.open(run, fact.view)),
-      el("div", "row", ...switches),
-      status,
+      status.progress,
+      status.notices,
+      cell?.isDirty &&
+        !run.staleness &&
+        el("div", "banner stale", "The cell was edited since it ran."),
     );
     return attrs(card, {
       "aria-current": cell !== undefined && cell === notebook.content.activeCell?.model,

@@ -8,7 +8,7 @@ import { inspector } from "./inspector";
 import { Lookup } from "./lookup";
 import type { Report } from "./schema";
 import { searchBox } from "./search";
-import { statusParts } from "./status";
+import { Status } from "./status";
 import { usableSwitches, verdictLine } from "./switches";
 import { eventsView } from "./views/events";
 import { executorsView } from "./views/executors";
@@ -69,7 +69,7 @@ function comparisonBanner({ report: { comparison }, host }: Context): HTMLElemen
 export class Shell {
   private run: Run;
   private readonly choices: Choices;
-  private readonly status = attrs(el("div", "status"), { "aria-live": "polite" });
+  private status: Status;
   private context: Context | null = null;
   private stopViewing: () => void;
 
@@ -80,6 +80,7 @@ export class Shell {
   ) {
     this.choices = { ...FIRST_CHOICES, ...options.choices };
     [this.run] = runs;
+    this.status = new Status(this.run);
     this.stopViewing = this.view();
     root.addEventListener("keydown", (event) => {
       if (event.target instanceof HTMLInputElement) return;
@@ -99,7 +100,7 @@ export class Shell {
     const stop = this.run.view((change) => {
       const host = this.context?.host;
       if (change === "report") this.draw();
-      else if (change === "status") fill(this.status, ...statusParts(this.run));
+      else if (change === "status") this.status.update();
       else if (host) host.highlight = host.lookup.highlight(this.run.selection);
     });
     this.draw();
@@ -125,14 +126,14 @@ export class Shell {
     const { run, root } = this;
     const focusedSwitch = root.querySelector(".tl-header .tl-switch:focus")?.textContent;
     this.context?.dispose();
-    fill(this.status, ...statusParts(run));
+    this.status = new Status(run);
     try {
       if (run.report) fill(root, ...this.parts(run.report));
       else
         fill(
           root,
-          el("div", "header", this.title()),
-          this.status,
+          el("div", "header", this.title(), this.status.progress),
+          this.status.notices,
           verdictLine(run.summary.verdict, () => undefined),
         );
     } catch (error) {
@@ -175,11 +176,11 @@ export class Shell {
     return [
       this.header(context),
       verdictLine(report.verdict, (fact) => show(fact.view)),
+      this.status.notices,
       comparisonBanner(context),
       tabBar,
       el("div", "body", main, side),
       report.abridged === undefined ? null : el("div", "banner", note(report.abridged)),
-      this.status,
     ];
   }
 
@@ -194,7 +195,8 @@ export class Shell {
       "div",
       "header",
       this.title(),
-      el("div", "row grow", ...switches),
+      el("div", "row", ...switches),
+      el("div", "grow", this.status.progress),
       searchBox(context, "Search", false, (target) => context.select(target)),
       exportMenu(context),
       large,

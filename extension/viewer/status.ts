@@ -1,20 +1,32 @@
-import type { Run } from "../kernel/run";
-import { attrs, button, el, type Child } from "./dom";
-
 /** Progress, errors and staleness, for the viewer and the sidebar. */
-export function statusParts(run: Run): Child[] {
-  const { progress, error, staleness } = run;
-  if (progress) {
-    const bar = attrs(el("progress"), { max: 1, value: progress.fraction ?? undefined });
+import type { Run } from "../kernel/run";
+import { attrs, button, el, fill } from "./dom";
+
+export class Status {
+  readonly progress: HTMLElement;
+  readonly notices = attrs(el("div"), { "aria-live": "polite" });
+  private readonly bar = attrs(el("progress"), { max: 1 });
+  private readonly label = el("span", "clip");
+
+  constructor(private readonly run: Run) {
     const cancel = button("link", () => run.send?.({ action: "cancel" }), "Cancel");
-    // Progress redraws this button so often that a whole click might not land on one.
-    cancel.addEventListener("pointerdown", () => cancel.click());
-    return [el("div", "banner progress", bar, el("span", "clip", progress.label), cancel)];
+    this.progress = el("div", "progress", this.bar, this.label, cancel);
+    this.update();
   }
-  const update =
-    run.send && button("link", () => run.command({ action: "measure" }), "Show the latest");
-  return [
-    error && attrs(el("div", "banner error", error), { role: "alert" }),
-    staleness && el("div", "banner stale", staleness, update),
-  ];
+
+  update(): void {
+    const { run } = this;
+    const { progress, error, staleness } = run;
+    this.progress.hidden = !progress;
+    this.label.textContent = progress?.label ?? "";
+    if (progress?.fraction) this.bar.value = progress.fraction;
+    else this.bar.removeAttribute("value");
+    const latest =
+      run.send && button("link", () => run.command({ action: "measure" }), "Show the latest");
+    fill(
+      this.notices,
+      error && attrs(el("div", "banner error", error), { role: "alert" }),
+      staleness && !progress && el("div", "banner stale", staleness, latest),
+    );
+  }
 }

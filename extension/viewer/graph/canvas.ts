@@ -118,6 +118,8 @@ class Canvas {
       else title?.remove();
       if (item) this.boxes.set(group, item);
     }
+    // Edges go beneath the clusters, whose labels they would strike through.
+    parsed.querySelector("g")?.prepend(...parsed.querySelectorAll(".edge"));
     const { scrollLeft, scrollTop } = this.viewport;
     fill(this.viewport, parsed);
     const first = this.scale === 0;

@@ -164,7 +164,8 @@ export function firstSight(tree: Item): Set<string> {
 /** The keys to open so that the first item for which `wanted` holds is in sight. */
 export function pathTo(item: Item, wanted: (item: Item) => boolean): string[] | null {
   for (const child of item.children) {
-    if (wanted(child)) return [];
+    // A closed layer would stay hidden in its stack.
+    if (wanted(child)) return child.series === undefined ? [] : [child.key];
     const rest = pathTo(child, wanted);
     if (rest) return [child.key, ...rest];
   }
