@@ -38,6 +38,23 @@ def test_an_output_is_differentiable_with_respect_to_another():
     alike(classifier, scenario)
 
 
+def test_a_write_that_autograd_does_not_see_leaves_an_output_its_earlier_readers():
+    def function(x):
+        hidden = x * 2
+        early = hidden + 1
+        with torch.no_grad():
+            hidden.clamp_(0, 1)
+        hidden.register_hook(lambda grad: grad * 3)
+        return hidden, (early.sin() * hidden).sum()
+
+    def scenario(function):
+        hidden, loss = function(x := leaf(4))
+        (inner,) = torch.autograd.grad(loss, hidden, retain_graph=True)
+        return hidden, inner, torch.autograd.grad(loss, x)
+
+    alike(function, scenario)
+
+
 def test_hooks_and_retain_grad_on_an_inner_output():
     def scenario(function):
         x, weight = leaf(2, 3), leaf(3, 3)

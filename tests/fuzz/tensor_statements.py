@@ -80,6 +80,9 @@ def _write(rng, name, x, other, source):
     if roll < 0.1 and x.ndim and len(x):
         index = rng.sample(range(len(x)), rng.randint(1, len(x)))
         return f"{name}[{index}] {rng.choice(('=', '+='))} {other}.sum().to({name}.dtype)"
+    if roll < 0.2 and x.ndim and len(x):
+        rows = [rng.randrange(len(x)) for _ in range(rng.randint(2, 4))]
+        return f"for row in {rows}: {name}[row] = {other}.sum().to({name}.dtype) * row"
     statement = rng.choice(WRITES).format(name, other)
     if "out=" in statement and source.shape != x.shape:
         return "pass"

@@ -38,6 +38,19 @@ def test_what_is_overwritten_gets_zeros_rather_than_no_gradient():
     agree(function, lambda: (leaf(3), leaf(3), leaf(3)))
 
 
+@pytest.mark.parametrize("rows", [(0, 1, 2, 3), (3, 1), (2, 0, 2)], ids=str)
+def test_writes_to_separate_rows_become_one_cat(rows):
+    def function(x, y):
+        out = x * 2
+        for step, row in enumerate(rows):
+            out[row] = y.sin() + step
+        return out
+
+    fast = agree(function, lambda: (leaf(4, 3), leaf(3)))
+    stages = [trace.stage for trace in thunderlab.last_traces(fast)]
+    assert ("join slice writes" in stages) == (len(set(rows)) == len(rows))
+
+
 def test_a_write_through_another_dtype():
     def function(x):
         y = x + 1

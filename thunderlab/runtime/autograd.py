@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from thunderlab.ir import Trace, Value
+from thunderlab.ops.state import GRADIENT_HOOK
 from thunderlab.runtime.autograd_backward import Backward
 from thunderlab.runtime.autograd_rerun import Rerun, stand_in
 from thunderlab.runtime.modes import call_plainly
@@ -118,14 +119,13 @@ class Training:
         backward: Backward,
     ) -> None:
         self._forward, self.backward, self.rerun = forward, backward, Rerun(shared)
-        trace = shared.prepared
+        trace, self._hooks = shared.prepared, shared.output_hooks
         self._output_count = count = len(trace.outputs)
 
         # A call's `tied` list holds the inputs, the outputs and then the stand-ins.
         slots = {value: position for position, value in enumerate(trace.inputs)}
         self._outputs = slice(len(slots), len(slots) + count)
-        for position in shared.differentiable_outputs:
-            slots[trace.outputs[position]] = self._outputs.start + position  # type: ignore[index]
+        slots.update((value, self._outputs.start + at) for value, at in shared.results.items())
         hidden = [v for segment in shared.segments for v in segment.exits if v not in slots]
         slots.update((value, slot) for slot, value in enumerate(hidden, self._outputs.stop))
         self._stand_ins = [stand_in(value) for value in hidden]
@@ -158,4 +158,7 @@ class Training:
             exits = Compiled.apply((link, results, tied, kept, watched), *entries)
             for slot, tensor in zip(link.exits, exits, strict=True):
                 tied[slot] = tensor
-        return tied[self._outputs]
+        outputs = tied[self._outputs]
+        for position, holder in self._hooks:
+            GRADIENT_HOOK.run(outputs[position], inputs[holder])
+        return outputs

@@ -55,8 +55,7 @@ class Backward:
         shared = self._shared
         patterns = tuple(shared.patterns_seen)
         if not any(patterns):
-            outputs = [shared.prepared.outputs[p] for p in shared.differentiable_outputs]
-            tensors = {value for value in outputs if value is not None}
+            tensors = set(shared.results)
             patterns = self._following({value for value in tensors if not value.ndim} or tensors)
         with self._lock:
             return self._compile(patterns)

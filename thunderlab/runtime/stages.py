@@ -14,7 +14,10 @@ from thunderlab.transforms.common_subexpressions import common_subexpressions
 from thunderlab.transforms.decompose import decompose
 from thunderlab.transforms.fold_constants import fold_constants
 from thunderlab.transforms.gradients import add_gradients
+from thunderlab.transforms.join_slice_writes import join_slice_writes
+from thunderlab.transforms.markers import as_autograd_sees
 from thunderlab.transforms.narrow_masks import narrow_masks
+from thunderlab.transforms.output_hooks import without_output_hooks
 from thunderlab.transforms.prepare_gradients import prepare_gradients
 from thunderlab.transforms.prune_backward import Pattern, Patterns, prune_backward
 from thunderlab.transforms.pure_values import Overlaps, pure_values
@@ -52,6 +55,8 @@ class SharedStages:
             captured,
             pure_values(captured, overlaps, training=training, in_place=in_place),
         ]
+        if (joined := join_slice_writes(self.early[-1])) is not self.early[-1]:
+            self.early.append(joined)
         for transform in transforms:
             self.early.append(_transformed(self.early[-1], transform))
         if (aligned := align_products(self.early[-1])) is not self.early[-1]:
@@ -69,6 +74,9 @@ class SharedStages:
         self.prepared = pure
         self.segments: list[Segment] = []
         self.differentiable: set[Value] = set()
+        # The values that take the outputs' gradients, and those outputs' positions.
+        self.results: dict[Value, int] = {}
+        self.output_hooks: list[tuple[int, int]] = []
         self._read_by_gradients: set[Value] = set()
         self._visible_gradients: dict[int, Value] = {}
         inputs = [position for position, flag in enumerate(differentiable_inputs) if flag]
@@ -81,11 +89,20 @@ class SharedStages:
 
     def _differentiate(self, inputs: Sequence[int]) -> None:
         prepared = prepare_gradients(self.prepared, inputs, self.differentiable_outputs)
+        outputs = set(prepared.outputs)
         sources = [prepared.inputs[position] for position in inputs]
-        results = [prepared.outputs[position] for position in self.differentiable_outputs]
-        self.segments = find_segments(prepared, sources, [v for v in results if v is not None])
+        for position in self.differentiable_outputs:
+            if (value := prepared.outputs[position]) is not None:
+                earlier = as_autograd_sees(value)
+                is_taken = earlier in self.results or earlier in outputs
+                self.results[value if is_taken else earlier] = position
+        self.segments = find_segments(prepared, sources, list(self.results))
         if not self.segments:
             return
+        unhooked, self.output_hooks = without_output_hooks(prepared, self.results)
+        if unhooked is not prepared:
+            self.early.append(prepared)
+            prepared = unhooked
         joint = add_gradients(prepared, self.segments)
         self.prepared, self.differentiable = prepared, set(sources)
         self.early += (prepared, joint)
@@ -93,7 +110,7 @@ class SharedStages:
         self._read_by_gradients = {
             owners[value] for node in joint.nodes if node not in forward for value in node.inputs
         }
-        visible = {*prepared.inputs, *prepared.outputs}
+        visible = {*prepared.inputs, *self.results}
         entries = [value for segment in self.segments for value in segment.entries]
         for position, gradient in enumerate(joint.outputs[len(prepared.outputs) :]):
             if gradient is not None and entries[position] in visible:

@@ -20,7 +20,12 @@ from thunderlab.transforms.autograd_operators import (
     Recording,
     or_zeros,
 )
-from thunderlab.transforms.markers import OVERWRITING, WITH_GRADIENT_OF, carries_gradient
+from thunderlab.transforms.markers import (
+    OVERWRITING,
+    WITH_GRADIENT_OF,
+    as_autograd_sees,
+    carries_gradient,
+)
 from thunderlab.transforms.segments import Segment, gradient_sources
 
 
@@ -29,7 +34,7 @@ def add_gradients(trace: Trace, segments: Sequence[Segment]) -> Trace:
     hooks: dict[Value, list[Node]] = {}
     for node in trace.nodes:
         if node.op is GRADIENT_HOOK:
-            hooks.setdefault(node.args[0], []).append(node)
+            hooks.setdefault(as_autograd_sees(node.args[0]), []).append(node)
 
     cotangents: list[Value] = []
     gradients: list[Value | None] = []

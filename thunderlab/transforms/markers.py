@@ -41,6 +41,13 @@ def with_gradient_of(elements: Value, path: Value) -> Value:
     return emit(WITH_GRADIENT_OF, (elements, path), elements.type)  # type: ignore[no-any-return]
 
 
+def as_autograd_sees(value: Value) -> Value:
+    """What a tensor held before any writes that autograd did not see: to it, they are one value."""
+    while (node := value.producer) and node.op is WITH_GRADIENT_OF and node.args[1].producer:
+        value = node.args[1]
+    return value
+
+
 def overwriting(new: Value, old: Value) -> Value:
     """`new`, but `old` gets a gradient of zeros, as from `fill_` or `copy_`, rather than none."""
     if not carries_gradient(new):
