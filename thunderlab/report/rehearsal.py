@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from thunderlab.ir import FREE, CheckFailed, Kind, Node, TensorType, Trace, Value
+from thunderlab.ir import FREE, CheckFailed, Kind, Node, TensorType, Trace, Value, values_in
 from thunderlab.ops.state import CUSTOM_GRADIENT, GRADIENT_HOOK, Box
 from thunderlab.report.reference import eager_reference
 from thunderlab.report.stepping import Observer, Schedule, Stepper, run_trace, schedule
@@ -258,7 +258,7 @@ class Rehearsal:
                 stepper.bind(early, [self.cotangent(v) if v.type else None for v in early])
                 stepper.run(steps)
                 _accumulate(totals, segment.entries, stepper.read(gradients))
-            stepper.release((*part.saved_inputs, *part.cotangents, *gradients))
+            stepper.release((*part.saved_inputs, *part.cotangents, *values_in(gradients)))
         return [totals.items.get(prepared.inputs[position]) for position in self.sources]
 
     def _by_part(self, stage: Trace) -> list[Schedule]:
