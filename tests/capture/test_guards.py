@@ -91,6 +91,13 @@ def test_appending_does_not_recompile():
     assert thunderlab.cache_misses(fast) == 1
 
 
+def test_a_list_iterator_is_advanced_once_a_call():
+    batches = iter([torch.full((2,), float(value)) for value in range(3)])
+    fast = jit(lambda: next(batches, torch.ones(2)).sum().item())
+    assert [fast() for _ in range(5)] == [0, 2, 4, 2, 2]
+    assert thunderlab.cache_misses(fast) == 2
+
+
 def test_changing_numbers_compile_twice():
     state = types.SimpleNamespace(step=0)
 

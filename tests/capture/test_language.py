@@ -1,6 +1,7 @@
 """The interpreter against CPython. CI runs this folder on every supported Python."""
 
 import abc
+import bisect
 import collections
 import contextlib
 import contextvars
@@ -8,6 +9,7 @@ import copy
 import dataclasses
 import enum
 import functools
+import heapq
 import itertools
 import math
 import operator
@@ -17,6 +19,7 @@ import sys
 import threading
 import types
 import typing
+import warnings
 import weakref
 
 import numpy
@@ -240,6 +243,16 @@ def caches_and_imports(x, n):
     from os import path
 
     return x + table(3) + measure(n), statistics.__name__, path.join("a", str(n))
+
+
+@program
+def heaps_and_warnings(x, n):
+    heap = [3, n, 5]
+    heapq.heapify(heap)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.warn("hidden", stacklevel=1)
+    return x * heapq.heappop(heap), bisect.bisect([1, 2], n)
 
 
 @program

@@ -157,6 +157,62 @@ def test_an_optimizer_step(kind):
     assert thunderlab.cache_misses(step) <= 3
 
 
+def test_retain_grad_is_not_lost():
+    def function(x):
+        hidden = x.sin()
+        hidden.retain_grad()
+        return hidden, hidden.square().sum()
+
+    fast = thunderlab.jit(function)
+    for _ in range(2):
+        hidden, loss = fast(torch.randn(3, requires_grad=True))
+        loss.backward()
+        assert_same(hidden.grad, 2 * hidden.detach())
+
+
+def test_an_operator_that_fills_its_result_through_a_pointer():
+    def function(x, lengths):
+        packed = torch.nn.utils.rnn.pack_padded_sequence(x * 2, lengths, enforce_sorted=False)
+        return torch.nn.utils.rnn.pad_packed_sequence(packed)
+
+    calls = [(torch.randn(3, 2), torch.tensor(lengths)) for lengths in ([3, 1], [2, 2], [3, 1])]
+    assert thunderlab.cache_hits(assert_matches_eager(function, *calls)) == 1
+
+
+def test_an_error_whose_message_shows_a_tensor_is_the_programs_own():
+    def function(x):
+        raise ValueError(f"bad {x}")
+
+    with pytest.raises(ValueError, match=r"bad tensor\(\[1\.\]\)"):
+        thunderlab.jit(function, fallback=False)(torch.ones(1))
+
+
+class Tripled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 3
+
+
+def removed_hook(x):
+    y = x * 2
+    y.register_hook(lambda grad: grad * 5)
+    y.register_hook(lambda grad: grad * 0).remove()
+    return y.sin()
+
+
+@pytest.mark.parametrize("function", [lambda x: Tripled.apply(x + 1) * x, removed_hook])
+def test_the_users_part_in_backward(function):
+    fast = thunderlab.jit(function, fallback=False)
+    for _ in range(2):
+        x = torch.randn(3, requires_grad=True)
+        assert_same(*(torch.autograd.grad(f(x).sum(), x) for f in (fast, function)))
+
+
 class Tagged(torch.Tensor):
     pass
 

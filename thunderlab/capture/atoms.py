@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import enum
-import functools
 import math
 import re
 import types
@@ -100,8 +99,7 @@ def declared_slots(kind: type) -> list[Any]:
     return [member for member in members if type(member) is types.MemberDescriptorType]
 
 
-@functools.lru_cache(maxsize=1024)
-def c_base(kind: type) -> type:
+def c_base(kind: type) -> Any:
     """The nearest class that is written in C, whose memory layout instances of `kind` have."""
     for base in kind.__mro__:
         allocate = vars(base).get("__new__")

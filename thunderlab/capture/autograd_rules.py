@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from thunderlab.capture import attributes
 from thunderlab.capture.ending import CaptureEnded, native
 from thunderlab.capture.tables import instead_of
 from thunderlab.capture.tensors import view_chain
-from thunderlab.ir import TensorType
+from thunderlab.ir import Node, TensorType
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -149,8 +150,6 @@ def apply_function(
 def _attach_backward(
     capture: Capture, function: Any, ctx: FunctionContext, args: tuple[Any, ...], results: list[Any]
 ) -> None:
-    if ctx.dirty_tensors:
-        raise CaptureEnded(f"`{function.__name__}` changes its input in place")
     tensors = capture.tensors
     positions = [
         at
@@ -163,7 +162,10 @@ def _attach_backward(
         return
     signature = Signature(args, results, ctx.to_save, positions)
     saved = [tensors.value(each) for each in ctx.to_save if each is not None]
-    ctx.to_save = ctx.non_differentiable = ()
+    dirty = {id(each) for each in ctx.dirty_tensors}
+    if not all(each.requires_grad and not each.is_leaf for each in ctx.dirty_tensors):
+        raise CaptureEnded(f"`{function.__name__}` changes a leaf tensor in place")
+    ctx.to_save = ctx.non_differentiable = ctx.dirty_tensors = ()
     inputs, plain = [args[at] for at in signature.wanted], [results[at] for at in positions]
     tensors.builder.origins = capture.origins()
     values = ops.state.custom_gradient(
@@ -176,6 +178,10 @@ def _attach_backward(
         outputs = _Differentiable.apply(plain, *inputs)
     bases = {view_chain(tensors.value(each))[-1] for each in args if isinstance(each, torch.Tensor)}
     for at, output, value in zip(positions, outputs, values, strict=True):
+        if id(results[at]) in dirty:
+            tensors.before_write(results[at], tracked=True)
+            tensors.write(results[at], value)
+            continue
         aliased = tensors.value(results[at])
         if (base := view_chain(aliased)[-1]) in bases:
             tensors.frozen.update((base, value))
@@ -190,10 +196,13 @@ def _apply_hook(hook: Callable[[torch.Tensor], Gradient], grad: torch.Tensor) ->
 
 
 class HookHandle:
-    """The epilogue cannot rebuild this, so a program that keeps or uses one runs natively."""
+    """The epilogue cannot rebuild this, so a program that keeps one runs natively."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
 
     def remove(self) -> None:
-        raise CaptureEnded("the program removes a tensor hook")
+        """`remove_hook` runs in its place."""
 
 
 @instead_of("torch._tensor", "Tensor.register_hook")
@@ -204,12 +213,13 @@ def register_hook(capture: Capture, function: Any, tensor: torch.Tensor, hook: A
         raise CaptureEnded("the program registers a hook on a tensor from outside")
     capture.tensors.builder.origins = capture.origins()
     ops.state.gradient_hook(capture.tensors.value(tensor), capture.boxed(_apply_hook, hook))
-    return HookHandle()
+    return HookHandle(capture.tensors.builder.nodes[-1])
 
 
 @instead_of(__name__, "HookHandle.remove")
 def remove_hook(capture: Capture, function: Any, handle: HookHandle) -> None:
-    function(handle)
+    with contextlib.suppress(ValueError):
+        capture.tensors.builder.nodes.remove(handle.node)
 
 
 @instead_of("torch.utils.checkpoint", "checkpoint")

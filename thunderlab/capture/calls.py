@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 import types
 from collections import OrderedDict, defaultdict, deque
 from typing import TYPE_CHECKING, Any
@@ -33,6 +35,7 @@ _DESCRIPTOR_CLASSES = (
     property, staticmethod, classmethod, types.FunctionType, *C_METHODS,
     types.GetSetDescriptorType, types.MemberDescriptorType,
 )  # fmt: skip
+_SEQUENCE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 
 
 def begin(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -64,7 +67,7 @@ def begin(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[s
 def _unbound(capture: Capture, method: Any, owner: Any) -> Any:
     name = capture.outside.c_attribute(method, "__name__")
     for base in type(owner).__mro__:
-        descriptor = vars(base).get(name)
+        descriptor: Any = vars(base).get(name)
         if type(descriptor) in C_METHODS and (owner is None or descriptor.__get__(owner) == method):
             return descriptor
     raise unknown_c_code(method)
@@ -129,11 +132,32 @@ def _call_c_method(
 @methods_of(types.GeneratorType, type(iter(deque())), type(reversed(deque())))
 def iterator_method(capture: Capture, method: Any, source: Any, *args: Any) -> Any:
     if capture.outside.knows(source):
+        if type(source) in _SEQUENCE_ITERATORS and method.__name__ in ("__iter__", "__next__"):
+            return source if method.__name__ == "__iter__" else _take_ahead(capture, source)
         raise CaptureEnded(
             "the program advances an iterator that it did not create",
             "Take the item outside the compiled function, and pass it in.",
         )
     return native(method, source, *args)
+
+
+def item_ahead(iterator: Any, steps: int) -> Any:
+    """What the iterator will give after so many steps, or MISSING. It is not advanced."""
+    return next(itertools.islice(copy.copy(iterator), steps, None), MISSING)
+
+
+def _take_ahead(capture: Capture, iterator: Any) -> Any:
+    """Capture only looks ahead, and the epilogue does the advancing."""
+    source = capture.outside.sources[id(iterator)]
+    steps = len(source.written)
+    source.written.add(steps)
+    expression = f"{capture.outside.constant(item_ahead)}({source.name}, {steps})"
+    item = item_ahead(iterator, steps)
+    item = capture.outside.read(item, expression, f"next({source.label})", may_vary=True)
+    capture.journal.defer(next, iterator, None)
+    if item is MISSING:
+        raise program_error(StopIteration())
+    return item
 
 
 @methods_of(type)

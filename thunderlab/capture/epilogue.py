@@ -131,7 +131,7 @@ class EpilogueWriter:
         value = tensors.value(tensor)
         # A view made under `no_grad` claims to require a gradient, but passes none on.
         implicit = tensor.requires_grad and not set(view_chain(value)).isdisjoint(
-            tensors.implicit_detaches.values()
+            tensors.implicit_detaches
         )
         name = self._assign(tensor, self._view(value, with_grad=not implicit))
         self._fill_attributes(tensor, name)
@@ -213,7 +213,7 @@ class EpilogueWriter:
         kind, base = type(value), c_base(type(value))
         if kind is HookHandle or not (base in FILLED_LATER or issubclass(base, BaseException)):
             raise CaptureEnded(f"a `{kind.__name__}` object that the call makes outlives the call")
-        literal = {list: "[]", dict: "{}"}.get(kind)
+        literal = "[]" if kind is list else "{}" if kind is dict else None
         name = self._assign(value, literal or self._call(base.__new__, (kind,), {}))
         if base is defaultdict:
             self._lines.append(f"{name}.default_factory = {self.build(value.default_factory)}")

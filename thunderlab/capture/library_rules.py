@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import _abc  # type: ignore[import-not-found]
+import _warnings
+import bisect
 import builtins
 import collections
 import contextvars
 import functools
+import heapq
 import os
 import threading
 import types
@@ -74,6 +77,23 @@ def warn_later(
     frame = capture.frames[max(len(capture.frames) - max(stacklevel, 1), 0)]
     where = frame.globals, frame.code.co_filename, frame.instruction.line
     capture.journal.defer(warn_from, *where, message, category or UserWarning)
+
+
+@calls_of(*(getattr(_warnings, name) for name in dir(_warnings) if "filters_mutated" in name))
+def filters_changed(capture: Capture, function: Any) -> None:
+    capture.journal.defer(warnings._filters_mutated)  # type: ignore[attr-defined]
+
+
+@calls_of(heapq.heapify, heapq.heappush, heapq.heappop, heapq.heapreplace, heapq.heappushpop)
+def change_heap(capture: Capture, function: Any, heap: Any, *args: Any) -> Any:
+    settle(capture, (heap, args), "compared")
+    return capture.journal.mutate(function, heap, *args)
+
+
+@calls_of(bisect.bisect_left, bisect.bisect_right)
+def search(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    settle(capture, (args, kwargs), "data")
+    return native(function, *args, **kwargs)
 
 
 @methods_of(type(functools.cache(print)))

@@ -14,6 +14,7 @@ from thunderlab.capture.atoms import ATOMS, MISSING, TENSORS
 from thunderlab.capture.ending import CaptureEnded, is_program_error, native, program_error
 from thunderlab.capture.frames import TENSOR_FREE_BUDGET
 from thunderlab.capture.numbers import VARYING
+from thunderlab.capture.settling import TENSOR_AS_TEXT
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -54,9 +55,9 @@ def _attempt(capture: Capture, owner: Any, name: str, *args: Any) -> Any:
 def _on_numbers_and_tensors(capture: Capture, name: str, left: Any, right: Any) -> Any:
     function = getattr(operator, f"__{name}__")
     if type(left) in TENSORS or type(right) in TENSORS:
-        if type(left) is not str:
-            return torch_calls.call(capture, function, (left, right), {})
-        raise CaptureEnded("the program turns a tensor into text")
+        if type(left) is str and name.endswith("mod"):
+            capture.doom(TENSOR_AS_TEXT)
+        return torch_calls.call(capture, function, (left, right), {})
     if type(left) in VARYING or type(right) in VARYING:
         return capture.numbers.combine(function, left, right)
     return native(function, left, right)

@@ -7,6 +7,7 @@ their results still get eager's `requires_grad`, views and errors.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -49,9 +50,14 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.capture.tensor_free_steps = 0
+        self.capture.operators_seen += 1
         self.tensors.builder.origins = self.capture.origins()
         try:
-            return _SPECIAL.get(func, _Call.record)(_Call(self, func, args, kwargs or {}))
+            call = _Call(self, func, args, kwargs or {})
+            result = _SPECIAL.get(func, _Call.record)(call)
+            if "empty" in call.name and isinstance(result, torch.Tensor) and result.numel():
+                self.tensors.blank.add(self.tensors.value(result))
+            return result
         except CaptureEnded as ended:
             raise self.capture.end(ended) from None
         except Exception as error:
@@ -107,8 +113,18 @@ class _Call:
 
     def decomposed(self) -> Any:
         del self.nodes[self.start :]
+        blank_before = set(self.tensors.blank)
         with self.recorder, self.tensors.dispatch_keys(with_autograd=False):
-            return native(decompose, self.func, self.args, self.kwargs)
+            result = native(decompose, self.func, self.args, self.kwargs)
+        if "empty" in self.name or self.tensors.blank <= blank_before:
+            return result
+        # It filled a tensor through a pointer, so its parts do not say what it does.
+        if any(node.op.random for node in self.nodes[self.start :]) or self.schema.written:
+            raise CaptureEnded(f"`{self.func}` writes memory that the dispatcher does not see")
+        del self.nodes[self.start :]
+        self.schema = dataclasses.replace(self.schema, shape_depends_on_data=True)
+        self.record_opaque(result := self.run())
+        return result
 
     def recognise(self, func: Any, keywords: dict[str, Any]) -> list[Value] | None:
         try:

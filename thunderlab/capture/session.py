@@ -107,7 +107,7 @@ class Capture:
     def __init__(self, varying: Collection[str], max_nodes: int) -> None:
         self.varying, self.max_nodes = varying, max_nodes
         self.frames: list[Frame] = []
-        self.tensor_free_steps = 0
+        self.tensor_free_steps = self.operators_seen = 0
         self.is_live = True
         self.ended: CaptureEnded | None = None
         self.doomed: CaptureEnded | None = None
@@ -259,9 +259,12 @@ class Capture:
             stack.enter_context(Recorder(self))
             result = self.call(function, args, kwargs)
             with self.tensors.paused():
-                changed = current_modes() != modes
+                grad_mode, *others = current_modes()
         if self.ended or self.doomed:
             raise self.ended or self.doomed  # type: ignore[misc]
+        if grad_mode != modes[0]:
+            self.journal.defer(torch._C._set_grad_enabled, grad_mode)
+        changed = tuple(others) != modes[1:]
         if changed or self.held_locks:
             what = "a torch mode changed" if changed else "a lock held"
             raise CaptureEnded(f"the call returns with {what}")

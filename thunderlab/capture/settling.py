@@ -22,13 +22,15 @@ if TYPE_CHECKING:
 # "compared": it may be hashed or compared. "text": it may be printed.
 Use = Literal["data", "compared", "text"]
 
+TENSOR_AS_TEXT = "the program turns a tensor into text"
+
 _HOOKS = {
     "data": ("__index__", "__float__", "__int__", "__iter__", "__getitem__", "__torch_function__"),
     "compared": ("__eq__", "__hash__", "__lt__", "__gt__", "__le__", "__ge__"),
     "text": ("__repr__", "__str__", "__format__"),
 }
 _CONTAINERS = (tuple, list, dict, set, frozenset, deque)
-_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 
 
 def settle(capture: Capture, value: Any, use: Use, seen: set[int] | None = None) -> None:
@@ -40,7 +42,7 @@ def settle(capture: Capture, value: Any, use: Use, seen: set[int] | None = None)
         return
     if issubclass(kind, torch.Tensor):
         if use == "text":
-            raise CaptureEnded("the program turns a tensor into text")
+            capture.doom(TENSOR_AS_TEXT)
         if use == "compared":
             outside.note_identity_matters(value)
         return

@@ -32,10 +32,21 @@ def assign(capture: Capture, tensor: torch.Tensor, descriptor: Any, value: Any) 
     name = descriptor.__name__
     if name in ("grad", "_grad") and capture.outside.knows(tensor):
         capture.journal.set_slot(tensor, vars(torch._C.TensorBase)["grad"], value)
+    elif name == "data" and _is_same_memory(capture, tensor, value):
+        return  # As after `p.data -= step`, and in `module.to` when nothing has to move.
     elif name == "requires_grad":
         set_requires_grad(capture, tensor, value)
     else:
         raise CaptureEnded(f"the program sets `{name}` of a tensor")
+
+
+def _is_same_memory(capture: Capture, tensor: torch.Tensor, other: Any) -> bool:
+    if not isinstance(other, torch.Tensor):
+        return False
+    own, chain = capture.tensors.value(tensor), view_chain(capture.tensors.value(other))
+    return own in chain and all(
+        v.producer and v.producer.op is ops.detach for v in chain[: chain.index(own)]
+    )
 
 
 def anchor(dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -93,9 +93,10 @@ class Tensors:
         self.input_names: list[str] = []
         self.differentiable: set[Value] = set()  # The bases that require a gradient.
         self.frozen: set[Value] = set()  # Aliased in a way that the trace does not show.
+        self.blank: set[Value] = set()  # Made by `empty`, and not yet written.
         self.new_leaves: set[Value] = set()
         self.stands_for: dict[Value, Value] = {}  # A custom function's result, and what it aliases.
-        self.implicit_detaches: dict[Value, Value] = {}
+        self.implicit_detaches: set[Value] = set()
         # Weak, so that capture needs no more memory than eager does.
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
         self._unused: dict[int, tuple[str, str]] = {}
@@ -145,9 +146,9 @@ class Tensors:
         value = self.value(tensor)
         if torch.is_grad_enabled() or not tensor.requires_grad:
             return value
-        if value not in self.implicit_detaches:
-            self.implicit_detaches[value] = emit(ops.detach, (value,), value.type)
-        return self.implicit_detaches[value]
+        detached: Value = emit(ops.detach, (value,), value.type)
+        self.implicit_detaches.add(detached)
+        return detached
 
     def dispatch_keys(self, *, with_autograd: bool) -> Any:
         """A guard under which operators do, or do not, pass through autograd."""
@@ -200,13 +201,14 @@ class Tensors:
         target = self.value(tensor)
         tracked = torch.is_grad_enabled() and tensor.requires_grad
         ops.state.write(target, source, tracked)
+        self.blank.discard(view_chain(target)[-1])
         if tracked:
             self.differentiable.add(view_chain(target)[-1])
 
     def finish(self, name: str, outputs: list[Value]) -> Trace:
         trace = Trace(name, tuple(self.inputs), tuple(self.builder.nodes), tuple(outputs), CAPTURED)
         if self.implicit_detaches and self.differentiable.isdisjoint(outputs):
-            unneeded = {value.producer.id for value in self.implicit_detaches.values()}  # type: ignore[union-attr]
+            unneeded = {value.producer.id for value in self.implicit_detaches}  # type: ignore[union-attr]
             rule = lambda node: node.args[0] if node.id in unneeded else None  # noqa: E731
             bare = rewrite(trace, {ops.detach: rule}, name=CAPTURED, drop_dead=False)
             trace = Trace(name, bare.inputs, bare.nodes, bare.outputs, CAPTURED)

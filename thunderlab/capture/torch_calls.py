@@ -11,7 +11,7 @@ import torch
 from thunderlab.capture.atoms import ATOMS, MISSING, TENSORS, is_constant
 from thunderlab.capture.ending import CaptureEnded, native
 from thunderlab.capture.numbers import VARYING
-from thunderlab.capture.settling import settle
+from thunderlab.capture.settling import TENSOR_AS_TEXT, settle
 from thunderlab.capture.tables import calls_of, instead_of, methods_of
 from thunderlab.capture.tensor_attributes import set_requires_grad
 from thunderlab.ops.opaque import leaves, tensors_in
@@ -19,13 +19,9 @@ from thunderlab.ops.opaque import leaves, tensors_in
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
 
-_OPERATOR_MODULES = (
-    torch._C._VariableFunctions,
-    torch._C._nn,
-    torch._C._linalg,
-    torch._C._fft,
-    torch._C._special,
-)  # type: ignore[attr-defined]
+_OPERATOR_MODULES = [
+    getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_linalg", "_fft", "_special")
+]
 _OPERATORS = {
     member
     for module in _OPERATOR_MODULES
@@ -64,7 +60,11 @@ def call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[st
         _check_tensors_in_lists(capture, args[isinstance(function, type) ^ 1 :])
     # A cast that autocast had cached would reach the recorder from nowhere.
     torch.clear_autocast_cache()
-    return native(function, *args, **kwargs)
+    dispatched = capture.operators_seen
+    result = native(function, *args, **kwargs)
+    if result is None and capture.operators_seen == dispatched and name != "__setitem__":
+        raise CaptureEnded(f"the program calls `{name}`, whose effect the dispatcher does not see")
+    return result
 
 
 def _check_tensors_in_lists(capture: Capture, items: Any) -> None:
@@ -145,7 +145,7 @@ def call_function(
     capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     name = function.__name__
-    if function in _OPERATORS or name in ("_infer_size",):
+    if function in _OPERATORS or name in ("_infer_size", "_group_tensors_by_device_and_dtype"):
         return call(capture, function, args, kwargs)
     if _MODES.search(name) or name == "_log_api_usage_once":
         settle(capture, (args, kwargs), "data")
@@ -225,7 +225,10 @@ def find_operator(capture: Capture, function: Any, owner: Any, name: str) -> Any
     "Tensor.__reduce_ex__",
 )
 def needs_contents(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    what = {"__repr__": "text", "__array__": "a NumPy array"}.get(function.__name__, "raw memory")
+    if function.__name__ == "__repr__":
+        capture.doom(TENSOR_AS_TEXT)  # If the text is for an error's message, that error counts.
+        return capture.run_for_good(function, *args, **kwargs)
+    what = "a NumPy array" if function.__name__ == "__array__" else "raw memory"
     raise CaptureEnded(f"the program turns a tensor into {what}")
 
 

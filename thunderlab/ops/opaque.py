@@ -124,7 +124,7 @@ def opaque_answer(overload: Any) -> Opaque:
 
 
 @functools.cache
-def check_raises(overload: Any, error: type[Exception]) -> Operator:
+def check_raises(overload: Any, error: Any) -> Operator:
     """Holds a trace to the path on which the program caught this operator's error."""
 
     def run(*args: Any, **kwargs: Any) -> None:

@@ -36,7 +36,7 @@ def _copies(tensors: list[torch.Tensor]) -> tuple[dict[int, torch.Tensor], int]:
         groups.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)
     copies, total = {}, 0
     for group in groups.values():
-        offsets = [tensor.storage_offset() * tensor.element_size() for tensor in group]
+        offsets = [int(tensor.storage_offset()) * tensor.element_size() for tensor in group]
         start = min(offsets) // _ALIGNMENT * _ALIGNMENT
         end = max(offset + span(tensor) for offset, tensor in zip(offsets, group, strict=True))
         if total + end - start > MAX_BYTES or any(tensor.is_conj() for tensor in group):
@@ -146,12 +146,12 @@ class Replay:
         if self._call is None or variant is None or not self.is_pure:
             return None
         try:
-            call = self._call()
+            function, args, kwargs = self._call()
             with self._as_captured():
-                variant.prologue.run(*call)
+                variant.prologue.run(function, args, kwargs)
         except Exception:  # Something is gone, or has changed so that a guard misses.
             return None
-        return variant, *call
+        return variant, function, args, kwargs
 
     def native_call(self) -> Callable[[], Any] | None:
         """The user's own function on the kept arguments, if calling it changes nothing."""
