@@ -126,6 +126,8 @@ TILINGS = {
     "transposed": (lambda x, y: x + y.T, normal(70, 90), normal(90, 70)),
     "softmax": (lambda x: x.softmax(-1), normal(50, 100)),
     "long_softmax": (lambda x: x.softmax(-1), normal(4, 9000, dtype=BF16)),
+    "padded_softmax": (lambda x: x[:, :1019].softmax(-1), normal(20, 1024, dtype=BF16)),
+    "scaled_rows": (lambda x, s: x * s[:, None] + s[3], normal(6, 2100), normal(6)),
     "strided_softmax": (lambda x: x.softmax(1), normal(2, 300, 20)),
     "rms_norm": (rms_norm, normal(70, 600, dtype=BF16), normal(600, dtype=BF16)),
     "layer_norm": (layer_norm, normal(3, 30, 500), normal(500), normal(500)),

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from thunderlab.executors.fusion.loops import Axis, Clamp, Divide, Index, IndexStep, Step
 from thunderlab.executors.triton.tiling import Span, Tiling, Work
+from thunderlab.ir import TensorType
 
 # Leaves room for the lanes of a last block, which count on past the end.
 _LARGEST_32_BIT = 2**31 - 2**24
@@ -45,6 +46,18 @@ def _largest(step: Step) -> int:
 
 def _reach(index: Index) -> int:
     return abs(index.offset) + sum(abs(factor) * _largest(step) for step, factor in index.terms)
+
+
+def rounded_end(index: Index, span: Span, tensor: TensorType) -> int | None:
+    """The span's size rounded up to 8, if reading that far stays inside a padded tensor.
+
+    A mask that ends in the middle of a vector makes Triton load every element by itself.
+    """
+    extra = -span.size % 8
+    if not extra or len(span.axes) != 1 or index.factor(span.axes[0]) != 1:
+        return None
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.strides, strict=True))
+    return span.size + extra if _reach(index) + extra <= last else None
 
 
 def needs_64_bits(work: Work, tiling: Tiling) -> bool:

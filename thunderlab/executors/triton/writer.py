@@ -71,6 +71,7 @@ class _Writer:
         is_rounded = any(tensors[work.outputs[s.output]].dtype in HALVES for s in work.stores)
         self.exact = set(work.needed_for(filter(_jumps, steps), ()) if is_rounded else steps)
         self.totals: dict[Store, str] = {}
+        self.only_row = ""  # the row's number as a scalar, if a tile is one row high
 
     def line(self, text: str) -> None:
         self.lines.append(self.indent + text)
@@ -118,6 +119,8 @@ class _Writer:
             if self.is_wide:
                 block = f"tl.full({self.shape()}, {block}, tl.int64)"
             start = f"{block} * {span.block}"
+        if span is self.rows and span.block == 1 and not (span.loops and self.is_wide):
+            self.only_row = f"({start.removesuffix(' * 1')})"
         self.line(f"{counter} = {start} + {lanes}" if start else f"{counter} = {lanes}")
         if self.masks([counter]):
             self.line(f"has_{counter} = {counter} < {span.size}")
@@ -177,13 +180,25 @@ class _Writer:
 
     def load(self, step: Load) -> str:
         tensor = self.work.inputs[step.input]
-        masks = self.masks(self.spans_of(step.axes))
+        dtype, counters = self.tensors[tensor].dtype, self.spans_of(step.axes)
+        is_plain = step.guard is None and all(isinstance(s, loops.Axis) for s in step.index.steps)
+        if is_plain and (not counters or (counters == ["row"] and self.only_row)):
+            # As a block, even of one element, it would be loaded again for each lane that uses it.
+            terms = [(tensor, 1), *indices.span_terms(step.index, self.rows, self.only_row)]
+            self.used.add(tensor)
+            text = f"tl.load({indices.sum_of(terms, step.index.offset)})"
+            return f"tl.broadcast_to({expressions.widened(text, dtype)}, {self.shape()})"
+        masks = self.masks(counters)
+        if is_plain and (
+            end := indices.rounded_end(step.index, self.columns, self.tensors[tensor])
+        ):
+            masks[masks.index("has_column")] = f"(column < {end})"
         masks += [] if step.guard is None else [self.value(step.guard)]
         address = self.address(tensor, step.index)
-        if self.spans_of(_axes_of(step.index)) != self.spans_of(step.axes):
-            address = f"tl.broadcast_to({address}, {self.shape(self.spans_of(step.axes))})"
+        if self.spans_of(_axes_of(step.index)) != counters:
+            address = f"tl.broadcast_to({address}, {self.shape(counters)})"
         mask = f", {' & '.join(masks)}" if masks else ""
-        return expressions.widened(f"tl.load({address}{mask})", self.tensors[tensor].dtype)
+        return expressions.widened(f"tl.load({address}{mask})", dtype)
 
     def address(self, tensor: str, index: Index) -> str:
         self.used.add(tensor)
