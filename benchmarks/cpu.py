@@ -13,6 +13,7 @@ import copy
 import gc
 import itertools
 import json
+import math
 import multiprocessing
 import os
 import platform
@@ -34,7 +35,8 @@ from thunderlab.measure import time_calls
 
 # Freezing turns weights into constants. It is a global setting of Inductor's, so it comes last.
 CONTENDERS = ("thunderlab", "no-gemm", "inductor", "inductor-frozen")
-_LARGEST_ERROR = 1e-3
+# One ReLU that rounding tips over moves a ResNet's gradients by up to 1%, in eager too.
+_LARGEST_ERRORS = {"result": 1e-4, "gradients": 2e-2}
 _SHORTEST_TURN = 0.05
 
 Row = dict[str, Any]
@@ -86,11 +88,9 @@ class Step:
 
 
 def relative_error(found: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
-    """By norm: the worse of the result's error and that of all gradients together."""
-    errors = torch.stack([(a - b).norm() for a, b in zip(found, expected, strict=True)])
-    sizes = torch.stack([each.norm() for each in expected])
-    parts = [slice(0, 1), slice(1, None)][: len(expected)]
-    return torch.stack([errors[part].norm() / sizes[part].norm() for part in parts]).max().item()
+    """By norm, over all the tensors together."""
+    error = math.hypot(*((a - b).norm().item() for a, b in zip(found, expected, strict=True)))
+    return error and error / math.hypot(*(each.norm().item() for each in expected))
 
 
 def peak_bytes(step: Step) -> int:
@@ -123,8 +123,10 @@ def warmed_up(contender: str, workload: Workload, expected: list[torch.Tensor], 
     started = time.perf_counter()
     step.repeat(3)
     row["first_steps_s"] = time.perf_counter() - started
-    if not (error := relative_error(step(), expected)) < _LARGEST_ERROR:
-        raise ArithmeticError(f"differs from eager by {error:.1e}")
+    found = step()
+    for name, part in (("result", slice(1)), ("gradients", slice(1, None))):
+        if not (error := relative_error(found[part], expected[part])) < _LARGEST_ERRORS[name]:
+            raise ArithmeticError(f"{name} off from eager's by {error:.1e}")
     return step
 
 

@@ -158,10 +158,11 @@ def test_inputs_in_an_unexpected_layout():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
 @pytest.mark.parametrize("layout", ["contiguous", "padded"])
-@pytest.mark.parametrize("rows", [(1,), (37,)])
-def test_onednn(monkeypatch, layout, rows):
+@pytest.mark.parametrize("m, k", [(1, 45), (37, 45), (37, 1)])
+def test_onednn(monkeypatch, layout, m, k):
     force(monkeypatch, Way.ONEDNN)
-    x, weight = laid_out((*rows, 45), layout), laid_out((19, 45), layout)
+    x, weight = laid_out((m, k), layout), laid_out((19, k), layout)
     trace = check(ops.linear, x, weight, laid_out((19,), "strided"))
+    check(ops.linear, x, weight[:1])
     assert "oneDNN" in trace.decisions[0].reason
-    check(lambda x, w: ops.linear(ops.reshape(x, (1, *x.shape)), ops.slice(w, 0, 2, 9)), x, weight)
+    check(lambda x, w: ops.linear(ops.expand(x, (1, *x.shape)), ops.slice(w, 0, 2, 9)), x, weight)

@@ -39,7 +39,13 @@ _verdicts: dict[str, Way] = {}
 def fastest(job: Job, library: ctypes.CDLL | None) -> Way:
     """`library` is None where the C kernels cannot be built."""
     sample = job.sample()
-    setting = (torch.__version__, torch.get_num_threads(), torch.backends.mkldnn.enabled)
+    with_onednn = job.onednn_kernel(sources_of([job])) is not None
+    setting = (
+        torch.__version__,
+        torch.get_num_threads(),
+        torch.backends.mkldnn.enabled,
+        with_onednn,
+    )
     kernels = "" if library is None else _version_of(job.library)
     name = "gemm/" + native.cache.digest(native.machine_key(), kernels, repr((setting, sample)))
     if name not in _verdicts:
@@ -47,7 +53,10 @@ def fastest(job: Job, library: ctypes.CDLL | None) -> Way:
         if stored in Way.__members__:
             _verdicts[name] = Way[stored]
         else:
-            _verdicts[name], is_reliable = _judge(_candidates(type(job), sample, library))
+            calls = _candidates(type(job), sample, library)
+            if not with_onednn:
+                calls.pop(Way.ONEDNN, None)
+            _verdicts[name], is_reliable = _judge(calls)
             if is_reliable:
                 native.cache.write(name, _verdicts[name].name.encode())
     return _verdicts[name]

@@ -6,9 +6,23 @@
 #define KEY_BLOCK 66
 
 // A tensor of [batch, head, row, column]. Strides and the offset are in elements.
-typedef struct { i64 type, offset, batch, head, row, column; } Layout;
+typedef struct {
+    i64 type, offset, batch, head, row, column;
+} Layout;
 
-enum { QUERY, KEY, VALUE, BIAS, OUT, LOGSUMEXP, OUT_GRAD, QUERY_GRAD, KEY_GRAD, VALUE_GRAD, TENSORS };
+enum {
+    QUERY,
+    KEY,
+    VALUE,
+    BIAS,
+    OUT,
+    LOGSUMEXP,
+    OUT_GRAD,
+    QUERY_GRAD,
+    KEY_GRAD,
+    VALUE_GRAD,
+    TENSORS
+};
 
 // Mirrors `AttentionJob._plan` in Python.
 typedef struct {
@@ -20,14 +34,19 @@ typedef struct {
 INLINE Matrix head_of(const Attention *p, char *const *tensors, int which, i64 batch, i64 head) {
     const Layout *l = p->layouts + which;
     i64 start = l->offset + batch * l->batch + head * l->head;
-    return (Matrix){tensors[which] ? tensors[which] + start * l->type : NULL, l->row, l->column, l->type};
+    return (Matrix){tensors[which] ? tensors[which] + start * l->type : NULL, l->row, l->column,
+                    l->type};
 }
 
 // e^x for x up to a little over 0. What would be subnormal is 0, and NaN stays NaN.
 INLINE vec exp_of_nonpositive(vec x) {
-    const float rounder = 12582912.0f + 127;  // adding it leaves the biased exponent in the low bits
+    const float rounder =
+        12582912.0f + 127;  // adding it leaves the biased exponent in the low bits
     vec power = x * 1.44269504f, shifted = power + rounder, f = power - (shifted - rounder);
-    vec y = ((((0.00132647271f * f + 0.00967151286f) * f + 0.0555073375f) * f + 0.240222421f) * f + 0.693146978f) * f + 1;
+    vec y = ((((0.00132647271f * f + 0.00967151286f) * f + 0.0555073375f) * f + 0.240222421f) * f +
+             0.693146978f) *
+                f +
+            1;
     return (vec)((ints)(y * (vec)((words)shifted << 23)) & ~(power < -126));
 }
 
@@ -42,9 +61,17 @@ INLINE vec larger(vec a, vec b) {
 
 INLINE void multiply(float *c, i64 c_row, int accumulate, Matrix a, const float *b, i64 b_row,
                      i64 rows, i64 columns, i64 depth) {
-    run_tiles((Tile){.a = (float *)a.data, .a_row = a.row, .a_column = a.column, .b = b, .b_row = b_row,
-                     .c = c, .c_row = c_row, .addend = accumulate ? c : NULL, .addend_row = c_row,
-                     .depth = depth}, rows, columns);
+    run_tiles((Tile){.a = (float *)a.data,
+                     .a_row = a.row,
+                     .a_column = a.column,
+                     .b = b,
+                     .b_row = b_row,
+                     .c = c,
+                     .c_row = c_row,
+                     .addend = accumulate ? c : NULL,
+                     .addend_row = c_row,
+                     .depth = depth},
+              rows, columns);
 }
 
 // One panel of queries of one head.
@@ -54,9 +81,11 @@ typedef struct {
     float *scaled_queries;  // [depth][PANEL]
 } Queries;
 
-static Queries take_queries(const Attention *p, char *const *tensors, i64 batch, i64 head, i64 first, float *room) {
+static Queries take_queries(const Attention *p, char *const *tensors, i64 batch, i64 head,
+                            i64 first, float *room) {
     i64 count = least(PANEL, p->queries - first);
-    read_block(room, PANEL, transposed(from(head_of(p, tensors, QUERY, batch, head), first, 0)), p->depth, count);
+    read_block(room, PANEL, transposed(from(head_of(p, tensors, QUERY, batch, head), first, 0)),
+               p->depth, count);
     for (i64 d = 0; d < p->depth; d++)
         for (i64 j = 0; j < count; j += LANES)
             store(room + d * PANEL + j, load(room + d * PANEL + j) * (float)p->scale);
@@ -65,8 +94,10 @@ static Queries take_queries(const Attention *p, char *const *tensors, i64 batch,
 }
 
 // The scaled and masked scores of `count` keys, from `first` on.
-static void score(const Attention *p, const Queries *q, float *scores, Matrix keys, i64 first, i64 count) {
-    if (q->bias.data) read_block(scores, PANEL, transposed(from(q->bias, q->first, first)), count, q->count);
+static void score(const Attention *p, const Queries *q, float *scores, Matrix keys, i64 first,
+                  i64 count) {
+    if (q->bias.data)
+        read_block(scores, PANEL, transposed(from(q->bias, q->first, first)), count, q->count);
     multiply(scores, PANEL, q->bias.data != NULL, from(keys, first, 0), q->scaled_queries, PANEL,
              count, q->count, p->depth);
     if (!p->causal) return;
@@ -106,13 +137,16 @@ static void attend(const Attention *p, const Queries *q, Matrix keys, Matrix val
         i64 count = least(KEY_BLOCK, q->visible_keys - first);
         score(p, q, scores, keys, first, count);
         for (i64 j = 0; j < q->count; j += LANES)
-            soften(scores + j, count, peak + j / LANES, total + j / LANES, sums + j, first ? p->value_depth : 0);
+            soften(scores + j, count, peak + j / LANES, total + j / LANES, sums + j,
+                   first ? p->value_depth : 0);
         multiply(sums, PANEL, first > 0, transposed(from(values, first, 0)), scores, PANEL,
                  p->value_depth, q->count, count);
     }
     for (i64 j = 0; j < q->count; j += LANES) {
-        vec divisor = choose(total[j / LANES] == 0, splat(1), total[j / LANES]), share = 1 / divisor;
-        for (i64 d = 0; d < p->value_depth; d++) store(sums + d * PANEL + j, load(sums + d * PANEL + j) * share);
+        vec divisor = choose(total[j / LANES] == 0, splat(1), total[j / LANES]),
+            share = 1 / divisor;
+        for (i64 d = 0; d < p->value_depth; d++)
+            store(sums + d * PANEL + j, load(sums + d * PANEL + j) * share);
         vec shift = finite_peak(peak[j / LANES]);
         for (i64 x = 0; logsumexp.data && x < least(LANES, q->count - j); x++)
             *(float *)address(logsumexp, q->first + j + x, 0) = shift[x] + logf(divisor[x]);
@@ -127,23 +161,29 @@ static int attend_all(Team *team, i64 worker) {
     const i64 key_row = round_up(p->depth, LANES), value_row = round_up(p->value_depth, LANES);
     const i64 panels = divide_up(p->queries, PANEL), heads = p->batches * p->heads;
     const i64 chunk = heads >= 8 * team->workers ? panels : 1;
-    float *room = scratch(p->keys * (key_row + value_row) + (key_row + value_row + KEY_BLOCK) * PANEL);
+    float *room =
+        scratch(p->keys * (key_row + value_row) + (key_row + value_row + KEY_BLOCK) * PANEL);
     if (!room) return OUT_OF_MEMORY;
     float *keys = carve(&room, p->keys * key_row), *values = carve(&room, p->keys * value_row);
-    float *queries = carve(&room, key_row * PANEL), *sums = carve(&room, value_row * PANEL), *scores = room;
+    float *queries = carve(&room, key_row * PANEL), *sums = carve(&room, value_row * PANEL),
+          *scores = room;
     for (i64 start, loaded = -1; (start = take_tasks(team, chunk)) < heads * panels;)
         for (i64 task = start; task < start + chunk; task++) {
             i64 batch = task / panels / p->heads, head = task / panels % p->heads;
             i64 key_head = head / (p->heads / p->key_heads);
             if (loaded != batch * p->key_heads + key_head) {
                 loaded = batch * p->key_heads + key_head;
-                read_block(keys, key_row, head_of(p, tensors, KEY, batch, key_head), p->keys, p->depth);
-                read_block(values, value_row, head_of(p, tensors, VALUE, batch, key_head), p->keys, p->value_depth);
+                read_block(keys, key_row, head_of(p, tensors, KEY, batch, key_head), p->keys,
+                           p->depth);
+                read_block(values, value_row, head_of(p, tensors, VALUE, batch, key_head), p->keys,
+                           p->value_depth);
             }
             // Last panel first: under a causal mask it is the longest task.
-            Queries q = take_queries(p, tensors, batch, head, (panels - 1 - task % panels) * PANEL, queries);
+            Queries q = take_queries(p, tensors, batch, head, (panels - 1 - task % panels) * PANEL,
+                                     queries);
             attend(p, &q, floats(keys, key_row), floats(values, value_row), scores, sums,
-                   head_of(p, tensors, OUT, batch, head), head_of(p, tensors, LOGSUMEXP, batch, head));
+                   head_of(p, tensors, OUT, batch, head),
+                   head_of(p, tensors, LOGSUMEXP, batch, head));
         }
     return DONE;
 }
@@ -153,10 +193,10 @@ ENTRY_POINT(attention, attend_all)
 // What the backward pass holds of one key head, and of one panel of its queries.
 typedef struct {
     i64 key_row, value_row;
-    float *keys, *values, *key_grads, *value_grads;       // a row for each key
-    float *queries, *out_grads;                           // a row for each query
-    float *scaled_queries, *out_grads_across, *across;    // a column for each query
-    float *weights, *score_grads;                         // KEY_BLOCK rows, a column for each query
+    float *keys, *values, *key_grads, *value_grads;     // a row for each key
+    float *queries, *out_grads;                         // a row for each query
+    float *scaled_queries, *out_grads_across, *across;  // a column for each query
+    float *weights, *score_grads;                       // KEY_BLOCK rows, a column for each query
 } Workspace;
 
 static void add_panel_gradients(const Attention *p, char *const *tensors, const Workspace *w,
@@ -165,9 +205,11 @@ static void add_panel_gradients(const Attention *p, char *const *tensors, const 
     Matrix out = from(head_of(p, tensors, OUT, batch, head), q.first, 0);
     Matrix out_grad = from(head_of(p, tensors, OUT_GRAD, batch, head), q.first, 0);
     Matrix logsumexp = transposed(from(head_of(p, tensors, LOGSUMEXP, batch, head), q.first, 0));
-    read_block(w->queries, w->key_row, from(head_of(p, tensors, QUERY, batch, head), q.first, 0), q.count, p->depth);
+    read_block(w->queries, w->key_row, from(head_of(p, tensors, QUERY, batch, head), q.first, 0),
+               q.count, p->depth);
     read_block(w->out_grads, w->value_row, out_grad, q.count, p->value_depth);
-    read_block(w->out_grads_across, PANEL, transposed(floats(w->out_grads, w->value_row)), p->value_depth, q.count);
+    read_block(w->out_grads_across, PANEL, transposed(floats(w->out_grads, w->value_row)),
+               p->value_depth, q.count);
     read_block(w->across, PANEL, transposed(out), p->value_depth, q.count);
     vec shift[TILE_VECTORS], mean[TILE_VECTORS];
     for (i64 j = 0; j < q.count; j += LANES) {
@@ -183,19 +225,21 @@ static void add_panel_gradients(const Attention *p, char *const *tensors, const 
         i64 count = least(KEY_BLOCK, q.visible_keys - first);
         float *weights = w->weights, *score_grads = w->score_grads;
         score(p, &q, weights, keys, first, count);
-        multiply(score_grads, PANEL, 0, from(values, first, 0), w->out_grads_across, PANEL, count, q.count, p->value_depth);
+        multiply(score_grads, PANEL, 0, from(values, first, 0), w->out_grads_across, PANEL, count,
+                 q.count, p->value_depth);
         for (i64 j = 0; j < q.count; j += LANES)
             for (i64 at = j; at < count * PANEL; at += PANEL) {
                 vec weight = exp_of_nonpositive(load(weights + at) - shift[j / LANES]);
                 store(weights + at, weight);
-                store(score_grads + at, weight * (load(score_grads + at) - mean[j / LANES]) * scale);
+                store(score_grads + at,
+                      weight * (load(score_grads + at) - mean[j / LANES]) * scale);
             }
         multiply(w->value_grads + first * w->value_row, w->value_row, 1, floats(weights, PANEL),
                  w->out_grads, w->value_row, count, p->value_depth, q.count);
         multiply(w->key_grads + first * w->key_row, w->key_row, 1, floats(score_grads, PANEL),
                  w->queries, w->key_row, count, p->depth, q.count);
-        multiply(query_grads, PANEL, first > 0, transposed(from(keys, first, 0)), score_grads, PANEL,
-                 p->depth, q.count, count);
+        multiply(query_grads, PANEL, first > 0, transposed(from(keys, first, 0)), score_grads,
+                 PANEL, p->depth, q.count, count);
     }
     write_block(transposed(from(head_of(p, tensors, QUERY_GRAD, batch, head), q.first, 0)),
                 query_grads, PANEL, p->depth, q.count);
@@ -211,21 +255,26 @@ static int sum_all_gradients(Team *team, i64 worker) {
     if (!room) return OUT_OF_MEMORY;
     Workspace w = {key_row, value_row};
     w.keys = carve(&room, p->keys * key_row), w.values = carve(&room, p->keys * value_row);
-    w.key_grads = carve(&room, p->keys * key_row), w.value_grads = carve(&room, p->keys * value_row);
+    w.key_grads = carve(&room, p->keys * key_row),
+    w.value_grads = carve(&room, p->keys * value_row);
     w.queries = carve(&room, PANEL * key_row), w.out_grads = carve(&room, PANEL * value_row);
-    w.scaled_queries = carve(&room, PANEL * key_row), w.out_grads_across = carve(&room, PANEL * value_row);
+    w.scaled_queries = carve(&room, PANEL * key_row),
+    w.out_grads_across = carve(&room, PANEL * value_row);
     w.across = carve(&room, PANEL * both);
     w.weights = carve(&room, PANEL * KEY_BLOCK), w.score_grads = carve(&room, PANEL * KEY_BLOCK);
     for (i64 task; (task = take_tasks(team, 1)) < p->batches * p->key_heads;) {
         i64 batch = task / p->key_heads, key_head = task % p->key_heads;
         read_block(w.keys, key_row, head_of(p, tensors, KEY, batch, key_head), p->keys, p->depth);
-        read_block(w.values, value_row, head_of(p, tensors, VALUE, batch, key_head), p->keys, p->value_depth);
+        read_block(w.values, value_row, head_of(p, tensors, VALUE, batch, key_head), p->keys,
+                   p->value_depth);
         memset(w.key_grads, 0, 4 * p->keys * both);
         for (i64 head = key_head * group; head < (key_head + 1) * group; head++)
             for (i64 first = 0; first < p->queries; first += PANEL)
                 add_panel_gradients(p, tensors, &w, batch, head, first);
-        write_block(head_of(p, tensors, KEY_GRAD, batch, key_head), w.key_grads, key_row, p->keys, p->depth);
-        write_block(head_of(p, tensors, VALUE_GRAD, batch, key_head), w.value_grads, value_row, p->keys, p->value_depth);
+        write_block(head_of(p, tensors, KEY_GRAD, batch, key_head), w.key_grads, key_row, p->keys,
+                    p->depth);
+        write_block(head_of(p, tensors, VALUE_GRAD, batch, key_head), w.value_grads, value_row,
+                    p->keys, p->value_depth);
     }
     return DONE;
 }

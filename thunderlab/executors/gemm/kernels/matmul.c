@@ -14,7 +14,9 @@ typedef struct {
     i64 a_type, b_type, bias_type, c_type, m, n, k;
     i64 a_offset, a_row, a_column, b_offset, b_row, b_column, c_row, c_column;
     i64 bias_offset, bias_row, bias_column;
-    struct { i64 size, a, b, c; } batch[BATCH_DIMS];
+    struct {
+        i64 size, a, b, c;
+    } batch[BATCH_DIMS];
 } Product;
 
 typedef struct {
@@ -71,14 +73,17 @@ static void interleave_rows(float *to, Matrix m, i64 rows, i64 columns) {
 
 // Whether the contiguous rows of `m` can be read as floats where they are.
 INLINE int holds_pairs(Matrix m, i64 columns) {
-    return m.type == BF16 && m.column == 1 && (m.row | columns) % 2 == 0 && (uintptr_t)m.data % 4 == 0;
+    return m.type == BF16 && m.column == 1 && (m.row | columns) % 2 == 0 &&
+           (uintptr_t)m.data % 4 == 0;
 }
 
 static void copy_pairs(float *to, i64 to_row, Matrix m, i64 rows, i64 columns) {
     for (i64 i = 0; i < rows; i++, to += to_row) {
         to[(columns - 1) / 2] = 0;
         if (m.type == BF16) memcpy(to, address(m, i, 0), 2 * columns);
-        else for (i64 j = 0; j < columns; j += LANES) store_as((char *)to + 2 * j, BF16, load_part(m, i, j, columns - j));
+        else
+            for (i64 j = 0; j < columns; j += LANES)
+                store_as((char *)to + 2 * j, BF16, load_part(m, i, j, columns - j));
     }
 }
 
@@ -92,7 +97,8 @@ static void pack_a(float *to, i64 to_row, Matrix a, i64 rows, i64 depth) {
         for (i64 i = 0; i < rows; i += PANEL) {
             i64 height = least(PANEL, rows - i), steps = least(2 * LANES, depth - k);
             interleave_rows(staged, transposed(from(a, i, k)), steps, height);
-            read_block(to + i * to_row + k / 2, to_row, transposed(floats(staged, PANEL)), height, divide_up(steps, 2));
+            read_block(to + i * to_row + k / 2, to_row, transposed(floats(staged, PANEL)), height,
+                       divide_up(steps, 2));
         }
 }
 
@@ -100,21 +106,27 @@ static void pack_panel(float *to, Matrix b, i64 depth, i64 columns) {
     if (b.row != 1) {
         interleave_rows(to, b, depth, columns);
     } else if (holds_pairs(transposed(b), depth)) {
-        read_block(to, PANEL, transposed(floats((float *)b.data, b.column / 2)), depth / 2, columns);
+        read_block(to, PANEL, transposed(floats((float *)b.data, b.column / 2)), depth / 2,
+                   columns);
     } else {
         float staged[LANES * DEPTH_BLOCK];
         for (i64 j = 0; j < columns; j += LANES) {
             i64 width = least(LANES, columns - j);
             copy_pairs(staged, DEPTH_BLOCK, transposed(from(b, 0, j)), width, depth);
-            read_block(to + j, PANEL, transposed(floats(staged, DEPTH_BLOCK)), divide_up(depth, 2), width);
+            read_block(to + j, PANEL, transposed(floats(staged, DEPTH_BLOCK)), divide_up(depth, 2),
+                       width);
         }
     }
 }
 
 INLINE int usable_in_place(Matrix a, i64 depth) { return holds_pairs(a, depth); }
 #else
-static void pack_a(float *to, i64 to_row, Matrix a, i64 rows, i64 depth) { read_operand(to, to_row, a, rows, depth); }
-static void pack_panel(float *to, Matrix b, i64 depth, i64 columns) { read_operand(to, PANEL, b, depth, columns); }
+static void pack_a(float *to, i64 to_row, Matrix a, i64 rows, i64 depth) {
+    read_operand(to, to_row, a, rows, depth);
+}
+static void pack_panel(float *to, Matrix b, i64 depth, i64 columns) {
+    read_operand(to, PANEL, b, depth, columns);
+}
 INLINE int usable_in_place(Matrix a, i64 depth) { return is_plain(a); }
 #endif
 
@@ -124,8 +136,9 @@ static void finish(const Piece *p, i64 i, i64 j, float *sums, i64 sums_row, i64 
         for (i64 y = 0; y < columns; y += LANES)
             for (i64 x = 0; x < rows; x++) {
                 float *sum = sums + x * sums_row + y;
-                store(sum, load(sum) + (p->bias.column ? load_operand(p->bias, i + x, j + y, columns - y)
-                                                       : splat(load_operand(p->bias, i + x, 0, 1)[0])));
+                store(sum,
+                      load(sum) + (p->bias.column ? load_operand(p->bias, i + x, j + y, columns - y)
+                                                  : splat(load_operand(p->bias, i + x, 0, 1)[0])));
             }
     if (is_cast(p->c)) round_block(sums, sums_row, rows, columns);
     write_block(from(p->c, i, j), sums, sums_row, rows, columns);
@@ -133,8 +146,8 @@ static void finish(const Piece *p, i64 i, i64 j, float *sums, i64 sums_row, i64 
 
 // Multiplies one block of A by one packed block of B, a few rows at a time. Sums over earlier
 // blocks of k wait in `partial`; after the `last` one they go to c.
-static void multiply_block(const Piece *p, Tile *t, const float *a, const float *packed, Matrix partial,
-                           i64 j0, i64 columns, int first, int last) {
+static void multiply_block(const Piece *p, Tile *t, const float *a, const float *packed,
+                           Matrix partial, i64 j0, i64 columns, int first, int last) {
     int in_c = is_plain(p->c);
     int bias_in_tile = !p->bias.data || is_plain(p->bias);
     float staged[TILE_ROWS * PANEL] __attribute__((aligned(64)));
@@ -179,18 +192,21 @@ static int multiply_packed(const Piece *p) {
         Matrix a = from(p->a, 0, k);
         int in_place = usable_in_place(a, depth);
         if (!in_place) pack_a(packed_a, a_row, a, p->m, depth);
-        Tile t = {.a_row = in_place ? a.row / PER_FLOAT : a_row, .a_column = 1, .b_row = PANEL,
+        Tile t = {.a_row = in_place ? a.row / PER_FLOAT : a_row,
+                  .a_column = 1,
+                  .b_row = PANEL,
                   .depth = divide_up(depth, PER_FLOAT)};
         for (i64 j = 0; j < p->n; j += width_block) {
             i64 columns = least(width_block, p->n - j);
             for (i64 x = 0; x < columns; x += PANEL)
-                pack_panel(packed + x * t.depth, from(p->b, k, j + x), depth, least(PANEL, columns - x));
+                pack_panel(packed + x * t.depth, from(p->b, k, j + x), depth,
+                           least(PANEL, columns - x));
             i64 next_j = j + columns < p->n ? j + columns : 0, next_k = next_j ? k : k + depth;
             t.ahead = look_ahead(from(p->b, next_k, next_j), least(depth_block, p->k - next_k),
                                  least(width_block, p->n - next_j),
                                  divide_up(p->m, TILE_ROWS) * divide_up(columns, PANEL) * t.depth);
-            multiply_block(p, &t, in_place ? (float *)a.data : packed_a, packed, partial, j, columns,
-                           k == 0, k + depth == p->k);
+            multiply_block(p, &t, in_place ? (float *)a.data : packed_a, packed, partial, j,
+                           columns, k == 0, k + depth == p->k);
         }
     }
     return DONE;
@@ -199,7 +215,8 @@ static int multiply_packed(const Piece *p) {
 #define STREAMS 4  // runs of B that are read side by side
 
 // sums[i][j] = row i of a, in scratch, times column j of b, which is contiguous.
-INLINE void dot_columns(float *sums, i64 sums_row, const float *a, i64 a_row, const Piece *p, const int rows) {
+INLINE void dot_columns(float *sums, i64 sums_row, const float *a, i64 a_row, const Piece *p,
+                        const int rows) {
     const Matrix b = {p->b.data, p->b.column, 1, p->b.type};
     const i64 apart = divide_up(p->n, STREAMS), depth = p->k;
     for (i64 j = 0; j < apart; j++) {
@@ -222,7 +239,8 @@ INLINE void dot_columns(float *sums, i64 sums_row, const float *a, i64 a_row, co
         for (int s = 0; s < STREAMS; s++) {
             vec rest = k < depth ? load_operand(b, column[s], k, depth - k) : splat(0);
             for (int i = 0; i < rows; i++)
-                sums[i * sums_row + column[s]] = total(spilled[i][s] + load(a + i * a_row + k) * rest);
+                sums[i * sums_row + column[s]] =
+                    total(spilled[i][s] + load(a + i * a_row + k) * rest);
         }
     }
 }
@@ -237,11 +255,13 @@ static void add_rows(float *sums, i64 sums_row, const float *a, i64 a_row, const
             vec x[STREAMS];
             UNROLLED for (int s = 0; s < STREAMS; s++) {
                 __builtin_prefetch(address(b, k + s * apart + 1, j), 0, 3);
-                x[s] = k + s * apart < p->k ? load_operand(b, k + s * apart, j, columns - j) : splat(0);
+                x[s] = k + s * apart < p->k ? load_operand(b, k + s * apart, j, columns - j)
+                                            : splat(0);
             }
             for (i64 i = 0; i < rows; i++) {
                 vec sum = splat(0);
-                UNROLLED for (int s = 0; s < STREAMS; s++) sum += a[i * a_row + k + s * apart] * x[s];
+                UNROLLED for (int s = 0; s < STREAMS; s++)
+                    sum += a[i * a_row + k + s * apart] * x[s];
                 store(sums + i * sums_row + j, load(sums + i * sums_row + j) + sum);
             }
         }
@@ -291,7 +311,8 @@ static void split(const Product *p, i64 matrices, i64 threads, i64 *rows, i64 *c
     double best = INFINITY;
     for (i64 down = 1; down <= (p->m <= FEW_ROWS ? 1 : threads); down++)
         for (i64 across = 1; down * across <= threads; across++) {
-            i64 m = round_up(divide_up(p->m, down), TILE_ROWS), n = round_up(divide_up(p->n, across), LANES);
+            i64 m = round_up(divide_up(p->m, down), TILE_ROWS),
+                n = round_up(divide_up(p->n, across), LANES);
             i64 pieces = matrices * divide_up(p->m, m) * divide_up(p->n, n);
             double cost = divide_up(pieces, threads) * (m + packing_b) * (n + reading_a);
             if (cost < best) best = cost, *rows = m, *columns = n;
@@ -302,7 +323,8 @@ static int multiply_share(const Product *p, char *const *tensors, i64 thread, i6
     i64 matrices = 1, rows = 0, columns = 0;
     for (int d = 0; d < BATCH_DIMS; d++) matrices *= p->batch[d].size;
     split(p, matrices, threads, &rows, &columns);
-    i64 across = divide_up(p->n, columns), each = divide_up(p->m, rows) * across, pieces = matrices * each;
+    i64 across = divide_up(p->n, columns), each = divide_up(p->m, rows) * across,
+        pieces = matrices * each;
     for (i64 piece = pieces * thread / threads; piece < pieces * (thread + 1) / threads; piece++) {
         i64 a = p->a_offset, b = p->b_offset, c = 0, index = piece / each;
         for (int d = BATCH_DIMS - 1; d >= 0; index /= p->batch[d--].size) {
@@ -313,11 +335,16 @@ static int multiply_share(const Product *p, char *const *tensors, i64 thread, i6
             {tensors[0] + a * p->a_type, p->a_row, p->a_column, p->a_type},
             {tensors[1] + b * p->b_type, p->b_row, p->b_column, p->b_type},
             {tensors[3] + c * p->c_type, p->c_row, p->c_column, p->c_type},
-            {tensors[2] ? tensors[2] + p->bias_offset * p->bias_type : NULL, p->bias_row, p->bias_column, p->bias_type},
-            p->m, p->n, p->k,
+            {tensors[2] ? tensors[2] + p->bias_offset * p->bias_type : NULL, p->bias_row,
+             p->bias_column, p->bias_type},
+            p->m,
+            p->n,
+            p->k,
         };
-        Piece part = part_of(whole, piece % each / across * rows, piece % across * columns, rows, columns);
-        int streams = p->m <= FEW_ROWS && p->k <= LONGEST_STREAM && (p->b_row == 1 || p->b_column == 1);
+        Piece part =
+            part_of(whole, piece % each / across * rows, piece % across * columns, rows, columns);
+        int streams =
+            p->m <= FEW_ROWS && p->k <= LONGEST_STREAM && (p->b_row == 1 || p->b_column == 1);
         if (multiply_piece(part, streams)) return OUT_OF_MEMORY;
     }
     return DONE;
@@ -332,7 +359,8 @@ typedef struct {
 static int multiply_all(Team *team, i64 worker) {
     const Products *plan = team->plan;
     for (i64 i = 0; i < plan->count; i++)
-        if (multiply_share(plan->products + i, team->tensors + 4 * i, worker, team->workers)) return OUT_OF_MEMORY;
+        if (multiply_share(plan->products + i, team->tensors + 4 * i, worker, team->workers))
+            return OUT_OF_MEMORY;
     return DONE;
 }
 

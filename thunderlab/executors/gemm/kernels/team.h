@@ -10,7 +10,9 @@
 static pthread_key_t scratch_key;
 static __thread size_t scratch_size;
 
-__attribute__((constructor)) static void make_scratch_key(void) { pthread_key_create(&scratch_key, free); }
+__attribute__((constructor)) static void make_scratch_key(void) {
+    pthread_key_create(&scratch_key, free);
+}
 
 // Room for `count` floats, or NULL. What an earlier call gave this thread is no longer valid.
 OUTLINE float *scratch(i64 count) {
@@ -40,7 +42,9 @@ typedef struct Team {
 } Team;
 
 // The first of the next `count` tasks. Who runs a task never changes its result.
-INLINE i64 take_tasks(Team *team, i64 count) { return __atomic_fetch_add(&team->taken, count, __ATOMIC_RELAXED); }
+INLINE i64 take_tasks(Team *team, i64 count) {
+    return __atomic_fetch_add(&team->taken, count, __ATOMIC_RELAXED);
+}
 
 static void run_worker(void *context, long worker) {
     Team *team = context;

@@ -35,19 +35,22 @@ OUTLINE Lookahead look_ahead(Matrix m, i64 rows, i64 columns, i64 steps) {
     }
     if (m.column != 1 || rows <= 0 || columns <= 0) return (Lookahead){0};
     i64 length = columns * m.type, cache_lines = rows * divide_up(length, 64);
-    return (Lookahead){m.data, 0, length, m.row * m.type, rows, divide_up(cache_lines * FETCH_EVERY, steps)};
+    return (Lookahead){m.data,         0,    length,
+                       m.row * m.type, rows, divide_up(cache_lines * FETCH_EVERY, steps)};
 }
 
 INLINE void fetch_for_writing(Matrix m, i64 rows, i64 columns) {
     for (i64 i = 0; i < rows; i++)
-        for (i64 at = 0; at < columns * m.type; at += 64) __builtin_prefetch(address(m, i, 0) + at, 1, 2);
+        for (i64 at = 0; at < columns * m.type; at += 64)
+            __builtin_prefetch(address(m, i, 0) + at, 1, 2);
 }
 
 INLINE void fetch_some(Lookahead *ahead) {
     for (i64 i = 0; i < ahead->pace && ahead->lines > 0; i++) {
         __builtin_prefetch(ahead->line + ahead->offset, 0, 2);
         ahead->offset += 64;
-        if (ahead->offset >= ahead->length) ahead->offset = 0, ahead->line += ahead->stride, ahead->lines--;
+        if (ahead->offset >= ahead->length)
+            ahead->offset = 0, ahead->line += ahead->stride, ahead->lines--;
     }
 }
 
@@ -83,13 +86,15 @@ INLINE void tile_of_size(Tile *t, const int rows, const int vectors) {
     const i64 addend_row = t->addend_row, c_row = t->c_row;
     if (addend) {
         UNROLLED for (int i = 0; i < rows; i++)
-            UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += load(addend + i * addend_row + j * LANES);
+            UNROLLED for (int j = 0; j < vectors; j++)
+                sums[i][j] += load(addend + i * addend_row + j * LANES);
     }
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int j = 0; j < vectors; j++) store(c + i * c_row + j * LANES, sums[i][j]);
 }
 
-#define EACH_HEIGHT(X, vectors) X(1, vectors) X(2, vectors) X(3, vectors) X(4, vectors) X(5, vectors) X(6, vectors)
+#define EACH_HEIGHT(X, vectors) \
+    X(1, vectors) X(2, vectors) X(3, vectors) X(4, vectors) X(5, vectors) X(6, vectors)
 #if TILE_VECTORS == 4
 #define EACH_SIZE(X) EACH_HEIGHT(X, 1) EACH_HEIGHT(X, 2) EACH_HEIGHT(X, 3) EACH_HEIGHT(X, 4)
 #else

@@ -88,8 +88,12 @@ typedef struct {
 
 INLINE Matrix floats(const float *data, i64 row) { return (Matrix){(char *)data, row, 1, F32}; }
 INLINE Matrix transposed(Matrix m) { return (Matrix){m.data, m.column, m.row, m.type}; }
-INLINE char *address(Matrix m, i64 i, i64 j) { return m.data + (i * m.row + j * m.column) * m.type; }
-INLINE Matrix from(Matrix m, i64 i, i64 j) { return (Matrix){address(m, i, j), m.row, m.column, m.type}; }
+INLINE char *address(Matrix m, i64 i, i64 j) {
+    return m.data + (i * m.row + j * m.column) * m.type;
+}
+INLINE Matrix from(Matrix m, i64 i, i64 j) {
+    return (Matrix){address(m, i, j), m.row, m.column, m.type};
+}
 
 INLINE vec widened(halves x) {
 #ifdef __AVX512F__
@@ -101,7 +105,9 @@ INLINE vec widened(halves x) {
 #endif
 }
 
-INLINE vec load_as(const char *from, i64 type) { return type == F32 ? load(from) : widened(*(const halves *)from); }
+INLINE vec load_as(const char *from, i64 type) {
+    return type == F32 ? load(from) : widened(*(const halves *)from);
+}
 
 // With PAIRS, a product is made of the CPU's own bf16 instructions. They take subnormals for zero.
 #if defined(IN_BF16) && defined(__AVX512BF16__)
@@ -118,7 +124,9 @@ INLINE vec rounded_to_bf16(vec x) {
     words bits = (words)x, nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000;
     return choose(x == x, (vec)nearest_even, splat(NAN));
 }
-INLINE halves narrowed(vec x) { return __builtin_convertvector((words)rounded_to_bf16(x) >> 16, halves); }
+INLINE halves narrowed(vec x) {
+    return __builtin_convertvector((words)rounded_to_bf16(x) >> 16, halves);
+}
 #endif
 
 INLINE void store_as(char *to, i64 type, vec x) {
@@ -126,7 +134,8 @@ INLINE void store_as(char *to, i64 type, vec x) {
     else *(halves *)to = narrowed(x);
 }
 
-INLINE void copy_elements(char *to, i64 to_step, const char *from, i64 from_step, i64 count, i64 type) {
+INLINE void copy_elements(char *to, i64 to_step, const char *from, i64 from_step, i64 count,
+                          i64 type) {
     if (type == F32)
         for (i64 i = 0; i < count; i++) memcpy(to + 4 * i * to_step, from + 4 * i * from_step, 4);
     else
@@ -180,7 +189,8 @@ OUTLINE void read_block(float *to, i64 to_row, Matrix m, i64 rows, i64 columns) 
         for (i64 i = 0; i < rows; i++, to += to_row) {
             const float *row = (const float *)address(m, i, 0);
             for (i64 j = 0; j < whole; j += LANES) store(to + j, load(row + j));
-            for (i64 j = whole; j < columns; j += LANES) store(to + j, load_part(m, i, j, columns - j));
+            for (i64 j = whole; j < columns; j += LANES)
+                store(to + j, load_part(m, i, j, columns - j));
         }
         return;
     }
@@ -193,7 +203,8 @@ OUTLINE void read_block(float *to, i64 to_row, Matrix m, i64 rows, i64 columns) 
             }
             vec square[LANES];
             for (i64 x = 0; x < LANES; x++)
-                square[x] = j + x < columns ? load_part(transposed(m), j + x, i, rows - i) : splat(0);
+                square[x] =
+                    j + x < columns ? load_part(transposed(m), j + x, i, rows - i) : splat(0);
             transpose_square((float *)square, LANES, (float *)square, LANES);
             for (i64 x = 0; x < least(LANES, rows - i); x++) store(corner + x * to_row, square[x]);
         }
@@ -205,8 +216,10 @@ OUTLINE void write_block(Matrix m, const float *from, i64 from_row, i64 rows, i6
         i64 whole = m.column == 1 ? columns / LANES * LANES : 0;
         for (i64 i = 0; i < rows; i++, from += from_row) {
             char *row = address(m, i, 0);
-            for (i64 j = 0; j < whole; j += LANES) store_as(row + j * m.type, m.type, load(from + j));
-            for (i64 j = whole; j < columns; j += LANES) store_part(m, i, j, columns - j, load(from + j));
+            for (i64 j = 0; j < whole; j += LANES)
+                store_as(row + j * m.type, m.type, load(from + j));
+            for (i64 j = whole; j < columns; j += LANES)
+                store_part(m, i, j, columns - j, load(from + j));
         }
         return;
     }

@@ -32,8 +32,10 @@ INLINE void transform_window(float *to, const vec d[POINTS]) {
     }
     UNROLLED for (int y = 0; y < 4; y++) {
         float *v = to + 4 * y * INPUT_POINT;
-        store(v, rows[y][0] - rows[y][2]), store(v + INPUT_POINT, rows[y][1] + rows[y][2]);
-        store(v + 2 * INPUT_POINT, rows[y][2] - rows[y][1]), store(v + 3 * INPUT_POINT, rows[y][1] - rows[y][3]);
+        store(v, rows[y][0] - rows[y][2]);
+        store(v + INPUT_POINT, rows[y][1] + rows[y][2]);
+        store(v + 2 * INPUT_POINT, rows[y][2] - rows[y][1]);
+        store(v + 3 * INPUT_POINT, rows[y][1] - rows[y][3]);
     }
 }
 
@@ -49,7 +51,8 @@ INLINE void transform_channel(float *to, Patches patches, const float *channel) 
                 const Run *even = run + tap * per_tap, *odd = even + per_tap;
                 vec low = load(channel + even->source), high = load(channel + even->source + LANES);
                 d[tap] = (vec)((ints)d[tap] | ((ints)SHUFFLE(low, high, EVEN_LANES) & even->taken));
-                d[tap + 1] = (vec)((ints)d[tap + 1] | ((ints)SHUFFLE(low, high, ODD_LANES) & odd->taken));
+                d[tap + 1] =
+                    (vec)((ints)d[tap + 1] | ((ints)SHUFFLE(low, high, ODD_LANES) & odd->taken));
             }
         } while (++run < end && run->kept);
         transform_window(points, d);
@@ -57,10 +60,11 @@ INLINE void transform_channel(float *to, Patches patches, const float *channel) 
 }
 
 // Writes [channel block][point][channel][tile].
-static void transform_input(float *to, const Convolution *tiles, Patches patches, const float *input,
-                            i64 first_channel, i64 channels, i64 count) {
+static void transform_input(float *to, const Convolution *tiles, Patches patches,
+                            const float *input, i64 first_channel, i64 channels, i64 count) {
     for (i64 c = 0, channel = first_channel; c < channels; c++, channel++) {
-        float *points = to + c / CHANNELS_AT_ONCE * POINTS * INPUT_POINT + c % CHANNELS_AT_ONCE * PANEL;
+        float *points =
+            to + c / CHANNELS_AT_ONCE * POINTS * INPUT_POINT + c % CHANNELS_AT_ONCE * PANEL;
         if (has_margins(tiles, patches, channel)) {
             transform_channel(points, patches, input + channel * tiles->height * tiles->width);
             continue;
@@ -76,13 +80,15 @@ static void transform_input(float *to, const Convolution *tiles, Patches patches
 
 // Writes [point][filter][channel]. For an input's gradient, the weight is the forward one, and
 // is read flipped and with its filters and channels exchanged.
-static void transform_weight(float *to, const Convolution *p, const float *weight,
-                             i64 filter, i64 filters, i64 channel, i64 channels) {
+static void transform_weight(float *to, const Convolution *p, const float *weight, i64 filter,
+                             i64 filters, i64 channel, i64 channels) {
     enum { TAPS_READ = (9 + LANES - 1) / LANES * LANES };
     const int reversed = p->dilation_down < 0;
-    const i64 filter_step = reversed ? 9 : 9 * p->channels, channel_step = reversed ? 9 * p->filters : 9;
+    const i64 filter_step = reversed ? 9 : 9 * p->channels,
+              channel_step = reversed ? 9 * p->filters : 9;
     const float *end = weight + 9 * p->filters * p->channels;
-    const i64 place[4] = {reversed ? 3 : 0, 1, 2, reversed ? 0 : 3};  // a flip exchanges the outer points
+    const i64 place[4] = {reversed ? 3 : 0, 1, 2,
+                          reversed ? 0 : 3};  // a flip exchanges the outer points
     for (i64 f = 0; f < filters; f++)
         for (i64 c = 0; c < channels; c += LANES) {
             const float *start = weight + (filter + f) * filter_step + (channel + c) * channel_step;
@@ -90,7 +96,8 @@ static void transform_weight(float *to, const Convolution *p, const float *weigh
             i64 step = channel_step;
             if (end - start < (LANES - 1) * step + TAPS_READ) {
                 memset(last_ones, 0, sizeof last_ones);
-                for (i64 i = 0; i < least(LANES, channels - c); i++) memcpy(last_ones + 9 * i, start + i * step, 36);
+                for (i64 i = 0; i < least(LANES, channels - c); i++)
+                    memcpy(last_ones + 9 * i, start + i * step, 36);
                 start = last_ones, step = 9;
             }
             vec g[TAPS_READ], rows[4][3];
@@ -106,33 +113,42 @@ static void transform_weight(float *to, const Convolution *p, const float *weigh
             UNROLLED for (int y = 0; y < 4; y++) {
                 float *u = to + 4 * place[y] * WEIGHT_POINT + f * CHANNELS_AT_ONCE + c;
                 vec outer = (rows[y][0] + rows[y][2]) * 0.5f;
-                store(u + place[0] * WEIGHT_POINT, rows[y][0]), store(u + WEIGHT_POINT, outer + rows[y][1] * 0.5f);
-                store(u + 2 * WEIGHT_POINT, outer - rows[y][1] * 0.5f), store(u + place[3] * WEIGHT_POINT, rows[y][2]);
+                store(u + place[0] * WEIGHT_POINT, rows[y][0]);
+                store(u + WEIGHT_POINT, outer + rows[y][1] * 0.5f);
+                store(u + 2 * WEIGHT_POINT, outer - rows[y][1] * 0.5f);
+                store(u + place[3] * WEIGHT_POINT, rows[y][2]);
             }
         }
 }
 
-static Lookahead weights_ahead(const Convolution *p, const float *weight, i64 filter, i64 filters, i64 channel, i64 steps) {
+static Lookahead weights_ahead(const Convolution *p, const float *weight, i64 filter, i64 filters,
+                               i64 channel, i64 steps) {
     i64 channels = least(CHANNELS_AT_ONCE, p->channels - channel);
     filters = least(filters, p->filters - filter);
     if (p->dilation_down < 0)
-        return look_ahead(from(floats(weight, 9 * p->filters), channel, 9 * filter), channels, 9 * filters, steps);
-    return look_ahead(from(floats(weight, 9 * p->channels), filter, 9 * channel), filters, 9 * channels, steps);
+        return look_ahead(from(floats(weight, 9 * p->filters), channel, 9 * filter), channels,
+                          9 * filters, steps);
+    return look_ahead(from(floats(weight, 9 * p->channels), filter, 9 * channel), filters,
+                      9 * channels, steps);
 }
 
 // Pixels that lie side by side in the output, and where they start among a panel's results.
-typedef struct { i64 result, pixel, length; } Stretch;
+typedef struct {
+    i64 result, pixel, length;
+} Stretch;
 
-static i64 find_stretches(Stretch *found, const Convolution *p, const Convolution *tiles, i64 first, i64 count) {
+static i64 find_stretches(Stretch *found, const Convolution *p, const Convolution *tiles, i64 first,
+                          i64 count) {
     i64 stretches = 0;
     for (i64 done = 0, length; done < count; done += length) {
         i64 x = (first + done) % tiles->out_width, row = (first + done) / tiles->out_width;
         i64 image = row / tiles->out_height, top = 2 * (row % tiles->out_height);
         length = least(count - done, tiles->out_width - x);
         for (i64 y = top; y < least(top + 2, p->out_height); y++)
-            found[stretches++] = (Stretch){(y - top) * 2 * PANEL + 2 * done,
-                                           (image * p->filters * p->out_height + y) * p->out_width + 2 * x,
-                                           least(2 * length, p->out_width - 2 * x)};
+            found[stretches++] =
+                (Stretch){(y - top) * 2 * PANEL + 2 * done,
+                          (image * p->filters * p->out_height + y) * p->out_width + 2 * x,
+                          least(2 * length, p->out_width - 2 * x)};
     }
     return stretches;
 }
@@ -150,7 +166,8 @@ static vec transform_output(float *output, const float *sums, float bias, const 
             rows[0][x] = load(m) + m1 + m2, rows[1][x] = m1 - m2 - load(m + 12 * SUM_POINT);
         }
         UNROLLED for (int y = 0; y < 2; y++) {
-            vec left = rows[y][0] + rows[y][1] + rows[y][2] + bias, right = rows[y][1] - rows[y][2] - rows[y][3] + bias;
+            vec left = rows[y][0] + rows[y][1] + rows[y][2] + bias,
+                right = rows[y][1] - rows[y][2] - rows[y][3] + bias;
             poison += (left + right) * 0;
             store(results + y * 2 * PANEL + 2 * j, SHUFFLE(left, right, ZIP_LOW));
             store(results + y * 2 * PANEL + 2 * j + LANES, SHUFFLE(left, right, ZIP_HIGH));
@@ -158,7 +175,8 @@ static vec transform_output(float *output, const float *sums, float bias, const 
     }
     for (const Stretch *s = stretches; s < stretches + stretch_count; s++)
         for (i64 x = 0; x < s->length; x += LANES)
-            store_part(floats(output + s->pixel, 0), 0, x, s->length - x, load(results + s->result + x));
+            store_part(floats(output + s->pixel, 0), 0, x, s->length - x,
+                       load(results + s->result + x));
     return poison;
 }
 
@@ -178,7 +196,8 @@ static vec convolve_panels(Share *s, i64 first, i64 count) {
     const Convolution *p = s->p;
     const float *input = s->tensors[0], *weight = s->tensors[1], *bias = s->tensors[2];
     const i64 panels = divide_up(count, PANEL);
-    const i64 steps = panels * POINTS * divide_up(s->filter_block, TILE_ROWS) * least(p->channels, CHANNELS_AT_ONCE);
+    const i64 steps = panels * POINTS * divide_up(s->filter_block, TILE_ROWS) *
+                      least(p->channels, CHANNELS_AT_ONCE);
     Stretch stretches[MOST_PANELS][2 * PANEL];
     i64 widths[MOST_PANELS], stretch_counts[MOST_PANELS];
     // While tiles run, the next weights are fetched, or the next input if all weights are at hand.
@@ -186,8 +205,10 @@ static vec convolve_panels(Share *s, i64 first, i64 count) {
     for (i64 i = 0; i < panels; i++) {
         widths[i] = least(PANEL, count - i * PANEL);
         Patches patches = find_patches(&s->tiles, s->runs, first + i * PANEL, widths[i]);
-        transform_input(s->inputs + i * s->input_floats, &s->tiles, patches, input, 0, p->channels, widths[i]);
-        stretch_counts[i] = find_stretches(stretches[i], p, &s->tiles, first + i * PANEL, widths[i]);
+        transform_input(s->inputs + i * s->input_floats, &s->tiles, patches, input, 0, p->channels,
+                        widths[i]);
+        stretch_counts[i] =
+            find_stretches(stretches[i], p, &s->tiles, first + i * PANEL, widths[i]);
         ahead = patches_ahead(&s->tiles, patches, input, 0, p->channels, PANEL, steps * s->blocks);
     }
     float *weights = s->weights;
@@ -195,26 +216,39 @@ static vec convolve_panels(Share *s, i64 first, i64 count) {
     for (i64 filter = s->lowest_filter; filter < s->highest_filter; filter += s->filter_block) {
         i64 filters = least(s->filter_block, s->highest_filter - filter);
         for (i64 channel = 0; channel < p->channels; channel += CHANNELS_AT_ONCE) {
-            i64 channels = least(CHANNELS_AT_ONCE, p->channels - channel), next = (channel + channels) % p->channels;
+            i64 channels = least(CHANNELS_AT_ONCE, p->channels - channel),
+                next = (channel + channels) % p->channels;
             if (!s->has_weights) {
                 transform_weight(weights, p, weight, filter, filters, channel, channels);
-                ahead = weights_ahead(p, weight, next ? filter : filter + filters, s->filter_block, next, steps);
+                ahead = weights_ahead(p, weight, next ? filter : filter + filters, s->filter_block,
+                                      next, steps);
             }
             for (i64 point = 0; point < POINTS; point++)
                 for (i64 i = 0; i < panels; i++) {
                     float *sum = s->sums + (i * POINTS + point) * SUM_POINT;
-                    float *b = s->inputs + i * s->input_floats + (channel / CHANNELS_AT_ONCE * POINTS + point) * INPUT_POINT;
-                    ahead = run_tiles((Tile){.a = weights + point * WEIGHT_POINT, .a_row = CHANNELS_AT_ONCE, .a_column = 1,
-                                             .b = b, .b_row = PANEL, .addend = channel ? sum : NULL, .addend_row = PANEL,
-                                             .c = sum, .c_row = PANEL, .depth = channels, .ahead = ahead}, filters, widths[i]);
+                    float *b = s->inputs + i * s->input_floats +
+                               (channel / CHANNELS_AT_ONCE * POINTS + point) * INPUT_POINT;
+                    ahead = run_tiles((Tile){.a = weights + point * WEIGHT_POINT,
+                                             .a_row = CHANNELS_AT_ONCE,
+                                             .a_column = 1,
+                                             .b = b,
+                                             .b_row = PANEL,
+                                             .addend = channel ? sum : NULL,
+                                             .addend_row = PANEL,
+                                             .c = sum,
+                                             .c_row = PANEL,
+                                             .depth = channels,
+                                             .ahead = ahead},
+                                      filters, widths[i]);
                 }
             if (s->keeps_weights) weights += POINTS * WEIGHT_POINT;
         }
         for (i64 f = 0; f < filters; f++)
             for (i64 i = 0; i < panels; i++)
-                poison += transform_output(s->tensors[3] + (filter + f) * p->out_height * p->out_width,
-                                           s->sums + i * POINTS * SUM_POINT + f * PANEL, bias ? bias[filter + f] : 0,
-                                           stretches[i], stretch_counts[i], widths[i]);
+                poison += transform_output(
+                    s->tensors[3] + (filter + f) * p->out_height * p->out_width,
+                    s->sums + i * POINTS * SUM_POINT + f * PANEL, bias ? bias[filter + f] : 0,
+                    stretches[i], stretch_counts[i], widths[i]);
     }
     s->has_weights = s->keeps_weights;
     return poison;
@@ -229,23 +263,30 @@ static int convolve_by_tiles(Team *team, i64 worker) {
     i64 begin = 0, end = p->images * s.tiles.out_height * s.tiles.out_width;
     if (end >= workers * 2 * PANEL || p->filters < workers * 64) {
         const i64 vectors = divide_up(end, LANES);
-        begin = vectors * worker / workers * LANES, end = least(end, vectors * (worker + 1) / workers * LANES);
+        begin = vectors * worker / workers * LANES,
+        end = least(end, vectors * (worker + 1) / workers * LANES);
     } else {
-        s.lowest_filter = p->filters * worker / workers, s.highest_filter = p->filters * (worker + 1) / workers;
+        s.lowest_filter = p->filters * worker / workers,
+        s.highest_filter = p->filters * (worker + 1) / workers;
     }
     if (begin >= end) return DONE;
     s.filter_block = even_block(s.highest_filter - s.lowest_filter, FILTERS_AT_ONCE, TILE_ROWS);
     s.blocks = divide_up(s.highest_filter - s.lowest_filter, s.filter_block) * channel_blocks;
-    s.keeps_weights = end - begin > MOST_PANELS * PANEL && s.blocks * POINTS * WEIGHT_POINT <= MOST_WEIGHTS_KEPT;
+    s.keeps_weights =
+        end - begin > MOST_PANELS * PANEL && s.blocks * POINTS * WEIGHT_POINT <= MOST_WEIGHTS_KEPT;
     s.input_floats = POINTS * channel_blocks * INPUT_POINT;
-    const i64 panels = s.keeps_weights ? 1 : MOST_PANELS, step = even_block(end - begin, panels * PANEL, LANES);
+    const i64 panels = s.keeps_weights ? 1 : MOST_PANELS,
+              step = even_block(end - begin, panels * PANEL, LANES);
     const i64 weight_floats = (s.keeps_weights ? s.blocks : 1) * POINTS * WEIGHT_POINT;
-    float *room = scratch(panels * (s.input_floats + POINTS * SUM_POINT) + weight_floats + MOST_RUNS(POINTS) * FLOATS_IN(Run));
+    float *room = scratch(panels * (s.input_floats + POINTS * SUM_POINT) + weight_floats +
+                          MOST_RUNS(POINTS) * FLOATS_IN(Run));
     if (!room) return OUT_OF_MEMORY;
-    s.inputs = carve(&room, panels * s.input_floats), s.sums = carve(&room, panels * POINTS * SUM_POINT);
+    s.inputs = carve(&room, panels * s.input_floats),
+    s.sums = carve(&room, panels * POINTS * SUM_POINT);
     s.weights = carve(&room, weight_floats), s.runs = (Run *)room;
     vec poison = splat(0);
-    for (i64 first = begin; first < end; first += step) poison += convolve_panels(&s, first, least(step, end - first));
+    for (i64 first = begin; first < end; first += step)
+        poison += convolve_panels(&s, first, least(step, end - first));
     return total(poison) == 0 ? DONE : NOT_FINITE;
 }
 
