@@ -80,7 +80,9 @@ class Passes:
         self.counter = sweeps.names[plan.vector]
         self.blocked = plan.blocks > 1
         self.lane = f"{self.counter} - start" if self.blocked else self.counter
-        self.start, self.count = ("start", "stop - start") if self.blocked else (0, plan.block)
+        self.start, self.count = (
+            ("start", "stop - start") if self.blocked else ("0", str(plan.block))
+        )
         self.numbers = itertools.count()
         self.kept_bytes = 0
 
@@ -130,7 +132,7 @@ class Passes:
         results, sums = self.outcomes(stores, checks)
         running = {step: self.start_reduction(step) for step in reductions}
         sums += running.values()
-        roots = [each.value for each in (*results, *sums)]
+        roots = [each.value for each in results] + [each.value for each in sums]
         kept = {} if plan.across_rows else self.keep_for_later(roots, later)
         if plan.across_rows:
             self.keep_row_values(roots)
@@ -193,11 +195,16 @@ class Passes:
             each.value, lambda x: expressions.combined(each.op, each.dtype, each.target, x)
         )
 
+    def is_costly(self, step: Step) -> bool:
+        if isinstance(step, Load):
+            return abs(step.index.factor(self.plan.vector)) > 2  # fetched one by one
+        return isinstance(step, Apply) and step.op in POLYNOMIALS
+
     def keep_for_later(self, roots: list[Step], later: list[Step]) -> dict[Step, str]:
         """Make room for this pass's costly results that a later pass would compute again."""
         costly: set[Step] = set()
         for step in self.sweeps.needed(roots):
-            if self.plan.vector in step.axes and (_is_costly(step) or costly & set(step.reads)):
+            if self.plan.vector in step.axes and (self.is_costly(step) or costly & set(step.reads)):
                 costly.add(step)
         wanted, pending, seen = [], list(later), set(self.sweeps.held)
         while pending:
@@ -221,7 +228,12 @@ class Passes:
         steps = self.sweeps.needed(roots)
         costly: set[Step] = set()
         for step in filter(self.is_per_row, steps):
-            if step.depth or isinstance(step, Divide) or _is_costly(step) or costly & {*step.reads}:
+            if (
+                step.depth
+                or isinstance(step, Divide)
+                or self.is_costly(step)
+                or costly & {*step.reads}
+            ):
                 costly.add(step)
         read = {x for step in steps if not self.is_per_row(step) for x in step.reads}
         kept = {
@@ -293,7 +305,3 @@ class Passes:
 
 def _assigning(step: Step, target: str) -> Result:
     return Result(step, lambda value: f"{target} = {value};")
-
-
-def _is_costly(step: Step) -> bool:
-    return isinstance(step, Apply) and step.op in POLYNOMIALS

@@ -18,6 +18,7 @@ from thunderlab.executors.fusion.substitution import Substitution
 _WORTH_THREADS = 1 << 15
 _BLOCK = 2048  # keeps staged values in the L1 cache, and float sums short
 _LANES = 16
+_PAGE = 1024  # floats
 _ENOUGH_UNITS = 8
 _MOST_TASKS = 64
 _ROWS_PER_TASK = 32
@@ -56,7 +57,10 @@ def schedule(nest: LoopNest) -> Schedule:
     if (tiled := _with_transposed_axis_inside(nest)) is not None:
         return _across_rows(tiled, block=_LANES)
     if not nest.inner or (nest.outer and _is_better(nest, nest.outer[-1], nest.inner[-1])):
-        return _across_rows(nest)
+        transposes = nest.inner and _strided_bytes(nest, nest.outer[-1]) > points(
+            nest.outer + nest.inner
+        )
+        return _across_rows(nest, 2 * _LANES if transposes else _BLOCK)
     *inner, vector = nest.inner
     block, rows = min(vector.size, _BLOCK), points(nest.outer)
     return Schedule(nest, vector, False, block, 1, nest.outer, (*inner,), rows, _tasks(nest, rows))
@@ -89,7 +93,9 @@ def _tasks(nest: LoopNest, units: int) -> int | None:
 
 
 def _strided_bytes(nest: LoopNest, axis: Axis) -> int:
-    return sum(size for index, size in accesses(nest) if abs(index.factor(axis)) > 1)
+    """Strides of whole pages count for more: they all fall into one set of the cache."""
+    strides = [(abs(index.factor(axis)), size) for index, size in accesses(nest)]
+    return sum(size * (4 if stride % _PAGE == 0 else 1) for stride, size in strides if stride > 1)
 
 
 def _is_better(nest: LoopNest, candidate: Axis, usual: Axis) -> bool:

@@ -84,7 +84,7 @@ class _Case:
 
 def _is_condition(step: Step) -> bool:
     """Whether it is made of `Below` tests alone."""
-    pending, seen = [step], set()
+    pending, seen = [step], {step}
     while pending:
         step = pending.pop()
         if isinstance(step, Apply) and step.op in ("bitwise_not", "bitwise_and"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -57,7 +57,7 @@ class Steps:
     """Makes each distinct step once, and numbers it after the steps that it reads."""
 
     def __init__(self) -> None:
-        self._made: dict[Hashable, Any] = {}
+        self._made: dict[object, Any] = {}
         self.numbers: dict[Step, int] = {}
 
     def _number(self, step: AnyStep) -> AnyStep:

@@ -58,7 +58,7 @@ def connect(library: ctypes.CDLL) -> None:
     """Let `library` use threads, if its source includes `PARALLEL_FOR`."""
     if hasattr(library, "openmp") and _addresses() and not _threads_were_lost:
         table = _Table.in_dll(library, "openmp")
-        table[:] = _addresses()
+        table[:] = list(_addresses())
         _tables.append(table)
 
 

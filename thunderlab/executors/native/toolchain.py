@@ -59,6 +59,8 @@ def _compiler() -> _Compiler | str:
 @functools.cache
 def _find_compiler(chosen: str, path: str | None) -> _Compiler | str:
     """The first compiler that builds a library which loads, or else what is wrong."""
+    if os.name != "posix" or ctypes.sizeof(ctypes.c_long) != 8:
+        return "C kernels need a 64-bit Unix, such as Linux or macOS"
     try:
         candidates = [shlex.split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]
     except ValueError as error:
@@ -73,7 +75,7 @@ def _find_compiler(chosen: str, path: str | None) -> _Compiler | str:
             continue
         status = os.stat(program)
         identity = f"{os.path.realpath(program)} {status.st_size} {status.st_mtime_ns}"
-        tunings = _X86_TUNINGS if is_x86 else _OTHER_TUNINGS
+        tunings: Sequence[tuple[str, ...]] = _X86_TUNINGS if is_x86 else _OTHER_TUNINGS
         if any(option.startswith(("-march=", "-mcpu=")) for option in options):
             tunings = ((),)
         for tuning in tunings:
