@@ -66,6 +66,8 @@ PROGRAMS = {
     "foreach": lambda x: torch._foreach_add_([x, x * 2], 1),
     "operator by name": lambda x: torch.ops.aten.hardshrink.default(x) + torch.ops.aten.sinc(x),
     "dropout": lambda x: F.dropout(x.expand(3, 4).T, 0.5),
+    "upsample": lambda x: F.interpolate(x.view(1, 1, 4), scale_factor=1.5),
+    "masked": lambda x: torch.masked.amax(x, 0, mask=x > 0),
     "infinity": lambda x: x.masked_fill(x > 0, -torch.inf),
     "python max": lambda x: max(x) + sum(x),
     "grad mode": torch.no_grad()(lambda x: x.mul_(2)),
@@ -198,6 +200,16 @@ class Tripled(torch.autograd.Function):
         return grad * 3
 
 
+def defines_a_function(x):
+    scale = x.detach().abs()
+
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.round())
+        backward = staticmethod(lambda ctx, grad: grad * scale)
+
+    return Scaled.apply(x)
+
+
 def removed_hook(x):
     y = x * 2
     y.register_hook(lambda grad: grad * 5)
@@ -205,7 +217,9 @@ def removed_hook(x):
     return y.sin()
 
 
-@pytest.mark.parametrize("function", [lambda x: Tripled.apply(x + 1) * x, removed_hook])
+@pytest.mark.parametrize(
+    "function", [lambda x: Tripled.apply(x + 1) * x, removed_hook, defines_a_function]
+)
 def test_the_users_part_in_backward(function):
     fast = thunderlab.jit(function, fallback=False)
     for _ in range(2):

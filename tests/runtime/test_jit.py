@@ -43,6 +43,16 @@ def test_traces_counters_and_switching_executors():
     assert not kernels(fast) and thunderlab.cache_misses(fast) == 1
 
 
+def test_measuring_replays_the_latest_arguments_that_are_still_alive():
+    fast = thunderlab.jit(chain)
+    fast(torch.zeros(2))
+    fast(torch.ones(2))
+    replay = fast._thunderlab.last.replay
+    assert replay.inputs()[0].tolist() == [0, 0]
+    fast(batch := torch.full((2,), 2.0))
+    assert replay.inputs()[0].tolist() == [2, 2] and replay.inputs()[0] is not batch
+
+
 def test_bad_arguments_name_their_cause(monkeypatch):
     with pytest.raises(ValueError, match=r"(?s)'cuda'.*triton"):
         thunderlab.jit(chain, executors=["cuda"])

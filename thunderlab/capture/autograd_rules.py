@@ -72,7 +72,12 @@ class Signature:
         self.differentiable = differentiable
 
     def backward(
-        self, function: Any, ctx: Any, saved: Sequence[torch.Tensor], grads: Sequence[Gradient]
+        self,
+        name: str,
+        backward: Any,
+        ctx: Any,
+        saved: Sequence[torch.Tensor],
+        grads: Sequence[Gradient],
     ) -> tuple[Gradient, ...]:
         remaining = iter(saved)
         ctx.saved_tensors = tuple(kind and next(remaining) for kind in self.saved)
@@ -81,9 +86,6 @@ class Signature:
         for at, kind in enumerate(self.results):
             if kind is not None and incoming[at] is None and ctx.materialize_grads:
                 incoming[at] = torch.zeros(kind.shape, dtype=kind.dtype, device=kind.device)
-        backward = (
-            function.vjp if function.vjp is not torch.autograd.Function.vjp else function.backward
-        )
         try:
             outgoing = backward(ctx, *incoming)
         finally:
@@ -92,7 +94,7 @@ class Signature:
         count = len(self.args)
         if len(outgoing) < count or any(extra is not None for extra in outgoing[count:]):
             raise RuntimeError(
-                f"function {function.__name__}Backward returned an incorrect number of gradients "
+                f"function {name}Backward returned an incorrect number of gradients "
                 f"(expected {count}, got {len(outgoing)})"
             )
         return tuple(_fitted(outgoing[at], self.args[at]) for at in self.wanted)
@@ -147,6 +149,12 @@ def apply_function(
     return tuple(results) if isinstance(result, tuple) else results[0]
 
 
+@instead_of("torch.autograd.function", "FunctionMeta.__init__")
+def define_function(capture: Capture, initialise: Any, /, *args: Any) -> None:
+    """It numbers the new class, and gives it a class for its autograd nodes."""
+    capture.run_for_good(initialise, *args)
+
+
 def _attach_backward(
     capture: Capture, function: Any, ctx: FunctionContext, args: tuple[Any, ...], results: list[Any]
 ) -> None:
@@ -160,6 +168,9 @@ def _attach_backward(
     ]
     if not positions:
         return
+    backward = attributes.get(capture, function, "vjp")
+    if backward is torch.autograd.Function.vjp:
+        backward = attributes.get(capture, function, "backward")
     signature = Signature(args, results, ctx.to_save, positions)
     saved = [tensors.value(each) for each in ctx.to_save if each is not None]
     dirty = {id(each) for each in ctx.dirty_tensors}
@@ -169,7 +180,7 @@ def _attach_backward(
     inputs, plain = [args[at] for at in signature.wanted], [results[at] for at in positions]
     tensors.builder.origins = capture.origins()
     values = ops.state.custom_gradient(
-        capture.boxed(signature.backward, function, ctx),
+        capture.boxed(signature.backward, function.__name__, backward, ctx),
         [tensors.value(each) for each in inputs],
         [tensors.value(each) for each in plain],
         saved,

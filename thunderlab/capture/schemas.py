@@ -56,6 +56,11 @@ def _inputs(overload: Any) -> list[tuple[str, str]]:
     return [(each.name, str(each.type)) for each in overload._schema.arguments if not each.is_out]
 
 
+def _has_composite(overload: Any) -> bool:
+    """The overload's own method also counts decompositions in Python, which `_op_dk` cannot run."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), _COMPOSITE)
+
+
 def _functional(overload: Any, name: str) -> Any:
     name = name.replace("__i", "__", 1) if name.endswith("__") else name.removesuffix("_")
     packet = getattr(torch.ops.aten, name, None)
@@ -84,7 +89,7 @@ def schema_of(overload: Any) -> Schema:
         tuple(at for at, each in enumerate(names) if is_builtin and each in _READ_DIRECTLY),
         tuple(at for at, each in enumerate(names) if is_norm and each in _RUNNING_STATISTICS),
         is_builtin,
-        is_builtin and name not in _KEPT_WHOLE and overload.has_kernel_for_dispatch_key(_COMPOSITE),
+        is_builtin and name not in _KEPT_WHOLE and _has_composite(overload),
         # Nothing says whether a custom operator draws random numbers.
         torch.Tag.nondeterministic_seeded in tags or not is_builtin,
         torch.Tag.inplace_view in tags,

@@ -123,6 +123,7 @@ class CompiledFunction:
                 continue
             self.hits += 1
             variant.calls += 1
+            variant.replay.note_call(inputs)
             if variant is not self.last:
                 self._promote(variant)
             return variant.epilogue.run(outputs, held)

@@ -91,6 +91,8 @@ class Replay:
         self._modes = current_modes()
         self._call: Getter | None = self._keep((function, args, kwargs), copies, arguments, 0)
         self.is_pure = is_pure
+        self._argument_positions = [at for at, each in enumerate(inputs) if id(each) in arguments]
+        self._latest: list[weakref.ref[torch.Tensor]] = []
         self._inputs: list[Getter] | None = []
         for each in inputs:
             if type(each) is Box or id(each) in arguments:
@@ -113,6 +115,21 @@ class Replay:
             return lambda: kind([get() for get in getters])
         return _weakly(item)
 
+    def note_call(self, inputs: Sequence[Any]) -> None:
+        """A NaN often needs a later batch. Copying each would be dear, so only point at it."""
+        self._latest = [weakref.ref(inputs[at]) for at in self._argument_positions]
+
+    def _catch_up(self, inputs: list[Any]) -> None:
+        """Copy in the latest call's arguments, if the user still holds them all."""
+        latest, self._latest = [reference() for reference in self._latest], []
+        if not latest or any(
+            each is None or torch._debug_has_internal_overlap(each) == 1 for each in latest
+        ):
+            return
+        with torch.inference_mode(self._modes[1]), torch.no_grad():
+            for at, tensor in zip(self._argument_positions, latest, strict=True):
+                inputs[at].copy_(tensor)
+
     def free(self) -> None:
         self._inputs, self._call, self.nbytes = None, None, 0
 
@@ -128,6 +145,7 @@ class Replay:
         for value, real in zip(variant.program.forward_stages[0].inputs, inputs, strict=True):
             if value.type is not None and not value.type.agrees_with(type(value.type).of(real)):
                 return None  # `module.to` has changed a parameter in place.
+        self._catch_up(inputs)
         return inputs
 
     @contextlib.contextmanager
