@@ -1,0 +1,92 @@
+"""Builds, tunes and launches a CUDA region through Triton's real launcher and the pretend driver.
+
+test_launching.py runs it. Memory is the CPU's, and each "kernel" takes a microsecond per program.
+"""
+
+import contextlib
+import ctypes
+from types import SimpleNamespace
+
+import torch
+
+from thunderlab import ops
+from thunderlab.executors.base import Context
+from thunderlab.executors.triton import TritonExecutor
+from thunderlab.ir import Builder, TensorType, Trace, Value
+
+STREAM, SHAPE = 0x5EA, (2048, 1024)
+
+driver = ctypes.CDLL("libcuda.so.1")
+count = ctypes.c_int.in_dll(driver, "launch_count")
+launches = (ctypes.c_uint64 * 5 * 256).in_dll(driver, "launches")
+
+
+def launch(back):
+    return tuple(launches[(count.value - back) % 256])
+
+
+class Event(SimpleNamespace):
+    def record(self):
+        self.programs = launch(1)[0]
+
+    def elapsed_time(self, end):
+        return end.programs / 1000
+
+
+def on_the_cpu(*shape, device, **options):
+    return torch.zeros(*shape, **options)
+
+
+h100 = SimpleNamespace(multi_processor_count=132, L2_cache_size=64)
+vars(torch.cuda).update(
+    Event=Event,
+    current_device=lambda: 0,
+    current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
+    device=lambda _: contextlib.nullcontext(),
+    get_device_capability=lambda _: (9, 0),
+    get_device_name=lambda _: "Pretend H100",
+    get_device_properties=lambda _: h100,
+    is_available=lambda: True,
+)
+torch._C._cuda_getCurrentRawStream = lambda _: STREAM
+torch._C._dynamo.guards._empty_strided_cuda = lambda a, b, c: torch.empty_strided(a, b, dtype=c)
+torch.empty = on_the_cpu
+
+
+def prepared(function, tensor):
+    """With a new executor, so that only the disk remembers anything."""
+    x, executor = (
+        Value(TensorType.dense(SHAPE, torch.float32, torch.device("cuda", 0))),
+        TritonExecutor(),
+    )
+    with Builder() as builder:
+        result = function(x)
+    executor.claim(Trace("f", (x,), tuple(builder.nodes), (result,)), Context())
+    (candidate,) = executor._candidates.values()
+    assert not isinstance(candidate, str), candidate
+    return candidate.prepare([tensor]), candidate.sources
+
+
+def row_sums(x):
+    return ops.sum(x, (1,), False)
+
+
+x = torch.ones(SHAPE)
+run, sources = prepared(row_sums, x)
+assert count.value > 0, "nothing was timed"
+timed = {launch(back)[0] for back in range(1, count.value + 1)}
+(result,) = run(x)
+programs, threads, *rest = launch(1)
+assert rest == [STREAM, x.data_ptr(), result.data_ptr()]
+assert len(timed) > 1 and programs == min(timed)
+assert f"{programs} programs of {threads // 32} warps" in sources["triton"]
+assert ".target sm_90" in sources["ptx"]
+
+before = count.value
+assert prepared(row_sums, x)[1] == sources and count.value == before, "it was timed again"
+
+run, _ = prepared(lambda x: ops.sum(x, (0,), False), x)
+(result,) = run(x)
+(*_, first_input, parts), (*_, final_output, parts_again) = launch(2), launch(1)
+assert (first_input, final_output, parts) == (x.data_ptr(), result.data_ptr(), parts_again)
+print("launched")
