@@ -88,6 +88,16 @@ def test_a_wrong_result_is_never_returned(install, spoil):
     assert all("differed" in kernel.fault for kernel in kernels_of(fast, "nvfuser"))
 
 
+def test_no_memory_for_the_comparison_does_not_fail_the_call(install, monkeypatch):
+    def exhausted(*_, **__):
+        raise torch.OutOfMemoryError
+
+    install(lambda x: x)
+    monkeypatch.setattr("thunderlab.executors.probation.compare", exhausted)
+    with pytest.warns(RuntimeWarning, match="no memory to compare"):
+        run()
+
+
 def test_a_kernel_that_rounds_less_than_torch_is_kept(install):
     x = torch.rand(64).bfloat16()
     install(lambda result: ((x.float() + 300) - 300).bfloat16())

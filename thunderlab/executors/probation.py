@@ -130,19 +130,22 @@ class Candidate:
         with self._lock, torch.no_grad():
             if self.approved is not None or self.fault is not None:
                 return
-            expected = self.reference(*inputs)
             try:
-                run = self.prepare(inputs)
-                actual = run(*inputs)
+                self.fault = self._trial(inputs)
             except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                self.fault = f"it failed to build or launch ({summary(error)})"
-                return
-            if difference := _difference(self.region, inputs, actual, expected):
-                self.fault = f"its first result differed from torch's ({difference})"
-            else:
-                self.approved = run
+                self.fault = "there was no memory to compare its first result with torch's"
+
+    def _trial(self, inputs: Tensors) -> str | None:
+        expected = self.reference(*inputs)
+        try:
+            run = self.prepare(inputs)
+            actual = run(*inputs)
+        except Exception as error:
+            return f"it failed to build or launch ({summary(error)})"
+        if difference := _difference(self.region, inputs, actual, expected):
+            return f"its first result differed from torch's ({difference})"
+        self.approved = run
+        return None
 
 
 class _Probation:
