@@ -71,6 +71,7 @@ def test_a_miss_names_the_guard_and_both_values():
     assert (first.guard, first.old, first.new) == ("config.mode", "'sum'", "'mean'")
     assert "config.mode" in first.line.text
     assert (second.guard, second.old, second.new) == ("x", "f32[2]", "f32[3]")
+    assert "lambda x" in second.line.text
 
 
 def test_containers_that_become_one_object():

@@ -161,7 +161,7 @@ class Rehearsal:
             seeded.update(v for v, cotangent in exits if cotangent in read and v not in reached)
             entries = zip(segment.entries, stage.outputs[part.outputs], strict=True)
             reached.update(value for value, gradient in entries if gradient is not None)
-        return [at for at, v in enumerate(self.program.shared.prepared.outputs) if v in seeded]
+        return sorted(at for value, at in self.program.shared.results.items() if value in seeded)
 
     def compiled(self, program: Program | None = None) -> tuple[Sequence[Any], Sequence[Any]]:
         """The outputs and the gradients, as a real call computes them."""
@@ -243,7 +243,8 @@ class Rehearsal:
     def _step_backward(self, stepper: Stepper, stage: Trace) -> list[Any]:
         """Does autograd's job of handing each segment's gradients to the ones before it."""
         prepared, totals = self.program.shared.prepared, Stepper(stepper.observer)
-        seeds: list[Any] = [prepared.outputs[position] for position in self.cotangents]
+        results = {position: value for value, position in self.program.shared.results.items()}
+        seeds = [results[position] for position in self.cotangents]
         totals.bind(seeds, self.cotangents.values())
         for (segment, part), steps in zip(self._parts(), self._by_part(stage), strict=True):
             given = [totals.items.get(value) for value in segment.exits]
