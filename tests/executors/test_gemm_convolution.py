@@ -49,8 +49,10 @@ def check_with_gradients(x, weight, settings, needed=(True, True)):
 def test_random_convolutions():
     choose = random.Random(4).choice
     for _ in range(60):
-        needed = choose([(True, True), (True, False), (False, True)])
-        check_with_gradients(*random_problem(choose), needed)
+        x_needed, weight_needed = choose([(True, True), (True, False), (False, True)])
+        x, weight, settings = random_problem(choose)
+        is_strided = max(settings[0]) > 1  # then the input's gradient alone is left to torch
+        check_with_gradients(x, weight, settings, (x_needed, weight_needed or is_strided))
 
 
 @pytest.mark.parametrize(

@@ -94,9 +94,17 @@ class ConvolutionJob(Job):
             return (down, *numbers)[-2:]
 
         self.geometry = geometry = Geometry(
-            *(x.shape[0], groups, weight.shape[1], pair(x.shape[2:])),
-            *(weight.shape[0] // groups, pair(out.shape[2:]), pair(weight.shape[2:])),
-            *(pair(stride), pair(padding, 0), pair(dilation), not is_row_major),
+            images=x.shape[0],
+            groups=groups,
+            channels=weight.shape[1],
+            size=pair(x.shape[2:]),
+            filters=weight.shape[0] // groups,
+            out_size=pair(out.shape[2:]),
+            taps=pair(weight.shape[2:]),
+            stride=pair(stride),
+            padding=pair(padding, 0),
+            dilation=pair(dilation),
+            channels_last=not is_row_major,
         )
         self.library = "depthwise" if geometry.is_depthwise else "convolution"
         require(
@@ -106,6 +114,10 @@ class ConvolutionJob(Job):
         require(
             weight_needed or not geometry.is_depthwise,
             "of a depthwise convolution it runs only the weight's gradient",
+        )
+        require(
+            weight_needed or not self.is_backward or geometry.stride == (1, 1),
+            "it has no kernel for the input's gradient of a strided convolution",
         )
         self.format = torch.contiguous_format if is_row_major else torch.channels_last
         longest = max(x.shape[-1], stride[-1], padding[-1])
