@@ -63,9 +63,9 @@ def measure(lab, code):
     lab.run(code)
     lab.run("thunderlab.explore(fast).report;")
     times = {}
-    for attempt in ("first screen, with loading the viewer", "first screen, viewer loaded"):
+    for attempt in ("first screen, first time", "first screen, again"):
         lab.command("notebook:clear-all-cell-outputs")
-        if "loaded" in attempt:
+        if "again" in attempt:
             lab.run("thunderlab.explore(fast).measure();")  # a report that the page has not seen
         lab.page.evaluate(NOTE_ARRIVAL)
         view = Viewer(lab.run("thunderlab.explore(fast)"))

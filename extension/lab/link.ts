@@ -4,6 +4,7 @@ import { CommsOverSubshells, type Kernel } from "@jupyterlab/services";
 import type { CommHandler } from "@jupyterlab/services/lib/kernel/comm";
 import { Signal } from "@lumino/signaling";
 import { Connection, type Update } from "../kernel/connection";
+import { loadViewer } from "./viewer";
 
 const UPDATES = "thunderlab.updates";
 const COMMANDS = "thunderlab.commands";
@@ -39,6 +40,8 @@ export class Link {
   }
 
   private async attach(kernel: Kernel.IKernelConnection, updates: Kernel.IComm): Promise<void> {
+    // The user has just loaded thunderlab, and will want the viewer next.
+    void loadViewer().then((viewer) => viewer.warmUp());
     updates.onMsg = ({ content, buffers }) => {
       this.connection.receive(content.data as unknown as Update, buffers);
     };

@@ -1,12 +1,11 @@
 /** Plotly charts that take part in the selection. The style sheet themes their text. */
-import bar from "plotly.js/lib/bar";
-import Plotly, { type Layout, type Trace } from "plotly.js/lib/core";
-import treemap from "plotly.js/lib/treemap";
+import type { Layout, Trace } from "plotly.js/lib/core";
 import type { Context } from "./context";
 import { el } from "./dom";
 import type { Target } from "./schema";
 
-Plotly.register([bar, treemap]);
+/** Evaluated on first use, so that the first screen does not wait for it. */
+export const loadPlotly = async () => (await import("./plotly")).default;
 
 export const COLOURS = {
   forward: "#4c8dd6",
@@ -52,6 +51,7 @@ export function chart(context: Context, series: Series[], layout: Layout, height
 
   let listening = false;
   async function draw(): Promise<void> {
+    const Plotly = await loadPlotly();
     if (element.clientWidth === 0) return;
     const frame = {
       width: element.clientWidth,
@@ -91,7 +91,7 @@ export function chart(context: Context, series: Series[], layout: Layout, height
   context.onSelection(drawSoon);
   context.onDispose(() => {
     observer.disconnect();
-    Plotly.purge(element);
+    void loadPlotly().then((Plotly) => Plotly.purge(element));
   });
   return element;
 }

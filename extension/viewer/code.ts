@@ -130,7 +130,7 @@ export function codeView(context: Context, rows: Row[], mostRows?: number): HTML
     if (cursor < 0 && !revealed) {
       // A model's parameters fill the first pages of its trace.
       const added = rows.findIndex((row) => row.classes === "added");
-      scrollTo(added >= 0 ? added : rows.findIndex((row) => row.target));
+      scrollTo(added >= 0 ? added : rows.findIndex((row) => row.text === "):"));
     }
     scrollTo(cursor);
     draw(true);

@@ -45,7 +45,9 @@ export function shorten(text: string, length: number): string {
 /** For module paths, whose end says most. */
 export function shortenStart(text: string, length: number): string {
   const characters = Array.from(text);
-  return characters.length > length ? `…${characters.slice(1 - length).join("")}` : text;
+  if (characters.length <= length) return text;
+  const end = characters.slice(-length).join("");
+  return `…${end.slice(end.indexOf(".") + 1)}`;
 }
 
 export function sum(values: number[]): number {

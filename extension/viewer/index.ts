@@ -1,14 +1,20 @@
 /** The viewer bundle: what a cell, JupyterLab and a saved page can mount. */
 import { Run } from "../kernel/run";
+import { loadPlotly } from "./charts";
 import type { Choices } from "./context";
 import { messageOf, parseReport, unpack } from "./document";
 import { attrs, el, fill } from "./dom";
-import { startWorker } from "./graph/layout";
+import { layOut, startWorker } from "./graph/layout";
 import type { Target } from "./schema";
 import { Shell, type Options } from "./shell";
 import { addStyle } from "./theme";
 
 export { Connection } from "../kernel/connection";
+
+/** Starts Graphviz and Plotly ahead of their first use. */
+export function warmUp(): void {
+  void layOut("digraph { a -> b }").then(loadPlotly, () => undefined);
+}
 
 /** Returns its cleanup. */
 export function mount(element: HTMLElement, runs: Run[], options: Options): () => void {

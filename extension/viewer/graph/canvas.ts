@@ -4,26 +4,15 @@ import { messageOf } from "../document";
 import { attrs, button, el, fill, iconButton, note, ownKeys } from "../dom";
 import type { Graph } from "../schema";
 import { toDot, type Drawing } from "./dot";
-import { buildTree, firstSight, pathTo, type Item } from "./folding";
+import { pathTo, type Item } from "./folding";
 import { layOut } from "./layout";
+import { forget, sightOf, toggle } from "./sight";
 
 const SMALLEST_READABLE = 0.85;
 const NATURAL_SCALE = 1.05;
 
-/** Kept with the graph, so that folds survive a visit to another view. */
-const folds = new WeakMap<Graph, { tree: Item; open: Set<string> }>();
-
-function foldsOf(context: Context, graph: Graph): { tree: Item; open: Set<string> } {
-  let known = folds.get(graph);
-  if (!known) {
-    const tree = buildTree(context.lookup, graph);
-    folds.set(graph, (known = { tree, open: firstSight(tree) }));
-  }
-  return known;
-}
-
 export function currentDrawing(context: Context, graph: Graph): Drawing {
-  const { tree, open } = foldsOf(context, graph);
+  const { tree, open } = sightOf(context, graph);
   return toDot(context.lookup, graph, tree, open);
 }
 
@@ -40,7 +29,11 @@ class Canvas {
     private readonly context: Context,
     private readonly graph: Graph,
   ) {
-    context.onDispose(() => this.layout.abort());
+    context.onDispose(() => {
+      this.layout.abort();
+      const { scrollLeft: left, scrollTop: top } = this.viewport;
+      if (this.svg) sightOf(context, graph).position = { scale: this.scale, left, top };
+    });
     context.onSelection(() => (this.selecting ? this.light() : this.reveal()));
     this.listenToPointer();
     const zooms: Record<string, number> = { "+": 1.25, "=": 1.25, "-": 0.8 };
@@ -57,7 +50,7 @@ class Canvas {
 
   /** Unfolds down to the selection. */
   private reveal(): void {
-    const { tree, open } = foldsOf(this.context, this.graph);
+    const { tree, open } = sightOf(this.context, this.graph);
     const { node, module } = this.context.host.run.selection;
     const exact = ({ target }: Item) =>
       node !== undefined
@@ -120,13 +113,14 @@ class Canvas {
     }
     // Edges go beneath the clusters, whose labels they would strike through.
     parsed.querySelector("g")?.prepend(...parsed.querySelectorAll(".edge"));
-    const { scrollLeft, scrollTop } = this.viewport;
-    fill(this.viewport, parsed);
-    const first = this.scale === 0;
-    const fitting = (this.viewport.clientWidth - 16) / parsed.viewBox.baseVal.width;
-    this.resize(this.scale || Math.max(SMALLEST_READABLE, Math.min(NATURAL_SCALE, fitting)));
-    const middle = (this.viewport.scrollWidth - this.viewport.clientWidth) / 2;
-    this.viewport.scrollTo(first ? middle : scrollLeft, scrollTop);
+    const { viewport, scale } = this;
+    const now = { scale, left: viewport.scrollLeft, top: viewport.scrollTop };
+    const position = scale ? now : sightOf(this.context, this.graph).position;
+    fill(viewport, parsed);
+    const fitting = (viewport.clientWidth - 16) / parsed.viewBox.baseVal.width;
+    this.resize(position?.scale ?? Math.max(SMALLEST_READABLE, Math.min(NATURAL_SCALE, fitting)));
+    const middle = (viewport.scrollWidth - viewport.clientWidth) / 2;
+    viewport.scrollTo(position?.left ?? middle, position?.top ?? 0);
     this.light();
   }
 
@@ -154,7 +148,7 @@ class Canvas {
   }
 
   refold(): void {
-    folds.delete(this.graph);
+    forget(this.context);
     this.scale = 0;
     void this.draw(() => undefined);
   }
@@ -176,7 +170,7 @@ class Canvas {
     const box = clicked.closest("g");
     const item = box && this.boxes.get(box);
     if (!item) return this.context.select({});
-    const { open } = foldsOf(this.context, this.graph);
+    const { open } = sightOf(this.context, this.graph);
     const folding = open.has(item.key) && clicked.tagName === "text";
     if (item.target && !folding) {
       this.selecting = true;
@@ -184,7 +178,7 @@ class Canvas {
       this.selecting = false;
     }
     if (event.shiftKey || item.children.length === 0 || (open.has(item.key) && !folding)) return;
-    if (!open.delete(item.key)) open.add(item.key);
+    toggle(this.context, this.graph, item);
     void this.draw(() => [...this.boxes].find(([, drawn]) => drawn.key === item.key)?.[0]);
   }
 

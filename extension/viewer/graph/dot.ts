@@ -41,16 +41,24 @@ class Writer {
     return `${time(seconds)} · ${percent(seconds / this.lookup.totalSeconds)}`;
   }
 
-  write(parent: Item, kernel?: number): void {
+  write(parent: Item, outerPath = "", kernel?: number): void {
     for (const item of drawnChildren(parent, this.open)) {
       this.items.set(item.key, item);
       const look = `id="${item.key}" class="tl-${item.kind}-box" fillcolor="${FILLS[item.kind]}"`;
       const cost = kernel === undefined ? this.cost(item) : "";
-      const title = shortenStart(item.title, 48);
+      const prefix = `${outerPath}.`;
+      const title = shortenStart(
+        item.title.startsWith(prefix) ? item.title.slice(prefix.length) : item.title,
+        48,
+      );
       if (this.open.has(item.key) && item.children.length) {
         const label = quoted(["▾", title, cost].filter(Boolean).join("  "));
         this.lines.push(`subgraph cluster_${item.key} { ${look} label=${label}`);
-        this.write(item, kernel ?? (item.kind === "kernel" ? item.nodes[0] : undefined));
+        this.write(
+          item,
+          item.kind === "module" ? item.title : outerPath,
+          kernel ?? (item.kind === "kernel" ? item.nodes[0] : undefined),
+        );
         this.lines.push("}");
         continue;
       }
@@ -115,7 +123,7 @@ class Writer {
       const input = graph.inputs[position];
       if (!input || (graph.inputs.length > MOST_INPUTS && fed.has(box))) continue;
       fed.add(box);
-      const label = quoted(shorten(input.name, 28), input.type);
+      const label = quoted(shortenStart(input.name, 28), input.type);
       if (!shown.has(position)) this.lines.push(`in${position} [${terminal} label=${label}]`);
       shown.add(position);
       this.edge([`in${position}`, ""], box);

@@ -7,13 +7,15 @@ import type { Executor } from "../schema";
 import { enabledNames, executorSwitch } from "../switches";
 
 function orderButtons(context: Context, executor: Executor): HTMLElement | null {
-  const names = enabledNames(context.report.executors).filter((name) => name !== "torch");
+  const { executors } = context.report;
+  const names = enabledNames(executors.filter((e) => e.unavailable === null && e.name !== "torch"));
   const at = names.indexOf(executor.name);
-  if (at < 0 || executor.unavailable !== null) return null;
+  if (at < 0) return null;
   const move = (symbol: string, word: string, to: number) => {
-    const moved = names.toSpliced(at, 1).toSpliced(to, 0, executor.name);
+    const swap = { [executor.name]: names[to], [names[to] ?? ""]: executor.name };
+    const moved = enabledNames(executors).map((name) => swap[name] ?? name);
     const control = iconButton(symbol, `Move ${executor.name} ${word}`, () =>
-      context.host.run.command({ action: "set_executors", names: [...moved, "torch"] }),
+      context.host.run.command({ action: "set_executors", names: moved }),
     );
     control.disabled = !(to in names);
     return context.needsKernel(control);
@@ -45,7 +47,10 @@ function comparison(context: Context): HTMLElement | null {
 
 export function executorsView(context: Context): HTMLElement {
   const { report, host } = context;
-  const rows = table(["Executor", "", ">Operations", ""], report.executors, (executor) => [
+  const usableFirst = report.executors.toSorted(
+    (a, b) => Number(a.unavailable !== null) - Number(b.unavailable !== null),
+  );
+  const rows = table(["Executor", "", ">Operations", ""], usableFirst, (executor) => [
     context.needsKernel(executorSwitch(host.run, report.executors, executor)),
     orderButtons(context, executor),
     executor.enabled && executor.unavailable === null ? String(executor.claimed) : "",

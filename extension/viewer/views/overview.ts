@@ -1,8 +1,9 @@
 /** The first screen: where the time goes, what to do next, and the graph. */
 import type { Context } from "../context";
 import { attrs, button, el, note, section, tabs } from "../dom";
-import { percent, time } from "../format";
+import { percent, shortenStart, sum, time } from "../format";
 import { graphView } from "../graph/canvas";
+import { append } from "../lookup";
 import type { Report, Target } from "../schema";
 
 function costRow(context: Context, target: Target, label: string, hint: string, seconds: number) {
@@ -18,21 +19,30 @@ function costRow(context: Context, target: Target, label: string, hint: string, 
   return attrs(row, { title: hint });
 }
 
+/** The same module in every layer of a stack counts as one, and its slowest copy stands for it. */
 function costliest(context: Context, by: "modules" | "lines"): HTMLElement {
   const { lookup, report } = context;
-  const rows = (report.timings?.[by] ?? [])
-    .flatMap(({ index, forward, backward }) =>
-      index === null ? [] : { index, seconds: forward + backward },
-    )
+  const groups = new Map<string, { index: number; seconds: number }[]>();
+  for (const { index, forward, backward } of report.timings?.[by] ?? []) {
+    if (index === null) continue;
+    const key =
+      by === "lines" ? `${index}` : lookup.moduleName(index).replace(/(?<=^|\.)\d+(?=\.)/g, "*");
+    append(groups, key, { index, seconds: forward + backward });
+  }
+  const rows = [...groups]
+    .map(([pattern, copies]) => ({ pattern, copies, seconds: sum(copies.map((c) => c.seconds)) }))
     .sort((a, b) => b.seconds - a.seconds)
     .slice(0, 5)
-    .map(({ index, seconds }) => {
+    .map(({ pattern, copies, seconds }) => {
+      const { index } = copies.reduce((a, b) => (b.seconds > a.seconds ? b : a));
       if (by === "lines") {
         const [text, name] = [lookup.lineText(index), lookup.lineName(index)];
         return costRow(context, { line: index }, text || name, name, seconds);
       }
-      const type = report.modules[index]?.type ?? "";
-      return costRow(context, { module: index }, lookup.moduleName(index), type, seconds);
+      const name = lookup.moduleName(index);
+      if (copies.length === 1) return costRow(context, { module: index }, name, name, seconds);
+      const label = `${shortenStart(pattern, 26)} × ${copies.length}`;
+      return costRow(context, { module: index }, label, `Slowest: ${name}`, seconds);
     });
   return el("div", "list", ...rows);
 }
