@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ from thunderlab.capture import attributes
 from thunderlab.capture.ending import CaptureEnded, native
 from thunderlab.capture.tables import instead_of
 from thunderlab.capture.tensors import view_chain
-from thunderlab.ir import Node, TensorType
+from thunderlab.ir import TensorType
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -209,8 +208,8 @@ def _apply_hook(hook: Callable[[torch.Tensor], Gradient], grad: torch.Tensor) ->
 class HookHandle:
     """The epilogue cannot rebuild this, so a program that keeps one runs natively."""
 
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def __init__(self, entries: list[Any]) -> None:
+        self.entries, self.entry = entries, entries[-1]  # The trace's nodes, or the effects.
 
     def remove(self) -> None:
         """`remove_hook` runs in its place."""
@@ -221,24 +220,26 @@ def register_hook(capture: Capture, function: Any, tensor: torch.Tensor, hook: A
     if not tensor.requires_grad:
         return native(function, tensor, hook)  # It raises.
     if capture.outside.knows(tensor):
-        raise CaptureEnded("the program registers a hook on a tensor from outside")
+        if capture.shadows:
+            capture.shadows.refuse(tensor, "registers a hook")
+        capture.journal.defer(function, tensor, hook)
+        return HookHandle(capture.journal.effects)
     capture.tensors.builder.origins = capture.origins()
     ops.state.gradient_hook(capture.tensors.value(tensor), capture.boxed(_apply_hook, hook))
-    return HookHandle(capture.tensors.builder.nodes[-1])
+    return HookHandle(capture.tensors.builder.nodes)
 
 
 @instead_of(__name__, "HookHandle.remove")
 def remove_hook(capture: Capture, function: Any, handle: HookHandle) -> None:
-    with contextlib.suppress(ValueError):
-        capture.tensors.builder.nodes.remove(handle.node)
+    handle.entries[:] = [each for each in handle.entries if each is not handle.entry]
 
 
 @instead_of("torch.utils.checkpoint", "checkpoint")
 def inline_checkpoint(
     capture: Capture,
     _: Any,
-    function: Any,
     /,
+    function: Any,
     *args: Any,
     use_reentrant: bool | None = None,
     **kwargs: Any,

@@ -48,6 +48,9 @@ def as_number(capture: Capture, value: Any) -> Any:
 def pure(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The result depends on the arguments alone, which must be plain data."""
     args = tuple(as_number(capture, each) for each in args)
+    kinds = set(map(type, args))
+    if not kwargs and kinds & VARYING and kinds <= {int, float, *VARYING}:
+        return capture.numbers.apply(function, *args)
     settle(capture, (args, kwargs), "data")
     return native(function, *args, **kwargs)
 

@@ -35,7 +35,9 @@ _DESCRIPTOR_CLASSES = (
     property, staticmethod, classmethod, types.FunctionType, *C_METHODS,
     types.GetSetDescriptorType, types.MemberDescriptorType,
 )  # fmt: skip
-_SEQUENCE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
+_PREDICTABLE_ITERATORS: tuple[type, ...] = (
+    type(iter([])), type(iter(())), type(iter(range(0))), itertools.count,
+)  # fmt: skip
 
 
 def begin(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -132,7 +134,7 @@ def _call_c_method(
 @methods_of(types.GeneratorType, type(iter(deque())), type(reversed(deque())))
 def iterator_method(capture: Capture, method: Any, source: Any, *args: Any) -> Any:
     if capture.outside.knows(source):
-        if type(source) in _SEQUENCE_ITERATORS and method.__name__ in ("__iter__", "__next__"):
+        if type(source) in _PREDICTABLE_ITERATORS and method.__name__ in ("__iter__", "__next__"):
             return source if method.__name__ == "__iter__" else _take_ahead(capture, source)
         raise CaptureEnded(
             "the program advances an iterator that it did not create",
@@ -143,7 +145,14 @@ def iterator_method(capture: Capture, method: Any, source: Any, *args: Any) -> A
 
 def item_ahead(iterator: Any, steps: int) -> Any:
     """What the iterator will give after so many steps, or MISSING. It is not advanced."""
-    return next(itertools.islice(copy.copy(iterator), steps, None), MISSING)
+    if type(iterator) is not itertools.count:
+        return next(itertools.islice(copy.copy(iterator), steps, None), MISSING)
+    # It cannot be copied in every Python, but it prints as `count(start, step)`.
+    try:
+        start, step, *_ = *map(int, repr(iterator)[len("count(") : -1].split(",")), 1
+    except ValueError:
+        return NotImplemented
+    return start + steps * step
 
 
 def _take_ahead(capture: Capture, iterator: Any) -> Any:
@@ -153,6 +162,8 @@ def _take_ahead(capture: Capture, iterator: Any) -> Any:
     source.written.add(steps)
     expression = f"{capture.outside.constant(item_ahead)}({source.name}, {steps})"
     item = item_ahead(iterator, steps)
+    if item is NotImplemented:
+        raise CaptureEnded("the program advances a counter whose numbers are not ints")
     item = capture.outside.read(item, expression, f"next({source.label})", may_vary=True)
     capture.journal.defer(next, iterator, None)
     if item is MISSING:

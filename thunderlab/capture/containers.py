@@ -81,7 +81,7 @@ def _whole(capture: Capture, method: Any, container: Any, *args: Any, **kwargs: 
     return native(method, container, *args, **kwargs)
 
 
-def _update(capture: Capture, method: Any, mapping: Any, *others: Any, **kwargs: Any) -> None:
+def _update(capture: Capture, method: Any, mapping: Any, /, *others: Any, **kwargs: Any) -> None:
     pairs: list[Any] = []
     for other in others:
         if attributes.optional(capture, other, "keys") is not MISSING:
@@ -196,6 +196,8 @@ def sequence_method(capture: Capture, method: Any, items: Any, *args: Any, **kwa
             index = _index(capture, args[0])
             if name == "__getitem__" and type(index) is int and isinstance(items, list):
                 return outside.element(items, index)
+            if name == "__setitem__" and type(index) is int and type(items) is list:
+                return capture.journal.set_element(items, index, args[1])
             args = (index, *args[1:])
             if name == "__setitem__" and type(index) is slice:
                 args = (index, protocols.collect(capture, args[1]))

@@ -61,6 +61,7 @@ class EpilogueWriter:
         self._views: dict[tuple[Value, bool], str] = {}
 
     def finish(self, result: Any) -> GeneratedFunction:
+        self._finish_writes()
         returned = self.build(result)
         effects = []
         for box, (function, *args) in self.capture.boxes:
@@ -75,6 +76,17 @@ class EpilogueWriter:
         body = "".join(f"    {line}\n" for line in (*unpack, *self._lines, *effects))
         text = f"def epilogue(outputs, held):\n{body}    return {returned}\n"
         return GeneratedFunction("epilogue", text, self.scope.namespace)
+
+    def _finish_writes(self) -> None:
+        tensors = self.capture.tensors
+        for value in tensors.rewritten:
+            self.outputs[value] = self.scope.names.fresh(value.name)
+            self._lines.append(f"{self.hold(tensors.name_of(value))}.copy_({self.outputs[value]})")
+        if tensors.unversioned:
+            columns = zip(*tensors.unversioned, strict=True)
+            arguments = ", ".join(as_tuple(list(map(self.hold, names))) for names in columns)
+            put_back = torch._C._autograd._unsafe_set_version_counter
+            self._lines.append(f"{self.scope.constant(put_back, 'set_versions')}({arguments})")
 
     def hold(self, prologue_name: str) -> str:
         if prologue_name not in self.held:
@@ -141,7 +153,7 @@ class EpilogueWriter:
         """Only bases leave the trace. Views are made again here, so that they really alias."""
         tensors, node = self.capture.tensors, value.producer
         if value in tensors.inputs:
-            return self.hold(tensors.input_names[list(tensors.inputs).index(value)])
+            return self.hold(tensors.name_of(value))
         if (value, with_grad) in self._views:
             return self._views[value, with_grad]
         if value in tensors.new_leaves:
@@ -202,6 +214,8 @@ class EpilogueWriter:
         if kind is functools.partial:
             return kind, (value.func, *value.args), value.keywords
         if kind is weakref.ref:
+            if value() is None:
+                raise CaptureEnded("a dead weak reference outlives the call")
             return kind, (value(),), {}
         if issubclass(base, tuple | frozenset):
             return base.__new__, (kind, contents(value)), {}

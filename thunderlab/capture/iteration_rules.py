@@ -94,18 +94,20 @@ def star_map(capture: Capture, _: Any, function: Any, rows: Any) -> Any:
 
 
 @calls_of(itertools.accumulate)
-def accumulate(capture: Capture, _: Any, items: Any, func: Any = None, initial: Any = None) -> Any:
+def accumulate(
+    capture: Capture, _: Any, iterable: Any, func: Any = None, initial: Any = None
+) -> Any:
     combine = interpreted(capture, func or operator.add)
-    return itertools.accumulate(protocols.iterate(capture, items), combine, initial=initial)
+    return itertools.accumulate(protocols.iterate(capture, iterable), combine, initial=initial)
 
 
 @calls_of(itertools.groupby)
-def group(capture: Capture, _: Any, items: Any, key: Any = None) -> Any:
+def group(capture: Capture, _: Any, iterable: Any, key: Any = None) -> Any:
     def settled_key(item: Any) -> Any:
         settle(capture, value := item if key is None else capture.call(key, (item,)), "compared")
         return value
 
-    return itertools.groupby(protocols.iterate(capture, items), settled_key)
+    return itertools.groupby(protocols.iterate(capture, iterable), settled_key)
 
 
 @calls_of(any, all)

@@ -110,6 +110,15 @@ class Journal:
             self.defer(put_item, mapping, key, value)
         put_item(mapping, key, value)
 
+    def set_element(self, sequence: list[Any], index: int, value: Any) -> None:
+        """Replace one item, which needs no guard on the others."""
+        length = self.outside.length(sequence)
+        source = self._before_write(sequence)
+        native(list.__setitem__, sequence, index, value)
+        if source:
+            source.written.add(index % length)
+            self.defer(list.__setitem__, sequence, index, value)
+
     def add(self, method: Callable[..., None], container: Any, item: Any) -> None:
         """Append or add, which needs no guard on what is there already."""
         if source := self._before_write(container):

@@ -10,12 +10,16 @@ import collections
 import contextvars
 import functools
 import heapq
+import io
 import os
+import sys
 import threading
 import types
 import warnings
 import weakref
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from thunderlab.capture import attributes, calls
 from thunderlab.capture.atoms import MISSING
@@ -34,11 +38,16 @@ _LOCKS = type(threading.Lock()), type(threading.RLock())
 
 def _printable(capture: Capture, value: Any) -> Any:
     """Text as of now, since the object may change before the epilogue prints it."""
+    if type(value) is torch.Tensor and not value.requires_grad:  # Else it shows its `grad_fn`.
+        return value.clone()
     return value if type(value) in VARYING else capture.call(str, (value,))
 
 
 @calls_of(print)
 def print_later(capture: Capture, function: Any, /, *values: Any, **options: Any) -> None:
+    file = options.get("file")
+    if not (isinstance(file, io.IOBase) or any(file is s for s in (None, sys.stdout, sys.stderr))):
+        raise CaptureEnded(f"the program prints to a `{type(file).__name__}`, which it may read")
     capture.journal.defer(print, *(_printable(capture, value) for value in values), **options)
 
 
@@ -65,6 +74,18 @@ def warn_from(
     warnings.warn_explicit(message, category, filename, line, namespace.get("__name__"), registry)
 
 
+def _watches_warnings(capture: Capture) -> bool:
+    """Whether the call has arranged to see a warning at once, so that it cannot wait."""
+    names = vars(warnings)
+    source = capture.outside.source(names)
+    if source is None or source.original is None:
+        return False
+    before = dict(source.original)
+    return names["_showwarnmsg_impl"] is not before["_showwarnmsg_impl"] or any(
+        each[0] == "error" and each not in before["filters"] for each in names["filters"]
+    )
+
+
 @calls_of(warnings.warn)
 def warn_later(
     capture: Capture,
@@ -74,6 +95,8 @@ def warn_later(
     stacklevel: int = 1,
     **ignored: Any,
 ) -> None:
+    if _watches_warnings(capture):
+        raise CaptureEnded("the program records its own warnings, or turns them into errors")
     frame = capture.frames[max(len(capture.frames) - max(stacklevel, 1), 0)]
     where = frame.globals, frame.code.co_filename, frame.instruction.line
     capture.journal.defer(warn_from, *where, message, category or UserWarning)
@@ -82,6 +105,19 @@ def warn_later(
 @calls_of(*(getattr(_warnings, name) for name in dir(_warnings) if "filters_mutated" in name))
 def filters_changed(capture: Capture, function: Any) -> None:
     capture.journal.defer(warnings._filters_mutated)  # type: ignore[attr-defined]
+
+
+@calls_of(*(getattr(_warnings, name) for name in dir(_warnings) if name.endswith("e_lock")))
+def lock_filters(capture: Capture, function: Any) -> None:
+    """Python 3.14 takes and releases this lock around writes that the epilogue replays."""
+
+
+@instead_of("json", "dumps", "loads")
+def json_text(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    settle(capture, (args, kwargs), "data")
+    if any(map(callable, kwargs.values())):
+        raise calls.unknown_c_code(function)
+    return native(function, *args, **kwargs)
 
 
 @calls_of(heapq.heapify, heapq.heappush, heapq.heappop, heapq.heapreplace, heapq.heappushpop)
@@ -129,8 +165,6 @@ def count_elements(capture: Capture, _: Any, counts: Any, items: Any) -> None:
 @instead_of("importlib", "import_module")
 @instead_of("importlib.util", "find_spec")
 @instead_of("importlib.metadata", "version")
-@instead_of("abc", "ABCMeta.__instancecheck__", "ABCMeta.__subclasscheck__")
-@instead_of("inspect", "signature", "getfullargspec", "unwrap")
 @instead_of("packaging.version", "*")
 @instead_of("torch.torch_version", "*")
 def run_for_good(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -141,10 +175,37 @@ def run_for_good(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) 
     return capture.run_for_good(function, *args, **kwargs)
 
 
+@instead_of("abc", "ABCMeta.__instancecheck__", "ABCMeta.__subclasscheck__")
+def is_registered(capture: Capture, function: Any, abstract: type, subject: Any) -> Any:
+    """A class may be registered later, so the prologue asks again where the answer is no."""
+    answer = capture.run_for_good(function, abstract, subject)
+    if not answer:
+        kind = type(subject) if function.__name__ == "__instancecheck__" else subject
+        capture.ask_again(_abc._abc_subclasscheck, (abstract, kind), {})
+    return answer
+
+
+@instead_of("inspect", "signature", "getfullargspec")
+def signature(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Decorated functions share their code, so what they wrap is guarded too."""
+    target = args[0] if args else MISSING
+    if type(target) is types.MethodType:
+        target = capture.outside.c_attribute(target, "__func__")
+    while type(target) is types.FunctionType:
+        capture.outside.c_attribute(target, "__defaults__")
+        capture.outside.touch(capture.outside.c_attribute(target, "__kwdefaults__"))
+        target = attributes.optional(capture, target, "__wrapped__")
+    return capture.run_for_good(function, *args, **kwargs)
+
+
 @instead_of("typing", "*")
 def annotation(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function.__name__ in ("__call__", "_no_init_or_replace_init"):  # These run the user's code.
         return enter(capture, function, args, kwargs)
+    if function.__name__ == "__instancecheck__":  # A protocol looks at the object's attributes.
+        answer = capture.ask_again(isinstance, args[::-1], {})
+        if answer is not MISSING:
+            return answer
     return run_for_good(capture, function, *args, **kwargs)
 
 

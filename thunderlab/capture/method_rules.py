@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import _string  # type: ignore[import-not-found]
 import functools
 import re
+import string
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +17,7 @@ from thunderlab.capture.builtin_rules import as_address, as_number, interpreted,
 from thunderlab.capture.containers import mapping_items
 from thunderlab.capture.ending import CaptureEnded, native
 from thunderlab.capture.numbers import VARYING
-from thunderlab.capture.settling import settle
+from thunderlab.capture.settling import formats_only_numbers, settle
 from thunderlab.capture.tables import calls_of, methods_of
 
 if TYPE_CHECKING:
@@ -61,10 +63,17 @@ def plain_method(capture: Capture, method: Any, value: Any, /, *args: Any, **kwa
     elif name in ("sub", "subn") and args and callable(args[0]):
         settle(capture, (args[1:], kwargs), "data")
         return native(method, value, interpreted(capture, args[0]), *args[1:], **kwargs)
+    elif name in ("format", "format_map") and not is_constant((*args, *kwargs.values())):
+        # A field may read attributes and items, so the same steps are interpreted.
+        if re.search(r"\{[.\[]", value):  # `Formatter` cannot number such a field.
+            raise calls.unknown_c_code(method)
+        fields = (args, kwargs) if name == "format" else (None, *args)
+        return capture.call(string.Formatter.vformat, (string.Formatter(), value, *fields))
     is_text = name in ("format", "format_map", "__mod__") and isinstance(value, str)
     # An operator method only looks at the type of an operand that it does not know.
     foreign = name.startswith("__") and not isinstance(args[0] if args else None, tuple | slice)
     if is_text or not foreign or (args and isinstance(args[0], int | float)):
+        is_text = is_text and not (name == "__mod__" and formats_only_numbers(value))
         settle(capture, (args, kwargs), "text" if is_text else "data")
     elif name in ("__getitem__", "__mul__", "__rmul__"):
         args = (as_number(capture, args[0]),)
@@ -134,5 +143,6 @@ def numpy_on_numbers(
     raise CaptureEnded(f"the program calls `numpy.{function.__name__}` on or for an array")
 
 
+calls_of(_string.formatter_parser, _string.formatter_field_name_split)(pure)
 _NUMPY_REDUCTIONS = {"prod", "sum", "mean", "max", "min", "round", "clip", "all", "any"}
 calls_of(*(kind for kind in ATOMS if kind.__module__ in ("numpy", "torch")))(pure)

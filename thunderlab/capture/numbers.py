@@ -131,13 +131,28 @@ class Numbers:
                 return self._in_trace(name, operands, tensors[0].device)
         return native(function, *map(self.pin, operands))
 
-    def _in_prologue(self, name: str, operands: tuple[Any, ...], result: Any, label: str) -> Any:
-        texts = [
+    def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """A pure function of numbers, such as `math.cos`, which the prologue calls if it can."""
+        try:
+            result = function(*map(plain, operands))
+        except Exception:
+            result = None
+        varying = [each for each in operands if type(each) in VARYING and not each.pinned]
+        if varying and type(result) in (int, float) and all(each.name for each in varying):
+            call = f"{self.guards.scope.constant(function)}({', '.join(self._texts(operands))})"
+            return self.from_outside(result, call, varying[0].label)
+        return native(function, *map(self.pin, operands))
+
+    def _texts(self, operands: tuple[Any, ...]) -> list[str]:
+        return [
             each.name
             if type(each) in VARYING and each.name
             else f"({self.guards.scope.constant(plain(each))})"
             for each in operands
         ]
+
+    def _in_prologue(self, name: str, operands: tuple[Any, ...], result: Any, label: str) -> Any:
+        texts = self._texts(operands)
         expression = f" {_SYMBOLS[name]} ".join(texts) if texts[1:] else _SYMBOLS[name] + texts[0]
         if type(result) is bool:
             self.guards.equals(f"({expression})", result, f"a comparison with {label}")

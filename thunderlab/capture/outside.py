@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 CONTAINERS = (dict, list, set, deque)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _MAX_ITEMS = 20_000
+_LOWEST_ADDRESS = 2**32
 
 
 @dataclass(slots=True)
@@ -89,6 +90,7 @@ class Outside:
         self.sources: dict[int, Source] = {}
         self.local_classes: set[type] = set()
         self.addresses: dict[int, Any] = {}  # What the program has seen the `id` of.
+        self._possible_addresses: list[Any] = []
         self._compared: dict[int, Source] = {}
         self._lookups: dict[tuple[type, str], Any] = {}
 
@@ -108,8 +110,11 @@ class Outside:
     def read(self, value: Any, expression: str, label: str, *, may_vary: bool = False) -> Any:
         """Guard that `expression` gives something like `value`, and return what stands for it."""
         if may_vary and type(value) in (int, float) and label in self.capture.varying:
-            return self.capture.numbers.from_outside(value, expression, label)
+            number = self.capture.numbers.from_outside(value, expression, label)
+            self._note_possible_addresses(number)
+            return number
         if is_constant(value):
+            self._note_possible_addresses(value)
             self.guards.equals(expression, value, label)
         elif type(value) is types.CodeType:  # Running a `def` again makes new but equal code.
             name = self.constant(value)
@@ -137,6 +142,8 @@ class Outside:
             self.touch(value)
         elif kind is types.FunctionType:
             self.c_attribute(value, "__code__")
+        elif issubclass(kind, deque):
+            self.c_attribute(value, "maxlen")
         elif kind is slice:
             for part in ("start", "stop", "step"):
                 self.c_attribute(value, part)
@@ -146,6 +153,7 @@ class Outside:
 
     def expression(self, value: Any) -> str | None:
         """How the prologue can name this object, unless the call made it."""
+        value = self.capture.numbers.pin(value)
         if type(value) is int and value in self.addresses:
             owner = self.source(self.addresses[value])
             return f"id({owner.name})" if owner else None
@@ -340,11 +348,17 @@ class Outside:
 
     def element(self, sequence: list[Any], index: int) -> Any:
         source = self.source(sequence)
-        if source is None or source.original is not None or type(sequence) is not list:
+        if source is None or source.seen_whole or type(sequence) is not list:
             self.touch(sequence)
             return native(list.__getitem__, sequence, index)
         if not -len(sequence) <= index < len(sequence):
             self.length(sequence)
+        elif source.original is not None:  # Items have only been appended or replaced.
+            if 0 < -index <= len(sequence) - len(source.original):
+                return sequence[index]
+            index %= self.length(sequence)
+            if index in source.written or index >= len(source.original):
+                return sequence[index]
         value, label = native(list.__getitem__, sequence, index), f"{source.label}[{index}]"
         return self._once(source, index, value, f"{source.name}[{index}]", label)
 
@@ -380,6 +394,7 @@ class Outside:
             condition = f"(found := {expression}) != {self.constant(items, 'names')}"
             self.guards.reject(condition, subject, repr(items)[:80], "found")
         elif all(type(item) in ATOMS for item in items):
+            self._note_possible_addresses(tuple(items))
             self.guards.equals(expression, items, subject)
         else:
             name = source.name if kind in (list, tuple) else self.guards.fetch(expression, subject)
@@ -410,6 +425,26 @@ class Outside:
         """C code hashes or compares it, so it must stay distinct from other such objects."""
         if source := self.source(value):
             self._compared[id(value)] = source
+
+    def _note_possible_addresses(self, value: Any) -> None:
+        if type(value) in (tuple, frozenset):
+            for item in value:
+                self._note_possible_addresses(item)
+        elif isinstance(value, int) and value > _LOWEST_ADDRESS:
+            self._possible_addresses.append(value)
+
+    def guard_addresses(self) -> None:
+        """The program may have compared an `id` with one that it kept from earlier."""
+        sources = [source for each in self.addresses.values() if (source := self.source(each))]
+        if not sources or not self._possible_addresses:
+            return
+        kept = frozenset(map(self.capture.numbers.pin, self._possible_addresses))
+        for source in sources:
+            address, subject = id(source.value), f"id({source.label})"
+            if address in kept:
+                self.guards.reject(f"id({source.name}) != {address}", subject, "one kept earlier")
+            else:
+                self.guards.reject(f"id({source.name}) in {self.constant(kept)}", subject, "new")
 
     def guard_distinctness(self) -> None:
         """Objects that capture found distinct must stay so wherever it could make a difference."""

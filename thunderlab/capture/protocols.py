@@ -14,7 +14,7 @@ from thunderlab.capture.atoms import ATOMS, MISSING, TENSORS
 from thunderlab.capture.ending import CaptureEnded, is_program_error, native, program_error
 from thunderlab.capture.frames import TENSOR_FREE_BUDGET
 from thunderlab.capture.numbers import VARYING
-from thunderlab.capture.settling import TENSOR_AS_TEXT
+from thunderlab.capture.settling import TENSOR_AS_TEXT, formats_only_numbers
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -55,7 +55,7 @@ def _attempt(capture: Capture, owner: Any, name: str, *args: Any) -> Any:
 def _on_numbers_and_tensors(capture: Capture, name: str, left: Any, right: Any) -> Any:
     function = getattr(operator, f"__{name}__")
     if type(left) in TENSORS or type(right) in TENSORS:
-        if type(left) is str and name.endswith("mod"):
+        if type(left) is str and name.endswith("mod") and not formats_only_numbers(left):
             capture.doom(TENSOR_AS_TEXT)
         return torch_calls.call(capture, function, (left, right), {})
     if type(left) in VARYING or type(right) in VARYING:

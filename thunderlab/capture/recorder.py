@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from thunderlab import ops
@@ -29,12 +30,15 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _PRIVATE_MEMORY = {"set_", "set_data", "record_stream", "_backward", "retain_grad", "_make_dual"}
 _DEPEND_ON_LAYOUT = {"as_strided_copy", "as_strided_scatter"}
-# Capture's autograd graph is never run. A checkpoint around the call must not count it either.
-_SAVING_NOTHING = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: _)
 
 
 def _storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def _note_storage(storages: set[int], tensor: torch.Tensor) -> None:
+    if torch._C._has_storage(tensor):
+        storages.add(_storage(tensor))
 
 
 class Recorder(TorchDispatchMode):
@@ -57,6 +61,10 @@ class Recorder(TorchDispatchMode):
             result = _SPECIAL.get(func, _Call.record)(call)
             if "empty" in call.name and isinstance(result, torch.Tensor) and result.numel():
                 self.tensors.blank.add(self.tensors.value(result))
+            for tensor in (*call.operands, *tensors_in(result)) if call.saved else ():
+                value = self.tensors.known_value(tensor)
+                if value is not None and _storage(tensor) in call.saved:
+                    self.tensors.kept_for_backward.add(view_chain(value)[-1])
             return result
         except CaptureEnded as ended:
             raise self.capture.end(ended) from None
@@ -75,6 +83,7 @@ class _Call:
         self.schema: Schema = schema_of(func)
         self.name: str = func.overloadpacket.__name__
         self.operands = tensors_in((*args, *kwargs.values()))
+        self.saved: set[int] = set()  # The storages that autograd keeps for the backward pass.
 
     def convert(self, item: Any) -> Any:
         if isinstance(item, torch.Tensor):
@@ -95,20 +104,32 @@ class _Call:
     def run(self, *, writes: bool = False) -> Any:
         if self.schema.is_random:
             self.capture.generators.before_draw()
+        # Capture's autograd graph is never run. A checkpoint around the call must not count it.
+        saved = self.saved
+        hooks = saved_tensors_hooks(lambda each: _note_storage(saved, each), lambda _: _)
         try:
-            with self.tensors.dispatch_keys(with_autograd=True), _SAVING_NOTHING:
-                result = native(self.func, *self.args, **self.kwargs)
+            with self.tensors.dispatch_keys(with_autograd=True), hooks:
+                result = self.run_on_shadows(writes=writes)
         except Exception as error:
             # The program may catch this, and other data may not raise it.
             del self.nodes[self.start :]
             if writes or self.schema.is_random:
                 self.capture.doom(f"the program catches an error from `{self.func}`")
             else:
-                check = opaque.check_raises(self.func, type(error))
+                check = opaque.check_raises(self.func, type(error))  # type: ignore[arg-type]
                 emit(check, self.values, None, self.keywords)
             raise
         for tensor in tensors_in(result):
             require_ordinary(tensor)
+        return result
+
+    def run_on_shadows(self, *, writes: bool) -> Any:
+        if (shadows := self.capture.shadows) is None:
+            return native(self.func, *self.args, **self.kwargs)
+        kwargs = {key: shadows.substitute(each) for key, each in self.kwargs.items()}
+        result = shadows.restore(native(self.func, *shadows.substitute(self.args), **kwargs))
+        if writes:
+            shadows.show_gradients()
         return result
 
     def decomposed(self) -> Any:
@@ -329,6 +350,8 @@ class _Call:
         """`t_`, `unsqueeze_` and the like: the tensor now stands for a view of what it was."""
         tensor, tensors = self.args[0], self.tensors
         is_input = self.capture.outside.knows(tensor)
+        if self.capture.shadows:
+            self.capture.shadows.refuse(tensor, f"calls `{self.name}`")
         if self.name == "detach_" and not tensor.requires_grad:
             return self.run(writes=True)
         if self.name.startswith("resize") or self.schema.functional is None:

@@ -25,10 +25,11 @@ from thunderlab.capture.generated import GeneratedFunction
 from thunderlab.capture.generators import Generators
 from thunderlab.capture.guards import GuardWriter, Prologue
 from thunderlab.capture.journal import Journal
-from thunderlab.capture.numbers import Numbers
+from thunderlab.capture.numbers import Numbers, plain
 from thunderlab.capture.outside import Outside
 from thunderlab.capture.recorder import Recorder
 from thunderlab.capture.settling import settle
+from thunderlab.capture.shadows import NeedsShadows, Shadows
 from thunderlab.capture.tables import instead_of
 from thunderlab.capture.tensors import Overlaps, Tensors, view_chain
 from thunderlab.capture.torch_modes import current_modes, guard_modes
@@ -104,10 +105,11 @@ class Raised:
 
 
 class Capture:
-    def __init__(self, varying: Collection[str], max_nodes: int) -> None:
+    def __init__(self, varying: Collection[str], max_nodes: int, *, with_shadows: bool) -> None:
         self.varying, self.max_nodes = varying, max_nodes
         self.frames: list[Frame] = []
         self.tensor_free_steps = self.operators_seen = 0
+        self.definition: SourceLine | None = None  # Stands for where the arguments are read.
         self.is_live = True
         self.ended: CaptureEnded | None = None
         self.doomed: CaptureEnded | None = None
@@ -122,6 +124,7 @@ class Capture:
         self.tensors = Tensors(self)
         self.numbers = Numbers(self)
         self.generators = Generators(self)
+        self.shadows = Shadows(self) if with_shadows else None
 
     def call(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
@@ -144,13 +147,13 @@ class Capture:
         """
         outside, values = self.outside, (*args, *kwargs.values())
         settle(self, values, "compared")
-        names = [outside.expression(self.numbers.pin(each)) for each in values]
+        names = [outside.expression(each) for each in values]
         if None in names or not all(map(str.isidentifier, kwargs)):
             return MISSING
         keywords = [""] * len(args) + [f"{key}=" for key in kwargs]
         arguments = ", ".join(f"{key}{name}" for key, name in zip(keywords, names, strict=True))
         callee = outside.expression(function) or outside.constant(function)
-        result = self.run_for_good(function, *args, **kwargs)
+        result = self.run_for_good(function, *map(plain, args), **kwargs)
         return outside.read(result, f"{callee}({arguments})", f"{function.__name__}()")
 
     def end(self, ended: CaptureEnded) -> CaptureEnded:
@@ -189,6 +192,8 @@ class Capture:
         value = self.tensors.known_value(tensor)
         real = tensor if value is None else self.tensors.inputs.get(view_chain(value)[-1])
         if real is not None and (source := self.outside.source(real)):
+            if self.shadows and not fact.endswith("()"):
+                self.shadows.refuse(real, f"reads `{fact}` of a tensor")
             found = getattr(real, fact.removesuffix("()"))
             found = found() if fact.endswith("()") else found
             self.outside.read(found, f"{source.name}.{fact}", f"{source.label}.{fact}")
@@ -202,7 +207,7 @@ class Capture:
         for frame in reversed(self.frames):
             if not frame.code.co_filename.startswith(_INTERNAL):
                 return _line_of(frame)
-        return _line_of(self.frames[-1]) if self.frames else None
+        return _line_of(self.frames[-1]) if self.frames else self.definition
 
     def origins(self) -> tuple[Origin, ...]:
         if self.frames and (lines := generated_origins.get(self.frames[0].code)):
@@ -240,6 +245,9 @@ class Capture:
                 described = function.__self__.forward  # type: ignore[attr-defined]
         if isinstance(function, torch.nn.Module):
             described = function.forward
+        code = getattr(inspect.unwrap(described), "__code__", None)
+        if isinstance(code, types.CodeType):
+            self.definition = SourceLine(code.co_filename, code.co_firstlineno, code.co_name)
         read(function, "function", "self" if isinstance(function, torch.nn.Module) else "function")
         self.guards.equals("len(args)", len(args), "the number of positional arguments")
         self.guards.reject(
@@ -322,13 +330,18 @@ def capture_call(
     """
     global _capturing_thread
     with _lock:
-        capture = Capture(varying, max_nodes)
-        _capturing_thread = threading.get_ident()
-        try:
-            return contextvars.copy_context().run(_capture, capture, function, args, kwargs, name)
-        finally:
-            _capturing_thread = None
-            capture.release()
+        for with_shadows in (False, True):
+            capture = Capture(varying, max_nodes, with_shadows=with_shadows)
+            _capturing_thread = threading.get_ident()
+            try:
+                context = contextvars.copy_context()
+                outcome = context.run(_capture, capture, function, args, kwargs, name)
+                if not isinstance(capture.ended, NeedsShadows):
+                    break
+            finally:
+                _capturing_thread = None
+                capture.release()
+        return outcome
 
 
 def _capture(
@@ -338,6 +351,8 @@ def _capture(
     try:
         try:
             result = capture.interpret(function, args, kwargs)
+            capture.outside.guard_addresses()
+            tensors.keep_versions()
             epilogue = writer.finish(result)
             outputs = list(writer.outputs)
             eager_outputs = tensors.real_tensors(outputs)
@@ -358,7 +373,7 @@ def _capture(
         return Ended(ended.kind, ended.reason, ended.advice, ended.line, prologue, ended.entry_line)
     globals_read, globals_written = capture.outside.globals_used(function)
     return Captured(
-        capture.guards.finish(tensors.input_names, list(writer.held)),
+        capture.guards.finish(tensors.input_expressions(), list(writer.held)),
         tensors.finish(name, outputs),
         epilogue,
         tuple(
@@ -368,7 +383,7 @@ def _capture(
         tuple(value in tensors.differentiable for value in outputs),
         overlaps,
         eager_outputs,
-        has_effects=bool(capture.journal.effects or capture.boxes),
+        has_effects=bool(capture.journal.effects or capture.boxes or tensors.rewritten),
         # The compiled program takes no lock, so it cannot stand for writes that one protected.
         reusable=not (capture.took_a_lock and capture.journal.effects),
         seconds=time.perf_counter() - started,

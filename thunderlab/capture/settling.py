@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 import types
 import weakref
 from collections import deque
@@ -31,6 +32,11 @@ _HOOKS = {
 }
 _CONTAINERS = (tuple, list, dict, set, frozenset, deque)
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+
+
+def formats_only_numbers(template: str) -> bool:
+    """Whether `template % values` turns each value into a number, which a trace can check."""
+    return not re.search(r"%(\(|[^a-zA-Z]*[hlL]?[sra])", template)
 
 
 def settle(capture: Capture, value: Any, use: Use, seen: set[int] | None = None) -> None:

@@ -25,7 +25,10 @@ def get(capture: Capture, tensor: torch.Tensor, name: str) -> Any:
         return capture.outside.c_attribute(tensor, "grad")
     if name in _HISTORY:
         capture.guard_base_of(tensor, "is_leaf" if name == "grad_fn" else name)
-    return native(getattr, tensor, name)
+    found = native(getattr, tensor, name)
+    if name == "data":
+        capture.tensors.through_data.add(capture.tensors.value(found))
+    return found
 
 
 def assign(capture: Capture, tensor: torch.Tensor, descriptor: Any, value: Any) -> None:
@@ -47,6 +50,19 @@ def _is_same_memory(capture: Capture, tensor: torch.Tensor, other: Any) -> bool:
     return own in chain and all(
         v.producer and v.producer.op is ops.detach for v in chain[: chain.index(own)]
     )
+
+
+def retain_grad(capture: Capture, tensor: torch.Tensor) -> None:
+    """A result gets the whole of its gradient, so the epilogue can ask for it to be kept."""
+    if not tensor.requires_grad:
+        native(tensor.retain_grad)  # It raises.
+    if capture.shadows:
+        capture.shadows.refuse(tensor, "calls `retain_grad`")
+    value = capture.tensors.value(tensor)
+    if view_chain(value)[-1] is not value:
+        raise CaptureEnded("the program calls `retain_grad` on a view")
+    if value not in capture.tensors.new_leaves:
+        capture.journal.defer(torch.Tensor.retain_grad, tensor)
 
 
 def anchor(dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -14,7 +14,8 @@ from thunderlab import ops
 from thunderlab.capture.atoms import TENSORS
 from thunderlab.capture.ending import CaptureEnded
 from thunderlab.capture.generated import as_tuple
-from thunderlab.ir import CAPTURED, Builder, Kind, TensorType, Trace, Value, emit, rewrite
+from thunderlab.capture.shadows import SHARED_MEMORY, NeedsShadows
+from thunderlab.ir import CAPTURED, Builder, Kind, Node, TensorType, Trace, Value, emit, rewrite
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -97,15 +98,21 @@ class Tensors:
         self.new_leaves: set[Value] = set()
         self.stands_for: dict[Value, Value] = {}  # A custom function's result, and what it aliases.
         self.implicit_detaches: set[Value] = set()
+        self.rewritten: dict[Value, None] = {}  # The inputs that get a differentiable write.
+        self.through_data: set[Value] = set()  # What `.data` gave.
+        self.kept_for_backward: set[Value] = set()  # The bases that eager's autograd saves.
+        self.versions: dict[Value, int | None] = {}  # Of the written inputs, before the call.
+        self.unversioned: list[tuple[str, str]] = []  # The prologue's names: tensor and version.
         # Weak, so that capture needs no more memory than eager does.
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
         self._unused: dict[int, tuple[str, str]] = {}
-        self._saved: set[Value] = set()
         self._excluded_outside = torch._C._dispatch_tls_local_exclude_set() & AUTOGRAD_KEYS
 
     def admit(self, tensor: torch.Tensor, name: str, label: str) -> None:
         """A tensor from outside. It becomes an input when an operation first uses it."""
         require_ordinary(tensor)
+        if self.capture.shadows:
+            self.capture.shadows.admit(tensor)
         self.capture.guards.is_like(name, tensor, label)
         self._unused[id(tensor)] = name, label
 
@@ -139,6 +146,7 @@ class Tensors:
     def real_tensors(self, values: list[Value]) -> list[torch.Tensor | None]:
         """The tensor that stands for each value, if one is still alive."""
         alive = {value: reference() for reference, value in self._values.values()}
+        alive |= dict.fromkeys(self.rewritten)  # These are about to be put back.
         return [None if (real := alive.get(value)) is None else real.detach() for value in values]
 
     def operand(self, tensor: torch.Tensor) -> Value:
@@ -179,20 +187,28 @@ class Tensors:
             raise CaptureEnded("the program writes to a tensor that autograd treats specially")
         if tracked and any(v.producer and v.producer.op is ops.detach for v in chain):
             raise CaptureEnded("the program writes a differentiable value to a detached tensor")
+        if base in self.kept_for_backward and not self.through_data.isdisjoint(chain):
+            raise CaptureEnded("the program writes through `.data` to what backward will read")
         if base not in self.inputs:
             return
         real = self.inputs[base]
         if tracked and not (real.is_leaf and real.requires_grad):  # Torch refuses the other case.
-            raise CaptureEnded(
-                f"the program writes a differentiable value into `{base.name}`, from outside",
-                "Use the out-of-place form of the operation, or clone the tensor first.",
-            )
-        if base not in self._saved:
+            if span(real) != real.nbytes or real.is_inference():
+                raise CaptureEnded(
+                    f"the program writes a differentiable value into `{base.name}`, "
+                    "a strided or inference tensor from outside",
+                    "Use the out-of-place form of the operation, or clone the tensor first.",
+                )
+            if self.capture.shadows is None:
+                raise self.capture.end(NeedsShadows())
+            if self.capture.outside.c_attribute(real, "retains_grad"):
+                raise CaptureEnded(f"the program writes to `{base.name}`, whose gradient is kept")
+            self.rewritten[base] = None
+        if base not in self.versions:
             if torch._debug_has_internal_overlap(real) == 1:
                 raise CaptureEnded(f"the program writes to `{base.name}`, which overlaps itself")
-            self._saved.add(base)
             layout = real.shape, real.stride(), real.storage_offset()
-            version = None if real.is_inference() else real._version
+            version = self.versions[base] = None if real.is_inference() else real._version
             with self.dispatch_keys(with_autograd=True):
                 saved = real.detach().clone()
             self.capture.journal.on_undo(_restore, real, saved, layout, version)
@@ -205,8 +221,30 @@ class Tensors:
         if tracked:
             self.differentiable.add(view_chain(target)[-1])
 
+    def name_of(self, value: Value) -> str:
+        """An input's name in the prologue."""
+        return self.input_names[list(self.inputs).index(value)]
+
+    def keep_versions(self) -> None:
+        """Autograd does not count a write through `.data`, or to a normalisation's statistics."""
+        if self.capture.shadows:  # They count for themselves.
+            return
+        names = dict(zip(self.inputs, self.input_names, strict=True))
+        for value, version in self.versions.items():
+            if version is not None and self.inputs[value]._version == version:
+                counter = self.capture.guards.fetch(f"{names[value]}._version", "version")
+                self.unversioned.append((names[value], counter))
+
+    def input_expressions(self) -> list[str]:
+        """The backward pass may read what a rewritten input held, so the trace gets a copy."""
+        pairs = zip(self.inputs, self.input_names, strict=True)
+        return [f"{name}.clone()" if value in self.rewritten else name for value, name in pairs]
+
     def finish(self, name: str, outputs: list[Value]) -> Trace:
-        trace = Trace(name, tuple(self.inputs), tuple(self.builder.nodes), tuple(outputs), CAPTURED)
+        given = {value: Value(value.type, value.name) for value in self.rewritten}
+        copies = [Node(ops.clone, (old,), {}, [new]) for new, old in given.items()]
+        inputs = tuple(given.get(value, value) for value in self.inputs)
+        trace = Trace(name, inputs, (*copies, *self.builder.nodes), tuple(outputs), CAPTURED)
         if self.implicit_detaches and self.differentiable.isdisjoint(outputs):
             unneeded = {value.producer.id for value in self.implicit_detaches}  # type: ignore[union-attr]
             rule = lambda node: node.args[0] if node.id in unneeded else None  # noqa: E731
@@ -233,6 +271,8 @@ class Tensors:
         )
         overlaps = []
         for group in groups:
+            if any(values[at] in self.rewritten for at, _ in group):
+                raise CaptureEnded(SHARED_MEMORY)
             dtype, *others = {values[at].dtype for at, _ in group}
             if others or any(offset % dtype.itemsize for _, offset in group):
                 raise CaptureEnded(

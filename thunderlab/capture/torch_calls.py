@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import types
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +14,8 @@ from thunderlab.capture.ending import CaptureEnded, native
 from thunderlab.capture.numbers import VARYING
 from thunderlab.capture.settling import TENSOR_AS_TEXT, settle
 from thunderlab.capture.tables import calls_of, instead_of, methods_of
-from thunderlab.capture.tensor_attributes import set_requires_grad
+from thunderlab.capture.tensor_attributes import retain_grad, set_requires_grad
+from thunderlab.capture.tensors import span, view_chain
 from thunderlab.ops.opaque import leaves, tensors_in
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ _NEED_MEMORY = {
     "pin_memory",
 }  # fmt: skip
 _FROM_DATA = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
+_SEQUENCES = (list, tuple, deque)
 _QUERY = re.compile(
     r"_?((cuda|xpu|mps|accelerator)_)?(is|get|has|len|are)([_A-Z]|$)|_dispatch_(has|key)"
 )
@@ -52,6 +55,8 @@ def call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[st
     if kwargs.get("requires_grad"):
         made = call(capture, function, args, kwargs | {"requires_grad": False})
         return set_requires_grad(capture, made)
+    if name in _FROM_DATA and (keyword := "obj" if name == "asarray" else "data") in kwargs:
+        args, kwargs = (*args, kwargs[keyword]), {k: v for k, v in kwargs.items() if k != keyword}
     if name in _FROM_DATA and len(args) > _FROM_DATA[name]:
         return _from_data(capture, function, args, kwargs)
     args, kwargs = _with_numbers_as_tensors(capture, name, args, kwargs)
@@ -83,7 +88,7 @@ def _from_data(
     data = args[position]
 
     def touch(item: Any) -> None:
-        if isinstance(item, list | tuple):
+        if isinstance(item, _SEQUENCES):
             capture.outside.touch(item)
             for each in item:
                 touch(each)
@@ -98,7 +103,7 @@ def _from_data(
         like = native(function, *args, **kwargs)
 
     def build(item: Any) -> torch.Tensor:
-        if isinstance(item, list | tuple):
+        if isinstance(item, _SEQUENCES):
             return torch.stack([build(each) for each in item])
         if isinstance(item, torch.Tensor):
             return item.detach().reshape(()).to(like.device, like.dtype, copy=True)
@@ -186,6 +191,8 @@ def tensor_method(capture: Capture, method: Any, tensor: Any, /, *args: Any, **k
             return capture.tensors.check_contents(tensor)
         case "requires_grad_":
             return set_requires_grad(capture, tensor, *args, **kwargs)
+        case "retain_grad":
+            return retain_grad(capture, tensor)
         case "storage_offset" | "_is_view" | "is_inference":
             capture.guard_base_of(tensor, f"{name}()")
     is_operator = name.startswith("__") and "item" not in name and len(args) == 1
@@ -221,7 +228,6 @@ def find_operator(capture: Capture, function: Any, owner: Any, name: str) -> Any
     "Tensor.__repr__",
     "Tensor.__array__",
     "Tensor.__dlpack__",
-    "Tensor.__deepcopy__",
     "Tensor.__reduce_ex__",
 )
 def needs_contents(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -230,6 +236,33 @@ def needs_contents(capture: Capture, function: Any, /, *args: Any, **kwargs: Any
         return capture.run_for_good(function, *args, **kwargs)
     what = "a NumPy array" if function.__name__ == "__array__" else "raw memory"
     raise CaptureEnded(f"the program turns a tensor into {what}")
+
+
+@instead_of("torch._tensor", "Tensor.__deepcopy__")
+def deep_copy(capture: Capture, function: Any, tensor: torch.Tensor, memo: Any) -> Any:
+    """A clone, unless the copy would be a leaf or might share memory with another copy."""
+    tensors, outside = capture.tensors, capture.outside
+    base = view_chain(tensors.value(tensor))[-1]
+    memory = "copied input" if base in tensors.inputs else f"copied {id(base)}"
+    if (
+        outside.knows(memo)
+        or memory in memo
+        or tensor.requires_grad
+        or span(tensor) != tensor.nbytes
+        or outside.length(outside.namespace(tensor))
+        or outside.c_attribute(tensor, "grad") is not None
+    ):
+        return needs_contents(capture, function)
+    memo[memory] = True
+    return tensor.clone()
+
+
+@calls_of(torch.autograd.Variable)
+def legacy_variable(
+    capture: Capture, _: Any, data: torch.Tensor, requires_grad: bool = False
+) -> torch.Tensor:
+    detached = call(capture, torch.Tensor.detach, (data,), {})
+    return set_requires_grad(capture, detached) if requires_grad else detached  # type: ignore[no-any-return]
 
 
 @instead_of("torch._tensor", "Tensor.backward")

@@ -27,9 +27,22 @@ def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
     )
 
 
+def _function_modes() -> list[Any]:
+    return [_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack())]
+
+
+def _set_function_modes(modes: list[Any], device: Any) -> None:
+    """For a capture that ends inside `with torch.device(...)`."""
+    while _C._len_torch_function_stack():
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+    torch.utils._device.CURRENT_DEVICE = device
+
+
 def _interceptors() -> tuple[Any, ...]:
     """The default device, and anything else that changes what torch calls do."""
-    modes = (_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack()))
+    modes = _function_modes()
     found = [
         mode.device if type(mode) is DeviceContext else "a torch function mode" for mode in modes
     ]
@@ -74,6 +87,7 @@ def guard_modes(capture: Capture) -> None:
     journal = capture.journal
     journal.on_undo(torch.clear_autocast_cache)  # Its casts belong to capture's autograd graph.
     journal.on_undo(_C._set_grad_enabled, modes[0])
+    journal.on_undo(_set_function_modes, _function_modes(), torch.utils._device.CURRENT_DEVICE)
     journal.on_undo(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
     journal.on_undo(_set_autocast_nesting, _autocast_nesting())
     for device in _DEVICES:

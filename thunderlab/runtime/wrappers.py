@@ -68,6 +68,18 @@ class CompiledModule:
             return self._original(*args, **kwargs)
         return self._thunderlab.call(self._original, args, kwargs)
 
+    # A parametrization registered later gives the module another class, with new properties.
+    @property
+    def __class__(self) -> Any:
+        return type(self._original)
+
+    @__class__.setter
+    def __class__(self, kind: Any) -> None:
+        self._original.__class__ = kind
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_original"), name)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return wrap, (self._original, self._thunderlab.options)
 
