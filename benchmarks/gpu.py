@@ -219,7 +219,7 @@ def run_tests() -> bool:
         "-q",
         *workers,
         "-k",
-        "not without_a_gpu",
+        "not without_a_gpu and not driver",
         "tests/gpu",
     ]
     return subprocess.run(command, cwd=ROOT).returncode == 0

@@ -103,6 +103,7 @@ PRIMITIVES = {
     **{f"constants_{d}": (constants, normal(3, 5, dtype=d)) for d in (F64, F32)},
     "views": (views, normal(4, 6, 5)),
     "steps_and_flips": (lambda x: x[::2, 1::3].flip(1) + 1, normal(7, 11)),
+    "narrow_slice": (lambda x: x[:2, :4].sum(1), normal(5, 16)),
     "joins": (joins, normal(3, 4), normal(3, 5)),
     "no_dimensions": (lambda x, y: (x * y + 1, (x * 2).view(1, 1).sum()), normal(), normal()),
     "lookups": (

@@ -40,7 +40,7 @@ def with_gradients(results, sources):
     roots = [result for result in results if result.requires_grad]
     if not roots:
         return results
-    seeded = torch.Generator().manual_seed(1)
+    seeded = torch.Generator().manual_seed(1000)
     seeds = [torch.randn(root.shape, generator=seeded).to(root) for root in roots]
     sources = [source for source in sources if source.requires_grad]
     return [*results, *torch.autograd.grad(roots, sources, seeds, allow_unused=True)]

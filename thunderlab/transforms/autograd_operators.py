@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from thunderlab.ir import Kind, Node, Operator, TensorType, Value, emit
+from thunderlab.ir import Kind, Node, Operator, TensorType, Value, dense_strides, emit
 from thunderlab.ops.state import Box
 
 Gradient = torch.Tensor | None
@@ -116,5 +116,6 @@ def or_zeros(grad: Value, like: Value) -> Value:
     """A gradient that is certain to be a tensor."""
     if grad.type is not None:
         return grad
-    dense = TensorType.dense(like.shape, like.dtype, like.device)
+    # Torch mostly lays a gradient out like its tensor, and a kernel copies one that is not.
+    dense = TensorType(like.shape, like.dtype, like.device, dense_strides(like.shape, like.strides))
     return emit(OR_ZEROS, (grad, dense), dense)  # type: ignore[no-any-return]

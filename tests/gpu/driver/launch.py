@@ -40,6 +40,7 @@ def on_the_cpu(*shape, device, **options):
 h100 = SimpleNamespace(multi_processor_count=132, L2_cache_size=64)
 vars(torch.cuda).update(
     Event=Event,
+    _sleep=lambda cycles: None,
     current_device=lambda: 0,
     current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
     device=lambda _: contextlib.nullcontext(),

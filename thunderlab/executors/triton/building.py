@@ -115,12 +115,19 @@ def _compile_and_load(source: KernelSource, device: torch.device) -> Any:
     return compiled
 
 
+def _written(region: Region) -> _Kernel | str:
+    try:
+        return _Kernel(region)
+    except Exception as error:
+        return f"no Triton code could be written for its region ({summary(error)})"
+
+
 def build(regions: Sequence[Region]) -> list[Candidate | str]:
-    kernels = [_Kernel(region) for region in regions]
+    kernels = [_written(region) for region in regions]
     wanted = [
         (kernel, source)
         for kernel in kernels
-        if kernel.device.type == "cuda"
+        if not isinstance(kernel, str) and kernel.device.type == "cuda"
         for variant in kernel.variants
         for source in variant.kernels
     ]
@@ -132,4 +139,4 @@ def build(regions: Sequence[Region]) -> list[Candidate | str]:
     compiled = dict(zip(jobs, results, strict=True))
     for kernel, source in wanted:
         kernel.compiled[source] = compiled[source, kernel.device]
-    return [kernel.build_failure() or kernel for kernel in kernels]
+    return [k if isinstance(k, str) else k.build_failure() or k for k in kernels]

@@ -12,6 +12,8 @@ from thunderlab.executors.native import cache
 from thunderlab.executors.probation import Run, Tensors
 
 _ROUNDS = 7
+# The device idles this long first, or the time between the events would be the host's.
+_HEAD_START_CYCLES = 600_000
 # A later tiling has to win by this much, so that noise does not change the choice.
 _MARGIN = 0.98
 
@@ -39,9 +41,8 @@ def fastest(runs: Sequence[Run], inputs: Tensors, device: torch.device) -> int:
         for _ in range(_ROUNDS):
             for run, pairs in zip(runs, events, strict=True):
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-                # This also keeps the device busy, so that it never waits for the launch.
-                for _ in range(3):
-                    filler.zero_()
+                torch.cuda._sleep(_HEAD_START_CYCLES)
+                filler.zero_()
                 start.record()
                 run(*inputs)
                 end.record()

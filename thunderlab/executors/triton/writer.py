@@ -189,9 +189,12 @@ class _Writer:
             text = f"tl.load({indices.sum_of(terms, step.index.offset)})"
             return f"tl.broadcast_to({expressions.widened(text, dtype)}, {self.shape()})"
         masks = self.masks(counters)
-        if is_plain and (
-            end := indices.rounded_end(step.index, self.columns, self.tensors[tensor])
-        ):
+        end = (
+            indices.rounded_end(step.index, self.columns, self.tensors[tensor])
+            if is_plain
+            else None
+        )
+        if end and "has_column" in masks:
             masks[masks.index("has_column")] = f"(column < {end})"
         masks += [] if step.guard is None else [self.value(step.guard)]
         address = self.address(tensor, step.index)
