@@ -203,7 +203,9 @@ def observe(names, function, arguments, change):
     except Exception as error:
         outcome = type(error).__name__, type(error.__cause__).__name__
     scales = names["Base"].scale, names["Child"].scale, names["STEP"](0)
-    return repr((outcome, arguments, [names[name] for name in STATE], scales))
+    # Python leaves a set's order open, and it depends on the set's history.
+    state = [sorted(names[name]) if name == "S" else names[name] for name in STATE]
+    return repr((outcome, arguments, state, scales))
 
 
 _PRELUDE = compile(PRELUDE, "<prelude>", "exec")

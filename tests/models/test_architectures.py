@@ -6,6 +6,7 @@ import torch
 import thunderlab
 from tests.models.architectures import ARCHITECTURES
 from tests.support import kernels
+from thunderlab.report.coverage import coverage
 
 QUICK = ("gpt2", "llama")
 NAMES = [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in ARCHITECTURES]
@@ -43,5 +44,5 @@ def test_whole_model_matches_eager(name, training):
         assert_close_at_scale(ours[1], theirs[1], largest)
         assert_close_at_scale(ours[2], theirs[2], 1)
     assert thunderlab.cache_hits(fast) >= 1
-    assert kernels(fast)
+    assert coverage(thunderlab.last_traces(fast)).fused_share >= (0.9 if name in QUICK else 0.5)
     assert not training or kernels(fast, backward=True)
