@@ -78,6 +78,8 @@ def held_type(dtype: torch.dtype) -> str:
 
 def apply(op: str, operands: list[str], dtype: torch.dtype, *, exact: bool) -> str:
     """`dtype` is the operands'. Unless `exact`, a float32 quotient or root may be 2 ulp off."""
+    if op == "bitwise_not" and dtype is torch.uint8:
+        return f"{operands[0]} ^ 255"  # `~` overflows in Triton 3.6's interpreter
     special: dict[str, str] = {}
     if not dtype.is_floating_point:
         special = _ON_BOOLS if dtype is torch.bool else _ON_INTEGERS

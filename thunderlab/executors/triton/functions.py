@@ -26,6 +26,9 @@ if triton.knobs.runtime.interpret:
         max_along,
         min_along,
     )
+    from thunderlab.executors.triton.interpreted import loop_range as range
+
+    __all__ += ["range"]
 else:
     from triton.language.extra import libdevice  # type: ignore[no-redef]
 

@@ -30,6 +30,11 @@ libdevice = SimpleNamespace(
 )
 
 
+def loop_range(*bounds: Any) -> range:
+    """Triton 3.6 cannot turn a program's number into an int with NumPy 2.4."""
+    return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else b for b in bounds))
+
+
 def max_along(x: Any, axis: int) -> Any:
     return _tensor(x.handle.data.max(axis, keepdims=True), x.dtype)
 
