@@ -294,4 +294,5 @@ def test_an_interpreter_fault_is_not_caught_by_the_program(monkeypatch):
 
     monkeypatch.delenv("THUNDERLAB_VALIDATE")
     monkeypatch.setitem(OPCODES, "UNARY_NEGATIVE", lambda frame, instruction: 1 / 0)
-    assert thunderlab.jit(careful)(torch.ones(2)).tolist() == [2, 2]
+    with pytest.warns(RuntimeWarning, match="the interpreter failed"):
+        assert thunderlab.jit(careful)(torch.ones(2)).tolist() == [2, 2]
