@@ -17,6 +17,7 @@ import math
 import multiprocessing
 import os
 import platform
+import re
 import statistics
 import sys
 import tempfile
@@ -130,9 +131,11 @@ def warmed_up(contender: str, workload: Workload, expected: list[torch.Tensor], 
     return step
 
 
-def measure(name: str, contenders: list[str], rounds: int, caches: str) -> dict[str, Row]:
+def measure(
+    name: str, contenders: list[str], rounds: int, caches: str, inductor_cache: str
+) -> dict[str, Row]:
     os.environ["THUNDERLAB_CACHE_DIR"] = f"{caches}/thunderlab"
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{caches}/inductor"
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = inductor_cache or f"{caches}/inductor"
     torch.manual_seed(0)
     workload = WORKLOADS[name]()
     steps = {"eager": Step("eager", workload)}
@@ -203,12 +206,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("-k", default="", help="only workloads whose name contains this")
+    parser.add_argument("-k", default="", help="only workloads whose name matches this pattern")
+    parser.add_argument("--inductor-cache", default="", help="a folder to reuse, to save time")
     parser.add_argument("--contenders", default=",".join(CONTENDERS), help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     options = parser.parse_args()
-    names = [name for name in WORKLOADS if options.k in name]
+    names = [name for name in WORKLOADS if re.search(options.k, name)]
     if not names:
         parser.error(f"no workload matches {options.k!r}; they are {', '.join(WORKLOADS)}")
     if unknown := set(options.contenders.split(",")) - set(CONTENDERS):
@@ -221,7 +225,9 @@ def main() -> int:
     for name in names:
         process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         with tempfile.TemporaryDirectory() as caches, process:
-            rows = process.submit(measure, name, contenders, options.rounds, caches).result()
+            rows = process.submit(
+                measure, name, contenders, options.rounds, caches, options.inductor_cache
+            ).result()
         results[name] = rows
         cells = [describe(contender, row, rows["eager"]) for contender, row in rows.items()]
         print(f"{name:36}", " | ".join(cells), flush=True)
