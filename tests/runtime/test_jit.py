@@ -41,6 +41,9 @@ def test_traces_counters_and_switching_executors():
     thunderlab.set_executors(fast, ["torch"])
     assert_same(fast(x), chain(x))
     assert not kernels(fast) and thunderlab.cache_misses(fast) == 1
+    thunderlab.set_executors(fast, None)
+    assert_same(fast(x), chain(x))
+    assert thunderlab.last_traces(fast)[-1] is traces[-1]
 
 
 def test_measuring_replays_the_latest_arguments_that_are_still_alive():

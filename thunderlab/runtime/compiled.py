@@ -97,9 +97,9 @@ class CompiledFunction:
         with self.lock:
             executors = resolve(names)
             unfused = self.unfused if unfused is None else frozenset(unfused)
-            programs = [each.program.with_executors(executors, unfused) for each in self.variants]
+            programs = [each.program_for(executors, unfused) for each in self.variants]
             for variant, program in zip(self.variants, programs, strict=True):
-                variant.program = program
+                variant.previous_program, variant.program = variant.program, program
             self.options, self.unfused = replace(self.options, executors=executors), unfused
         for child in self.children:
             child.set_executors(executors, unfused)

@@ -41,6 +41,13 @@ class Variant:
     replay: Replay
     reusable: bool = True
     calls: int = 0
+    previous_program: Program | None = None  # Kept, as a switch is often switched back.
+
+    def program_for(self, executors: tuple[str, ...], unfused: frozenset[int]) -> Program:
+        previous = self.previous_program
+        if previous is not None and (previous.executors, previous.unfused) == (executors, unfused):
+            return previous
+        return self.program.with_executors(executors, unfused)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """The program's outputs. If it raises, nothing has changed."""
