@@ -196,6 +196,28 @@ def test_the_pool_stays_near_what_was_in_use_and_can_be_released(allocate):
     assert kept.mean() == 3
 
 
+def test_a_size_that_grows_with_every_call_reuses_memory(allocate, monkeypatch):
+    made, make = [], buffers._Buffer
+    monkeypatch.setattr(buffers, "_Buffer", lambda nbytes: made.append(nbytes) or make(nbytes))
+    rows = torch.zeros(255, 256)
+    for count in range(256, 1024):
+        longer = buffers.empty((count, 256), (256, 1), torch.float32)
+        longer[:-1], longer[-1] = rows, count
+        rows = longer
+    assert rows[255:, 0].tolist() == list(range(256, 1024))
+    assert len(made) < 40
+    assert buffers.held_bytes() <= 2.6 * rows.nbytes
+
+
+def test_a_result_takes_larger_memory_but_not_far_larger(allocate):
+    address = buffers.empty((1024, 256), (256, 1), torch.float32).data_ptr()
+    smaller = buffers.empty((300, 256), (1, 300), torch.float64)
+    assert (smaller.data_ptr(), smaller.stride()) == (address, (1, 300))
+    del smaller
+    assert buffers.empty((400, 256), (256, 1), torch.float32).data_ptr() != address
+    assert buffers.empty((0, 256), (256, 1), torch.float32).shape == (0, 256)
+
+
 def test_results_of_concurrent_calls_do_not_overlap(allocate):
     kernel, _ = one_kernel(lambda x: x + 1, allocate())
 

@@ -6,6 +6,7 @@ is the last reference: no tensor, view, NumPy array or pending backward pass can
 
 from __future__ import annotations
 
+import bisect
 import ctypes
 import functools
 import itertools
@@ -25,11 +26,14 @@ _PROBES = 32
 _SWEEPS_PER_DOUBLING = 32
 _SPARE_FRACTION = 0.2  # what the pool may hold beyond the most that was in use at once
 _SHARE_OF_MEMORY = 8
+_SIZES_PER_DOUBLING = 8
+_LOOSEST_FIT = 2  # a result that is kept pins at most this many times its size
 _CPU = torch.device("cpu")
 
 # Both are private. Without the first nothing is pooled; the second only skips the dispatcher.
 _use_count = getattr(torch._C, "_storage_Use_Count", None)
 _quick_empty = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cpu", None)
+_CAN_POOL = _use_count is not None and hasattr(os, "sysconf")
 
 
 class _Buffer:
@@ -63,6 +67,7 @@ class _Pool:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.by_size: dict[int, deque[_Buffer]] = {}
+        self.sizes: list[int] = []  # the keys of `by_size`, in order
         self.peak_in_use = 0
         self.growth_until_sweep = 0
         self.clock = itertools.count()
@@ -70,9 +75,12 @@ class _Pool:
     def buffers(self) -> list[_Buffer]:
         return [buffer for same_size in self.by_size.values() for buffer in same_size]
 
-    def take(self, nbytes: int) -> torch.UntypedStorage:
+    def take(self, nbytes: int, most: int = 0) -> torch.UntypedStorage:
+        """Memory of `nbytes`, or the smallest that is idle up to `most`."""
         with self.lock:
             buffer = _pop_idle(self.by_size.get(nbytes))
+            if buffer is None and most:
+                buffer = self._pop_larger(nbytes, most)
             if buffer is None or not buffer.is_unchanged():
                 self.growth_until_sweep -= nbytes
                 if self.growth_until_sweep < 0:
@@ -80,8 +88,23 @@ class _Pool:
                 buffer = _Buffer(nbytes)
             if nbytes <= _limit():
                 buffer.last_use = next(self.clock)
-                self.by_size.setdefault(nbytes, deque()).append(buffer)
+                self._keep(buffer)
             return buffer.storage
+
+    def _pop_larger(self, nbytes: int, most: int) -> _Buffer | None:
+        first = bisect.bisect(self.sizes, nbytes)
+        for size in self.sizes[first : first + _PROBES]:
+            if size > most:
+                break
+            if (buffer := _pop_idle(self.by_size[size])) is not None:
+                return buffer
+        return None
+
+    def _keep(self, buffer: _Buffer) -> None:
+        if buffer.nbytes not in self.by_size:
+            self.by_size[buffer.nbytes] = deque()
+            bisect.insort(self.sizes, buffer.nbytes)
+        self.by_size[buffer.nbytes].append(buffer)
 
     def _sweep(self, nbytes: int) -> None:
         """Make room for `nbytes` by letting go of buffers: idle ones first, the oldest first."""
@@ -91,9 +114,9 @@ class _Pool:
         self.peak_in_use = max(self.peak_in_use, in_use)
         while buffers and held > min(self.peak_in_use * (1 + _SPARE_FRACTION), _limit()):
             held -= buffers.pop().nbytes
-        self.by_size = {}
+        self.by_size, self.sizes = {}, []
         for buffer in sorted(buffers, key=lambda buffer: buffer.last_use):
-            self.by_size.setdefault(buffer.nbytes, deque()).append(buffer)
+            self._keep(buffer)
         self.growth_until_sweep = held // _SWEEPS_PER_DOUBLING
 
 
@@ -141,9 +164,9 @@ def allocator(
     """A function that returns an uninitialised CPU tensor. `strides` must leave no gaps."""
     shape, strides = tuple(shape), tuple(strides)
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _SMALLEST_POOLED or _use_count is None or not hasattr(os, "sysconf"):
-        return _unpooled(shape, strides, dtype)
-    blank = _unpooled((0,), (1,), dtype)
+    if nbytes < _SMALLEST_POOLED or not _CAN_POOL:
+        return functools.partial(_unpooled, shape, strides, dtype)
+    blank = functools.partial(_unpooled, (0,), (1,), dtype)
 
     def allocate() -> torch.Tensor:
         return blank().set_(_pool.take(nbytes), 0, shape, strides)
@@ -151,12 +174,26 @@ def allocator(
     return allocate
 
 
-def _unpooled(
+def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """An uninitialised CPU tensor whose size only the call knows. `strides` must leave no gaps.
+
+    Its storage may be larger than it is, so that nearby sizes share memory.
+    """
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _SMALLEST_POOLED or not _CAN_POOL:
+        return _unpooled(shape, strides, dtype)
+    step = (1 << nbytes.bit_length() - 1) // _SIZES_PER_DOUBLING
+    storage = _pool.take(nbytes + -nbytes % step, nbytes * _LOOSEST_FIT)
+    return _unpooled((0,), (1,), dtype).set_(storage, 0, shape, strides)
+
+
+def _dispatched_empty(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
-) -> Callable[[], torch.Tensor]:
-    if _quick_empty is None:
-        return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=_CPU)
-    return functools.partial(_quick_empty, shape, strides, dtype)
+) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+
+
+_unpooled: Callable[..., torch.Tensor] = _quick_empty or _dispatched_empty
 
 
 def held_bytes() -> int:
