@@ -41,12 +41,10 @@ def install(monkeypatch):
     def install(first, second=lambda x: x):
         pretend = Pretend("nvfuser", first), Pretend("triton", second)
         for executor in pretend:
-            monkeypatch.setattr(f"thunderlab.executors.{executor.name}.EXECUTOR", executor)
-        registry.executor_named.cache_clear()
+            monkeypatch.setitem(registry.EXECUTORS.loaded, executor.name, executor)
         return pretend
 
-    yield install
-    registry.executor_named.cache_clear()
+    return install
 
 
 def two_equal_layers(x, weight):

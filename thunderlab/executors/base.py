@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from thunderlab.ir import Node, Trace
+from thunderlab.transforms.base import Transform
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Executor:
 
     name: str
     description: str
+    # Runs after the transforms, to set its operations aside before gradients and decomposition.
+    marking: Transform | None = None
 
     def unavailable_reason(self) -> str | None:
         """Why it cannot run on this machine, in words for the user."""

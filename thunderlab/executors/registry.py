@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 import os
 from collections.abc import Iterable
 
 from thunderlab.executors.base import Executor
+from thunderlab.transforms.extensions import DEFAULT, Registry
 
 NAMES = ("gemm", "c", "nvfuser", "triton", "inductor", "cudagraphs", "torch")
 _DEFAULT = ("gemm", "c", "nvfuser", "triton", "torch")
 
+EXECUTORS = Registry(
+    "executor", Executor, {name: f"thunderlab.executors.{name}:EXECUTOR" for name in NAMES}
+)
 
-@functools.cache
+
 def executor_named(name: str) -> Executor:
-    executor: Executor = importlib.import_module(f"thunderlab.executors.{name}").EXECUTOR
-    return executor
+    return EXECUTORS[name]
 
 
 def all_executors() -> dict[str, Executor]:
-    return {name: executor_named(name) for name in NAMES}
+    return EXECUTORS.all()
 
 
 def default_executors() -> tuple[str, ...]:
@@ -29,23 +30,29 @@ def default_executors() -> tuple[str, ...]:
     if not setting.strip():
         return _DEFAULT
     try:
-        return resolve(setting)
+        return resolve(setting, _DEFAULT)
     except ValueError as error:
         raise ValueError(f"THUNDERLAB_EXECUTORS: {error}") from None
 
 
-def resolve(names: Iterable[str] | str | None) -> tuple[str, ...]:
+def resolve(
+    names: Iterable[str | Executor] | str | None, default: tuple[str, ...] | None = None
+) -> tuple[str, ...]:
     """Checked names, without repeats. A string is split at its commas.
 
-    "torch" comes last, and "cudagraphs" just before it, as it wraps the others' kernels.
+    "default" stands for the default ones. "torch" comes last,
+    and "cudagraphs" just before it, as it wraps the others' kernels.
     """
     if names is None:
         return default_executors()
     if isinstance(names, str):
         names = [name.strip() for name in names.split(",") if name.strip()]
-    chosen = list(names)
-    for name in chosen:
-        if name not in NAMES:
-            raise ValueError(f"unknown executor {name!r}; the valid ones are {', '.join(NAMES)}")
+    chosen: list[str] = []
+    for name in (each.name if isinstance(each, Executor) else each for each in names):
+        if name == DEFAULT:
+            chosen += default or default_executors()
+        else:
+            EXECUTORS.require(name)
+            chosen.append(name)
     first = dict.fromkeys(name for name in chosen if name not in ("cudagraphs", "torch"))
     return (*first, *(["cudagraphs"] if "cudagraphs" in chosen else []), "torch")
