@@ -1,10 +1,34 @@
 """Values, nodes and traces; printing, validation and the rewrite driver."""
 
 from thunderlab.ir.building import Builder, emit
+from thunderlab.ir.constraints import Constraint, Constraints
+from thunderlab.ir.formulas import (
+    Formula,
+    Symbol,
+    divides,
+    equal_for_good,
+    greatest,
+    hint,
+    hints,
+    is_symbolic,
+    least,
+    surely_at_most,
+    surely_equal,
+    text_of,
+)
 from thunderlab.ir.nodes import FREE, CheckFailed, Kernel, Kind, Node, Operator
 from thunderlab.ir.origins import Origin, SourceLine, merge_origins
 from thunderlab.ir.printing import Listing, Names, as_comment
 from thunderlab.ir.rewriting import Rewriter, Rule, live_nodes, rewired, rewrite
+from thunderlab.ir.sizes import (
+    Sizes,
+    concrete,
+    current_sizes,
+    for_each_size,
+    hinted,
+    map_formulas,
+    symbols_in,
+)
 from thunderlab.ir.trace import Decision, Edit, Trace
 from thunderlab.ir.validation import CAPTURED, InvalidTrace, validate
 from thunderlab.ir.values import (
@@ -25,9 +49,12 @@ __all__ = [
     "FREE",
     "Builder",
     "CheckFailed",
+    "Constraint",
+    "Constraints",
     "Decision",
     "Dim",
     "Edit",
+    "Formula",
     "InvalidTrace",
     "Kernel",
     "Kind",
@@ -40,18 +67,36 @@ __all__ = [
     "Rule",
     "Scalar",
     "Shape",
+    "Sizes",
     "SourceLine",
+    "Symbol",
     "TensorType",
     "Trace",
     "Value",
     "as_comment",
+    "concrete",
+    "current_sizes",
     "dense_strides",
+    "divides",
     "emit",
+    "equal_for_good",
+    "for_each_size",
+    "greatest",
+    "hint",
+    "hinted",
+    "hints",
+    "is_symbolic",
+    "least",
     "live_nodes",
+    "map_formulas",
     "map_values",
     "merge_origins",
     "rewired",
     "rewrite",
+    "surely_at_most",
+    "surely_equal",
+    "symbols_in",
+    "text_of",
     "validate",
     "values_in",
 ]

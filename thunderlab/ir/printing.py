@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunderlab.ir.formulas import Formula, Symbol, text_of
 from thunderlab.ir.nodes import Kind, Node
 from thunderlab.ir.origins import SourceLine
+from thunderlab.ir.sizes import read_sizes
 from thunderlab.ir.values import Value
 
 if TYPE_CHECKING:
@@ -77,6 +79,8 @@ class _Printer:
         self.namespace: dict[str, Any] = {"torch": torch}
         self.bound: dict[int, str] = {}
         self.value_names: dict[Value, str] = {}
+        self.symbol_names: dict[Symbol, str] = {}
+        self.unread: list[Symbol] = []
         # Operators are named first: `linear` should be the operator, whatever the user called.
         for node in trace.nodes:
             if node.op.kind is not Kind.FREE:
@@ -100,6 +104,12 @@ class _Printer:
         kind = type(item)
         if kind is Value:
             return self.value_names[item]
+        if kind is Formula:
+            for symbol in item.symbols:
+                if symbol not in self.symbol_names:
+                    self.symbol_names[symbol] = self.names.fresh(symbol.name)
+                    self.unread.append(symbol)
+            return text_of(item, self.symbol_names)
         if kind is float and not math.isfinite(item):
             return f'float("{item}")'
         if item is None or kind in (bool, int, float, str) or kind in _TORCH_CONSTANTS:
@@ -134,6 +144,15 @@ class _Printer:
         types = ", ".join(str(output.type or "object") for output in node.outputs)
         return f"{targets} = {call}" + (f"  # {types}" if self.annotate else "")
 
+    def reading_of_sizes(self) -> list[str]:
+        """A symbol is read just before its first use, as an earlier line may give it its value."""
+        symbols, self.unread = self.unread, []
+        if not symbols:
+            return []
+        targets = ", ".join(self.symbol_names[symbol] for symbol in symbols)
+        names = ", ".join(f'"{symbol.name}"' for symbol in symbols)
+        return [f"    {targets} = {self.bind(read_sizes, 'size_of', read_sizes)}({names})"]
+
     def header(self, trace: Trace, consume: bool) -> list[str]:
         parameters = [self.typed(value) for value in trace.inputs]
         if consume:
@@ -161,8 +180,10 @@ def print_trace(trace: Trace, *, annotate: bool = True, consume: bool = False) -
         if annotate and source is not None and source != previous:
             lines.append(comment(source))
             previous = source
+        statement = printer.statement(node)
+        lines += printer.reading_of_sizes()
         node_lines[node.id] = len(lines)
-        lines.append(f"    {printer.statement(node)}")
+        lines.append(f"    {statement}")
     lines.append(f"    return {printer.expression(trace.outputs)}")
     text = "\n".join(lines) + "\n"
     return Listing(text, printer.function_name, printer.namespace, node_lines, printer.value_names)

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
+from thunderlab.ir.formulas import Formula, hint
+
 if TYPE_CHECKING:
     from thunderlab.ir.nodes import Node
 
-Dim: TypeAlias = int
+Dim: TypeAlias = int  # or a Formula, which stands in for one
 Shape: TypeAlias = tuple[Dim, ...]
 Scalar: TypeAlias = bool | int | float
 
@@ -22,13 +24,13 @@ def dense_strides(shape: Sequence[Dim], like: Sequence[int] | None = None) -> tu
     """Strides without gaps: row-major, or with the dimensions in the memory order of `like`."""
     order = list(range(len(shape)))
     if like is not None:
-        movable = [axis for axis in order if like[axis] != 0 and shape[axis] != 1]
-        for slot, axis in zip(movable, sorted(movable, key=lambda a: -like[a]), strict=True):
+        movable = [axis for axis in order if hint(like[axis]) != 0 and shape[axis] != 1]
+        for slot, axis in zip(movable, sorted(movable, key=lambda a: -hint(like[a])), strict=True):
             order[slot] = axis
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= shape[axis] or 1
     return tuple(strides)
 
 
@@ -68,6 +70,10 @@ class TensorType:
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+    @property
+    def is_symbolic(self) -> bool:
+        return Formula in map(type, self.shape + self.strides)
 
     def agrees_with(self, other: TensorType) -> bool:
         """Equal in everything but layout."""

@@ -1,0 +1,123 @@
+"""The values that the symbols have in the call that this thread is running."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from thunderlab.ir.formulas import Formula, Symbol, hint
+from thunderlab.ir.nodes import Node
+from thunderlab.ir.values import TensorType, Value
+
+Tree = TypeVar("Tree")
+Prepared = TypeVar("Prepared")
+
+_MOST_PREPARED = 256
+
+
+class Sizes(dict[str, int]):
+    """By symbol name. Traces and kernels with symbolic sizes run inside `with sizes:`."""
+
+    __slots__ = ("version",)
+    version: int  # Of the constraints, when they were checked.
+
+    def __enter__(self) -> None:
+        _running.outer.append(_running.sizes)
+        _running.sizes = self
+
+    def __exit__(self, *exception: object) -> None:
+        _running.sizes = _running.outer.pop()
+
+    def __missing__(self, name: str) -> int:
+        raise RuntimeError(f"the size `{name}` has no value here")
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.sizes = Sizes()
+        self.outer: list[Sizes] = []
+
+
+_running = _Running()
+
+
+def current_sizes() -> Sizes:
+    return _running.sizes
+
+
+def read_sizes(*names: str) -> Any:
+    """What a printed trace calls."""
+    return operator.itemgetter(*names)(_running.sizes)
+
+
+def map_formulas(function: Callable[[Formula], Any], tree: Tree) -> Tree:
+    """A copy of nested tuples, lists, dicts and tensor types, with each formula replaced."""
+    item: Any = tree
+    kind = type(item)
+    if kind is Formula:
+        item = function(item)
+    elif kind is tuple or kind is list:
+        item = kind([map_formulas(function, each) for each in item])
+    elif kind is dict:
+        item = {key: map_formulas(function, each) for key, each in item.items()}
+    elif kind is TensorType and item.is_symbolic:
+        shape, strides = map_formulas(function, (item.shape, item.strides))
+        item = dataclasses.replace(item, shape=shape, strides=strides)
+    return item  # type: ignore[no-any-return]
+
+
+def concrete(tree: Tree, sizes: Sizes | None = None) -> Tree:
+    """`tree` as it is in this call."""
+    values = _running.sizes if sizes is None else sizes
+    return map_formulas(lambda formula: formula.substituted(lambda s: values[s.name]), tree)
+
+
+def hinted(tree: Tree) -> Tree:
+    """`tree` as it was at capture."""
+    return map_formulas(hint, tree)
+
+
+def symbols_in(*trees: Any) -> list[Symbol]:
+    """Those of formulas, types, values and nodes, in the order in which they were made."""
+    formulas: set[Formula] = set()
+    pending = list(trees)
+    while pending:
+        kind = type(item := pending.pop())
+        if kind is Formula:
+            formulas.add(item)
+        elif kind is tuple or kind is list:
+            pending += item
+        elif kind is dict:
+            pending += item.values()
+        elif kind is Value:
+            pending.append(item.type)
+        elif kind is TensorType and item.is_symbolic:
+            pending += item.shape + item.strides
+        elif kind is Node:
+            pending += (item.args, item.kwargs, item.outputs)
+    return sorted({s for each in formulas for s in each.symbols}, key=lambda symbol: symbol.order)
+
+
+def for_each_size(tree: Tree, prepare: Callable[[Tree], Prepared]) -> Callable[[], Prepared]:
+    """A function that gives `prepare(concrete(tree))`, and remembers it for recent sizes."""
+    names = [symbol.name for symbol in symbols_in(tree)]
+    if not names:
+        only = prepare(tree)
+        return lambda: only
+    key_of, running = operator.itemgetter(*names), _running
+    known: dict[Any, Prepared] = {}
+
+    def prepared() -> Prepared:
+        key = key_of(running.sizes)
+        try:
+            return known[key]
+        except KeyError:
+            if len(known) >= _MOST_PREPARED:
+                known.clear()
+            made = known[key] = prepare(concrete(tree))
+            return made
+
+    return prepared
