@@ -119,6 +119,7 @@ class Tensors:
     def add_input(self, real: Any, name: str, label: str) -> Value:
         is_tensor = isinstance(real, torch.Tensor)
         value = Value(TensorType.of(real) if is_tensor else None, label.removeprefix("self."))
+        value.is_parameter = type(real) is torch.nn.Parameter
         self.inputs[value] = real
         self.input_names.append(name)
         return value

@@ -100,12 +100,13 @@ class Value:
     `name` is only a hint for the printer. `==` is identity too: use the `eq` operator.
     """
 
-    __slots__ = ("name", "producer", "type")
+    __slots__ = ("is_parameter", "name", "producer", "type")
 
     def __init__(self, type: TensorType | None, name: str = "") -> None:
         self.type = type
         self.name = name
         self.producer: Node | None = None
+        self.is_parameter = False  # capture sets it on an input that is an `nn.Parameter`
 
     @property
     def tensor_type(self) -> TensorType:
