@@ -7,11 +7,13 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from thunderlab import extend
 from thunderlab.executors.registry import resolve as _resolve
 from thunderlab.runtime.compiled import CompiledFunction as _CompiledFunction
 from thunderlab.runtime.compiled import Options as _Options
 from thunderlab.runtime.compiled import compiled_function as _compiled_function
 from thunderlab.runtime.wrappers import wrap as _wrap
+from thunderlab.transforms.registry import resolve_transforms as _resolve_transforms
 
 if TYPE_CHECKING:
     from thunderlab.capture import Prologue
@@ -25,12 +27,14 @@ __all__ = [
     "cache_misses",
     "examine",
     "explore",
+    "extend",
     "jit",
     "last_backward_traces",
     "last_prologue_traces",
     "last_traces",
     "load",
     "set_executors",
+    "set_transforms",
 ]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -39,23 +43,20 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def jit(
     fn_or_module: _Function,
     executors: Iterable[str] | None = None,
-    transforms: Iterable[Callable[[Trace], Trace]] = (),
+    transforms: Iterable[str | Callable[[Trace], Trace]] = (),
     fallback: bool = True,
     check: bool = False,
 ) -> _Function:
     """Compile a function or module when it is first called. The result is used like the original.
 
     `executors` names the back ends in order of preference; `torch` takes what they leave.
-    `transforms` are applied to the trace before its gradients are taken.
+    `transforms`, by name or as functions, are applied to the trace before its gradients are taken.
     With `fallback=False`, a call that cannot be captured whole raises instead of running natively.
     With `check=True`, a new compilation whose results differ from eager's raises.
     """
     if not callable(fn_or_module):
         raise TypeError(f"jit takes a function or a module, not a {type(fn_or_module).__name__}")
-    transforms = tuple(transforms)
-    if not all(map(callable, transforms)):
-        raise TypeError("each of `transforms` must be a function from a trace to a trace")
-    options = _Options(_resolve(executors), transforms, fallback, check)
+    options = _Options(_resolve(executors), _resolve_transforms(transforms), fallback, check)
     return _wrap(fn_or_module, options)  # type: ignore[no-any-return]
 
 
@@ -99,6 +100,11 @@ def cache_misses(fast: Any) -> int:
 def set_executors(fast: Any, executors: Iterable[str] | None) -> None:
     """Use these executors from now on, without capturing again."""
     _compiled_function(fast).set_executors(executors)
+
+
+def set_transforms(fast: Any, transforms: Iterable[str | Callable[[Trace], Trace]]) -> None:
+    """Apply these transforms from now on, without capturing again."""
+    _compiled_function(fast).set_transforms(transforms)
 
 
 def examine(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Examination:

@@ -17,14 +17,14 @@ from thunderlab import capture
 from thunderlab.capture import Captured, Ended, Raised, capture_call
 from thunderlab.capture.ending import REPORT_IT
 from thunderlab.capture.session import MAX_NODES
-from thunderlab.executors.registry import resolve
 from thunderlab.ir import CheckFailed
 from thunderlab.measure import compare
 from thunderlab.runtime import replay
 from thunderlab.runtime.interception import compiling_modules
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.records import Event, Variant, generator_states, restore_generators
-from thunderlab.runtime.stages import Transform
+from thunderlab.runtime.setups import Setup
+from thunderlab.transforms.registry import Choice
 
 # A function always gets MIN_VARIANTS compilations, and more while they stay small in total.
 MIN_VARIANTS, MAX_VARIANTS, SMALL_TOTAL_NODES = 8, 64, 4000
@@ -45,7 +45,7 @@ class MismatchError(RuntimeError):
 @dataclass(frozen=True)
 class Options:
     executors: tuple[str, ...]
-    transforms: tuple[Transform, ...] = ()
+    transforms: tuple[Choice, ...] = ()
     fallback: bool = True
     check: bool = False
 
@@ -57,6 +57,10 @@ _keys = itertools.count(1)
 def live_functions() -> list[CompiledFunction]:
     """The functions that have been called, oldest first, without those that belong to another."""
     return [each for each in list(_live.values()) if each.misses and not each.is_child]
+
+
+def all_functions() -> list[CompiledFunction]:
+    return list(_live.values())
 
 
 class CompiledFunction:
@@ -93,16 +97,22 @@ class CompiledFunction:
     def set_executors(
         self, names: Iterable[str] | None, unfused: Iterable[int] | None = None
     ) -> None:
+        unfused = self.unfused if unfused is None else unfused
+        self.set_up(Setup.of(names, self.options.transforms, unfused))
+
+    def set_transforms(self, transforms: Iterable[Choice]) -> None:
+        self.set_up(Setup.of(self.executors, transforms, self.unfused))
+
+    def set_up(self, setup: Setup) -> None:
         """Recompile every variant from its last shared stage. If that fails, nothing changes."""
         with self.lock:
-            executors = resolve(names)
-            unfused = self.unfused if unfused is None else frozenset(unfused)
-            programs = [each.program_for(executors, unfused) for each in self.variants]
+            programs = [each.program_for(setup) for each in self.variants]
             for variant, program in zip(self.variants, programs, strict=True):
                 variant.previous_program, variant.program = variant.program, program
-            self.options, self.unfused = replace(self.options, executors=executors), unfused
+            chosen = replace(self.options, executors=setup.executors, transforms=setup.transforms)
+            self.options, self.unfused = chosen, setup.unfused
         for child in self.children:
-            child.set_executors(executors, unfused)
+            child.set_up(setup)
 
     def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         tried, failure = self.variants, None

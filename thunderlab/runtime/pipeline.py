@@ -7,17 +7,18 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from thunderlab.executors.registry import executor_named, resolve
 from thunderlab.ir import Trace, Value
 from thunderlab.runtime.annotation import annotated
 from thunderlab.runtime.autograd import Training
 from thunderlab.runtime.autograd_backward import Backward
 from thunderlab.runtime.modes import call_plainly
-from thunderlab.runtime.stages import SharedStages, Transform, claimed_stages
+from thunderlab.runtime.setups import Setup
+from thunderlab.runtime.stages import SharedStages, claimed_stages
 from thunderlab.transforms.free_values import free_values
 from thunderlab.transforms.gather_checks import gather_checks
 from thunderlab.transforms.lay_out_outputs import lay_out_outputs
 from thunderlab.transforms.pure_values import Overlaps
+from thunderlab.transforms.registry import Choice
 
 
 class Program:
@@ -41,7 +42,7 @@ class Program:
         differentiable_outputs: tuple[bool, ...],
         overlaps: Overlaps = (),
         executors: tuple[str, ...],
-        transforms: Sequence[Transform] = (),
+        transforms: Sequence[Choice] = (),
         unfused: frozenset[int] = frozenset(),
         fallback: bool = False,
     ) -> None:
@@ -50,24 +51,36 @@ class Program:
         self.differentiable_inputs = differentiable_inputs
         self.differentiable_outputs = differentiable_outputs
         self.output_count = len(captured.outputs)
-        arguments = (captured, differentiable_inputs, differentiable_outputs, overlaps, transforms)
+        setup = Setup.of(executors, transforms, unfused)
+        self._share(captured, overlaps, setup)
+        call_plainly(self._compile, (setup, started))
+
+    def _share(self, captured: Trace, overlaps: Overlaps, setup: Setup) -> None:
+        flags = self.differentiable_inputs, self.differentiable_outputs
+        arguments = (captured, *flags, overlaps, setup.early_steps)
         self.shared: SharedStages = call_plainly(SharedStages, arguments)
         self.is_random = self.shared.is_random
         self.written_inputs = self.shared.written
-        call_plainly(self._compile, (executors, unfused, started))
+
+    def with_setup(self, setup: Setup) -> Program:
+        """The same capture, compiled otherwise. A node that both have keeps its id."""
+        started, shared, other = time.perf_counter(), self.shared, copy.copy(self)
+        if setup.early_steps != shared.transforms:
+            other._share(shared.captured, shared.overlaps, setup)
+            exits = [[len(each.exits) for each in s.segments] for s in (shared, other.shared)]
+            if exits[0] == exits[1]:
+                other.shared.patterns_seen[:] = shared.patterns_seen
+        call_plainly(other._compile, (setup, started))
+        return other
 
     def with_executors(
         self, executors: tuple[str, ...], unfused: frozenset[int] = frozenset()
     ) -> Program:
-        """The same program on other executors. A node that both have keeps its id."""
-        other = copy.copy(self)
-        call_plainly(other._compile, (executors, unfused, time.perf_counter()))
-        return other
+        return self.with_setup(Setup.of(executors, self.setup.transforms, unfused))
 
-    def _compile(self, names: tuple[str, ...], unfused: frozenset[int], started: float) -> None:
-        shared = self.shared
-        self.executors, self.unfused = resolve(names), frozenset(unfused)
-        executors = [e for e in map(executor_named, self.executors) if not e.unavailable_reason()]
+    def _compile(self, setup: Setup, started: float) -> None:
+        shared, executors = self.shared, setup.available
+        self.setup, self.executors, self.unfused = setup, setup.executors, setup.unfused
         lowered = shared.lowered(executors)
         stages = list(lowered.forward)
         self.saved = tuple(range(self.output_count, len(stages[-1].outputs)))

@@ -21,6 +21,7 @@ from thunderlab.transforms.output_hooks import without_output_hooks
 from thunderlab.transforms.prepare_gradients import prepare_gradients
 from thunderlab.transforms.prune_backward import Pattern, Patterns, prune_backward
 from thunderlab.transforms.pure_values import Overlaps, pure_values
+from thunderlab.transforms.registry import name_of
 from thunderlab.transforms.segments import Segment, find_segments
 from thunderlab.transforms.separate_outputs import separate_gradients, separate_outputs
 from thunderlab.transforms.simplify import simplify
@@ -47,10 +48,10 @@ class SharedStages:
         overlaps: Overlaps,
         transforms: Sequence[Transform],
     ) -> None:
-        self.captured = captured
+        self.captured, self.overlaps, self.transforms = captured, overlaps, tuple(transforms)
         self.declared = [None if value is None else value.type for value in captured.outputs]
         training = any(differentiable_outputs)
-        in_place = not (training or transforms)
+        in_place = not training and all(getattr(t, "keeps_order", False) for t in transforms)
         self.early = [
             captured,
             pure_values(captured, overlaps, training=training, in_place=in_place),
@@ -174,7 +175,7 @@ def claimed_stages(
 
 
 def _transformed(trace: Trace, transform: Transform) -> Trace:
-    name = getattr(transform, "__name__", type(transform).__name__)
+    name = name_of(transform)
     result = transform(trace)
     if not isinstance(result, Trace):
         raise TypeError(f"the transform {name} returned {type(result).__name__}, not a trace")
