@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 from thunderlab.ir import SourceLine
 
 Error = TypeVar("Error", bound=BaseException)
-Ending = Literal["fallback", "limit", "fault"]
+Ending = Literal["fallback", "limit", "fault", "wrapper"]
 
 REPORT_IT = "This is a fault in thunderlab. Please report it."
 MOVE_IT_OUT = "Move this out of the compiled function, or compile the parts around it."

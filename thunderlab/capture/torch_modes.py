@@ -11,6 +11,7 @@ from torch.utils._device import DeviceContext
 from thunderlab.capture.ending import CaptureEnded, native
 from thunderlab.capture.settling import settle
 from thunderlab.capture.tables import calls_of, instead_of
+from thunderlab.capture.wrapper_rules import guard_gradient_buckets
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -84,6 +85,7 @@ def guard_modes(capture: Capture) -> None:
     for interceptor in modes[-1]:
         if isinstance(interceptor, str):
             raise CaptureEnded(f"the call runs under {interceptor}", "Call it outside that mode.")
+    guard_gradient_buckets(capture)
     journal = capture.journal
     journal.on_undo(torch.clear_autocast_cache)  # Its casts belong to capture's autograd graph.
     journal.on_undo(_C._set_grad_enabled, modes[0])

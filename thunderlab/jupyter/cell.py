@@ -195,7 +195,7 @@ class CellRun:
             ]
             self._cuts.update(*culprits or [numbers])
             return
-        if event is not None and not is_idle:
+        if event is not None and not is_idle and not event.at_wrapper:
             where = event.line or SourceLine(self.filename, sites[0].node.lineno, "cell")
             if not self.cell.options.fallback:
                 raise FallbackError(

@@ -36,7 +36,7 @@ class CellFunction(CompiledFunction):
 
     @property
     def children(self) -> list[CompiledFunction]:
-        return [each for each in self._module_functions if each.run_calls]
+        return [*super().children, *(each for each in self._module_functions if each.run_calls)]
 
     def set_executors(self, names: Any, unfused: Any = None) -> None:
         super().set_executors(names, unfused)

@@ -60,6 +60,8 @@ def _weakly(item: Any, substitute: Any = None) -> Getter:
 
     def get() -> Any:
         alive = reference()
+        if type(alive) is torch.nn.Parameter and alive.untyped_storage().nbytes() < span(alive):
+            alive = None  # FSDP2 has freed its memory.
         if alive is None and substitute is None:
             raise _Gone
         return substitute if alive is None else alive

@@ -8,7 +8,7 @@ runs a node's gradient exactly when eager would.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from thunderlab import ops
@@ -46,8 +46,16 @@ def spread_differentiability(node: Node, differentiable: set[Value]) -> bool:
     return bool(results)
 
 
-def find_segments(trace: Trace, inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Segment]:
-    """The segments between differentiable `inputs` and `outputs`, producers first."""
+def find_segments(
+    trace: Trace,
+    inputs: Sequence[Value],
+    outputs: Sequence[Value],
+    cut: Callable[[list[Node], set[Value]], list[list[Node]]] = lambda nodes, _: [nodes],
+) -> list[Segment]:
+    """The segments between differentiable `inputs` and `outputs`, producers first.
+
+    `cut` may divide each further, given its nodes and the inputs.
+    """
     differentiable, results = set(inputs), set(outputs)
     nodes = [node for node in trace.nodes if spread_differentiability(node, differentiable)]
 
@@ -71,7 +79,8 @@ def find_segments(trace: Trace, inputs: Sequence[Value], outputs: Sequence[Value
         for value in gradient_sources(node):
             signatures[value] = signatures.get(value, 0) | signature
 
-    segments = [Segment(members[signature][::-1]) for signature in sorted(members, reverse=True)]
+    groups = (members[signature][::-1] for signature in sorted(members, reverse=True))
+    segments = [Segment(piece) for group in groups for piece in cut(group, set(inputs))]
     crossing = set(results)
     for segment in segments:
         own = {value for node in segment.nodes for value in node.outputs}
