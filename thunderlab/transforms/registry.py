@@ -12,7 +12,9 @@ from thunderlab.transforms.extensions import Registry
 # A registered transform is held by name, so that a new definition takes its place.
 Choice: TypeAlias = str | Callable[[Trace], Trace]
 
-_BUILT_IN: dict[str, str] = {}
+_BUILT_IN = {
+    name: f"thunderlab.transforms.{name}:TRANSFORM" for name in ("autocast", "int8", "recompute")
+}
 
 TRANSFORMS = Registry("transform", Transform, _BUILT_IN)
 

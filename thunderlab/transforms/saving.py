@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Protocol
 
 from thunderlab import ops
 from thunderlab.ir import Kind, Node, Value
@@ -26,6 +27,12 @@ _DEAR_OPERATORS = frozenset(
 )
 
 
+class Pricing(Protocol):
+    def of_saving(self, value: Value) -> float: ...
+
+    def of_recomputing(self, value: Value) -> float: ...
+
+
 class Costs:
     """`forward` holds the nodes that the forward pass runs for the sake of its own `outputs`.
 
@@ -41,7 +48,7 @@ class Costs:
         free_inputs: Container[Value],
         fusible: Callable[[Node], bool],
     ) -> None:
-        self._forward, self._readers = set(forward), readers
+        self.forward, self._forward, self._readers = forward, set(forward), readers
         self._free_inputs, self._fusible = free_inputs, fusible
         self._in_memory = _in_memory_anyway(forward, outputs, fusible)
         # Another kernel might round these otherwise, and then no element would be equal.
@@ -61,6 +68,12 @@ class Costs:
         exists = value.producer is None or value in self._in_memory
         return _PER_TENSOR + value.type.nbytes * (_KEEP if exists else _KEEP + _WRITE)
 
+    def may_recompute(self, value: Value) -> bool:
+        node = value.producer
+        if node is None or node.op.effect or node.op.kind is Kind.OPAQUE:
+            return False
+        return value not in self._exact and value not in self._checkpoint_results
+
     def of_recomputing(self, value: Value) -> float:
         node = value.producer
         if node is None:
@@ -68,12 +81,10 @@ class Costs:
         kind = node.op.kind
         if _is_plain_view(node) or kind is Kind.FACTORY or node not in self._forward:
             return 0
-        if node.op.effect or kind is Kind.OPAQUE or value in self._exact:
+        if not self.may_recompute(value):
             return math.inf
         if value in self._checkpointed:
             return 0
-        if value in self._checkpoint_results:
-            return math.inf
         if kind not in (Kind.POINTWISE, Kind.MOVEMENT) or node.op.may_raise:
             return math.inf
         if not self._fusible(node):
@@ -82,7 +93,7 @@ class Costs:
         return rate * value.tensor_type.nbytes * self._readers.get(value, 1)
 
 
-def values_to_save(needed: Iterable[Value], costs: Costs) -> set[Value]:
+def values_to_save(needed: Iterable[Value], costs: Pricing) -> set[Value]:
     """Values from which all that is `needed` can be computed again."""
     network = Network()
     made: dict[Value, int] = {}  # a value's edge runs from this vertex to the next

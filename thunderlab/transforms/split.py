@@ -41,6 +41,7 @@ def split(
     segments: Sequence[Segment],
     free_inputs: Container[Value],
     fusible: Callable[[Node], bool],
+    choose: Callable[[Iterable[Value], Costs], set[Value]] = values_to_save,
 ) -> Split:
     """Saving one of the `free_inputs` costs nothing. Only `fusible` nodes are recomputed."""
     input_count = len(joint.inputs) - sum(len(segment.exits) for segment in segments)
@@ -64,7 +65,7 @@ def split(
     needed = dict.fromkeys(value for value in read if value is not None and value not in late)
     others = [node for node in joint.nodes if node not in computed_anyway]
     readers = _reader_counts(joint, wanted, late)
-    saved = values_to_save(needed, Costs(own_nodes, outputs, others, readers, free_inputs, fusible))
+    saved = choose(needed, Costs(own_nodes, outputs, others, readers, free_inputs, fusible))
 
     with _BackwardBuilder(joint, saved, late, computed_anyway, output_count) as builder:
         cotangents = iter(joint.inputs[input_count:])
