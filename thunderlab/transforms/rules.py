@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from thunderlab.ir import Node, Rule, Trace, Value, rewrite
+from collections.abc import Callable
+from typing import Any
+
+from thunderlab.ir import Decision, Node, Rewriter, Rule, Trace, Value, map_values, rewrite
 from thunderlab.transforms.base import Transform
+from thunderlab.transforms.patterns import Match, Pattern
 
 
-def require_same_types(name: str, old: tuple[Value, ...], new: object) -> list[Value]:
+def _require_same_types(name: str, old: tuple[Value, ...], new: object) -> list[Value]:
     values = list(new) if isinstance(new, tuple | list) else [new]
     if len(values) != len(old) or any(type(value) is not Value for value in values):
         raise TypeError(f"the transform {name} must return {len(old)} trace values, not {new!r}")
@@ -27,7 +31,45 @@ class NodeRule(Transform):
     def __call__(self, trace: Trace) -> Trace:
         def checked(node: Node) -> list[Value] | None:
             result = None if node.op.effect and not node.op.random else self._rule(node)
-            return None if result is None else require_same_types(self.name, node.outputs, result)
+            return None if result is None else _require_same_types(self.name, node.outputs, result)
 
         checked.__name__ = self.name
         return rewrite(trace, checked, name=self.name)
+
+
+class PatternRule(Transform):
+    """Replaces each match with what `replace(match, *arguments)` emits.
+
+    Its decisions list the matches and the near misses.
+    """
+
+    keeps_order = True
+
+    def __init__(
+        self, name: str, pattern: Pattern, replace: Callable[..., Any], description: str = ""
+    ) -> None:
+        self.name, self.description, self.pattern = name, description, pattern
+        self._replace = replace
+
+    def __call__(self, trace: Trace) -> Trace:
+        search = self.pattern.search(trace)
+        matches = {node: match for match in search.matches for node in match.nodes}
+        with Rewriter(trace, self.name) as rewriter:
+            for node in trace.nodes:
+                if node not in matches:
+                    rewriter.keep(node)
+                elif node is matches[node].nodes[-1]:
+                    self._apply(matches[node], rewriter)
+            for node, reason in search.near_misses.items():
+                rewriter.decisions.append(Decision(self.name, node.id, "declined", reason))
+            return rewriter.finish()
+
+    def _apply(self, match: Match, rewriter: Rewriter) -> None:
+        with rewriter.replacing(match.nodes, f"matches the pattern of {self.name}"):
+            made = self._replace(match, *map_values(rewriter.lookup, match.arguments))
+        values = _require_same_types(self.name, match.results, made)
+        for before, after in zip(match.results, values, strict=True):
+            rewriter.bind(before, after)
+        types = ", ".join(str(value.type) for value in match.tensors)
+        reason = f"it matches the pattern, on {types}"
+        rewriter.decisions.append(Decision(self.name, match.nodes[-1].id, "claimed", reason))
