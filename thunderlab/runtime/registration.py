@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 from thunderlab.executors.base import Executor
 from thunderlab.executors.registry import EXECUTORS
@@ -13,17 +14,15 @@ from thunderlab.transforms.registry import TRANSFORMS
 
 
 def register(extension: Executor | Transform) -> None:
-    name = getattr(extension, "name", None)
-    if isinstance(extension, Executor):
-        EXECUTORS.add(name, extension)
-        users = [each for each in all_functions() if name in each.executors]
-    elif isinstance(extension, Transform):
-        TRANSFORMS.add(name, extension)
-        users = [each for each in all_functions() if name in each.options.transforms]
-    else:
+    if not isinstance(extension, Executor | Transform):
         raise TypeError(f"register takes an Executor or a Transform, not {extension!r}")
-    for function in users:
-        _recompile(function, extension.name)
+    name: Any = getattr(extension, "name", None)
+    registry: Any = EXECUTORS if isinstance(extension, Executor) else TRANSFORMS
+    is_new = name not in registry.loaded
+    registry.add(name, extension)
+    for function in () if is_new else all_functions():
+        if name in (function.executors if registry is EXECUTORS else function.options.transforms):
+            _recompile(function, name)
 
 
 def _recompile(function: CompiledFunction, name: str) -> None:

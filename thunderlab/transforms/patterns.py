@@ -91,7 +91,9 @@ class Pattern:
             raise TypeError("a pattern needs named parameters, as in `lambda a, b: a * b`")
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self.tensor_count, self.arity = len(parameters) - len(self.defaults), len(parameters)
-        self._function = function if own else _by_keyword(function, self.tensor_count, self.defaults)
+        self._function = (
+            function if own else _by_keyword(function, self.tensor_count, self.defaults)
+        )
         self._when = when
         self._region = functools.lru_cache(maxsize=512, typed=True)(self._trace)
         self._outline = self._probe(example)
@@ -199,7 +201,9 @@ def _root_of_outline(outline: Trace) -> Value:
 
 def _by_keyword(operator: Any, count: int, names: Sequence[str] | dict[str, Any]) -> Any:
     keywords = tuple(names)
-    return lambda *given: operator(*given[:count], **dict(zip(keywords, given[count:], strict=True)))
+    return lambda *given: operator(
+        *given[:count], **dict(zip(keywords, given[count:], strict=True))
+    )
 
 
 def _small_signatures(count: int) -> Iterator[tuple[TensorType, ...]]:
@@ -234,7 +238,9 @@ def _stand_in(argument: Any) -> Any:
     if type(argument) is not Value:
         return argument
     strides = dense_strides(argument.shape, argument.strides)
-    return torch.empty_strided(argument.shape, strides, dtype=argument.dtype, device=argument.device)
+    return torch.empty_strided(
+        argument.shape, strides, dtype=argument.dtype, device=argument.device
+    )
 
 
 class _Surroundings:

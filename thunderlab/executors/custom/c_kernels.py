@@ -93,7 +93,9 @@ class Elementwise:
             raise TypeError(f"this C kernel takes the tensors {', '.join(self._inputs)}")
         dtype = tensors[0].dtype
         if dtype not in _FLOATS or not all(t.is_cpu and t.dtype == dtype for t in tensors):
-            raise TypeError("this C kernel takes CPU tensors that are all float32, or one half type")
+            raise TypeError(
+                "this C kernel takes CPU tensors that are all float32, or one half type"
+            )
         if any(each.shape != tensors[0].shape for each in tensors):
             tensors = torch.broadcast_tensors(*tensors)
         inputs, shape = [each.contiguous() for each in tensors], tuple(tensors[0].shape)

@@ -121,8 +121,12 @@ class MatchedBackward(Operator):
     def _differentiated(self, run: Callable[..., Any], inputs: Sequence[Any]) -> Sequence[Any]:
         grads, tensors, _ = self.parts(inputs)
         with torch.enable_grad():
-            leaves = [t.detach().requires_grad_(at in self.positions) for at, t in enumerate(tensors)]
-            pairs = [pair for pair in zip(run(*leaves), grads, strict=True) if pair[0].requires_grad]
+            leaves = [
+                t.detach().requires_grad_(at in self.positions) for at, t in enumerate(tensors)
+            ]
+            pairs = [
+                pair for pair in zip(run(*leaves), grads, strict=True) if pair[0].requires_grad
+            ]
             roots, seeds = zip(*pairs, strict=True)
             sources = [leaves[at] for at in self.positions]
             return torch.autograd.grad(roots, sources, seeds, materialize_grads=True)

@@ -92,9 +92,7 @@ def _says_something(tensor: torch.Tensor) -> bool:
     return not tensor.numel() or bool(tensor.nan_to_num(0, 0, 0).any())
 
 
-def _fresh(
-    results: Sequence[Any], types: Sequence[TensorType], inputs: Sequence[Any]
-) -> list[Any]:
+def _fresh(results: Sequence[Any], types: Sequence[TensorType], inputs: Sequence[Any]) -> list[Any]:
     """As a kernel must return them: in their types' order in memory, and sharing none of it."""
     taken, fresh = {_address(each) for each in _tensors(inputs)}, []
     for result, form in zip(results, types, strict=True):
@@ -145,7 +143,9 @@ class Supervised:
 
     def _by_user(self, inputs: Sequence[Any]) -> list[Any]:
         op = self._op
-        results = self._forward(op, inputs) if isinstance(op, Matched) else self._backward(op, inputs)
+        results = (
+            self._forward(op, inputs) if isinstance(op, Matched) else self._backward(op, inputs)
+        )
         for result, form in zip(results, op.types, strict=False):
             if not isinstance(result, torch.Tensor):
                 raise _Malformed(f"it returned {type(result).__name__} for {form}")
