@@ -11,6 +11,7 @@ import torch
 from thunderlab.capture import GeneratedFunction, Prologue, default_generators
 from thunderlab.ir import SourceLine
 from thunderlab.runtime.pipeline import Program
+from thunderlab.runtime.setups import Setup
 
 if TYPE_CHECKING:
     from thunderlab.runtime.replay import Replay
@@ -44,11 +45,11 @@ class Variant:
     calls: int = 0
     previous_program: Program | None = None  # Kept, as a switch is often switched back.
 
-    def program_for(self, executors: tuple[str, ...], unfused: frozenset[int]) -> Program:
+    def program_for(self, setup: Setup) -> Program:
         previous = self.previous_program
-        if previous is not None and (previous.executors, previous.unfused) == (executors, unfused):
+        if previous is not None and previous.setup == setup:
             return previous
-        return self.program.with_executors(executors, unfused)
+        return self.program.with_setup(setup)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """The program's outputs. If it raises, nothing has changed."""
