@@ -12,7 +12,7 @@ TOLERANCES = {torch.float32: 5e-6, torch.bfloat16: 2**-8 + 5e-6}
 
 
 def force(monkeypatch, way=choosing.Way.OWN):
-    monkeypatch.setattr(choosing, "fastest", lambda job, library: way)
+    monkeypatch.setattr(choosing, "fastest", lambda job, library, dimensions: way)
     monkeypatch.setattr(executor, "LEAST_WORK", 0)
 
 

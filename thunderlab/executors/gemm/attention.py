@@ -10,7 +10,7 @@ import torch
 
 from thunderlab import ops
 from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
-from thunderlab.executors.gemm.launching import Run, launcher, packed, workers_for
+from thunderlab.executors.gemm.launching import Plan, Run, launcher, workers_for
 from thunderlab.executors.gemm.operands import Operand, Surroundings, as_it_is
 from thunderlab.ir import Node, Shape, Value
 
@@ -44,15 +44,15 @@ class AttentionJob(Job):
         self.dtype, self.has_mask = query.dtype, mask is not None
         scores = self.batches * self.heads * self.queries * self.keys
         self.work = scores * (self.depth + self.value_depth + _SOFTMAX_WORK)
+        self.dimensions = (self.batches * self.key_heads, self.queries, self.keys, self.depth)
 
-    def sample(self) -> Sample:
-        (depth,) = cut_down([self.depth], lambda size: size <= 256)
+    def sample(self, dimensions: Sequence[int]) -> Sample:
+        heads, queries, keys, depth = dimensions
+        (depth,) = cut_down([depth], lambda size: size <= 256)
         # Enough heads are kept to show whether they can occupy the threads.
         most_heads = 2 * torch.get_num_threads()
-        (heads,) = cut_down([self.batches * self.key_heads], lambda size: size <= most_heads)
-        queries, keys = cut_down(
-            [self.queries, self.keys], lambda rows, columns: rows * columns <= 1 << 14
-        )
+        (heads,) = cut_down([heads], lambda size: size <= most_heads)
+        queries, keys = cut_down([queries, keys], lambda rows, columns: rows * columns <= 1 << 14)
         query = cpu_type((1, heads, queries, depth), self.dtype)
         key = cpu_type((1, heads, keys, depth), self.dtype)
         mask = cpu_type((1, 1, queries, keys), self.dtype) if self.has_mask else None
@@ -70,7 +70,7 @@ class AttentionJob(Job):
         tensors = [None if operand is None else operand.source for operand in operands]
         return launcher(entry, self._plan(operands), tensors, inputs, outputs)
 
-    def _plan(self, operands: Sequence[Operand | None]) -> bytes:
+    def _plan(self, operands: Sequence[Operand | None]) -> Plan:
         """The `Attention` structure of attention.c."""
         layouts: list[int] = []
         for position, operand in enumerate(operands):
@@ -84,7 +84,7 @@ class AttentionJob(Job):
             else:
                 strides = operand.strides_in(_in_four_dimensions(operand.shape))
             layouts += [operand.source.dtype.itemsize, operand.offset, *strides]
-        return packed(
+        return (
             *(workers_for(self.work), self.batches, self.heads, self.key_heads),
             *(self.queries, self.keys, self.depth, self.value_depth),
             *(int(self.causal), float(self.scale), *layouts),

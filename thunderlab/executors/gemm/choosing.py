@@ -6,7 +6,7 @@ import ctypes
 import enum
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
@@ -36,9 +36,9 @@ _Calls: TypeAlias = dict[Way, Callable[[], object]]
 _verdicts: dict[str, Way] = {}
 
 
-def fastest(job: Job, library: ctypes.CDLL | None) -> Way:
+def fastest(job: Job, library: ctypes.CDLL | None, dimensions: Sequence[int]) -> Way:
     """`library` is None where the C kernels cannot be built."""
-    sample = job.sample()
+    sample = job.sample(dimensions)
     with_onednn = job.onednn_kernel(sources_of([job])) is not None
     setting = (
         torch.__version__,

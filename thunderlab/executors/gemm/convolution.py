@@ -11,9 +11,10 @@ import torch
 
 from thunderlab import ops
 from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
-from thunderlab.executors.gemm.launching import Run, allocator_of, launcher, packed, workers_for
+from thunderlab.executors.gemm.launching import Plan, Run, allocator_of, launcher, workers_for
 from thunderlab.executors.gemm.operands import Surroundings, as_it_is
-from thunderlab.ir import Node, Value
+from thunderlab.executors.gemm.sizing import evaluator
+from thunderlab.ir import Node, Value, concrete, hinted, surely_equal, symbols_in
 from thunderlab.ops.layout import is_channels_last, is_contiguous
 
 _MOST_TAPS = 1024
@@ -37,7 +38,12 @@ class Geometry(NamedTuple):
 
     @property
     def is_depthwise(self) -> bool:
-        return self.channels == self.filters == 1 and self.groups > 1
+        is_single = surely_equal(self.channels, 1) and surely_equal(self.filters, 1)
+        return is_single and not surely_equal(self.groups, 1)
+
+    @property
+    def has_unit_stride(self) -> bool:
+        return all(surely_equal(step, 1) for step in self.stride)
 
     @property
     def work(self) -> int:
@@ -54,10 +60,10 @@ class Geometry(NamedTuple):
         )
         return self.taps == (3, 3) and is_plain and is_large
 
-    def plan(self) -> bytes:
+    def plan(self) -> Plan:
         """The `Convolution` structure of geometry.h."""
         numbers = [n for field in self for n in (field if isinstance(field, tuple) else [field])]
-        return packed(workers_for(self.work), *numbers)
+        return (workers_for(self.work), *numbers)
 
     def reversed(self) -> Geometry:
         """With a stride of one, the convolution that takes gradients from output to input."""
@@ -116,21 +122,22 @@ class ConvolutionJob(Job):
             "of a depthwise convolution it runs only the weight's gradient",
         )
         require(
-            weight_needed or not self.is_backward or geometry.stride == (1, 1),
+            weight_needed or not self.is_backward or geometry.has_unit_stride,
             "it has no kernel for the input's gradient of a strided convolution",
         )
         self.format = torch.contiguous_format if is_row_major else torch.channels_last
-        longest = max(x.shape[-1], stride[-1], padding[-1])
-        fits = math.prod(geometry.taps) <= _MOST_TAPS and longest <= _LONGEST_ROW
-        require(fits, "its window or its rows are too long")
+        rows = [(size, _LONGEST_ROW) for size in (x.shape[-1], stride[-1], padding[-1])]
+        self.limits = ((math.prod(geometry.taps), _MOST_TAPS), *rows)
         is_dense = all(_is_dense(result, geometry.channels_last) for result in node.outputs)
         require(is_dense, "its result has an unusual layout")
         self.node = node
         self.operands = [as_it_is(value) for value in node.inputs]
         self.work = geometry.work
+        counts = (geometry.images, groups, geometry.channels, geometry.filters)
+        self.dimensions = (*counts, *geometry.out_size)
 
-    def sample(self) -> Sample:
-        g = self.geometry
+    def sample(self, dimensions: Sequence[int]) -> Sample:
+        g = Geometry(*hinted(tuple(self.geometry)))
 
         def is_small(images: int, groups: int, channels: int, filters: int, *out_size: int) -> bool:
             pixels = images * math.prod(out_size)
@@ -138,8 +145,7 @@ class ConvolutionJob(Job):
             work = groups * pixels * channels * filters * math.prod(g.taps)
             return work <= 1 << 26 and elements <= 1 << 19
 
-        sizes = (g.images, g.groups, g.channels, g.filters, *g.out_size)
-        images, groups, channels, filters, *out_size = cut_down(sizes, is_small)
+        images, groups, channels, filters, *out_size = cut_down(dimensions, is_small)
         padding = tuple(
             min(pad, (taps - 1) // 2) for pad, taps in zip(g.padding, g.taps, strict=True)
         )
@@ -180,9 +186,11 @@ class ConvolutionJob(Job):
         """The last of `tensors` is the result."""
         arguments = (self.geometry.plan(), tensors, inputs, tensors[-1:])
         direct = launcher(library[self.library + suffix], *arguments)
-        if not self.geometry.suits_winograd:
-            return direct
-        return launcher(library["winograd" + suffix], *arguments, direct)
+        return _direct_or_winograd(
+            self.geometry,
+            direct,
+            lambda: launcher(library["winograd" + suffix], *arguments, direct),
+        )
 
     def _input_gradient(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
         g, out = self.geometry, self.node.outputs[0]
@@ -190,11 +198,14 @@ class ConvolutionJob(Job):
         grad_at, x_at, weight_at = map(inputs.index, tensors)
         grad, _, weight = tensors
         plan = g.reversed().plan()
-        if g.stride != (1, 1) or g.is_depthwise:
+        if not g.has_unit_stride or g.is_depthwise:
             backward: Callable[..., Any] = ops.convolution_backward.run
-            return lambda *t: backward(t[grad_at], t[x_at], t[weight_at], settings, (True, False))
+            return lambda *t: backward(
+                t[grad_at], t[x_at], t[weight_at], concrete(settings), (True, False)
+            )
         exchanged = Value(cpu_type((g.groups, g.channels, g.filters, *g.taps), torch.float32))
         allocate = allocator_of(exchanged)
+        grouped_shape = evaluator((g.groups, g.filters, g.channels, *g.taps))
         convolve = launcher(
             library.convolution,
             plan,
@@ -204,9 +215,19 @@ class ConvolutionJob(Job):
         )
 
         def direct(*arguments: torch.Tensor) -> Sequence[torch.Tensor]:
-            grouped = arguments[weight_at].view(g.groups, g.filters, g.channels, *g.taps)
+            grouped = arguments[weight_at].view(grouped_shape())
             return convolve(arguments[grad_at], allocate().copy_(grouped.transpose(1, 2)))
 
-        if not g.reversed().suits_winograd:
-            return direct
-        return launcher(library.winograd, plan, [grad, weight, None, out], inputs, [out], direct)
+        arguments = (plan, [grad, weight, None, out], inputs, [out], direct)
+        return _direct_or_winograd(
+            g.reversed(), direct, lambda: launcher(library.winograd, *arguments)
+        )
+
+
+def _direct_or_winograd(geometry: Geometry, direct: Run, make_winograd: Callable[[], Run]) -> Run:
+    if not symbols_in(tuple(geometry)):
+        return make_winograd() if geometry.suits_winograd else direct
+    if geometry.is_depthwise:
+        return direct
+    winograd, fields = make_winograd(), evaluator(geometry)
+    return lambda *tensors: (winograd if Geometry(*fields()).suits_winograd else direct)(*tensors)

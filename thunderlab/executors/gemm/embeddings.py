@@ -8,7 +8,6 @@ is one, and then the few rows that were looked up.
 from __future__ import annotations
 
 import ctypes
-import struct
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,9 +15,9 @@ import torch
 
 from thunderlab import ops
 from thunderlab.executors.gemm.jobs import sources_of
-from thunderlab.executors.gemm.launching import Run, allocator_of, packed, workers_for
+from thunderlab.executors.gemm.launching import Run, allocator_of, launcher, workers_for
 from thunderlab.executors.gemm.products import ProductJob
-from thunderlab.ir import Kind, Node, Trace, Value
+from thunderlab.ir import Kind, Node, Trace, Value, surely_at_most
 from thunderlab.ops.layout import is_contiguous
 
 # A smaller table costs no page faults, so there is nothing to gain.
@@ -49,9 +48,8 @@ def is_large_table_gradient(node: Node) -> bool:
         return False
     table = node.output.tensor_type
     is_plain = table.device.type == "cpu" and table.dtype is torch.float32
-    return (
-        is_plain and is_contiguous(table.shape, table.strides) and table.nbytes >= LEAST_TABLE_BYTES
-    )
+    is_small = surely_at_most(table.nbytes + 1, LEAST_TABLE_BYTES)
+    return is_plain and is_contiguous(table.shape, table.strides) and not is_small
 
 
 def find_table_sums(
@@ -109,11 +107,11 @@ def _scatter_kernel(
     grad, index, rows, padding_index = node.args
     grad_at, index_at = inputs.index(grad), inputs.index(index)
     workers = workers_for(grad.numel + clears * node.output.numel)
-    plan = packed(workers, rows, grad.shape[-1], index.numel, padding_index, int(clears))
+    plan = (workers, rows, grad.shape[-1], index.numel, padding_index, int(clears))
+    tensors = [grad, index, node.output]
+    launch = launcher(library.embedding_gradient, plan, tensors, tensors, [])
 
     def scatter(arguments: Sequence[torch.Tensor], table: torch.Tensor) -> None:
-        tensors = arguments[grad_at].contiguous(), arguments[index_at].long().contiguous(), table
-        addresses = struct.pack("3P", *(tensor.data_ptr() for tensor in tensors))
-        library.embedding_gradient(plan, addresses, torch.get_num_threads())
+        launch(arguments[grad_at].contiguous(), arguments[index_at].long().contiguous(), table)
 
     return scatter

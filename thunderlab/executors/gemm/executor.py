@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from thunderlab import ops
 from thunderlab.executors.base import Context, Executor
-from thunderlab.executors.gemm import choosing, launching
+from thunderlab.executors.gemm import choosing, dispatching, launching
 from thunderlab.executors.gemm.attention import AttentionJob
 from thunderlab.executors.gemm.choosing import Way
 from thunderlab.executors.gemm.convolution import ConvolutionJob
@@ -23,7 +23,20 @@ from thunderlab.executors.gemm.jobs import Job, Unsuitable, require, sources_of
 from thunderlab.executors.gemm.operands import Surroundings
 from thunderlab.executors.gemm.pooling import MaxPoolJob
 from thunderlab.executors.gemm.products import ProductJob, products_kernel
-from thunderlab.ir import Decision, Kernel, Node, Operator, Rewriter, Trace, Value, emit
+from thunderlab.ir import (
+    Decision,
+    Kernel,
+    Node,
+    Operator,
+    Rewriter,
+    Trace,
+    Value,
+    emit,
+    hints,
+    is_symbolic,
+    surely_at_most,
+    surely_equal,
+)
 from thunderlab.ops.pooling import max_pool2d_forward
 
 # With fewer multiply-adds, the call costs more than the arithmetic.
@@ -54,6 +67,8 @@ class _Claim:
     outputs: Sequence[Value]
     run: launching.Run
     reason: str
+    jobs: Sequence[Job]
+    measured_with: ctypes.CDLL | None = None  # set where each call's sizes choose the way
 
 
 class GemmExecutor(Executor):
@@ -82,9 +97,13 @@ def _find_jobs(trace: Trace, context: Context, declined: dict[Node, str]) -> Ite
     for node in filter(_is_on_offer, trace.nodes):
         try:
             require(node.id not in context.unfused, "it was taken out of fusion")
-            require(all(value.numel for value in node.inputs), "an operand is empty")
+            is_empty = any(surely_equal(value.numel, 0) for value in node.inputs)
+            require(not is_empty, "an operand is empty")
             job = _JOBS[node.op](node, around)
-            require(job.work >= LEAST_WORK, "it is too small for any kernel to beat torch's call")
+            is_small = surely_at_most(job.work + 1, LEAST_WORK)
+            require(not is_small, "it is too small for any kernel to beat torch's call")
+            is_long = any(surely_at_most(limit + 1, size) for size, limit in job.limits)
+            require(not is_long, "its window, rows or images are too large")
         except Unsuitable as refusal:
             declined[node] = str(refusal)
         else:
@@ -102,13 +121,19 @@ def _make_claims(
     claims: list[_Claim] = []
     own_products: dict[Node, ProductJob] = {}
     for job in jobs:
-        way, inputs = choosing.fastest(job, libraries.get(job.library)), sources_of([job])
+        library, inputs = libraries.get(job.library), sources_of([job])
+        if library is not None and _varies([job]):
+            way = Way.OWN
+        else:
+            dimensions = [max(size, 1) for size in hints(job.dimensions)]
+            way = choosing.fastest(job, library, dimensions)
         if way is Way.OWN and isinstance(job, ProductJob):
             own_products[job.node] = job
         elif way is Way.OWN:
-            claims.append(_claim_of([job], way, job.own_kernel(libraries[job.library], inputs)))
-        elif way is Way.ONEDNN and (run := job.onednn_kernel(inputs)) is not None:
-            claims.append(_claim_of([job], way, run))
+            run = job.own_kernel(libraries[job.library], inputs)
+            claims.append(_claim_of([job], way, run, library))
+        elif way is Way.ONEDNN and (onednn := job.onednn_kernel(inputs)) is not None:
+            claims.append(_claim_of([job], way, onednn, None))
         elif job.library in libraries:
             declined[job.node] = "its kernels measured no faster than torch's for this shape"
         else:
@@ -119,28 +144,36 @@ def _make_claims(
             for job in total.products:
                 del own_products[job.node]
     for group in _sharing_an_input(trace, list(own_products.values())):
-        run = products_kernel(group, libraries[group[0].library], sources_of(group))
-        claims.append(_claim_of(group, Way.OWN, run))
+        library = libraries[group[0].library]
+        run = products_kernel(group, library, sources_of(group))
+        claims.append(_claim_of(group, Way.OWN, run, library))
     return claims
 
 
-def _claim_of(jobs: Sequence[Job], way: Way, run: launching.Run) -> _Claim:
+def _varies(jobs: Sequence[Job]) -> bool:
+    return any(is_symbolic(size) for job in jobs for size in job.dimensions)
+
+
+def _claim_of(
+    jobs: Sequence[Job], way: Way, run: launching.Run, library: ctypes.CDLL | None
+) -> _Claim:
     nodes = [node for job in jobs for node in job.nodes]
     outputs = [output for job in jobs for output in job.nodes[-1].outputs]
     reason = f"{way.value} measured fastest for this shape"
+    measured_with = library if _varies(jobs) else None
+    if measured_with is not None:
+        reason = "each call runs it in the way that measured fastest for its sizes"
     if len(jobs) > 1:
         reason += f"; one call runs {len(jobs)} products of the same input"
-    label = nodes[0].op.name
-    return _Claim(label, nodes[0], nodes, _views_of(jobs), sources_of(jobs), outputs, run, reason)
+    label, views, inputs = nodes[0].op.name, _views_of(jobs), sources_of(jobs)
+    return _Claim(label, nodes[0], nodes, views, inputs, outputs, run, reason, jobs, measured_with)
 
 
 def _claim_of_table(total: TableSum, library: ctypes.CDLL) -> _Claim:
     reason = "one reused table receives every term of an embedding's gradient"
     views, run = _views_of(total.products), table_kernel(total, library)
-    label = ops.embedding_backward.name
-    return _Claim(
-        label, total.last, total.nodes, views, total.inputs, total.last.outputs, run, reason
-    )
+    label, last, jobs = ops.embedding_backward.name, total.last, total.products
+    return _Claim(label, last, total.nodes, views, total.inputs, last.outputs, run, reason, jobs)
 
 
 def _views_of(jobs: Sequence[Job]) -> list[Node]:
@@ -173,6 +206,13 @@ def _sharing_an_input(trace: Trace, jobs: Sequence[ProductJob]) -> list[list[Pro
     return groups
 
 
+def _run_of(claim: _Claim, region: Trace) -> launching.Run:
+    run = claim.run
+    if claim.measured_with is not None:
+        run = dispatching.by_size(run, claim.jobs, claim.measured_with, region, LEAST_WORK)
+    return dispatching.within_limits(launching.checking_layouts(run, region), claim.jobs, region)
+
+
 def _replace(rewriter: Rewriter, claims: Sequence[_Claim]) -> None:
     trace = rewriter.trace
     by_anchor = {claim.anchor: claim for claim in claims}
@@ -186,8 +226,7 @@ def _replace(rewriter: Rewriter, claims: Sequence[_Claim]) -> None:
             name = f"gemm_{claim.label}_{next(numbers)}"
             inner = sorted({*claim.views, *claim.nodes}, key=position.__getitem__)
             region = Trace(name, tuple(claim.inputs), tuple(inner), tuple(claim.outputs))
-            run = launching.checking_layouts(claim.run, region)
-            kernel = Kernel(name, run, executor="gemm", region=region)
+            kernel = Kernel(name, _run_of(claim, region), executor="gemm", region=region)
             with rewriter.replacing(claim.nodes, claim.reason):
                 types = [output.type for output in claim.outputs]
                 results = emit(kernel, [rewriter.lookup(value) for value in claim.inputs], types)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +32,8 @@ class Job:
     library: str
     operands: Sequence[Operand | None]
     work: int  # multiply-adds
+    dimensions: tuple[int, ...]  # the sizes that `sample` takes
+    limits: tuple[tuple[int, int], ...] = ()  # sizes, and the most that the kernel takes of each
     widening: Node | None = None  # a cast of the result, which the kernel does too
 
     def __init__(self, node: Node, around: Surroundings) -> None:
@@ -43,7 +44,8 @@ class Job:
         """Those that a kernel replaces. The outputs of the last are the kernel's."""
         return [self.node] if self.widening is None else [self.node, self.widening]
 
-    def sample(self) -> Sample:
+    def sample(self, dimensions: Sequence[int]) -> Sample:
+        """`dimensions` are those of one call."""
         raise NotImplementedError
 
     def own_kernel(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
@@ -75,12 +77,16 @@ def cpu_type(
     return TensorType(tuple(shape), dtype, torch.device("cpu"), dense_strides(shape, like))
 
 
+def nearest_power_of_two(size: int) -> int:
+    return 1 << ((2 * size * size).bit_length() - 1) // 2
+
+
 def cut_down(sizes: Sequence[int], is_small: Callable[..., bool]) -> list[int]:
     """The nearest powers of two, with the largest halved until `is_small(*sizes)`.
 
     None is halved below four, so that a dimension which was there stays there.
     """
-    rounded = [1 << round(math.log2(size)) for size in sizes]
+    rounded = list(map(nearest_power_of_two, sizes))
     while not is_small(*rounded) and max(rounded) > 4:
         rounded[rounded.index(max(rounded))] //= 2
     return rounded

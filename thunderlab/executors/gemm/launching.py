@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from importlib import resources
 from typing import Any, TypeAlias
 
@@ -14,9 +14,12 @@ import torch
 
 from thunderlab.executors import native
 from thunderlab.executors.fusion.launching import conform
-from thunderlab.ir import Trace, Value
+from thunderlab.executors.gemm.sizing import Expressions, evaluator, generated
+from thunderlab.ir import TensorType, Trace, Value, is_symbolic, symbols_in
+from thunderlab.ops.layout import is_contiguous
 
 Run: TypeAlias = Callable[..., Sequence[torch.Tensor]]
+Plan: TypeAlias = Sequence[int | float]  # a C structure of 64-bit integers and doubles
 
 # Multiply-adds that repay waking one more thread.
 _WORK_PER_WORKER = 1 << 16
@@ -51,57 +54,125 @@ def build(libraries: Iterable[str]) -> dict[str, ctypes.CDLL | native.BuildError
 
 
 def workers_for(work: int) -> int:
-    return max(1, work // _WORK_PER_WORKER)
+    """The kernels take 0 for 1."""
+    return work // _WORK_PER_WORKER
 
 
-def packed(*numbers: int | float) -> bytes:
-    """A C structure of 64-bit integers and doubles."""
-    return struct.pack("".join("d" if type(n) is float else "q" for n in numbers), *numbers)
+def _packing(plan: Plan, text: Expressions) -> tuple[str, dict[str, Any]]:
+    """An expression for the bytes of `plan`, and what it refers to."""
+    pack = struct.Struct("".join("d" if type(n) is float else "q" for n in plan)).pack
+    if not any(map(is_symbolic, plan)):
+        return "plan", {"plan": pack(*plan)}
+    doubles = {at: f"double{at}" for at, number in enumerate(plan) if type(number) is float}
+    fields = [doubles.get(at) or text(number) for at, number in enumerate(plan)]
+    bound = {name: plan[at] for at, name in doubles.items()}
+    return f"pack({', '.join(fields)})", {"pack": pack, **bound}
+
+
+def _allocation(value: Value, name: str, text: Expressions) -> tuple[str, dict[str, Any]]:
+    if not value.tensor_type.is_symbolic:
+        allocate = native.buffers.allocator(value.shape, value.strides, value.dtype)
+        return f"new_{name}()", {f"new_{name}": allocate}
+    call = f"empty({text(value.shape)}, {text(value.strides)}, {name}_dtype)"
+    return call, {"empty": native.buffers.empty, f"{name}_dtype": value.dtype}
 
 
 def allocator_of(value: Value) -> Callable[[], torch.Tensor]:
-    return native.buffers.allocator(value.shape, value.strides, value.dtype)
+    text = Expressions(value)
+    call, bound = _allocation(value, "y", text)
+    return generated([], [*text.reading, f"return {call}"], **bound)
+
+
+def _out_of_memory(*arguments: torch.Tensor) -> Sequence[torch.Tensor]:
+    raise MemoryError("a gemm kernel could not allocate its scratch memory")
 
 
 def launcher(
     entry: Any,
-    plan: bytes,
+    plan: Plan,
     tensors: Sequence[Value | None],
     inputs: Sequence[Value],
     outputs: Sequence[Value],
-    if_not_finite: Run | None = None,
+    if_not_finite: Run = _out_of_memory,
 ) -> Run:
     """A function from `inputs` to `outputs`, which gives `entry` the addresses of `tensors`."""
-    allocators = [allocator_of(value) for value in outputs]
-    select = operator.itemgetter(*map([None, *inputs, *outputs].index, tensors))
-    pack_addresses = struct.Struct(f"{len(tensors)}P").pack
-    address_of, count_threads = torch.Tensor.data_ptr, torch.get_num_threads
+    text = Expressions([*plan, *outputs])
+    parameters = [f"x{at}" for at in range(len(inputs))]
+    results = [f"y{at}" for at in range(len(outputs))]
+    names = dict(zip([*inputs, *outputs], parameters + results, strict=True))
+    packed, bound = _packing(plan, text)
+    body = list(text.reading)
+    for name, value in zip(results, outputs, strict=True):
+        call, needed = _allocation(value, name, text)
+        body.append(f"{name} = {call}")
+        bound |= needed
+    addresses = ["0" if each is None else f"{names[each]}.data_ptr()" for each in tensors]
+    body += [
+        f"status = entry({packed}, pack_addresses({', '.join(addresses)}), count_threads())",
+        f"if status == {_DONE}: return [{', '.join(results)}]",
+        f"recover = if_not_finite if status == {_NOT_FINITE} else out_of_memory",
+        f"return recover({', '.join(parameters)})",
+    ]
+    return generated(
+        parameters,
+        body,
+        entry=entry,
+        pack_addresses=struct.Struct(f"{len(tensors)}P").pack,
+        count_threads=torch.get_num_threads,
+        if_not_finite=if_not_finite,
+        out_of_memory=_out_of_memory,
+        **bound,
+    )
+
+
+def _types_in_call(values: Sequence[Value]) -> Callable[[], list[TensorType]]:
+    types = [value.tensor_type for value in values]
+    if not symbols_in(types):
+        return lambda: types
+    layouts = evaluator([(each.shape, each.strides) for each in types])
+    return lambda: [
+        replace(each, shape=shape, strides=strides)
+        for each, (shape, strides) in zip(types, layouts(), strict=True)
+    ]
+
+
+def in_torch(region: Trace) -> Run:
+    """`region` run by torch, with its results laid out as a kernel's."""
+
+    @functools.cache
+    def prepared() -> tuple[Run, Callable[[], list[TensorType]]]:
+        return region.to_callable(), _types_in_call([v for v in region.outputs if v is not None])
 
     def run(*arguments: torch.Tensor) -> Sequence[torch.Tensor]:
-        results = [allocate() for allocate in allocators]
-        addresses = (0, *map(address_of, arguments), *map(address_of, results))
-        status = entry(plan, pack_addresses(*select(addresses)), count_threads())
-        if status == _DONE:
-            return results
-        if status == _NOT_FINITE and if_not_finite is not None:
-            return if_not_finite(*arguments)
-        raise MemoryError("a gemm kernel could not allocate its scratch memory")
+        reference, types = prepared()
+        results = reference(*arguments)
+        copies = map(conform, results, types())
+        return [own if copy is None else copy for own, copy in zip(results, copies, strict=True)]
 
     return run
 
 
 def checking_layouts(run: Run, region: Trace) -> Run:
     """`run` for inputs in any layout."""
-    types = [value.tensor_type for value in region.inputs]
-    expected = [each.strides for each in types]
-    strides_of, is_negated = torch.Tensor.stride, torch.Tensor.is_neg
+    types, reference = _types_in_call(region.inputs), in_torch(region)
 
-    def checked(*arguments: torch.Tensor) -> Sequence[torch.Tensor]:
-        if list(map(strides_of, arguments)) == expected and not any(map(is_negated, arguments)):
-            return run(*arguments)
-        copies = list(map(conform, arguments, types))
-        if any(copy is None for copy in copies):
-            return region.to_callable()(*arguments)
-        return run(*copies)
+    def run_on_copies(*arguments: torch.Tensor) -> Sequence[torch.Tensor]:
+        copies = list(map(conform, arguments, types()))
+        return reference(*arguments) if any(each is None for each in copies) else run(*copies)
 
-    return checked
+    names = [f"x{at}" for at in range(len(region.inputs))]
+    unusual = {
+        name: value.strides
+        for name, value in zip(names, region.inputs, strict=True)
+        if not is_contiguous(value.shape, value.strides)
+    }
+    text = Expressions(unusual)
+    tests = [
+        f"{name}.stride() == {text(unusual[name])}"
+        if name in unusual
+        else f"{name}.is_contiguous()"
+        for name in names
+    ]
+    tests += [f"not {name}.is_neg()" for name in names]
+    call = f"(run if {' and '.join(tests)} else run_on_copies)({', '.join(names)})"
+    return generated(names, [*text.reading, f"return {call}"], run=run, run_on_copies=run_on_copies)

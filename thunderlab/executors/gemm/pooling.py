@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 
 from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
-from thunderlab.executors.gemm.launching import Run, launcher, packed, workers_for
+from thunderlab.executors.gemm.launching import Run, launcher, workers_for
 from thunderlab.executors.gemm.operands import Surroundings, as_it_is
-from thunderlab.ir import Node, Value
+from thunderlab.ir import Node, Value, hinted
 from thunderlab.ops.layout import is_contiguous
 from thunderlab.ops.pooling import max_pool2d_forward
 
@@ -26,20 +26,20 @@ class MaxPoolJob(Job):
         require_dtype(x, torch.float32)
         tensors = (x, *node.outputs)
         require(all(is_contiguous(t.shape, t.strides) for t in tensors), "it is not contiguous")
-        require(max(math.prod(x.shape[-2:]), *stride) <= _LARGEST_PLANE, "its images are too large")
+        self.limits = tuple((size, _LARGEST_PLANE) for size in (math.prod(x.shape[-2:]), *stride))
+        self.dimensions = (math.prod(x.shape[:-2]), *x.shape[-2:])
         self.node = node
         self.operands = [as_it_is(x)]
         self.work = node.outputs[0].numel * math.prod(window)
 
-    def sample(self) -> Sample:
-        x, window, *settings = self.node.args
-        sizes = (math.prod(x.shape[:-2]), *x.shape[-2:])
-        planes, *size = cut_down(sizes, lambda *each: math.prod(each) <= 1 << 17)
+    def sample(self, dimensions: Sequence[int]) -> Sample:
+        _, window, *settings = hinted(self.node.args)
+        planes, *size = cut_down(dimensions, lambda *each: math.prod(each) <= 1 << 17)
         shape = (1, planes, *map(max, size, window))
         return Sample(max_pool2d_forward, (cpu_type(shape, torch.float32), window, *settings))
 
     def own_kernel(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
         (x, window, stride, padding), outputs = self.node.args, self.node.outputs
         sizes = (math.prod(x.shape[:-2]), *x.shape[-2:], *outputs[0].shape[-2:])
-        plan = packed(workers_for(self.work), *sizes, *window, *stride, *padding)
+        plan = (workers_for(self.work), *sizes, *window, *stride, *padding)
         return launcher(library.max_pool, plan, [x, *outputs], inputs, outputs)

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -20,14 +20,13 @@ from thunderlab.executors.gemm.jobs import (
     require,
     require_dtype,
 )
-from thunderlab.executors.gemm.launching import Run, launcher, packed, workers_for
+from thunderlab.executors.gemm.launching import Run, launcher, workers_for
 from thunderlab.executors.gemm.operands import Operand, Surroundings
-from thunderlab.ir import Node, Value
+from thunderlab.executors.gemm.sizing import evaluator
+from thunderlab.ir import Node, Value, hint, surely_equal
 from thunderlab.ops.layout import is_contiguous
 
-# Both as in matmul.c.
-_BATCH_DIMS = 4
-_FEW_ROWS = 4
+_BATCH_DIMS = 4  # as in matmul.c
 
 
 class Axis(NamedTuple):
@@ -39,16 +38,18 @@ class Axis(NamedTuple):
     c: int = 0
     bias: int = 0
 
-    def exchanged(self) -> Axis:
-        return self._replace(a=self.b, b=self.a)
+
+def _all_equal(left: Sequence[int], right: Sequence[int]) -> bool:
+    return all(map(surely_equal, left, right))
 
 
 def _coalesced(axes: Sequence[Axis]) -> list[Axis]:
     merged: list[Axis] = []
     for axis in axes:
-        if axis.size == 1:
+        if surely_equal(axis.size, 1):
             continue
-        if merged and merged[-1][1:] == tuple(axis.size * stride for stride in axis[1:]):
+        spans = [axis.size * stride for stride in axis[1:]]
+        if merged and _all_equal(merged[-1][1:], spans):
             axis = axis._replace(size=merged.pop().size * axis.size)
         merged.append(axis)
     return merged
@@ -62,22 +63,6 @@ class Product:
     m: Axis
     n: Axis
     k: Axis
-
-    def transposed(self) -> Product:
-        """The same sums, as `c.T = b.T @ a.T`."""
-        m, n, k = self.n.exchanged(), self.m.exchanged(), self.k.exchanged()
-        return Product(self.b, self.a, tuple(map(Axis.exchanged, self.batch)), m, n, k)
-
-    def oriented(self) -> Product:
-        """The form that suits the kernel, whose vectors run along n."""
-        m, n, k = self.m, self.n, self.k
-        is_narrow = n.size < m.size and n.size <= _FEW_ROWS
-        is_column_major = m.c == 1 and m.size > _FEW_ROWS
-        product = self.transposed() if is_narrow or is_column_major else self
-        # A stride along a size of one means nothing, so it is given the most convenient value.
-        if product.n.size == 1:
-            product = replace(product, n=Axis(1, b=1, c=1, bias=1))
-        return replace(product, k=Axis(1, a=1)) if k.size == 1 else product
 
     def fields(self, bias: Operand | None, out: Value) -> list[int]:
         """The `Product` structure of matmul.c."""
@@ -111,9 +96,8 @@ class ProductJob(Job):
         a_leading = a.strides_in((*leading, depth))
         batch = _coalesced(list(map(Axis, leading, a_leading, b_leading, out.strides)))
         # Any axis along which b stays the same can serve as the rows.
-        m = max((axis for axis in batch if axis.b == 0), default=Axis(1))
-        if m.size > 1:
-            batch.remove(m)
+        rows = [at for at, axis in enumerate(batch) if surely_equal(axis.b, 0)]
+        m = batch.pop(max(rows, key=lambda at: hint(batch[at].size))) if rows else Axis(1)
         require(len(batch) <= _BATCH_DIMS, "its operands have too many separate batch dimensions")
         bias_stride = self.bias.strides[0] if self.bias else 0
         n = Axis(width, b=b_strides[1], c=out.strides[-1], bias=bias_stride)
@@ -122,27 +106,25 @@ class ProductJob(Job):
         self.library = "matmul" if node.output.dtype is torch.float32 else "matmul_bf16"
         self.operands = (a, b, self.bias)
         self.work = out.numel * depth
+        self.dimensions = (math.prod(axis.size for axis in batch), m.size, width, depth)
 
     def shares_input_with(self, other: ProductJob) -> bool:
         mine, theirs = self.product, other.product
-        same_place = mine.a.source is theirs.a.source and mine.a.offset == theirs.a.offset
-        same_kernel = self.library == other.library
-        return (
-            same_kernel and same_place and (mine.m[:2], mine.k[:2]) == (theirs.m[:2], theirs.k[:2])
-        )
+        if self.library != other.library or mine.a.source is not theirs.a.source:
+            return False
+        return _all_equal(*((each.a.offset, *each.m[:2], *each.k[:2]) for each in (mine, theirs)))
 
-    def sample(self) -> Sample:
+    def sample(self, dimensions: Sequence[int]) -> Sample:
         product, dtype = self.product, self.node.output.dtype
-        matrices = math.prod(axis.size for axis in product.batch)
-        sizes = (matrices, product.m.size, product.n.size, product.k.size)
 
         def is_small(count: int, m: int, n: int, k: int) -> bool:
             return count * m * n * k <= 1 << 26 and count * max(m * n, n * k, m * k) <= 1 << 20
 
-        count, m, n, k = cut_down(sizes, is_small)
+        count, m, n, k = cut_down(dimensions, is_small)
+        a_by_rows, b_by_columns = surely_equal(product.k.a, 1), surely_equal(product.k.b, 1)
         batch, outer = ((count,), (3,)) if count > 1 else ((), ())
-        a = cpu_type((*batch, m, k), dtype, (*outer, 2, 1) if product.k.a == 1 else (*outer, 1, 2))
-        b = cpu_type((*batch, k, n), dtype, (*outer, 1, 2) if product.k.b == 1 else (*outer, 2, 1))
+        a = cpu_type((*batch, m, k), dtype, (*outer, 2, 1) if a_by_rows else (*outer, 1, 2))
+        b = cpu_type((*batch, k, n), dtype, (*outer, 1, 2) if b_by_columns else (*outer, 2, 1))
         return Sample(ops.matmul, (a, b))
 
     def own_kernel(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
@@ -151,18 +133,19 @@ class ProductJob(Job):
     def onednn_kernel(self, inputs: Sequence[Value]) -> Run | None:
         product, bias, out = self.product, self.bias, self.node.output
         m, n, k = product.m, product.n, product.k
-        is_plain = not product.batch and k.a == k.b == 1 and is_contiguous(out.shape, out.strides)
+        is_dense = _all_equal((k.a, k.b), (1, 1)) and is_contiguous(out.shape, out.strides)
+        is_plain = is_dense and not product.batch
         if not (is_plain and out.dtype is torch.float32 and _has_onednn_linear()):
             return None
         linear = torch.ops.mkldnn._linear_pointwise.default
 
         def reader(operand: Operand, *axes: tuple[int, int]) -> Callable[..., torch.Tensor]:
             position = inputs.index(operand.source)
-            shape, strides = zip(*axes, strict=True)
+            layout = evaluator((*zip(*axes, strict=True), operand.offset))
 
             def read(arguments: Sequence[torch.Tensor]) -> torch.Tensor:
-                tensor = arguments[position]
-                start = tensor.storage_offset() + operand.offset
+                tensor, (shape, strides, offset) = arguments[position], layout()
+                start = tensor.storage_offset() + offset
                 return tensor.as_strided(shape, strides, start).contiguous()
 
             return read
@@ -170,11 +153,12 @@ class ProductJob(Job):
         read_x = reader(product.a, (m.size, m.a), (k.size, 1))
         read_weight = reader(product.b, (n.size, n.b), (k.size, 1))
         read_bias = reader(bias, (n.size, n.bias)) if bias else lambda arguments: None
+        out_shape = evaluator(out.shape)
 
         def run(*arguments: torch.Tensor) -> list[torch.Tensor]:
             x, weight = read_x(arguments), read_weight(arguments)
             rows = linear(x, weight, read_bias(arguments), "none", [], "")
-            return [torch.ops.aten._unsafe_view.default(rows, out.shape)]
+            return [torch.ops.aten._unsafe_view.default(rows, out_shape())]
 
         return run
 
@@ -192,8 +176,8 @@ def products_kernel(
     fields = [workers_for(sum(job.work for job in jobs)), len(jobs)]
     tensors: list[Value | None] = []
     for job in jobs:
-        product, bias, out = job.product.oriented(), job.bias, job.out
+        product, bias, out = job.product, job.bias, job.out
         fields += product.fields(bias, out)
         tensors += [product.a.source, product.b.source, bias.source if bias else None, out]
     outputs = [job.out for job in jobs]
-    return launcher(library.matmul, packed(*fields), tensors, inputs, outputs)
+    return launcher(library.matmul, fields, tensors, inputs, outputs)

@@ -355,12 +355,38 @@ typedef struct {
     Product products[];
 } Products;
 
+#define EXCHANGE(x, y) ({ __typeof__(x) former = x; x = y, y = former; })
+
+// The same sums in the form that suits the kernel, whose vectors run along n.
+static void orient(Product *p, char **tensors) {
+    for (int d = 0; d < BATCH_DIMS; d++)
+        if (p->batch[d].b == 0 && p->batch[d].size > p->m) {
+            EXCHANGE(p->m, p->batch[d].size);
+            EXCHANGE(p->a_row, p->batch[d].a), EXCHANGE(p->c_row, p->batch[d].c);
+        }
+    int is_narrow = p->n < p->m && p->n <= FEW_ROWS;
+    if (is_narrow || (p->c_row == 1 && p->m > FEW_ROWS)) {  // c.T = b.T @ a.T
+        EXCHANGE(tensors[0], tensors[1]), EXCHANGE(p->a_type, p->b_type);
+        EXCHANGE(p->a_offset, p->b_offset), EXCHANGE(p->m, p->n);
+        EXCHANGE(p->a_row, p->b_column), EXCHANGE(p->a_column, p->b_row);
+        EXCHANGE(p->c_row, p->c_column), EXCHANGE(p->bias_row, p->bias_column);
+        for (int d = 0; d < BATCH_DIMS; d++) EXCHANGE(p->batch[d].a, p->batch[d].b);
+    }
+    // A stride along a size of one means nothing, so it is given the most convenient value.
+    if (p->n == 1) p->b_column = p->c_column = p->bias_column = 1;
+    if (p->k == 1) p->a_column = 1, p->b_row = 0;
+}
+
 // The tensors are a, b, the bias or NULL, and c of each product.
 static int multiply_all(Team *team, i64 worker) {
     const Products *plan = team->plan;
-    for (i64 i = 0; i < plan->count; i++)
-        if (multiply_share(plan->products + i, team->tensors + 4 * i, worker, team->workers))
-            return OUT_OF_MEMORY;
+    for (i64 i = 0; i < plan->count; i++) {
+        Product product = plan->products[i];
+        char *tensors[4];
+        memcpy(tensors, team->tensors + 4 * i, sizeof tensors);
+        orient(&product, tensors);
+        if (multiply_share(&product, tensors, worker, team->workers)) return OUT_OF_MEMORY;
+    }
     return DONE;
 }
 

@@ -58,9 +58,9 @@ static void run_worker(void *context, long worker) {
 
 // Every plan starts with the most workers that it can keep busy. OpenMP is still asked for all
 // its threads, as it would end the spare ones and start them again for the next call.
-#define ENTRY_POINT(name, work)                                          \
-    int name(const i64 *plan, char *const *tensors, int threads) {      \
-        Team team = {work, plan, tensors, least(plan[0], threads)};     \
-        parallel_for(run_worker, &team, team.workers, threads);         \
-        return team.status;                                             \
+#define ENTRY_POINT(name, work)                                              \
+    int name(const i64 *plan, char *const *tensors, int threads) {           \
+        Team team = {work, plan, tensors, most(1, least(plan[0], threads))}; \
+        parallel_for(run_worker, &team, team.workers, threads);              \
+        return team.status;                                                  \
     }
