@@ -86,6 +86,13 @@ def test_fewer_dimensions(shape):
     )
 
 
+def test_decoding_with_a_query_that_may_see_no_key():
+    q, k, v = (torch.randn(2, 3, rows, 32) for rows in (2, 37, 37))
+    mask = torch.randn(2, 1, 2, 37)
+    mask[0, :, 1], mask[1, :, 0, :35] = -torch.inf, -torch.inf
+    check(lambda *tensors: ops.attention_forward(*tensors, False, 0.25), q, k, v, mask)
+
+
 def test_either_forward_can_feed_torchs_backward():
     q, k, v = (torch.randn(2, 3, 70, 16) for _ in range(3))
     mask = torch.randn(1, 1, 70, 70)
@@ -95,9 +102,10 @@ def test_either_forward_can_feed_torchs_backward():
 
 @pytest.mark.parametrize("where", range(4))
 @pytest.mark.parametrize("special", [torch.nan, torch.inf])
-def test_nan_and_infinity_spread_as_in_the_definition(where, special):
-    tensors = [torch.randn(1, 2, 80, 80) for _ in range(4)]
-    tensors[where][0, 1, 70, 3] = special
+@pytest.mark.parametrize("queries", [80, 2])
+def test_nan_and_infinity_spread_as_in_the_definition(where, special, queries):
+    tensors = [torch.randn(1, 2, rows, 80) for rows in (queries, 80, 80, queries)]
+    tensors[where][0, 1, -2, 3] = special
     trace = claimed(lambda *operands: ops.attention(*operands, False, 0.1), *tensors)
     q, k, v, mask = (tensor.double() for tensor in tensors)
     assert_near(trace.to_callable()(*tensors)[0], (q @ k.mT * 0.1 + mask).softmax(-1) @ v)

@@ -137,7 +137,7 @@ class ConvolutionJob(Job):
         self.dimensions = (*counts, *geometry.out_size)
 
     def sample(self, dimensions: Sequence[int]) -> Sample:
-        g = Geometry(*hinted(tuple(self.geometry)))
+        g = Geometry._make(hinted(tuple(self.geometry)))
 
         def is_small(images: int, groups: int, channels: int, filters: int, *out_size: int) -> bool:
             pixels = images * math.prod(out_size)
