@@ -8,6 +8,7 @@ import torch
 
 from thunderlab import ops
 from thunderlab.ir import Node, Value, map_values
+from thunderlab.ir.formulas import hint
 from thunderlab.transforms.rules import NodeRule
 
 # Shorter sums gain nothing, and are often exact by design: rotary embeddings multiply positions so.
@@ -29,9 +30,9 @@ def _in_bf16(node: Node) -> Any:
 
 def _gains(node: Node) -> bool:
     if node.op in (ops.linear, ops.matmul):
-        return bool(node.args[0].shape[-1] >= _SHORTEST_SUM)
+        return hint(node.args[0].shape[-1]) >= _SHORTEST_SUM
     if node.op is ops.convolution:
-        return bool(node.args[1].numel >= _SHORTEST_SUM * node.output.shape[1])
+        return hint(node.args[1].numel) >= _SHORTEST_SUM * hint(node.output.shape[1])
     # The CPU's attention kernels compute in f32 whatever they are given.
     return node.op is ops.attention and node.output.device.type != "cpu"
 

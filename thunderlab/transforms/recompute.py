@@ -13,13 +13,14 @@ from collections.abc import Callable, Iterable, Sequence
 
 from thunderlab import ops
 from thunderlab.ir import Kind, Node, Trace, Value
+from thunderlab.ir.formulas import hint
 from thunderlab.transforms.aliasing import Owners
 from thunderlab.transforms.base import Transform
 from thunderlab.transforms.saving import Costs, values_to_save
 
 # Rough times, in the units of `Costs`.
 _PER_BYTE_MOVED, _PER_MULTIPLY_ADD = 8, 2
-_LOWEST_PRICE, _BISECTIONS = 1e-5, 10
+_LOWEST_PRICE, _HIGHEST_PRICE, _BISECTIONS = 1e-5, 50.0, 10
 # Like layers would all tip at one price. The earlier tip first, as their values would wait longest.
 _TILT = 0.25
 
@@ -64,7 +65,7 @@ class Recompute(Transform):
                     stacklevel=2,
                 )
             return best
-        fits, too_dear = _LOWEST_PRICE, 2.0
+        fits, too_dear = _LOWEST_PRICE, _HIGHEST_PRICE
         for _ in range(_BISECTIONS):
             price = math.sqrt(fits * too_dear)
             saved = values_to_save(needed, priced.at(price))
@@ -82,7 +83,7 @@ def saving_policy(transforms: Sequence[object]) -> Callable[[Iterable[Value], Co
 
 
 def _size(value: Value) -> int:
-    return 0 if value.type is None else value.type.nbytes
+    return 0 if value.type is None else hint(value.type.nbytes)
 
 
 def _bytes_of(values: Iterable[Value]) -> int:
@@ -120,11 +121,11 @@ def _time_of(node: Node) -> int:
     if node.op in (ops.linear, ops.matmul):
         terms = node.output.numel * node.args[0].shape[-1]
     elif node.op is ops.convolution:
-        terms = node.output.numel * node.args[1].numel // node.output.shape[1]
+        terms = node.output.numel * math.prod(node.args[1].shape[1:])
     elif node.op in (ops.attention, ops.attention_forward):
         terms = 2 * node.args[0].numel * node.args[1].shape[-2]
     moved = sum(map(_size, (*node.inputs, *node.outputs)))
-    return terms * _PER_MULTIPLY_ADD + moved * _PER_BYTE_MOVED
+    return hint(terms) * _PER_MULTIPLY_ADD + moved * _PER_BYTE_MOVED
 
 
 def _boundary_values(forward: Sequence[Node], saved: set[Value]) -> set[Value]:

@@ -13,6 +13,7 @@ from typing import Protocol
 
 from thunderlab import ops
 from thunderlab.ir import Kind, Node, Value
+from thunderlab.ir.formulas import hint
 from thunderlab.transforms.aliasing import Owners
 from thunderlab.transforms.minimum_cut import SINK, SOURCE, Network
 
@@ -64,9 +65,9 @@ class Costs:
         if value.type is None:
             return _PER_TENSOR
         if value in self._checkpointed:
-            return value.type.nbytes * _KEEP_CHECKPOINTED + _PER_TENSOR
+            return hint(value.type.nbytes) * _KEEP_CHECKPOINTED + _PER_TENSOR
         exists = value.producer is None or value in self._in_memory
-        return _PER_TENSOR + value.type.nbytes * (_KEEP if exists else _KEEP + _WRITE)
+        return _PER_TENSOR + hint(value.type.nbytes) * (_KEEP if exists else _KEEP + _WRITE)
 
     def may_recompute(self, value: Value) -> bool:
         node = value.producer
@@ -90,7 +91,7 @@ class Costs:
         if not self._fusible(node):
             return math.inf
         rate = _DEAR if node.op in _DEAR_OPERATORS or kind is Kind.MOVEMENT else _CHEAP
-        return rate * value.tensor_type.nbytes * self._readers.get(value, 1)
+        return rate * hint(value.tensor_type.nbytes) * self._readers.get(value, 1)
 
 
 def values_to_save(needed: Iterable[Value], costs: Pricing) -> set[Value]:

@@ -1,0 +1,106 @@
+"""The int8 copies of weights: shared between kernels, and made again when a weight changes."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import warnings
+import weakref
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+
+from thunderlab.capture.tensors import span
+from thunderlab.ops.quantised import quantise
+
+# As in int8.c.
+_STRIP, _PROBES = 16, 16
+PROBE_CHANGED, PAGE_CHANGED = 4, 8
+
+# Each use of a weight sums one page of it, so all of it is seen within this many uses.
+MOST_PAGES = 256
+_SMALLEST_PAGE = 4096
+_ELEMENTS_AT_ONCE = 1 << 18  # so that quantising needs no memory the size of the weight
+
+
+class Packed(NamedTuple):
+    """The addresses that the kernel reads, and the `memory` behind them."""
+
+    levels: int
+    scales: int
+    fingerprint: int
+    version: int | None
+    memory: tuple[object, ...]
+
+
+class _Copy:
+    """Of one window on a storage, which it must not keep alive."""
+
+    packed: Packed | None = None
+
+
+_copies: weakref.WeakValueDictionary[Hashable, _Copy] = weakref.WeakValueDictionary()
+
+
+class Copies:
+    """Those that one kernel has used. Each lasts as long as its weight and any such kernel."""
+
+    def __init__(self, library: ctypes.CDLL, name: str) -> None:
+        self._take, self._name = library["take_fingerprint"], name
+        self._take.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
+        self._held: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, _Copy]]
+        self._held = weakref.WeakKeyDictionary()
+
+    def of(self, weight: torch.Tensor, changes: int = 0) -> Packed:
+        """`changes` holds what the kernel has found on comparing the fingerprint."""
+        storage = weight.untyped_storage()
+        window = weight.storage_offset(), weight.shape, weight.stride()
+        try:
+            copy = self._held[storage][window]
+        except KeyError:
+            copy = _copies.setdefault((id(storage), window, weight.dtype), _Copy())
+            self._held.setdefault(storage, {})[window] = copy
+        packed, version = copy.packed, None if weight.is_inference() else weight._version
+        if packed is not None and packed.version == version and not changes:
+            return packed
+        fingerprint = self._fingerprint(weight)
+        levels, scales = _in_strips(weight)
+        addresses = levels.data_ptr(), scales.data_ptr(), ctypes.addressof(fingerprint)
+        copy.packed = packed = Packed(*addresses, version, (levels, scales, fingerprint))
+        if changes == PAGE_CHANGED:
+            self._warn_of_late_notice()
+        return packed
+
+    def _fingerprint(self, weight: torch.Tensor) -> ctypes.Array[ctypes.c_char]:
+        size = span(weight)
+        page_size = -(-size // (MOST_PAGES * _SMALLEST_PAGE)) * _SMALLEST_PAGE
+        header = struct.pack("4q", size, weight.element_size(), page_size, 0)
+        room = ctypes.create_string_buffer(header, len(header) + 4 * _PROBES + 8 * MOST_PAGES)
+        self._take(room, weight.data_ptr())
+        return room
+
+    def _warn_of_late_notice(self) -> None:
+        warnings.warn(
+            f"part of the weight `{self._name}` was changed without torch's knowledge, as through "
+            f"`.data` or NumPy. Its int8 copy is renewed now, but up to {MOST_PAGES - 1} earlier "
+            "uses may have read the old one. After such a change, call "
+            "`torch.autograd.graph.increment_version(weight)`.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _in_strips(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The levels and the scales as the kernel reads them, filled up with rows of zeros."""
+    outputs, depth = weight.shape
+    count = -(-outputs // _STRIP)
+    strips = weight.new_zeros((count, depth, _STRIP), dtype=torch.int8)
+    scales = weight.new_zeros(count * _STRIP, dtype=torch.float32)
+    step = max(1, _ELEMENTS_AT_ONCE // (_STRIP * depth)) * _STRIP
+    for start in range(0, outputs, step):
+        levels, column = quantise(weight[start : start + step])
+        scales[start : start + len(column)] = column[:, 0]
+        rows = torch.nn.functional.pad(levels.to(torch.int8), (0, 0, 0, -len(levels) % _STRIP))
+        strips[start // _STRIP : (start + step) // _STRIP] = rows.unflatten(0, (-1, _STRIP)).mT
+    return strips, scales
