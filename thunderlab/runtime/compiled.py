@@ -9,7 +9,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -25,6 +25,9 @@ from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.records import Event, Variant, generator_states, restore_generators
 from thunderlab.runtime.setups import Setup
 from thunderlab.transforms.registry import Choice
+
+if TYPE_CHECKING:
+    from thunderlab.runtime.sharded import ShardedModules
 
 # A function always gets MIN_VARIANTS compilations, and more while they stay small in total.
 MIN_VARIANTS, MAX_VARIANTS, SMALL_TOTAL_NODES = 8, 64, 4000
@@ -79,6 +82,7 @@ class CompiledFunction:
         self.lock = threading.RLock()
         self.explorer: Any = None
         self._children: dict[int, CompiledFunction] = {}
+        self._sharded: ShardedModules | None = None
         self._fallbacks: list[Ended] = []
         self._varying: set[str] = set()
         self._compilations = self._total_nodes = 0
@@ -92,7 +96,7 @@ class CompiledFunction:
     @property
     def children(self) -> list[CompiledFunction]:
         """The modules that were compiled by themselves while this function ran natively."""
-        return list(self._children.values())
+        return [*(self._sharded.functions if self._sharded else ()), *self._children.values()]
 
     def set_executors(
         self, names: Iterable[str] | None, unfused: Iterable[int] | None = None
@@ -187,7 +191,7 @@ class CompiledFunction:
             return _fallback_event(ended)
         if self._gave_up is not None:
             return self._gave_up
-        if len(self._fallbacks) >= MAX_FALLBACKS and self.options.fallback:
+        if len(self._fallbacks) >= MAX_FALLBACKS:
             return _fallback_event(self._fallbacks[-1])
         if sys.version_info[:2] > capture.NEWEST_PYTHON:
             version = ".".join(map(str, capture.NEWEST_PYTHON))
@@ -233,7 +237,7 @@ class CompiledFunction:
         if isinstance(captured, Raised):
             return captured
         if isinstance(captured, Ended):
-            if self.options.fallback:
+            if self.options.fallback or captured.kind == "wrapper":
                 self._fallbacks.append(captured)
             event = _fallback_event(captured)
             self._note(event)
@@ -338,6 +342,11 @@ class CompiledFunction:
         return variant.run(inputs)
 
     def _fall_back(self, event: Event, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        if event.at_wrapper:
+            from thunderlab.runtime.sharded import ShardedModules
+
+            self._sharded = self._sharded or ShardedModules()
+            return self._sharded.run_around(self, function, args, kwargs)
         if not self.options.fallback:
             raise FallbackError(self._explain(event))
         handler = None if event.kind == "fault" or event.affects_modules else self.call_module
@@ -366,6 +375,8 @@ def _stops_recomputation(error: Exception) -> bool:
 
 
 def _fallback_event(ended: Ended) -> Event:
+    if ended.kind == "wrapper":
+        return Event("fallback", ended.reason, ended.line, advice=ended.advice, at_wrapper=True)
     return Event(ended.kind, ended.reason, ended.line, advice=ended.advice)
 
 

@@ -12,6 +12,7 @@ from thunderlab.transforms.aliasing import Owners, written_inputs
 from thunderlab.transforms.align_products import align_products
 from thunderlab.transforms.common_subexpressions import common_subexpressions
 from thunderlab.transforms.decompose import decompose
+from thunderlab.transforms.early_gradients import cut_into_buckets
 from thunderlab.transforms.fold_constants import fold_constants
 from thunderlab.transforms.gradients import add_gradients
 from thunderlab.transforms.join_slice_writes import join_slice_writes
@@ -97,7 +98,7 @@ class SharedStages:
                 earlier = as_autograd_sees(value)
                 is_taken = earlier in self.results or earlier in outputs
                 self.results[value if is_taken else earlier] = position
-        self.segments = find_segments(prepared, sources, list(self.results))
+        self.segments = find_segments(prepared, sources, list(self.results), cut_into_buckets)
         if not self.segments:
             return
         unhooked, self.output_hooks = without_output_hooks(prepared, self.results)

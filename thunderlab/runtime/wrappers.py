@@ -11,6 +11,7 @@ import torch
 
 from thunderlab.capture import is_capturing
 from thunderlab.runtime.compiled import CompiledFunction, Options
+from thunderlab.runtime.sharded import share_fsdp_state
 
 
 def _caller(function: Any, compiled: CompiledFunction) -> Callable[..., Any]:
@@ -76,6 +77,11 @@ class CompiledModule:
     @__class__.setter
     def __class__(self, kind: Any) -> None:
         self._original.__class__ = kind
+        share_fsdp_state(self, self._original)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._original._apply(*args, **kwargs)  # The class that `fully_shard` gives overrides it.
+        return self
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_original"), name)
@@ -95,4 +101,5 @@ def _wrap_module(module: torch.nn.Module, options: Options) -> Any:
     object.__setattr__(wrapper, "__dict__", module.__dict__)
     object.__setattr__(wrapper, "_original", module)
     object.__setattr__(wrapper, "_thunderlab", CompiledFunction(base.__name__, options))
+    share_fsdp_state(module, wrapper)
     return wrapper
