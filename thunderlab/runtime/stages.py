@@ -22,6 +22,7 @@ from thunderlab.transforms.output_hooks import without_output_hooks
 from thunderlab.transforms.prepare_gradients import prepare_gradients
 from thunderlab.transforms.prune_backward import Pattern, Patterns, prune_backward
 from thunderlab.transforms.pure_values import Overlaps, pure_values
+from thunderlab.transforms.recompute import saving_policy
 from thunderlab.transforms.registry import name_of
 from thunderlab.transforms.segments import Segment, find_segments
 from thunderlab.transforms.separate_outputs import separate_gradients, separate_outputs
@@ -143,7 +144,8 @@ class SharedStages:
         if self.segments:
             if (narrowed := narrow_masks(stages[-1], fusible)) is not stages[-1]:
                 stages.append(narrowed)
-            halves = split(stages[-1], self.segments, set(inputs) - overwritten - copied, fusible)
+            free = set(inputs) - overwritten - copied
+            halves = split(stages[-1], self.segments, free, fusible, saving_policy(self.transforms))
             stages.append(halves.forward)
         stages.append(separate_outputs(stages[-1], self.declared, overwritten, copied))
         return Lowered(stages, halves)
