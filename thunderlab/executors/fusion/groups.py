@@ -5,8 +5,9 @@ Each method that may refuse returns its reason, in words for the user, and then 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from thunderlab.executors.fusion.sizes import is_one, may_exceed, same, typical
 from thunderlab.executors.fusion.spans import (
     Placement,
     Spans,
@@ -17,7 +18,7 @@ from thunderlab.executors.fusion.spans import (
     refined,
     regroup,
 )
-from thunderlab.ir import Kind, Node, Shape, Value
+from thunderlab.ir import Kind, Node, Shape, Value, is_symbolic
 
 # Larger kernels take long to build, and run out of registers.
 _MOST_EVALUATIONS = 320
@@ -35,21 +36,28 @@ FULL = "the region is as large as one kernel should be"
 
 def is_reduction(node: Node) -> bool:
     """Reducing single elements is a copy."""
-    return node.op.kind is Kind.REDUCTION and node.output.numel < node.args[0].numel
+    return node.op.kind is Kind.REDUCTION and not same(node.output.numel, node.args[0].numel)
 
 
 def _sums_columns(node: Node) -> bool:
     """Whether a reduction is best done by adding whole rows to a running total."""
     x, dims, _ = node.args
     columns = node.output.numel
-    strides = [(x.strides[dim], dim in dims) for dim in range(x.ndim) if x.shape[dim] > 1]
+    if is_symbolic(columns):
+        return False  # each task would need a running total of unknown length
+    strides = [(typical(x.strides[d]), d in dims) for d in range(x.ndim) if not is_one(x.shape[d])]
     is_reduced = [reduced for _, reduced in sorted(strides)]
     reduces_slowest = is_reduced == sorted(is_reduced)
-    return reduces_slowest and (columns <= _NARROW_ROW or x.numel // columns >= _MANY_ROWS)
+    rows = typical(x.numel // columns)
+    return reduces_slowest and (columns <= _NARROW_ROW or rows >= _MANY_ROWS)
+
+
+def _slowest_first(x: Value, dims: Iterable[int]) -> list[int]:
+    return sorted(dims, key=lambda dim: -typical(x.strides[dim]))
 
 
 def _in_memory_order(placement: Placement, x: Value) -> Spans:
-    return flatten(placement[dim] for dim in sorted(range(x.ndim), key=lambda d: -x.strides[d]))
+    return flatten(placement[dim] for dim in _slowest_first(x, range(x.ndim)))
 
 
 def _operand_placement(node: Node, kept: Placement, reduced: Placement) -> Placement:
@@ -104,13 +112,13 @@ class Group:
         return group
 
     def _covers(self, spans: Spans) -> bool:
-        return extent(spans) == extent(self.spans) and not any(span.shifted for span in spans)
+        return same(extent(spans), extent(self.spans)) and not any(span.shifted for span in spans)
 
     def _takes_rows(self, spans: Spans) -> bool:
         if self.rows is not None:
             return set(spans) == set(refined(self.rows))
         # A single row is a single thread's work.
-        is_parallel = bool(spans) or extent(self.spans) <= _WORTH_THREADS
+        is_parallel = bool(spans) or not may_exceed(extent(self.spans), _WORTH_THREADS)
         return is_parallel and not any(span.shifted for span in spans)
 
     def admit(
@@ -145,7 +153,9 @@ class Group:
 
     def _repeats(self, node: Node, placements: Sequence[Placement]) -> bool:
         points = extent(self.spans)
-        if points < _WORTH_THREADS or points * len(placements) < _MOST_REPEATS * node.output.numel:
+        if not may_exceed(points, _WORTH_THREADS - 1):
+            return False
+        if typical(points) * len(placements) < _MOST_REPEATS * typical(node.output.numel):
             return False
         fastest = refined(self.spans)[-1]
         return any(span is fastest or span.shifted for p in placements for span in flatten(p))
@@ -155,8 +165,8 @@ class Group:
         if len(placements) > 1 or any(span.shifted for span in kept):
             return "its result is read across rows, so all rows must be finished first"
         inner = tuple([span for span in refined(self.spans) if span not in kept])
-        is_large = node.args[0].numel > _WORTH_THREADS
-        is_narrow = not inner or node.output.numel < _MANY_ROWS
+        is_large = may_exceed(node.args[0].numel, _WORTH_THREADS)
+        is_narrow = not inner or typical(node.output.numel) < _MANY_ROWS
         if is_large and (not kept or (self.totals and is_narrow and _sums_columns(node))):
             return "all threads add to this reduction, so it must be finished first"
         if not self._takes_rows(kept):
@@ -174,13 +184,13 @@ class Group:
     def _reduced_along(self, inner: Spans, node: Node) -> Placement | None:
         """Which inner loops run along each reduced dimension. Any choice gives the same sum."""
         x, dims, _ = node.args
-        if extent(inner) * node.output.numel != x.numel:
+        if not same(extent(inner) * node.output.numel, x.numel):
             return None
         if x.shape in self.last_read:
             as_before = tuple([self.last_read[x.shape][dim] for dim in dims])
             if set(flatten(as_before)) == set(inner):
                 return as_before
-        slowest_first = sorted(dims, key=lambda dim: -x.strides[dim])
+        slowest_first = _slowest_first(x, dims)
         placement = regroup(inner, [x.shape[dim] for dim in slowest_first])
         return placement and tuple([placement[slowest_first.index(dim)] for dim in dims])
 
@@ -201,8 +211,8 @@ class Group:
             if self.rows is not None and not self._takes_rows(rows):
                 return False
             self.rows = rows
-        for span, same in pairs.items():
-            span.parts = (same,)
+        for span, partner in pairs.items():
+            span.parts = (partner,)
         self.nodes += other.nodes
         self.outputs += other.outputs
         self.evaluations += other.evaluations

@@ -17,7 +17,8 @@ from thunderlab.executors.fusion.loops import (
     Index,
     Step,
 )
-from thunderlab.ir import Scalar, TensorType
+from thunderlab.executors.fusion.sizes import is_negative, typical
+from thunderlab.ir import Scalar, TensorType, divides, surely_at_most
 
 AnyStep = TypeVar("AnyStep", bound=Step)
 ZERO = Index()
@@ -36,9 +37,13 @@ def index_of(step: Step) -> Index:
 
 def bounds(index: Index) -> tuple[int, int]:
     """The least and the greatest value that `index` can take."""
-    reaches = [factor * _greatest(step) for step, factor in index.terms]
-    low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
-    return index.offset + low, index.offset + high
+    low = high = index.offset
+    for step, factor in index.terms:
+        if is_negative(factor):
+            low += factor * _greatest(step)
+        else:
+            high += factor * _greatest(step)
+    return low, high
 
 
 def last_offset(tensor: TensorType) -> int:
@@ -48,7 +53,10 @@ def last_offset(tensor: TensorType) -> int:
 
 def _greatest(step: Step) -> int:
     if isinstance(step, Divide):
-        return step.divisor - 1 if step.remainder else bounds(step.index)[1] // step.divisor
+        if step.remainder:
+            return step.divisor - 1
+        end = bounds(step.index)[1] + 1
+        return end // step.divisor - 1 if divides(step.divisor, end) else (end - 1) // step.divisor
     assert isinstance(step, Axis | Clamp)
     return step.size - 1
 
@@ -122,20 +130,18 @@ class Steps:
 
     def divide(self, index: Index, divisor: int) -> tuple[Index, Index]:
         """The quotient, rounded down, and the remainder."""
-        whole = tuple(
-            [(s, factor // divisor) for s, factor in index.terms if factor % divisor == 0]
-        )
-        rest = Index(tuple([term for term in index.terms if term[1] % divisor]), index.offset)
+        whole = tuple([(s, f // divisor) for s, f in index.terms if divides(divisor, f)])
+        rest = Index(tuple([t for t in index.terms if not divides(divisor, t[1])]), index.offset)
         low, high = bounds(rest)
         carried = low // divisor
         quotient, rest = Index(whole, carried), Index(rest.terms, rest.offset - carried * divisor)
-        if high // divisor == carried:
+        if surely_at_most(high + 1, (carried + 1) * divisor):
             return quotient, rest
         for step, factor in rest.terms:
-            period, uneven = divmod(divisor, abs(factor))
-            if uneven or not isinstance(step, Axis):
+            if not divides(factor, divisor) or not isinstance(step, Axis):
                 continue
-            if period < step.size and step.size % period == 0:
+            period = divisor // (-factor if is_negative(factor) else factor)
+            if period != step.size and divides(period, step.size):
                 raise SplitWanted(step, period)
         more, remainder = (self.make(Divide, torch.int64, rest, divisor, r) for r in (False, True))
         return self.combine([(quotient, 1), (index_of(more), 1)]), index_of(remainder)
@@ -143,13 +149,15 @@ class Steps:
     def below(self, index: Index, limit: int) -> Step:
         """`index < limit`, as a test of a single term where the others cannot tip it."""
         low, high = bounds(index)
-        if high < limit or low >= limit:
-            return self.constant(torch.bool, high < limit)
-        leader, factor = max(index.terms, key=lambda term: abs(term[1]))
-        if factor < 0:
+        if (always := surely_at_most(high + 1, limit)) or surely_at_most(limit, low):
+            return self.constant(torch.bool, always)
+        if not index.terms:
+            return self.make(Below, torch.bool, ZERO, limit - index.offset)
+        leader, factor = max(index.terms, key=lambda term: typical(term[1]))
+        if is_negative(factor):
             return self.negation(self.below(self.combine([(index, -1)]), 1 - limit))
         low, high = bounds(self.combine([(index, 1), (index_of(leader), -factor)]))
         cut = -((low - limit) // factor)
-        if factor * (cut - 1) + high < limit:
+        if surely_at_most(factor * (cut - 1) + high + 1, limit):
             return self.make(Below, torch.bool, index_of(leader), cut)
         return self.make(Below, torch.bool, Index(index.terms), limit - index.offset)

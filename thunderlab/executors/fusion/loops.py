@@ -10,6 +10,10 @@ A step is one scalar, and a function of the axes in its `axes`. A `Reduce` combi
 all the inner axes, so what reads it needs a later pass over the row: `depth` counts those passes.
 Without inner axes the nest is pointwise. Views are gone: they became index arithmetic. Axes come
 in memory order, the fastest last, and none has size 1.
+
+Any size, factor, offset, divisor or limit may be a `Formula` in the symbols of `sizes`. Such an
+axis may have a single point at run time. The inner axes of a nest with totals are never symbolic,
+unless the totals are `per_row`.
 """
 
 from __future__ import annotations
@@ -21,6 +25,7 @@ from typing import Literal, TypeAlias
 
 import torch
 
+from thunderlab.executors.fusion.sizes import KernelSizes
 from thunderlab.ir import Scalar, TensorType
 
 Combine: TypeAlias = Literal["sum", "amax", "amin"]
@@ -91,7 +96,7 @@ class IndexStep(Step):
 
 @dataclass(eq=False)
 class Position(IndexStep):
-    """`index` as an int64 value."""
+    """`index` as an int64 value. A symbolic operand is one without terms, and then a cast."""
 
 
 @dataclass(eq=False)
@@ -141,7 +146,8 @@ class Clamp(Step):
 class Apply(Step):
     """The pointwise primitive named `op` ("add", "where", ...). "cast" converts to `dtype`.
 
-    Operands share one dtype, but for the condition of "where". There is no "clone".
+    Operands share one dtype, but for the condition of "where", and for a symbolic number in
+    half-precision arithmetic, which is a float32. There is no "clone".
     """
 
     op: str
@@ -199,3 +205,4 @@ class LoopNest:
     steps: tuple[Step, ...]
     stores: tuple[Store, ...]
     checks: tuple[Step, ...]
+    sizes: KernelSizes = field(default_factory=KernelSizes)

@@ -31,10 +31,23 @@ from thunderlab.executors.fusion.loops import (
 )
 from thunderlab.executors.fusion.ordering import arranged
 from thunderlab.executors.fusion.regions import Region
+from thunderlab.executors.fusion.sizes import KernelSizes, is_one, typical
 from thunderlab.executors.fusion.spans import Placement, flatten, refined
-from thunderlab.ir import Kind, Node, Shape, TensorType, Value, dense_strides
+from thunderlab.ir import (
+    Kind,
+    Node,
+    Scalar,
+    Shape,
+    TensorType,
+    Value,
+    dense_strides,
+    divides,
+    is_symbolic,
+    surely_at_most,
+)
 
 _HALF = (torch.float16, torch.bfloat16)
+_ARITHMETIC = frozenset(("add", "sub", "mul", "div", "pow"))  # these take a number unrounded
 
 Point: TypeAlias = tuple[Index, ...]
 
@@ -52,33 +65,41 @@ Rule: TypeAlias = Generator[_Element, Step, Step]
 
 
 def lower(region: Region) -> LoopNest:
+    sizes = KernelSizes(region.symbols)
+    values = [*region.trace.inputs, *(node.output for node in region.trace.nodes)]
+    types = {value: sizes.own(value.tensor_type) for value in values}
+    for size in dict.fromkeys(size for each in types.values() for size in each.shape):
+        sizes.assume(size - 1)
     while True:
-        lowering = _Lowering(region)
+        lowering = _Lowering(region, sizes, types)
         try:
             return arranged(lowering.nest(), lowering.steps)
         except SplitWanted as wanted:
             (span,) = (span for span, axis in lowering.axes.items() if axis is wanted.axis)
-            span.split(wanted.fast_size)
+            span.split(sizes.original(wanted.fast_size))
 
 
 def _replaced(point: Point, dim: int, index: Index, count: int = 1) -> Point:
     return (*point[:dim], index, *point[dim + count :])
 
 
-def _stored_type(value: Value) -> TensorType:
+def _stored_type(value: TensorType) -> TensorType:
     """Its own type, unless that is a layout with gaps or overlaps."""
-    dense = dense_strides(value.shape, like=value.strides)
+    dense = dense_strides(value.shape, like=[typical(stride) for stride in value.strides])
     if all(a == b or n == 1 for a, b, n in zip(dense, value.strides, value.shape, strict=True)):
-        return value.tensor_type
+        return value
     return TensorType(value.shape, value.dtype, value.device, dense)
 
 
 class _Lowering:
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, sizes: KernelSizes, types: dict[Value, TensorType]) -> None:
         self.trace, self.group = region.trace, region.group
+        self.sizes, self.types = sizes, types
         self.steps = Steps()
         self.always = self.steps.constant(torch.bool, True)
-        self.axes = {span: self.steps.axis(span.size) for span in refined(self.group.spans)}
+        self.axes = {
+            span: self.steps.axis(sizes.own(span.size)) for span in refined(self.group.spans)
+        }
         self.rows = set(self.axes if self.group.rows is None else refined(self.group.rows))
         self.inner = tuple([axis for span, axis in self.axes.items() if span not in self.rows])
         self.producers = {node.output: node for node in self.trace.nodes}
@@ -89,20 +110,38 @@ class _Lowering:
         stores = [self.store(number, value) for number, value in enumerate(outputs)]
         checks = [self.check(node) for node in self.trace.nodes if node.op.may_raise]
         return LoopNest(
-            tuple([value.tensor_type for value in self.trace.inputs]),
-            tuple(map(_stored_type, outputs)),
+            tuple([self.types[value] for value in self.trace.inputs]),
+            tuple([_stored_type(self.types[value]) for value in outputs]),
             tuple([axis for span, axis in self.axes.items() if span in self.rows]),
             self.inner,
             (),
             tuple(stores),
             tuple(dict.fromkeys(checks)),
+            self.sizes,
         )
+
+    def shape(self, value: Value) -> Shape:
+        return self.types[value].shape
+
+    def number(self, dtype: torch.dtype, number: Scalar, *, rounded: bool = False) -> Step:
+        """A symbolic one is still to be converted to `dtype`, and perhaps `rounded` to it."""
+        if not is_symbolic(number):
+            return self.steps.constant(dtype, number)
+        size: Any = self.sizes.own(number)
+        self.sizes.assume_64_bits(size)
+        integer = self.steps.make(Position, torch.int64, Index((), size))
+        return self.steps.cast(integer, torch.float32 if dtype in _HALF and not rounded else dtype)
+
+    def filler(self, dtype: torch.dtype, number: Scalar) -> Step:
+        number = number if is_symbolic(number) else ops.pointwise.rounded_to(dtype, number)
+        return self.number(dtype, number, rounded=True)
 
     def point(self, placement: Placement) -> Point:
         point = []
         for spans in map(refined, placement):
-            indices = [index_of(self.axes[span]) for span in spans]
-            point.append(self.offset(indices, dense_strides([span.size for span in spans])))
+            axes = [self.axes[span] for span in spans]
+            strides = dense_strides([axis.size for axis in axes])
+            point.append(self.offset([index_of(axis) for axis in axes], strides))
         return tuple(point)
 
     def offset(self, point: Sequence[Index], strides: Sequence[int]) -> Index:
@@ -112,7 +151,7 @@ class _Lowering:
         node = self.producers[value]
         placement = self.group.anchors[node]
         point, spans = self.point(placement), set(flatten(placement))
-        index = self.offset(point, _stored_type(value).strides)
+        index = self.offset(point, _stored_type(self.types[value]).strides)
         if not is_reduction(node) or spans == self.rows:
             step = self.evaluate(_Element(value, point, self.always))
             return Store(number, index, step, per_row=spans == self.rows)
@@ -130,7 +169,7 @@ class _Lowering:
         steps = self.steps
         position = steps.cast(self.evaluate(_Element(index, point, self.always)), torch.int64)
         under = steps.apply("lt", torch.bool, position, steps.constant(torch.int64, 0))
-        over = steps.apply("ge", torch.bool, position, steps.constant(torch.int64, x.shape[dim]))
+        over = steps.apply("ge", torch.bool, position, self.number(torch.int64, x.shape[dim]))
         return steps.apply("bitwise_or", torch.bool, under, over)
 
     def evaluate(self, wanted: _Element) -> Step:
@@ -145,7 +184,7 @@ class _Lowering:
                 pending.pop()
                 continue
             trailing = zip(point[len(point) - value.ndim :], value.shape, strict=True)
-            needed = _Element(value, tuple([i if n > 1 else ZERO for i, n in trailing]), guard)
+            needed = _Element(value, tuple([ZERO if is_one(n) else i for i, n in trailing]), guard)
             if (answer := self.known.get(needed)) is None:
                 pending.append((needed, self.rule(needed)))
         return answer  # type: ignore[no-any-return]
@@ -156,7 +195,7 @@ class _Lowering:
         if node is None:
             return self.load(element)
         if node.op is ops.full:
-            return steps.constant(value.dtype, ops.pointwise.rounded_to(value.dtype, node.args[1]))
+            return self.filler(value.dtype, node.args[1])
         if node.op is ops.iota:
             return steps.cast(steps.make(Position, torch.int64, point[0]), value.dtype)
         if node.op is ops.cat:
@@ -173,18 +212,22 @@ class _Lowering:
 
     def load(self, element: _Element) -> Step:
         value, point, guard = element
-        index = self.offset(point, value.strides)
-        low, high = bounds(index)
-        is_safe = guard is self.always or (low >= 0 and high <= last_offset(value.tensor_type))
+        index = self.offset(point, self.types[value].strides)
+        is_safe = guard is self.always
+        if not is_safe:
+            low, high = bounds(index)
+            is_safe = surely_at_most(0, low) and surely_at_most(
+                high, last_offset(self.types[value])
+            )
         number = self.trace.inputs.index(value)
         return self.steps.make(Load, value.dtype, index, number, None if is_safe else guard)
 
     def moved(self, node: Node, point: Point) -> Point:
         """Where a view, a flip or a copy finds the element at `point`."""
-        x, *options = node.args
+        x, *options = self.sizes.own(node.args)
         combine = self.steps.combine
         if node.op is ops.reshape:
-            return self.reshaped(point, node.output.shape, x.shape)
+            return self.reshaped(point, node.output, x)
         if node.op is ops.permute:
             return tuple([point[options[0].index(dim)] for dim in range(x.ndim)])
         if node.op is ops.slice:
@@ -192,16 +235,16 @@ class _Lowering:
             return _replaced(point, dim, combine([(point[dim], step)], start))
         if node.op is ops.flip:
             for dim in options[0]:
-                point = _replaced(point, dim, combine([(point[dim], -1)], x.shape[dim] - 1))
+                point = _replaced(point, dim, combine([(point[dim], -1)], self.shape(x)[dim] - 1))
         return point
 
-    def reshaped(self, point: Point, shape: Shape, source: Shape) -> Point:
+    def reshaped(self, point: Point, value: Value, source: Value) -> Point:
         """Each run of dimensions with equal products is done apart, to keep divisions local."""
         result: list[Index] = []
-        remaining = list(zip(point, shape, strict=True))
+        remaining = list(zip(point, self.shape(value), strict=True))
         flat, available = ZERO, 1
-        for size in reversed(source):
-            while available % size:
+        for size in reversed(self.shape(source)):
+            while not divides(size, available):
                 index, count = remaining.pop()
                 flat = self.steps.combine([(flat, 1), (index, available)])
                 available *= count
@@ -225,7 +268,8 @@ class _Lowering:
             if type(argument) is Value:
                 operands.append((yield _Element(argument, point, guard)))
             else:
-                operands.append(self.steps.constant(number_dtype, argument))
+                rounded = node.op.name not in _ARITHMETIC
+                operands.append(self.number(number_dtype, argument, rounded=rounded))
         return self.steps.apply(node.op.name, node.output.dtype, *operands)
 
     def widened(self, step: Step) -> Step:
@@ -237,7 +281,7 @@ class _Lowering:
     def reduction(self, node: Node, point: Point, guard: Step) -> Rule:
         x, steps = node.args[0], self.steps
         if not is_reduction(node):
-            step = yield _Element(x, self.reshaped(point, node.output.shape, x.shape), guard)
+            step = yield _Element(x, self.reshaped(point, node.output, x), guard)
             if node.op is not ops.sum or not x.dtype.is_floating_point:
                 return step
             return steps.apply("add", x.dtype, step, steps.constant(x.dtype, 0.0))  # -0.0 sums to 0
@@ -254,24 +298,25 @@ class _Lowering:
 
     def cat(self, node: Node, point: Point, guard: Step) -> Rule:
         tensors, dim = node.args
-        starts = itertools.accumulate([x.shape[dim] for x in tensors], initial=0)
+        sizes = [self.shape(x)[dim] for x in tensors]
+        starts = itertools.accumulate(sizes, initial=0)
         result = None
-        for x, start in reversed(list(zip(tensors, starts, strict=False))):
-            index, within = self.inside(point[dim], start, x.shape[dim])
+        for x, size, start in reversed(list(zip(tensors, sizes, starts, strict=False))):
+            index, within = self.inside(point[dim], start, size)
             if not isinstance(within, Constant) or within.value:
                 there = _replaced(point, dim, index)
                 part = yield _Element(x, there, self.steps.both(guard, within))
-                before_end = self.steps.below(point[dim], start + x.shape[dim])
+                before_end = self.steps.below(point[dim], start + size)
                 result = part if result is None else self.steps.select(before_end, part, result)
         return result or self.steps.constant(node.output.dtype, 0)
 
     def pad(self, node: Node, point: Point, guard: Step) -> Rule:
         x, padding, number = node.args
-        filler = self.steps.constant(x.dtype, ops.pointwise.rounded_to(x.dtype, number))
+        filler = self.filler(x.dtype, number)
         within = self.always
-        for dim, (before, after) in enumerate(padding):
+        for dim, (before, after) in enumerate(self.sizes.own(padding)):
             if before or after:
-                index, condition = self.inside(point[dim], before, x.shape[dim])
+                index, condition = self.inside(point[dim], before, self.shape(x)[dim])
                 point, within = _replaced(point, dim, index), self.steps.both(within, condition)
         if isinstance(within, Constant) and not within.value:
             return filler
@@ -283,5 +328,5 @@ class _Lowering:
         is_take = node.op is ops.take
         count = index.ndim if is_take else 1
         position = yield _Element(index, point[dim : dim + count] if is_take else point, guard)
-        clamped = self.steps.make(Clamp, torch.int64, position, x.shape[dim])
+        clamped = self.steps.make(Clamp, torch.int64, position, self.shape(x)[dim])
         return (yield _Element(x, _replaced(point, dim, index_of(clamped), count), guard))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import math
 
 from thunderlab.executors.fusion.indices import ZERO, Steps, index_of
-from thunderlab.executors.fusion.loops import Axis, Index, IndexStep, Load, LoopNest, Step
+from thunderlab.executors.fusion.loops import Axis, Index, IndexStep, Load, LoopNest, Step, points
+from thunderlab.executors.fusion.sizes import typical
 from thunderlab.executors.fusion.substitution import Substitution, with_live_steps
 
 
@@ -15,7 +15,7 @@ def accesses(nest: LoopNest) -> list[tuple[Index, int]]:
     loads = [(s.index, s.dtype.itemsize) for s in nest.steps if isinstance(s, Load)]
     stores = [(s.index, 2 * nest.outputs[s.output].dtype.itemsize) for s in nest.stores]
     return [
-        (index, width * math.prod(a.size for a in {a for s in index.steps for a in s.axes}))
+        (index, width * typical(points({a for s in index.steps for a in s.axes})))
         for index, width in loads + stores
     ]
 
@@ -27,7 +27,7 @@ def arranged(nest: LoopNest, steps: Steps) -> LoopNest:
     indices += [store.index for store in nest.stores]
 
     def slower_first(a: Axis, b: Axis) -> int:
-        strides = [(abs(index.factor(a)), abs(index.factor(b)), n) for index, n in traffic]
+        strides = [(typical(index.factor(a)), typical(index.factor(b)), n) for index, n in traffic]
         return sum(n if x < y else -n for x, y, n in strides if x and y and x != y)
 
     # A joined axis stands for the fastest of its run, and the others then count for nothing.
@@ -40,7 +40,7 @@ def arranged(nest: LoopNest, steps: Steps) -> LoopNest:
                 runs[-1].append(axis)
             else:
                 runs.append([axis])
-        joined = tuple([steps.axis(math.prod(axis.size for axis in run)) for run in runs])
+        joined = tuple([steps.axis(points(run)) for run in runs])
         for run, axis in zip(runs, joined, strict=True):
             replacements.update(dict.fromkeys(run[:-1], ZERO) | {run[-1]: index_of(axis)})
         return joined

@@ -8,13 +8,14 @@ time as soon as something outside it feeds it, and takes in only what is not nee
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
 from thunderlab import ops
 from thunderlab.executors.fusion.groups import COSTLY, Group, is_reduction
+from thunderlab.executors.fusion.sizes import is_one, same, typical
 from thunderlab.executors.fusion.spans import Placement, extent, flatten, operand_placements
-from thunderlab.ir import Kernel, Kind, Node, Trace, Value
+from thunderlab.ir import Kernel, Kind, Node, Trace, Value, hints
 from thunderlab.ops.layout import view_strides
 
 _MOST_PARTS = 24
@@ -62,6 +63,16 @@ def is_free(node: Node) -> bool:
     return node.op in _VIEWS or node.op in _GENERATED
 
 
+def _sizes_line_up(node: Node) -> bool:
+    result = node.output
+    if node.op is ops.reshape:
+        return same(node.args[0].numel, result.numel)
+    if node.op.kind is not Kind.POINTWISE and node.op is not ops.expand:
+        return True
+    pairs = (zip(x.shape[::-1], result.shape[::-1], strict=False) for x in node.inputs)
+    return all(is_one(size) or same(size, full) for sizes in pairs for size, full in sizes)
+
+
 def _why_not_fusible(node: Node, policy: Policy, unfused: Container[int]) -> str | None:
     op = node.op
     if isinstance(op, Kernel):
@@ -72,8 +83,10 @@ def _why_not_fusible(node: Node, policy: Policy, unfused: Container[int]) -> str
         return _NOT_PRIMITIVE.get(op.kind, "only torch knows what it computes")
     if node.id in unfused:
         return "it was taken out of fusion"
-    if any(0 in value.shape for value in (*node.inputs, node.output)):
+    if any(0 in hints(value.shape) for value in (*node.inputs, node.output)):
         return "it has an empty tensor"
+    if node.inputs and not _sizes_line_up(node):
+        return "its sizes are equal only under a constraint, so its loops cannot be lined up"
     if len(node.inputs) > _MOST_PARTS:
         return f"it joins more than {_MOST_PARTS} tensors"
     return policy.declines(node)
@@ -85,10 +98,14 @@ def _row_values(trace: Trace) -> set[Value]:
     for node in trace.nodes:
         if node.op.kind is Kind.REDUCTION or (
             node.op.kind in (Kind.POINTWISE, Kind.VIEW)
-            and any(x in found and x.numel == node.output.numel for x in node.inputs)
+            and any(x in found and same(x.numel, node.output.numel) for x in node.inputs)
         ):
             found.update(node.outputs)
     return found
+
+
+def _largest_first(groups: Iterable[Group]) -> list[Group]:
+    return sorted(groups, key=lambda group: -typical(extent(group.spans)))
 
 
 class _Planner:
@@ -128,7 +145,7 @@ class _Planner:
             return readers
         per_row = value in self.row_values
         kept: list[Group] = []
-        for group in sorted(readers, key=lambda group: -extent(group.spans)):
+        for group in _largest_first(readers):
             if not any(
                 other.absorb(group, here, there, per_row)
                 for other in reversed(kept[-_MERGE_ATTEMPTS:])
@@ -196,8 +213,9 @@ class _Planner:
             return False
         if value in self.needed or value in self.row_values or len(readers) > _MOST_COPIES:
             return False
-        large = [x for x in set(node.inputs) if x.numel * 8 > value.numel]
-        return sum(x.tensor_type.nbytes for x in large) <= value.tensor_type.nbytes and all(
+        large = [x for x in set(node.inputs) if typical(x.numel) * 8 > typical(value.numel)]
+        read = sum(typical(x.tensor_type.nbytes) for x in large)
+        return read <= typical(value.tensor_type.nbytes) and all(
             group.epoch == self.epoch and group.admit(node, places, False, False) is None
             for group, places in readers.items()
         )
@@ -209,7 +227,7 @@ class _Planner:
         first = max((self.clock + 1 if g.time is None else g.time for g in readers), default=0)
         first = max(first, self.needed.get(node.output, 0))
         host = None
-        for group in sorted(readers, key=lambda group: -extent(group.spans)):
+        for group in _largest_first(readers):
             if group.epoch != self.epoch:
                 reason: str | None = "a check or a write stands between them"
             elif host is not None or (group.time is not None and group.time < first):

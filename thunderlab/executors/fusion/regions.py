@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from thunderlab.executors.fusion.groups import Group
-from thunderlab.ir import Node, Trace, Value, map_values
+from thunderlab.ir import Node, Symbol, Trace, Value, map_values, symbols_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +16,7 @@ class Region:
     trace: Trace
     key: Hashable
     group: Group
+    symbols: tuple[Symbol, ...] = ()
 
 
 def region_of(group: Group, positions: Mapping[Node, int]) -> Region:
@@ -39,5 +40,9 @@ def region_of(group: Group, positions: Mapping[Node, int]) -> Region:
     ]
     # As text, since 0.0 equals -0.0 and NaN equals nothing.
     program = repr((calls, [numbers[value] for value in outputs]))
-    key = program, tuple([value.type for value in inputs + outputs])
-    return Region(Trace("region", inputs, nodes, outputs), key, group)
+    types: Hashable = tuple([value.type for value in inputs + outputs])
+    if symbols := tuple(symbols_in(nodes)):
+        # A kernel finds its symbols by name, and knows no more of them than their sign.
+        signs = [(symbol.name, symbol.low >= 0) for symbol in symbols]
+        types = repr((types, [value.shape for value in numbers], signs))
+    return Region(Trace("region", inputs, nodes, outputs), (program, types), group, symbols)

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from thunderlab import ops
-from thunderlab.ir import Kind, Node, Shape, Value
+from thunderlab.executors.fusion.sizes import is_one, same
+from thunderlab.ir import Kind, Node, Shape, Value, divides
 
 
 class Span:
@@ -56,7 +57,7 @@ def extent(spans: Iterable[Span]) -> int:
 
 
 def fresh(shape: Iterable[int], shifted: bool = False) -> Placement:
-    return tuple([(Span(size, shifted),) if size > 1 else () for size in shape])
+    return tuple([() if is_one(size) else (Span(size, shifted),) for size in shape])
 
 
 def regroup(spans: Spans, sizes: Sequence[int]) -> Placement | None:
@@ -65,10 +66,10 @@ def regroup(spans: Spans, sizes: Sequence[int]) -> Placement | None:
     placement = []
     for size in sizes:
         taken = []
-        while size > 1:
+        while not is_one(size):
             span = pending.pop()
-            if size % span.size:
-                if span.size % size:
+            if not divides(span.size, size):
+                if not divides(size, span.size):
                     return None
                 span, rest = span.split(span.size // size)
                 pending.append(rest)
@@ -93,9 +94,9 @@ def _reshaped(placement: Placement, shape: Shape, source: Shape) -> Placement:
     pending: list[int] = []
     for size in source:
         pending.append(size)
-        while math.prod(shape[start:end]) < math.prod(pending):
+        while not divides(math.prod(pending), math.prod(shape[start:end])):
             end += 1
-        if math.prod(shape[start:end]) == math.prod(pending):
+        if same(math.prod(shape[start:end]), math.prod(pending)):
             spans = flatten(placement[start:end])
             result += regroup(spans, pending) or fresh(pending, shifted=True)
             start, pending = end, []
@@ -104,13 +105,13 @@ def _reshaped(placement: Placement, shape: Shape, source: Shape) -> Placement:
 
 def _broadcast(placement: Placement, shape: Shape) -> Placement:
     trailing = placement[len(placement) - len(shape) :]
-    return tuple([spans if size > 1 else () for spans, size in zip(trailing, shape, strict=True)])
+    return tuple([() if is_one(n) else spans for spans, n in zip(trailing, shape, strict=True)])
 
 
 def _where_sizes_agree(placement: Placement, shape: Shape, x: Value, *moved: int) -> Placement:
     shifted = fresh(x.shape, shifted=True)
     return tuple(
-        placement[dim] if shape[dim] == size and dim not in moved else shifted[dim]
+        placement[dim] if same(shape[dim], size) and dim not in moved else shifted[dim]
         for dim, size in enumerate(x.shape)
     )
 

@@ -46,7 +46,9 @@ class Substitution:
             self.add(step)
         stores = tuple(map(self.store, nest.stores))
         checks = tuple([self.copies[check] for check in nest.checks])
-        copy = LoopNest(nest.inputs, nest.outputs, outer, self.inner, (), stores, checks)
+        copy = dataclasses.replace(
+            nest, outer=outer, inner=self.inner, stores=stores, checks=checks
+        )
         return with_live_steps(copy, self.steps.numbers)
 
     def _copy(self, step: Step) -> Step:
