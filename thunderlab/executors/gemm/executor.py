@@ -19,6 +19,7 @@ from thunderlab.executors.gemm.embeddings import (
     is_large_table_gradient,
     table_kernel,
 )
+from thunderlab.executors.gemm.int8 import int8_kernel, is_int8_product
 from thunderlab.executors.gemm.jobs import Job, Unsuitable, require, sources_of
 from thunderlab.executors.gemm.operands import Surroundings
 from thunderlab.executors.gemm.pooling import MaxPoolJob
@@ -67,7 +68,7 @@ class _Claim:
     outputs: Sequence[Value]
     run: launching.Run
     reason: str
-    jobs: Sequence[Job]
+    jobs: Sequence[Job] = ()
     measured_with: ctypes.CDLL | None = None  # set where each call's sizes choose the way
 
 
@@ -76,12 +77,14 @@ class GemmExecutor(Executor):
     description = "Runs matmuls, attention and convolutions on the CPU in the way measured fastest"
 
     def claim(self, trace: Trace, context: Context) -> Trace:
-        if not any(_is_on_offer(node) or is_large_table_gradient(node) for node in trace.nodes):
+        tests = (_is_on_offer, is_large_table_gradient, is_int8_product)
+        if not any(test(node) for node in trace.nodes for test in tests):
             return trace
         with Rewriter(trace, self.name) as rewriter:
             declined: dict[Node, str] = {}
             jobs = list(_find_jobs(trace, context, declined))
             claims = _make_claims(trace, context, jobs, declined)
+            claims += _int8_claims(trace, context, declined)
             _replace(rewriter, claims)
             for node, reason in declined.items():
                 rewriter.decisions.append(Decision(self.name, node.id, "declined", reason))
@@ -150,6 +153,18 @@ def _make_claims(
     return claims
 
 
+def _int8_claims(trace: Trace, context: Context, declined: dict[Node, str]) -> Iterator[_Claim]:
+    for node in filter(is_int8_product, trace.nodes):
+        library = launching.build(["int8"])["int8"]
+        if node.id in context.unfused:
+            declined[node] = "it was taken out of fusion"
+        elif isinstance(library, ctypes.CDLL):
+            run, reason = int8_kernel(node, library), "its kernel reads an int8 copy of the weight"
+            yield _Claim(node.op.name, node, [node], [], node.inputs, node.outputs, run, reason)
+        else:
+            declined[node] = f"its C kernel could not be built: {library}"
+
+
 def _varies(jobs: Sequence[Job]) -> bool:
     return any(is_symbolic(size) for job in jobs for size in job.dimensions)
 
@@ -208,6 +223,8 @@ def _sharing_an_input(trace: Trace, jobs: Sequence[ProductJob]) -> list[list[Pro
 
 def _run_of(claim: _Claim, region: Trace) -> launching.Run:
     run = claim.run
+    if is_int8_product(claim.anchor):  # it reads sizes and layouts from its tensors
+        return run
     if claim.measured_with is not None:
         run = dispatching.by_size(run, claim.jobs, claim.measured_with, region, LEAST_WORK)
     return dispatching.within_limits(launching.checking_layouts(run, region), claim.jobs, region)

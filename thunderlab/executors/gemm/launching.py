@@ -30,6 +30,7 @@ _HEADERS = ("vectors.h", "team.h")
 _LIBRARIES = {
     "matmul": (["tiles.h", "matmul.c", "embedding.c"], ""),
     "matmul_bf16": (["tiles.h", "matmul.c"], "#define IN_BF16\n"),
+    "int8": (["tiles.h", "int8.c"], ""),
     "attention": (["tiles.h", "attention.c"], ""),
     "convolution": (
         ["tiles.h", "geometry.h", "convolution.c", "winograd.c", "winograd_gradient.c"],
