@@ -4,7 +4,7 @@
 // needs no sums across lanes, its result is already a panel, and any head size fills the vectors.
 
 #define KEY_BLOCK 66
-#define FEW_QUERIES 2
+#define FEW_QUERIES (LANES / 2)
 
 // A tensor of [batch, head, row, column]. Strides and the offset are in elements.
 typedef struct {
