@@ -15,6 +15,9 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+import thunderlab
+from thunderlab.ops.collectives import WAIT, communication
+
 # Generous, since ranks compile while others wait, and the machine may be busy.
 SECONDS = 300
 
@@ -111,3 +114,10 @@ def on_ranks(size, scenario, *args, **kwargs):
 def _close_shared():
     while _shared:
         _shared.popitem()[1].close()
+
+
+def collectives_in(fast, backward=False):
+    """The kinds of those that the final trace of the latest call starts, in order."""
+    traces = thunderlab.last_backward_traces(fast) if backward else thunderlab.last_traces(fast)
+    starts = (communication(node) for node in traces[-1].nodes if node.op is not WAIT)
+    return [each.kind for each in starts if each]

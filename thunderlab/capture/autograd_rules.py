@@ -103,7 +103,7 @@ def _fitted(grad: Gradient, kind: Any) -> Gradient:
     return None if grad is None else grad.sum_to_size(kind.shape).to(kind.device, kind.dtype)
 
 
-class _Differentiable(torch.autograd.Function):
+class Differentiable(torch.autograd.Function):
     """Gives capture's real results the `requires_grad` that eager's would have."""
 
     @staticmethod
@@ -175,7 +175,8 @@ def _attach_backward(
     dirty = {id(each) for each in ctx.dirty_tensors}
     if not all(each.requires_grad and not each.is_leaf for each in ctx.dirty_tensors):
         raise CaptureEnded(f"`{function.__name__}` changes a leaf tensor in place")
-    ctx.to_save = ctx.non_differentiable = ctx.dirty_tensors = ()
+    ctx.to_save = ()
+    ctx.non_differentiable = ctx.dirty_tensors = ()
     inputs, plain = [args[at] for at in signature.wanted], [results[at] for at in positions]
     tensors.builder.origins = capture.origins()
     values = ops.state.custom_gradient(
@@ -185,7 +186,7 @@ def _attach_backward(
         saved,
     )
     with tensors.paused():
-        outputs = _Differentiable.apply(plain, *inputs)
+        outputs = Differentiable.apply(plain, *inputs)
     bases = {view_chain(tensors.value(each))[-1] for each in args if isinstance(each, torch.Tensor)}
     for at, output, value in zip(positions, outputs, values, strict=True):
         if id(results[at]) in dirty:

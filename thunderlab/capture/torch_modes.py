@@ -14,16 +14,17 @@ from thunderlab.capture.tables import calls_of, instead_of
 from thunderlab.capture.wrapper_rules import guard_gradient_buckets
 
 if TYPE_CHECKING:
+    from thunderlab.capture.journal import Journal
     from thunderlab.capture.session import Capture
 
 _C: Any = torch._C
-_DEVICES = ("cpu", "cuda", "mps", "xpu")
+DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
 def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
     return tuple(
         (device, torch.get_autocast_dtype(device))
-        for device in _DEVICES
+        for device in DEVICES
         if torch.is_autocast_enabled(device)
     )
 
@@ -86,13 +87,16 @@ def guard_modes(capture: Capture) -> None:
         if isinstance(interceptor, str):
             raise CaptureEnded(f"the call runs under {interceptor}", "Call it outside that mode.")
     guard_gradient_buckets(capture)
-    journal = capture.journal
+    remember_modes(capture.journal)
+
+
+def remember_modes(journal: Journal) -> None:
     journal.on_undo(torch.clear_autocast_cache)  # Its casts belong to capture's autograd graph.
-    journal.on_undo(_C._set_grad_enabled, modes[0])
+    journal.on_undo(_C._set_grad_enabled, _C.is_grad_enabled())
     journal.on_undo(_set_function_modes, _function_modes(), torch.utils._device.CURRENT_DEVICE)
     journal.on_undo(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
     journal.on_undo(_set_autocast_nesting, _autocast_nesting())
-    for device in _DEVICES:
+    for device in DEVICES:
         journal.on_undo(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
         journal.on_undo(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -10,6 +11,8 @@ import torch
 
 from thunderlab.capture import GeneratedFunction, Prologue, default_generators
 from thunderlab.ir import SourceLine
+from thunderlab.ops import transfers
+from thunderlab.ops.collectives import communicates
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.setups import Setup
 
@@ -45,6 +48,10 @@ class Variant:
     calls: int = 0
     previous_program: Program | None = None  # Kept, as a switch is often switched back.
 
+    @functools.cached_property
+    def communicates(self) -> bool:
+        return communicates(self.program.shared.captured)
+
     def program_for(self, setup: Setup) -> Program:
         previous = self.previous_program
         if previous is not None and previous.setup == setup:
@@ -53,6 +60,12 @@ class Variant:
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """The program's outputs. If it raises, nothing has changed."""
+        if not self.communicates:
+            return self._run(inputs)
+        with transfers.attempt():
+            return self._run(inputs)
+
+    def _run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         program = self.program
         if not program.is_random:
             return program.run(*inputs)

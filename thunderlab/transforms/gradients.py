@@ -27,6 +27,7 @@ from thunderlab.transforms.markers import (
     carries_gradient,
 )
 from thunderlab.transforms.segments import Segment, gradient_sources
+from thunderlab.transforms.traced_backward import inline_backward, traced_backward
 
 
 def add_gradients(trace: Trace, segments: Sequence[Segment]) -> Trace:
@@ -78,7 +79,7 @@ def _differentiate(
         with rewriter.replacing([], f"gradient of {node.op.name}", backward_origins(node)):
             grads = [total(output) for output in node.outputs]
             if any(grad is not None for grad in grads):
-                for value, grad in _contributions(node, grads, wanted):
+                for value, grad in _contributions(rewriter, node, grads, wanted):
                     if value in wanted:
                         sums[value].add(grad)
 
@@ -93,7 +94,7 @@ def _differentiate(
 
 
 def _contributions(
-    node: Node, grads: Sequence[Value | None], wanted: set[Value]
+    rewriter: Rewriter, node: Node, grads: Sequence[Value | None], wanted: set[Value]
 ) -> Iterable[tuple[Value, Value]]:
     op = node.op
     if isinstance(op, Recording):
@@ -106,6 +107,10 @@ def _contributions(
     ]
     if op is CUSTOM_GRADIENT:
         backward, inputs, _, saved = node.args
+        if (traced := traced_backward(node)) is not None:
+            assert tensors[0] is not None
+            pairs = zip(inputs, inline_backward(rewriter, node, traced, tensors[0]), strict=True)
+            return [(value, grad) for value, grad in pairs if grad is not None]
         results = emit(CUSTOM_BACKWARD, (backward, saved, tuple(tensors)), [None] * len(inputs))
         return zip(inputs, results, strict=True)
     if op is OVERWRITING:

@@ -15,6 +15,7 @@ from thunderlab import ops
 from thunderlab.ir import Node, Trace, Value
 from thunderlab.ops.state import CUSTOM_GRADIENT
 from thunderlab.transforms.markers import WITH_GRADIENT_OF, carries_gradient
+from thunderlab.transforms.traced_backward import may_communicate, may_give_none
 
 
 @dataclass(eq=False)
@@ -63,7 +64,7 @@ def find_segments(
     # Earlier outputs get higher bits, which makes a producer's signature the larger number.
     signatures: dict[Value, int] = {}
     members: dict[int, list[Node]] = {}
-    next_bit = 1
+    next_bit, communicating = 1, 0
     for node in reversed(nodes):
         signature = 0
         for value in node.outputs:
@@ -72,8 +73,13 @@ def find_segments(
             signature |= signatures.get(value, 0)
         if not signature:
             continue
+        if node.op is CUSTOM_GRADIENT and may_communicate(node):
+            # Collectives must run in eager's order, whichever outputs this rank has.
+            if signature < communicating:
+                signature, next_bit = signature | next_bit, next_bit << 1
+            communicating = signature
         members.setdefault(signature, []).append(node)
-        if node.op is CUSTOM_GRADIENT:
+        if node.op is CUSTOM_GRADIENT and may_give_none(node):
             # The user's backward may return None, and then what lies before it must not run.
             signature, next_bit = signature | next_bit, next_bit << 1
         for value in gradient_sources(node):
