@@ -14,6 +14,7 @@ from thunderlab.executors.c import expressions
 from thunderlab.executors.c.launcher import make_launcher
 from thunderlab.executors.c.writer import write
 from thunderlab.executors.fusion import Built, Policy, Region, fuse, lower
+from thunderlab.executors.fusion.sizes import may_exceed
 from thunderlab.ir import Kind, Node, Trace
 
 _FLAGS = (
@@ -38,7 +39,7 @@ def _declines(node: Node) -> str | None:
     if not expressions.supports(name, dtype):
         return f"there is no C for {name} on {dtype}"
     calls_libm = name in expressions.POLYNOMIALS and dtype is torch.float64
-    if calls_libm and node.output.numel > _MOST_SCALAR_CALLS:
+    if calls_libm and may_exceed(node.output.numel, _MOST_SCALAR_CALLS):
         return f"torch has a vectorised {name} on {dtype}, and C's is not"
     return None
 
@@ -84,7 +85,8 @@ class CExecutor(Executor):
             return False
         # The parts of a large float64 composite would be split by the functions declined above.
         is_large_double = any(
-            x.dtype is torch.float64 and x.numel > _MOST_SCALAR_CALLS for x in node.inputs
+            x.dtype is torch.float64 and may_exceed(x.numel, _MOST_SCALAR_CALLS)
+            for x in node.inputs
         )
         return node.op.kind is not Kind.COMPOSITE or not is_large_double
 

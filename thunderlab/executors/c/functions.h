@@ -1,6 +1,15 @@
 /* Scalar functions without branches or library calls, so that loops which use them vectorise.
    A kernel's source includes only the paragraphs that it needs. Polynomials are minimax fits. */
 
+INLINE long smaller(long a, long b) { return a < b ? a : b; }
+
+INLINE long larger(long a, long b) { return a > b ? a : b; }
+
+INLINE long power_of_two_in(long a) { return 1L << (63 - __builtin_clzl(a)); }
+
+/* Rounds down, as Python does. b is positive. */
+INLINE long floor_divide(long a, long b) { return a / b - (a % b < 0); }
+
 INLINE unsigned bits_of(float x) { union { float f; unsigned u; } v = {x}; return v.u; }
 
 INLINE float float_of(unsigned bits) { union { unsigned u; float f; } v = {bits}; return v.f; }

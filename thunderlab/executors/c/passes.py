@@ -17,6 +17,7 @@ import torch
 from thunderlab.executors.c import expressions
 from thunderlab.executors.c.expressions import MEMORY_TYPES, POLYNOMIALS, VALUE_TYPES
 from thunderlab.executors.c.schedule import Schedule
+from thunderlab.executors.c.sizes import blocks_in
 from thunderlab.executors.c.sweeps import Result, Sweeps, never_overlaps
 from thunderlab.executors.fusion.loops import (
     Apply,
@@ -30,7 +31,8 @@ from thunderlab.executors.fusion.loops import (
     Store,
     points,
 )
-from thunderlab.ir import dense_strides
+from thunderlab.executors.fusion.sizes import may_exceed, typical
+from thunderlab.ir import dense_strides, divides, is_symbolic
 
 CACHE_LINE = 64
 _MOST_KEPT_BYTES = 256 << 10  # on a thread's stack
@@ -70,21 +72,54 @@ def row_major(axes: Sequence[Axis]) -> Index:
 
 
 def running_dtype(op: Combine, dtype: torch.dtype, terms: int) -> torch.dtype:
-    return torch.float64 if op == "sum" and dtype is torch.float32 and terms > _SHORT_SUM else dtype
+    is_long = op == "sum" and dtype is torch.float32 and may_exceed(terms, _SHORT_SUM)
+    return torch.float64 if is_long else dtype
 
 
 class Passes:
     def __init__(self, plan: Schedule, sweeps: Sweeps, totals: Sequence[Total]) -> None:
         self.plan, self.nest, self.totals = plan, plan.nest, totals
-        self.sweeps, self.code = sweeps, sweeps.code
+        self.sweeps, self.code, self.size = sweeps, sweeps.code, sweeps.size
         self.counter = sweeps.names[plan.vector]
-        self.blocked = plan.blocks > 1
+        self.blocked = may_exceed(plan.blocks, 1)
         self.lane = f"{self.counter} - start" if self.blocked else self.counter
         self.start, self.count = (
             ("start", "stop - start") if self.blocked else ("0", str(plan.block))
         )
         self.numbers = itertools.count()
         self.kept_bytes = 0
+        self.room = 0  # the bytes of `room` in use: a task's memory for rows of symbolic length
+
+    def units(self) -> None:
+        """The loop over a task's units, from `first` to `last`."""
+        head = "for (unsigned long unit = first; unit < last; unit++)"
+        if is_symbolic(self.plan.units):
+            self.counted_units(head)
+            return
+        with self.code.block(head):
+            self.locate_unit()
+            self.row()
+
+    def counted_units(self, head: str) -> None:
+        """Dividing by a size that is no constant would cost more than a short row does."""
+        plan, code = self.plan, self.code
+        counters = {self.sweeps.names[axis]: self.size(axis.size) for axis in plan.outer}
+        has_blocks = plan.across_rows and self.blocked
+        counters |= {"piece": self.size(plan.blocks)} if has_blocks else {}
+        slowest, *others = counters
+        code.line(f"long {slowest} = first;")
+        for name in reversed(others):
+            code.line(f"long {name} = {slowest} % {counters[name]};")
+            code.line(f"{slowest} /= {counters[name]};")
+        with code.block(head):
+            if has_blocks:
+                code.line(f"long start = piece * {self.size(plan.block)};")
+                self.end_block()
+            self.row()
+            for name in reversed(others):
+                code.line(f"if (++{name} < {counters[name]}) continue;")
+                code.line(f"{name} = 0;")
+            code.line(f"{slowest}++;")
 
     def locate_unit(self) -> None:
         plan, faster = self.plan, self.plan.units
@@ -98,8 +133,9 @@ class Passes:
             self.end_block()
 
     def end_block(self) -> None:
-        block, size = self.plan.block, self.plan.vector.size
-        shortened = f" < {size} ? start + {block} : {size}" if size % block else ""
+        is_even = divides(self.plan.block, self.plan.vector.size)
+        block, size = self.size(self.plan.block), self.size(self.plan.vector.size)
+        shortened = "" if is_even else f" < {size} ? start + {block} : {size}"
         self.code.line(f"long stop = start + {block}{shortened};")
 
     def is_per_row(self, step: Step) -> bool:
@@ -138,7 +174,8 @@ class Passes:
             self.keep_row_values(roots)
         with self.sweeps.loops(plan.inner), contextlib.ExitStack() as stack:
             if self.blocked and not plan.across_rows:
-                head = f"for (long start = 0; start < {plan.vector.size}; start += {plan.block})"
+                size = self.size(plan.vector.size)
+                head = f"for (long start = 0; start < {size}; start += {plan.block})"
                 stack.enter_context(code.block(head))
                 self.end_block()
             staged = self.sweep(results + [_assigning(*item) for item in kept.items()], sums, kept)
@@ -170,8 +207,9 @@ class Passes:
         dtype = running_dtype(step.op, step.dtype, terms)
         empty = expressions.identity(step.op, dtype)
         if plan.across_rows and plan.vector in step.axes:
-            name = self.array(step.op, dtype, plan.block)
-            self.code.line(f"for (long k = 0; k < {plan.block}; k++) {name}[k] = {empty};")
+            name = self.array(step.op, dtype, plan.longest_block)
+            length = self.count if is_symbolic(plan.units) else plan.block
+            self.code.line(f"for (long k = 0; k < {length}; k++) {name}[k] = {empty};")
             return _Sum(step.operand, step.op, f"{name}[{self.lane}]", dtype, "lanes")
         name = f"{step.op}{next(self.numbers)}"
         self.code.line(f"{VALUE_TYPES[dtype]} {name} = {empty};")
@@ -197,7 +235,7 @@ class Passes:
 
     def is_costly(self, step: Step) -> bool:
         if isinstance(step, Load):
-            return abs(step.index.factor(self.plan.vector)) > 2  # fetched one by one
+            return typical(step.index.factor(self.plan.vector)) > 2  # fetched one by one
         return isinstance(step, Apply) and step.op in POLYNOMIALS
 
     def keep_for_later(self, roots: list[Step], later: list[Step]) -> dict[Step, str]:
@@ -217,11 +255,21 @@ class Passes:
         kept, length = {}, points(self.nest.inner)
         for step in wanted:
             size = length * max(step.dtype.itemsize, 4)
-            if self.kept_bytes + size <= _MOST_KEPT_BYTES:
+            if is_symbolic(length):
+                name = self.array_in_room(step.dtype, size)
+            elif self.kept_bytes + size <= _MOST_KEPT_BYTES:
                 self.kept_bytes += size
                 name = self.array("kept", step.dtype, length)
-                kept[step] = f"{name}[{self.sweeps.index(row_major(self.nest.inner))}]"
+            else:
+                continue
+            kept[step] = f"{name}[{self.sweeps.index(row_major(self.nest.inner))}]"
         return kept
+
+    def array_in_room(self, dtype: torch.dtype, nbytes: int) -> str:
+        name, kind = f"kept{next(self.numbers)}", VALUE_TYPES[dtype]
+        self.code.line(f"{kind} *restrict {name} = ({kind} *)(room + {self.size(self.room)});")
+        self.room += blocks_in(nbytes, CACHE_LINE) * CACHE_LINE
+        return name
 
     def keep_row_values(self, roots: list[Step]) -> None:
         """Compute once, for each row of the block, what this pass would compute at each point."""
@@ -237,7 +285,7 @@ class Passes:
                 costly.add(step)
         read = {x for step in steps if not self.is_per_row(step) for x in step.reads}
         kept = {
-            step: f"{self.array('row', step.dtype, self.plan.block)}[{self.lane}]"
+            step: f"{self.array('row', step.dtype, self.plan.longest_block)}[{self.lane}]"
             for step in steps
             if step in read and step in costly and self.plan.vector in step.axes
         }
@@ -260,7 +308,8 @@ class Passes:
         for value in dict.fromkeys(each.value for each in sums):
             element = kept.get(value) or self.in_place(value)
             if element is None:
-                element = f"{self.array('staged', value.dtype, self.plan.block)}[{self.lane}]"
+                name = self.array("staged", value.dtype, self.plan.longest_block)
+                element = f"{name}[{self.lane}]"
                 results = [*results, _assigning(value, element)]
             staged[value] = element
         self.sweeps.sweep(results, self.blocked)

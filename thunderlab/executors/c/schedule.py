@@ -8,11 +8,14 @@ from dataclasses import dataclass
 
 import torch
 
+from thunderlab.executors.c.sizes import SizeVariables, blocks_in
 from thunderlab.executors.c.unrolling import unrolled
 from thunderlab.executors.fusion.indices import Steps, index_of
 from thunderlab.executors.fusion.loops import Axis, Divide, Index, LoopNest, Reduce, Step, points
 from thunderlab.executors.fusion.ordering import accesses
+from thunderlab.executors.fusion.sizes import may_exceed, typical
 from thunderlab.executors.fusion.substitution import Substitution
+from thunderlab.ir import is_symbolic
 
 # Where torch starts to use threads too. A forked child hangs on them no sooner than in eager.
 _WORTH_THREADS = 1 << 15
@@ -20,6 +23,7 @@ _BLOCK = 2048  # keeps staged values in the L1 cache, and float sums short
 _LANES = 16
 _PAGE = 1024  # floats
 _ENOUGH_UNITS = 8
+_FEWEST_TASKS = 4
 _MOST_TASKS = 64
 _ROWS_PER_TASK = 32
 _MOST_PARTIALS = 1 << 18
@@ -33,12 +37,16 @@ class Schedule:
     rows that advance together, and each `group` of them shares its reductions. `outer` and `inner`
     are the other axes. A unit of work is one row, or one such block. Totals have a partial sum for
     each task, so their `tasks` are fixed, and results do not depend on the number of threads.
+
+    With symbolic sizes the call may decide `block`, which is then at most `longest_block`, and
+    may use fewer than `tasks`.
     """
 
     nest: LoopNest
     vector: Axis
     across_rows: bool
     block: int
+    longest_block: int
     group: int
     outer: tuple[Axis, ...]
     inner: tuple[Axis, ...]
@@ -47,38 +55,53 @@ class Schedule:
 
     @property
     def blocks(self) -> int:
-        return -(-self.vector.size // self.block)
+        return blocks_in(self.vector.size, self.block)
 
 
-def schedule(nest: LoopNest) -> Schedule:
+def schedule(nest: LoopNest, sizes: SizeVariables) -> Schedule:
     if _has_short_groups(nest):
-        return _across_rows(_with_groups_as_rows(nest), group=nest.inner[-1].size)
+        return _across_rows(_with_groups_as_rows(nest), sizes, group=nest.inner[-1].size)
     nest = unrolled(nest)
     if (tiled := _with_transposed_axis_inside(nest)) is not None:
-        return _across_rows(tiled, block=_LANES)
+        return _across_rows(tiled, sizes, block=_LANES)
     if not nest.inner or (nest.outer and _is_better(nest, nest.outer[-1], nest.inner[-1])):
-        transposes = nest.inner and _strided_bytes(nest, nest.outer[-1]) > points(
-            nest.outer + nest.inner
-        )
-        return _across_rows(nest, 2 * _LANES if transposes else _BLOCK)
+        work = typical(points(nest.outer + nest.inner))
+        transposes = nest.inner and _strided_bytes(nest, nest.outer[-1]) > work
+        return _across_rows(nest, sizes, 2 * _LANES if transposes else _BLOCK)
     *inner, vector = nest.inner
-    block, rows = min(vector.size, _BLOCK), points(nest.outer)
-    return Schedule(nest, vector, False, block, 1, nest.outer, (*inner,), rows, _tasks(nest, rows))
+    block, rows = _at_most(vector, _BLOCK), points(nest.outer)
+    tasks = _tasks(nest, rows)
+    return Schedule(nest, vector, False, block, block, 1, nest.outer, (*inner,), rows, tasks)
+
+
+def _at_most(vector: Axis, block: int) -> int:
+    return block if may_exceed(vector.size, block) else vector.size
 
 
 def _is_large(nest: LoopNest) -> bool:
-    return points(nest.outer + nest.inner) > _WORTH_THREADS
+    return may_exceed(points(nest.outer + nest.inner), _WORTH_THREADS)
 
 
-def _across_rows(nest: LoopNest, block: int = _BLOCK, group: int = 1) -> Schedule:
+def _across_rows(
+    nest: LoopNest, sizes: SizeVariables, block: int = _BLOCK, group: int = 1
+) -> Schedule:
     *outer, vector = nest.outer or (Axis(torch.int64, 1),)
+    is_open = is_symbolic(points(nest.outer))
     if nest.inner:
-        blocks = -(-_ENOUGH_UNITS // points(outer)) if _is_large(nest) else 1
-        block = min(block, max(-(-vector.size // blocks), 2 * _LANES), _BLOCK // 2)
-    block = min(block + -block % math.lcm(_LANES, group), vector.size)
-    units = points(outer) * -(-vector.size // block)
+        block = min(block, _BLOCK // 2)
+    if nest.inner and not is_open:
+        blocks = blocks_in(_ENOUGH_UNITS, points(outer)) if _is_large(nest) else 1
+        block = min(block, max(blocks_in(vector.size, blocks), 2 * _LANES))
+    step = math.lcm(_LANES, group)
+    block = longest = _at_most(vector, block + -block % step)
+    if nest.inner and is_open and longest > max(2 * _LANES, step):
+        share = sizes.text(blocks_in(vector.size, blocks_in(_ENOUGH_UNITS, points(outer))))
+        wanted = f"(larger({share}, {2 * _LANES}) + {step - 1}) / {step} * {step}"
+        shared = f"smaller({wanted}, {longest})"
+        block = sizes.define("block", f"{_worth_threads(nest, sizes)} ? {shared} : {longest}")
+    units = points(outer) * blocks_in(vector.size, block)
     tasks = _tasks(nest, units)
-    return Schedule(nest, vector, True, block, group, (*outer,), nest.inner, units, tasks)
+    return Schedule(nest, vector, True, block, longest, group, (*outer,), nest.inner, units, tasks)
 
 
 def _tasks(nest: LoopNest, units: int) -> int | None:
@@ -88,20 +111,39 @@ def _tasks(nest: LoopNest, units: int) -> int | None:
     columns = sum(1 if s.per_row else points(nest.inner) for s in nest.stores if s.total)
     if not columns:
         return None
-    wanted = min(points(nest.outer) // _ROWS_PER_TASK, _MOST_PARTIALS // columns, _MOST_TASKS)
-    return min(units, 1 << (max(wanted, 4).bit_length() - 1))
+    wanted = min(_MOST_PARTIALS // columns, _MOST_TASKS)
+    if not is_symbolic(rows := points(nest.outer)):
+        wanted = min(wanted, rows // _ROWS_PER_TASK)
+    tasks = 1 << (max(wanted, _FEWEST_TASKS).bit_length() - 1)
+    return tasks if may_exceed(units, tasks) else units
+
+
+def _worth_threads(nest: LoopNest, sizes: SizeVariables) -> str:
+    return f"{sizes.text(points(nest.outer + nest.inner))} > {_WORTH_THREADS}"
+
+
+def tasks_in_c(plan: Schedule, sizes: SizeVariables) -> str:
+    """How many tasks a call makes, given its `threads`."""
+    nest, tasks = plan.nest, str(plan.tasks or "threads")
+    if plan.tasks == 1 or not is_symbolic(points(nest.outer + nest.inner)):
+        return tasks
+    if plan.tasks:
+        wanted = f"larger({sizes.text(points(nest.outer))} / {_ROWS_PER_TASK}, {_FEWEST_TASKS})"
+        tasks = f"smaller(power_of_two_in({wanted}), {tasks})"
+    return f"{_worth_threads(nest, sizes)} ? smaller({tasks}, {sizes.text(plan.units)}) : 1"
 
 
 def _strided_bytes(nest: LoopNest, axis: Axis) -> int:
     """Strides of whole pages count for more: they all fall into one set of the cache."""
-    strides = [(abs(index.factor(axis)), size) for index, size in accesses(nest)]
+    strides = [(typical(index.factor(axis)), size) for index, size in accesses(nest)]
     return sum(size * (4 if stride % _PAGE == 0 else 1) for stride, size in strides if stride > 1)
 
 
 def _is_better(nest: LoopNest, candidate: Axis, usual: Axis) -> bool:
-    if candidate.size < _LANES // 2:
+    if typical(candidate.size) < _LANES // 2:
         return False
-    return usual.size < _LANES // 2 or _strided_bytes(nest, candidate) < _strided_bytes(nest, usual)
+    is_short = typical(usual.size) < _LANES // 2
+    return is_short or _strided_bytes(nest, candidate) < _strided_bytes(nest, usual)
 
 
 def _with_transposed_axis_inside(nest: LoopNest) -> LoopNest | None:
@@ -109,10 +151,10 @@ def _with_transposed_axis_inside(nest: LoopNest) -> LoopNest | None:
     if nest.inner or not _is_large(nest) or any(store.total for store in nest.stores):
         return None
     for index, size in accesses(nest):
-        if abs(index.factor(nest.outer[-1])) < _LANES or size < points(nest.outer):
+        if typical(index.factor(nest.outer[-1])) < _LANES or size < typical(points(nest.outer)):
             continue
         for axis in nest.outer[:-1]:
-            if abs(index.factor(axis)) == 1 and axis.size >= _LANES:
+            if index.factor(axis) in (1, -1) and typical(axis.size) >= _LANES:
                 outer = tuple([other for other in nest.outer if other is not axis])
                 stores = tuple([dataclasses.replace(s, per_row=False) for s in nest.stores])
                 return dataclasses.replace(nest, outer=outer, inner=(axis,), stores=stores)
@@ -126,7 +168,7 @@ def _has_short_groups(nest: LoopNest) -> bool:
     rows, run = nest.outer[-1], nest.inner[-1]
     varying = [index for index, _ in accesses(nest) if index.factor(run)]
     return (
-        run.size < 4 * _LANES
+        not may_exceed(run.size, 4 * _LANES - 1)
         and all(index.factor(rows) == index.factor(run) * run.size for index in varying)
         and all(run in step.operand.axes for step in nest.steps if isinstance(step, Reduce))
     )

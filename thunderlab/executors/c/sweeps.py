@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from thunderlab.executors.c import expressions
+from thunderlab.executors.c.sizes import SizeVariables
 from thunderlab.executors.fusion.indices import bounds, last_offset
 from thunderlab.executors.fusion.loops import (
     Apply,
@@ -27,6 +28,8 @@ from thunderlab.executors.fusion.loops import (
     Step,
     Store,
 )
+from thunderlab.executors.fusion.sizes import typical
+from thunderlab.ir import divides, is_symbolic, surely_at_most
 
 _MOST_VERSIONS = 32
 _MOST_STATEMENTS = 1200
@@ -40,6 +43,9 @@ class Code:
 
     def line(self, text: str) -> None:
         self.lines.append(text if text.startswith("#") or not text else self._indent + text)
+
+    def insert(self, position: int, texts: Sequence[str]) -> None:
+        self.lines[position:position] = [self._indent + text for text in texts]
 
     @contextlib.contextmanager
     def block(self, head: str = "") -> Iterator[None]:
@@ -61,14 +67,22 @@ class Result:
 
 @dataclass(frozen=True)
 class _Case:
-    """Part of the loop. `ranges` has the least and the greatest value of some indices in it."""
+    """Part of the loop. In it, some indices are at least all `starts` and below all `ends`."""
 
-    ranges: Mapping[Index, tuple[int, int]]
+    ranges: Mapping[Index, tuple[tuple[int, ...], tuple[int, ...]]]
+
+    def range_of(self, index: Index) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        if index in self.ranges:
+            return self.ranges[index]
+        low, high = bounds(index)
+        return (low,), (high + 1,)
 
     def decides(self, step: Step) -> bool | None:
         if isinstance(step, Below):
-            low, high = self.ranges.get(step.index) or bounds(step.index)
-            return True if high < step.limit else False if low >= step.limit else None
+            starts, ends = self.range_of(step.index)
+            if any(surely_at_most(end, step.limit) for end in ends):
+                return True
+            return False if any(surely_at_most(step.limit, start) for start in starts) else None
         if isinstance(step, Apply) and step.dtype is torch.bool and _is_condition(step):
             answers = [self.decides(operand) for operand in step.operands]
             if step.op == "bitwise_not":
@@ -77,8 +91,8 @@ class _Case:
         return None
 
     def split(self, test: Below) -> tuple[_Case, _Case]:
-        low, high = self.ranges.get(test.index) or bounds(test.index)
-        below, above = (low, test.limit - 1), (test.limit, high)
+        starts, ends = self.range_of(test.index)
+        below, above = (starts, (*ends, test.limit)), ((*starts, test.limit), ends)
         return _Case({**self.ranges, test.index: below}), _Case({**self.ranges, test.index: above})
 
 
@@ -98,8 +112,9 @@ def _is_condition(step: Step) -> bool:
 class Sweeps:
     """`held` maps the steps that an earlier loop left in a variable to the C that reads them."""
 
-    def __init__(self, nest: LoopNest, code: Code, vector: Axis) -> None:
-        self.code = code
+    def __init__(self, nest: LoopNest, code: Code, vector: Axis, sizes: SizeVariables) -> None:
+        self.code, self.sizes, self.size = code, sizes, sizes.text
+        self.has_rows = len(nest.outer + nest.inner) > 1
         self.vector = vector
         self.held: dict[Step, str] = {}
         self.order = {step: number for number, step in enumerate(nest.steps)}
@@ -110,9 +125,9 @@ class Sweeps:
         self._versions_left = 0
 
     def index(self, index: Index) -> str:
-        terms = sorted(index.terms, key=lambda term: -abs(term[1]))
-        parts = [self.text(s) if f == 1 else f"{f} * {self.text(s)}" for s, f in terms]
-        parts += [str(index.offset)] * (bool(index.offset) or not parts)
+        terms = sorted(index.terms, key=lambda term: -typical(term[1]))
+        parts = [self.text(s) if f == 1 else f"{self.size(f)} * {self.text(s)}" for s, f in terms]
+        parts += [self.size(index.offset)] * (bool(index.offset) or not parts)
         return " + ".join(parts).replace("+ -", "- ")
 
     def text(self, step: Step) -> str:
@@ -125,7 +140,7 @@ class Sweeps:
         with contextlib.ExitStack() as stack:
             for axis in axes:
                 name = self.names[axis]
-                head = f"for (long {name} = 0; {name} < {axis.size}; {name}++)"
+                head = f"for (long {name} = 0; {name} < {self.size(axis.size)}; {name}++)"
                 stack.enter_context(self.code.block(head))
             yield
 
@@ -178,13 +193,12 @@ class Sweeps:
             return f"{self.text(step.guard)} ? {value} : 0"
         if isinstance(step, Clamp):
             position = self.text(step.operand)
-            return f"(unsigned long){position} < {step.size} ? {position} : 0"
+            return f"(unsigned long){position} < {self.size(step.size)} ? {position} : 0"
         if isinstance(step, Divide):
-            return (
-                f"(unsigned long)({self.index(step.index)}) {'/%'[step.remainder]} {step.divisor}"
-            )
+            top, bottom = self.index(step.index), self.size(step.divisor)
+            return f"(unsigned long)({top}) {'/%'[step.remainder]} {bottom}"
         if isinstance(step, Below):
-            return f"{self.index(step.index)} < {step.limit}"
+            return f"{self.index(step.index)} < {self.size(step.limit)}"
         assert isinstance(step, Position)
         return self.index(step.index)
 
@@ -192,9 +206,9 @@ class Sweeps:
         index, name = load.index, f"in{load.input}"
         if load.dtype is torch.float32 and index.factor(self.vector) == 2:
             low, high = bounds(index)
-            if high < last_offset(self.inputs[load.input]):
+            if surely_at_most(high + 1, last_offset(self.inputs[load.input])):
                 return f"one_of_pair(&{name}[{self.index(index)}], 0)"
-            if low > 0:
+            if surely_at_most(1, low):
                 return f"one_of_pair(&{name}[{self.index(index)} - 1], 1)"
         return expressions.loaded(f"{name}[{self.index(index)}]", load.dtype)
 
@@ -231,11 +245,11 @@ class Sweeps:
         if not tests or self._versions_left <= 1:
             has_locals = any(self.vector not in step.axes for step in steps)
             with self.code.block() if has_locals else contextlib.nullcontext():
-                self._loop(results, steps, case, blocked, case.ranges.get(along))
+                self._loop(results, steps, case, blocked)
             return
         self._versions_left -= 1
-        test = min(tests, key=lambda test: (test.index == along, test.limit))
-        heads = f"if ({self.index(test.index)} < {test.limit})", "else"
+        test = min(tests, key=lambda test: (test.index == along, _rank(test.limit)))
+        heads = f"if ({self.index(test.index)} < {self.size(test.limit)})", "else"
         for part, head in zip(case.split(test), heads, strict=True):
             with contextlib.nullcontext() if test.index == along else self.code.block(head):
                 self._specialise(results, part, blocked)
@@ -246,36 +260,53 @@ class Sweeps:
         steps: Sequence[Step],
         case: _Case,
         blocked: bool,
-        part: tuple[int, int] | None,
     ) -> None:
-        code, counter = self.code, self.names[self.vector]
         for step in steps:
             if self.vector not in step.axes:
                 self._define(step, case)
         steps = [step for step in steps if self.vector in step.axes]
-        low, high = (0, self.vector.size) if part is None else (part[0], part[1] + 1)
-        first, end = str(low), str(high)
-        if blocked:
-            first = f"start > {low} ? start : {low}" if low else "start"
-            end = "stop" if high == self.vector.size else f"(stop < {high} ? stop : {high})"
-        with contextlib.ExitStack() as loops:
-            lanes = self._lanes(steps, high - low)
-            if lanes and (high - low) % lanes and not never_overlaps(self.vector, blocked):
-                # The last vector overlaps the one before it, so there is no scalar remainder.
-                head = f"for (long next = {low}; next < {high}; next += {lanes})"
-                code.line("#pragma GCC unroll 1")
-                loops.enter_context(code.block(head))
-                code.line(f"long from = next < {high - lanes} ? next : {high - lanes};")
-                code.line("#pragma omp simd")
-                loops.enter_context(code.block(f"for (long lane = 0; lane < {lanes}; lane++)"))
-                code.line(f"long {counter} = from + lane;")
-            else:
-                code.line("#pragma omp simd")
-                head = f"for (long {counter} = {first}; {counter} < {end}; {counter}++)"
-                loops.enter_context(code.block(head))
+
+        def body() -> None:
             for step in steps:
                 self._define(step, case)
             self._finish(results)
+
+        starts, ends = case.range_of(Index(((self.vector, 1),)))
+        first, end = self.sizes.greatest(starts), self.sizes.least(ends)
+        is_static = not any(map(is_symbolic, starts + ends))
+        length = min(ends) - max(starts) if is_static else _VECTOR_BYTES
+        lanes = 0 if never_overlaps(self.vector, blocked) else self._lanes(steps, length)
+        if blocked:
+            first = "start" if first == "0" else f"start > {first} ? start : {first}"
+            end = "stop" if end == self.size(self.vector.size) else f"(stop < {end} ? stop : {end})"
+        if is_static and lanes and length % lanes:
+            self._overlapping_loop(body, first, end, str(min(ends) - lanes), lanes)
+        elif lanes and not is_static and self.has_rows:
+            with self.code.block(f"if ({end} - ({first}) >= {lanes})"):
+                self._overlapping_loop(body, first, end, f"{end} - {lanes}", lanes)
+            with self.code.block("else"):
+                self._plain_loop(body, first, end)
+        else:
+            self._plain_loop(body, first, end)
+
+    def _plain_loop(self, body: Callable[[], None], first: str, end: str) -> None:
+        counter = self.names[self.vector]
+        self.code.line("#pragma omp simd")
+        with self.code.block(f"for (long {counter} = {first}; {counter} < {end}; {counter}++)"):
+            body()
+
+    def _overlapping_loop(
+        self, body: Callable[[], None], first: str, end: str, last: str, lanes: int
+    ) -> None:
+        """The `last` vector overlaps the one before it, so there is no scalar remainder."""
+        code = self.code
+        code.line("#pragma GCC unroll 1")
+        with code.block(f"for (long next = {first}; next < {end}; next += {lanes})"):
+            code.line(f"long from = next < {last} ? next : {last};")
+            code.line("#pragma omp simd")
+            with code.block(f"for (long lane = 0; lane < {lanes}; lane++)"):
+                code.line(f"long {self.names[self.vector]} = from + lane;")
+                body()
 
     def _lanes(self, steps: Sequence[Step], length: int) -> int:
         """How many points the compiler will do at once, or 0 if the loop is too short for that."""
@@ -289,7 +320,11 @@ class Sweeps:
 
 def never_overlaps(vector: Axis, blocked: bool) -> bool:
     """Whether a sweep along `vector` visits each point only once."""
-    return blocked or vector.size % 32 == 0
+    return divides(32, vector.size) or (blocked and not is_symbolic(vector.size))
+
+
+def _rank(limit: int) -> int:
+    return typical(limit) if is_symbolic(limit) else limit
 
 
 def _is_plain(test: Below, vector: Axis) -> bool:

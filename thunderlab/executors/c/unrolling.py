@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from thunderlab.executors.c.expressions import COMBINERS
 from thunderlab.executors.fusion.indices import Steps, index_of
 from thunderlab.executors.fusion.loops import Axis, Combine, Index, LoopNest, Reduce, Step, points
+from thunderlab.executors.fusion.sizes import may_exceed
 from thunderlab.executors.fusion.substitution import Substitution, with_live_steps
 
 _LONGEST = 4
@@ -20,9 +21,9 @@ _FEWEST_POINTS = 2048
 
 
 def unrolled(nest: LoopNest) -> LoopNest:
-    while points(nest.outer + nest.inner) >= _FEWEST_POINTS:
+    while may_exceed(points(nest.outer + nest.inner), _FEWEST_POINTS - 1):
         fastest = (nest.inner or nest.outer)[-1]
-        if fastest.size > _LONGEST or fastest.size * len(nest.steps) > _MOST_STEPS:
+        if may_exceed(fastest.size, _LONGEST) or fastest.size * len(nest.steps) > _MOST_STEPS:
             break
         nest = _without(nest, fastest)
     return nest
@@ -55,5 +56,5 @@ def _without(nest: LoopNest, short: Axis) -> LoopNest:
             copies = [dataclasses.replace(copies[0], value=value)]
         stores += [dataclasses.replace(copy, per_row=copy.per_row or not inner) for copy in copies]
     checks = dict.fromkeys(turn.copies[check] for check in nest.checks for turn in turns)
-    nest = LoopNest(nest.inputs, nest.outputs, outer, inner, (), tuple(stores), tuple(checks))
+    nest = dataclasses.replace(nest, outer=outer, inner=inner, stores=(*stores,), checks=(*checks,))
     return with_live_steps(nest, steps.numbers)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,16 +14,20 @@ from thunderlab.executors import native
 from thunderlab.executors.c import expressions
 from thunderlab.executors.c.expressions import MEMORY_TYPES, VALUE_TYPES
 from thunderlab.executors.c.passes import CACHE_LINE, Passes, Total, row_major, running_dtype
-from thunderlab.executors.c.schedule import Schedule, schedule
+from thunderlab.executors.c.schedule import Schedule, schedule, tasks_in_c
+from thunderlab.executors.c.sizes import SizeVariables
 from thunderlab.executors.c.sweeps import Code, Sweeps
 from thunderlab.executors.fusion.loops import Apply, Constant, LoopNest, Step, points
+from thunderlab.ir import is_symbolic
 
 _LARGEST_ANGLE = 1e6  # see shifted_sine in functions.h
+_ROOM_ON_STACK = 64 << 10
+_FAIL = "__atomic_store_n(&call->failed, 1, __ATOMIC_RELAXED);"
 
 
 @dataclass(frozen=True)
 class Source:
-    """`kernel` takes the inputs, the outputs, any scratch memory and a number of threads.
+    """`kernel` takes the inputs, the outputs, any scratch memory, its sizes and a thread count.
 
     It returns non-zero if it met what only torch can answer: an index out of range, say.
     """
@@ -32,7 +38,8 @@ class Source:
 
 
 def write(nest: LoopNest) -> Source:
-    return _Writer(schedule(_with_angle_checks(nest))).source()
+    sizes = SizeVariables(nest.sizes)
+    return _Writer(schedule(_with_angle_checks(nest), sizes), sizes).source()
 
 
 def _with_angle_checks(nest: LoopNest) -> LoopNest:
@@ -47,12 +54,13 @@ def _with_angle_checks(nest: LoopNest) -> LoopNest:
 
 
 class _Writer:
-    def __init__(self, plan: Schedule) -> None:
-        self.plan, self.nest = plan, plan.nest
+    def __init__(self, plan: Schedule, variables: SizeVariables) -> None:
+        self.plan, self.nest, self.variables = plan, plan.nest, variables
         self.code = Code()
-        self.sweeps = Sweeps(plan.nest, self.code, plan.vector)
+        self.sweeps = Sweeps(plan.nest, self.code, plan.vector, variables)
         self.totals: list[Total] = []
-        terms = plan.units // (plan.tasks or 1)
+        may_run_alone = is_symbolic(points(plan.nest.outer + plan.nest.inner))
+        terms = plan.units if may_run_alone else plan.units // (plan.tasks or 1)
         for store in plan.nest.stores:
             if store.total:
                 name, axes = f"total{len(self.totals)}", () if store.per_row else plan.nest.inner
@@ -71,27 +79,42 @@ class _Writer:
         code.line("struct call {")
         for name, kind in pointers.items():
             code.line(f"    {kind} *{name};")
+        sizes = self.variables.parameters
+        code.lines += [f"    long {name};" for name in sizes]
         code.lines += ["    long tasks;", "    int failed;", "};", ""]
         with code.block("static void run_task(void *context, long task)"):
             code.line("struct call *call = context;")
             for name, kind in pointers.items():
                 code.line(f"{kind} *restrict {name} = call->{name};")
-            self.task()
+            for name in sizes:
+                code.line(f"const long {name} = call->{name};")
+            with self.defining_sizes():
+                self.task()
         code.line("")
         parameters = "".join(f"{kind} *{name}, " for name, kind in pointers.items())
-        with code.block(f"int kernel({parameters}int threads)"):
+        parameters += "".join(f"long {name}, " for name in sizes)
+        with code.block(f"int kernel({parameters}int threads)"), self.defining_sizes():
             self.entry(list(pointers))
         text = "\n".join(code.lines) + "\n"
         threads = "" if self.plan.tasks == 1 else native.PARALLEL_FOR + "\n"
         scratch = self.task_bytes * (self.plan.tasks or 0)
         return Source(threads + expressions.functions_used_by(text), text, scratch)
 
+    @contextlib.contextmanager
+    def defining_sizes(self) -> Iterator[None]:
+        """A function's body, before which go the sizes that it turns out to need."""
+        start = len(self.code.lines)
+        yield
+        needed = self.variables.definitions_for(self.code.lines[start:])
+        self.code.insert(start, needed)
+
     def entry(self, pointers: list[str]) -> None:
         code, tasks = self.code, self.plan.tasks
         if self.nest.inputs:
             absent = " || ".join(f"!{name}" for name in pointers[: len(self.nest.inputs)])
             code.line(f"if ({absent}) return 1; /* torch has tensors without memory */")
-        code.line(f"struct call call = {{{', '.join(pointers)}, {tasks or 'threads'}, 0}};")
+        fields = [*pointers, *self.variables.parameters, tasks_in_c(self.plan, self.variables)]
+        code.line(f"struct call call = {{{', '.join(fields)}, 0}};")
         threaded = "parallel_for(run_task, &call, call.tasks, threads);"
         code.line("run_task(&call, 0);" if tasks == 1 else threaded)
         for total in self.totals:
@@ -125,11 +148,21 @@ class _Writer:
             code.line(f"for (long k = 0; k < {points(total.axes)}; k++) {total.name}[k] = {empty};")
         if self.nest.checks:
             code.line("int failed = 0;")
-        code.line(f"unsigned long first = {plan.units} * task / call->tasks;")
-        code.line(f"unsigned long last = {plan.units} * (task + 1) / call->tasks;")
-        with code.block("for (unsigned long unit = first; unit < last; unit++)"):
-            passes = Passes(plan, self.sweeps, self.totals)
-            passes.locate_unit()
-            passes.row()
+        units = self.variables.text(plan.units)
+        code.line(f"unsigned long first = {units} * task / call->tasks;")
+        code.line(f"unsigned long last = {units} * (task + 1) / call->tasks;")
+        start, passes = len(code.lines), Passes(plan, self.sweeps, self.totals)
+        passes.units()
+        if passes.room:
+            code.insert(start, _finding_room(self.variables.text(passes.room)))
+            code.line("if (room != stack) __builtin_free(room);")
         if self.nest.checks:
-            code.line("if (failed) __atomic_store_n(&call->failed, 1, __ATOMIC_RELAXED);")
+            code.line(f"if (failed) {_FAIL}")
+
+
+def _finding_room(nbytes: str) -> list[str]:
+    return [
+        f"_Alignas({CACHE_LINE}) char stack[{_ROOM_ON_STACK}];",
+        f"char *room = {nbytes} <= {_ROOM_ON_STACK} ? stack : __builtin_malloc({nbytes});",
+        f"if (!room) {{ {_FAIL} return; }}",
+    ]
