@@ -14,7 +14,11 @@ from thunderlab.executors.c import expressions
 from thunderlab.executors.c.launcher import make_launcher
 from thunderlab.executors.c.writer import write
 from thunderlab.executors.fusion import Built, Policy, Region, fuse, lower
+<<<<<<< ours
 from thunderlab.executors.fusion.sizes import may_exceed
+=======
+from thunderlab.executors.in_place.claiming import as_one_stage, claim_updates
+>>>>>>> theirs
 from thunderlab.ir import Kind, Node, Trace
 
 _FLAGS = (
@@ -91,7 +95,9 @@ class CExecutor(Executor):
         return node.op.kind is not Kind.COMPOSITE or not is_large_double
 
     def claim(self, trace: Trace, context: Context) -> Trace:
-        return fuse(trace, context, Policy(self.name, _declines), _build)
+        updating = claim_updates(trace, context, _declines, _FLAGS)
+        fused = fuse(updating, context, Policy(self.name, _declines), _build)
+        return fused if updating is trace else as_one_stage(updating, fused)
 
 
 EXECUTOR = CExecutor()
