@@ -14,11 +14,8 @@ from thunderlab.executors.c import expressions
 from thunderlab.executors.c.launcher import make_launcher
 from thunderlab.executors.c.writer import write
 from thunderlab.executors.fusion import Built, Policy, Region, fuse, lower
-<<<<<<< ours
 from thunderlab.executors.fusion.sizes import may_exceed
-=======
 from thunderlab.executors.in_place.claiming import as_one_stage, claim_updates
->>>>>>> theirs
 from thunderlab.ir import Kind, Node, Trace
 
 _FLAGS = (
