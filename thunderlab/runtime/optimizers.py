@@ -7,6 +7,7 @@ is diverted, so closures, hooks, schedulers and the state's layout stay torch's 
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from thunderlab.runtime.compiled import Options
 
 _MOST_PARAMETER_SETS = 2  # more would mean that gradients come and go, as with routed experts
+_SHARE_OF_MEMORY = 16
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _OWN_WAYS = ("fused", "capturable", "differentiable", "has_sparse_grad")
 
@@ -34,10 +36,13 @@ class GroupStep(torch.nn.Module):
         self.parameter_sets: list[list[int]] = []
 
     def admits(self, params: Sequence[torch.Tensor]) -> bool:
+        """Not the first step, which may be the only one, and which starts SGD's momentum."""
         chosen = list(map(id, params))
-        if chosen not in self.parameter_sets and len(self.parameter_sets) < _MOST_PARAMETER_SETS:
+        if chosen in self.parameter_sets:
+            return True
+        if len(self.parameter_sets) < _MOST_PARAMETER_SETS and _leave_room_to_capture(params):
             self.parameter_sets.append(chosen)
-        return chosen in self.parameter_sets
+        return False
 
 
 class AdamStep(GroupStep):
@@ -58,6 +63,12 @@ def stays_native(module: torch.nn.Module, options: Options) -> bool:
         or "c" not in options.executors
         or bool(native.unavailable_reason())
     )
+
+
+def _leave_room_to_capture(params: Sequence[torch.Tensor]) -> bool:
+    """Capture keeps a copy of the parameters and the state, to undo its own step."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 0
+    return sum(each.nbytes for each in params) <= memory // _SHARE_OF_MEMORY
 
 
 def _suits(params: Any, kwargs: dict[str, Any]) -> bool:

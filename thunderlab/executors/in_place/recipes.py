@@ -17,6 +17,8 @@ from thunderlab.ir import Kind, Node, Value
 from thunderlab.ops.state import WRITE
 
 _PARAMETERS = "char *const *tensors, const long *at"
+_CACHE_LINE = 64
+_BLOCK, _AHEAD = 64, 512  # elements. The CPU's own prefetching stops at the end of each page.
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,16 @@ class _Writer:
             value, expected = end.args[:2]
             self.failure = f"{self.read(value, in_loop=False)} != {int(expected)}"
 
+    def loops(self) -> list[str]:
+        body = [f"long end = block + {_BLOCK} < stop ? block + {_BLOCK} : stop;"]
+        for tensor, name in self.arrays.items():
+            step = _CACHE_LINE // tensor.dtype.itemsize
+            fetch = f"__builtin_prefetch({name} + block + {_AHEAD} + k);"
+            body.append(f"for (long k = 0; k < {_BLOCK}; k += {step}) {fetch}")
+        body.append("#pragma omp simd")
+        body += _block("for (long i = block; i < end; i++)", self.loop + self.stores)
+        return _block(f"for (long block = start; block < stop; block += {_BLOCK})", body)
+
     def recipe(self) -> Recipe:
         prepare, sweep = list(self.prepare), []
         for number, value in enumerate(self.passed):
@@ -138,6 +150,5 @@ class _Writer:
         for tensor, name in self.arrays.items():
             sweep.append(f"{MEMORY_TYPES[tensor.dtype]} *restrict {name} = {self.address(tensor)};")
         if self.stores:
-            sweep.append("#pragma omp simd")
-            sweep += _block("for (long i = start; i < stop; i++)", self.loop + self.stores)
+            sweep += self.loops()
         return Recipe((*prepare, f"return {self.failure};"), tuple(sweep), len(self.passed))

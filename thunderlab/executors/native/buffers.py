@@ -9,13 +9,12 @@ from __future__ import annotations
 import bisect
 import ctypes
 import functools
-import itertools
 import math
 import mmap
 import os
 import sys
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 
 import torch
@@ -23,8 +22,7 @@ import torch
 _SMALLEST_POOLED = 128 << 10  # below this, malloc reuses memory by itself
 _HUGE_PAGE = 2 << 20
 _PROBES = 32
-_SWEEPS_PER_DOUBLING = 32
-_SPARE_FRACTION = 0.2  # what the pool may hold beyond the most that was in use at once
+_SPARE_FRACTION = 0.05  # what the pool may hold beyond the most that was in use at once
 _SHARE_OF_MEMORY = 8
 _SIZES_PER_DOUBLING = 8
 _LOOSEST_FIT = 2  # a result that is kept pins at most this many times its size
@@ -37,14 +35,13 @@ _CAN_POOL = _use_count is not None and hasattr(os, "sysconf")
 
 
 class _Buffer:
-    __slots__ = ("address", "last_use", "nbytes", "references", "storage")
+    __slots__ = ("address", "nbytes", "references", "storage")
 
     def __init__(self, nbytes: int) -> None:
         self.storage = torch.UntypedStorage(nbytes, device=_CPU)
         self.nbytes = nbytes
         self.address = self.storage.data_ptr()
         self.references = self._count_references()
-        self.last_use = 0
         _ask_for_huge_pages(self.address, nbytes)
 
     def _count_references(self) -> tuple[int, int]:
@@ -62,74 +59,87 @@ class _Buffer:
 
 
 class _Pool:
-    """No call costs more for the number of results that the user keeps."""
+    """No call costs more, on average, for the number of results that the user keeps."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self.buffers: OrderedDict[_Buffer, None] = OrderedDict()  # the last seen in use comes last
         self.by_size: dict[int, deque[_Buffer]] = {}
         self.sizes: list[int] = []  # the keys of `by_size`, in order
-        self.peak_in_use = 0
-        self.growth_until_sweep = 0
-        self.clock = itertools.count()
-
-    def buffers(self) -> list[_Buffer]:
-        return [buffer for same_size in self.by_size.values() for buffer in same_size]
+        self.held = self.budget = 0
 
     def take(self, nbytes: int, most: int = 0) -> torch.UntypedStorage:
         """Memory of `nbytes`, or the smallest that is idle up to `most`."""
         with self.lock:
-            buffer = _pop_idle(self.by_size.get(nbytes))
+            buffer = _pick_idle(self.by_size.get(nbytes))
             if buffer is None and most:
-                buffer = self._pop_larger(nbytes, most)
-            if buffer is None or not buffer.is_unchanged():
-                self.growth_until_sweep -= nbytes
-                if self.growth_until_sweep < 0:
-                    self._sweep(nbytes)
-                buffer = _Buffer(nbytes)
-            if nbytes <= _limit():
-                buffer.last_use = next(self.clock)
-                self._keep(buffer)
+                buffer = self._pick_larger(nbytes, most)
+            if buffer is not None:
+                if buffer.is_unchanged():
+                    self.buffers.move_to_end(buffer)
+                    return buffer.storage
+                self._drop(buffer)
+            if nbytes > _limit():
+                return _Buffer(nbytes).storage
+            if self.held + nbytes > self.budget:
+                self._make_room(nbytes)
+            self._keep(buffer := _Buffer(nbytes))
             return buffer.storage
 
-    def _pop_larger(self, nbytes: int, most: int) -> _Buffer | None:
+    def _pick_larger(self, nbytes: int, most: int) -> _Buffer | None:
         first = bisect.bisect(self.sizes, nbytes)
         for size in self.sizes[first : first + _PROBES]:
             if size > most:
                 break
-            if (buffer := _pop_idle(self.by_size[size])) is not None:
+            if (buffer := _pick_idle(self.by_size[size])) is not None:
                 return buffer
         return None
+
+    def _make_room(self, nbytes: int) -> None:
+        """Let go of idle buffers, the oldest first. The budget grows only once there are none."""
+        buffers = self.buffers
+        for _ in range(len(buffers)):
+            if (oldest := next(iter(buffers))).is_idle():
+                self._drop(oldest)
+                if self.held + nbytes <= self.budget:
+                    return
+            else:
+                buffers.move_to_end(oldest)
+        self.budget = min(int((self.held + nbytes) * (1 + _SPARE_FRACTION)), _limit())
+        while buffers and self.held + nbytes > _limit() / (1 + _SPARE_FRACTION):
+            self._drop(next(iter(buffers)))
 
     def _keep(self, buffer: _Buffer) -> None:
         if buffer.nbytes not in self.by_size:
             self.by_size[buffer.nbytes] = deque()
             bisect.insort(self.sizes, buffer.nbytes)
         self.by_size[buffer.nbytes].append(buffer)
+        self.buffers[buffer] = None
+        self.held += buffer.nbytes
 
-    def _sweep(self, nbytes: int) -> None:
-        """Make room for `nbytes` by letting go of buffers: idle ones first, the oldest first."""
-        buffers = sorted(self.buffers(), key=lambda buffer: (buffer.is_idle(), -buffer.last_use))
-        held = nbytes + sum(buffer.nbytes for buffer in buffers)
-        in_use = held - sum(buffer.nbytes for buffer in buffers if buffer.is_idle())
-        self.peak_in_use = max(self.peak_in_use, in_use)
-        while buffers and held > min(self.peak_in_use * (1 + _SPARE_FRACTION), _limit()):
-            held -= buffers.pop().nbytes
-        self.by_size, self.sizes = {}, []
-        for buffer in sorted(buffers, key=lambda buffer: buffer.last_use):
-            self._keep(buffer)
-        self.growth_until_sweep = held // _SWEEPS_PER_DOUBLING
+    def _drop(self, buffer: _Buffer) -> None:
+        del self.buffers[buffer]
+        self.held -= buffer.nbytes
+        self.by_size[buffer.nbytes].remove(buffer)
+        if not self.by_size[buffer.nbytes]:
+            del (
+                self.by_size[buffer.nbytes],
+                self.sizes[bisect.bisect_left(self.sizes, buffer.nbytes)],
+            )
 
 
-def _pop_idle(same_size: deque[_Buffer] | None) -> _Buffer | None:
+def _pick_idle(same_size: deque[_Buffer] | None) -> _Buffer | None:
     """Tries the latest buffers, which may be in the CPU's cache, and then the oldest in turn."""
     if not same_size:
         return None
     for age in range(1, min(len(same_size), _PROBES) + 1):
         if (buffer := same_size[-age]).is_idle():
             del same_size[-age]
+            same_size.append(buffer)
             return buffer
     for _ in range(min(len(same_size) - _PROBES, _PROBES)):
         if (buffer := same_size.popleft()).is_idle():
+            same_size.append(buffer)
             return buffer
         same_size.insert(len(same_size) - _PROBES, buffer)
     return None
@@ -198,14 +208,13 @@ _unpooled: Callable[..., torch.Tensor] = _quick_empty or _dispatched_empty
 
 def held_bytes() -> int:
     """The memory that the pool refers to, in use or not."""
-    with _pool.lock:
-        return sum(buffer.nbytes for buffer in _pool.buffers())
+    return _pool.held
 
 
 def idle_bytes() -> int:
     """The memory that only the pool refers to."""
     with _pool.lock:
-        return sum(buffer.nbytes for buffer in _pool.buffers() if buffer.is_idle())
+        return sum(buffer.nbytes for buffer in _pool.buffers if buffer.is_idle())
 
 
 def release() -> None:
