@@ -43,4 +43,5 @@ def guard_gradient_buckets(capture: Capture) -> None:
     if torch.is_grad_enabled() and (size := gradient_bucket_bytes()) is not None:
         ask = capture.guards.scope.constant(gradient_bucket_bytes)
         subject = "the size of a gradient bucket"
-        capture.guards.reject(f"(found := {ask}()) != {size}", subject, str(size), "found")
+        # A larger one will do: a checkpoint runs the call again after DDP's `forward` is over.
+        capture.guards.reject(f"(found := {ask}() or {size}) < {size}", subject, str(size), "found")

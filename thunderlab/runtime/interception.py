@@ -18,6 +18,8 @@ ModuleCall = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 class _ThreadState(threading.local):
     handler: ModuleCall | None = None
     exempt: object = None
+    # With `through_checkpoints`: the saved-tensor hooks at the start, and whether they recompute.
+    checkpoints: tuple[Any, bool] | None = None
 
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -58,9 +60,39 @@ class _Diversion:
         if handler is None or module is None or module is _state.exempt:
             return None
         # A checkpoint runs the call again later, maybe undiverted, and expects it to save the same.
-        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:  # type: ignore[attr-defined]
+        if (pack := _pack_hook()) is not None and not _will_divert_again(pack, handler):
             return None
         return functools.partial(_divert, handler, module)
+
+
+def _pack_hook() -> Any:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    return None if hooks is None else hooks[0]
+
+
+class _Recomputation:
+    def __init__(self, recompute: Callable[..., Any], handler: ModuleCall) -> None:
+        self._recompute, self._handler = recompute, handler
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with compiling_modules(self._handler):
+            _state.checkpoints = _pack_hook(), True
+            return self._recompute(*args, **kwargs)
+
+
+def _will_divert_again(pack: Any, handler: ModuleCall) -> bool:
+    """Have the checkpoint that set this hook recompute with the same handler, if it can."""
+    if _state.checkpoints is None:
+        return False
+    at_start, is_recomputing = _state.checkpoints
+    if pack is at_start:
+        return is_recomputing
+    for cell in getattr(pack, "__closure__", None) or ():
+        if type(frame := cell.cell_contents).__name__ == "_CheckpointFrame":
+            if type(frame.recompute_fn) is not _Recomputation:
+                frame.recompute_fn = _Recomputation(frame.recompute_fn, handler)
+            return True
+    return False
 
 
 def _count_user(step: int) -> None:
@@ -72,15 +104,18 @@ def _count_user(step: int) -> None:
 
 
 @contextmanager
-def compiling_modules(handler: ModuleCall | None, *, exempt: object = None) -> Iterator[None]:
+def compiling_modules(
+    handler: ModuleCall | None, *, exempt: object = None, through_checkpoints: bool = False
+) -> Iterator[None]:
     """Hand module calls to `handler`, or to nobody, except the calls of `exempt` itself."""
-    before = _state.handler, _state.exempt
+    before = _state.handler, _state.exempt, _state.checkpoints
     if handler is not None:
         _count_user(+1)
     try:
         _state.handler, _state.exempt = handler, exempt
+        _state.checkpoints = (_pack_hook(), False) if through_checkpoints else None
         yield
     finally:
-        _state.handler, _state.exempt = before
+        _state.handler, _state.exempt, _state.checkpoints = before
         if handler is not None:
             _count_user(-1)

@@ -90,7 +90,8 @@ class ShardedModules:
         if _is_sharded(module) and (module is not function or not has_own_call):
             with compiling_modules(None):
                 return call_module(module, args, kwargs)
-        with compiling_modules(call_module, exempt=None if _is_sharded(module) else function):
+        exempt = None if _is_sharded(module) else function
+        with compiling_modules(call_module, exempt=exempt, through_checkpoints=True):
             return function(*args, **kwargs)
 
     def _forward(
