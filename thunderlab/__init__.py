@@ -46,6 +46,7 @@ def jit(
     transforms: Iterable[str | Callable[[Trace], Trace]] = (),
     fallback: bool = True,
     check: bool = False,
+    dynamic: bool | None = None,
 ) -> _Function:
     """Compile a function or module when it is first called. The result is used like the original.
 
@@ -53,10 +54,16 @@ def jit(
     `transforms`, by name or as functions, are applied to the trace before its gradients are taken.
     With `fallback=False`, a call that cannot be captured whole raises instead of running natively.
     With `check=True`, a new compilation whose results differ from eager's raises.
+    A size or number becomes a symbol once it has changed; with `dynamic=True` those of the
+    arguments are symbols from the start, and with `dynamic=False` none ever is.
     """
+    if dynamic is not None and type(dynamic) is not bool:
+        raise TypeError(f"`dynamic` must be True, False or None, not {dynamic!r}")
     if not callable(fn_or_module):
         raise TypeError(f"jit takes a function or a module, not a {type(fn_or_module).__name__}")
-    options = _Options(_resolve(executors), _resolve_transforms(transforms), fallback, check)
+    options = _Options(
+        _resolve(executors), _resolve_transforms(transforms), fallback, check, dynamic
+    )
     return _wrap(fn_or_module, options)  # type: ignore[no-any-return]
 
 

@@ -25,12 +25,14 @@ from thunderlab.capture.decoder import NEWEST_PYTHON
 from thunderlab.capture.generated import GeneratedFunction
 from thunderlab.capture.generators import default_generators
 from thunderlab.capture.guards import Prologue, describe
+from thunderlab.capture.history import History
 
 __all__ = [
     "NEWEST_PYTHON",
     "Captured",
     "Ended",
     "GeneratedFunction",
+    "History",
     "Prologue",
     "Raised",
     "capture_call",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import functools
 import math
 import operator
 import sys
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from thunderlab.capture import attributes, protocols
 from thunderlab.capture.atoms import ATOMS, MISSING, TENSORS, is_constant
 from thunderlab.capture.ending import native, program_error
-from thunderlab.capture.numbers import VARYING
+from thunderlab.capture.numbers import VARYING, VaryingInt
 from thunderlab.capture.settling import settle
 from thunderlab.capture.tables import calls_of
 
@@ -57,7 +58,10 @@ def pure(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @calls_of(math.prod, math.fsum)
 def pure_over_items(capture: Capture, function: Any, items: Any, **kwargs: Any) -> Any:
-    return pure(capture, function, protocols.collect(capture, items), **kwargs)
+    items = protocols.collect(capture, items)
+    if function is math.prod and not kwargs and set(map(type, items)) - {int} == {VaryingInt}:
+        return functools.reduce(functools.partial(protocols.binary, capture, "*"), items)
+    return pure(capture, function, items, **kwargs)
 
 
 @calls_of(
@@ -79,6 +83,8 @@ _CONVERSIONS = {
 @calls_of(*_CONVERSIONS)
 def convert(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     kind = type(args[0]) if args else int
+    if len(args) == 1 and function is operator.index and kind is VaryingInt:
+        return args[0]
     if len(args) == 1 and function in (int, float):
         if kind in TENSORS and args[0].is_floating_point() == (function is float):
             number = capture.numbers.from_tensor(args[0])

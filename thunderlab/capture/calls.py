@@ -18,6 +18,7 @@ from thunderlab.capture.ending import CaptureEnded, native, program_error
 from thunderlab.capture.frames import Frame, enter, run
 from thunderlab.capture.numbers import VARYING
 from thunderlab.capture.settling import settle
+from thunderlab.capture.shapes import VaryingShape
 from thunderlab.capture.tables import (
     C_CLASSES,
     C_FUNCTIONS,
@@ -211,6 +212,8 @@ def type_of(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> An
     if len(args) != 1:
         return _make_class(capture, type, *args, **kwargs)
     kind = type(args[0])
+    if kind is VaryingShape:
+        return torch.Size
     return (int if issubclass(kind, int) else float) if kind in VARYING else kind
 
 

@@ -181,12 +181,29 @@ def view_method(capture: Capture, method: Any, view: Any, *args: Any) -> Any:
     return native(method, view, *args)
 
 
+def holds_varying(items: Any) -> bool:
+    return isinstance(items, tuple | list) and not VARYING.isdisjoint(map(type, contents(items)))
+
+
+def _are_equal(capture: Capture, left: Any, right: Any) -> bool:
+    """Item by item, so that two shapes are compared and not pinned."""
+    capture.outside.touch(left)
+    capture.outside.touch(right)
+    left, right = contents(left), contents(right)
+    pairs = zip(left, right, strict=False)
+    return len(left) == len(right) and all(protocols.equal(capture, *pair) for pair in pairs)
+
+
 @methods_of(list, tuple, deque)
 def sequence_method(capture: Capture, method: Any, items: Any, *args: Any, **kwargs: Any) -> Any:
     outside, name = capture.outside, method.__name__
     match name:
         case "__len__" if not isinstance(items, tuple):
             return outside.length(items)
+        case "__eq__" | "__ne__" if isinstance(args[0], method.__objclass__) and (
+            holds_varying(items) or holds_varying(*args)
+        ):
+            return _are_equal(capture, items, *args) == (name == "__eq__")
         case "append":
             return capture.journal.add(method, items, *args)
         case "__contains__":

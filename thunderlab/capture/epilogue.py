@@ -19,8 +19,9 @@ from thunderlab.capture.generated import GeneratedFunction, Scope, as_tuple
 from thunderlab.capture.journal import put_cell, put_contents
 from thunderlab.capture.numbers import VARYING, plain
 from thunderlab.capture.outside import attribute_or_missing, cell_contents, contents
+from thunderlab.capture.shapes import VaryingShape
 from thunderlab.capture.tensors import view_chain
-from thunderlab.ir import Value
+from thunderlab.ir import Formula, Value, text_of
 from thunderlab.ops.opaque import leaves
 
 if TYPE_CHECKING:
@@ -113,6 +114,10 @@ class EpilogueWriter:
             return self.scope.constant(value)
         if kind is Value:
             return self._view(value, with_grad=True)
+        if kind is Formula:
+            return self._size(value)
+        if kind is VaryingShape:
+            return self._call(torch.Size, (list(value),), {})
         if source := outside.source(value):
             return self.hold(source.name)
         if id(value) in self._built:
@@ -120,6 +125,8 @@ class EpilogueWriter:
         if kind in VARYING:
             if value.pinned:
                 return self.scope.constant(plain(value))
+            if value.size is not None:
+                return self._size(value.size)
             return self.hold(value.name) if value.name else f"{self.build(value.tensor)}.item()"
         if issubclass(kind, torch.Tensor):
             return self._tensor(value)
@@ -128,6 +135,10 @@ class EpilogueWriter:
         if is_pinned(value):
             return self.scope.constant(value)
         return self._object(value)
+
+    def _size(self, size: Formula) -> str:
+        sizes = self.hold(self.capture.guards.sizes)
+        return f"({text_of(size, {each: f'{sizes}[{each.name!r}]' for each in size.symbols})})"
 
     def _is_address(self, value: Any) -> bool:
         return type(value) is int and value in self.capture.outside.addresses

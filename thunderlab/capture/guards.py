@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import reprlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 from thunderlab.capture.atoms import SINGLETONS, is_constant, same
 from thunderlab.capture.ending import CaptureEnded
 from thunderlab.capture.generated import GeneratedFunction, Scope, as_tuple
-from thunderlab.ir import SourceLine, TensorType, as_comment
+from thunderlab.ir import Constraints, Sizes, SourceLine, TensorType, as_comment
 
 MAX_GUARDS = 400_000
 
@@ -70,6 +70,8 @@ class Prologue(GeneratedFunction):
         guard = self.guards[traceback.tb_lineno - 2]
         if not isinstance(error, Miss):
             return Change(guard.subject, guard.expected, "absent", guard.line)
+        if type(error.args[0]) is Change:
+            return error.args[0]
         found, is_tensor = error.args[0], guard is _TENSORS
         if is_tensor:
             pairs = zip(self.tensor_guards, found, strict=True)
@@ -95,6 +97,22 @@ class Prologue(GeneratedFunction):
 
 
 _TENSORS = Guard("the tensors", "", None)
+_SYMBOLIC_TENSORS = Guard("a tensor with symbolic sizes", "its captured kind", None)
+_SIZES = Guard("the constraints on sizes", "", None)
+
+
+def _size_check(constraints: Constraints) -> Callable[[Sizes], Change | None]:
+    def unmet_constraint(sizes: Sizes) -> Change | None:
+        sizes.constraints, sizes.version = constraints, constraints.version
+        if (unmet := constraints.first_unmet(sizes)) is None:
+            return None
+        symbols = unmet.formula.symbols
+        old = ", ".join(str(symbol.hint) for symbol in symbols)
+        new = ", ".join(str(sizes[symbol.name]) for symbol in symbols)
+        subject = ", ".join(symbol.source for symbol in symbols)
+        return Change(subject, old, f"{new}, against `{unmet}`", unmet.line, is_tensor=True)
+
+    return unmet_constraint
 
 
 class GuardWriter:
@@ -105,6 +123,8 @@ class GuardWriter:
         self._current_line = current_line
         self._lines: dict[str, Guard] = {}
         self._tensors: list[tuple[str, torch.Tensor, Guard]] = []
+        self._symbolic_tensors: list[tuple[str, torch.Tensor]] = []
+        self.sizes = self.scope.names.fresh("sizes")
         self._miss = self.scope.constant(Miss)
 
     def _add(self, text: str, subject: str, expected: str, *, is_number: bool = False) -> str:
@@ -120,8 +140,8 @@ class GuardWriter:
         """Drop a guard that a later one implies."""
         self._lines.pop(text or "", None)
 
-    def fetch(self, expression: str, subject: str) -> str:
-        name = self.scope.names.fresh("_".join(subject.split(".")[-2:])[-40:] or "v")
+    def fetch(self, expression: str, subject: str, word: str = "") -> str:
+        name = self.scope.names.fresh(word or "_".join(subject.split(".")[-2:])[-40:] or "v")
         self._add(f"{name} = {expression}", subject, "present")
         return name
 
@@ -155,21 +175,35 @@ class GuardWriter:
         guard = Guard(subject, describe(tensor), self._current_line())
         self._tensors.append((name, tensor, guard))
 
-    def finish(self, inputs: list[str], held: list[str]) -> Prologue:
+    def is_of_kind(self, name: str, tensor: torch.Tensor) -> None:
+        """As `is_like`, but for any sizes and strides."""
+        self._symbolic_tensors.append((name, tensor))
+
+    def _check_tensors(self, named: Sequence[Any], hint: str, *, any_size: bool) -> str:
+        """Type, dtype, device, sizes, strides and requires_grad, ten times as fast as Python."""
+        unknown = [[None] * each[1].ndim for each in named] if any_size else None
+        checker = torch._C._dynamo.guards.TensorGuards(  # type: ignore[attr-defined]
+            *(each[1] for each in named), dynamic_dims_sizes=unknown, dynamic_dims_strides=unknown
+        )
+        check, names = self.scope.constant(checker.check, hint), [each[0] for each in named]
+        return f"if not {check}(*(found := {as_tuple(names)})): raise {self._miss}(found)"
+
+    def finish(self, inputs: list[str], held: list[str], constraints: Constraints) -> Prologue:
         """Call it once capture is undone: it looks at the tensors and this thread's modes again."""
         lines = list(self._lines.items())
         if self._tensors:
-            # Type, dtype, device, sizes, strides and requires_grad, ten times as fast as Python.
-            checker = torch._C._dynamo.guards.TensorGuards(  # type: ignore[attr-defined]
-                *(tensor for _, tensor, _ in self._tensors),
-                dynamic_dims_sizes=None,
-                dynamic_dims_strides=None,
+            check = self._check_tensors(self._tensors, "tensors_are_as_captured", any_size=False)
+            lines.append((check, _TENSORS))
+        if self._symbolic_tensors:
+            check = self._check_tensors(
+                self._symbolic_tensors, "kinds_are_as_captured", any_size=True
             )
-            check = self.scope.constant(checker.check, "tensors_are_as_captured")
-            names = as_tuple([name for name, _, _ in self._tensors])
-            lines.append(
-                (f"if not {check}(*(found := {names})): raise {self._miss}(found)", _TENSORS)
-            )
+            lines.append((check, _SYMBOLIC_TENSORS))
+        if constraints.symbols:
+            known = (f"{s.name}={s.name}" for s in constraints.symbols if not s.from_data)
+            make, unmet = map(self.scope.constant, (Sizes, _size_check(constraints)))
+            lines.append((f"{self.sizes} = {make}({', '.join(known)})", _SIZES))
+            lines.append((f"if found := {unmet}({self.sizes}): raise {self._miss}(found)", _SIZES))
         body = [
             f"    {text}" + (f"  # {as_comment(guard.subject)}" if text.startswith("if ") else "")
             for text, guard in lines

@@ -10,14 +10,16 @@ import types
 from typing import TYPE_CHECKING, Any
 
 import numpy
+import torch
 
 from thunderlab.capture import attributes, calls, protocols
 from thunderlab.capture.atoms import ATOMS, MISSING, is_constant
 from thunderlab.capture.builtin_rules import as_address, as_number, interpreted, pure
-from thunderlab.capture.containers import mapping_items
+from thunderlab.capture.containers import holds_varying, mapping_items
 from thunderlab.capture.ending import CaptureEnded, native
-from thunderlab.capture.numbers import VARYING
+from thunderlab.capture.numbers import VARYING, VaryingInt
 from thunderlab.capture.settling import formats_only_numbers, settle
+from thunderlab.capture.shapes import VaryingShape
 from thunderlab.capture.tables import calls_of, methods_of
 
 if TYPE_CHECKING:
@@ -58,6 +60,8 @@ def plain_method(capture: Capture, method: Any, value: Any, /, *args: Any, **kwa
     name = method.__name__
     if type(value) is re.Match and capture.outside.knows(value):
         raise calls.unknown_c_code(method)
+    if type(value) is torch.Size and name in ("__add__", "__radd__") and holds_varying(*args):
+        return capture.call(getattr(VaryingShape, name), (value, *args))
     if name == "join":
         args = tuple(protocols.collect(capture, each) for each in args)
     elif name in ("sub", "subn") and args and callable(args[0]):
@@ -146,3 +150,12 @@ def numpy_on_numbers(
 calls_of(_string.formatter_parser, _string.formatter_field_name_split)(pure)
 _NUMPY_REDUCTIONS = {"prod", "sum", "mean", "max", "min", "round", "clip", "all", "any"}
 calls_of(*(kind for kind in ATOMS if kind.__module__ in ("numpy", "torch")))(pure)
+
+
+@calls_of(torch.Size)
+def make_shape(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args = tuple(protocols.collect(capture, each) for each in args)
+    kinds = {type(item) for each in args for item in each}
+    if len(args) == 1 and not kwargs and VaryingInt in kinds and kinds <= {int, VaryingInt}:
+        return VaryingShape(args[0])
+    return pure(capture, function, *args, **kwargs)

@@ -3,6 +3,7 @@
 A number varies if it was read from a tensor, or if it once made a guard miss. It is an instance of
 a subclass of `int` or `float` that remembers how to compute it. Arithmetic gives another such
 number, and a comparison guards only its outcome. Any other use pins it to its present value.
+A tensor's symbolic sizes are such numbers too.
 """
 
 from __future__ import annotations
@@ -13,15 +14,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunderlab import ops
 from thunderlab.capture.ending import native
+from thunderlab.ir import Formula, equal_for_good, is_symbolic
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
 
 
 class Varying:
-    """Computed by the prologue, as `name`; or else by the trace, as the 0-dim `tensor`."""
+    """Computed by the prologue, as `name`; or else by the trace, as the 0-dim `tensor`.
 
+    An int that has met a tensor's size, or integer arithmetic, also has a formula.
+    """
+
+    size: Formula | None = None
     name: str = ""
     label: str = ""
     tensor: torch.Tensor | None = None
@@ -37,6 +44,22 @@ class VaryingFloat(Varying, float):
 
 
 VARYING = frozenset({VaryingInt, VaryingFloat})
+_LONGEST_FORMULA = 200  # Characters. A loop that keeps multiplying would go on forever.
+_ON_FORMULAS = {
+    "add",
+    "sub",
+    "mul",
+    "floordiv",
+    "mod",
+    "neg",
+    "pos",
+    "lt",
+    "le",
+    "eq",
+    "ne",
+    "gt",
+    "ge",
+}
 _NUMBERS = frozenset({int, float, *VARYING})
 _SYMBOLS = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
@@ -77,6 +100,40 @@ class Numbers:
         self.guards.has_type(number.name, type(value), label)
         return number
 
+    def of_size(self, size: Any) -> Any:
+        """The number for a formula. Anything else is returned as it is."""
+        if not is_symbolic(size) or not is_symbolic(size := self.capture.sizes.simplified(size)):
+            return size
+        number = _varying(size.hint)
+        number.size, number.label = size, repr(size)
+        if not any(symbol.from_data for symbol in size.symbols):
+            number.name = f"({size!r})"
+        return number
+
+    def size_of(self, number: Any) -> Any:
+        """The formula for a varying int, if it can have one. Anything else is returned as it is."""
+        sizes = self.capture.sizes
+        if type(number) is not VaryingInt:
+            return number
+        if number.size is None and sizes.enabled and not number.pinned and abs(number) < 2**53:
+            value = plain(number)
+            if number.tensor is None:
+                word = number.label.rpartition(".")[2]
+                number.size = sizes.symbol(word, value, number.name, number.label, None)
+            elif sizes.history.data_varies:
+                source = self.capture.tensors.value(number.tensor)
+                label = self.capture.describe_read(source)
+                number.size = sizes.symbol_from_data(value, label, None)
+                self.capture.tensors.builder.origins = self.capture.origins()
+                ops.state.read_size(source, number.size, label)
+        return number if number.size is None else number.size
+
+    def _computable(self, number: Any) -> None:
+        """Give a size that depends on data the tensor that other arithmetic needs."""
+        if type(number) is VaryingInt and not number.name and number.tensor is None:
+            options = {"dtype": torch.int64, "device": "cpu"}
+            number.tensor = self.capture.symbolic.call(torch.full, ((), number.size), options)
+
     def from_tensor(self, tensor: torch.Tensor) -> Any:
         """`tensor.item()`."""
         if tensor.is_complex() or tensor.dtype in (torch.bool, torch.uint64) or tensor.numel() != 1:
@@ -94,7 +151,9 @@ class Numbers:
         """The plain number, which the compiled program is from now on specialised on."""
         if type(number) in VARYING and not number.pinned:
             number.pinned = True
-            if number.tensor is not None:
+            if number.size is not None:
+                int(number.size)
+            elif number.tensor is not None:
                 self.capture.tensors.check_contents(number.tensor)
             else:
                 self.guards.equals(number.name, plain(number), number.label)
@@ -103,6 +162,7 @@ class Numbers:
     def as_tensor(self, number: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         if type(number) not in VARYING or number.pinned:
             return native(number_as_tensor, plain(number), device).to(dtype)  # type: ignore[no-any-return]
+        self._computable(number)
         if number.tensor is not None:
             return number.tensor.to(device, dtype)  # type: ignore[no-any-return]
         if (number.name, device) not in self._inputs:
@@ -124,12 +184,36 @@ class Numbers:
                 result = function(*map(plain, operands))
             except ArithmeticError:
                 result = None
+            if result is not None and name in _ON_FORMULAS and self._suit_formulas(operands):
+                return self._on_formulas(name, *map(self.size_of, operands))
+            for each in varying:
+                self._computable(each)
             tensors = [each.tensor for each in varying if each.tensor is not None]
             if type(result) in (int, float, bool) and not tensors:
                 return self._in_prologue(name, operands, result, varying[0].label)
             if name in _IN_TENSORS.get(type(result), ()) and _fit_in_tensors(operands):
                 return self._in_trace(name, operands, tensors[0].device)
         return native(function, *map(self.pin, operands))
+
+    def _suit_formulas(self, operands: tuple[Any, ...]) -> bool:
+        """A number held in a tensor stays there, as reading it would wait for the device."""
+        return all(
+            type(each) is int
+            or (
+                type(each) is VaryingInt
+                and len(each.label) < _LONGEST_FORMULA
+                and (each.size is not None or each.tensor is None)
+                and is_symbolic(self.size_of(each))
+            )
+            for each in operands
+        )
+
+    def _on_formulas(self, name: str, *sizes: int) -> Any:
+        if name in ("eq", "ne"):
+            return equal_for_good(*sizes) == (name == "eq")
+        if name in ("floordiv", "mod"):
+            equal_for_good(sizes[1], 0)
+        return self.of_size(getattr(operator, name)(*sizes))
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
         """A pure function of numbers, such as `math.cos`, which the prologue calls if it can."""

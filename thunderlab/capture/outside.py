@@ -109,7 +109,7 @@ class Outside:
 
     def read(self, value: Any, expression: str, label: str, *, may_vary: bool = False) -> Any:
         """Guard that `expression` gives something like `value`, and return what stands for it."""
-        if may_vary and type(value) in (int, float) and label in self.capture.varying:
+        if may_vary and type(value) in (int, float) and self.capture.sizes.number_varies(label):
             number = self.capture.numbers.from_outside(value, expression, label)
             self._note_possible_addresses(number)
             return number

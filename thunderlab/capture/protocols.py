@@ -108,7 +108,8 @@ def compare(capture: Capture, symbol: str, left: Any, right: Any) -> Any:
 
 def equal(capture: Capture, left: Any, right: Any) -> bool:
     """As containers compare their items."""
-    if capture.outside.identical(left, right):
+    are_ints = isinstance(left, int) and isinstance(right, int)
+    if not are_ints and capture.outside.identical(left, right):
         return True
     return truth(capture, compare(capture, "==", left, right))
 

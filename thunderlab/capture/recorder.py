@@ -20,7 +20,7 @@ from thunderlab.capture.ending import CaptureEnded, is_program_error, native
 from thunderlab.capture.frames import fault
 from thunderlab.capture.schemas import Schema, decompose, schema_of
 from thunderlab.capture.tensors import require_ordinary, span, view_chain
-from thunderlab.ir import TensorType, Value, dense_strides, emit, map_values
+from thunderlab.ir import TensorType, Value, dense_strides, emit, hinted, map_values
 from thunderlab.ops import opaque
 from thunderlab.ops.opaque import leaves, tensors_in
 
@@ -30,6 +30,16 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _PRIVATE_MEMORY = {"set_", "set_data", "record_stream", "_backward", "retain_grad", "_make_dual"}
 _DEPEND_ON_LAYOUT = {"as_strided_copy", "as_strided_scatter"}
+_COPY_IF_THEY_MUST = {"reshape", "reshape_as", "contiguous", "clone", "_to_copy", "to"}
+_TAKE_SYMBOLIC_SCALARS = {
+    "arange", "full", "full_like", "new_full", "scalar_tensor", "fill", "masked_fill", "where",
+    "eq", "ne", "lt", "le", "gt", "ge", "clamp", "clamp_min", "clamp_max",
+}  # fmt: skip
+# The shape of their result is their first argument's, so it needs no check.
+_KEEP_THE_SHAPE = {
+    "cumsum", "cumprod", "sort", "bernoulli", "native_dropout", "rand_like", "randn_like",
+    "scatter", "scatter_add", "index_put", "index_add", "index_copy", "masked_scatter", "_to_copy",
+}  # fmt: skip
 
 
 def _storage(tensor: torch.Tensor) -> int:
@@ -56,7 +66,11 @@ class Recorder(TorchDispatchMode):
         self.capture.tensor_free_steps = 0
         self.capture.operators_seen += 1
         self.tensors.builder.origins = self.capture.origins()
+        symbolic = self.capture.symbolic
+        stand_ins, symbolic.stand_ins = symbolic.stand_ins, None
         try:
+            if stand_ins is not None:
+                args, kwargs = symbolic.revealed((args, kwargs))
             call = _Call(self, func, args, kwargs or {})
             result = _SPECIAL.get(func, _Call.record)(call)
             if "empty" in call.name and isinstance(result, torch.Tensor) and result.numel():
@@ -65,24 +79,32 @@ class Recorder(TorchDispatchMode):
                 value = self.tensors.known_value(tensor)
                 if value is not None and _storage(tensor) in call.saved:
                     self.tensors.kept_for_backward.add(view_chain(value)[-1])
-            return result
+            symbolic.stand_ins = stand_ins
+            return result if stand_ins is None else symbolic.disguised(result)
         except CaptureEnded as ended:
             raise self.capture.end(ended) from None
         except Exception as error:
             if is_program_error(error):
                 raise
             raise self.capture.end(fault(error)) from error
+        finally:
+            symbolic.stand_ins = stand_ins
 
 
 class _Call:
     """One dispatched operator."""
 
     def __init__(self, recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        self.recorder, self.func, self.args, self.kwargs = recorder, func, tuple(args), kwargs
+        self.recorder, self.func, self.sizes = recorder, func, recorder.capture.sizes
+        self.given = tuple(args), kwargs  # With formulas, where `args` and `kwargs` have numbers.
+        self.args, self.kwargs = self.sizes.plain(self.given)
         self.capture, self.tensors, self.nodes = recorder.capture, recorder.tensors, recorder.nodes
         self.schema: Schema = schema_of(func)
         self.name: str = func.overloadpacket.__name__
         self.operands = tensors_in((*args, *kwargs.values()))
+        self.is_symbolic = self.sizes.are_in(self.given)
+        if self.is_symbolic and self.name.rstrip("_") not in _TAKE_SYMBOLIC_SCALARS:
+            self.sizes.pin([self.schema.argument(at, *self.given) for at in self.schema.scalars])
         self.saved: set[int] = set()  # The storages that autograd keeps for the backward pass.
 
     def convert(self, item: Any) -> Any:
@@ -97,8 +119,9 @@ class _Call:
         return item
 
     def convert_arguments(self) -> None:
-        self.values = tuple(map(self.convert, self.args))
-        self.keywords = {key: self.convert(item) for key, item in self.kwargs.items()}
+        args, kwargs = self.sizes.simplified(self.given)
+        self.values = tuple(map(self.convert, args))
+        self.keywords = {key: self.convert(item) for key, item in kwargs.items()}
         self.start = len(self.nodes)
 
     def run(self, *, writes: bool = False) -> Any:
@@ -136,7 +159,7 @@ class _Call:
         del self.nodes[self.start :]
         blank_before = set(self.tensors.blank)
         with self.recorder, self.tensors.dispatch_keys(with_autograd=False):
-            result = native(decompose, self.func, self.args, self.kwargs)
+            result = self.capture.symbolic.call(decompose, (self.func, *self.given), {})
         if "empty" in self.name or self.tensors.blank <= blank_before:
             return result
         # It filled a tensor through a pointer, so its parts do not say what it does.
@@ -164,6 +187,8 @@ class _Call:
         for position in schema.read_directly:
             for tensor in tensors_in(schema.argument(position, self.args, self.kwargs)):
                 self.tensors.check_contents(tensor)
+        if schema.changes_metadata or self.name in _DEPEND_ON_LAYOUT:
+            self.sizes.pin(self.given)
         self.convert_arguments()
         if schema.changes_metadata:
             return self.change_metadata()
@@ -208,8 +233,12 @@ class _Call:
             if type(value) is not Value or not isinstance(result, torch.Tensor):
                 return False
             real, source = TensorType.of(result), self.aliased_operand(result)
-            if not real.agrees_with(value.tensor_type) or self.is_operand(result):
+            if not real.agrees_with(hinted(value.tensor_type)) or self.is_operand(result):
                 return False
+            if self.is_symbolic:
+                real = self.sizes.fitted(value.tensor_type, result)
+                if source is None and self.name in _COPY_IF_THEY_MUST:
+                    self.sizes.copies.append((value, self.values[0]))
             if source is not None:
                 if self.tensors.value(source) not in view_chain(value):
                     return False
@@ -286,8 +315,8 @@ class _Call:
             effect=not kept and not written,
         )
         types = [
-            TensorType(tuple(t.shape), t.dtype, t.device, dense_strides(t.shape, t.stride()))
-            for t in targets
+            dataclasses.replace(form, strides=dense_strides(form.shape, form.strides))
+            for form in map(self.sizes.type_of, targets)
         ]
         types += [TensorType.of(results[at]) for at in kept]
         values = emit(op, self.values, types or None, self.keywords) or ()
@@ -297,12 +326,21 @@ class _Call:
 
     def bind_fresh(self, result: torch.Tensor, value: Value) -> None:
         masked = any(each.dtype in (torch.bool, torch.uint8) for each in self.operands[1:])
-        if self.schema.shape_depends_on_data and (self.name != "index" or masked):
-            value = ops.state.check_shape(value, f"the shape of the result of {self.name}")
+        from_data = self.schema.shape_depends_on_data and (self.name != "index" or masked)
+        if self.is_symbolic and self.name in _KEEP_THE_SHAPE:
+            value.type = self.sizes.like(self.sizes.type_of(self.args[0]).shape, result)
+        elif from_data or self.is_symbolic:
+            axis = self.axis_from_data() if from_data and self.schema.is_builtin else None
+            value = self.sizes.checked_result(value, result, self.name, self.given, axis)
         self.tensors.bind(result, value)
+
+    def axis_from_data(self) -> int:
+        indices = self.args[1] if self.name == "index" else ()
+        return next((axis for axis, each in enumerate(indices) if each is not None), 0)
 
     def record_views(self, results: list[Any]) -> None:
         source = self.args[0]
+        self.sizes.pin(self.given)
         for position, result in enumerate(results):
             if self.is_operand(result):
                 continue
@@ -321,6 +359,8 @@ class _Call:
         if values is None and schema.is_composite:
             return self.decomposed()
         shapes = [target.shape for target in targets]
+        if self.is_symbolic and not schema.names[written[0]].startswith("self"):
+            self.sizes.pin(self.given)  # At other sizes, torch would resize an `out` argument.
         statistics = [schema.argument(at, self.args, self.kwargs) for at in schema.statistics]
         for target in targets:
             is_float = target.is_floating_point() or target.is_complex()
@@ -329,7 +369,8 @@ class _Call:
             )
             tensors.before_write(target, tracked=tracked)
         result = self.run(writes=True)
-        if values is not None and len(values) == 1 and values[0].shape == targets[0].shape:
+        shape = self.sizes.type_of(targets[0]).shape if targets else None
+        if values is not None and len(values) == 1 and values[0].shape == shape:
             same_device = values[0].device == targets[0].device
             values = [ops.convert(values[0], targets[0].dtype)] if same_device else None
         else:
@@ -387,6 +428,7 @@ class _Call:
 
     def strided_window(self) -> Any:
         source, tensors = self.args[0], self.tensors
+        self.sizes.pin(self.given)
         self.convert_arguments()
         result = self.run()
         offset = result.storage_offset() - source.storage_offset()

@@ -27,6 +27,7 @@ class Schema:
     written: tuple[int, ...]
     read_directly: tuple[int, ...]
     statistics: tuple[int, ...]
+    scalars: tuple[int, ...]
     is_builtin: bool
     is_composite: bool
     is_random: bool
@@ -88,6 +89,7 @@ def schema_of(overload: Any) -> Schema:
         written,
         tuple(at for at, each in enumerate(names) if is_builtin and each in _READ_DIRECTLY),
         tuple(at for at, each in enumerate(names) if is_norm and each in _RUNNING_STATISTICS),
+        tuple(at for at, each in enumerate(arguments) if "number" in str(each.type)),
         is_builtin,
         is_builtin and name not in _KEPT_WHOLE and _has_composite(overload),
         # Nothing says whether a custom operator draws random numbers.

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import copy
 import inspect
 import os
 import threading
 import time
 import types
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,16 +25,19 @@ from thunderlab.capture.frames import Frame, fault, run
 from thunderlab.capture.generated import GeneratedFunction
 from thunderlab.capture.generators import Generators
 from thunderlab.capture.guards import GuardWriter, Prologue
+from thunderlab.capture.history import History
 from thunderlab.capture.journal import Journal
 from thunderlab.capture.numbers import Numbers, plain
 from thunderlab.capture.outside import Outside
 from thunderlab.capture.recorder import Recorder
 from thunderlab.capture.settling import settle
 from thunderlab.capture.shadows import NeedsShadows, Shadows
+from thunderlab.capture.sizes import SymbolicSizes
+from thunderlab.capture.symbolic_calls import SymbolicCalls
 from thunderlab.capture.tables import instead_of
 from thunderlab.capture.tensors import Overlaps, Tensors, view_chain
 from thunderlab.capture.torch_modes import current_modes, guard_modes
-from thunderlab.ir import Origin, SourceLine, Trace, Value
+from thunderlab.ir import Origin, SourceLine, Trace, Value, building_line, is_validating
 from thunderlab.ops.state import Box
 
 MAX_NODES = 200_000
@@ -105,8 +109,10 @@ class Raised:
 
 
 class Capture:
-    def __init__(self, varying: Collection[str], max_nodes: int, *, with_shadows: bool) -> None:
-        self.varying, self.max_nodes = varying, max_nodes
+    def __init__(
+        self, history: History, max_nodes: int, *, with_shadows: bool, with_symbols: bool
+    ) -> None:
+        self.max_nodes = max_nodes
         self.frames: list[Frame] = []
         self.tensor_free_steps = self.operators_seen = 0
         self.definition: SourceLine | None = None  # Stands for where the arguments are read.
@@ -123,6 +129,8 @@ class Capture:
         self.journal = Journal(self.outside)
         self.tensors = Tensors(self)
         self.numbers = Numbers(self)
+        self.sizes = SymbolicSizes(self, history, enabled=with_symbols)
+        self.symbolic = SymbolicCalls(self)
         self.generators = Generators(self)
         self.shadows = Shadows(self) if with_shadows else None
 
@@ -259,6 +267,7 @@ class Capture:
             "found",
         )
         labels = _parameter_names(described, len(args))
+        self.sizes.arguments = {*(label.partition("[")[0] for label in labels), *kwargs}
         args = tuple(read(a, f"args[{at}]", labels[at], may_vary=True) for at, a in enumerate(args))
         kwargs = {key: read(a, f"kwargs[{key!r}]", key, may_vary=True) for key, a in kwargs.items()}
         with contextlib.ExitStack() as stack:
@@ -289,12 +298,15 @@ class Capture:
 
     def release(self) -> None:
         """Break the cycles, so that the user's tensors are freed without the garbage collector."""
+        self.sizes.constraints.close(building_line)
         for part in (
             self.guards,
             self.outside,
             self.journal,
             self.tensors,
             self.numbers,
+            self.sizes,
+            self.symbolic,
             self.generators,
         ):
             vars(part).clear()
@@ -321,27 +333,37 @@ def capture_call(
     kwargs: dict[str, Any],
     *,
     name: str,
-    varying: Collection[str] = (),
+    history: History | None = None,
     max_nodes: int = MAX_NODES,
 ) -> Captured | Ended | Raised:
     """Whatever the outcome, the user's objects, tensors and generators are as they were before.
 
-    `varying` holds the labels of the numbers that should not be specialised on.
+    `history` says which sizes and numbers should not be specialised on, and learns from the call.
     """
     global _capturing_thread
+    history = history or History()
+    with_shadows, with_symbols = False, True
     with _lock:
-        for with_shadows in (False, True):
-            capture = Capture(varying, max_nodes, with_shadows=with_shadows)
+        while True:
+            attempt = copy.deepcopy(history)
+            capture = Capture(
+                attempt, max_nodes, with_shadows=with_shadows, with_symbols=with_symbols
+            )
             _capturing_thread = threading.get_ident()
             try:
                 context = contextvars.copy_context()
                 outcome = context.run(_capture, capture, function, args, kwargs, name)
-                if not isinstance(capture.ended, NeedsShadows):
-                    break
+                failed = type(outcome) is Raised or getattr(outcome, "kind", "") == "fault"
+                if isinstance(capture.ended, NeedsShadows) and not with_shadows:
+                    with_shadows = True
+                elif failed and capture.sizes.constraints.symbols and with_symbols:
+                    with_symbols = False  # The symbols may be to blame.
+                else:
+                    history.layouts = attempt.layouts
+                    return outcome
             finally:
                 _capturing_thread = None
                 capture.release()
-        return outcome
 
 
 def _capture(
@@ -360,20 +382,23 @@ def _capture(
             capture.undo()
         capture.outside.guard_distinctness()
         overlaps = tensors.guard_overlaps()
+        tensors.finish_sizes(outputs)
     except KeyboardInterrupt:
         raise
     except BaseException as error:
         if capture.ended is None and is_program_error(error):
             return Raised(error.with_traceback(None))
         ended = capture.ended or (error if isinstance(error, CaptureEnded) else fault(error))
-        if os.environ.get("THUNDERLAB_VALIDATE") == "1" and ended.kind == "fault":
+        if is_validating() and ended.kind == "fault":
             raise (ended.__cause__ or error) from None
         ended.__traceback__ = ended.__cause__ = ended.__context__ = None  # They hold the frames.
-        prologue = capture.guards.finish([], [])
+        prologue = capture.guards.finish([], [], capture.sizes.constraints)
         return Ended(ended.kind, ended.reason, ended.advice, ended.line, prologue, ended.entry_line)
     globals_read, globals_written = capture.outside.globals_used(function)
     return Captured(
-        capture.guards.finish(tensors.input_expressions(), list(writer.held)),
+        capture.guards.finish(
+            tensors.input_expressions(), list(writer.held), capture.sizes.constraints
+        ),
         tensors.finish(name, outputs),
         epilogue,
         tuple(

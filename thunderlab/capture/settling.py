@@ -15,6 +15,7 @@ from thunderlab.capture.atoms import ATOMS, MISSING, c_base, declared_slots, is_
 from thunderlab.capture.ending import CaptureEnded
 from thunderlab.capture.numbers import VARYING
 from thunderlab.capture.outside import contents
+from thunderlab.ir import Formula
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -41,7 +42,7 @@ def formats_only_numbers(template: str) -> bool:
 
 def settle(capture: Capture, value: Any, use: Use, seen: set[int] | None = None) -> None:
     kind, outside = type(value), capture.outside
-    if kind in ATOMS:
+    if kind in ATOMS or kind is Formula:
         return
     if kind in VARYING:
         capture.numbers.pin(value)

@@ -8,6 +8,7 @@ import torch
 
 from thunderlab import ops
 from thunderlab.capture.ending import CaptureEnded, native
+from thunderlab.capture.shapes import VaryingShape
 from thunderlab.capture.tensors import view_chain
 from thunderlab.ir import emit
 
@@ -25,6 +26,10 @@ def get(capture: Capture, tensor: torch.Tensor, name: str) -> Any:
         return capture.outside.c_attribute(tensor, "grad")
     if name in _HISTORY:
         capture.guard_base_of(tensor, "is_leaf" if name == "grad_fn" else name)
+    if name in ("shape", "nbytes") and (form := capture.sizes.symbolic_type(tensor)):
+        if name == "nbytes":
+            return capture.numbers.of_size(form.nbytes)
+        return VaryingShape(map(capture.numbers.of_size, form.shape))
     found = native(getattr, tensor, name)
     if name == "data":
         capture.tensors.through_data.add(capture.tensors.value(found))

@@ -15,7 +15,19 @@ from thunderlab.capture.atoms import TENSORS
 from thunderlab.capture.ending import CaptureEnded
 from thunderlab.capture.generated import as_tuple
 from thunderlab.capture.shadows import SHARED_MEMORY, NeedsShadows
-from thunderlab.ir import CAPTURED, Builder, Kind, Node, TensorType, Trace, Value, emit, rewrite
+from thunderlab.ir import (
+    CAPTURED,
+    Builder,
+    Kind,
+    Node,
+    TensorType,
+    Trace,
+    Value,
+    emit,
+    rewrite,
+    symbols_in,
+    text_of,
+)
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -58,6 +70,11 @@ def span(tensor: torch.Tensor) -> int:
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     elements = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
     return elements * tensor.element_size()
+
+
+def last_byte(form: TensorType) -> int:
+    steps = zip(form.shape, form.strides, strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * form.dtype.itemsize
 
 
 def overlapping(
@@ -113,12 +130,16 @@ class Tensors:
         require_ordinary(tensor)
         if self.capture.shadows:
             self.capture.shadows.admit(tensor)
-        self.capture.guards.is_like(name, tensor, label)
+        if self.capture.sizes.admit(tensor, name, label):
+            self.capture.guards.is_of_kind(name, tensor)
+        else:
+            self.capture.guards.is_like(name, tensor, label)
         self._unused[id(tensor)] = name, label
 
     def add_input(self, real: Any, name: str, label: str) -> Value:
         is_tensor = isinstance(real, torch.Tensor)
-        value = Value(TensorType.of(real) if is_tensor else None, label.removeprefix("self."))
+        form = self.capture.sizes.type_of(real) if is_tensor else None
+        value = Value(form, label.removeprefix("self."))
         value.is_parameter = type(real) is torch.nn.Parameter
         self.inputs[value] = real
         self.input_names.append(name)
@@ -153,6 +174,7 @@ class Tensors:
     def operand(self, tensor: torch.Tensor) -> Value:
         """The tensor as an operation sees it. A trace has no grad mode, so `no_grad` detaches."""
         value = self.value(tensor)
+        value.type = self.capture.sizes.simplified(value.type)
         if torch.is_grad_enabled() or not tensor.requires_grad:
             return value
         detached: Value = emit(ops.detach, (value,), value.type)
@@ -241,6 +263,12 @@ class Tensors:
         pairs = zip(self.inputs, self.input_names, strict=True)
         return [f"{name}.clone()" if value in self.rewritten else name for value, name in pairs]
 
+    def finish_sizes(self, outputs: list[Value]) -> None:
+        self.capture.sizes.finish(self.builder.nodes, self.inputs, outputs)
+        has_symbols = self.capture.sizes.constraints.symbols
+        if has_symbols and symbols_in(list(self.inputs), self.builder.nodes):
+            self.add_input(None, self.capture.guards.sizes, "sizes")
+
     def finish(self, name: str, outputs: list[Value]) -> Trace:
         given = {value: Value(value.type, value.name) for value in self.rewritten}
         copies = [Node(ops.clone, (old,), {}, [new]) for new, old in given.items()]
@@ -265,7 +293,14 @@ class Tensors:
         tensors, guards = [self.inputs[value] for value in values], self.capture.guards
         spans = tuple(map(span, tensors))
         groups = overlapping(tensors, spans, written)
+        self.capture.sizes.pin([tensors[at] for group in groups for at, _ in group])
         find, *facts = map(guards.scope.constant, (overlapping, spans, written))
+        if self.capture.sizes.are_in(tensors):
+            lengths = [
+                last_byte(value.tensor_type) if value.tensor_type.is_symbolic else known
+                for value, known in zip(values, spans, strict=True)
+            ]
+            facts[0] = as_tuple(list(map(text_of, lengths)))
         names = as_tuple([self.input_names[at] for at in positions])
         guards.equals(
             f"{find}({names}, {', '.join(facts)})", groups, "the inputs that share memory"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 import types
 from collections import deque
@@ -13,6 +14,7 @@ from thunderlab.capture.atoms import ATOMS, MISSING, TENSORS, is_constant
 from thunderlab.capture.ending import CaptureEnded, native
 from thunderlab.capture.numbers import VARYING
 from thunderlab.capture.settling import TENSOR_AS_TEXT, settle
+from thunderlab.capture.symbolic_calls import map_leaves
 from thunderlab.capture.tables import calls_of, instead_of, methods_of
 from thunderlab.capture.tensor_attributes import retain_grad, set_requires_grad
 from thunderlab.capture.tensors import span, view_chain
@@ -36,6 +38,7 @@ _NEED_MEMORY = {
     "_make_subclass", "_make_wrapper_subclass", "_use_count", "_view_func", "is_pinned",
     "pin_memory",
 }  # fmt: skip
+_ABOUT_THE_OBJECT = {"_is_view", "is_inference", "is_shared", "storage_offset", "_is_zerotensor"}
 _FROM_DATA = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
 _SEQUENCES = (list, tuple, deque)
 _QUERY = re.compile(
@@ -60,16 +63,39 @@ def call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[st
     if name in _FROM_DATA and len(args) > _FROM_DATA[name]:
         return _from_data(capture, function, args, kwargs)
     args, kwargs = _with_numbers_as_tensors(capture, name, args, kwargs)
-    settle(capture, (args, kwargs), "data")
+    args, kwargs = _with_numbers_as_sizes(capture, name, args, kwargs)
     if name in ("__getitem__", "__setitem__", "new") or isinstance(function, type):
         _check_tensors_in_lists(capture, args[isinstance(function, type) ^ 1 :])
     # A cast that autocast had cached would reach the recorder from nowhere.
     torch.clear_autocast_cache()
     dispatched = capture.operators_seen
-    result = native(function, *args, **kwargs)
+    if name in _ABOUT_THE_OBJECT or _is_arithmetic(name):
+        result = native(function, *capture.sizes.plain(args), **capture.sizes.plain(kwargs))
+    else:
+        result = capture.symbolic.call(function, args, kwargs)
+        result = map_leaves(capture.numbers.of_size, result)
     if result is None and capture.operators_seen == dispatched and name != "__setitem__":
         raise CaptureEnded(f"the program calls `{name}`, whose effect the dispatcher does not see")
     return result
+
+
+def _is_arithmetic(name: str) -> bool:
+    """These read no size, and torch would wrap a symbolic number in a tensor with a dummy value."""
+    if name.startswith("__"):
+        return name not in ("__getitem__", "__setitem__", "__len__")
+    return name in vars(operator) or torch._C._should_allow_numbers_as_tensors(name)
+
+
+def _with_numbers_as_sizes(
+    capture: Capture, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Varying ints become formulas, and all else is settled."""
+    if name not in _ABOUT_THE_OBJECT and not _is_arithmetic(name):
+        count = 2 if name == "__setitem__" else len(args)
+        leading, kwargs = map_leaves(capture.numbers.size_of, (args[:count], kwargs))
+        args = (*leading, *args[count:])
+    settle(capture, (args, kwargs), "data")
+    return args, kwargs
 
 
 def _check_tensors_in_lists(capture: Capture, items: Any) -> None:
@@ -97,7 +123,9 @@ def _from_data(
 
     touch(data)
     settle(capture, (args[position + 1 :], kwargs), "data")
-    if isinstance(data, torch.Tensor) or all(type(leaf) in ATOMS for leaf in leaves(data)):
+    if isinstance(data, torch.Tensor):
+        return capture.symbolic.call(function, args, kwargs)
+    if all(type(leaf) in ATOMS for leaf in leaves(data)):
         return native(function, *args, **kwargs)
     with capture.tensors.paused():
         like = native(function, *args, **kwargs)
@@ -195,6 +223,16 @@ def tensor_method(capture: Capture, method: Any, tensor: Any, /, *args: Any, **k
             return retain_grad(capture, tensor)
         case "storage_offset" | "_is_view" | "is_inference":
             capture.guard_base_of(tensor, f"{name}()")
+            if (
+                name == "storage_offset"
+                and (value := capture.tensors.known_value(tensor)) is not None
+            ):
+                views = view_chain(value)
+                capture.sizes.pin([(v.strides, v.producer and v.producer.args[1:]) for v in views])
+        case "stride" | "is_contiguous":
+            capture.sizes.exclude_one(capture.sizes.type_of(tensor).shape)
+        case "__len__" if tensor.ndim:
+            return capture.numbers.of_size(capture.sizes.type_of(tensor).shape[0])
     is_operator = name.startswith("__") and "item" not in name and len(args) == 1
     if is_operator and _is_foreign(capture, args[0]):
         return NotImplemented

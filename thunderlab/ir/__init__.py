@@ -1,6 +1,6 @@
 """Values, nodes and traces; printing, validation and the rewrite driver."""
 
-from thunderlab.ir.building import Builder, emit
+from thunderlab.ir.building import Builder, building_line, emit
 from thunderlab.ir.constraints import Constraint, Constraints
 from thunderlab.ir.formulas import (
     Formula,
@@ -27,10 +27,11 @@ from thunderlab.ir.sizes import (
     for_each_size,
     hinted,
     map_formulas,
+    sizes_among,
     symbols_in,
 )
 from thunderlab.ir.trace import Decision, Edit, Trace
-from thunderlab.ir.validation import CAPTURED, InvalidTrace, validate
+from thunderlab.ir.validation import CAPTURED, InvalidTrace, is_validating, validate
 from thunderlab.ir.values import (
     ARITHMETIC,
     Dim,
@@ -74,6 +75,7 @@ __all__ = [
     "Trace",
     "Value",
     "as_comment",
+    "building_line",
     "concrete",
     "current_sizes",
     "dense_strides",
@@ -86,6 +88,7 @@ __all__ = [
     "hinted",
     "hints",
     "is_symbolic",
+    "is_validating",
     "least",
     "live_nodes",
     "map_formulas",
@@ -93,6 +96,7 @@ __all__ = [
     "merge_origins",
     "rewired",
     "rewrite",
+    "sizes_among",
     "surely_at_most",
     "surely_equal",
     "symbols_in",

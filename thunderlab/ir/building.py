@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from thunderlab.ir.nodes import Node, Operator
-from thunderlab.ir.origins import Origin
+from thunderlab.ir.origins import Origin, SourceLine
 from thunderlab.ir.values import TensorType, Value
 
 
@@ -32,6 +32,12 @@ class Builder:
 
     def __exit__(self, *exception: object) -> None:
         _active.builders.pop()
+
+
+def building_line() -> SourceLine | None:
+    """The user's line that the nodes now being emitted stand for."""
+    origins = _active.builders[-1].origins if _active.builders else ()
+    return origins[0].line if origins else None
 
 
 def emit(

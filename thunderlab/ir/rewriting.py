@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from thunderlab.ir.building import Builder
 from thunderlab.ir.nodes import Node, Operator
 from thunderlab.ir.origins import Origin, merge_origins
 from thunderlab.ir.trace import Decision, Edit, Trace
-from thunderlab.ir.validation import validate
+from thunderlab.ir.validation import is_validating, validate
 from thunderlab.ir.values import Value, map_values
 
 Rule: TypeAlias = Callable[[Node], Value | Sequence[Value] | None]
@@ -123,7 +122,7 @@ class Rewriter(Builder):
             tuple(self.decisions),
             time.perf_counter() - self._started,
         )
-        if os.environ.get("THUNDERLAB_VALIDATE") == "1":
+        if is_validating():
             validate(trace)
         return trace
 

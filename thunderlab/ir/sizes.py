@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from thunderlab.ir.constraints import Constraints
 from thunderlab.ir.formulas import Formula, Symbol, hint
 from thunderlab.ir.nodes import Node
 from thunderlab.ir.values import TensorType, Value
@@ -21,8 +22,13 @@ _MOST_PREPARED = 256
 class Sizes(dict[str, int]):
     """By symbol name. Traces and kernels with symbolic sizes run inside `with sizes:`."""
 
-    __slots__ = ("version",)
+    __slots__ = ("constraints", "version")
+    constraints: Constraints
     version: int  # Of the constraints, when they were checked.
+
+    def still_fit(self) -> bool:
+        """A pass that ran after they were checked may have assumed more."""
+        return self.version == self.constraints.version or self.constraints.hold(self)
 
     def __enter__(self) -> None:
         _running.outer.append(_running.sizes)
@@ -46,6 +52,11 @@ _running = _Running()
 
 def current_sizes() -> Sizes:
     return _running.sizes
+
+
+def sizes_among(inputs: Sequence[Any]) -> Sizes:
+    """A captured trace with symbolic sizes takes their values as its last input."""
+    return inputs[-1] if inputs and type(inputs[-1]) is Sizes else Sizes()
 
 
 def read_sizes(*names: str) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from thunderlab.ir.nodes import Kind
 from thunderlab.ir.trace import Trace
 
@@ -11,6 +13,10 @@ CAPTURED = "captured"
 
 class InvalidTrace(Exception):
     """A pass produced a malformed trace."""
+
+
+def is_validating() -> bool:
+    return os.environ.get("THUNDERLAB_VALIDATE") == "1"
 
 
 def validate(trace: Trace) -> None:

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 _MAGIC = "%%thunder"
 _BEGIN = "@thunder"
 _MOST_CELLS = 64
-_OPTIONS = "--executors NAME,NAME, --name VARIABLE, --strict and --check"
+_OPTIONS = "--executors NAME,NAME, --name VARIABLE, --strict, --check and --dynamic"
 
 
 class _Parser(MagicArgumentParser):
@@ -52,6 +52,7 @@ def _parse(line: str) -> tuple[Options, str | None]:
     parser.add_argument("--name")
     parser.add_argument("--strict", action="store_true")
     parser.add_argument("--check", action="store_true")
+    parser.add_argument("--dynamic", action="store_true", default=None)
     try:
         given = parser.parse_args(shlex.split(line, comments=True))
         executors = resolve(given.executors and " ".join(given.executors).replace(",", " ").split())
@@ -59,7 +60,10 @@ def _parse(line: str) -> tuple[Options, str | None]:
         raise UsageError(f"{_MAGIC}: {error}") from None
     if given.name is not None and (not given.name.isidentifier() or keyword.iskeyword(given.name)):
         raise UsageError(f"{_MAGIC}: --name takes a variable's name, not {given.name!r}.")
-    return Options(executors, fallback=not given.strict, check=given.check), given.name
+    options = Options(
+        executors, fallback=not given.strict, check=given.check, dynamic=given.dynamic
+    )
+    return options, given.name
 
 
 @dataclass

@@ -10,7 +10,7 @@ import torch
 from thunderlab import ops
 from thunderlab.ir import Kind, Node, Shape, TensorType, Value, dense_strides
 from thunderlab.ops.definition import Gradients, primitive, require, spelled
-from thunderlab.ops.layout import channels_last_strides, is_channels_last
+from thunderlab.ops.layout import agree, channels_last_strides, is_channels_last
 
 
 def _type_for(shape: Shape, x: Value, weight: Value) -> TensorType:
@@ -87,6 +87,12 @@ def _convolution(
 ) -> Any:
     require(x.ndim == weight.ndim and x.dtype is weight.dtype)
     require(bias is None or bias.dtype is x.dtype)
+
+    agree(x.shape[1:2], [weight.shape[0] if transposed else weight.shape[1] * groups])
+    agree(
+        () if bias is None else bias.shape,
+        [weight.shape[1] * groups if transposed else weight.shape[0]],
+    )
 
     def each(numbers: Sequence[int]) -> Shape:
         return tuple(numbers) * (x.ndim - 2 if len(numbers) == 1 else 1)

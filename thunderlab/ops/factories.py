@@ -121,7 +121,7 @@ def _arange(start: Scalar, end: Scalar, step: Scalar = 1, **options: Any) -> Any
     default = torch.int64 if whole else torch.get_default_dtype()
     dtype, device = placement(None, default, **options)
     require((whole or dtype.is_floating_point) and dtype not in (torch.float16, torch.bfloat16))
-    length = int(-((start - end) // step)) if whole else math.ceil((end - start) / step)
+    length: Any = -((start - end) // step) if whole else math.ceil((end - start) / step)
     positions = iota(length, torch.int64 if whole else torch.float64, device)
     if step != 1:
         positions = positions * step

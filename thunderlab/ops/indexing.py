@@ -144,6 +144,7 @@ def _gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> A
     dim = axis_of(dim, x.ndim)
     for axis, size in enumerate(index.shape):
         if axis != dim and size != x.shape[axis]:
+            require(size <= x.shape[axis])
             x = ops.slice(x, axis, 0, size)
     return gather(x, dim, ops.convert(index, torch.int64))
 

@@ -9,7 +9,16 @@ from typing import TypeAlias
 
 import torch
 
-from thunderlab.ir import Shape, TensorType, Value, dense_strides
+from thunderlab.ir import (
+    Shape,
+    TensorType,
+    Value,
+    dense_strides,
+    divides,
+    equal_for_good,
+    hint,
+    hints,
+)
 
 Strides: TypeAlias = tuple[int, ...]
 
@@ -34,6 +43,13 @@ def with_size(shape: Sequence[int], axis: int, *sizes: int) -> Shape:
 
 def dense_like(x: Value, shape: Sequence[int]) -> TensorType:
     return TensorType.dense(shape, x.dtype, x.device)
+
+
+def agree(first: Sequence[int], second: Sequence[int]) -> None:
+    """Hold symbolic sizes to an equality that eager demands, and has found in this call."""
+    for a, b in zip(first, second, strict=False):
+        if hint(a) == hint(b):
+            equal_for_good(a, b)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -64,14 +80,14 @@ def pointwise_layout(*operands: tuple[Shape, Strides]) -> tuple[Shape, Strides]:
     shape = broadcast_shapes(*(shape for shape, _ in operands))
     if all(own == shape and is_contiguous(own, strides) for own, strides in operands):
         return shape, dense_strides(shape)
-    all_strides = [expanded_strides(*operand, shape) for operand in operands]
+    all_strides = [hints(expanded_strides(*operand, shape)) for operand in operands]
 
     def compare(first: int, second: int) -> int:
         for strides in all_strides:
             if strides[first] and strides[second]:
                 if strides[first] != strides[second]:
                     return strides[first] - strides[second]
-                if shape[first] > shape[second]:
+                if hint(shape[first]) > hint(shape[second]):
                     return 1
         return 0
 
@@ -92,14 +108,14 @@ def _strides_in_order(shape: Shape, innermost_first: Sequence[int]) -> Strides:
     strides, step = [0] * len(shape), 1
     for axis in innermost_first:
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= shape[axis] or 1
     return tuple(strides)
 
 
 @functools.lru_cache(maxsize=4096)
 def view_strides(shape: Shape, strides: Strides, target: Shape) -> Strides | None:
     """The strides of a view in the shape `target`, or None if reshaping has to copy."""
-    if math.prod(shape) <= 1:
+    if math.prod(hints(shape)) <= 1:
         return dense_strides(target)
     runs: list[list[int]] = []  # [size, stride] of each evenly spaced stretch, innermost first
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
@@ -113,7 +129,7 @@ def view_strides(shape: Shape, strides: Strides, target: Shape) -> Strides | Non
             run, covered = run + 1, 1
         result.append(runs[run][1] * covered)
         covered *= size
-        if runs[run][0] % covered:
+        if not divides(covered, runs[run][0]):
             return None
     return tuple(reversed(result))
 
@@ -127,7 +143,7 @@ def is_channels_last(x: Value) -> bool:
     if x.ndim not in (4, 5) or x.shape[1] == 1 or is_contiguous(x.shape, x.strides):
         return False
     order = [0, *range(2, x.ndim), 1]
-    steps = [x.strides[axis] for axis in order if x.shape[axis] != 1]
+    steps = [hint(x.strides[axis]) for axis in order if x.shape[axis] != 1]
     return steps[-1] != 0 and steps == sorted(steps, reverse=True)
 
 

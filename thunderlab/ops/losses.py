@@ -11,6 +11,7 @@ from thunderlab import ops
 from thunderlab.ir import Value
 from thunderlab.ops.activations import log_sigmoid
 from thunderlab.ops.definition import Defined, composite, require, spelled
+from thunderlab.ops.layout import agree, with_size
 from thunderlab.ops.pointwise import in_float32, where, widened
 from thunderlab.ops.promotion import promoted
 from thunderlab.ops.softmaxes import exponentials
@@ -80,6 +81,8 @@ def _classification(
     op: Defined, x: Value, target: Value, weight: Value | None, reduction: int, ignore_index: int
 ) -> Value:
     require(target.dtype is torch.int64 and target.ndim == x.ndim - 1)
+    agree(with_size(x.shape, _class_axis(x)), target.shape)
+    agree(() if weight is None else weight.shape, x.shape[_class_axis(x) :])
     losses = op(x, target, ignore_index)
     counts = ops.ne(target, ignore_index)
     if weight is not None:

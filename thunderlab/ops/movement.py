@@ -12,6 +12,7 @@ from thunderlab import ops
 from thunderlab.ir import Kind, Node, Scalar, TensorType, Value, dense_strides
 from thunderlab.ops.definition import Gradients, composite, primitive, require, spelled
 from thunderlab.ops.layout import (
+    agree,
     axis_of,
     channels_last_strides,
     is_channels_last,
@@ -21,7 +22,7 @@ from thunderlab.ops.layout import (
 )
 from thunderlab.ops.pointwise import rounded_to
 from thunderlab.ops.promotion import stored_in
-from thunderlab.ops.views import slice_bounds, split
+from thunderlab.ops.views import position_in, slice_bounds, split
 
 Padding: TypeAlias = tuple[tuple[int, int], ...]
 
@@ -49,7 +50,10 @@ def _cat(tensors: Sequence[Value], dim: int = 0) -> Any:
     require(parts and all(x.numel or x.shape == (0,) for x in tensors))
     if len(parts) == 1:
         return ops.clone(parts[0], suggested_strides(parts[0], parts[0].shape))
-    return cat(parts, axis_of(dim, parts[0].ndim))
+    axis = axis_of(dim, parts[0].ndim)
+    for part in parts[1:]:
+        agree(with_size(part.shape, axis), with_size(parts[0].shape, axis))
+    return cat(parts, axis)
 
 
 @spelled("stack")
@@ -101,7 +105,7 @@ def _padded_along(x: Value, axis: int, before: int, after: int) -> Any:
 def spread(x: Value, dim: int, size: int, start: int, step: int) -> Value:
     """Zeros of `size` along `dim`, with the elements of `x` at every `step` from `start`."""
     count = x.shape[dim]
-    if step > 1 and count > 1:
+    if step > 1 and count != 1:
         spaced = _padded_along(ops.unsqueeze(x, dim + 1), dim + 1, 0, step - 1)
         x = ops.reshape(spaced, with_size(x.shape, dim, count * step))
         if start + count * step > size:
@@ -123,7 +127,7 @@ def slice_scatter(base: Value, source: Value, dim: int, start: int, stop: int, s
     if count in (0, size):
         return ops.clone(source if count else base)
     if step == 1 or count == 1:
-        before = [ops.slice(base, dim, 0, start)] if start else []
+        before = [ops.slice(base, dim, 0, start)] if start > 0 else []
         after = [ops.slice(base, dim, start + count, size)] if start + count < size else []
         return cat((*before, source, *after), dim)
     marks = ops.full(with_size((1,) * base.ndim, dim, count), True, torch.bool, base.device)
@@ -151,12 +155,14 @@ def _slice_scatter(
     step: int = 1,
 ) -> Any:
     bounds = slice_bounds(base.shape[dim], start, end, step)
+    count = (bounds[1] - bounds[0] + bounds[2] - 1) // bounds[2]
+    agree(source.shape, with_size(base.shape, axis_of(dim, base.ndim), count))
     return slice_scatter(base, ops.convert(source, base.dtype), axis_of(dim, base.ndim), *bounds)
 
 
 @spelled("select_scatter")
 def _select_scatter(base: Value, source: Value, dim: int, index: int) -> Any:
-    start = index % base.shape[dim]
+    start = position_in(base.shape[dim], index)
     return _slice_scatter(base, ops.unsqueeze(source, dim), dim, start, start + 1)
 
 
@@ -182,7 +188,7 @@ def _roll(x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
         return ops.clone(ops.reshaped(_roll(ops.reshaped(x, (x.numel,)), shifts, (0,)), x.shape))
     rolled = x
     for shift, dim in zip(shifts, dims, strict=True):
-        if moved := shift % x.shape[dim]:
+        if (moved := shift % x.shape[dim]) > 0:
             head, tail = split(rolled, (x.shape[dim] - moved, moved), dim)
             rolled = cat((tail, head), axis_of(dim, x.ndim))
     return ops.clone(x) if rolled is x else rolled

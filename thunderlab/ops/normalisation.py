@@ -14,6 +14,7 @@ import torch
 from thunderlab import ops
 from thunderlab.ir import Node, Shape, Value
 from thunderlab.ops.definition import Defined, Gradients, composite, require, spelled
+from thunderlab.ops.layout import agree
 from thunderlab.ops.pointwise import in_float32, widened
 from thunderlab.ops.reductions import Axes
 from thunderlab.ops.statistics import average, count_over, mean, var
@@ -29,6 +30,7 @@ class _Grouping(NamedTuple):
 
 
 def _rows(x: Value, row: Shape, centred: bool = True) -> _Grouping:
+    agree(x.shape[x.ndim - len(row) :], row)
     return _Grouping(x.shape, tuple(range(x.ndim - len(row), x.ndim)), row, centred)
 
 

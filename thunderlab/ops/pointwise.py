@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import torch
 
 from thunderlab import ops
-from thunderlab.ir import ARITHMETIC, Kind, Scalar, TensorType, Value, emit
+from thunderlab.ir import ARITHMETIC, Kind, Scalar, TensorType, Value, emit, is_symbolic
 from thunderlab.ops.definition import Defined, GradientRule, primitive
 from thunderlab.ops.layout import Strides, pointwise_layout
 
@@ -33,7 +33,9 @@ def widened(x: Any) -> Any:
 
 
 def number_for(dtype: torch.dtype, number: Scalar) -> Scalar:
-    """`number` as the kind of Python number that `dtype` holds."""
+    """`number` as the kind of Python number that `dtype` holds. A formula stays one."""
+    if is_symbolic(number):
+        return bool(int(number)) if dtype is torch.bool else number
     if dtype.is_floating_point:
         return float(number)
     return bool(number) if dtype is torch.bool else int(number)
@@ -42,7 +44,7 @@ def number_for(dtype: torch.dtype, number: Scalar) -> Scalar:
 def rounded_to(dtype: torch.dtype, number: Scalar) -> Scalar:
     """`number` as `dtype` stores it. Half types compute in float32, which would not round it."""
     if dtype in HALF_DTYPES and number:
-        return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
+        return torch.tensor(float(number), dtype=torch.float64, device="cpu").to(dtype).item()
     return number_for(dtype, number)
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from thunderlab import ops
-from thunderlab.ir import Kind, Scalar, TensorType, Value
+from thunderlab.ir import Kind, Scalar, TensorType, Value, hint
 from thunderlab.ops.definition import primitive, require, spelled
-from thunderlab.ops.layout import broadcast_shapes, dense_like, with_size
+from thunderlab.ops.layout import agree, broadcast_shapes, dense_like, with_size
 
 
 def _transposed(x: Value) -> Any:
@@ -23,7 +23,7 @@ def _as_rows(x: Value) -> Value:
 
 def _product_laid_out_like(target: Value, a: Value, b: Value) -> Any:
     """`a.mT @ b`. Autograd would copy a gradient whose layout is not its tensor's."""
-    if target.strides[-2] < target.strides[-1]:
+    if hint(target.strides[-2]) < hint(target.strides[-1]):
         return _transposed(matmul(_transposed(b), a))
     return matmul(_transposed(a), b)
 
@@ -31,6 +31,7 @@ def _product_laid_out_like(target: Value, a: Value, b: Value) -> Any:
 @primitive(Kind.LIBRARY, torch.nn.functional.linear)
 def linear(x: Value, weight: Value, bias: Value | None = None) -> TensorType:
     """`weight` is a matrix, and `bias` has one element for each of its rows."""
+    agree(x.shape[-1:], weight.shape[1:])
     return dense_like(x, (*x.shape[:-1], weight.shape[0]))
 
 
@@ -57,6 +58,7 @@ def _linear(x: Value, weight: Value, bias: Value | None = None) -> Any:
 @primitive(Kind.LIBRARY, torch.matmul)
 def matmul(a: Value, b: Value) -> TensorType:
     """Both have at least two dimensions. Those before the last two broadcast."""
+    agree(a.shape[-1:], b.shape[-2:])
     return dense_like(a, (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
 
 

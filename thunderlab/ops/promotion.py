@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from thunderlab.ir import Scalar, Value
+from thunderlab.ir import Scalar, Value, is_symbolic
 from thunderlab.ops.definition import require
 from thunderlab.ops.pointwise import HALF_DTYPES, Operand, convert, rounded_to
 
@@ -44,6 +44,8 @@ def float_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def _fits(dtype: torch.dtype, number: Scalar) -> bool:
     if dtype.is_floating_point or dtype is torch.bool:
+        return True
+    if dtype is torch.int64 and is_symbolic(number):
         return True
     limits = torch.iinfo(dtype)
     return limits.min <= number <= limits.max

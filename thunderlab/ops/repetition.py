@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from thunderlab import ops
-from thunderlab.ir import Shape, Value, dense_strides
+from thunderlab.ir import Shape, Value, dense_strides, hint
 from thunderlab.ops.definition import composite, require, spelled
 from thunderlab.ops.layout import axis_of, with_size
 
@@ -60,10 +60,11 @@ def upsample_nearest(x: Value, factors: Shape) -> Any:
 @spelled("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
 def _upsample_nearest(x: Value, size: Sequence[int], *scales: float | None) -> Any:
     """Only by small whole factors: eager's float arithmetic misses by one for some, such as 41."""
-    factors = [new / old for new, old in zip(size, x.shape[2:], strict=True)]
-    require(all(factor.is_integer() and factor <= 8 for factor in factors))
+    pairs = list(zip(size, x.shape[2:], strict=True))
+    factors = [hint(new) // hint(old) for new, old in pairs]
+    require(all(n <= 8 and new == n * old for n, (new, old) in zip(factors, pairs, strict=True)))
     require(all(scale in (None, factor) for scale, factor in zip(scales, factors, strict=False)))
-    return upsample_nearest(x, tuple(map(int, factors)))
+    return upsample_nearest(x, tuple(factors))
 
 
 @spelled("upsample_nearest1d.vec", "upsample_nearest2d.vec", "upsample_nearest3d.vec")
@@ -71,5 +72,8 @@ def _upsample_by_size_or_scale(
     x: Value, size: Sequence[int] | None, scales: Sequence[float] | None
 ) -> Any:
     scales = scales or ()
-    size = size or [int(old * scale) for old, scale in zip(x.shape[2:], scales, strict=True)]
+    size = size or [
+        old * int(scale) if scale == int(scale) else int(old * scale)
+        for old, scale in zip(x.shape[2:], scales, strict=True)
+    ]
     return _upsample_nearest(x, size, *scales)

@@ -17,7 +17,7 @@ from torch import Tensor
 from thunderlab import ops
 from thunderlab.ir import Kind, Node, TensorType, Value
 from thunderlab.ops.definition import Gradients, primitive, require, spelled
-from thunderlab.ops.layout import broadcast_shapes, dense_like, strides_in_format, with_size
+from thunderlab.ops.layout import agree, broadcast_shapes, dense_like, strides_in_format, with_size
 from thunderlab.ops.movement import above_diagonal
 from thunderlab.ops.pointwise import widened
 from thunderlab.ops.repetition import repeat_interleave
@@ -72,6 +72,8 @@ def _attention(
     require(kernels.flash_sdp_enabled() and kernels.math_sdp_enabled())
     require(query.ndim == key.ndim and query.shape[:-3] == key.shape[:-3])
     require(key.shape[:-1] == value.shape[:-1] and (enable_gqa or not _is_grouped(query, key)))
+    agree(query.shape[-1:], key.shape[-1:])
+    require(not _is_grouped(query, key) or query.shape[-3] % key.shape[-3] == 0)
     if mask is not None:
         scores = (*query.shape[:-1], key.shape[-2])
         require(broadcast_shapes(mask.shape, scores) == scores)

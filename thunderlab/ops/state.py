@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from thunderlab.ir import CheckFailed, Kind, Operator, Shape, Value, emit
+from thunderlab.ir import CheckFailed, Kind, Operator, Value, current_sizes, emit
 
 
 def _write(target: torch.Tensor, source: torch.Tensor, tracked: bool) -> None:
@@ -25,10 +25,35 @@ def _check_value(tensor: torch.Tensor, expected: object, label: str) -> None:
         raise CheckFailed(label, expected, found)
 
 
-def _check_shape(tensor: torch.Tensor, expected: Shape, label: str) -> torch.Tensor:
-    if tensor.shape != expected:
-        raise CheckFailed(label, expected, tuple(tensor.shape))
+class Unknown:
+    """A size that depends on data. The check that holds it gives its symbol a value."""
+
+    def __init__(self, size: Any) -> None:
+        (self.symbol,) = size.symbols
+        self.__name__ = f"new_{self.symbol.name}"
+
+    def take(self, value: int, label: str) -> None:
+        sizes = current_sizes()
+        sizes[self.symbol.name] = value
+        if (unmet := self.symbol.owner.first_unmet(sizes, self.symbol)) is not None:
+            raise CheckFailed(f"{label}, held to `{unmet}`,", self.symbol.hint, value)
+
+
+def _check_shape(tensor: torch.Tensor, expected: tuple[Any, ...], label: str) -> torch.Tensor:
+    found = tuple(tensor.shape)
+    if found != expected:
+        pairs = list(zip(expected, found, strict=False))
+        known = tuple(size if type(wanted) is Unknown else wanted for wanted, size in pairs)
+        if found != known or len(found) != len(expected):
+            raise CheckFailed(label, known + expected[len(known) :], found)
+        for wanted, size in pairs:
+            if type(wanted) is Unknown:
+                wanted.take(size, label)
     return tensor
+
+
+def _read_size(tensor: torch.Tensor, size: Unknown, label: str) -> None:
+    size.take(int(tensor), label)
 
 
 class Box:
@@ -46,7 +71,7 @@ def _gradient_hook(tensor: torch.Tensor, hook: Box) -> None:
 class _CustomGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backward: Box, results: Any, saved: Any, *inputs: torch.Tensor) -> Any:
-        ctx.backward_of_user = backward
+        ctx.backward_of_user, ctx.sizes = backward, current_sizes()
         outputs = tuple(result.clone() for result in results)
         # A saved result has to be the differentiable copy, or a second derivative would miss it.
         copies = {id(result): output for result, output in zip(results, outputs, strict=True)}
@@ -56,7 +81,8 @@ class _CustomGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        return None, None, None, *ctx.backward_of_user.content(ctx.saved_tensors, grads)
+        with ctx.sizes:
+            return None, None, None, *ctx.backward_of_user.content(ctx.saved_tensors, grads)
 
 
 def _custom_gradient(
@@ -73,6 +99,7 @@ def _custom_gradient(
 WRITE = Operator("write", Kind.WRITE, _write)
 CHECK_VALUE = Operator("check_value", Kind.CHECK, _check_value)
 CHECK_SHAPE = Operator("check_shape", Kind.CHECK, _check_shape)
+READ_SIZE = Operator("read_size", Kind.CHECK, _read_size)
 GRADIENT_HOOK = Operator("gradient_hook", Kind.OPAQUE, _gradient_hook, effect=True)
 CUSTOM_GRADIENT = Operator("custom_gradient", Kind.OPAQUE, _custom_gradient)
 
@@ -91,9 +118,14 @@ def check_value(tensor: Value, expected: object, label: str) -> None:
     emit(CHECK_VALUE, (tensor, expected, label), None)
 
 
-def check_shape(tensor: Value, label: str) -> Value:
+def read_size(tensor: Value, symbol: int, label: str) -> None:
+    """Give `symbol` the value of a tensor without dimensions."""
+    emit(READ_SIZE, (tensor, Unknown(symbol), label), None)
+
+
+def check_shape(tensor: Value, expected: tuple[int | Unknown, ...], label: str) -> Value:
     """`tensor` itself, whose shape depends on data. Nothing else may read the unchecked value."""
-    return emit(CHECK_SHAPE, (tensor, tensor.shape, label), tensor.type)  # type: ignore[no-any-return]
+    return emit(CHECK_SHAPE, (tensor, expected, label), tensor.type)  # type: ignore[no-any-return]
 
 
 def gradient_hook(tensor: Value, hook: Value) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from thunderlab import ops
-from thunderlab.ir import Kind, Scalar, TensorType, Value
+from thunderlab.ir import Kind, Scalar, TensorType, Value, is_symbolic
 from thunderlab.ops.definition import Defined, composite, primitive, require, spelled
 from thunderlab.ops.layout import axes_of, axis_of
 from thunderlab.ops.pointwise import in_float32, where, wide, widened
@@ -56,7 +56,8 @@ def _variance(x: Value, dims: Axes, correction: Scalar, keepdim: bool) -> Any:
 
 
 def _variance_gradient(grad: Value, x: Value, dims: Axes, correction: Scalar) -> Any:
-    scale = aligned(grad, x, dims) * (2 / (count_over(x, dims) - correction))
+    count, grad = count_over(x, dims) - correction, aligned(grad, x, dims)
+    scale = grad * 2 / count if is_symbolic(count) else grad * (2 / count)
     return scale * (x - average(x, dims))
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from thunderlab import ops
-from thunderlab.ir import Kind, Shape, TensorType, Value, dense_strides
+from thunderlab.ir import Kind, Shape, TensorType, Value, dense_strides, equal_for_good, hint
 from thunderlab.ops.definition import primitive, require, spelled
-from thunderlab.ops.layout import axis_of, expanded_strides, view_strides, with_size
+from thunderlab.ops.layout import agree, axis_of, expanded_strides, view_strides, with_size
 
 
 @primitive(Kind.VIEW, torch.reshape)
@@ -36,7 +36,7 @@ def reshaped(x: Value, shape: Sequence[int]) -> Value:
 
 @spelled("view", "reshape", "_unsafe_view")
 def _view(x: Value, shape: Sequence[int]) -> Any:
-    known = abs(math.prod(shape))
+    known = math.prod([size for size in shape if size != -1])
     return reshape(x, tuple([x.numel // known if size == -1 else size for size in shape]))
 
 
@@ -55,7 +55,8 @@ def unsqueeze(x: Value, dim: int) -> Any:
 def _squeeze(x: Value, dim: int | Sequence[int] | None = None) -> Any:
     dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     axes = {axis_of(each, x.ndim) for each in dims}
-    return reshape(x, tuple(n for axis, n in enumerate(x.shape) if n != 1 or axis not in axes))
+    kept = (n for axis, n in enumerate(x.shape) if axis not in axes or not equal_for_good(n, 1))
+    return reshape(x, tuple(kept))
 
 
 @spelled("alias")
@@ -130,7 +131,7 @@ def _run_slice(x: torch.Tensor, dim: int, start: int, stop: int, step: int) -> t
 @primitive(Kind.VIEW, _run_slice)
 def slice_(x: Value, dim: int, start: int, stop: int, step: int = 1) -> TensorType:
     """Needs 0 <= start <= stop <= size, and a positive step."""
-    shape = with_size(x.shape, dim, len(range(start, stop, step)))
+    shape = with_size(x.shape, dim, (stop - start + step - 1) // step)
     return TensorType(shape, x.dtype, x.device, with_size(x.strides, dim, x.strides[dim] * step))
 
 
@@ -142,8 +143,14 @@ def _slice_gradient(
 
 
 def slice_bounds(size: int, start: int | None, end: int | None, step: int) -> tuple[int, int, int]:
-    start, stop, _ = slice(start, end).indices(size)
-    stop = max(start, stop)
+    def clamped(index: int) -> int:
+        return max(index + size, 0) if index < 0 else index if index <= size else size
+
+    start = 0 if start is None else clamped(start)
+    stop = size if end is None else clamped(end)
+    stop = start if stop < start else stop
+    if step == 1:
+        return start, stop, 1
     return start, stop, step if step < stop - start else 1 if stop == start else stop - start
 
 
@@ -157,12 +164,19 @@ def _slice(
 @spelled("narrow")
 def _narrow(x: Value, dim: int, start: int, length: int) -> Any:
     start += x.shape[dim] if start < 0 else 0
+    require(0 <= start <= start + length <= x.shape[dim])
     return slice_(x, axis_of(dim, x.ndim), start, start + length)
+
+
+def position_in(size: int, index: int) -> int:
+    position = index + size if index < 0 else index
+    require(0 <= position < size)
+    return position
 
 
 @spelled("select.int")
 def select(x: Value, dim: int, index: int) -> Any:
-    axis, start = axis_of(dim, x.ndim), index % x.shape[dim]
+    axis, start = axis_of(dim, x.ndim), position_in(x.shape[dim], index)
     return reshape(slice_(x, axis, start, start + 1), with_size(x.shape, axis))
 
 
@@ -173,6 +187,7 @@ def _unbind(x: Value, dim: int = 0) -> list[Value]:
 
 @spelled("split_with_sizes", "split.sizes")
 def split(x: Value, sizes: Sequence[int], dim: int = 0) -> list[Value]:
+    agree([sum(sizes)], [x.shape[dim]])
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [slice_(x, axis_of(dim, x.ndim), start, stop) for start, stop in bounds]
 
@@ -181,7 +196,10 @@ def split(x: Value, sizes: Sequence[int], dim: int = 0) -> list[Value]:
 def _split_evenly(x: Value, size: int, dim: int = 0) -> list[Value]:
     total = x.shape[dim]
     require(size > 0)
-    return split(x, [min(size, total - start) for start in range(0, total, size)], dim)
+    count = -(-hint(total) // hint(size))
+    last = total - (count - 1) * size
+    require(0 < last <= size)
+    return split(x, [size] * (count - 1) + [last], dim)
 
 
 @spelled("chunk")

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from thunderlab.ir import Trace, Value
+from thunderlab.ir import Trace, Value, for_each_size, sizes_among
 from thunderlab.ops.state import GRADIENT_HOOK
 from thunderlab.runtime.autograd_backward import Backward
 from thunderlab.runtime.autograd_rerun import Rerun, stand_in
@@ -68,7 +68,7 @@ def _unpack(ctx: Any) -> list[Any] | None:
 class Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *entries: torch.Tensor) -> tuple[Any, ...]:
-        link, results, tied, ctx.kept, watched = call
+        link, results, tied, ctx.kept, watched, ctx.sizes = call
         ctx.watches = [watched[p] for p in link.tensors if p in watched] if watched else ()
         ctx.link = link
         ctx.set_materialize_grads(False)
@@ -82,6 +82,13 @@ class Compiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if ctx.sizes is None:
+            return Compiled.gradients(ctx, grads)
+        with ctx.sizes:
+            return Compiled.gradients(ctx, grads)
+
+    @staticmethod
+    def gradients(ctx: Any, grads: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
         link, kept, objects = ctx.link, ctx.kept, ctx.objects
         pattern = tuple([grad is not None for grad in grads])
         if not any(pattern):
@@ -100,12 +107,15 @@ class Compiled(torch.autograd.Function):
                 raise RuntimeError("Trying to backward through the graph a second time")
             crossings = dict(zip(link.crossings, saved[len(link.tensors) :], strict=True))
             return None, *link.rerun.gradients(link.index, kept, crossings, grads)
+        function = link.backward.function(link.index, pattern)
+        if ctx.sizes is not None and not ctx.sizes.still_fit():
+            return None, *link.rerun.gradients(link.index, kept, {}, grads)
         del saved[len(link.tensors) :]
         for number, (at, _) in enumerate(link.objects):
             saved.insert(at, objects[number])
         saved += grads
         del kept, objects
-        return None, *call_plainly(link.backward.function(link.index, pattern), (saved,))
+        return None, *call_plainly(function, (saved,))
 
 
 class Training:
@@ -128,7 +138,9 @@ class Training:
         slots.update((value, self._outputs.start + at) for value, at in shared.results.items())
         hidden = [v for segment in shared.segments for v in segment.exits if v not in slots]
         slots.update((value, slot) for slot, value in enumerate(hidden, self._outputs.stop))
-        self._stand_ins = [stand_in(value) for value in hidden]
+        self._stand_ins = for_each_size(
+            [value.tensor_type for value in hidden], lambda forms: list(map(stand_in, forms))
+        )
         self._links = [_Link(i, self, shared, slots) for i in range(len(shared.segments))]
 
         owners = Owners(separated.nodes)
@@ -152,10 +164,11 @@ class Training:
         hooked = self._exposed and _saved_tensor_hooks(False) is not None
         watched = {p: _version_watch(results[p]) for p in self._exposed} if hooked else None
 
-        tied = [*inputs, *results[: self._output_count], *self._stand_ins]
+        tied = [*inputs, *results[: self._output_count], *self._stand_ins()]
+        sizes = sizes_among(inputs) or None
         for link in self._links:
             entries = [tied[slot] for slot in link.entries]
-            exits = Compiled.apply((link, results, tied, kept, watched), *entries)
+            exits = Compiled.apply((link, results, tied, kept, watched, sizes), *entries)
             for slot, tensor in zip(link.exits, exits, strict=True):
                 tied[slot] = tensor
         outputs = tied[self._outputs]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from thunderlab.ir import Value
+from thunderlab.ir import TensorType, Value, concrete
 from thunderlab.runtime.stages import SharedStages
 from thunderlab.transforms.free_values import free_values
 from thunderlab.transforms.rerun import rerun_trace
@@ -31,10 +31,11 @@ class _Keep(torch.autograd.Function):
         return anchor.detach()
 
 
-def stand_in(value: Value) -> torch.Tensor:
-    """A tensor of the value's type that takes no memory, and whose elements mean nothing."""
+def stand_in(form: TensorType) -> torch.Tensor:
+    """A tensor of this type that takes no memory, and whose elements mean nothing."""
+    shape = concrete(form.shape)
     with torch.inference_mode(False):
-        return torch.empty((), dtype=value.dtype, device=value.device).expand(value.shape).detach()
+        return torch.empty((), dtype=form.dtype, device=form.device).expand(shape).detach()
 
 
 class Rerun:
@@ -89,7 +90,7 @@ class Rerun:
             if value in self._positions:
                 arguments.append(inputs[self._positions[value]])
             else:
-                arguments.append(crossings.get(value, stand_in(value).requires_grad_()))
+                arguments.append(crossings.get(value, stand_in(value.tensor_type).requires_grad_()))
 
         create_graph = torch.is_grad_enabled()
         with torch._C._DisableAutocast():

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab import capture
-from thunderlab.capture import Captured, Ended, Raised, capture_call
+from thunderlab.capture import Captured, Ended, History, Raised, capture_call
 from thunderlab.capture.ending import REPORT_IT
 from thunderlab.capture.session import MAX_NODES
-from thunderlab.ir import CheckFailed
+from thunderlab.ir import CheckFailed, is_validating, symbols_in
 from thunderlab.measure import compare
 from thunderlab.runtime import replay
 from thunderlab.runtime.interception import compiling_modules
@@ -51,6 +51,7 @@ class Options:
     transforms: tuple[Choice, ...] = ()
     fallback: bool = True
     check: bool = False
+    dynamic: bool | None = None
 
 
 _live: weakref.WeakValueDictionary[int, CompiledFunction] = weakref.WeakValueDictionary()
@@ -84,7 +85,7 @@ class CompiledFunction:
         self._children: dict[int, CompiledFunction] = {}
         self._sharded: ShardedModules | None = None
         self._fallbacks: list[Ended] = []
-        self._varying: set[str] = set()
+        self._history = History(options.dynamic)
         self._compilations = self._total_nodes = 0
         self._gave_up: Event | None = None
         _live[self.key] = self
@@ -134,6 +135,7 @@ class CompiledFunction:
                     raise
                 # The program may well handle this error itself, which a new capture will show.
                 failure = _failure_event(error)
+                self._history.note_failure(error)
                 continue
             self.hits += 1
             variant.calls += 1
@@ -204,7 +206,7 @@ class CompiledFunction:
             message = (
                 f"it has been compiled {self._compilations} times, last because {cause.message}"
             )
-            advice = "Keep shapes and the values that Python reads the same from call to call."
+            advice = "Keep the values that Python reads, and the sizes that it pins, the same."
             return self._give_up(replace(cause, kind="limit", message=message, advice=advice))
         return None
 
@@ -232,7 +234,7 @@ class CompiledFunction:
         cause = failure or self._why_guards_miss(call)
         with compiling_modules(None):
             captured = capture_call(
-                *call, name=self.name, varying=self._varying, max_nodes=self.max_nodes
+                *call, name=self.name, history=self._history, max_nodes=self.max_nodes
             )
         if isinstance(captured, Raised):
             return captured
@@ -253,7 +255,13 @@ class CompiledFunction:
         except MismatchError:
             raise
         except Exception as error:
-            if self.options.transforms or _stops_recomputation(error):
+            if _stops_recomputation(error):
+                raise
+            if symbols_in(captured.trace.inputs, captured.trace.nodes) and not is_validating():
+                self._history.dynamic = False  # The symbols may be to blame.
+                self.misses -= 1
+                return self._compile(call, failure)
+            if self.options.transforms:
                 raise
             ended = Ended(
                 "fault", f"compiling it raised {error!r}", REPORT_IT, None, captured.prologue
@@ -275,7 +283,7 @@ class CompiledFunction:
             self.last.prologue.run(*call)
         except Exception as miss:
             change = self.last.prologue.explain(miss)
-            self._varying |= self.last.prologue.changed_numbers(*call)
+            self._history.numbers |= self.last.prologue.changed_numbers(*call)
             message = f"{change.subject} changed from {change.old} to {change.new}"
             facts = change.line, change.subject, change.old, change.new
             return Event("recompile", message, *facts, affects_modules=change.is_tensor)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from thunderlab.ir import Trace, Value
+from thunderlab.ir import Trace, Value, sizes_among, symbols_in
 from thunderlab.runtime.annotation import annotated
 from thunderlab.runtime.autograd import Training
 from thunderlab.runtime.autograd_backward import Backward
@@ -19,6 +20,11 @@ from thunderlab.transforms.gather_checks import gather_checks
 from thunderlab.transforms.lay_out_outputs import lay_out_outputs
 from thunderlab.transforms.pure_values import Overlaps
 from thunderlab.transforms.registry import Choice
+
+
+def _with_sizes(run: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:
+    with sizes_among(inputs):
+        return run(*inputs)
 
 
 class Program:
@@ -98,6 +104,8 @@ class Program:
         else:
             self.backward = Backward(shared, lowered, executors, self.unfused, self._fallback)
             self.run = Training(shared, lowered.forward[-1], forward, self.backward).run
+        if symbols_in(shared.captured.inputs, shared.captured.nodes):
+            self.run = functools.partial(_with_sizes, self.run)
         self.seconds = time.perf_counter() - started
 
     def backward_stages(self) -> list[Trace]:

@@ -13,6 +13,7 @@ import torch
 from thunderlab.capture.atoms import is_constant
 from thunderlab.capture.tensors import span
 from thunderlab.capture.torch_modes import current_modes
+from thunderlab.ir import Sizes
 from thunderlab.ops.state import Box
 from thunderlab.runtime.interception import compiling_modules
 
@@ -97,7 +98,7 @@ class Replay:
         self._latest: list[weakref.ref[torch.Tensor]] = []
         self._inputs: list[Getter] | None = []
         for each in inputs:
-            if type(each) is Box or id(each) in arguments:
+            if type(each) in (Box, Sizes) or id(each) in arguments:
                 self._inputs.append(_strongly(copies.get(id(each), each)))
             elif type(each) is torch.Generator:
                 self._inputs.append(_strongly(each.clone_state()))

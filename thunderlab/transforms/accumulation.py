@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from thunderlab import ops
-from thunderlab.ir import Value
+from thunderlab.ir import Value, hint, surely_at_most
 from thunderlab.transforms.autograd_operators import or_zeros
 
 
@@ -37,11 +37,13 @@ class GradientSum:
             self._pieces.append(piece)
 
     def total(self) -> Value | None:
-        waiting = sorted(self._pieces, key=lambda piece: (piece.axis, piece.start))
+        waiting = sorted(self._pieces, key=lambda piece: (piece.axis, hint(piece.start)))
         self._pieces = []
         run: list[_Piece] = []
         for piece in waiting:
-            if run and (piece.axis != run[-1].axis or piece.start < _stop(run[-1])):
+            if run and (
+                piece.axis != run[-1].axis or not surely_at_most(_stop(run[-1]), piece.start)
+            ):
                 self._add_now(self._joined(run))
                 run = []
             run.append(piece)
@@ -62,7 +64,7 @@ class GradientSum:
         parts, reached = [], 0
         for piece in [*run, None]:
             start = value.shape[axis] if piece is None else piece.start
-            if start > reached:
+            if start != reached:
                 gap = (*value.shape[:axis], start - reached, *value.shape[axis + 1 :])
                 parts.append(ops.full(gap, 0.0, value.dtype, value.device))
             if piece is not None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 
 from thunderlab import ops
-from thunderlab.ir import Node, Trace, Value, rewrite
+from thunderlab.ir import Node, Trace, Value, hint, rewrite
 
 _MULTIPLE = 8
 # With every side this long, the copies cost little beside the product.
@@ -24,7 +24,7 @@ def _is_worth_padding(node: Node, device_type: str) -> bool:
         x.device.type == device_type
         and x.dtype in (torch.float16, torch.bfloat16)
         and min(weight.shape) >= _SHORTEST_SIDE
-        and x.numel // weight.shape[1] >= _SHORTEST_SIDE
+        and hint(x.numel // weight.shape[1]) >= _SHORTEST_SIDE
         and any(size % _MULTIPLE for size in weight.shape)
     )
 

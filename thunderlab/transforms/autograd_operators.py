@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from thunderlab.ir import Kind, Node, Operator, TensorType, Value, dense_strides, emit
+from thunderlab.ir import Kind, Node, Operator, TensorType, Value, concrete, dense_strides, emit
 from thunderlab.ops.state import Box
 
 Gradient = torch.Tensor | None
@@ -95,6 +95,7 @@ def _call_hook(hook: Box, grad: torch.Tensor) -> torch.Tensor:
 
 
 def _or_zeros(grad: Gradient, like: TensorType) -> torch.Tensor:
+    like = concrete(like)
     if grad is None:
         return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
     # As autograd's engine does with what a backward function returns.

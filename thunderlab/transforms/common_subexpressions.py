@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from thunderlab.ir import Node, Rewriter, Trace, Value, map_values, merge_origins
+from thunderlab.ir import Formula, Node, Rewriter, Trace, Value, map_values, merge_origins
 
-_BY_VALUE = (int, bool, str, type(None), torch.dtype, torch.device, torch.Size)
+_BY_VALUE = (int, Formula, bool, str, type(None), torch.dtype, torch.device, torch.Size)
 
 
 def common_subexpressions(trace: Trace) -> Trace:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from thunderlab import ops
-from thunderlab.ir import Kind, Node, Trace, Value, map_values, rewrite
+from thunderlab.ir import Kind, Node, Trace, Value, map_values, rewrite, symbols_in
 from thunderlab.ops.state import CHECK_VALUE
 
 _LARGEST_CONSTANT = 1 << 10
@@ -40,7 +40,7 @@ def fold_constants(trace: Trace) -> Trace:
                 tensors.update(zip(node.outputs, result if node.unpacks else [result], strict=True))
 
     def known_at_compile_time(node: Node) -> Value | Sequence[Value] | None:
-        if not known.issuperset(node.inputs):
+        if not known.issuperset(node.inputs) or symbols_in(node):
             return None
         try:
             if node.op is CHECK_VALUE:

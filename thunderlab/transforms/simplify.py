@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from thunderlab import ops
-from thunderlab.ir import Kind, Node, Operator, Rule, Trace, Value, rewrite
+from thunderlab.ir import Kind, Node, Operator, Rule, Trace, Value, hint, rewrite
 from thunderlab.ops.layout import view_strides
 from thunderlab.ops.state import CUSTOM_GRADIENT, GRADIENT_HOOK
 from thunderlab.transforms.aliasing import same_layout
@@ -126,7 +126,11 @@ def _pick_before_widening(node: Node) -> Any:
     """Else a whole widened tensor is stored to pick a few of its elements, as a loss does."""
     x, dim, index = node.args
     cast = _made_by((_made_by(x, ops.reshape) or (x,))[0], ops.cast)
-    if not cast or cast[0].dtype.itemsize >= x.dtype.itemsize or node.output.numel >= x.numel:
+    if (
+        not cast
+        or cast[0].dtype.itemsize >= x.dtype.itemsize
+        or hint(node.output.numel) >= hint(x.numel)
+    ):
         return None
     pick = ops.take if node.op is ops.take else ops.gather
     return ops.cast(pick(ops.reshaped(cast[0], x.shape), dim, index), x.dtype)
