@@ -41,6 +41,11 @@ class Change:
     is_tensor: bool = False
 
 
+def are_floats(value: Any) -> bool:
+    """Whether it is a pair such as Adam's betas, which a scheduler may change."""
+    return type(value) is tuple and len(value) == 2 and all(type(each) is float for each in value)
+
+
 def describe(value: Any) -> str:
     """Short text for a value, which runs none of the user's code."""
     if isinstance(value, torch.Tensor):
@@ -87,7 +92,7 @@ class Prologue(GeneratedFunction):
 
         def note(found: Any) -> None:
             guard = self.guards[sys._getframe(1).f_lineno - 2]
-            if guard.is_number and type(found) in (int, float):
+            if guard.is_number and (type(found) in (int, float) or are_floats(found)):
                 changed.add(guard.subject)
 
         lenient = self.text.replace(": raise Miss(", ": Miss(")
@@ -169,7 +174,9 @@ class GuardWriter:
             if constant in self.scope.namespace:
                 condition = f"(found := {expression}) is not {constant} and {compare}"
         text = f"if {condition}: raise {self._miss}(found)"
-        self._add(text, subject, describe(value), is_number=kind in (int, float))
+        self._add(
+            text, subject, describe(value), is_number=kind in (int, float) or are_floats(value)
+        )
 
     def is_like(self, name: str, tensor: torch.Tensor, subject: str) -> None:
         guard = Guard(subject, describe(tensor), self._current_line())

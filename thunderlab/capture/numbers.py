@@ -93,6 +93,7 @@ class Numbers:
         self.capture = capture
         self.guards = capture.guards
         self._inputs: dict[tuple[str, torch.device], torch.Tensor] = {}
+        self._computed: dict[str, Any] = {}
 
     def from_outside(self, value: int | float, expression: str, label: str) -> Any:
         number = _varying(value)
@@ -241,7 +242,9 @@ class Numbers:
         if type(result) is bool:
             self.guards.equals(f"({expression})", result, f"a comparison with {label}")
             return result
-        return self.from_outside(result, expression, label)
+        if expression not in self._computed:
+            self._computed[expression] = self.from_outside(result, expression, label)
+        return self._computed[expression]
 
     def _in_trace(self, name: str, operands: tuple[Any, ...], device: torch.device) -> Any:
         exact = name not in ("truediv", "pow") and all(isinstance(each, int) for each in operands)

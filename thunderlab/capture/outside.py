@@ -24,6 +24,7 @@ from thunderlab.capture.atoms import (
 )
 from thunderlab.capture.ending import CaptureEnded, native
 from thunderlab.capture.generated import as_tuple
+from thunderlab.capture.guards import are_floats
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -113,6 +114,12 @@ class Outside:
             number = self.capture.numbers.from_outside(value, expression, label)
             self._note_possible_addresses(number)
             return number
+        if may_vary and are_floats(value) and label in self.capture.varying:
+            name = self.guards.fetch(expression, label)
+            self.guards.has_type(name, tuple, label)
+            self.guards.equals(f"len({name})", len(value), f"len({label})")
+            vary = self.capture.numbers.from_outside
+            return tuple(vary(x, f"{name}[{at}]", f"{label}[{at}]") for at, x in enumerate(value))
         if is_constant(value):
             self._note_possible_addresses(value)
             self.guards.equals(expression, value, label)

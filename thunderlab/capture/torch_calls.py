@@ -159,9 +159,14 @@ def _with_numbers_as_tensors(
     keyword = _SCALED.get(name.removesuffix("_"), "")
     if type(kwargs.get(keyword)) in VARYING and len(args) > 1:
         factor = beside(kwargs[keyword], args[1])
-        if isinstance(factor, torch.Tensor) and factor.dtype is args[1].dtype:
+        # In place, a product of half types may stay in float32: the result is rounded anyway.
+        if isinstance(factor, torch.Tensor) and (factor.dtype is args[1].dtype or name[-1] == "_"):
             kwargs = {key: value for key, value in kwargs.items() if key != keyword}
-            args = (args[0], args[1] * factor, *args[2:])
+            args = (args[0], args[1].to(factor.dtype) * factor, *args[2:])
+    if name in ("lerp", "lerp_") and len(args) == 3 and not kwargs:
+        weight = beside(args[2], args[0])
+        if isinstance(weight, torch.Tensor) and weight.dtype is args[0].dtype:
+            return (*args[:2], weight), kwargs
     if len(args) == 2 and not kwargs and _ARITHMETIC.fullmatch(name):
         left, right = args
         # `number += tensor` must not write to the number's tensor.

@@ -21,6 +21,7 @@ from thunderlab.ir import CheckFailed, is_validating, symbols_in
 from thunderlab.measure import compare
 from thunderlab.runtime import replay
 from thunderlab.runtime.interception import compiling_modules
+from thunderlab.runtime.optimizers import stays_native
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.records import Event, Variant, generator_states, restore_generators
 from thunderlab.runtime.setups import Setup
@@ -152,6 +153,8 @@ class CompiledFunction:
 
     def call_module(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """Call a module that is compiled by itself, as one of this function's children."""
+        if stays_native(module, self.options):
+            return module._call_impl(*args, **kwargs)
         key = id(module)
         if key not in self._children:
             child = CompiledFunction(type(module).__name__, self.options, is_child=True)
