@@ -114,7 +114,7 @@ class Outside:
             number = self.capture.numbers.from_outside(value, expression, label)
             self._note_possible_addresses(number)
             return number
-        if may_vary and are_floats(value) and label in self.capture.varying:
+        if may_vary and are_floats(value) and self.capture.sizes.number_varies(label):
             name = self.guards.fetch(expression, label)
             self.guards.has_type(name, tuple, label)
             self.guards.equals(f"len({name})", len(value), f"len({label})")

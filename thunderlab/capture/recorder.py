@@ -18,9 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from thunderlab import ops
 from thunderlab.capture.ending import CaptureEnded, is_program_error, native
 from thunderlab.capture.frames import fault
+from thunderlab.capture.functional_collectives import record_collective
 from thunderlab.capture.schemas import Schema, decompose, schema_of
 from thunderlab.capture.tensors import require_ordinary, span, view_chain
-from thunderlab.ir import TensorType, Value, dense_strides, emit, hinted, map_values
+from thunderlab.ir import TensorType, Value, dense_strides, emit, hinted, map_formulas, map_values
 from thunderlab.ops import opaque
 from thunderlab.ops.opaque import leaves, tensors_in
 
@@ -182,7 +183,10 @@ class _Call:
 
     def record(self) -> Any:
         schema = self.schema
-        if self.name in _PRIVATE_MEMORY or "c10d" in self.func.namespace:
+        if "c10d" in self.func.namespace:
+            map_formulas(int, self.given)  # Pins the numbers, but not the tensors' sizes.
+            return record_collective(self.capture, self.func, self.args)
+        if self.name in _PRIVATE_MEMORY:
             raise CaptureEnded(f"the program calls `{self.func}`")
         for position in schema.read_directly:
             for tensor in tensors_in(schema.argument(position, self.args, self.kwargs)):

@@ -121,6 +121,7 @@ class Capture:
         self.doomed: CaptureEnded | None = None
         self.held_locks: list[Any] = []
         self.took_a_lock = False
+        self.in_flight: dict[Any, Any] = {}  # The collectives that have not been waited for.
         self.checkpoint = self.checkpoints_so_far = 0
         self.context_depth: dict[contextvars.ContextVar[Any], int] = {}
         self.boxes: list[tuple[str, tuple[Any, ...]]] = []
@@ -279,6 +280,9 @@ class Capture:
                 grad_mode, *others = current_modes()
         if self.ended or self.doomed:
             raise self.ended or self.doomed  # type: ignore[misc]
+        if self.in_flight:
+            advice = "Call `wait()` on its handle inside the compiled function."
+            raise CaptureEnded("the call returns with a collective under way", advice)
         if grad_mode != modes[0]:
             self.journal.defer(torch._C._set_grad_enabled, grad_mode)
         changed = tuple(others) != modes[1:]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from thunderlab.ir import CheckFailed, Kind, Operator, Value, current_sizes, emit
+from thunderlab.ir import CheckFailed, Kind, Operator, Trace, Value, current_sizes, emit
 
 
 def _write(target: torch.Tensor, source: torch.Tensor, tracked: bool) -> None:
@@ -90,6 +90,7 @@ def _custom_gradient(
     inputs: Sequence[torch.Tensor],
     results: Sequence[torch.Tensor],
     saved: Sequence[torch.Tensor],
+    **notes: Any,
 ) -> Sequence[torch.Tensor]:
     if not torch.is_grad_enabled():
         return results
@@ -134,12 +135,17 @@ def gradient_hook(tensor: Value, hook: Value) -> None:
 
 
 def custom_gradient(
-    backward: Value, inputs: Sequence[Value], results: Sequence[Value], saved: Sequence[Value]
+    backward: Value,
+    inputs: Sequence[Value],
+    results: Sequence[Value],
+    saved: Sequence[Value],
+    traced: Trace | str = "it was not traced",
 ) -> tuple[Value, ...]:
     """`results` again, but differentiated with respect to `inputs` by a user's own backward.
 
     `backward.content(saved, grads)` takes a gradient or None for each result, and returns a
-    gradient or None for each input.
+    gradient or None for each input. `traced` does the same, or says why it has to run as Python.
     """
     args = (backward, tuple(inputs), tuple(results), tuple(saved))
-    return emit(CUSTOM_GRADIENT, args, [result.type for result in results])  # type: ignore[no-any-return]
+    note = {"as_python" if isinstance(traced, str) else "traced": traced}
+    return emit(CUSTOM_GRADIENT, args, [result.type for result in results], note)  # type: ignore[no-any-return]

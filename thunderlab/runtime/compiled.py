@@ -19,7 +19,10 @@ from thunderlab.capture.ending import REPORT_IT
 from thunderlab.capture.session import MAX_NODES
 from thunderlab.ir import CheckFailed, is_validating, symbols_in
 from thunderlab.measure import compare
+from thunderlab.ops import transfers
+from thunderlab.ops.collectives import communicates
 from thunderlab.runtime import replay
+from thunderlab.runtime.handover import handing_over
 from thunderlab.runtime.interception import compiling_modules
 from thunderlab.runtime.optimizers import stays_native
 from thunderlab.runtime.pipeline import Program
@@ -121,6 +124,16 @@ class CompiledFunction:
             child.set_up(setup)
 
     def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        try:
+            result = self._call(function, args, kwargs)
+        except BaseException:
+            transfers.settle(succeeded=False)
+            raise
+        if transfers.ledger.owed:
+            transfers.settle(succeeded=True)
+        return result
+
+    def _call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         tried, failure = self.variants, None
         for variant in tried:
             try:
@@ -305,7 +318,9 @@ class CompiledFunction:
             transforms=self.options.transforms,
             fallback=self.options.fallback,
         )
-        is_pure = not captured.has_effects and not program.written_inputs
+        is_pure = not (
+            captured.has_effects or program.written_inputs or communicates(captured.trace)
+        )
         kept = replay.Replay(*call, inputs, is_pure=is_pure)
         variant = Variant(
             captured.prologue, program, captured.epilogue, captured.seconds, kept, captured.reusable
@@ -334,7 +349,8 @@ class CompiledFunction:
             copies = [
                 each.detach().clone() if at in written else each for at, each in enumerate(inputs)
             ]
-            trial = variant.run(copies)
+            with transfers.attempt(is_trial=True):
+                trial = variant.run(copies)
             restore_generators(states)
             halves = {v.dtype for n in captured.trace.nodes for v in n.outputs if v.type}
             precision = next((d for d in (torch.bfloat16, torch.float16) if d in halves), None)
@@ -361,12 +377,12 @@ class CompiledFunction:
         if not self.options.fallback:
             raise FallbackError(self._explain(event))
         handler = None if event.kind == "fault" or event.affects_modules else self.call_module
-        with compiling_modules(handler, exempt=function):
+        with compiling_modules(handler, exempt=function), handing_over():
             return function(*args, **kwargs)
 
     def _raise_as_eager(self, what: str, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """Run natively, so that the user gets eager's writes, error and traceback."""
-        with compiling_modules(None):
+        with compiling_modules(None), handing_over():
             result = function(*args, **kwargs)
         event = Event("fault", f"{what}, but eager does not", advice=REPORT_IT)
         if not self.options.fallback:

@@ -19,6 +19,7 @@ from thunderlab.transforms.join_slice_writes import join_slice_writes
 from thunderlab.transforms.markers import as_autograd_sees
 from thunderlab.transforms.narrow_masks import narrow_masks
 from thunderlab.transforms.output_hooks import without_output_hooks
+from thunderlab.transforms.overlap_collectives import overlap_collectives
 from thunderlab.transforms.prepare_gradients import prepare_gradients
 from thunderlab.transforms.prune_backward import Pattern, Patterns, prune_backward
 from thunderlab.transforms.pure_values import Overlaps, pure_values
@@ -174,6 +175,8 @@ def claimed_stages(
         claimed = executor.claim(trace, Context(unfused, scratch, tuple(executors[position:])))
         if claimed is not trace:
             stages.append(trace := claimed)
+    if (overlapped := overlap_collectives(trace)) is not trace:
+        stages.append(overlapped)
     return stages
 
 
