@@ -1,0 +1,192 @@
+import copy
+import gc
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import thunderlab
+from tests.support import kernels
+from thunderlab.executors.gemm import int8_copies
+
+
+def rounded(matrix):
+    scales = matrix.float().abs().amax(1, keepdim=True) / 127
+    return torch.where(scales == 0, 0, (matrix.float() / scales).round() * scales)
+
+
+def reference(layer, x):
+    bias = None if layer.bias is None else layer.bias.double()
+    return nn.functional.linear(x.double(), rounded(layer.weight).double(), bias).to(x.dtype)
+
+
+def int8(function, **options):
+    return thunderlab.jit(function, transforms=["int8"], fallback=False, **options)
+
+
+def int8_kernels(fast):
+    return [kernel for kernel in kernels(fast, "gemm") if "int8" in kernel.name]
+
+
+@pytest.mark.parametrize("rows", [(), (1,), (2,), (3,), (2, 2), (5,), (2, 201)])
+@pytest.mark.parametrize(("depth", "width"), [(64, 64), (801, 37), (19, 333), (5000, 1)])
+@torch.no_grad()
+def test_the_kernel_multiplies_by_the_rounded_weight(rows, depth, width):
+    layer = nn.Linear(depth, width, bias=depth != 64)
+    layer.weight[width // 2 :: 50] *= width > 1
+    before, fast = layer.weight.clone(), int8(layer)
+    for _ in range(2):
+        x = torch.randn(*rows, depth)
+        torch.testing.assert_close(fast(x), reference(layer, x))
+    assert len(int8_kernels(fast)) == 1
+    assert torch.equal(layer.weight, before)
+
+
+@pytest.mark.parametrize("executors", [None, ["torch"]])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@torch.no_grad()
+def test_each_dtype_and_path_with_a_strided_input(dtype, executors):
+    layer = nn.Linear(80, 70, dtype=dtype)
+    fast = int8(layer, executors=executors)
+    for _ in range(2):
+        x = torch.randn(80, 6, dtype=dtype).T[::2]
+        torch.testing.assert_close(fast(x), reference(layer, x))
+    assert len(int8_kernels(fast)) == (executors is None)
+
+
+@pytest.mark.filterwarnings("ignore:thunderlab fuses nothing")
+@torch.no_grad()
+def test_without_a_compiler_torch_gives_the_same(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    layer, x = nn.Linear(80, 70), torch.randn(3, 80)
+    fast = int8(layer)
+    torch.testing.assert_close(fast(x), reference(layer, x))
+    assert not int8_kernels(fast)
+
+
+@pytest.mark.parametrize("executors", [None, ["torch"]])
+@torch.no_grad()
+def test_a_row_that_is_not_finite_gives_nan(executors):
+    layer = nn.Linear(64, 64)
+    layer.weight[3, 5], layer.weight[9, 0] = torch.nan, torch.inf
+    result = int8(layer, executors=executors)(torch.randn(64))
+    assert result.isnan().nonzero().flatten().tolist() == [3, 9]
+
+
+@torch.no_grad()
+def test_only_large_parameters_are_rounded():
+    def products(x, plain, small, large):
+        return x @ plain, x @ small, x @ (large * 2), x @ large[:, 64:]
+
+    small, large = nn.Parameter(torch.randn(64, 8)), nn.Parameter(torch.randn(64, 128))
+    arguments = torch.randn(3, 64), torch.randn(64, 64), small, large
+    fast = int8(products)
+    *exact, last = fast(*arguments)
+    torch.testing.assert_close(exact, products(*arguments)[:3])
+    torch.testing.assert_close(last, arguments[0] @ rounded(large[:, 64:].T).T)
+    assert len(int8_kernels(fast)) == 1
+
+
+@torch.no_grad()
+def test_under_torch_autocast_the_stored_weight_is_rounded():
+    layer, x = nn.Linear(64, 64, bias=False), torch.randn(2, 64)
+    fast = int8(layer)
+    with torch.autocast("cpu"):
+        result = fast(x)
+    torch.testing.assert_close(result, reference(layer, x.bfloat16()))
+    assert int8_kernels(fast)
+
+
+def fused_step(layer):
+    layer.weight.grad = torch.randn_like(layer.weight)
+    torch.optim.AdamW([layer.weight], lr=0.1, fused=True).step()
+
+
+def one_element_and_a_hint(layer):
+    layer.weight.data[7, 7] = 3
+    torch.autograd.graph.increment_version(layer.weight)
+
+
+CHANGES = {
+    "one element": lambda layer: layer.weight[7, 7].fill_(3),
+    "through data": lambda layer: layer.weight.data.mul_(2),
+    "through numpy": lambda layer: layer.weight.detach().numpy().__imul__(2),
+    "new data": lambda layer: setattr(layer.weight, "data", torch.randn(96, 128)),
+    "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(96, 128))),
+    "state dict": lambda layer: layer.load_state_dict(nn.Linear(128, 96).state_dict()),
+    "fused optimizer": fused_step,
+    "hint": one_element_and_a_hint,
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_a_changed_weight_is_seen_at_once(change):
+    layer, x = nn.Linear(128, 96), torch.randn(2, 128)
+    fast = int8(layer)
+    before = fast(x)
+    CHANGES[change](layer)
+    torch.testing.assert_close(fast(x), reference(layer, x))
+    assert not torch.allclose(before, fast(x))
+    assert thunderlab.cache_misses(fast) == 1
+
+
+@pytest.mark.parametrize("place", [(0, 0), (300, 511), (516, 1030)])
+@torch.no_grad()
+def test_a_hidden_change_of_one_element_is_found_and_reported(place):
+    layer, x = nn.Linear(1031, 517), torch.randn(1031)
+    fast = int8(layer)
+    with warnings.catch_warnings(action="error"):
+        for _ in range(300):
+            fast(x)
+    layer.weight.data[place] *= -1
+    with pytest.warns(RuntimeWarning, match="`weight` was changed") as caught:
+        results = [fast(x) for _ in range(int8_copies.MOST_PAGES)]
+    assert len(caught) == 1
+    torch.testing.assert_close(results[-1], reference(layer, x))
+
+
+@torch.inference_mode()
+def test_a_weight_made_in_inference_mode():
+    layer, x = nn.Linear(64, 64), torch.randn(64)
+    fast = int8(layer)
+    fast(x)
+    layer.weight.mul_(3)
+    torch.testing.assert_close(fast(x), reference(layer, x))
+
+
+@torch.no_grad()
+def test_a_copy_is_made_once_and_dies_with_its_weight(monkeypatch):
+    made, pack = [], int8_copies._in_strips
+    monkeypatch.setattr(int8_copies, "_in_strips", lambda w: made.append(1) or pack(w))
+    gc.collect()
+    others = len(int8_copies._copies)
+    layers, fast = [nn.Linear(64, 64), nn.Linear(64, 64)], int8(lambda layer, x: layer(x))
+    for rows in (1, 9, 1):
+        x = torch.randn(rows, 64)
+        for index in range(2):
+            torch.testing.assert_close(fast(layers[index], x), reference(layers[index], x))
+    assert len(made) == len(int8_copies._copies) - others == 2
+    layers.clear()
+    gc.collect()
+    assert len(int8_copies._copies) == others
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_gradients_are_those_of_the_rounded_model(create_graph):
+    model = nn.Sequential(nn.Linear(64, 96), nn.Tanh(), nn.Linear(96, 64))
+    twin, fast = copy.deepcopy(model), int8(model)
+    for layer in twin[::2]:
+        layer.weight.data = rounded(layer.weight.data)
+    for _ in range(2):
+        x = torch.randn(5, 64, requires_grad=True)
+        ours, theirs = (
+            torch.autograd.grad(
+                m(x).square().sum(), [x, *m.parameters()], create_graph=create_graph
+            )
+            for m in (fast, twin)
+        )
+        torch.testing.assert_close(ours, theirs)
+    assert len(int8_kernels(fast)) == 2
