@@ -12,6 +12,7 @@ from thunderlab.executors.registry import resolve as _resolve
 from thunderlab.runtime.compiled import CompiledFunction as _CompiledFunction
 from thunderlab.runtime.compiled import Options as _Options
 from thunderlab.runtime.compiled import compiled_function as _compiled_function
+from thunderlab.runtime.functional import gradient_function as _gradient_function
 from thunderlab.runtime.wrappers import wrap as _wrap
 from thunderlab.transforms.registry import resolve_transforms as _resolve_transforms
 
@@ -28,11 +29,13 @@ __all__ = [
     "examine",
     "explore",
     "extend",
+    "grad",
     "jit",
     "last_backward_traces",
     "last_prologue_traces",
     "last_traces",
     "load",
+    "save_script",
     "set_executors",
     "set_transforms",
 ]
@@ -65,6 +68,23 @@ def jit(
         _resolve(executors), _resolve_transforms(transforms), fallback, check, dynamic
     )
     return _wrap(fn_or_module, options)  # type: ignore[no-any-return]
+
+
+def grad(
+    fn: Callable[..., Any],
+    argnums: int | tuple[int, ...] = 0,
+    has_aux: bool = False,
+    *,
+    create_graph: bool = False,
+    **options: Any,
+) -> Callable[..., Any]:
+    """A compiled function that returns the gradient of `fn`, whose result is a scalar.
+
+    `argnums` and `has_aux` are as in `torch.func.grad`, and `options` are those of `jit`.
+    The gradients are differentiable in turn only with `create_graph`, or inside another `grad`.
+    """
+    fast = fn if hasattr(fn, "_thunderlab") and not options else jit(fn, **options)
+    return _gradient_function(fast, argnums, has_aux, create_graph)
 
 
 def _family(function: _CompiledFunction) -> list[_CompiledFunction]:
@@ -127,6 +147,25 @@ def explore(fast: Any) -> Explorer:
 
     _enable_display()
     return explorer.explore(fast)
+
+
+def save_script(
+    fast: Any,
+    path: str | os.PathLike[str],
+    of: Trace | str | None = None,
+    *,
+    real_inputs: bool = False,
+) -> None:
+    """Write a script that runs part of the latest call's compilation, and needs only torch.
+
+    `of` is one of its traces or a kernel's name; by default, the final forward trace.
+    With `real_inputs`, the call's tensors, weights included, go in a `.pt` file beside it.
+    """
+    from thunderlab.report import scripts
+
+    if (variant := _last_variant(fast)) is None:
+        raise ValueError("nothing has been compiled yet; call the function first")
+    scripts.save_script(variant, path, of, real_inputs)
 
 
 def load(path: str | os.PathLike[str]) -> SavedReport:
