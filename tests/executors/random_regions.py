@@ -9,7 +9,16 @@ import random
 import torch
 
 from thunderlab import ops
-from thunderlab.ir import Builder, TensorType, Trace, Value, map_values
+from thunderlab.ir import (
+    Builder,
+    TensorType,
+    Trace,
+    Value,
+    concrete,
+    dense_strides,
+    hint,
+    map_values,
+)
 
 CPU = torch.device("cpu")
 DTYPES = (torch.float32,) * 6 + (
@@ -21,15 +30,17 @@ MOST_ELEMENTS = 200_000
 
 
 class RandomTrace:
+    sizes, long_sizes = SIZES, LONG_SIZES
+
     def __init__(self, seed, steps=14):
         self.random = random.Random(seed)
         self.generator = torch.Generator().manual_seed(seed)
-        self.tensors, self.inexact, self.inputs, self.values = {}, set(), [], []
-        shape = self.random.choices(SIZES, k=self.random.choice((0, 1, 2, 2, 2, 3, 3, 3, 4)))
+        self.tensors, self.inexact, self.inputs, self.values = {}, set(), {}, []
+        shape = self.random.choices(self.sizes, k=self.random.choice((0, 1, 2, 2, 2, 3, 3, 3, 4)))
         if shape and self.random.random() < 0.4:
-            shape[self.random.randrange(len(shape))] = self.random.choice(LONG_SIZES)
-        while math.prod(shape) > MOST_ELEMENTS:
-            shape.remove(min(shape))
+            shape[self.random.randrange(len(shape))] = self.random.choice(self.long_sizes)
+        while hint(math.prod(shape)) > MOST_ELEMENTS:
+            shape.remove(min(shape, key=hint))
         self.values.append(self.input(shape, self.random.choice(DTYPES)))
         moves = [getattr(self, name) for name in sorted(dir(self)) if name.startswith("move_")]
         moves += [self.move_binary] * 3 + [self.move_normalise, self.move_reduce]
@@ -38,7 +49,8 @@ class RandomTrace:
             x = self.random.choice(self.values[-3:] if self.random.random() < 0.7 else self.values)
             with Builder() as builder:
                 result = self.random.choice(moves)(x)
-            if result is not None and result.numel <= MOST_ELEMENTS and self.run(builder.nodes):
+            fits = result is not None and hint(result.numel) <= MOST_ELEMENTS
+            if fits and self.run(builder.nodes):
                 nodes += builder.nodes
                 self.values.append(result)
         read = {x for node in nodes for x in node.inputs}
@@ -48,7 +60,7 @@ class RandomTrace:
     def run(self, nodes):
         """False if numbers grew too large to stay exact."""
         for node in nodes:
-            result = node.op.run(*map_values(self.tensors.get, node.args), **node.kwargs)
+            result = node.op.run(*map_values(self.tensors.get, concrete(node.args)), **node.kwargs)
             self.tensors[node.output] = result
             if not self.inexact.isdisjoint(node.inputs):
                 self.inexact.add(node.output)
@@ -69,13 +81,17 @@ class RandomTrace:
             self.random.shuffle(order)
         gap = 2 if shape and self.random.random() < 0.15 else 1
         sizes = [shape[dim] * (gap if dim == order[-1] else 1) for dim in order]
-        tensor = torch.randint(low, high, sizes, generator=self.generator).to(dtype)
-        tensor = tensor[..., ::gap] if gap > 1 else tensor
-        tensor = tensor.permute([order.index(dim) for dim in range(len(shape))])
-        value = Value(TensorType.of(tensor))
-        self.tensors[value] = tensor
-        self.inputs.append(value)
+        steps = (*dense_strides(sizes)[:-1], gap)
+        strides = tuple(steps[order.index(dim)] for dim in range(len(shape)))
+        value = Value(TensorType(tuple(shape), dtype, CPU, strides))
+        self.inputs[value] = sizes, low, high
+        self.draw(value)
         return value
+
+    def draw(self, value):
+        (sizes, low, high), layout = concrete((self.inputs[value], value.type))
+        memory = torch.randint(low, high, sizes, generator=self.generator).to(value.dtype)
+        self.tensors[value] = memory.as_strided(layout.shape, layout.strides)
 
     def partner(self, x):
         fitting = [
@@ -143,7 +159,9 @@ class RandomTrace:
 
     def move_expand(self, x):
         x = ops.unsqueeze(x, self.random.randint(0, x.ndim))
-        return ops.expand(x, tuple(n if n > 1 else self.random.choice(SIZES) for n in x.shape))
+        return ops.expand(
+            x, tuple(n if n != 1 else self.random.choice(self.sizes) for n in x.shape)
+        )
 
     def move_slice(self, x):
         if x.ndim:
@@ -154,7 +172,7 @@ class RandomTrace:
     def move_cat(self, x):
         if x.ndim:
             dim = self.random.randrange(x.ndim)
-            shape = [*x.shape[:dim], self.random.choice(SIZES), *x.shape[dim + 1 :]]
+            shape = [*x.shape[:dim], self.random.choice(self.sizes), *x.shape[dim + 1 :]]
             choices = [y for y in self.values if (y.shape, y.dtype) == (x.shape, x.dtype)]
             choices += [self.input(shape, x.dtype), ops.full(tuple(shape), 2, x.dtype, CPU)]
             parts = [x, *self.random.choices(choices, k=self.random.randint(1, 2))]
@@ -176,8 +194,8 @@ class RandomTrace:
         if x.ndim:
             dim = self.random.randrange(x.ndim)
             if self.random.random() < 0.5:
-                shape = self.random.choices(SIZES[:8], k=self.random.randint(1, 2))
+                shape = self.random.choices(self.sizes[:8], k=self.random.randint(1, 2))
                 return ops.take(x, dim, self.input(shape, torch.int64, 0, x.shape[dim]))
             shape = [self.random.choice((n, n, max(n - 1, 1))) for n in x.shape]
-            shape[dim] = self.random.choice(SIZES)
+            shape[dim] = self.random.choice(self.sizes)
             return ops.gather(x, dim, self.input(shape, torch.int64, 0, x.shape[dim]))
