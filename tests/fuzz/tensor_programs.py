@@ -1,10 +1,11 @@
 """Random tensor programs, compiled and compared with eager.
 
-    python -m tests.fuzz.tensor_programs --minutes 20 [--executors c,torch] [--device cuda]
+    python -m tests.fuzz.tensor_programs --minutes 20 [--executors c,torch] [--device cuda] [--resize]
 
 It compares results, their strides and aliasing, what became of the inputs, the random state, and
 first and second derivatives. A failing program is cut down and printed with its seed. Programs that
-capture refuses for a stated limit are counted by their reason.
+capture refuses for a stated limit are counted by their reason. With `--resize`, shapes change from
+call to call, and a call that eager refuses has to be refused too.
 """
 
 import argparse
@@ -23,7 +24,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import thunderlab
-from tests.fuzz.tensor_statements import random_statement
+from tests.fuzz.tensor_statements import random_statement, resizable_statement
 from thunderlab.runtime.compiled import FallbackError
 
 SIZES = (1, 2, 3, 3, 4, 5, 7, 8, 17, 33)
@@ -39,6 +40,7 @@ class Case:
     inputs: tuple[str, ...]
     statements: tuple[str, ...]
     outputs: tuple[str, ...]
+    resize: bool = False
 
     def source(self):
         names = [f"x{position}" for position in range(len(self.inputs))]
@@ -54,17 +56,32 @@ class Case:
         return scope["make_inputs"], scope["program"]
 
 
-def data_source(seed, device):
+def new_sizes(seed):
+    """Equal sizes mostly stay equal, so that the program still makes sense."""
+    rng, chosen = random.Random(seed), {1: 1}
+
+    def resized(size):
+        if size not in chosen or rng.random() < 0.02:
+            options = (size, size + 1, size + 2, size * 2, rng.choice(SIZES), rng.choice(SIZES))
+            chosen.setdefault(size, new := 0 if rng.random() < 0.03 else rng.choice(options))
+            return new
+        return chosen[size]
+
+    return lambda shape: [resized(size) for size in shape]
+
+
+def data_source(seed, device, resized=list):
     """Multiples of a quarter, so that ties and exact zeros are common."""
     generator = torch.Generator().manual_seed(seed)
 
     def data(shape, dtype):
-        whole = torch.randint(-8, 9, shape, generator=generator)
+        whole = torch.randint(-8, 9, resized(shape), generator=generator)
         numbers = (
             whole / 4 if dtype.is_floating_point else whole > 0 if dtype is torch.bool else whole
         )
         return numbers.to(device, dtype)
 
+    data.resized = resized
     return data
 
 
@@ -89,26 +106,28 @@ def random_inputs(rng, halves, training):
             back = [order.index(axis) for axis in range(len(own))]
             text = f"data({[own[axis] for axis in order]}, torch.{dtype}).permute({back})"
         elif own and roll < 0.3:
-            text = f"data({[*own[:-1], own[-1] * 2 + 1]}, torch.{dtype})[..., 1::2]"
+            text = f"F.pad({text}.repeat_interleave(2, -1), (0, 1))[..., 1::2]"
         elif own and roll < 0.35:
-            text = f"data({own[1:]}, torch.{dtype}).expand({own})"
+            text = f"data({own[1:]}, torch.{dtype}).expand(data.resized({own}))"
         if training and "float" in dtype and rng.random() < 0.75:
             text += ".detach().requires_grad_()"
         inputs.append(text)
     return tuple(inputs)
 
 
-def random_case(seed):
+def random_case(seed, resize=False):
     rng = random.Random(seed)
     halves = rng.random() < 0.2
     inputs = random_inputs(rng, halves, training=rng.random() < 0.6)
-    case = Case(seed, inputs, (), tuple(f"x{position}" for position in range(len(inputs))))
+    case = Case(seed, inputs, (), tuple(f"x{position}" for position in range(len(inputs))), resize)
     tensors, length = _variables(case), rng.choice((3, 6, 10, 16, 24))
     for _ in range(length * 4):
         name = f"t{len(case.statements)}"
-        statement = random_statement(rng, tensors, name, halves)
+        statement = (resizable_statement if resize else random_statement)(
+            rng, tensors, name, halves
+        )
         made = (name,) if statement.startswith(f"{name} = ") else ()
-        longer = Case(seed, inputs, (*case.statements, statement), case.outputs + made)
+        longer = Case(seed, inputs, (*case.statements, statement), case.outputs + made, resize)
         if statement != "pass" and (found := _variables(longer)):
             case, tensors = longer, found
         if len(case.statements) == length:
@@ -134,11 +153,16 @@ def _variables(case):
     return dict(zip(case.outputs, outputs, strict=True)) if usable else None
 
 
+def inputs_for(case, call, device):
+    resized = new_sizes(case.seed * 11 + call) if case.resize and call else list
+    return case.load()[0](data_source(case.seed * 7 + call, device, resized))
+
+
 def observe(case, function, call, device):
     """All that a caller can see of one call, by name."""
     rng = random.Random(case.seed * 7 + call)
-    data = data_source(case.seed * 7 + call, device)
-    inputs = case.load()[0](data)
+    inputs = inputs_for(case, call, device)
+    data = data_source(case.seed * 13 + call, device)
     torch.manual_seed(call)
     outputs = function(*inputs)
     everything = [*inputs, *outputs]
@@ -236,20 +260,33 @@ def difference(case, actual, expected, rerun):
     return None
 
 
+def _runs(case, function, call, device):
+    """Whether the forward pass does."""
+    try:
+        function(*inputs_for(case, call, device))
+    except Exception:
+        return False
+    return True
+
+
 def check(case, executors=None, device="cpu", tally=None):
     """What is wrong with the compiled case in words, or None."""
     tally = collections.Counter() if tally is None else tally
-    fast = thunderlab.jit(case.load()[1], executors=executors, fallback=False)
-    for call in range(3):
+    dynamic = True if case.resize and case.seed % 2 else None
+    fast = thunderlab.jit(case.load()[1], executors=executors, fallback=False, dynamic=dynamic)
+    for call in range(7 if case.resize else 3):
 
         def eager(call=call):
             return observe(case, case.load()[1], call, device)
 
         try:
             expected = eager()
-        except Exception:
+        except Exception as error:
             tally["calls that eager refuses"] += 1
+            if _runs(case, fast, call, device) and not _runs(case, case.load()[1], call, device):
+                return f"no error, where eager raises {error!r}"
             continue
+        misses = thunderlab.cache_misses(fast)
         try:
             actual = observe(case, fast, call, device)
         except Exception as error:
@@ -258,6 +295,8 @@ def check(case, executors=None, device="cpu", tally=None):
                 return None
             return f"{type(error).__name__}: {error}\n{traceback.format_exc(limit=-4)}"
         tally["calls compared"] += 1
+        if case.resize and call and thunderlab.cache_misses(fast) == misses:
+            tally["resized calls that hit"] += 1
         if problem := difference(case, actual, expected, eager):
             return problem
     return None
@@ -281,12 +320,12 @@ def shrink(case, fails):
         case = smaller
 
 
-def fuzz(seeds, executors=None, device="cpu", tally=None):
+def fuzz(seeds, executors=None, device="cpu", tally=None, resize=False):
     """Yield a report for each failing seed."""
     for seed in seeds:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            case = random_case(seed)
+            case = random_case(seed, resize)
             if check(case, executors, device, tally) is None:
                 continue
             case = shrink(case, lambda each: check(each, executors, device))
@@ -301,6 +340,7 @@ def main():
     parser.add_argument("--count", type=int, help="stop after this many programs")
     parser.add_argument("--executors", help="names with commas between them")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--resize", action="store_true")
     options = parser.parse_args()
     executors = options.executors and options.executors.split(",")
     started, tally = time.monotonic(), collections.Counter()
@@ -312,7 +352,7 @@ def main():
             tally["programs"] += 1
             yield seed
 
-    for report in fuzz(seeds(), executors, options.device, tally):
+    for report in fuzz(seeds(), executors, options.device, tally, options.resize):
         tally["failures"] += 1
         print(report, flush=True)
     print(f"{(time.monotonic() - started) / 60:.1f} minutes: {dict(tally)}")

@@ -1,6 +1,7 @@
 """Random statements over the tensors that a program has so far, as Python source."""
 
 import math
+import re
 
 import torch
 
@@ -37,6 +38,39 @@ WRITES = (
     *("{0}[{0} < 0] = 0", "{}[..., :1] = 3", "{0}[0] += {1}.sum()", "{}.detach().add_(1)"),
     *("torch.add({1}, 1, out={0})", "{}.tanh_()", "{}[..., ::2].neg_()"),
 )
+
+WITH_SIZES = (
+    *("{0} / {0}.shape[{1}]", "{0} * {0}.numel()", "{0} + {0}.size({1}) ** -0.5", "{0} - len({0})"),
+    *("{0}.narrow({1}, {0}.shape[{1}] // 2, {0}.shape[{1}] // 2)", "{0}[: len({0}) - 1]"),
+    *("{0} + 1 if {0}.shape[{1}] > 4 else -{0}", "{0} * 2 if {0}.shape[{1}] % 2 else {0}.abs()"),
+    *("{0} if {0}.shape[{1}] == 1 else {0}.sum({1})", "{0}.new_ones({0}.shape[:{1}] + (2,))"),
+    *("{0}.reshape({0}.shape[{1}], -1)", "{0}.unflatten({1}, (-1, 2))", "{0}[..., -2:]"),
+    *("{0}[{0} > 0]", "({0} > 0).nonzero()", "{0}[{0}.flatten(1).sum(1) > 0]", "{0}[:4]"),
+    *("{0}.flatten()[: ({0} > 0).sum().item()]", "{0}.masked_select({0} < 0).sum()", "{0}[-3:]"),
+    *("{0}.topk(min(3, {0}.shape[{1}]), {1}).values", "sum({0}.unbind({1}))", "{0}.diff(dim={1})"),
+    *("torch.arange(2, 2 + {0}.shape[-1], device={0}.device) * {0}", "{0}.std({1})"),
+    *("F.pad({0}, (0, -{0}.shape[-1] % 4))", "torch.einsum('...i,...j->...ij', {0}, {0})"),
+    *("F.scaled_dot_product_attention({0}, {0}, {0}, is_causal=True)", "F.avg_pool2d({0}, 2)"),
+    *("F.interpolate({0}, scale_factor=2)", "{0}.roll({0}.shape[0] - 1, {1})", "{0}.unique()"),
+)
+
+
+def resizable_statement(rng, tensors, result, halves):
+    """As `random_statement`, but it mostly reads the sizes that it needs from the tensors."""
+    name = rng.choice(list(tensors)[-3:])
+    if rng.random() < 0.2 and (ndim := tensors[name].ndim):
+        return f"{result} = {rng.choice(WITH_SIZES).format(name, rng.randrange(ndim))}"
+    statement = random_statement(rng, tensors, result, halves)
+    statement = re.sub(r"((?:view|reshape)\(\[.*?)\d+\]", r"\1-1]", statement)
+    read = [each for each in re.findall(r"\b[xt]\d+", statement) if each != result]
+
+    def as_size(match):
+        shape = list(tensors[read[0]].shape) if read else []
+        if int(match[0]) < 3 or int(match[0]) not in shape or rng.random() < 0.2:
+            return match[0]
+        return f"{read[0]}.shape[{shape.index(int(match[0]))}]"
+
+    return re.sub(r"(?<![\w.])\d+(?![\w.])", as_size, statement)
 
 
 def random_statement(rng, tensors, result, halves):

@@ -158,7 +158,7 @@ def test_a_checkpoint_in_native_code_recomputes_what_it_ran():
 
 def test_past_the_recompile_limit_it_runs_natively_with_one_warning(monkeypatch):
     monkeypatch.setattr(compiled, "MAX_VARIANTS", 3)
-    fast = thunderlab.jit(chain, executors=["torch"])
+    fast = thunderlab.jit(chain, executors=["torch"], dynamic=False)
     with pytest.warns(RuntimeWarning, match="compiled 3 times, last because x changed") as caught:
         for size in (1, 2, 3, 4, 5, 1):
             assert_same(fast(torch.ones(size)), chain(torch.ones(size)))

@@ -18,6 +18,7 @@ from thunderlab.capture.symbolic_calls import map_leaves
 from thunderlab.capture.tables import calls_of, instead_of, methods_of
 from thunderlab.capture.tensor_attributes import retain_grad, set_requires_grad
 from thunderlab.capture.tensors import span, view_chain
+from thunderlab.ops.layout import is_contiguous
 from thunderlab.ops.opaque import leaves, tensors_in
 
 if TYPE_CHECKING:
@@ -236,6 +237,11 @@ def tensor_method(capture: Capture, method: Any, tensor: Any, /, *args: Any, **k
                 capture.sizes.pin([(v.strides, v.producer and v.producer.args[1:]) for v in views])
         case "stride" | "is_contiguous":
             capture.sizes.exclude_one(capture.sizes.type_of(tensor).shape)
+        case "contiguous" if not args and not kwargs:
+            # Torch's own test would rule out sizes of 1.
+            if form := capture.sizes.symbolic_type(tensor):
+                is_contiguous(form.shape, form.strides)  # It constrains what a "yes" rests on.
+                return native(method, tensor)
         case "__len__" if tensor.ndim:
             return capture.numbers.of_size(capture.sizes.type_of(tensor).shape[0])
     is_operator = name.startswith("__") and "item" not in name and len(args) == 1
