@@ -190,3 +190,13 @@ def test_gradients_are_those_of_the_rounded_model(create_graph):
         )
         torch.testing.assert_close(ours, theirs)
     assert len(int8_kernels(fast)) == 2
+
+
+@torch.no_grad()
+def test_one_compilation_serves_any_number_of_rows():
+    layer = nn.Linear(80, 70)
+    fast = int8(layer, dynamic=True)
+    for rows in (3, 2, 17, 400):
+        x = torch.randn(rows, 80)
+        torch.testing.assert_close(fast(x), reference(layer, x))
+    assert thunderlab.cache_misses(fast) == len(int8_kernels(fast)) == 1

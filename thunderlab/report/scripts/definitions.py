@@ -20,11 +20,14 @@ from typing import Any
 
 import torch
 
-from thunderlab.ir import Names, Operator, TensorType, Value
+from thunderlab.ir import Names, Operator, TensorType, Value, concrete, current_sizes
 from thunderlab.ir.formulas import Formula
+from thunderlab.ops.state import Unknown
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _TORCH_HOMES = ("torch", "torch.nn.functional", "torch.Tensor", "torch.autograd")
+# A script holds no instance of these that matters, but copied code tests for them.
+_TESTED_FOR = (Value, Formula, Unknown)
 
 
 class NotPortable(ValueError):
@@ -42,6 +45,9 @@ class Definitions:
         self.blocks: list[str] = []
         self._names = Names()
         self._known: dict[int, tuple[object, str]] = {}
+        # Every size in a script has the value that it had at capture.
+        self.stand_in(concrete, "(lambda tree: tree)")
+        self.stand_in(current_sizes, "dict")
 
     def fresh(self, hint: str) -> str:
         return f"_{self._names.fresh(hint).lstrip('_')}"
@@ -60,6 +66,8 @@ class Definitions:
             return repr(item)
         if kind is Formula:
             return repr(item.hint)
+        if kind is Unknown:
+            return repr(item.symbol.hint)
         if isinstance(item, str):
             return str.__repr__(item)
         if kind is float:
@@ -127,9 +135,7 @@ class Definitions:
     def _copied(self, item: Any, hint: str) -> str:
         if isinstance(item, functools._lru_cache_wrapper):
             return self.expression(item.__wrapped__)
-        if (
-            item is Value or item is Formula
-        ):  # A script has neither, but its code may test for them.
+        if any(item is kind for kind in _TESTED_FOR):
             self.stand_in(item, name := self.fresh(item.__name__))
             self.blocks.append(f"class {name}:\n    pass")
             return name

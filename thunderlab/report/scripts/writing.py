@@ -15,7 +15,7 @@ import torch
 
 from thunderlab.ir import Kernel, Kind, Node, Trace, Value, as_comment
 from thunderlab.ir.sizes import hinted, read_sizes, symbols_in
-from thunderlab.ops.state import CHECK_SHAPE
+from thunderlab.ops.state import READ_SIZE
 from thunderlab.report.rehearsal import precision_of
 from thunderlab.report.scripts import support
 from thunderlab.report.scripts.definitions import Definitions, NotPortable
@@ -92,8 +92,9 @@ class Script:
         return function
 
     def _runs(self, node: Node) -> bool:
-        is_value_check = node.op.kind is Kind.CHECK and node.op is not CHECK_SHAPE
-        return self._has_real_inputs or not is_value_check or bool(node.outputs)
+        if node.op.kind is not Kind.CHECK or node.outputs:
+            return True
+        return self._has_real_inputs and node.op is not READ_SIZE
 
     def _claim(self, name: str) -> str:
         own = self._definitions.fresh(name) if name in self._taken else name
