@@ -1,6 +1,6 @@
 /** One compiled function, as all its viewers on a page see it. They share its selection. */
 import { messageOf, parseReport, unpack, type Packed } from "../viewer/document";
-import type { Executor, Fact, Report, Target } from "../viewer/schema";
+import type { Executor, Fact, Report, Target, Transform } from "../viewer/schema";
 
 /** `thunderlab/jupyter/hub.py` writes summaries and carries out commands. */
 export interface Summary {
@@ -12,6 +12,7 @@ export interface Summary {
   error: string;
   verdict: Fact[];
   executors: Executor[];
+  transforms?: Transform[];
 }
 
 export interface Progress {
@@ -21,7 +22,8 @@ export interface Progress {
 
 export type Command =
   | { action: "report" | "measure" | "diagnose" | "fuse_again" | "free_replay" | "cancel" }
-  | { action: "set_executors"; names: string[] }
+  | { action: "set_executors" | "set_transforms"; names: string[] }
+  | { action: "weigh"; kind: string; name: string }
   | { action: "unfuse"; node: number };
 
 export type Change = "report" | "status" | "selection";

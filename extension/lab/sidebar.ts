@@ -94,13 +94,13 @@ export class Sidebar extends Widget {
   }
 
   private card({ notebook }: Link, { run, cell }: Entry): HTMLElement {
-    const { name, verdict, executors } = run.summary;
+    const { name, verdict, executors, transforms = [] } = run.summary;
     const showCell = () => {
       const index = notebook.content.widgets.findIndex((widget) => widget.model === cell);
       notebook.content.activeCellIndex = index;
       void notebook.content.scrollToItem(index);
     };
-    const switches = usableSwitches(run, executors);
+    const switches = usableSwitches(run, executors, transforms);
     for (const control of switches) control.disabled = !run.send;
     const status = new Status(run);
     this.stops.push(run.listen((change) => change === "status" && status.update()));

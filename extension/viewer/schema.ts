@@ -7,7 +7,16 @@ const numbers = array(number);
 
 const phase = picklist(["prologue", "forward", "backward", "epilogue"]);
 const tone = picklist(["good", "neutral", "warning", "bad"]);
-const view = picklist(["time", "stages", "fusion", "executors", "events", "numerics", "memory"]);
+const view = picklist([
+  "time",
+  "stages",
+  "fusion",
+  "executors",
+  "transforms",
+  "events",
+  "numerics",
+  "memory",
+]);
 const tensor = object({ name: text, type: text, bytes: number });
 const allocation = object({ ...tensor.entries, node: nullable(number), line: nullable(number) });
 const spread = object({ median: number, low: number, high: number, runs: number });
@@ -18,6 +27,23 @@ const share = object({
   eager: optional(number),
 });
 const target = object({ node: optional(number), line: optional(number), module: optional(number) });
+
+const change = object({ label: text, before: text, after: text, difference: text, tone });
+const places = optional(array(object({ node: number, reason: text })));
+const side = object({ time: spread, peak: number, saved: number, error: nullable(number) });
+
+const extension = object({
+  kind: picklist(["executor", "transform"]),
+  name: text,
+  description: text,
+  enabled: flag,
+  checks: array(object({ phase, error: nullable(number), fault: text })),
+  effect: nullable(object({ off: side, on: side, changes: array(change) })),
+  stage: optional(text),
+  matches: places,
+  near_misses: places,
+  problem: optional(text),
+});
 
 const graph = object({
   inputs: array(tensor),
@@ -117,6 +143,7 @@ export const reportSchema = object({
       claimed: number,
     }),
   ),
+  extensions: optional(array(extension)),
   unfused: numbers,
   magic_line: text,
   events: array(
@@ -171,7 +198,7 @@ export const reportSchema = object({
       executors: array(text),
       action: text,
       compiled: nullable(spread),
-      changes: array(object({ label: text, before: text, after: text, difference: text, tone })),
+      changes: array(change),
       text,
     }),
   ),
@@ -185,6 +212,9 @@ export type Stage = v.InferOutput<typeof stage>;
 export type Spread = v.InferOutput<typeof spread>;
 export type Timings = v.InferOutput<typeof timings>;
 export type Allocation = v.InferOutput<typeof allocation>;
+export type Change = v.InferOutput<typeof change>;
+export type Extension = v.InferOutput<typeof extension>;
+export type Transform = Pick<Extension, "name" | "description" | "enabled">;
 export type Node = Report["nodes"][number];
 export type Kernel = Report["kernels"][number];
 export type Decision = Report["decisions"][number];

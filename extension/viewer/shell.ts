@@ -9,9 +9,10 @@ import { Lookup } from "./lookup";
 import type { Report } from "./schema";
 import { searchBox } from "./search";
 import { Status } from "./status";
-import { usableSwitches, verdictLine } from "./switches";
+import { transformsOf, usableSwitches, verdictLine } from "./switches";
 import { eventsView } from "./views/events";
 import { executorsView } from "./views/executors";
+import { transformsView } from "./views/extensions";
 import { fusionView } from "./views/fusion";
 import { memoryView } from "./views/memory";
 import { numericsView } from "./views/numerics";
@@ -34,6 +35,7 @@ const VIEWS: Record<ViewName, [string, (context: Context) => HTMLElement]> = {
   stages: ["Stages", stagesView],
   fusion: ["Fusion", fusionView],
   executors: ["Executors", executorsView],
+  transforms: ["Transforms", transformsView],
   events: ["Recompiles", eventsView],
   numerics: ["Numerics", numericsView],
   memory: ["Memory", memoryView],
@@ -186,7 +188,8 @@ export class Shell {
 
   private header(context: Context): HTMLElement {
     const { run, choices, options } = this;
-    const switches = usableSwitches(run, context.report.executors).map((s) =>
+    const { report } = context;
+    const switches = usableSwitches(run, report.executors, transformsOf(report)).map((s) =>
       context.needsKernel(s),
     );
     const { openLarge } = options;

@@ -1,10 +1,10 @@
-/** Executor switches and the verdict line, which the viewer and the sidebar share. */
+/** Switches and the verdict line, which the viewer and the sidebar share. */
 import type { Run } from "../kernel/run";
 import { attrs, button, el } from "./dom";
-import type { Executor, Fact } from "./schema";
+import type { Executor, Extension, Fact, Report, Transform } from "./schema";
 
-export function enabledNames(executors: Executor[]): string[] {
-  return executors.filter((executor) => executor.enabled).map((executor) => executor.name);
+export function enabledNames(switches: Transform[]): string[] {
+  return switches.filter(({ enabled }) => enabled).map(({ name }) => name);
 }
 
 /** Where each executor was when it was switched off, so that it goes back there. */
@@ -35,12 +35,32 @@ export function executorSwitch(run: Run, executors: Executor[], executor: Execut
   });
 }
 
+export function transformsOf({ extensions = [] }: Report): Extension[] {
+  return extensions.filter(({ kind }) => kind === "transform");
+}
+
+export function transformSwitch(run: Run, transforms: Transform[], transform: Transform) {
+  const { name, enabled, description } = transform;
+  const others = enabledNames(transforms).filter((other) => other !== name);
+  const names = enabled ? others : [...others, name];
+  const toggle = () => run.command({ action: "set_transforms", names });
+  return attrs(button("switch transform", toggle, el("span", "track"), name), {
+    role: "switch",
+    "data-transform": name,
+    "aria-checked": enabled,
+    title: `A transform. ${description}`,
+  });
+}
+
 /** The switches worth a place in a header, in an order that a toggle does not change. */
-export function usableSwitches(run: Run, executors: Executor[]): HTMLButtonElement[] {
-  return executors
+export function usableSwitches(run: Run, executors: Executor[], transforms: Transform[]) {
+  const usable = executors
     .filter((executor) => executor.unavailable === null && executor.name !== "torch")
-    .toSorted((a, b) => a.name.localeCompare(b.name))
-    .map((executor) => executorSwitch(run, executors, executor));
+    .toSorted((a, b) => a.name.localeCompare(b.name));
+  return [
+    ...usable.map((executor) => executorSwitch(run, executors, executor)),
+    ...transforms.map((transform) => transformSwitch(run, transforms, transform)),
+  ];
 }
 
 export function verdictLine(facts: Fact[], follow: (fact: Fact) => void): HTMLElement {

@@ -71,7 +71,7 @@ def test_an_optional_tensor():
         (lambda x, w, b: F.layer_norm(x, w.shape, w, b), [(3, 8), 8, 8]),
         (lambda x, w, b: F.conv2d(x, w, b).relu(), [(1, 2, 5, 5), (3, 2, 3, 3), 3]),
         (lambda x: x.cumsum(-1).exp(), [(3, 4)]),
-        (lambda x, y: (x @ y.t()).softmax(-1).t(), [(3, 4), (5, 4)]),
+        (lambda x, y: (x @ y.t()).softmax(-1).t() + 1, [(3, 4), (5, 4)]),
         (lambda x, r, w: (rms(h := x + r, w), h), [(3, 8), (3, 8), 8]),
     ],
 )

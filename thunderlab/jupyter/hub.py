@@ -7,6 +7,7 @@ that last sent on it, where a command (Cancel above all) would wait for the runn
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 import weakref
@@ -15,9 +16,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import comm
 
+from thunderlab.executors.registry import EXECUTORS
 from thunderlab.jupyter.runs import Run
 from thunderlab.jupyter.worker import Worker
 from thunderlab.runtime.compiled import live_functions
+from thunderlab.transforms.registry import TRANSFORMS
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
@@ -48,6 +51,7 @@ class Hub:
         self._cancel = threading.Event()
         self._worker = Worker(interrupt=self._cancel.set)
         self._listed: list[dict[str, Any]] = []
+        self._registered = EXECUTORS.version, TRANSFORMS.version
         comm.get_comm_manager().register_target(_COMMANDS, self._accept)
         self._updates = comm.create_comm(target_name=_UPDATES)
         shell.events.register("pre_run_cell", self._cell_started)
@@ -105,7 +109,17 @@ class Hub:
                 progress("Measuring", None)
                 if run.report is None or run.summary()["outdated"]:
                     self.publish(run)
-                run.explorer().measure(progress)
+                self._measure(run, progress)
+            case {"action": "catch_up"}:
+                is_outdated = run.summary()["outdated"]
+                self.publish(run)
+                if is_outdated and run.wants_measuring:
+                    self._measure(run, progress)
+            case {"action": "weigh", "kind": str(kind), "name": str(name)}:
+                progress("Compiling", None)
+                run.explorer().weigh(name, progress, kind=kind)
+            case {"action": "set_transforms", "names": list(names)}:
+                self._recompile(run, lambda: run.explorer().set_transforms(names), progress)
             case {"action": "diagnose"}:
                 run.explorer().diagnose(progress)
             case {"action": "free_replay"}:
@@ -127,7 +141,17 @@ class Hub:
         change()
         self.publish(run)  # the new trace shows while it is being measured
         if run.wants_measuring:
-            run.explorer().measure(progress)
+            self._measure(run, progress)
+
+    def _measure(self, run: Run, progress: Callable[..., None]) -> None:
+        """Whoever writes a kernel wants to know at once whether it wins."""
+        explorer = run.explorer()
+        explorer.measure(progress)
+        for each in explorer.current().get("extensions", ()):
+            is_running = each["enabled"] and each["kind"] == "executor" and each.get("matches")
+            if is_running and not each["effect"] and not any(c["fault"] for c in each["checks"]):
+                self.publish(run)
+                explorer.weigh(each["name"], progress, kind="executor")
 
     def _progress_of(self, run: Run) -> Callable[[str, float | None], None]:
         last_sent = -_PROGRESS_INTERVAL
@@ -153,6 +177,11 @@ class Hub:
         self._worker.cell_ended()
         for function in live_functions():
             self.run_of(function)
+        registered, self._registered = self._registered, (EXECUTORS.version, TRANSFORMS.version)
+        for run in self._all_runs() if registered != self._registered else ():
+            if run.is_live and run.report is not None:
+                job = functools.partial(self.perform, run, {"action": "catch_up"})
+                self._worker.submit(run, job)
         listed, self._listed = self._listed, self._summaries()
         if listed != self._listed:
             self._send({"type": "runs", "runs": self._listed})

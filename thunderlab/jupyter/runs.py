@@ -6,19 +6,26 @@ import uuid
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from thunderlab.executors.registry import EXECUTORS
 from thunderlab.report.explorer import Explorer, SavedReport, explorer_for
 from thunderlab.report.html import packed
 from thunderlab.report.schema import Report
+from thunderlab.transforms.registry import TRANSFORMS, name_of
 
 if TYPE_CHECKING:
     from thunderlab.runtime.compiled import CompiledFunction
+
+
+def _definitions(function: CompiledFunction) -> list[object]:
+    executors = [EXECUTORS.loaded.get(name) for name in function.executors]
+    return [*executors, *(TRANSFORMS.loaded.get(name_of(t)) for t in function.options.transforms)]
 
 
 def _state(source: CompiledFunction | SavedReport) -> object:
     """Changes whenever the function comes to run other code."""
     if isinstance(source, SavedReport):
         return None
-    return id(source.last), source.misses, source.executors, source.unfused
+    return id(source.last), source.misses, source.options, source.unfused, _definitions(source)
 
 
 class Run:
@@ -59,6 +66,10 @@ class Run:
             self.revision += 1
 
     @property
+    def is_live(self) -> bool:
+        return not isinstance(self._source(), SavedReport | None)
+
+    @property
     def wants_measuring(self) -> bool:
         report = self.report
         if report is None or report["timings"] is not None:
@@ -78,4 +89,9 @@ class Run:
             "error": self.error,
             "verdict": report["verdict"] if report else [],
             "executors": report["executors"] if report else [],
+            "transforms": [
+                {key: each[key] for key in ("name", "description", "enabled")}  # type: ignore[literal-required]
+                for each in (report.get("extensions", ()) if report else ())
+                if each["kind"] == "transform"
+            ],
         }

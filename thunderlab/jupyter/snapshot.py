@@ -65,6 +65,9 @@ def _cuts(report: Report) -> Iterator[Report]:
     ]
     kept = {node for stage in final if "graph" in stage for node in stage["graph"]["nodes"]}
     kept.update(node for kernel in report["kernels"] for node in kernel["region"]["nodes"])
+    extensions = report.get("extensions", [])
+    places = (p for e in extensions for p in (*e.get("matches", ()), *e.get("near_misses", ())))
+    kept.update(place["node"] for place in places)
     report = {
         **report,
         "stages": final,
@@ -87,6 +90,7 @@ def _cuts(report: Report) -> Iterator[Report]:
         "nodes": [],
         "origins": [],
         "kernels": [],
+        "extensions": [],
         "memory": None,
         "timings": {**timings, "nodes": [], "lanes": []} if timings else None,
         "abridged": note.format("all but the verdict and the times by module and line"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +15,15 @@ from thunderlab.ir import Trace
 from thunderlab.report import schema, structure, verdict
 from thunderlab.report.catalog import Catalog, without_local_paths
 from thunderlab.report.coverage import coverage
+from thunderlab.report.extensions import Surveyor, Switch, described
 from thunderlab.report.findings import findings
 from thunderlab.report.rehearsal import main_device, outside_effect
 from thunderlab.report.structure import Describer
 from thunderlab.report.timing import describe_device
-from thunderlab.runtime.compiled import CompiledFunction
+from thunderlab.runtime.compiled import CompiledFunction, Options
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.records import Event, Variant
+from thunderlab.transforms.registry import name_of
 
 _MOST_EVENTS = 200
 
@@ -45,7 +48,10 @@ class Earlier:
 class Run:
     """One program of one variant, and all that has been found out about it."""
 
-    def __init__(self, variant: Variant, describer: Describer, earlier: Earlier | None) -> None:
+    def __init__(self, variant: Variant, sibling: Run | None, earlier: Earlier | None) -> None:
+        """`sibling` is an earlier run of the same variant."""
+        describer: Describer = sibling.describer if sibling else Describer()
+        self.surveyor: Surveyor = sibling.surveyor if sibling else Surveyor()
         self.variant, self.program = variant, variant.program
         self.describer, self.earlier = describer, earlier
         self.forward, self.backward = self.program.forward_stages, self.program.backward_stages()
@@ -127,23 +133,41 @@ def _environment(device: torch.device) -> dict[str, str]:
     }
 
 
-def _magic_line(executors: tuple[str, ...]) -> str:
-    is_default = tuple(executors) == default_executors()
-    return "%%thunder" if is_default else f"%%thunder --executors {','.join(executors)}"
+def _magic_line(options: Options) -> str:
+    executors, usual = ",".join(options.executors), ",".join(default_executors())
+    words = ["%%thunder"]
+    if executors != usual:
+        words += "--executors", executors.replace(f",{usual}", ",default")
+    if named := [each for each in options.transforms if isinstance(each, str)]:
+        words += "--transforms", ",".join(named)
+    return " ".join(words)
 
 
 def _action(before: Program, after: Program) -> str:
-    old, new = before.executors, after.executors
+    old, new = ([*map(name_of, p.setup.transforms), *p.executors] for p in (before, after))
     switched = {"off": [n for n in old if n not in new], "on": [n for n in new if n not in old]}
     actions = [f"switched {', '.join(names)} {way}" for way, names in switched.items() if names]
-    if old != new and not actions:
-        actions.append(f"reordered the executors to {', '.join(new)}")
+    if before.executors != after.executors and not actions:
+        actions.append(f"reordered the executors to {', '.join(after.executors)}")
+    if old == new and before.setup.early_steps != after.setup.early_steps:
+        actions.append("changed a definition")
     if before.unfused != after.unfused:
         actions.append("unfused a region" if after.unfused - before.unfused else "fused again")
     return " and ".join(actions) or "recompiled"
 
 
-def assemble(function: CompiledFunction, shown: CompiledFunction, run: Run | None) -> schema.Report:
+def _extensions(
+    switches: Sequence[Switch], options: Options, run: Run | None, listed: Container[int]
+) -> list[schema.Extension]:
+    if run is not None:
+        return [run.surveyor.describe(each, run.program, listed) for each in switches]
+    chosen = {"executor": options.executors, "transform": options.transforms}
+    return [described(each, each.choice in chosen[each.kind]) for each in switches]
+
+
+def assemble(
+    function: CompiledFunction, shown: CompiledFunction, run: Run | None, switches: Sequence[Switch]
+) -> schema.Report:
     """`run` belongs to `shown`, which is `function` or one of its family."""
     catalog = run.describer.catalog if run else Catalog()
     finals, stages = (run.finals, run.stages) if run else ([], [])
@@ -171,8 +195,9 @@ def assemble(function: CompiledFunction, shown: CompiledFunction, run: Run | Non
         "decisions": [each for each in run.decisions if each["node"] in listed] if run else [],
         "kernels": kernels,
         "executors": structure.executors(function.executors, finals),
+        "extensions": _extensions(switches, function.options, run, listed),
         "unfused": sorted(filter(listed.__contains__, run.program.unfused)) if run else [],
-        "magic_line": _magic_line(function.executors),
+        "magic_line": _magic_line(function.options),
         "events": events[-_MOST_EVENTS:],
         "cache_hits": shown.hits,
         "cache_misses": shown.misses,

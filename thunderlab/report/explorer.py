@@ -14,13 +14,16 @@ from thunderlab.report import charts, schema
 from thunderlab.report.coverage import operations
 from thunderlab.report.diagnosis import diagnose
 from thunderlab.report.document import Earlier, Run, assemble, family
+from thunderlab.report.extensions import Switch, switches
 from thunderlab.report.graph import as_svg, stage_graph
 from thunderlab.report.loading import read_report
 from thunderlab.report.measuring import measure
 from thunderlab.report.rehearsal import Progress, Rehearsal, rehearsing
-from thunderlab.report.structure import Describer, kernel_nodes
+from thunderlab.report.structure import kernel_nodes
 from thunderlab.report.summary import summary
+from thunderlab.report.weighing import weigh
 from thunderlab.runtime.compiled import CompiledFunction, compiled_function
+from thunderlab.transforms.registry import Choice, name_of
 
 if TYPE_CHECKING:
     import graphviz
@@ -115,6 +118,8 @@ class Explorer(ReportView):
         self._run: Run | None = None
         self._report: schema.Report | None = None
         self._state: object = None
+        # So that one which is not registered, or has settings, can be switched on again.
+        self._transforms_seen: dict[str, Choice] = {}
 
     @property
     def _thunderlab(self) -> CompiledFunction:
@@ -135,25 +140,31 @@ class Explorer(ReportView):
         if variant is None:
             return None
         if run is None or run.variant is not variant:
-            return Run(variant, Describer(), None)
+            return Run(variant, None, None)
         if run.program is not variant.program:
             assert self._report is not None
-            return Run(variant, run.describer, Earlier(self._report, run.program))
+            return Run(variant, run, Earlier(self._report, run.program))
         if run.backward != run.program.backward_stages():
-            return Run(variant, run.describer, run.earlier)
+            return Run(variant, run, run.earlier)
         return run
+
+    def _switches(self) -> list[Switch]:
+        self._transforms_seen |= {name_of(each): each for each in self.function.options.transforms}
+        return switches(self._transforms_seen)
 
     def current(self) -> schema.Report:
         with self._lock:
             shown = self._shown()
             run = self._follow(shown)
-            state: list[Any] = [run, shown.hits, shown.misses, self.function.executors]
+            state: list[Any] = [run, shown.hits, shown.misses, self.function.options]
+            switches = self._switches()
+            state += [(each, each.record()) for each in switches]
             state += [tuple(member.events) for member in family(self.function)]
             if run is not None:
                 found = id(run.measurements), id(run.diagnosis), run.failure
-                state += [found, run.kernel_state(), run.obstacle()]
+                state += [found, run.kernel_state(), run.obstacle(), run.surveyor.version]
             if self._report is None or state != self._state:
-                self._report = assemble(self.function, shown, run)
+                self._report = assemble(self.function, shown, run, switches)
                 self._run, self._state = run, state
             return self._report
 
@@ -204,6 +215,36 @@ class Explorer(ReportView):
     def set_executors(self, names: Iterable[str]) -> None:
         self.current()
         self.function.set_executors(names)
+
+    def set_transforms(self, names: Iterable[str]) -> None:
+        """Those that are on already keep their order."""
+        self.current()
+        wanted, present = list(names), self.function.options.transforms
+        kept = [each for each in present if name_of(each) in wanted]
+        added = [name for name in wanted if name not in map(name_of, present)]
+        self.function.set_transforms([*kept, *(self._transforms_seen.get(n, n) for n in added)])
+
+    def weigh(
+        self, name: str, progress: Progress | None = None, *, kind: str | None = None
+    ) -> schema.Effect:
+        """Time, memory and error with and without a transform, or an executor of yours.
+
+        The function itself stays as it is.
+        """
+        known = [each for each in self._switches() if kind in (None, each.kind)]
+        switch = next((each for each in known if each.name == name), None)
+        if switch is None:
+            valid = ", ".join(each.name for each in known)
+            raise ValueError(f"{name!r} cannot be weighed; the valid names are {valid}.")
+        with self._replaying() as (run, present):
+            setup, is_on = run.program.setup, switch.is_on(run.program.setup)
+            program = run.variant.program_for(switch.set(setup, on=not is_on))
+            with rehearsing(program, present.originals) as other:
+                off, on = (other, present) if is_on else (present, other)
+                effect = weigh(off, on, progress or _unwatched)
+            run.surveyor.remember(switch, setup, effect)
+        self.current()
+        return effect
 
     def unfuse(self, kernel_node: int) -> None:
         """Leave the operations of one kernel to torch."""

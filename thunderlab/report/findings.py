@@ -40,6 +40,15 @@ def _finding(
 
 def _faults(report: schema.Report) -> Iterator[schema.Finding]:
     numerics, diagnosis = report["numerics"] or [], report["diagnosis"]
+    extensions = report.get("extensions", [])
+    own = {each["name"] for each in extensions if each["kind"] == "executor"}
+    for each in extensions:
+        for check in (check for check in each["checks"] if check["fault"] and each["enabled"]):
+            message = (
+                f"The {check['phase']} kernel of {each['name']} was dropped: {check['fault']}."
+            )
+            step = "Torch runs the pattern meanwhile. Mend the kernel, and run its cell again."
+            yield _finding("bad", message, step, "executors")
     if diagnosis and diagnosis["problem"] != "none":
         step = "Look at the operation's inputs, at the line that it came from."
         if "executor" in diagnosis:
@@ -49,12 +58,17 @@ def _faults(report: schema.Report) -> Iterator[schema.Finding]:
         yield _finding("bad", diagnosis["message"], step, "numerics", diagnosis["target"])
     elif wrong := [each for each in numerics if not each["matches"]]:
         message = f"The {wrong[0]['name']} differs from eager's: {wrong[0]['note']}."
-        yield _finding("bad", message, "Diagnose it, to find the first drift.", "numerics")
+        on = [e["name"] for e in extensions if e["enabled"] and e["kind"] == "transform"]
+        if on:
+            step = f"See whether {' or '.join(on)} is worth that."
+            yield _finding("warning", message, step, "transforms")
+        else:
+            yield _finding("bad", message, "Diagnose it, to find the first drift.", "numerics")
     elif nonfinite := nonfinite_results(numerics):
         message = f"The {nonfinite[0]['name']} holds NaN or infinity, in eager too."
         yield _finding("bad", message, "Diagnose it, to find where that begins.", "numerics")
     for kernel in report["kernels"]:
-        if "fault" in kernel:
+        if "fault" in kernel and kernel["executor"] not in own:
             message = f"{kernel['name']} was dropped: {kernel['fault']}"
             step = "Read its generated source, and report the fault."
             yield _finding("warning", message, step, "fusion", {"node": kernel["node"]})

@@ -175,6 +175,9 @@ def _check_references(report: schema.Report) -> None:
     require(".nodes", "origin", (each for node in report["nodes"] for each in node["origins"]))
     require(".events", "line", (event["line"] for event in report["events"]))
     require(".kernels", "node", (kernel["node"] for kernel in report["kernels"]))
+    for each in report.get("extensions", ()):
+        places = *each.get("matches", ()), *each.get("near_misses", ())
+        require(".extensions", "node", (place["node"] for place in places))
     for position, stage in enumerate(report["stages"]):
         if "graph" in stage:
             require_graph(f".stages[{position}].graph", stage["graph"])

@@ -134,6 +134,16 @@ def measure_memory(
     }
 
 
+def footprint(rehearsal: Rehearsal) -> tuple[int, int]:
+    """The peak, and the bytes saved for the backward pass beyond inputs and weights."""
+    ledger, program = _Ledger(), rehearsal.program
+    rehearsal.reset()
+    rehearsal.stepwise(ledger)
+    saved = ledger.blocks_behind(program.forward_stages[-1].outputs[at] for at in program.saved)
+    peak = max((step["bytes"] for step in ledger.steps), default=0)
+    return peak, sum(block.size for block in saved if block.value.producer is not None)
+
+
 def _allocation(block: _Block, catalog: Catalog, names: dict[Value, str]) -> schema.Allocation:
     value, maker = block.value, block.value.producer
     known = maker is not None and maker.id in catalog.nodes

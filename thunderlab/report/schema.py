@@ -17,6 +17,8 @@ The viewer drives one `report.explorer.Explorer` per compiled function, from any
     .diagnose(progress)       fills `diagnosis`
     .set_executors(names)     recompiles the live function without measuring; the run that it
     .unfuse(kernel_node_id)   replaces becomes `comparison`
+    .set_transforms(names)    likewise
+    .weigh(name, progress)    fills an extension's `effect`, and leaves the live function alone
     .fuse_again()             undoes every `unfuse`
     .free_replay()
 
@@ -34,7 +36,9 @@ VERSION = 1
 
 Phase: TypeAlias = Literal["prologue", "forward", "backward", "epilogue"]
 Tone: TypeAlias = Literal["good", "neutral", "warning", "bad"]
-View: TypeAlias = Literal["time", "stages", "fusion", "executors", "events", "numerics", "memory"]
+View: TypeAlias = Literal[
+    "time", "stages", "fusion", "executors", "transforms", "events", "numerics", "memory"
+]
 
 
 class Source(TypedDict):
@@ -311,6 +315,51 @@ class Comparison(TypedDict):
     text: str  # its final forward trace
 
 
+class Place(TypedDict):
+    """The last operation of a match, or of a near miss."""
+
+    node: int
+    reason: str
+
+
+class KernelCheck(TypedDict):
+    """How a user's kernel has fared against torch, in any function."""
+
+    phase: Phase
+    error: float | None  # the largest relative one; None before its first use, or if not finite
+    fault: str  # why it was dropped, if it was
+
+
+class Side(TypedDict):
+    time: Spread
+    peak: int
+    saved: int  # for the backward pass, beyond inputs and weights
+    error: float | None  # the largest relative one against eager
+
+
+class Effect(TypedDict):
+    """The program without and with one extension, timed in turns."""
+
+    off: Side
+    on: Side
+    changes: list[Change]
+
+
+class Extension(TypedDict):
+    """A transform, or an executor made of a pattern. Enabled transforms are listed in order."""
+
+    kind: Literal["executor", "transform"]
+    name: str
+    description: str
+    enabled: bool
+    checks: list[KernelCheck]
+    effect: Effect | None
+    stage: NotRequired[str]  # the name of its forward stage, while it is on
+    matches: NotRequired[list[Place]]  # of a pattern, also while it is off
+    near_misses: NotRequired[list[Place]]
+    problem: NotRequired[str]  # why there are neither
+
+
 class Report(TypedDict):
     format: str
     version: int
@@ -327,8 +376,9 @@ class Report(TypedDict):
     decisions: list[Decision]
     kernels: list[Kernel]
     executors: list[Executor]
+    extensions: NotRequired[list[Extension]]
     unfused: list[int]
-    magic_line: str  # reproduces the choice of executors
+    magic_line: str  # reproduces the choice of executors and transforms
     events: list[Event]
     cache_hits: int
     cache_misses: int

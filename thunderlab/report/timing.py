@@ -153,7 +153,7 @@ def _profiled_parts(rehearsal: Rehearsal) -> Parts:
     return device_parts(spans, annotator.nodes)
 
 
-def _spread(timing: Timing) -> schema.Spread:
+def spread_of(timing: Timing) -> schema.Spread:
     low, high = timing.usual_range
     return {"median": timing.median, "low": low, "high": high, "runs": len(timing.samples)}
 
@@ -199,8 +199,8 @@ def measure_time(
     eager_times = _eager_times(rehearsal, 3 if quick else 1) if on_host else {}
     document: schema.Timings = {
         "device": describe_device(rehearsal.device),
-        "compiled": _spread(timings["compiled"]),
-        "eager": _spread(timings["eager"]),
+        "compiled": spread_of(timings["compiled"]),
+        "eager": spread_of(timings["eager"]),
         "note": " ".join(_notes(rehearsal, whole_calls is not None, parts, timings["compiled"])),
         "nodes": list(parts.nodes.values()),
         "modules": _shares(parts, eager_times, lambda origin: catalog.module(origin.modules)),
@@ -209,7 +209,7 @@ def measure_time(
         "lanes": parts.lanes,
         "roofline": _limits(rehearsal, parts),
     }
-    return document, (_spread(timings["earlier"]), _spread(program_time)) if earlier else None
+    return document, (spread_of(timings["earlier"]), spread_of(program_time)) if earlier else None
 
 
 def describe_device(device: torch.device) -> str:

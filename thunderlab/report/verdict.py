@@ -136,22 +136,23 @@ def comparison(
     ]
     texts = [s["text"] for s in before["stages"] if s["phase"] == "forward" and "text" in s]
     old, new = len(before["kernels"]), len(after["kernels"])
+    peaks = [r["memory"]["peak"] if r["memory"] else None for r in (before, after)]
     more = f"{abs(new - old)} {'more' if new > old else 'fewer'}"
     return {
         "executors": [executor["name"] for executor in before["executors"] if executor["enabled"]],
         "action": action,
         "compiled": times[0],
         "changes": [
-            _time_change(*times),
-            _memory_change(before["memory"], after["memory"]),
+            time_change(*times),
+            size_change("Peak memory", *peaks),
             _accuracy_change(before["numerics"], after["numerics"]),
-            _change("Kernels", str(old), str(new), "as many" if old == new else more),
+            change("Kernels", str(old), str(new), "as many" if old == new else more),
         ],
         "text": texts[-1] if texts else "",
     }
 
 
-def _change(
+def change(
     label: str,
     before: str | None,
     after: str | None,
@@ -168,22 +169,21 @@ def _change(
     }
 
 
-def _time_change(before: schema.Spread | None, after: schema.Spread | None) -> schema.Change:
+def time_change(before: schema.Spread | None, after: schema.Spread | None) -> schema.Change:
     old, new = (wording.spread(time) if time else None for time in (before, after))
     if before is None or after is None:
-        return _change("Time", old, new)
-    return _change("Time", old, new, *speed_against(after, before))
+        return change("Time", old, new)
+    return change("Time", old, new, *speed_against(after, before))
 
 
-def _memory_change(before: schema.Memory | None, after: schema.Memory | None) -> schema.Change:
-    old, new = (wording.size(memory["peak"]) if memory else None for memory in (before, after))
+def size_change(label: str, before: int | None, after: int | None) -> schema.Change:
+    old, new = (None if size is None else wording.size(size) for size in (before, after))
     if before is None or after is None:
-        return _change("Peak memory", old, new)
-    growth = after["peak"] - before["peak"]
+        return change(label, old, new)
     if old == new:
-        return _change("Peak memory", old, new, NO_DIFFERENCE)
-    difference = f"{wording.size(abs(growth))} {'more' if growth > 0 else 'less'}"
-    return _change("Peak memory", old, new, difference, "warning" if growth > 0 else "good")
+        return change(label, old, new, NO_DIFFERENCE)
+    difference = f"{wording.size(abs(after - before))} {'more' if after > before else 'less'}"
+    return change(label, old, new, difference, "warning" if after > before else "good")
 
 
 def _accuracy_change(
@@ -191,11 +191,11 @@ def _accuracy_change(
 ) -> schema.Change:
     old, new = (None if numerics is None else _accuracy(numerics) for numerics in (before, after))
     if before is None or after is None:
-        return _change("Accuracy", old, new)
+        return change("Accuracy", old, new)
     matched, matches = (all(each["matches"] for each in side) for side in (before, after))
     if not matches:
         difference = f"{'now' if matched else 'still'} differs from eager"
-        return _change("Accuracy", old, new, difference, "bad")
+        return change("Accuracy", old, new, difference, "bad")
     if not matched:
-        return _change("Accuracy", old, new, "now matches eager", "good")
-    return _change("Accuracy", old, new, NO_DIFFERENCE if old == new else "within rounding")
+        return change("Accuracy", old, new, "now matches eager", "good")
+    return change("Accuracy", old, new, NO_DIFFERENCE if old == new else "within rounding")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from thunderlab.ir import Decision, Node, Rewriter, Rule, Trace, Value, map_values, rewrite
 from thunderlab.transforms.base import Transform
-from thunderlab.transforms.patterns import Match, Pattern
+from thunderlab.transforms.patterns import Match, Pattern, Search
 
 
 def _require_same_types(name: str, old: tuple[Value, ...], new: object) -> list[Value]:
@@ -60,9 +60,19 @@ class PatternRule(Transform):
                     rewriter.keep(node)
                 elif node is matches[node].nodes[-1]:
                     self._apply(matches[node], rewriter)
-            for node, reason in search.near_misses.items():
-                rewriter.decisions.append(Decision(self.name, node.id, "declined", reason))
+            rewriter.decisions += self._decisions(search)
             return rewriter.finish()
+
+    def survey(self, trace: Trace) -> tuple[Decision, ...]:
+        """The decisions alone."""
+        return tuple(self._decisions(self.pattern.search(trace)))
+
+    def _decisions(self, search: Search) -> Iterator[Decision]:
+        for match in search.matches:
+            reason = f"on {', '.join(str(value.type) for value in match.tensors)}"
+            yield Decision(self.name, match.nodes[-1].id, "claimed", reason)
+        for node, reason in search.near_misses.items():
+            yield Decision(self.name, node.id, "declined", reason)
 
     def _apply(self, match: Match, rewriter: Rewriter) -> None:
         with rewriter.replacing(match.nodes, f"matches the pattern of {self.name}"):
@@ -70,6 +80,3 @@ class PatternRule(Transform):
         values = _require_same_types(self.name, match.results, made)
         for before, after in zip(match.results, values, strict=True):
             rewriter.bind(before, after)
-        types = ", ".join(str(value.type) for value in match.tensors)
-        reason = f"it matches the pattern, on {types}"
-        rewriter.decisions.append(Decision(self.name, match.nodes[-1].id, "claimed", reason))

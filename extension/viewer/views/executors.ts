@@ -5,6 +5,7 @@ import { copyButton, el, iconButton, note, section, table } from "../dom";
 import { count } from "../format";
 import type { Executor } from "../schema";
 import { enabledNames, executorSwitch } from "../switches";
+import { changesTable, ownExecutors } from "./extensions";
 
 function orderButtons(context: Context, executor: Executor): HTMLElement | null {
   const { executors } = context.report;
@@ -26,12 +27,7 @@ function orderButtons(context: Context, executor: Executor): HTMLElement | null 
 function comparison(context: Context): HTMLElement | null {
   const earlier = context.report.comparison;
   if (!earlier) return null;
-  const changes = table(["", "Before", "Now", "Difference"], earlier.changes, (change) => [
-    change.label,
-    change.before,
-    change.after,
-    el("b", `toned ${change.tone}`, change.difference),
-  ]);
+  const changes = changesTable(["Before", "Now"], earlier.changes);
   const now = context.lookup.finalStage("forward");
   const traces = el(
     "div",
@@ -70,6 +66,7 @@ export function executorsView(context: Context): HTMLElement {
   return el(
     "div",
     "page",
+    ownExecutors(context),
     comparison(context),
     section("The first executor to claim an operation runs it", rows),
     unfused,
