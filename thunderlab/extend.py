@@ -11,8 +11,11 @@ from thunderlab.executors.base import Executor
 from thunderlab.runtime import registration as _registration
 from thunderlab.transforms import patterns as _patterns
 from thunderlab.transforms import rules as _rules
+from thunderlab.transforms.autocast import Autocast
 from thunderlab.transforms.base import Transform
 from thunderlab.transforms.inlining import inline
+from thunderlab.transforms.int8 import Int8
+from thunderlab.transforms.recompute import Recompute
 
 if TYPE_CHECKING:
     import torch
@@ -20,7 +23,10 @@ if TYPE_CHECKING:
     from thunderlab.ir import Rule
 
 __all__ = [
+    "Autocast",
     "Executor",
+    "Int8",
+    "Recompute",
     "Transform",
     "c_elementwise",
     "c_library",
