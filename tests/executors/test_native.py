@@ -74,6 +74,34 @@ def test_a_full_disk_leaves_nothing_behind(source, tmp_path, monkeypatch):
     assert not list((tmp_path / "cache" / "native").iterdir())
 
 
+def test_the_cache_drops_what_was_used_longest_ago(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_BYTES", 64 * 4096)
+    folder = tmp_path / "cache" / "native"
+    folder.mkdir(parents=True)
+    foreign, abandoned = folder / "notes.so", folder / f"{cache.digest('draft')}.so.x1.part"
+    for path in (foreign, abandoned):
+        path.write_text("old")
+        os.utime(path, (0, 0))
+    names = [f"native/{cache.digest(str(number))}.so" for number in range(200)]
+    for number, name in enumerate(names):
+        cache.write(name, b"kernel")
+        os.utime(folder.parent / name, (number, number))
+        assert cache.read(names[0]) == b"kernel"
+        assert len(list(folder.iterdir())) <= 64 + 1
+    assert [cache.read(name) for name in names[1:100]] == [None] * 99
+    assert all(map(cache.read, names[-50:]))
+    assert foreign.exists() and not abandoned.exists()
+
+
+def test_a_loaded_library_outlives_its_entry(source, tmp_path, monkeypatch):
+    library = native.build(source)
+    monkeypatch.setattr(cache, "_MOST_BYTES", 4096)
+    monkeypatch.setattr(cache, "_room", {})
+    cache.write(f"gemm/{cache.digest('verdict')}", b"OWN")
+    assert not list((tmp_path / "cache").rglob("*.so"))
+    assert library.answer() == 7
+
+
 def test_an_error_belongs_to_its_own_source(source):
     good, bad = native.build_all([source, "this is not C"])
     assert good.answer() == 7
@@ -189,11 +217,29 @@ def test_memory_that_was_shared_or_resized_leaves_the_pool(allocate):
 def test_the_pool_stays_near_what_was_in_use_and_can_be_released(allocate):
     for rows in range(256, 400):
         buffers.allocator((rows, 256), (256, 1), torch.float32)()
-    assert 0 < buffers.idle_bytes() == buffers.held_bytes() <= 1.25 * 400 * 256 * 4
+    assert 0 < buffers.idle_bytes() == buffers.held_bytes() <= 1.06 * 400 * 256 * 4
     kept = allocate().fill_(3)
     buffers.release()
     assert buffers.held_bytes() == 0
     assert kept.mean() == 3
+
+
+def test_one_phase_makes_way_for_the_next(allocate):
+    """As a backward pass's gradients follow the activations, which have other sizes."""
+    for rows in (256, 320, 256, 400):
+        new = buffers.allocator((rows, 256), (256, 1), torch.float32)
+        kept = [new() for _ in range(12800 // rows)]
+        assert len({tensor.data_ptr() for tensor in kept}) == len(kept)
+        assert buffers.held_bytes() <= 1.05 * 12800 * 1024
+        del kept
+
+
+def test_the_pool_has_a_limit(allocate, monkeypatch):
+    monkeypatch.setattr(buffers, "_limit", lambda: 1 << 20)
+    kept = [allocate().fill_(number) for number in range(20)]
+    kept.append(buffers.empty((1 << 20,), (1,), torch.float32).fill_(20))
+    assert 0 < buffers.held_bytes() <= 1 << 20
+    assert [tensor.mean() for tensor in kept] == list(range(21))
 
 
 def test_a_size_that_grows_with_every_call_reuses_memory(allocate, monkeypatch):
