@@ -178,7 +178,8 @@ class Hub:
         for function in live_functions():
             self.run_of(function)
         registered, self._registered = self._registered, (EXECUTORS.version, TRANSFORMS.version)
-        for run in self._all_runs() if registered != self._registered else ():
+        newest_first = self._all_runs()[::-1]
+        for run in newest_first if registered != self._registered else ():
             if run.is_live and run.report is not None:
                 job = functools.partial(self.perform, run, {"action": "catch_up"})
                 self._worker.submit(run, job)
