@@ -27,10 +27,11 @@ SINGLETONS = frozenset({
 })  # fmt: skip
 _NUMPY_NUMBERS = {kind for kind in numpy.sctypeDict.values() if issubclass(kind, numpy.number)}
 # Immutable, and holding no other object: equal ones are interchangeable.
-ATOMS = frozenset({
+# DTensor adds its placements.
+ATOMS = {
     *SINGLETONS, *_NUMPY_NUMBERS, numpy.bool_, int, float, complex, str, bytes, range,
     torch.device, torch.Size, torch.finfo, torch.iinfo,
-})  # fmt: skip
+}  # fmt: skip
 TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 
 C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
