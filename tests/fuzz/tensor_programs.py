@@ -1,6 +1,6 @@
 """Random tensor programs, compiled and compared with eager.
 
-    python -m tests.fuzz.tensor_programs --minutes 20 [--executors c,torch] [--device cuda] [--resize]
+    python -m tests.fuzz.tensor_programs --minutes 20 [--executors c,torch] [--resize]
 
 It compares results, their strides and aliasing, what became of the inputs, the random state, and
 first and second derivatives. A failing program is cut down and printed with its seed. Programs that

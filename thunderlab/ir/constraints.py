@@ -114,6 +114,8 @@ class Constraints:
         if isinstance(size, Formula) and not self.proves_not_negative(size):
             self._record(size, ">=")
             self._narrow(size)
+            if size.hint == 0 and self.proves_not_negative(-size):
+                self.is_zero(size)
         return answer
 
     def is_zero(self, size: int) -> bool:
