@@ -10,6 +10,7 @@ import torch
 
 from thunderlab import ops
 from thunderlab.capture import attributes
+from thunderlab.capture.backward_tracing import trace_backward
 from thunderlab.capture.ending import CaptureEnded, native
 from thunderlab.capture.tables import instead_of
 from thunderlab.capture.tensors import view_chain
@@ -175,8 +176,9 @@ def _attach_backward(
     dirty = {id(each) for each in ctx.dirty_tensors}
     if not all(each.requires_grad and not each.is_leaf for each in ctx.dirty_tensors):
         raise CaptureEnded(f"`{function.__name__}` changes a leaf tensor in place")
-    ctx.to_save = ()
+    to_save, ctx.to_save = ctx.to_save, ()
     ctx.non_differentiable = ctx.dirty_tensors = ()
+    traced = trace_backward(capture, backward, ctx, to_save, results, args, signature.wanted)
     inputs, plain = [args[at] for at in signature.wanted], [results[at] for at in positions]
     tensors.builder.origins = capture.origins()
     values = ops.state.custom_gradient(
@@ -184,6 +186,7 @@ def _attach_backward(
         [tensors.value(each) for each in inputs],
         [tensors.value(each) for each in plain],
         saved,
+        traced,
     )
     with tensors.paused():
         outputs = Differentiable.apply(plain, *inputs)
