@@ -14,7 +14,7 @@ from thunderlab.capture.backward_tracing import trace_backward
 from thunderlab.capture.ending import CaptureEnded, native
 from thunderlab.capture.tables import instead_of
 from thunderlab.capture.tensors import view_chain
-from thunderlab.ir import TensorType
+from thunderlab.ir import TensorType, concrete
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -57,11 +57,10 @@ class Signature:
         results: Sequence[Any],
         saved: Sequence[Any],
         differentiable: list[int],
+        type_of: Callable[[torch.Tensor], TensorType],
     ) -> None:
         def describe(items: Sequence[Any]) -> list[TensorType | None]:
-            return [
-                TensorType.of(each) if isinstance(each, torch.Tensor) else None for each in items
-            ]
+            return [type_of(each) if isinstance(each, torch.Tensor) else None for each in items]
 
         self.args, self.results, self.saved = map(describe, (args, results, saved))
         self.wanted = [
@@ -85,7 +84,8 @@ class Signature:
         incoming = [given.get(at) for at in range(len(self.results))]
         for at, kind in enumerate(self.results):
             if kind is not None and incoming[at] is None and ctx.materialize_grads:
-                incoming[at] = torch.zeros(kind.shape, dtype=kind.dtype, device=kind.device)
+                shape = concrete(kind.shape)
+                incoming[at] = torch.zeros(shape, dtype=kind.dtype, device=kind.device)
         try:
             outgoing = backward(ctx, *incoming)
         finally:
@@ -101,7 +101,9 @@ class Signature:
 
 
 def _fitted(grad: Gradient, kind: Any) -> Gradient:
-    return None if grad is None else grad.sum_to_size(kind.shape).to(kind.device, kind.dtype)
+    if grad is None:
+        return None
+    return grad.sum_to_size(concrete(kind.shape)).to(kind.device, kind.dtype)
 
 
 class Differentiable(torch.autograd.Function):
@@ -171,7 +173,7 @@ def _attach_backward(
     backward = attributes.get(capture, function, "vjp")
     if backward is torch.autograd.Function.vjp:
         backward = attributes.get(capture, function, "backward")
-    signature = Signature(args, results, ctx.to_save, positions)
+    signature = Signature(args, results, ctx.to_save, positions, capture.sizes.type_of)
     saved = [tensors.value(each) for each in ctx.to_save if each is not None]
     dirty = {id(each) for each in ctx.dirty_tensors}
     if not all(each.requires_grad and not each.is_leaf for each in ctx.dirty_tensors):

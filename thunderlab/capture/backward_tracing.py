@@ -23,7 +23,7 @@ from thunderlab.capture.journal import Journal
 from thunderlab.capture.outside import cell_contents
 from thunderlab.capture.tensors import view_chain
 from thunderlab.capture.torch_modes import DEVICES, remember_modes
-from thunderlab.ir import CAPTURED, Kind, Node, TensorType, Trace, Value
+from thunderlab.ir import CAPTURED, Formula, Kind, Node, TensorType, Trace, Value
 from thunderlab.ops import transfers
 from thunderlab.ops.collectives import communication
 
@@ -171,7 +171,7 @@ def _is_settled(capture: Capture, value: Any) -> bool:
         return all(_is_settled(capture, item) for item in value)
     if type(value) is types.MethodType:
         return _is_settled(capture, (value.__func__, value.__self__))
-    is_plain = type(value) in ATOMS or isinstance(value, int | float) or is_pinned(value)
+    is_plain = type(value) in ATOMS or isinstance(value, int | float | Formula) or is_pinned(value)
     return is_plain or capture.outside.knows(value)
 
 

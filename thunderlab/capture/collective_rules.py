@@ -16,7 +16,7 @@ from thunderlab.capture.numbers import plain
 from thunderlab.capture.settling import settle
 from thunderlab.capture.tables import C_FUNCTIONS, calls_of, instead_of, methods_of
 from thunderlab.capture.tensors import view_chain
-from thunderlab.ir import TensorType, Value
+from thunderlab.ir import TensorType, Value, hinted
 from thunderlab.ops import collectives, transfers
 from thunderlab.ops.collectives import Collective, Group
 from thunderlab.ops.opaque import tensors_in
@@ -80,7 +80,7 @@ def begin(
     with tensors.paused():
         # Copies, as undoing the capture may overwrite a tensor that is still being sent.
         copies = [each.detach().clone() for each in sent]
-        shapes = [tuple(map(int, shape)) for shape in shapes]
+        shapes, options = hinted((shapes, options))
         (transfer,) = native(op.run, copies, shapes, dtype, device, group, **options)
     if not transfers.ledger.is_silent:
         capture.journal.on_undo(transfers.give_back, transfer)

@@ -99,11 +99,15 @@ def record_collective(capture: Capture, func: Any, args: Sequence[Any]) -> torch
         if is_differentiated:
             (result,) = Differentiable.apply([result], tensor)
     if is_differentiated and adjoint is not None:
-        backward = _backward(value, adjoint, group)
-        box = capture.boxed(_run_backward(backward))
-        (value,) = ops.state.custom_gradient(box, [x], [value], [], backward)
+        value = attach_backward(capture, x, value, _backward(value, adjoint, group))
     tensors.bind(result, value)
     return result
+
+
+def attach_backward(capture: Capture, source: Value, result: Value, backward: Trace) -> Value:
+    """`result` again, whose gradient goes through `backward` to `source`."""
+    box = capture.boxed(_run_backward(backward))
+    return ops.state.custom_gradient(box, [source], [result], [], backward)[0]
 
 
 def _dense(like: Value, shape: Shape) -> TensorType:

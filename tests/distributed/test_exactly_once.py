@@ -1,0 +1,273 @@
+"""Whatever makes one rank start its call again, the others see each collective once.
+
+Rank 1 runs eagerly throughout. Gloo numbers a group's collectives, which shows a repeat at once.
+"""
+
+import contextlib
+import datetime
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import thunderlab
+from tests.distributed.support import Ranks, collectives_in, on_ranks
+from tests.distributed.test_collectives import Copied, own_data, tensor_parallel
+from tests.support import assert_same, kernels
+
+
+def issued():
+    return dist.group.WORLD._get_sequence_number_for_group()
+
+
+def counted(function, *args):
+    before = issued()
+    try:
+        outcome = function(*args)
+    except (IndexError, ValueError) as error:
+        outcome = type(error), str(error)
+    return outcome, issued() - before
+
+
+def beside_an_eager_rank(program, settings, **options):
+    """Returns rank 0's hits and misses."""
+    fast = thunderlab.jit(program, **options)
+    for setting in settings:
+        x = own_data(4, requires_grad=False)
+        expected = counted(program, x, setting)
+        assert_same(counted(program if dist.get_rank() else fast, x, setting), expected)
+    return thunderlab.cache_hits(fast), thunderlab.cache_misses(fast)
+
+
+def summed(x):
+    y = x.sin() + 1
+    dist.all_reduce(y)
+    return y
+
+
+def guarded(x, name):
+    return summed(getattr(summed(x), name)())
+
+
+def checked(x, flag):
+    y = summed(x)
+    return summed(y * 2 if flag else y.cos())
+
+
+def checked_first(x, flag):
+    return summed(x * 2) if flag else summed(summed(x))
+
+
+def checked_under_way(x, flag):
+    y = x + 1
+    work = dist.all_reduce(y, async_op=True)
+    z = x * 2 if flag else x.cos()
+    work.wait()
+    return y + z
+
+
+def indexed(x, index):
+    return summed(summed(x)[index])
+
+
+def catching(x, index):
+    y = summed(x)
+    try:
+        y = y[index]
+    except IndexError:
+        y = y[:1]
+    return summed(y)
+
+
+def raising(x, fails):
+    y = summed(x)
+    if fails:
+        raise ValueError("after a collective")
+    return summed(y)
+
+
+def ending(x, _):
+    y = summed(x)
+    return summed(y + torch.from_numpy(y.numpy()))
+
+
+def ending_under_way(x, _):
+    """Each receive is pending when rank 0's capture ends, and neither send has started."""
+    other, arrived = 1 - dist.get_rank(), torch.empty_like(x)
+    work = dist.irecv(arrived, other)
+    y = torch.from_numpy(x.numpy()) * 2
+    if dist.get_rank():
+        work.wait()
+        dist.send(y + arrived, other)
+    else:
+        dist.send(y, other)
+        work.wait()
+    return arrived
+
+
+class Summing(torch.nn.Module):
+    def forward(self, x):
+        return summed(x)
+
+
+def ending_after_a_module(x, _, module=Summing()):  # noqa: B008
+    return module(torch.from_numpy(module(x).numpy()))
+
+
+def writing_differentiably(x, _, weight=torch.ones(4, requires_grad=True)):  # noqa: B008
+    """Capture starts again when it meets the write."""
+    y = summed(x)
+    STATE.add_(weight * 0)
+    return y
+
+
+STATE = torch.zeros(4)
+FLAGS = [torch.tensor(flag) for flag in (True, False, True, True, False)]
+INDICES = [torch.tensor([index]) for index in (1, 9, 2, 9)]
+CASES = {
+    guarded: (["cos", "cos", "tanh", "cos"], (2, 2)),
+    checked: (FLAGS, (3, 2)),
+    checked_first: (FLAGS, (3, 2)),
+    checked_under_way: (FLAGS, (3, 2)),
+    indexed: (INDICES, (1, 3)),
+    catching: (INDICES, (2, 2)),
+    raising: ([True, False, True, False], (1, 3)),
+    ending: ([None] * 2, (0, 2)),
+    ending_under_way: ([None] * 2, (0, 2)),
+    ending_after_a_module: ([None] * 2, (0, 2)),
+    writing_differentiably: ([None], (0, 1)),
+}
+
+
+@pytest.mark.parametrize("program", CASES, ids=lambda program: program.__name__)
+def test_a_call_that_starts_again_does_not_communicate_again(program):
+    settings, hits_and_misses = CASES[program]
+    assert on_ranks(2, beside_an_eager_rank, program, settings)[0] == hits_and_misses
+
+
+def test_comparing_with_eager_does_not_communicate():
+    assert on_ranks(2, beside_an_eager_rank, checked, FLAGS, check=True)[0] == (3, 2)
+
+
+def handle_outlives_the_call():
+    def function(x):
+        y = x + 1
+        return y, dist.all_reduce(y, async_op=True)
+
+    fast = thunderlab.jit(function)
+    for _ in range(2):
+        x, before = own_data(4, requires_grad=False), issued()
+        (ours, our_work), (theirs, their_work) = fast(x), function(x)
+        assert our_work.wait() and their_work.wait() and issued() == before + 2
+        assert_same(ours, theirs)
+    return thunderlab.examine(fast, x).stops[0].reason
+
+
+def test_a_collective_that_is_not_waited_for_runs_natively():
+    reasons = on_ranks(2, handle_outlives_the_call)
+    assert reasons == ["the call returns with a collective under way"] * 2
+
+
+def refused_call_leaves_nothing_behind():
+    x = own_data(4, requires_grad=False)
+    with pytest.raises(RuntimeError, match="numpy"):
+        thunderlab.jit(ending, fallback=False)(x, None)
+    assert_same(thunderlab.jit(summed, fallback=False)(x * 2), summed(x * 2))
+
+
+def test_a_later_call_is_not_handed_the_results_of_a_failed_one():
+    on_ranks(2, refused_call_leaves_nothing_behind)
+
+
+def looking_at_it_alone():
+    fast = thunderlab.jit(tensor_parallel, fallback=False)
+    fast(own_data(4)).sum().backward()
+    backward_only = thunderlab.jit(lambda x: Copied.apply(x.sin()).cos(), fallback=False)
+    backward_only(own_data(4)).sum().backward()
+    before = issued()
+    if dist.get_rank() == 0:
+        for each in (fast, backward_only):
+            thunderlab.set_executors(each, ["torch"])
+            view = thunderlab.explore(each)
+            for measure in (view.measure, view.diagnose):
+                with contextlib.suppress(ValueError):  # It may refuse to replay a collective.
+                    measure()
+    return issued() - before
+
+
+def test_the_viewer_does_not_communicate():
+    assert on_ranks(2, looking_at_it_alone) == [0, 0]
+
+
+def different_lengths():
+    weight = torch.randn(8, 8, requires_grad=True)
+
+    def loss(x):
+        hidden = (x @ Copied.apply(weight)).tanh().square()
+        count = torch.full((), x.shape[0], dtype=x.dtype)
+        dist.all_reduce(count)
+        return hidden.sum() / count
+
+    fast = thunderlab.jit(loss, fallback=False)
+    for lengths in [(3, 5), (3, 7), (4, 7), (3, 5), (9, 2)]:
+        x = own_data(9, 8, requires_grad=False)[: lengths[dist.get_rank()]]
+        ours, theirs = fast(x), loss(x)
+        assert_same(ours, theirs)
+        assert_same(torch.autograd.grad(ours, weight), torch.autograd.grad(theirs, weight))
+        assert kernels(fast) and collectives_in(fast, backward=True) == ["all_reduce"]
+
+
+def test_ranks_with_different_sequence_lengths():
+    on_ranks(2, different_lengths)
+
+
+def other_outputs_on_one_rank():
+    def function(x, w):
+        first, second = Copied.apply(x).sin(), Copied.apply(w).cos()
+        total = (first * 2 + second * 3).sum()
+        return (total, second) if dist.get_rank() else (total, first)
+
+    fast = thunderlab.jit(function, fallback=False)
+    for _ in range(2):
+        inputs = own_data(4), own_data(4)
+        ours = torch.autograd.grad(fast(*inputs)[0], inputs)
+        assert_same(ours, torch.autograd.grad(function(*inputs)[0], inputs))
+
+
+def test_backward_keeps_the_order_when_ranks_return_different_things():
+    on_ranks(2, other_outputs_on_one_rank)
+
+
+def one_rank_fails(how, calls_before):
+    """Returns how many collectives, each with its own timeout, the surviving rank tried."""
+    fast = thunderlab.jit(summed_over, executors=["torch"])
+    x, group = own_data(4, requires_grad=False), dist.new_group()
+    for _ in range(calls_before):
+        fast(x, group)
+    dist.barrier()
+    group.set_timeout(datetime.timedelta(seconds=1))
+    if dist.get_rank() == 0:
+        before = group._get_sequence_number_for_group()
+        with pytest.raises(RuntimeError, match=r"(?i)timed out|connection"):
+            fast(x, group)
+        return group._get_sequence_number_for_group() - before
+    if how == "is killed":
+        os.kill(os.getpid(), signal.SIGKILL)
+    fast(None, group)
+
+
+def summed_over(x, group):
+    y = x + 1
+    dist.all_reduce(y, group=group)
+    return y
+
+
+@pytest.mark.parametrize("calls_before", [0, 1], ids=["in capture", "compiled"])
+@pytest.mark.parametrize("how", ["raises", "is killed"])
+def test_when_one_rank_fails_the_other_raises_after_one_timeout(how, calls_before):
+    with Ranks(2) as ranks:
+        outcomes = {rank: rest for rank, *rest in ranks.outcomes(one_rank_fails, how, calls_before)}
+    assert outcomes[0] == [True, 1]
+    assert not outcomes[1][0]
