@@ -92,7 +92,7 @@ def _family(function: _CompiledFunction) -> list[_CompiledFunction]:
 
 
 def _last_variant(fast: Any) -> Variant | None:
-    members = _family(_compiled_function(fast))
+    members = _family(_compiled_function(fast).latest)
     return next((member.last for member in members if member.last is not None), None)
 
 
@@ -116,12 +116,12 @@ def last_prologue_traces(fast: Any) -> list[Prologue]:
 
 def cache_hits(fast: Any) -> int:
     """How many calls used an earlier compilation."""
-    return _compiled_function(fast).hits
+    return sum(each.hits for each in _compiled_function(fast).counted)
 
 
 def cache_misses(fast: Any) -> int:
     """How many calls did not: they were compiled, or ran natively."""
-    return _compiled_function(fast).misses
+    return sum(each.misses for each in _compiled_function(fast).counted)
 
 
 def set_executors(fast: Any, executors: Iterable[str] | None) -> None:

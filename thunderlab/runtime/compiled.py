@@ -21,7 +21,7 @@ from thunderlab.ir import CheckFailed, is_validating, symbols_in
 from thunderlab.measure import compare
 from thunderlab.ops import transfers
 from thunderlab.ops.collectives import communicates
-from thunderlab.runtime import replay
+from thunderlab.runtime import generation, replay
 from thunderlab.runtime.handover import handing_over
 from thunderlab.runtime.interception import compiling_modules
 from thunderlab.runtime.optimizers import stays_native
@@ -86,7 +86,9 @@ class CompiledFunction:
         self.unfused: frozenset[int] = frozenset()
         self.lock = threading.RLock()
         self.explorer: Any = None
-        self._children: dict[int, CompiledFunction] = {}
+        self.phase: str | None = None  # Of `generate`, if that is what calls it.
+        self._children: dict[tuple[int, str | None], CompiledFunction] = {}
+        self._latest_phase: tuple[tuple[int, str | None], int] | None = None
         self._sharded: ShardedModules | None = None
         self._fallbacks: list[Ended] = []
         self._history = History(options.dynamic)
@@ -102,6 +104,18 @@ class CompiledFunction:
     def children(self) -> list[CompiledFunction]:
         """The modules that were compiled by themselves while this function ran natively."""
         return [*(self._sharded.functions if self._sharded else ()), *self._children.values()]
+
+    @property
+    def counted(self) -> list[CompiledFunction]:
+        """Those whose hits and misses count as this function's."""
+        return [self, *(child for child in self.children if child.phase is not None)]
+
+    @property
+    def latest(self) -> CompiledFunction:
+        """Itself, or the phase of `generate` that has run since."""
+        if self._latest_phase is None or self._latest_phase[1] != self.hits + self.misses:
+            return self
+        return self._children.get(self._latest_phase[0], self)
 
     def set_executors(
         self, names: Iterable[str] | None, unfused: Iterable[int] | None = None
@@ -168,9 +182,14 @@ class CompiledFunction:
         """Call a module that is compiled by itself, as one of this function's children."""
         if stays_native(module, self.options):
             return module._call_impl(*args, **kwargs)
-        key = id(module)
+        phase = generation.phase_of(module, args, kwargs)
+        key = id(module), phase
+        if phase:
+            self._latest_phase = key, self.hits + self.misses
         if key not in self._children:
-            child = CompiledFunction(type(module).__name__, self.options, is_child=True)
+            name = generation.name_of(module, phase)
+            child = CompiledFunction(name, self.options, is_child=not phase)
+            child.phase = phase
             self._children.setdefault(key, child)
             weakref.finalize(module, _forget_child, weakref.ref(self), key)
         return self._children[key].call(module._call_impl, args, kwargs)
@@ -391,7 +410,7 @@ class CompiledFunction:
         return result
 
 
-def _forget_child(parent: Callable[[], CompiledFunction | None], key: int) -> None:
+def _forget_child(parent: Callable[[], CompiledFunction | None], key: Any) -> None:
     if (function := parent()) is not None:
         function._children.pop(key, None)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from thunderlab.capture import is_capturing
+from thunderlab.runtime import generation
 from thunderlab.runtime.compiled import CompiledFunction, Options
 from thunderlab.runtime.sharded import share_fsdp_state
 
@@ -65,7 +66,7 @@ class CompiledModule:
         return cls.__mro__[2](*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_capturing():
+        if is_capturing() or generation.is_generating(self._thunderlab):
             return self._original(*args, **kwargs)
         return self._thunderlab.call(self._original, args, kwargs)
 
@@ -96,6 +97,7 @@ class CompiledModule:
 def _wrap_module(module: torch.nn.Module, options: Options) -> Any:
     base = type(module)
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    names |= generation.methods_for(module)
     slots = {"__slots__": ("_original", "_thunderlab"), "__doc__": base.__doc__}
     wrapper = object.__new__(type(base)(base.__name__, (CompiledModule, base), names | slots))  # type: ignore[misc]
     object.__setattr__(wrapper, "__dict__", module.__dict__)
