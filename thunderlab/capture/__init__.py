@@ -14,6 +14,7 @@ from thunderlab.capture.session import (
 from thunderlab.capture import (  # noqa: F401
     builtin_rules,
     foreach_rules,
+    generation_rules,
     iteration_rules,
     library_rules,
     matching,
