@@ -30,6 +30,7 @@ from thunderlab.report.document import family
 from thunderlab.report.explorer import explorer_for
 from thunderlab.runtime import replay
 from thunderlab.runtime.compiled import Options
+from thunderlab.transforms.registry import resolve_transforms
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -37,7 +38,10 @@ if TYPE_CHECKING:
 _MAGIC = "%%thunder"
 _BEGIN = "@thunder"
 _MOST_CELLS = 64
-_OPTIONS = "--executors NAME,NAME, --name VARIABLE, --strict, --check and --dynamic"
+_OPTIONS = (
+    "--executors NAME,NAME, --transforms NAME,NAME,"
+    " --name VARIABLE, --strict, --check and --dynamic"
+)
 
 
 class _Parser(MagicArgumentParser):
@@ -49,6 +53,7 @@ def _parse(line: str) -> tuple[Options, str | None]:
     parser = _Parser(_MAGIC)
     parser.allow_abbrev = False
     parser.add_argument("--executors", nargs="+")
+    parser.add_argument("--transforms", nargs="+", default=())
     parser.add_argument("--name")
     parser.add_argument("--strict", action="store_true")
     parser.add_argument("--check", action="store_true")
@@ -56,12 +61,13 @@ def _parse(line: str) -> tuple[Options, str | None]:
     try:
         given = parser.parse_args(shlex.split(line, comments=True))
         executors = resolve(given.executors and " ".join(given.executors).replace(",", " ").split())
+        transforms = resolve_transforms(",".join(given.transforms))
     except ValueError as error:
         raise UsageError(f"{_MAGIC}: {error}") from None
     if given.name is not None and (not given.name.isidentifier() or keyword.iskeyword(given.name)):
         raise UsageError(f"{_MAGIC}: --name takes a variable's name, not {given.name!r}.")
     options = Options(
-        executors, fallback=not given.strict, check=given.check, dynamic=given.dynamic
+        executors, transforms, fallback=not given.strict, check=given.check, dynamic=given.dynamic
     )
     return options, given.name
 
