@@ -13,6 +13,7 @@ from thunderlab.capture.session import (
 # These register their instructions and rules.
 from thunderlab.capture import (  # noqa: F401
     builtin_rules,
+    dynamo_functions,
     foreach_rules,
     generation_rules,
     iteration_rules,

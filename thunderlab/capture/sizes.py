@@ -267,6 +267,8 @@ class SymbolicSizes:
                 value = value.producer.args[0]
             return value
 
+        for traced in [node.kwargs["traced"] for node in nodes if "traced" in node.kwargs]:
+            nodes, inputs = (*nodes, *traced.nodes), (*inputs, *traced.inputs)
         written = {base(node.args[0]) for node in nodes if node.op is ops.state.WRITE}
         visible = {*inputs, *outputs}
         for copy, source in self.copies:
