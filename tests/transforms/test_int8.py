@@ -1,5 +1,6 @@
 import copy
 import gc
+import shutil
 import warnings
 
 import pytest
@@ -200,3 +201,16 @@ def test_one_compilation_serves_any_number_of_rows():
         x = torch.randn(rows, 80)
         torch.testing.assert_close(fast(x), reference(layer, x))
     assert thunderlab.cache_misses(fast) == len(int8_kernels(fast)) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["clang", "gcc -march=haswell", "gcc -march=x86-64"])
+def test_other_compilers_and_vector_widths(compiler, monkeypatch):
+    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if not shutil.which(compiler.split()[0]) or ("-march" in compiler and not has_avx2):
+        pytest.skip(f"{compiler} cannot be used here")
+    monkeypatch.setenv("CC", compiler)
+    for rows in (1,), (3,), (2, 201):
+        test_the_kernel_multiplies_by_the_rounded_weight(rows, 801, 37)
+        test_the_kernel_multiplies_by_the_rounded_weight(rows, 19, 333)
+    test_a_hidden_change_of_one_element_is_found_and_reported((516, 1030))

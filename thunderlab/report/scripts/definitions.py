@@ -244,7 +244,7 @@ def _syntax_of(function: types.FunctionType) -> ast.Lambda | ast.FunctionDef:
             first, end = node.lineno, (node.body.end_lineno, node.body.end_col_offset)
             is_it = code.co_name == "<lambda>" and end in ends
         else:
-            first = min(each.lineno for each in (node, *node.decorator_list))
+            first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
             is_it = code.co_name == node.name
         if is_it and first == code.co_firstlineno:
             return node
