@@ -150,7 +150,9 @@ class EpilogueWriter:
         return f"id({self.build(owner)})"
 
     def _tensor(self, tensor: torch.Tensor) -> str:
-        tensors = self.capture.tensors
+        tensors, dtensors = self.capture.tensors, self.capture.dtensors
+        if dtensors and dtensors.holds(tensor):
+            return self._assign(tensor, self._call(*dtensors.rebuilding(tensor)))
         value = tensors.value(tensor)
         # A view made under `no_grad` claims to require a gradient, but passes none on.
         implicit = tensor.requires_grad and not set(view_chain(value)).isdisjoint(

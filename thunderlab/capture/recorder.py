@@ -72,6 +72,9 @@ class Recorder(TorchDispatchMode):
         try:
             if stand_ins is not None:
                 args, kwargs = symbolic.revealed((args, kwargs))
+            if (dtensors := self.capture.dtensors) and any(map(dtensors.is_its_class, types)):
+                with self, self.tensors.dispatch_keys(with_autograd=False):
+                    return dtensors.dispatch(func, args, kwargs or {})
             call = _Call(self, func, args, kwargs or {})
             result = _SPECIAL.get(func, _Call.record)(call)
             if "empty" in call.name and isinstance(result, torch.Tensor) and result.numel():

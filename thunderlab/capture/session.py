@@ -7,6 +7,7 @@ import contextvars
 import copy
 import inspect
 import os
+import sys
 import threading
 import time
 import types
@@ -134,6 +135,11 @@ class Capture:
         self.symbolic = SymbolicCalls(self)
         self.generators = Generators(self)
         self.shadows = Shadows(self) if with_shadows else None
+        self.dtensors: Any = None
+        if "torch.distributed.tensor" in sys.modules:  # Importing it takes a second.
+            from thunderlab.capture.dtensor import DTensors
+
+            self.dtensors = DTensors(self)
 
     def call(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None

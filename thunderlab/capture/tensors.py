@@ -127,6 +127,9 @@ class Tensors:
 
     def admit(self, tensor: torch.Tensor, name: str, label: str) -> None:
         """A tensor from outside. It becomes an input when an operation first uses it."""
+        if self.capture.dtensors and self.capture.dtensors.holds(tensor):
+            self.capture.dtensors.admit(tensor, name, label)
+            return
         require_ordinary(tensor)
         if self.capture.shadows:
             self.capture.shadows.admit(tensor)

@@ -203,7 +203,8 @@ def _has_torch_function(capture: Capture, items: Any) -> bool:
     """A device mode has no other effect than the one that the recorder sees anyway."""
     capture.outside.touch(items)
     others = (type(item) for item in items if type(item) not in TENSORS)
-    return any(capture.outside.lookup(kind, "__torch_function__") is not MISSING for kind in others)
+    hooks = (capture.outside.lookup(kind, "__torch_function__") for kind in others)
+    return any(hook not in (MISSING, torch._C._disabled_torch_function_impl) for hook in hooks)
 
 
 def _is_foreign(capture: Capture, operand: Any) -> bool:

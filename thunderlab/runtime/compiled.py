@@ -324,11 +324,8 @@ class CompiledFunction:
             return Event("recompile", message, *facts, affects_modules=change.is_tensor)
         return None
 
-    def _first_run(
-        self, captured: Captured, call: tuple[Any, Args, Kwargs]
-    ) -> tuple[Variant, Sequence[Any], Any]:
-        inputs, held = captured.prologue.run(*call)
-        program = Program(
+    def _program_of(self, captured: Captured) -> Program:
+        return Program(
             captured.trace,
             differentiable_inputs=captured.differentiable_inputs,
             differentiable_outputs=captured.differentiable_outputs,
@@ -337,6 +334,12 @@ class CompiledFunction:
             transforms=self.options.transforms,
             fallback=self.options.fallback,
         )
+
+    def _first_run(
+        self, captured: Captured, call: tuple[Any, Args, Kwargs]
+    ) -> tuple[Variant, Sequence[Any], Any]:
+        inputs, held = captured.prologue.run(*call)
+        program = self._program_of(captured)
         is_pure = not (
             captured.has_effects or program.written_inputs or communicates(captured.trace)
         )
