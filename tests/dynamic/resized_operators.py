@@ -16,6 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import thunderlab
+from thunderlab.capture.ending import CaptureEnded
 from thunderlab.runtime.compiled import FallbackError
 
 # Their results are not a function of their arguments, or other sizes crash torch itself.
@@ -81,6 +82,8 @@ def problem_with(operator, sample, executors, tally):
             actual = outcome(fast, arguments)
         except FallbackError as error:
             return None if error.__cause__ is None else f"at {shapes}: {error}"
+        except CaptureEnded as fault:
+            return f"at {shapes}: {fault}"
         tally["calls"] += 1
         tally["hits"] += thunderlab.cache_hits(fast) - hits
         if isinstance(expected, Exception) or isinstance(actual, Exception):

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _PRIVATE_MEMORY = {"set_", "set_data", "record_stream", "_backward", "retain_grad", "_make_dual"}
 _DEPEND_ON_LAYOUT = {"as_strided_copy", "as_strided_scatter"}
+_PLAIN_SIZES = {aten.size, aten.stride, aten.numel, aten.storage_offset}
 _COPY_IF_THEY_MUST = {"reshape", "reshape_as", "contiguous", "clone", "_to_copy", "to"}
 _TAKE_SYMBOLIC_SCALARS = {
     "arange", "full", "full_like", "new_full", "scalar_tensor", "fill", "masked_fill", "where",
@@ -39,7 +40,7 @@ _TAKE_SYMBOLIC_SCALARS = {
 # The shape of their result is their first argument's, so it needs no check.
 _KEEP_THE_SHAPE = {
     "cumsum", "cumprod", "sort", "bernoulli", "native_dropout", "rand_like", "randn_like",
-    "scatter", "scatter_add", "index_put", "index_add", "index_copy", "masked_scatter", "_to_copy",
+    "scatter", "scatter_add", "index_put", "index_add", "index_copy", "_to_copy",
 }  # fmt: skip
 
 
@@ -64,6 +65,8 @@ class Recorder(TorchDispatchMode):
         return False  # The default wraps the handler in a decorator that imports Dynamo.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.capture.symbolic.stand_ins is not None and func.overloadpacket in _PLAIN_SIZES:
+            raise NotImplementedError("this code of torch's needs plain sizes")
         self.capture.tensor_free_steps = 0
         self.capture.operators_seen += 1
         self.tensors.builder.origins = self.capture.origins()
