@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_MODULES = os.path.dirname(torch.nn.modules.__file__) + os.sep
+_DEPRECATION = ("warnings.py", "typing_extensions.py")  # They wrap some of torch's functions.
 _DESCRIPTORS = (staticmethod, classmethod, property)
 
 
@@ -60,6 +61,7 @@ class _WatchedOutside:
     def _reads(self, holder: Any, what: Any, *, is_steady: bool = False) -> None:
         filename = self._capture.frames[-1].code.co_filename if self._capture.frames else ""
         in_torch = filename.startswith(_TORCH) and not filename.startswith(_TORCH_MODULES)
+        in_torch |= os.path.basename(filename).removeprefix("_py_") in _DEPRECATION
         is_special = type(what) is str and what.startswith("__")
         source = self._outside.source(holder)
         if (source or isinstance(holder, type)) and not (is_steady or in_torch or is_special):
@@ -111,14 +113,17 @@ class _WatchedOutside:
 
 
 class _RefusingJournal(Journal):
-    def defer(self, *_: Any, **__: Any) -> None:
-        _refuse("has an effect outside its results")
+    def defer(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
+        if function.__name__ != "warn_from":  # A warning may as well come with the forward pass.
+            self.on_undo()
+        super().defer(function, *args, **kwargs)
 
-    on_undo = defer
+    def on_undo(self, *_: Any) -> None:
+        _refuse("has an effect outside its results")
 
     def _before_write(self, container: Any, *, restore: bool = True) -> None:
         if self.outside.knows(container):
-            self.defer()
+            self.on_undo()
 
 
 class _NoGenerators:
@@ -156,6 +161,7 @@ def _as_in_backward(capture: Capture) -> Iterator[None]:
             raise ended
         if capture.took_a_lock or capture.context_depth or capture.in_flight or capture.boxes:
             _refuse("has an effect outside its results")
+        before["journal"].effects += capture.journal.effects
     finally:
         while capture.held_locks:
             capture.held_locks.pop().release()

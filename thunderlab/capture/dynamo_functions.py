@@ -10,9 +10,12 @@ import torch
 from thunderlab.capture import attributes
 from thunderlab.capture.autograd_rules import apply_function
 from thunderlab.capture.tables import instead_of
+from thunderlab.capture.torch_calls import find_operator
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
+
+instead_of("torch._ops", "_HigherOrderNamespace.__getattr__")(find_operator)
 
 
 class _FromGraphs(torch.autograd.Function):

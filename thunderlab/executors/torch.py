@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from thunderlab.executors.base import Context, Executor
 from thunderlab.ir import Decision, Kind, Rewriter, Trace
+from thunderlab.ops.collectives import communication
 
 _REASONS = {
     Kind.VIEW: "a view copies nothing",
@@ -25,6 +26,8 @@ class TorchExecutor(Executor):
             for node in trace.nodes:
                 if node.id in context.unfused:
                     reason = "it was taken out of fusion"
+                elif communication(node):
+                    reason = "the process group runs it"
                 else:
                     reason = _REASONS.get(node.op.kind, "no earlier executor claimed it")
                 if node.op.kind is not Kind.KERNEL:

@@ -33,6 +33,7 @@ class Transfer:
         self.signature, self.results = signature, tuple(results)
         self.work: Any = None
         self.error: Exception | None = None
+        self._versions: list[int] | None = None
 
     def wait(self) -> tuple[torch.Tensor, ...]:
         # Waiting twice for one of gloo's sends or receives would wait for a second message.
@@ -44,7 +45,16 @@ class Transfer:
                 self.error = error
         if self.error is not None:
             raise self.error
+        if self._versions is None:
+            self._versions = self._present_versions()
         return self.results
+
+    def is_overwritten(self) -> bool:
+        """The user may be given a result, and write to it once the call is over."""
+        return self._versions != self._present_versions()
+
+    def _present_versions(self) -> list[int]:
+        return [each._version for each in self.results if not each.is_inference()]
 
 
 class _Ledger(threading.local):

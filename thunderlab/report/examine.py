@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from thunderlab.executors.registry import resolve
-from thunderlab.ir import as_comment
+from thunderlab.ir import Node, as_comment
+from thunderlab.ops.collectives import Collective
+from thunderlab.ops.state import CUSTOM_GRADIENT
 from thunderlab.report.coverage import coverage
 from thunderlab.report.document import family
 from thunderlab.report.wording import counted
 from thunderlab.runtime.compiled import Options, compiled_function
 from thunderlab.runtime.records import Event
 from thunderlab.runtime.wrappers import wrap
+from thunderlab.transforms.traced_backward import traced_backward
 
 _FATES = {
     "fused": "in fused kernels",
@@ -43,13 +46,15 @@ class Examination:
 
     `operations` maps each distinct operator to how often it met each fate: "fused", "library",
     "torch", "opaque" or "free". `fused_share` is the share of the pointwise, norm and reduction
-    operations that run in fused kernels, or None if there are none.
+    operations that run in fused kernels, or None if there are none. `notes` counts the collectives,
+    and says why the backward of an `autograd.Function` runs as Python.
     """
 
     name: str
     operations: dict[str, dict[str, int]]
     fused_share: float | None
     stops: tuple[Stop, ...]
+    notes: tuple[str, ...] = ()
 
     @property
     def total(self) -> int:
@@ -77,6 +82,7 @@ class Examination:
             lines.append(
                 f"{self.fused_share:.0%} of the pointwise, norm and reduction operations are fused."
             )
+        lines += self.notes
         for stop in self.stops:
             place = f" at {os.path.basename(stop.file)}:{stop.line}" if stop.file else ""
             lines.append(f"Capture ended{place}: {stop.reason}")
@@ -95,6 +101,19 @@ def _stop(event: Event) -> Stop:
     return Stop(event.message, event.advice, event.line.filename, event.line.line, event.line.text)
 
 
+def _notes(nodes: Sequence[Node]) -> Iterator[str]:
+    kinds = Counter(node.op.family for node in nodes if isinstance(node.op, Collective))
+    if kinds:
+        names = ", ".join(f"{kind} {count}" for kind, count in kinds.most_common())
+        yield f"The forward pass starts {counted(kinds.total(), 'collective')}: {names}."
+    for node in nodes:
+        if node.op is CUSTOM_GRADIENT and traced_backward(node) is None:
+            reason = node.kwargs.get("as_python", "it does work that no gradient needs")
+            line = node.origins[0].line if node.origins else None
+            place = f" at {os.path.basename(line.filename)}:{line.line}" if line else ""
+            yield f"The backward of the function applied{place} runs as Python: {reason}."
+
+
 def examine(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Examination:
     """Call `fn` once under `jit`, and print and return what was captured and fused."""
     if not callable(fn):
@@ -108,8 +127,10 @@ def examine(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Examination
     members = family(function)
     operations: dict[str, Counter[str]] = {}
     fusible = fused = 0
+    nodes: list[Node] = []
     for member in members:
         for variant in filter(None, [member.last] if member is function else member.variants):
+            nodes += variant.program.forward_stages[0].nodes
             found = coverage(variant.program.forward_stages)
             fusible, fused = fusible + found.fusible, fused + found.fusible_fused
             for node, fate in found.fates.items():
@@ -120,6 +141,7 @@ def examine(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Examination
         {name: dict(fates) for name, fates in sorted(operations.items())},
         fused / fusible if fusible else None,
         tuple(dict.fromkeys(stops)),
+        tuple(dict.fromkeys(_notes(nodes))),
     )
     print(examination)
     return examination
