@@ -3,7 +3,7 @@
     python benchmarks/generate.py [MODEL ...] [--cache static] [--dtype float32] [--json FILE]
 
 A turn is one whole greedy `generate`, prefill included. Each token reads every weight once, so the
-limit is the memory's bandwidth, measured in the same rounds, over the bytes of the weights.
+limit is the memory's bandwidth, the best seen in the same rounds, over the bytes of the weights.
 Inductor's first build takes minutes; later runs find it in its cache.
 """
 
@@ -55,15 +55,17 @@ long read_all(const line *lines, long bytes, int threads) {
 """
 
 
-def memory_reader(nbytes: int) -> Callable[[], None]:
-    """Reads `nbytes` several times, on all threads."""
+def memory_reader(nbytes: int, seconds: list[float]) -> Callable[[], None]:
+    """Reads `nbytes` several times, on all threads, and notes how long each read took."""
     read_all = native.build(native.PARALLEL_FOR + _READER).read_all
     read_all.argtypes = [ctypes.c_void_p, ctypes.c_long, ctypes.c_int]
     memory = native.buffers.allocator((nbytes,), (1,), torch.uint8)().fill_(1)
 
     def read() -> None:
         for _ in range(_READS_IN_A_TURN):
+            started = time.perf_counter()
             read_all(memory.data_ptr(), nbytes, torch.get_num_threads())
+            seconds.append(time.perf_counter() - started)
 
     return read
 
@@ -103,9 +105,10 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
         turns[contender]()
         if contender == "thunderlab":
             rows[contender]["compilations"] = thunderlab.cache_misses(model)
-    turns["memory"] = memory_reader(nbytes)
+    reads: list[float] = []
+    turns["memory"] = memory_reader(nbytes, reads)
     timings = time_calls(turns, warmup=0, min_rounds=options.rounds, max_rounds=options.rounds)
-    limit = _READS_IN_A_TURN / timings["memory"].median
+    limit = 1 / min(reads)
     for contender, row in rows.items():
         pairs = zip(timings["eager"].samples, timings[contender].samples, strict=True)
         row["speed_up"] = statistics.median(eager / own for eager, own in pairs)

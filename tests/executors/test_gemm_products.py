@@ -166,3 +166,17 @@ def test_onednn(monkeypatch, layout, m, k):
     check(ops.linear, x, weight[:1])
     assert "oneDNN" in trace.decisions[0].reason
     check(lambda x, w: ops.linear(ops.expand(x, (1, *x.shape)), ops.slice(w, 0, 2, 9)), x, weight)
+
+
+@pytest.mark.parametrize("rows, width, depth", [(1, 64, 256), (3, 333, 1028), (4, 100, 258)])
+def test_few_rows_of_a_row_major_weight_sum_alike_on_any_threads(rows, width, depth):
+    x, weight = laid_out((rows, depth), "strided"), laid_out((width, depth), "transposed")
+    tensors, results = (x, weight, torch.randn(width)), []
+
+    @with_one_thread_and_three
+    def multiply():
+        results.append(claimed(ops.linear, *tensors).to_callable()(*tensors)[0])
+
+    multiply()
+    assert torch.equal(*results)
+    check(ops.linear, *tensors)

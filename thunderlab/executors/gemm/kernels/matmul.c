@@ -213,6 +213,7 @@ static int multiply_packed(const Piece *p) {
 }
 
 #define STREAMS 4  // runs of B that are read side by side
+#define STREAM_AHEAD 2048  // bytes
 
 // sums[i][j] = row i of a, in scratch, times column j of b, which is contiguous.
 INLINE void dot_columns(float *sums, i64 sums_row, const float *a, i64 a_row, const Piece *p,
@@ -229,7 +230,7 @@ INLINE void dot_columns(float *sums, i64 sums_row, const float *a, i64 a_row, co
         i64 k = 0;
         for (; k + LANES <= depth; k += LANES)
             UNROLLED for (int s = 0; s < STREAMS; s++) {
-                __builtin_prefetch(address(b, column[s], k) + 1024, 0, 3);
+                __builtin_prefetch(address(b, column[s], k) + STREAM_AHEAD, 0, 3);
                 vec x = load_operand(b, column[s], k, LANES);
                 UNROLLED for (int i = 0; i < rows; i++) dots[i][s] += load(a + i * a_row + k) * x;
             }
@@ -249,12 +250,14 @@ INLINE void dot_columns(float *sums, i64 sums_row, const float *a, i64 a_row, co
 static void add_rows(float *sums, i64 sums_row, const float *a, i64 a_row, const Piece *p) {
     const Matrix b = {p->b.data, p->b.row, 1, p->b.type};
     const i64 apart = divide_up(p->k, STREAMS), rows = p->m, columns = p->n;
+    const int runs_on = columns == b.row || columns * b.type >= 4 * STREAM_AHEAD;
+    const i64 ahead = runs_on ? STREAM_AHEAD : b.row * b.type;
     memset(sums, 0, 4 * rows * sums_row);
     for (i64 k = 0; k < apart; k++)
         for (i64 j = 0; j < columns; j += LANES) {
             vec x[STREAMS];
             UNROLLED for (int s = 0; s < STREAMS; s++) {
-                __builtin_prefetch(address(b, k + s * apart + 1, j), 0, 3);
+                __builtin_prefetch(address(b, k + s * apart, j) + ahead, 0, 3);
                 x[s] = k + s * apart < p->k ? load_operand(b, k + s * apart, j, columns - j)
                                             : splat(0);
             }
@@ -305,7 +308,7 @@ static int multiply_piece(Piece p, int streaming) {
     return DONE;
 }
 
-// The size of the pieces of c that leave the busiest thread least to do. No sum is ever split.
+// The size of the pieces of c that leave the busiest thread least to do.
 static void split(const Product *p, i64 matrices, i64 threads, i64 *rows, i64 *columns) {
     const double packing_b = 24, reading_a = p->a_column == 1 ? 8 : 24;  // in rows and columns of c
     double best = INFINITY;
@@ -319,6 +322,25 @@ static void split(const Product *p, i64 matrices, i64 threads, i64 *rows, i64 *c
         }
 }
 
+// One matrix of the batch.
+static Piece piece_of(const Product *p, char *const *tensors, i64 index) {
+    i64 a = p->a_offset, b = p->b_offset, c = 0;
+    for (int d = BATCH_DIMS - 1; d >= 0; index /= p->batch[d--].size) {
+        i64 i = index % p->batch[d].size;
+        a += i * p->batch[d].a, b += i * p->batch[d].b, c += i * p->batch[d].c;
+    }
+    return (Piece){
+        {tensors[0] + a * p->a_type, p->a_row, p->a_column, p->a_type},
+        {tensors[1] + b * p->b_type, p->b_row, p->b_column, p->b_type},
+        {tensors[3] + c * p->c_type, p->c_row, p->c_column, p->c_type},
+        {tensors[2] ? tensors[2] + p->bias_offset * p->bias_type : NULL, p->bias_row,
+         p->bias_column, p->bias_type},
+        p->m,
+        p->n,
+        p->k,
+    };
+}
+
 static int multiply_share(const Product *p, char *const *tensors, i64 thread, i64 threads) {
     i64 matrices = 1, rows = 0, columns = 0;
     for (int d = 0; d < BATCH_DIMS; d++) matrices *= p->batch[d].size;
@@ -326,21 +348,7 @@ static int multiply_share(const Product *p, char *const *tensors, i64 thread, i6
     i64 across = divide_up(p->n, columns), each = divide_up(p->m, rows) * across,
         pieces = matrices * each;
     for (i64 piece = pieces * thread / threads; piece < pieces * (thread + 1) / threads; piece++) {
-        i64 a = p->a_offset, b = p->b_offset, c = 0, index = piece / each;
-        for (int d = BATCH_DIMS - 1; d >= 0; index /= p->batch[d--].size) {
-            i64 i = index % p->batch[d].size;
-            a += i * p->batch[d].a, b += i * p->batch[d].b, c += i * p->batch[d].c;
-        }
-        Piece whole = {
-            {tensors[0] + a * p->a_type, p->a_row, p->a_column, p->a_type},
-            {tensors[1] + b * p->b_type, p->b_row, p->b_column, p->b_type},
-            {tensors[3] + c * p->c_type, p->c_row, p->c_column, p->c_type},
-            {tensors[2] ? tensors[2] + p->bias_offset * p->bias_type : NULL, p->bias_row,
-             p->bias_column, p->bias_type},
-            p->m,
-            p->n,
-            p->k,
-        };
+        Piece whole = piece_of(p, tensors, piece / each);
         Piece part =
             part_of(whole, piece % each / across * rows, piece % across * columns, rows, columns);
         int streams =
@@ -390,4 +398,50 @@ static int multiply_all(Team *team, i64 worker) {
     return DONE;
 }
 
-ENTRY_POINT(matmul, multiply_all)
+static ENTRY_POINT(multiply_whole, multiply_all)
+
+#define DEPTH_PARTS 4
+#define LONGEST_SHORT_ROW 8192
+
+// Threads that stream halves of short rows of B make the CPU fetch each other's halves too.
+static int suits_parts(const Product *p) {
+    for (int d = 0; d < BATCH_DIMS; d++)
+        if (p->batch[d].size > 1) return 0;
+    int streams_rows = p->m <= FEW_ROWS && p->b_column == 1 && p->b_row != 1;
+    int has_short_rows = p->n >= PANEL && p->n <= LONGEST_SHORT_ROW;
+    return streams_rows && has_short_rows && p->k >= 256 && p->k % DEPTH_PARTS == 0 &&
+           !is_cast((Matrix){.type = F32});  // the parts must not be rounded
+}
+
+// So they take runs of whole rows, as a batch. The parts are the same for any number of threads.
+static int multiply_in_parts(const Product *p, char *const *tensors, i64 workers, int threads) {
+    const i64 depth = p->k / DEPTH_PARTS, row = round_up(p->n, LANES), each = p->m * row;
+    float *sums = calloc(DEPTH_PARTS * each, 4);
+    if (!sums) return OUT_OF_MEMORY;
+    struct {
+        i64 workers, count;
+        Product product;
+    } plan = {workers, 1, *p};
+    Product *parts = &plan.product;
+    parts->k = depth, parts->c_row = row, parts->c_column = 1;
+    parts->batch[0].size = DEPTH_PARTS, parts->batch[0].c = each;
+    parts->batch[0].a = depth * p->a_column, parts->batch[0].b = depth * p->b_row;
+    char *operands[] = {tensors[0], tensors[1], NULL, (char *)sums};
+    int status = multiply_whole(&plan.workers, operands, threads);
+    for (i64 at = 0; at < each; at += LANES)
+        for (int part = 1; part < DEPTH_PARTS; part++)
+            store(sums + at, load(sums + at) + load(sums + part * each + at));
+    Piece whole = piece_of(p, tensors, 0);
+    finish(&whole, 0, 0, sums, row, p->m, p->n);
+    free(sums);
+    return status;
+}
+
+int matmul(const Products *plan, char *const *tensors, int threads) {
+    Product first = plan->products[0];
+    char *operands[] = {tensors[0], tensors[1], tensors[2], tensors[3]};
+    orient(&first, operands);
+    if (plan->count == 1 && suits_parts(&first))
+        return multiply_in_parts(&first, operands, plan->workers, threads);
+    return multiply_whole(&plan->workers, tensors, threads);
+}
