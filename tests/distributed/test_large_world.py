@@ -11,6 +11,7 @@ from tests.support import kernels
 from thunderlab.ops.collectives import WAIT, communication
 
 WIDTH, ROWS = 8, 2
+_BEFORE_CHOICES = ("captured", "gradients", "decompose")
 
 
 class Gathered(torch.autograd.Function):
@@ -79,8 +80,9 @@ def waits(trace):
 
 
 def amount_of_work(fast):
-    """What compile time goes on: guards, and the nodes of each stage."""
-    stages = *thunderlab.last_traces(fast), *thunderlab.last_backward_traces(fast)
+    """What compile time goes on: guards and nodes. Later stages choose by the tensors' sizes."""
+    stages = [each for each in thunderlab.last_traces(fast) if each.stage in _BEFORE_CHOICES]
+    assert len(stages) == len(_BEFORE_CHOICES)
     prologue = str(thunderlab.last_prologue_traces(fast)[-1])
     return prologue.count("\n"), [len(stage.nodes) for stage in stages]
 
