@@ -95,9 +95,34 @@ def test_a_training_loop_compiles_once_forward_and_backward(session):
     eager, ours = session.both(TRAINING, "--strict --check")
     assert_same(ours["losses"], eager["losses"])
     assert_same(ours["model"].state_dict(), eager["model"].state_dict())
-    (function,) = session.shown
+    function, step = session.shown
     assert (function.misses, function.hits) == (1, 19)
     assert kernels(function) and kernels(function, backward=True)
+    assert (step.name, step.misses, step.hits) == ("SGDStep", 1, 18)
+
+
+@pytest.mark.parametrize("foreach", [None, True])
+def test_an_optimizer_with_a_schedule_is_compiled_twice(session, foreach):
+    cell = f"""
+        import numpy
+        model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 2))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, foreach={foreach})
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda at: numpy.cos(at / 200))
+        losses = []
+        for inputs in torch.randn(200, 4, 8):
+            loss = (model(inputs) - inputs[:, :2]).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            schedule.step()
+            losses.append(loss.item())
+    """
+    eager, ours = session.both(cell, "--strict")
+    assert_same(ours["losses"], eager["losses"])
+    step = session.shown[-1]
+    assert (step.name, step.misses, step.hits) == ("AdamStep", 2, 197)
+    assert "c_update" in str(thunderlab.last_traces(step)[-1])
 
 
 @pytest.mark.parametrize(

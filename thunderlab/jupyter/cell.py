@@ -31,6 +31,7 @@ from thunderlab.jupyter.cell_values import callees, is_jitted, is_tensor_work, i
 from thunderlab.report.document import family
 from thunderlab.runtime.compiled import CompiledFunction, Event, FallbackError, Options
 from thunderlab.runtime.interception import compiling_modules
+from thunderlab.runtime.optimizers import STEP_NAMES, stays_native
 
 _DATA_LOADING = os.path.dirname(torch.utils.data.__file__) + os.sep
 _numbers = itertools.count()
@@ -92,7 +93,7 @@ class CellRun:
         self._interception.enter_context(compiling_modules(self._call_module))
 
     def finish(self) -> list[CompiledFunction]:
-        """The functions that ran compiled, the one with the most work first."""
+        """The functions that ran compiled, the one with the most work first and optimizers last."""
         self._interception.close()
         vars(builtins).pop(self.cell.hook, None)
         ran: list[CompiledFunction] = [s for s in self.cell.spans.values() if s in self._ran]
@@ -101,13 +102,15 @@ class CellRun:
                 ran.append(function)
             else:
                 self.refusals += function.events[-1:]
-        return sorted(ran, key=_work, reverse=True)
+        return sorted(
+            ran, key=lambda each: (each.name not in STEP_NAMES, _work(each)), reverse=True
+        )
 
     def _call_module(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         if id(module) not in self._seen_modules:
             self._seen_modules[id(module)] = module
             loads_data = any(f.f_code.co_filename.startswith(_DATA_LOADING) for f in callers())
-            if loads_data or is_jitted(module):
+            if loads_data or is_jitted(module) or stays_native(module, self.cell.options):
                 self._plain_modules[id(module)] = module
         if id(module) in self._plain_modules or torch.utils.data.get_worker_info() is not None:
             return module._call_impl(*args, **kwargs)

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from thunderlab.runtime.optimizers import divert_optimizers
+
 ModuleCall = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -101,6 +103,7 @@ def _count_user(step: int) -> None:
         _users += step
         if _users == max(step, 0):
             torch.nn.Module._compiled_call_impl = _Diversion() if _users else None  # type: ignore[assignment]
+            divert_optimizers(bool(_users))
 
 
 @contextmanager

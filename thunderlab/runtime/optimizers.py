@@ -76,7 +76,7 @@ def _suits(params: Any, kwargs: dict[str, Any]) -> bool:
         type(params) is list
         and bool(params)
         and not any(map(kwargs.get, _OWN_WAYS))
-        and not any(isinstance(each, torch.Tensor) for each in kwargs.values())
+        and all(each is None or isinstance(each, int | float) for each in kwargs.values())
         and all(type(p) is torch.nn.Parameter and p.is_cpu and p.dtype in _DTYPES for p in params)
     )
 
@@ -111,7 +111,9 @@ class _Diversion:
             if not torch.compiler.is_compiling() and not is_capturing() and _suits(params, kwargs):
                 step = self._step_for(params)
                 if (call := step._compiled_call_impl) is not None and step.admits(params):
-                    return call(params, *args, **kwargs)
+                    # NumPy's floats, which a schedule may give, would count as constants.
+                    floats = {key: float(x) for key, x in kwargs.items() if isinstance(x, float)}
+                    return call(params, *args, **kwargs | floats)
             return original(params, *args, **kwargs)
 
         return diverted
