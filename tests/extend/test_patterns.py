@@ -82,6 +82,17 @@ def test_kinds_of_pattern(pattern, shapes):
     assert kernel.calls >= 3
 
 
+def test_a_custom_operator():
+    @torch.library.custom_op("thunderlab_tests::triple", mutates_args=())
+    def triple(x: torch.Tensor) -> torch.Tensor:
+        return x * 3
+
+    extend.executor(lambda x: triple(x) + 1, lambda x: x * 3 + 1, name="mine")
+    calls = [(torch.randn(3, 5),) for _ in range(2)]
+    fast = assert_matches_eager(lambda x: (triple(x) + 1).sin(), *calls, executors=["mine"])
+    assert kernels(fast, "mine")
+
+
 def test_an_example_for_a_pattern_that_needs_certain_shapes():
     def pattern(x):
         return x.view(3, 7).sum(0)

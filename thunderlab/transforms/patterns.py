@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
-from thunderlab.ir import Kind, Node, TensorType, Trace, Value, dense_strides, live_nodes
-from thunderlab.transforms.inlining import Untraceable, signature_of, traced
+from thunderlab.ir import Kind, Node, TensorType, Trace, Value, live_nodes, map_formulas, symbols_in
+from thunderlab.ops.state import CHECK_SHAPE
+from thunderlab.transforms.inlining import Traced, Untraceable, example_of, signature_of, traced
 from thunderlab.transforms.unification import (
     ExactFit,
     Outline,
@@ -30,12 +31,12 @@ _MOST_PROBES, _MOST_OUTLINES, _MOST_BINDINGS, _MOST_FORMS = 60, 16, 200, 4
 
 @dataclass(frozen=True)
 class Match:
-    """`region` is the pattern, traced for `arguments`. The last of `nodes` makes a result."""
+    """`traced` is the pattern, traced for `arguments`. The last of `nodes` makes a result."""
 
     nodes: tuple[Node, ...]
     arguments: tuple[Any, ...]
     results: tuple[Value, ...]
-    region: Trace
+    traced: Traced
 
     @property
     def tensors(self) -> list[Value]:
@@ -98,18 +99,18 @@ class Pattern:
         self._region = functools.lru_cache(maxsize=512, typed=True)(self._trace)
         self._outline = self._probe(example)
 
-    def _trace(self, *signature: Any) -> Trace | str:
+    def _trace(self, *signature: Any) -> Traced | str:
         """The pattern for these types, or why there is none."""
         try:
-            region = traced(self._function, signature)
-            if any(node.op.effect for node in region.nodes):
+            region = (found := traced(self._function, signature)).trace
+            if any(node.op.effect and node.op is not CHECK_SHAPE for node in region.nodes):
                 return "it draws random numbers or has another effect"
             if all(node.op.kind is Kind.VIEW for node in region.nodes):
                 return "it computes nothing"
             _root_of(region)
         except Untraceable as error:
             return str(error)
-        return region
+        return found
 
     def _probe(self, example: Sequence[Any] | None) -> Trace:
         if example is None:
@@ -120,12 +121,13 @@ class Pattern:
             raise TypeError(f"`example` must hold the pattern's {self.tensor_count} tensors")
         problems = []
         for probe in probes:
-            region = self._trace(*probe, *self.defaults.values())
-            if isinstance(region, Trace):
+            found = self._trace(*probe, *self.defaults.values())
+            if isinstance(found, Traced):
+                region = found.trace
                 if not set(region.inputs) <= {v for node in region.nodes for v in node.inputs}:
                     raise ValueError("the pattern does not compute with all of its tensors")
                 return region
-            problems.append(region)
+            problems.append(found)
         # An error may only mean that the shapes were wrong.
         problem = next((each for each in problems if not each.startswith("it raises")), None)
         advice = "" if problem or example else ". If it needs certain shapes, pass `example=`"
@@ -134,13 +136,19 @@ class Pattern:
     def accepts(self, arguments: Sequence[Any]) -> bool:
         return self._when is None or bool(self._when(*arguments))
 
-    def search(self, trace: Trace) -> Search:
-        """Matches share no node. Of two that would, the one that ends later wins."""
+    def search(self, trace: Trace, *, guarded: bool = False) -> Search:
+        """Matches share no node. Of two that would, the one that ends later wins.
+
+        If `guarded`, what the condition asks of symbolic sizes constrains the compilation.
+        """
         surroundings, found = _Surroundings(trace), Search([], {})
         taken: set[Node] = set()
         for node in reversed(trace.nodes):
             outcome = None if node in taken else self._at(node, surroundings)
-            if isinstance(outcome, Match) and taken.isdisjoint(outcome.nodes):
+            if isinstance(outcome, Match) and not self._holds(outcome, guarded):
+                types = ", ".join(str(value.type) for value in outcome.tensors)
+                found.near_misses[node] = f"the condition is false for {types}"
+            elif isinstance(outcome, Match) and taken.isdisjoint(outcome.nodes):
                 found.matches.append(outcome)
                 taken.update(outcome.nodes)
             elif isinstance(outcome, str) and not is_incidental(node):
@@ -160,7 +168,7 @@ class Pattern:
                 continue
             for arguments in itertools.islice(self._bindings(fit), _MOST_BINDINGS):
                 if match := self._exactly(arguments, result, exact, surroundings):
-                    return surroundings.obstacle(match) or self._refusal(match) or match
+                    return surroundings.obstacle(match) or match
         # Any other operator would be one step from a pattern of one.
         is_single = sum(not is_incidental(each) for each in self._outline.nodes) < 2
         is_other = root.producer is None or root.producer.op is not node.op
@@ -176,10 +184,11 @@ class Pattern:
     def _exactly(
         self, arguments: tuple[Any, ...], result: Value, fit: ExactFit, around: _Surroundings
     ) -> Match | None:
-        region = self._region(*signature_of(arguments))
-        if isinstance(region, str):
-            fit.obstacle = fit.obstacle or f"the pattern fails on these tensors: {region}"
+        pattern = self._region(*signature_of(arguments))
+        if isinstance(pattern, str):
+            fit.obstacle = fit.obstacle or f"the pattern fails on these tensors: {pattern}"
             return None
+        region = pattern.trace
         tensors = [each for each in arguments if type(each) is Value]
         given = dict(zip(region.inputs, tensors, strict=True))
         values = fit.find([(_root_of(region), result, "result")], given)
@@ -187,12 +196,26 @@ class Pattern:
             return None
         results = tuple(values[output] for output in region.outputs if output is not None)
         nodes = {found.producer for wanted, found in values.items() if wanted not in given}
-        return Match(around.private(nodes, results), arguments, results, region)
+        return Match(around.private(nodes, results), arguments, results, pattern)
 
-    def _refusal(self, match: Match) -> str | None:
-        if self._when is None or self.accepts([*map(_stand_in, match.arguments)]):
-            return None
-        return f"the condition is false for {', '.join(str(v.type) for v in match.tensors)}"
+    def _holds(self, match: Match, guarded: bool) -> bool:
+        when, signature = self._when, signature_of(match.arguments)
+        if when is None:
+            return True
+        if guarded and symbols_in(signature):
+            _guard(when, signature)
+        return self.accepts([example_of(a) if type(a) is TensorType else a for a in signature])
+
+
+def _guard(condition: Callable[..., Any], signature: Sequence[Any]) -> None:
+    def ask(*arguments: Any) -> list[torch.Tensor]:
+        bool(condition(*arguments))
+        return [each for each in arguments if isinstance(each, torch.Tensor)]
+
+    try:
+        traced(ask, signature).assume()
+    except Untraceable:
+        map_formulas(int, tuple(signature))
 
 
 def _root_of_outline(outline: Trace) -> Value:
@@ -232,15 +255,6 @@ def _candidates(default: Any, spare: Sequence[Any]) -> list[Any]:
         if is_usable and item not in found:
             found.append(item)
     return found
-
-
-def _stand_in(argument: Any) -> Any:
-    if type(argument) is not Value:
-        return argument
-    strides = dense_strides(argument.shape, argument.strides)
-    return torch.empty_strided(
-        argument.shape, strides, dtype=argument.dtype, device=argument.device
-    )
 
 
 class _Surroundings:

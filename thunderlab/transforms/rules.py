@@ -40,19 +40,26 @@ class NodeRule(Transform):
 class PatternRule(Transform):
     """Replaces each match with what `replace(match, *arguments)` emits.
 
-    Its decisions list the matches and the near misses.
+    Its decisions list the matches and the near misses. Say `guarded=False` if the pattern's
+    condition is asked again on each call with new sizes.
     """
 
     keeps_order = True
 
     def __init__(
-        self, name: str, pattern: Pattern, replace: Callable[..., Any], description: str = ""
+        self,
+        name: str,
+        pattern: Pattern,
+        replace: Callable[..., Any],
+        description: str = "",
+        *,
+        guarded: bool = True,
     ) -> None:
         self.name, self.description, self.pattern = name, description, pattern
-        self._replace = replace
+        self._replace, self._guarded = replace, guarded
 
     def __call__(self, trace: Trace) -> Trace:
-        search = self.pattern.search(trace)
+        search = self.pattern.search(trace, guarded=self._guarded)
         matches = {node: match for match in search.matches for node in match.nodes}
         with Rewriter(trace, self.name) as rewriter:
             for node in trace.nodes:
@@ -75,6 +82,7 @@ class PatternRule(Transform):
             yield Decision(self.name, node.id, "declined", reason)
 
     def _apply(self, match: Match, rewriter: Rewriter) -> None:
+        match.traced.assume()
         with rewriter.replacing(match.nodes, f"matches the pattern of {self.name}"):
             made = self._replace(match, *map_values(rewriter.lookup, match.arguments))
         values = _require_same_types(self.name, match.results, made)

@@ -10,13 +10,14 @@ import torch
 
 from thunderlab import ops
 from thunderlab.ir import Kind, Node, Value
+from thunderlab.ops.state import CHECK_SHAPE
 
 _COMMUTATIVE = frozenset((ops.add, ops.mul, ops.maximum, ops.minimum))
 
 
 def is_incidental(node: Node) -> bool:
     """Whether a pattern may have such a node for some shapes and dtypes, and not for others."""
-    return node.op.kind is Kind.VIEW or node.op is ops.cast or node.op is ops.clone
+    return node.op.kind is Kind.VIEW or node.op in (ops.cast, ops.clone, CHECK_SHAPE)
 
 
 def earlier_forms(value: Value) -> list[Value]:
@@ -28,6 +29,9 @@ def earlier_forms(value: Value) -> list[Value]:
 
 
 def _argument_pairs(wanted: Node, found: Node) -> Iterator[list[tuple[Any, Any]]]:
+    if wanted.op is CHECK_SHAPE:  # Its label names a line.
+        yield list(zip(wanted.args[:2], found.args[:2], strict=True))
+        return
     keywords = [(wanted.kwargs.get(k), found.kwargs.get(k)) for k in wanted.kwargs | found.kwargs]
     missing = [None] * abs(len(wanted.args) - len(found.args))
     yield [*zip([*wanted.args, *missing], [*found.args, *missing], strict=False), *keywords]
@@ -63,7 +67,7 @@ def outlines(pairs: Sequence[tuple[Any, Any]], fit: Outline) -> Iterator[Outline
         yield from outlines([*inner, *rest], replace(fit, spare=(*fit.spare, found)))
         return
     if type(found) is not Value or found.type is None:
-        if not fit.difference:
+        if not fit.difference and earlier_forms(wanted)[-1].producer is None:
             difference = f"it has {found!r} where the pattern has a tensor"
             yield from outlines(rest, replace(fit, difference=difference))
         return

@@ -33,7 +33,7 @@ class FunctionExecutor(Executor):
         tolerance: float | None,
     ) -> None:
         self.name, self.description, self._arity = name, description, pattern.arity
-        self.marking = PatternRule(f"match {name}", pattern, self._mark)
+        self.marking = PatternRule(f"match {name}", pattern, self._mark, guarded=False)
         settings = contiguous, tolerance, pattern.accepts
         self.kernels = {"forward": UserKernel(kernel, name, *settings)}
         if backward is not None:

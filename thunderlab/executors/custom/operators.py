@@ -10,7 +10,17 @@ from typing import Any
 import torch
 
 from thunderlab import ops
-from thunderlab.ir import Kind, Node, Operator, TensorType, Value, dense_strides, emit, map_values
+from thunderlab.ir import (
+    Kind,
+    Node,
+    Operator,
+    TensorType,
+    Value,
+    concrete,
+    dense_strides,
+    emit,
+    map_values,
+)
 from thunderlab.ops.definition import Defined
 from thunderlab.transforms.inlining import emit_trace
 from thunderlab.transforms.markers import carries_gradient, with_gradient_of
@@ -42,10 +52,10 @@ class Matched(Defined):
 
     def __init__(self, name: str, match: Match, *, has_backward: bool, saves: bool) -> None:
         super().__init__(name, Kind.LIBRARY, self._in_torch, self._emit)
-        self.region, self.saves = match.region, saves
+        self.region, self.saves = match.traced.trace, saves
         self.types = [_dense(value) for value in match.results]
         self._constants = {at: a for at, a in enumerate(match.arguments) if type(a) is not Value}
-        self.may_raise = any(node.op.may_raise for node in match.nodes)
+        self.may_raise = any(node.op.may_raise or node.op.effect for node in match.nodes)
         if has_backward:
             self.joint_rule = self._gradients
         else:
@@ -72,7 +82,7 @@ class Matched(Defined):
         """The results, with each dtype one step wider."""
         values: dict[Any, Any] = dict(zip(self.region.inputs, tensors, strict=True))
         for node in self.region.nodes:
-            args, kwargs = map_values(values.__getitem__, (node.args, node.kwargs))
+            args, kwargs = concrete(map_values(values.__getitem__, (node.args, node.kwargs)))
             args = [_widened(a) if isinstance(a, torch.dtype) else a for a in args]
             result = node.op.run(*args, **kwargs)
             values.update(zip(node.outputs, result if node.unpacks else [result], strict=True))

@@ -19,7 +19,7 @@ import torch
 from thunderlab.executors.custom.judging import judge
 from thunderlab.executors.custom.operators import Matched, MatchedBackward, Saved
 from thunderlab.executors.probation import summary
-from thunderlab.ir import Kernel, TensorType
+from thunderlab.ir import CheckFailed, Kernel, TensorType, for_each_size
 from thunderlab.measure import compare
 
 
@@ -114,6 +114,7 @@ class Supervised:
         self._user, self._op = user, op
         self._matched = op if isinstance(op, Matched) else op.forward
         self._constants = repr(self._matched.arguments([None] * len(self._matched.region.inputs)))
+        self._types = for_each_size(op.types, lambda types: types)
         self._has_passed = False
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
@@ -139,14 +140,14 @@ class Supervised:
 
     def _finished(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
         count = len(self._op.types)
-        return [*_fresh(outputs[:count], self._op.types, inputs), *outputs[count:]]
+        return [*_fresh(outputs[:count], self._types(), inputs), *outputs[count:]]
 
     def _by_user(self, inputs: Sequence[Any]) -> list[Any]:
         op = self._op
         results = (
             self._forward(op, inputs) if isinstance(op, Matched) else self._backward(op, inputs)
         )
-        for result, form in zip(results, op.types, strict=False):
+        for result, form in zip(results, self._types(), strict=False):
             if not isinstance(result, torch.Tensor):
                 raise _Malformed(f"it returned {type(result).__name__} for {form}")
             if not form.agrees_with(found := TensorType.of(result)):
@@ -238,7 +239,7 @@ class Supervised:
         others = [*(_disturbed(each, generator) for each in inputs[:free]), *inputs[free:]]
         try:
             expected = op.run(*others)
-        except RuntimeError:
+        except (RuntimeError, CheckFailed):
             return None
         second = self._checked(others, expected, " on other data")
         reused = {_address(each) for each in _tensors(first)} - {0}
