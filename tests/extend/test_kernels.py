@@ -200,3 +200,10 @@ def test_a_triton_kernel(monkeypatch):
         return y
 
     assert kernels(agreeing(gated, "mine", *SHAPES), "mine")
+
+
+def test_elementwise_c_promotes_its_arguments_under_autocast():
+    extend.executor(swiglu, extend.c_elementwise("a, b -> y", FORWARD), name="mine")
+    with torch.autocast("cpu"):
+        fast = agreeing(gated, "mine", *SHAPES, tolerance=3e-2)
+    assert [kernel.fault for kernel in kernels(fast, "mine")] == [None]

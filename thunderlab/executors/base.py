@@ -27,7 +27,7 @@ class Executor:
     """Replaces the nodes that it claims with `Kernel` nodes, and records its decisions."""
 
     name: str
-    description: str
+    description = ""
     # Runs after the transforms, to set its operations aside before gradients and decomposition.
     marking: Transform | None = None
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from thunderlab.capture import default_generators
 from thunderlab.ir import Kind, Node, TensorType, Trace, Value, live_nodes, map_formulas, symbols_in
 from thunderlab.ops.state import CHECK_SHAPE
 from thunderlab.transforms.inlining import Traced, Untraceable, example_of, signature_of, traced
@@ -26,7 +27,7 @@ from thunderlab.transforms.unification import (
     outlines,
 )
 
-_MOST_PROBES, _MOST_OUTLINES, _MOST_BINDINGS, _MOST_FORMS = 60, 16, 200, 4
+_MOST_PROBES, _MOST_OUTLINES, _MOST_BINDINGS, _MOST_FORMS = 60, 16, 256, 4
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,9 @@ class Pattern:
         """The pattern for these types, or why there is none."""
         try:
             region = (found := traced(self._function, signature)).trace
-            if any(node.op.effect and node.op is not CHECK_SHAPE for node in region.nodes):
+            effects = [n.op for n in region.nodes if n.op.effect and n.op is not CHECK_SHAPE]
+            # Capture takes every custom operator for random, so running it has to tell.
+            if effects and (not all(op.random for op in effects) or self._draws(signature)):
                 return "it draws random numbers or has another effect"
             if all(node.op.kind is Kind.VIEW for node in region.nodes):
                 return "it computes nothing"
@@ -111,6 +114,16 @@ class Pattern:
         except Untraceable as error:
             return str(error)
         return found
+
+    def _draws(self, signature: Sequence[Any]) -> bool:
+        arguments = [example_of(a).zero_() if type(a) is TensorType else a for a in signature]
+        states = [(generator, generator.get_state()) for generator in default_generators()]
+        try:
+            self._function(*arguments)
+            return not all(torch.equal(each.get_state(), state) for each, state in states)
+        finally:
+            for generator, state in states:
+                generator.set_state(state)
 
     def _probe(self, example: Sequence[Any] | None) -> Trace:
         if example is None:
@@ -246,6 +259,8 @@ def _small_signatures(count: int) -> Iterator[tuple[TensorType, ...]]:
 
 def _candidates(default: Any, spare: Sequence[Any]) -> list[Any]:
     """What a parameter might be: its default, or one of the trace's arguments of that kind."""
+    if type(default) is bool:
+        return [default, not default]
     kinds: tuple[type, ...] = (int, float) if type(default) is float else (type(default),)
     if default is None:
         kinds = (Value, float, int, tuple, torch.dtype)

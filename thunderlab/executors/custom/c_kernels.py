@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import inspect
 import re
 import textwrap
@@ -91,11 +92,10 @@ class Elementwise:
     def __call__(self, *tensors: torch.Tensor) -> Any:
         if len(tensors) != len(self._inputs) or not all(map(torch.is_tensor, tensors)):
             raise TypeError(f"this C kernel takes the tensors {', '.join(self._inputs)}")
-        dtype = tensors[0].dtype
-        if dtype not in _FLOATS or not all(t.is_cpu and t.dtype == dtype for t in tensors):
-            raise TypeError(
-                "this C kernel takes CPU tensors that are all float32, or one half type"
-            )
+        dtype = functools.reduce(torch.promote_types, (each.dtype for each in tensors))
+        if dtype not in _FLOATS or not all(each.is_cpu for each in tensors):
+            raise TypeError("this C kernel takes f32, bf16 or f16 tensors on the CPU")
+        tensors = tuple(each.to(dtype) for each in tensors)
         if any(each.shape != tensors[0].shape for each in tensors):
             tensors = torch.broadcast_tensors(*tensors)
         inputs, shape = [each.contiguous() for each in tensors], tuple(tensors[0].shape)

@@ -42,7 +42,10 @@ class UserKernel:
 
     def report(self, problem: str) -> None:
         message = f"thunderlab dropped {self.label}: {problem}. Torch runs the pattern instead."
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        # Unlike `warn`, this speaks again when a rewritten kernel has the same fault.
+        code = getattr(self.function, "__code__", None)
+        place = (code.co_filename, code.co_firstlineno) if code else ("<kernel>", 1)
+        warnings.warn_explicit(message, RuntimeWarning, *place, module=__name__)
 
 
 class _Malformed(Exception):
