@@ -16,6 +16,7 @@ import transformers
 from cpu_workloads import WORKLOADS
 
 import thunderlab
+from thunderlab.extend import Autocast, Recompute, Transform
 from thunderlab.measure import time_calls
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -86,7 +87,7 @@ def training_step(function: Any, inputs: dict[str, Any]) -> Callable[[], None]:
 
 
 def saved_bytes(function: Any, inputs: dict[str, Any]) -> int:
-    """What autograd is handed to keep, apart from the parameters."""
+    """What autograd is handed to keep, apart from the parameters. It includes the logits."""
     sizes: dict[int, int] = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
@@ -100,7 +101,7 @@ def saved_bytes(function: Any, inputs: dict[str, Any]) -> int:
     return sum(sizes.values())
 
 
-def training(transform: str, options: argparse.Namespace) -> None:
+def training(transform: Transform, options: argparse.Namespace) -> None:
     for name in options.workloads.split(","):
         work = WORKLOADS[f"model_{name}_train"]()
         contenders = {
@@ -111,7 +112,7 @@ def training(transform: str, options: argparse.Namespace) -> None:
         steps = {key: training_step(each, work.inputs) for key, each in contenders.items()}
         times = race(steps, options.seconds)
         print(
-            f"{transform}  {name:6} saves {saved['without'] / 2**20:.1f} -> "
+            f"{transform.name}  {name:6} saves {saved['without'] / 2**20:.1f} -> "
             f"{saved['with'] / 2**20:.1f} MiB ({saved['with'] / saved['without']:.1%}), "
             f"a step takes {times['without'] * 1e3:.0f} -> {times['with'] * 1e3:.0f} ms "
             f"({times['with'] / times['without'] - 1:+.0%})"
@@ -121,8 +122,8 @@ def training(transform: str, options: argparse.Namespace) -> None:
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "decoding": decoding,
     "perplexity": perplexity,
-    "recompute": lambda options: training("recompute", options),
-    "autocast": lambda options: training("autocast", options),
+    "recompute": lambda options: training(Recompute(options.share), options),
+    "autocast": lambda options: training(Autocast(), options),
 }
 
 
@@ -131,6 +132,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
     parser.add_argument("--model", default=PRETRAINED, help="for decoding and perplexity")
     parser.add_argument("--workloads", default="llama,gpt2,vit", help="for training")
+    parser.add_argument("--share", type=float, default=1 / 3, help="the budget of recomputation")
     parser.add_argument("--seconds", type=float, default=4, help="for each race")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):

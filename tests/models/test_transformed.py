@@ -46,7 +46,8 @@ def test_int8_generates_as_the_rounded_model_does(make, layers):
     model, ids = make(), torch.randint(96, (1, 7))
     fast = thunderlab.jit(model, transforms=["int8"], fallback=False)
     torch.testing.assert_close(generated(fast, ids), generated(with_rounded_weights(model), ids))
-    assert sum("int8" in kernel.name for kernel in kernels(fast, "gemm")) == layers
+    claimed = [node.op.name for kernel in kernels(fast, "gemm") for node in kernel.region.nodes]
+    assert claimed.count("int8_linear") == layers
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import torch
 from thunderlab.capture.atoms import is_constant
 from thunderlab.capture.tensors import span
 from thunderlab.capture.torch_modes import current_modes
-from thunderlab.ir import Sizes
+from thunderlab.ir import Sizes, TensorType, hinted
 from thunderlab.ops.state import Box
 from thunderlab.runtime.interception import compiling_modules
 
@@ -129,6 +129,9 @@ class Replay:
             each is None or torch._debug_has_internal_overlap(each) == 1 for each in latest
         ):
             return
+        pairs = zip(self._argument_positions, latest, strict=True)
+        if any(each is None or each.shape != inputs[at].shape for at, each in pairs):
+            return  # A replay keeps the sizes of the capture.
         with torch.inference_mode(self._modes[1]), torch.no_grad():
             for at, tensor in zip(self._argument_positions, latest, strict=True):
                 inputs[at].copy_(tensor)
@@ -146,7 +149,7 @@ class Replay:
         except _Gone:
             return None
         for value, real in zip(variant.program.forward_stages[0].inputs, inputs, strict=True):
-            if value.type is not None and not value.type.agrees_with(type(value.type).of(real)):
+            if value.type is not None and not hinted(value.type).agrees_with(TensorType.of(real)):
                 return None  # `module.to` has changed a parameter in place.
         self._catch_up(inputs)
         return inputs

@@ -28,7 +28,8 @@ _TILT = 0.25
 class Recompute(Transform):
     """Saves at most `share` of the bytes that would be saved without it, or at most `max_bytes`.
 
-    Inputs and parameters do not count. If the budget cannot be met, it warns and saves the least.
+    Inputs, parameters and results do not count, as the caller holds them anyway. If the budget
+    cannot be met, it warns and saves the least that it can.
     """
 
     name = "recompute"
@@ -50,17 +51,23 @@ class Recompute(Transform):
 
     def values_to_save(self, needed: Iterable[Value], costs: Costs) -> set[Value]:
         needed = list(needed)
+        owners = Owners(costs.forward)
+        results = {owners[value] for value in costs.outputs if value is not None}
+
+        def spent(saved: set[Value]) -> int:
+            return _bytes_of(saved - results)
+
         usual = values_to_save(needed, costs)
-        budget = self.share * _bytes_of(usual) if self.max_bytes is None else self.max_bytes
-        if _bytes_of(usual) <= budget:
+        budget = self.share * spent(usual) if self.max_bytes is None else self.max_bytes
+        if spent(usual) <= budget:
             return usual
-        priced = _PricedCosts(costs, _boundary_values(costs.forward, usual))
-        best = min(usual, values_to_save(needed, priced.at(_LOWEST_PRICE)), key=_bytes_of)
-        if _bytes_of(best) > budget:
+        priced = _PricedCosts(costs, results | _boundary_values(costs.forward, usual - results))
+        best = min(usual, values_to_save(needed, priced.at(_LOWEST_PRICE)), key=spent)
+        if spent(best) > budget:
             if budget:
                 warnings.warn(
                     f"recomputation cannot meet its budget of {int(budget):,} bytes: "
-                    f"{_bytes_of(best):,} bytes are the least that it can save",
+                    f"{spent(best):,} bytes are the least that it can save",
                     RuntimeWarning,
                     stacklevel=2,
                 )
@@ -69,7 +76,7 @@ class Recompute(Transform):
         for _ in range(_BISECTIONS):
             price = math.sqrt(fits * too_dear)
             saved = values_to_save(needed, priced.at(price))
-            if _bytes_of(saved) <= budget:
+            if spent(saved) <= budget:
                 fits, best = price, saved
             else:
                 too_dear = price

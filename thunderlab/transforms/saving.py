@@ -50,6 +50,7 @@ class Costs:
         fusible: Callable[[Node], bool],
     ) -> None:
         self.forward, self._forward, self._readers = forward, set(forward), readers
+        self.outputs = outputs
         self._free_inputs, self._fusible = free_inputs, fusible
         self._in_memory = _in_memory_anyway(forward, outputs, fusible)
         # Another kernel might round these otherwise, and then no element would be equal.
