@@ -121,6 +121,27 @@ def test_buckets_are_sent_while_backward_goes_on(order):
         assert events == ["compute", "bucket"] * 4
 
 
+def with_options(order, options):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.GELU(), nn.Linear(16, 16))
+
+    def loss_of(model, step):
+        return model(sample(step)).square().mean()
+
+    model, fast = wrapped(build(), order, bucket_cap_mb=0.001, **options)
+    eager = DDP(build(), bucket_cap_mb=0.001, **options)
+    assert_close(train(model, 4, loss_of), train(eager, 4, loss_of))
+    assert_close(model.state_dict(), eager.state_dict())
+    assert fused_calls(fast) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", ORDERS)
+def test_buffers_a_static_graph_and_bucket_views(order):
+    on_ranks(2, with_options, order, {"static_graph": True, "gradient_as_bucket_view": True})
+
+
 class Checkpointed(nn.Module):
     def __init__(self, compile):
         super().__init__()

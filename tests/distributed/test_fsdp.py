@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -90,11 +92,28 @@ def test_a_llama_follows_eager(arrange, size):
     on_ranks(size, follows_eager, arrange)
 
 
+def different_lengths():
+    def loss_of(model, step):
+        return language_loss(model, step, length=8 + step * torch.distributed.get_rank())
+
+    fast = jit(sharded(llama()))
+    assert_close(train(fast, 4, loss_of), train(sharded(llama()), 4, loss_of))
+    (layers,) = (each for each in functions(fast) if "Layer" in each.name)
+    assert fused_calls(layers) == 8
+
+
+@pytest.mark.slow
+def test_one_rank_recompiles_alone():
+    on_ranks(2, different_lengths)
+
+
 def layer_compilations(**options):
     fast = jit(sharded(llama(num_hidden_layers=3, **options)))
     assert_close(train(fast, 2), train(sharded(llama(num_hidden_layers=3, **options)), 2))
     layers = [each for each in functions(fast) if "Layer" in each.name]
-    return [variant.calls for each in layers for variant in each.variants]
+    variants = [variant for each in layers for variant in each.variants]
+    assert len({variant.program for variant in variants}) == 1
+    return [variant.calls for variant in variants]
 
 
 def test_identical_layers_share_a_compilation():
@@ -102,8 +121,25 @@ def test_identical_layers_share_a_compilation():
 
 
 @pytest.mark.slow
-def test_layers_that_read_their_index_do_not():
+def test_layers_that_read_their_index_share_all_but_their_guards():
     assert on_ranks(2, layer_compilations, use_cache=True) == [[2, 2, 2], [2, 2, 2]]
+
+
+def layers_that_differ():
+    def build():
+        model = llama(num_hidden_layers=3)
+        model.model.layers[1].self_attn.scaling = 3.0
+        return sharded(model)
+
+    fast = jit(build())
+    assert_close(train(fast, 2), train(build(), 2))
+    layers = [each for each in functions(fast) if "Layer" in each.name]
+    assert len({each.last.program for each in layers}) == 2
+
+
+@pytest.mark.slow
+def test_a_layer_that_differs_has_a_compilation_of_its_own():
+    on_ranks(2, layers_that_differ)
 
 
 def accumulates(arrange):
@@ -172,10 +208,13 @@ def order_of_reductions():
     train(fast, 1)
     (layers,) = (each for each in functions(fast) if "Layer" in each.name)
     (known,) = layers.last.program.backward._functions
-    for pattern, function in known.items():
-        known[pattern] = lambda saved, run=function: events.append("compute") or run(saved)
+    noting = {
+        pattern: lambda saved, run=function: events.append("compute") or run(saved)
+        for pattern, function in known.items()
+    }
     events.clear()
-    train(fast, 1)
+    with mock.patch.dict(known, noting):
+        train(fast, 1)
     return events
 
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from traitlets.config import Config
 
 from tests.distributed.support import on_ranks
-from tests.distributed.training import batch, fused_calls, llama, sharded, whole
+from tests.distributed.training import batch, fused_calls, llama, parallel_llama, sharded, whole
 from thunderlab.jupyter import display
 
 LOOP = """
@@ -39,7 +39,7 @@ def trains_in_a_cell(wrap):
             for magic in ("", "%%thunder"):
                 model = wrap(llama())
                 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
-                batches = [batch(step) for step in range(3)]
+                batches = [batch(step, 0 if wrap is parallel_llama else None) for step in range(3)]
                 shell.user_ns.update(model=model, optimizer=optimizer, batches=batches)
                 for _ in range(2):
                     shown.clear()
@@ -53,6 +53,6 @@ def trains_in_a_cell(wrap):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("wrap", [DistributedDataParallel, sharded])
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, sharded, parallel_llama])
 def test_a_training_loop_follows_eager(wrap):
     on_ranks(2, trains_in_a_cell, wrap)

@@ -1,9 +1,13 @@
 """A small Llama, trained on several ranks, eagerly and compiled."""
 
+import functools
+
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from thunderlab.ir import Kind
@@ -24,6 +28,22 @@ def sharded(model, **options):
     for layer in model.model.layers:
         fully_shard(layer, **options)
     return fully_shard(model, **options)
+
+
+@functools.cache
+def line():
+    return init_device_mesh("cpu", (dist.get_world_size(),))
+
+
+def parallel_llama(model, mesh=None):
+    columns = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj")
+    plan = {f"model.layers.*.{name}": ColwiseParallel() for name in (*columns, "mlp.up_proj")}
+    plan |= {
+        f"model.layers.*.{n}": RowwiseParallel() for n in ("self_attn.o_proj", "mlp.down_proj")
+    }
+    plan["model.embed_tokens"] = RowwiseParallel(input_layouts=Replicate())
+    plan["lm_head"] = ColwiseParallel(output_layouts=Replicate())
+    return parallelize_module(model, mesh or line(), plan)
 
 
 def batch(step, seed=None, length=8):

@@ -9,11 +9,15 @@ from typing import Any
 
 import torch
 
+from thunderlab.capture import Captured
 from thunderlab.runtime.compiled import Args, CompiledFunction, Kwargs
+from thunderlab.runtime.equal_traces import are_equal
 from thunderlab.runtime.interception import compiling_modules
+from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.records import Event, Variant
 
 _UNFIT = object()
+_forwards: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
 
 
 def _is_sharded(module: Any) -> bool:
@@ -35,12 +39,31 @@ def _as_fsdp_knows(module: Any) -> Any:
     return next(twins, module)
 
 
+def _was_compiled_from(program: Program, captured: Captured) -> bool:
+    return (
+        program.differentiable_inputs == captured.differentiable_inputs
+        and program.differentiable_outputs == captured.differentiable_outputs
+        and program.shared.overlaps == captured.overlaps
+        and are_equal(program.shared.captured, captured.trace)
+    )
+
+
 class _SharedForward(CompiledFunction):
     """Compiled for one module. Guards go by structure, so it serves the layers like that one."""
 
     def __init__(self, module: torch.nn.Module, parent: CompiledFunction) -> None:
         super().__init__(type(module).__name__, parent.options, is_child=True)
         self.module = weakref.ref(module)
+        _forwards.add(self)
+
+    def _program_of(self, captured: Captured) -> Program:
+        """Layers that read their own index fail each other's guards, yet record the same trace."""
+        for peer in list(_forwards):
+            if (peer.name, peer.options, peer.unfused) == (self.name, self.options, frozenset()):
+                for variant in peer.variants:
+                    if _was_compiled_from(variant.program, captured):
+                        return variant.program
+        return super()._program_of(captured)
 
     def _miss(
         self,

@@ -17,11 +17,11 @@ from thunderlab.transforms.segments import gradient_sources
 _MOST_PIECES = 32
 
 
-def cut_into_buckets(nodes: list[Node], parameters: set[Value]) -> list[list[Node]]:
+def cut_into_buckets(nodes: list[Node], inputs: set[Value]) -> list[list[Node]]:
     """Consecutive runs of `nodes`, each of which finishes about a bucket of gradients."""
     if (bucket_bytes := gradient_bucket_bytes()) is None:
         return [nodes]
-    weights = _finished_bytes(nodes, parameters)
+    weights = _finished_bytes(nodes, {value for value in inputs if value.is_parameter})
     least = max(bucket_bytes, sum(weights) // _MOST_PIECES, 1)
     crossing = _crossing_counts(nodes)
     before = [0, *itertools.accumulate(weights)]
@@ -44,8 +44,7 @@ def _finished_bytes(nodes: Sequence[Node], parameters: set[Value]) -> list[int]:
     for node in nodes:
         new = unread.intersection(gradient_sources(node))
         unread -= new
-        # An input whose size varies is an activation.
-        sizes.append(sum(size for v in new if type(size := v.tensor_type.nbytes) is int))
+        sizes.append(sum(value.tensor_type.nbytes for value in new))
     return sizes
 
 
