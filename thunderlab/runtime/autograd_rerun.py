@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from thunderlab.ir import TensorType, Value, concrete
+from thunderlab.runtime.received import Received
 from thunderlab.runtime.stages import SharedStages
 from thunderlab.transforms.free_values import free_values
 from thunderlab.transforms.rerun import rerun_trace
@@ -46,6 +47,7 @@ class Rerun:
         self._positions = {value: position for position, value in enumerate(trace.inputs)}
         drawn = (value for node in trace.nodes if node.op.random for value in node.outputs)
         self._devices = {value.device for value in drawn if value.type is not None}
+        self._received = Received(trace)
         self._functions: dict[int, Callable[..., tuple[Any, ...]]] = {}
 
     def keep(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -68,7 +70,7 @@ class Rerun:
             generators = [each for each in objects if isinstance(each, torch.Generator)]
             generators += [_default_generator(device) for device in self._devices]
             states = [(generator, generator.get_state()) for generator in generators]
-        return keeper, objects, states
+        return keeper, objects, states, self._received.keep()
 
     def gradients(
         self,
@@ -78,7 +80,7 @@ class Rerun:
         grads: Sequence[torch.Tensor | None],
     ) -> Sequence[torch.Tensor | None]:
         """`crossings` holds entries that earlier segments made, tied into the user's graph."""
-        segment, (keeper, objects, states) = self._shared.segments[index], kept
+        segment, (keeper, objects, states, received) = self._shared.segments[index], kept
         if index not in self._functions:
             trace = free_values(rerun_trace(self._shared.prepared, segment))
             self._functions[index] = trace.to_callable()
@@ -94,7 +96,7 @@ class Rerun:
 
         create_graph = torch.is_grad_enabled()
         with torch._C._DisableAutocast():
-            with torch.enable_grad(), _drawing_from(states):
+            with torch.enable_grad(), _drawing_from(states), self._received.again(received):
                 results = self._functions[index](*arguments)
             exits, entries = results[: len(grads)], results[len(grads) :]
             pairs = zip(exits, grads, strict=True)
