@@ -41,6 +41,8 @@ from thunderlab.ops.state import Unknown
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
 
+# It varies from the start, as a schedule may hold it for many steps and a step is slow to capture.
+_LEARNING_RATE = re.compile(r"lr|.*param_groups\[\d+\]\['lr'\]")
 _AXIS_NAMES = {
     1: ["size"],
     2: ["batch", "seq"],
@@ -92,6 +94,8 @@ class SymbolicSizes:
     def number_varies(self, label: str) -> bool:
         if self.history.dynamic is False:
             return False
+        if _LEARNING_RATE.fullmatch(label):
+            return True
         return label in self.history.numbers or bool(
             self.history.dynamic and label in self.arguments
         )
