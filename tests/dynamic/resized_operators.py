@@ -90,6 +90,8 @@ def problem_with(operator, sample, executors, tally):
             if type(actual) is not type(expected):
                 return f"at {shapes}: {actual!r:.150} instead of {expected!r:.150}"
             continue
+        if len(actual) != len(expected):
+            return f"at {shapes}: {len(actual)} results instead of {len(expected)}"
         for ours, theirs in zip(actual, expected, strict=True):
             try:
                 if isinstance(theirs, torch.Tensor | float):
@@ -101,10 +103,10 @@ def problem_with(operator, sample, executors, tally):
     return None
 
 
-def problems(pattern, executors, count, tally):
+def problems(pattern, executors, count, tally, first=0):
     from torch.testing._internal import common_methods_invocations as database
 
-    for info in database.op_db:
+    for info in database.op_db[first:]:
         name = f"{info.name}.{info.variant_test_name}".rstrip(".")
         dtypes = info.supported_dtypes("cpu")
         if not re.search(pattern, name) or SKIPPED.search(name) or torch.float64 not in dtypes:
@@ -126,9 +128,10 @@ def main():
     parser.add_argument("-k", default="", help="a regular expression for the operators' names")
     parser.add_argument("--executors", help="names with commas between them")
     parser.add_argument("--samples", type=int, default=3)
+    parser.add_argument("--first", type=int, default=0, help="how many operators to skip")
     options, tally = parser.parse_args(), collections.Counter()
     executors = options.executors and options.executors.split(",")
-    for problem in problems(options.k, executors, options.samples, tally):
+    for problem in problems(options.k, executors, options.samples, tally, options.first):
         tally["problems"] += 1
         print(problem, flush=True)
     print(dict(tally))

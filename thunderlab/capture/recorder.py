@@ -282,6 +282,8 @@ class _Call:
 
     def record_opaque(self, result: Any) -> None:
         results = leaves(result)
+        if isinstance(result, list | tuple) and self.schema.returns_a_list:
+            self.sizes.pin(self.given)  # Its length may depend on a size.
         if self.loses_gradient(results):
             self.values = map_values(lambda v: v if v.type is None else ops.detach(v), self.values)
         if any(

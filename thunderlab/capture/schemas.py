@@ -33,6 +33,7 @@ class Schema:
     is_random: bool
     changes_metadata: bool
     shape_depends_on_data: bool
+    returns_a_list: bool
     functional: Any  # For an in-place or out= operator: the one that returns the result instead.
 
     def locate(self, position: int, args: tuple[Any, ...]) -> Where:
@@ -96,6 +97,7 @@ def schema_of(overload: Any) -> Schema:
         torch.Tag.nondeterministic_seeded in tags or not is_builtin,
         torch.Tag.inplace_view in tags,
         torch.Tag.dynamic_output_shape in tags or not is_builtin,
+        any("List" in str(each.type) for each in overload._schema.returns),
         _functional(overload, name) if is_builtin and len(written) == 1 else None,
     )
 
