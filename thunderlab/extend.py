@@ -60,7 +60,7 @@ def executor(
     With `contiguous=False`, tensors arrive in any layout. `tolerance` is a relative error.
     """
     if kernel is None:
-        options = {"name": name, "backward": backward, "when": when, "example": example}
+        options: Any = {"name": name, "backward": backward, "when": when, "example": example}
         return functools.partial(
             executor, pattern, **options, contiguous=contiguous, tolerance=tolerance
         )

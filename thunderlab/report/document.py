@@ -50,10 +50,10 @@ class Run:
 
     def __init__(self, variant: Variant, sibling: Run | None, earlier: Earlier | None) -> None:
         """`sibling` is an earlier run of the same variant."""
-        describer: Describer = sibling.describer if sibling else Describer()
+        self.describer: Describer = sibling.describer if sibling else Describer()
         self.surveyor: Surveyor = sibling.surveyor if sibling else Surveyor()
         self.variant, self.program = variant, variant.program
-        self.describer, self.earlier = describer, earlier
+        describer, self.earlier = self.describer, earlier
         self.forward, self.backward = self.program.forward_stages, self.program.backward_stages()
         self.finals = [stages[-1] for stages in (self.forward, self.backward) if stages]
         self.stages = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from thunderlab.executors.base import Executor
 from thunderlab.executors.registry import executor_named, resolve
@@ -31,5 +32,5 @@ class Setup:
         names, choices = resolve(executors), resolve_transforms(transforms)
         available = tuple(e for e in map(executor_named, names) if not e.unavailable_reason())
         markings = (each.marking for each in available if each.marking is not None)
-        steps = (*map(transform_for, choices), *markings)
+        steps: tuple[Any, ...] = (*map(transform_for, choices), *markings)
         return cls(names, choices, frozenset(unfused), available, steps)

@@ -126,6 +126,7 @@ class Pattern:
                 generator.set_state(state)
 
     def _probe(self, example: Sequence[Any] | None) -> Trace:
+        probes: Iterator[tuple[TensorType, ...]]
         if example is None:
             probes = itertools.islice(_small_signatures(self.tensor_count), _MOST_PROBES)
         elif len(example) == self.tensor_count and all(map(torch.is_tensor, example)):

@@ -10,7 +10,7 @@ from thunderlab.transforms.base import Transform
 from thunderlab.transforms.patterns import Match, Pattern, Search
 
 
-def _require_same_types(name: str, old: tuple[Value, ...], new: object) -> list[Value]:
+def _require_same_types(name: str, old: tuple[Value, ...], new: Any) -> list[Value]:
     values = list(new) if isinstance(new, tuple | list) else [new]
     if len(values) != len(old) or any(type(value) is not Value for value in values):
         raise TypeError(f"the transform {name} must return {len(old)} trace values, not {new!r}")

@@ -44,8 +44,8 @@ class UserKernel:
         message = f"thunderlab dropped {self.label}: {problem}. Torch runs the pattern instead."
         # Unlike `warn`, this speaks again when a rewritten kernel has the same fault.
         code = getattr(self.function, "__code__", None)
-        place = (code.co_filename, code.co_firstlineno) if code else ("<kernel>", 1)
-        warnings.warn_explicit(message, RuntimeWarning, *place, module=__name__)
+        filename, line = (code.co_filename, code.co_firstlineno) if code else ("<kernel>", 1)
+        warnings.warn_explicit(message, RuntimeWarning, filename, line, module=__name__)
 
 
 class _Malformed(Exception):
