@@ -119,3 +119,18 @@ def finish(outputs: Sequence[Any]) -> None:
             print(f"output {position}: {item.dtype} {list(item.shape)}{note}")
     if MISMATCHES:
         raise SystemExit(f"these kernels differ from torch: {', '.join(MISMATCHES)}")
+
+
+def pattern_gradients(pattern: Any, results: int, arguments: int, wanted: list[int]) -> Any:
+    """A function from the results' gradients and the arguments to the wanted ones' gradients."""
+
+    @torch.enable_grad()
+    def backward(*inputs: Any) -> Any:
+        tensors = inputs[results : results + arguments]
+        leaves = [each.detach().requires_grad_(at in wanted) for at, each in enumerate(tensors)]
+        pairs = zip(pattern(*leaves), inputs, strict=False)
+        roots, seeds = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
+        sources = [leaves[at] for at in wanted]
+        return torch.autograd.grad(roots, sources, seeds, materialize_grads=True)
+
+    return backward

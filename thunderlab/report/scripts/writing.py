@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from thunderlab.executors.custom.operators import Matched, MatchedBackward
 from thunderlab.ir import Kernel, Kind, Node, Trace, Value, as_comment
 from thunderlab.ir.sizes import hinted, read_sizes, symbols_in
 from thunderlab.ops.state import READ_SIZE
@@ -20,6 +21,7 @@ from thunderlab.report.rehearsal import precision_of
 from thunderlab.report.scripts import support
 from thunderlab.report.scripts.definitions import Definitions, NotPortable
 
+_MATCHES = Matched, MatchedBackward
 _OWN_NAMES = ("INPUTS", "SIZES", "main", "inputs", "outputs", "saved", "math", "types", "functools")
 
 
@@ -72,13 +74,19 @@ class Script:
         trace = dataclasses.replace(trace, nodes=tuple(filter(self._runs, trace.nodes)))
         self._sizes |= {symbol.name: symbol.hint for symbol in symbols_in(list(trace.nodes))}
         kernels = {id(n.op.run): n.op for n in trace.nodes if isinstance(n.op, Kernel)}
+        matches = {id(n.op.run): n.op for n in trace.nodes if isinstance(n.op, _MATCHES)}
         listing, names, bindings = trace.listing(), {}, []
         for name, item in listing.namespace.items():
             if item is torch:
                 continue
             kernel = kernels.get(id(item))
             try:
-                text = self._kernel(kernel) if kernel else self._definitions.expression(item, name)
+                if kernel:
+                    text = self._kernel(kernel)
+                elif id(item) in matches:
+                    text = self._match(matches[id(item)])
+                else:
+                    text = self._definitions.expression(item, name)
             except NotPortable as error:
                 raise ValueError(f"`{name}` cannot run without thunderlab: {error}") from None
             if text.isidentifier() and name in self._taken and (kernel or text.startswith("_")):
@@ -100,6 +108,15 @@ class Script:
         own = self._definitions.fresh(name) if name in self._taken else name
         self._taken.add(own)
         return own
+
+    def _match(self, op: Matched | MatchedBackward) -> str:
+        """The pattern stands in for the user's own kernel, which may depend on anything."""
+        forward = op if isinstance(op, Matched) else op.forward
+        pattern = self.function(dataclasses.replace(forward.region, name=f"{forward.name}_pattern"))
+        if isinstance(op, Matched):
+            return f"lambda *tensors: (*{pattern}(*tensors),{' None' * op.saves})"
+        counts = len(forward.types), len(forward.region.inputs)
+        return f"pattern_gradients({pattern}, {counts[0]}, {counts[1]}, {op.positions})"
 
     def _kernel(self, kernel: Kernel) -> str:
         """Repeated layers share one."""
