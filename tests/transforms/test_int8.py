@@ -214,3 +214,15 @@ def test_other_compilers_and_vector_widths(compiler, monkeypatch):
         test_the_kernel_multiplies_by_the_rounded_weight(rows, 801, 37)
         test_the_kernel_multiplies_by_the_rounded_weight(rows, 19, 333)
     test_a_hidden_change_of_one_element_is_found_and_reported((516, 1030))
+
+
+@pytest.mark.filterwarnings("error")
+@torch.no_grad()
+def test_products_of_one_input_share_a_call_but_not_their_changes():
+    layers = [nn.Linear(128, width, bias=width != 48) for width in (33, 48, 200)]
+    fast = int8(lambda x: [layer(x).clone() for layer in layers])
+    for rows in (1, 1, 7):
+        x = torch.randn(rows, 128)
+        torch.testing.assert_close(fast(x), [reference(layer, x) for layer in layers])
+        layers[1].weight.data.neg_()
+    assert len(int8_kernels(fast)) == 1

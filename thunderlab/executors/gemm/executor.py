@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from thunderlab import ops
 from thunderlab.executors.base import Context, Executor
-from thunderlab.executors.gemm import choosing, dispatching, launching
+from thunderlab.executors.gemm import choosing, dispatching, int8, launching
 from thunderlab.executors.gemm.attention import AttentionJob
 from thunderlab.executors.gemm.choosing import Way
 from thunderlab.executors.gemm.convolution import ConvolutionJob
@@ -19,7 +19,7 @@ from thunderlab.executors.gemm.embeddings import (
     is_large_table_gradient,
     table_kernel,
 )
-from thunderlab.executors.gemm.int8 import int8_kernel, is_int8_product
+from thunderlab.executors.gemm.int8 import is_int8_product
 from thunderlab.executors.gemm.jobs import Job, Unsuitable, require, sources_of
 from thunderlab.executors.gemm.operands import Surroundings
 from thunderlab.executors.gemm.pooling import MaxPoolJob
@@ -154,15 +154,17 @@ def _make_claims(
 
 
 def _int8_claims(trace: Trace, context: Context, declined: dict[Node, str]) -> Iterator[_Claim]:
-    for node in filter(is_int8_product, trace.nodes):
+    offered = set(filter(is_int8_product, trace.nodes))
+    declined |= {n: "it was taken out of fusion" for n in offered if n.id in context.unfused}
+    for nodes in int8.sharing_an_input(trace, offered - declined.keys()):
         library = launching.build(["int8"])["int8"]
-        if node.id in context.unfused:
-            declined[node] = "it was taken out of fusion"
-        elif isinstance(library, ctypes.CDLL):
-            run, reason = int8_kernel(node, library), "its kernel reads an int8 copy of the weight"
-            yield _Claim(node.op.name, node, [node], [], node.inputs, node.outputs, run, reason)
-        else:
-            declined[node] = f"its C kernel could not be built: {library}"
+        if not isinstance(library, ctypes.CDLL):
+            declined |= dict.fromkeys(nodes, f"its C kernel could not be built: {library}")
+            continue
+        inputs = list(dict.fromkeys(value for node in nodes for value in node.inputs))
+        run, outputs = int8.int8_kernel(nodes, library, inputs), [node.output for node in nodes]
+        reason = "its kernel reads an int8 copy of the weight"
+        yield _Claim(nodes[0].op.name, nodes[0], nodes, [], inputs, outputs, run, reason, ())
 
 
 def _varies(jobs: Sequence[Job]) -> bool:

@@ -4,64 +4,89 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 
 from thunderlab.executors import native
 from thunderlab.executors.gemm.int8_copies import PAGE_CHANGED, PROBE_CHANGED, Copies
 from thunderlab.executors.gemm.launching import Run, workers_for
-from thunderlab.ir import Node, dense_strides
+from thunderlab.ir import Node, Shape, Trace, Value, dense_strides
 from thunderlab.ops.quantised import int8_linear
 
-_pack_plan, _pack_addresses = struct.Struct("4q").pack, struct.Struct("7P").pack
+_MOST_IN_ONE_CALL = 4
 
 
 def is_int8_product(node: Node) -> bool:
     return node.op is int8_linear and node.output.device.type == "cpu"
 
 
-def int8_kernel(node: Node, library: ctypes.CDLL) -> Run:
-    """It takes the node's inputs."""
-    named = node.args[1]
-    while named.producer is not None:
-        named = named.producer.inputs[0]
-    copies, product = Copies(library, named.name), library.int8_product
+def sharing_an_input(trace: Trace, nodes: Container[Node]) -> list[list[Node]]:
+    """Runs of the `nodes` that one call can compute where the first one stands."""
+    groups: list[list[Node]] = []
+    is_open = False
+    for node in trace.nodes:
+        is_open &= not node.op.effect
+        if node in nodes:
+            x, *others = node.inputs
+            is_ready = all(value.producer is None for value in others)
+            if not (is_open and is_ready and x is groups[-1][0].args[0]):
+                groups.append([])
+            groups[-1].append(node)
+            is_open = len(groups[-1]) < _MOST_IN_ONE_CALL
+    return groups
 
-    def run(
-        x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
-    ) -> Sequence[torch.Tensor]:
-        packed, (width, depth) = copies.of(weight), weight.shape
-        wide, result = _plain(x), native.buffers.empty(*_layout(x.shape, width), torch.float32)
-        bias = None if bias is None else _plain(bias)
-        rows = x.numel() // depth
-        plan = _pack_plan(workers_for(rows * width * depth), rows, width, depth)
-        for _ in range(2):  # The kernel may find that the weight has changed.
-            addresses = _pack_addresses(
-                wide.data_ptr(),
-                packed.levels,
-                packed.scales,
-                0 if bias is None else bias.data_ptr(),
-                result.data_ptr(),
-                packed.fingerprint,
-                weight.data_ptr(),
-            )
-            status = product(plan, addresses, torch.get_num_threads())
+
+def int8_kernel(nodes: Sequence[Node], library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
+    """`nodes` share their first argument."""
+    entry, pack_addresses = library.int8_products, struct.Struct(f"{7 * len(nodes)}P").pack
+    x_at, empty = inputs.index(nodes[0].args[0]), native.buffers.empty
+    products = [
+        (Copies(library, _name_of(weight)), inputs.index(weight), [*inputs, None].index(bias))
+        for _, weight, bias in (node.args for node in nodes)
+    ]
+
+    def run(*arguments: torch.Tensor) -> Sequence[torch.Tensor]:
+        x, given = _plain(arguments[x_at]), len(arguments)
+        plan, layouts = _plan(x.shape, *[arguments[at].shape for _, at, _ in products])
+        results = [empty(shape, strides, torch.float32) for shape, strides in layouts]
+        for attempt in range(len(products) + 1):  # The kernel may find that a weight has changed.
+            addresses: list[int] = []
+            held = []
+            for (copies, weight_at, bias_at), result in zip(products, results, strict=True):
+                weight = arguments[weight_at]
+                packed = copies.of(weight, is_suspect=attempt > 0)
+                bias = _plain(arguments[bias_at]) if bias_at < given else None
+                held.append((packed, bias))
+                addresses += x.data_ptr(), packed.levels, packed.scales
+                addresses += 0 if bias is None else bias.data_ptr(), result.data_ptr()
+                addresses += packed.fingerprint, weight.data_ptr()
+            status = entry(plan, pack_addresses(*addresses), torch.get_num_threads())
             if not status:
                 break
             if status & ~(PROBE_CHANGED | PAGE_CHANGED):
                 raise MemoryError("the int8 kernel could not allocate its scratch memory")
-            packed = copies.of(weight, status)
-        return [result if x.dtype is torch.float32 else result.to(x.dtype)]
+        dtype = arguments[x_at].dtype
+        return results if dtype is torch.float32 else [result.to(dtype) for result in results]
 
     return run
 
 
+def _name_of(weight: Value) -> str:
+    while weight.producer is not None:
+        weight = weight.producer.inputs[0]
+    return weight.name
+
+
 @functools.lru_cache(maxsize=256)
-def _layout(given: torch.Size, width: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    shape = (*given[:-1], width)
-    return shape, dense_strides(shape)
+def _plan(x: torch.Size, *weights: torch.Size) -> tuple[bytes, list[tuple[Shape, Shape]]]:
+    """The `Plan` of int8.c, and the shape and strides of each result."""
+    rows, widths = math.prod(x[:-1]), [width for width, _ in weights]
+    fields = workers_for(rows * sum(widths) * x[-1]), rows, x[-1], len(widths), *widths
+    shapes = [(*x[:-1], width) for width in widths]
+    return struct.pack(f"{len(fields)}q", *fields), [(s, dense_strides(s)) for s in shapes]
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -52,8 +52,8 @@ class Copies:
         self._held: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, _Copy]]
         self._held = weakref.WeakKeyDictionary()
 
-    def of(self, weight: torch.Tensor, changes: int = 0) -> Packed:
-        """`changes` holds what the kernel has found on comparing the fingerprint."""
+    def of(self, weight: torch.Tensor, is_suspect: bool) -> Packed:
+        """Say `is_suspect` once the kernel has noted a change in some fingerprint."""
         storage = weight.untyped_storage()
         window = weight.storage_offset(), weight.shape, weight.stride()
         try:
@@ -62,6 +62,9 @@ class Copies:
             copy = _copies.setdefault((id(storage), window, weight.dtype), _Copy())
             self._held.setdefault(storage, {})[window] = copy
         packed, version = copy.packed, None if weight.is_inference() else weight._version
+        changes = (
+            ctypes.c_int64.from_address(packed.fingerprint).value if is_suspect and packed else 0
+        )
         if packed is not None and packed.version == version and not changes:
             return packed
         fingerprint = self._fingerprint(weight)
@@ -75,7 +78,7 @@ class Copies:
     def _fingerprint(self, weight: torch.Tensor) -> ctypes.Array[ctypes.c_char]:
         size = span(weight)
         page_size = -(-size // (MOST_PAGES * _SMALLEST_PAGE)) * _SMALLEST_PAGE
-        header = struct.pack("4q", size, weight.element_size(), page_size, 0)
+        header = struct.pack("5q", 0, size, weight.element_size(), page_size, 0)
         room = ctypes.create_string_buffer(header, len(header) + 4 * _PROBES + 8 * MOST_PAGES)
         self._take(room, weight.data_ptr())
         return room

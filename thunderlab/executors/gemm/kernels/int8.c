@@ -9,7 +9,7 @@
 #define PROBES 16
 
 typedef struct {
-    i64 workers, m, n, k;
+    i64 workers, m, k, count, n[];
 } Plan;
 
 typedef struct {
@@ -109,12 +109,12 @@ static int multiply_columns(const Int8Product *p, i64 first, i64 end) {
 
 // What the weight's memory held when it was quantised: a few elements, and a sum for each page.
 typedef struct {
-    i64 size, element_size, page_size, turn;
+    i64 changes, size, element_size, page_size, turn;
     uint32_t probes[PROBES];
     uint64_t sums[];
 } Fingerprint;
 
-// Bits of the status, beside those of team.h.
+// Bits of `changes`, and of the status beside those of team.h.
 enum { PROBE_CHANGED = 4, PAGE_CHANGED = 8 };
 
 // Steps of the golden ratio spread the probes over rows and columns alike.
@@ -163,20 +163,29 @@ static int compare_next_page(Fingerprint *f, const char *weight) {
 }
 
 // The tensors are x, the levels, the scales, the bias or NULL, y, the fingerprint and the weight.
-static int multiply_share(Team *team, i64 worker) {
-    const Plan *plan = team->plan;
-    void *const *t = (void *const *)team->tensors;
-    const Int8Product product = {t[0], t[1], t[2], t[3], t[4], plan->m, plan->n, plan->k};
-    const i64 strips = divide_up(plan->n, STRIP), workers = team->workers;
+static int multiply_share(const Plan *plan, i64 n, void *const *t, i64 worker, i64 workers) {
+    const Int8Product product = {t[0], t[1], t[2], t[3], t[4], plan->m, n, plan->k};
+    const i64 strips = divide_up(n, STRIP);
     // The weight itself is cold, so the probes are fetched while the product runs.
     if (worker == 0)
         for (int number = 0; number < PROBES; number++)
             __builtin_prefetch(probe_address(t[5], t[6], number), 0, 2);
-    int status = multiply_columns(&product, strips * worker / workers * STRIP,
-                                  least(plan->n, strips * (worker + 1) / workers * STRIP));
-    if (worker == 0) status |= compare_probes(t[5], t[6]);
-    if (worker == workers - 1) status |= compare_next_page(t[5], t[6]);
+    if (multiply_columns(&product, strips * worker / workers * STRIP,
+                         least(n, strips * (worker + 1) / workers * STRIP)))
+        return OUT_OF_MEMORY;
+    int changes = worker == 0 ? compare_probes(t[5], t[6]) : DONE;
+    if (worker == workers - 1) changes |= compare_next_page(t[5], t[6]);
+    if (changes) __atomic_fetch_or(&((Fingerprint *)t[5])->changes, changes, __ATOMIC_RELAXED);
+    return changes;
+}
+
+static int multiply_all(Team *team, i64 worker) {
+    const Plan *plan = team->plan;
+    void *const *tensors = (void *const *)team->tensors;
+    int status = DONE;
+    for (i64 i = 0; i < plan->count; i++)
+        status |= multiply_share(plan, plan->n[i], tensors + 7 * i, worker, team->workers);
     return status;
 }
 
-ENTRY_POINT(int8_product, multiply_share)
+ENTRY_POINT(int8_products, multiply_all)
