@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 
 from thunderlab import ops
-from thunderlab.ir import Node, Trace, Value, hint, rewrite
+from thunderlab.ir import Node, Trace, Value, hint, is_symbolic, rewrite
 
 _MULTIPLE = 8
 # With every side this long, the copies cost little beside the product.
@@ -23,6 +23,7 @@ def _is_worth_padding(node: Node, device_type: str) -> bool:
     return (
         x.device.type == device_type
         and x.dtype in (torch.float16, torch.bfloat16)
+        and not any(map(is_symbolic, weight.shape))
         and min(weight.shape) >= _SHORTEST_SIDE
         and hint(x.numel // weight.shape[1]) >= _SHORTEST_SIDE
         and any(size % _MULTIPLE for size in weight.shape)
