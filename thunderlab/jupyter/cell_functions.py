@@ -14,6 +14,7 @@ import torch
 from thunderlab.capture import GeneratedFunction
 from thunderlab.capture.atoms import is_constant, same
 from thunderlab.capture.outside import real_dict
+from thunderlab.runtime import generation
 from thunderlab.runtime.compiled import Args, CompiledFunction, Event, Kwargs, Options
 from thunderlab.runtime.records import Variant
 from thunderlab.runtime.replay import Replay
@@ -31,7 +32,7 @@ class CellFunction(CompiledFunction):
         self.run_calls = self._run_hits = 0
         # The variants that this run has not adopted, with their calls before it.
         self._earlier: dict[Variant, int] = {}
-        self._modules: dict[int, tuple[weakref.ref[Any], CellFunction]] = {}
+        self._modules: dict[object, tuple[weakref.ref[Any], CellFunction]] = {}
         self._module_functions: list[CellFunction] = []
 
     @property
@@ -71,15 +72,18 @@ class CellFunction(CompiledFunction):
             self._run_hits += self.hits - hits
 
     def call_module(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        known = self._modules.get(id(module))
+        phase = generation.phase_of(module, args, kwargs)
+        known = self._modules.get(key := (id(module), phase))
         if known is None or known[0]() is not module:
-            known = self._modules[id(module)] = weakref.ref(module), self._function_for(module)
+            function = self._function_for(generation.name_of(module, phase))
+            function.phase = phase
+            known = self._modules[key] = weakref.ref(module), function
         return known[1].call(module._call_impl, args, kwargs)
 
-    def _function_for(self, module: torch.nn.Module) -> CellFunction:
+    def _function_for(self, name: str) -> CellFunction:
         """Modules inherit the functions of dead ones, and of those that the last run called."""
         self._modules = {key: pair for key, pair in self._modules.items() if pair[0]() is not None}
-        taken, name = {function for _, function in self._modules.values()}, type(module).__name__
+        taken = {function for _, function in self._modules.values()}
         for function in self._module_functions:
             if function.name == name and function not in taken:
                 return function

@@ -10,7 +10,7 @@ from IPython.display import display
 
 from thunderlab.jupyter import snapshot
 from thunderlab.jupyter.hub import Hub
-from thunderlab.report.explorer import Explorer, SavedReport, explorer_for
+from thunderlab.report.explorer import Explorer, SavedReport, entries, explorer_for
 from thunderlab.report.summary import summary
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def enable_display() -> Hub | None:
     if _hub is None and hasattr(shell, "kernel"):
         _hub = Hub(shell)
         formatter = shell.display_formatter.ipython_display_formatter
-        formatter.for_type(Explorer, lambda explorer: show([explorer.function]))
+        formatter.for_type(Explorer, lambda explorer: show(entries(explorer.function)))
         formatter.for_type(SavedReport, lambda saved: show([saved], measure=False))
     return _hub
 

@@ -179,10 +179,11 @@ def assemble(
     measured = run.measurements if run else None
     replay = run.variant.replay if run else None
     device = main_device(run.forward[0]) if run else torch.device("cpu")
+    is_inside = shown is not function and not shown.phase
     report: schema.Report = {
         "format": schema.FORMAT,
         "version": schema.VERSION,
-        "name": function.name if shown is function else f"{function.name}: {shown.name}",
+        "name": f"{function.name}: {shown.name}" if is_inside else shown.name,
         "environment": _environment(device),
         "verdict": [],
         "findings": [],

@@ -127,8 +127,8 @@ class Explorer(ReportView):
         return self.function
 
     def _shown(self) -> CompiledFunction:
-        if self.function.last is not None:
-            return self.function
+        if (latest := self.function.latest).last is not None:
+            return latest
 
         def size(member: CompiledFunction) -> int:
             return len(member.last.program.forward_stages[0].nodes) if member.last else -1
@@ -270,6 +270,13 @@ class Explorer(ReportView):
             with member.lock:
                 for variant in member.variants:
                     variant.replay.free()
+
+
+def entries(function: CompiledFunction) -> list[CompiledFunction]:
+    """What a viewer lists: after `generate`, its phases, with the latest first."""
+    phases = [child for child in function.children if child.phase]
+    listed = phases if phases and function.last is None else [function, *phases]
+    return sorted(listed, key=lambda each: each is not function.latest)
 
 
 def explorer_for(function: CompiledFunction) -> Explorer:

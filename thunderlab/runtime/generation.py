@@ -1,4 +1,4 @@
-"""`generate` runs natively, and the model's calls inside it are compiled: prefill apart from decode.
+"""`generate` runs natively, and the model's calls in it are compiled: prefill apart from decode.
 
 The two differ in their arguments and in which sizes vary, so each has its own variants and history.
 """
