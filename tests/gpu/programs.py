@@ -143,6 +143,51 @@ TILINGS = {
 }
 
 
+def number(value):
+    return lambda device: value
+
+
+def shifted(x, step):
+    filled = torch.full((x.shape[1],), step % 5, dtype=x.dtype, device=x.device)
+    return x * (step // 3) + filled + torch.arange(x.shape[1], device=x.device) - x.shape[0]
+
+
+def matrix(rows, columns):
+    return [normal(rows, columns)]
+
+
+_SMALL = [(5, 7), (3, 16), (37, 11), (2, 45)]
+# The function, its makers for given sizes, and the sizes of each call.
+SYMBOLIC = {
+    "pointwise": (lambda x, b: F.gelu(x + b), lambda n, m: [normal(n, m), normal(m)], _SMALL),
+    "transposed": (
+        lambda x, y: x + y.T,
+        lambda n, m: [normal(n, m), normal(m, n)],
+        [*_SMALL, (70, 90)],
+    ),
+    "softmax": (lambda x: x.softmax(-1), matrix, [*_SMALL, (3, 600), (2, 9000)]),
+    "totals": (
+        lambda x: (x.square().sum(), x.amax(0), x.sum(1)),
+        matrix,
+        [*_SMALL, (2, 9000), (700, 9)],
+    ),
+    "layer_norm": (
+        lambda x, w, b: layer_norm(x.view(-1, 24), w.view(24), b.view(24)),
+        lambda n, m: [normal(n, m, 24), normal(24), normal(24)],
+        [*_SMALL, (30, 41)],
+    ),
+    "joins": (joins, lambda n, m: [normal(n, m), normal(n, m + 1)], _SMALL),
+    "slices": (lambda x: x[1:, : x.shape[1] // 2].reshape(-1).exp() * 2, matrix, _SMALL),
+    "numbers": (shifted, lambda n, m: [normal(n, m), number(20 - 3 * m)], _SMALL),
+    "rope": (rope, lambda n, m: [normal(n, m, 3, 8), normal(m, 8), normal(m, 8)], _SMALL),
+    "cross_entropy": (
+        F.cross_entropy,
+        lambda n, m: [normal(n, m), whole(n, low=0, high=m)],
+        _SMALL,
+    ),
+}
+
+
 def language_model(family, device, dtype=F32):
     """A small, unmodified GPT-2 or Llama, and a maker of its keyword arguments."""
     import transformers

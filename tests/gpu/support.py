@@ -62,6 +62,31 @@ def check_program(program, device, executors, calls=2):
     return fast
 
 
+def check_sizes(program, device, executors, calls=slice(None)):
+    """A program of `SYMBOLIC`, at each of its sizes."""
+    function, makers, sizes = program
+    fast = thunderlab.jit(function, executors=executors, dynamic=True, fallback=False)
+    for each in sizes[calls]:
+        inputs = [make(device) for make in makers(*each)]
+        tensors = [x for x in inputs if torch.is_tensor(x)]
+        expected = with_gradients(function(*inputs), tensors)
+        assert_matches(with_gradients(fast(*inputs), tensors), expected)
+    return fast
+
+
+def check_model_sizes(family, device, executors, shapes):
+    model, _ = language_model(family, device)
+    fast = thunderlab.jit(model, executors=executors, dynamic=True, fallback=False)
+    parameters = list(model.parameters())
+    for shape in shapes:
+        ids = torch.randint(4, 96, shape).to(device)
+        ours, eager = fast(input_ids=ids, labels=ids), model(input_ids=ids, labels=ids)
+        assert_matches((ours.loss, ours.logits), (eager.loss, eager.logits))
+        expected = torch.autograd.grad(eager.loss, parameters)
+        assert_matches(torch.autograd.grad(ours.loss, parameters), expected)
+    return fast
+
+
 def check_model(family, device, executors, dtype=torch.float32, calls=2):
     model, arguments = language_model(family, device, dtype)
     fast = thunderlab.jit(model, executors=executors, fallback=False)

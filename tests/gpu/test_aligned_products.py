@@ -1,11 +1,12 @@
 import functools
 
 import pytest
+import torch
 import torch.nn.functional as F
 
 import thunderlab
 from tests.gpu.programs import BF16, F32, normal
-from tests.gpu.support import check_program, needs_gpu
+from tests.gpu.support import check_program, check_sizes, needs_gpu
 from thunderlab import ops
 from thunderlab.runtime import stages
 from thunderlab.transforms import align_products as alignment
@@ -37,3 +38,16 @@ def test_both_passes_multiply_aligned_matrices(inputs, outputs, device):
 @pytest.mark.parametrize(("rows", "dtype"), [(2, BF16), (32, F32)])
 def test_few_rows_and_float32_are_left_alone(rows, dtype, device):
     assert sides_of_products(rows, 21, 37, dtype, device) == {21, 37}
+
+
+def test_symbolic_rows_are_padded_beside_and_symbolic_weights_pin_nothing(device):
+    layer = torch.nn.Linear(21, 37).to(device, BF16).requires_grad_(False)
+
+    def makers(rows, outputs):
+        return normal(rows, 21, dtype=BF16), normal(outputs, 37, dtype=BF16)
+
+    program = (lambda x, w: F.linear(layer(x), w), makers, [(32, 19), (5, 8), (40, 3), (17, 20)])
+    fast = check_sizes(program, device, ["triton"])
+    products = [n for n in thunderlab.last_traces(fast)[-1].nodes if n.op is ops.linear]
+    assert [node.args[1].shape[1] for node in products] == [24, 37]
+    assert thunderlab.cache_misses(fast) == 1

@@ -4,8 +4,15 @@ import pytest
 import torch
 
 import thunderlab
-from tests.gpu.support import assert_matches, assert_ran_on, check_model, kernels_of, needs_gpu
-from thunderlab.executors.cudagraphs import EXECUTOR
+from tests.gpu.support import (
+    assert_matches,
+    assert_ran_on,
+    check_model,
+    check_model_sizes,
+    kernels_of,
+    needs_gpu,
+)
+from thunderlab.executors.cudagraphs import EXECUTOR, by_size
 from thunderlab.executors.cudagraphs.replay import GraphedRegion
 from thunderlab.ir import Kind, TensorType
 
@@ -40,8 +47,9 @@ def device(request, monkeypatch):
     return request.param
 
 
-def jit(function):
-    return thunderlab.jit(function, executors=["cudagraphs"], fallback=False)
+def jit(function, dynamic=None, fusers=()):
+    executors = [*fusers, "cudagraphs"]
+    return thunderlab.jit(function, executors=executors, dynamic=dynamic, fallback=False)
 
 
 def replays(fast):
@@ -158,6 +166,60 @@ def test_language_models(family, device):
     fast = check_model(family, device, executors, calls=8)
     assert_ran_on(fast, "cudagraphs")
     assert sum(replays(fast)) >= 8
+
+
+def graphs_after(fast, lengths, device):
+    inputs = [torch.randn(length, device=device) for length in lengths]
+    assert_matches([fast(x) for x in inputs], [chain(x) for x in inputs])
+    assert thunderlab.cache_misses(fast) == 1
+    (kernel,) = kernels_of(fast, "cudagraphs")
+    return {length: graph.replays for length, graph in kernel.run.graphs.items()}
+
+
+def test_sizes_that_recur_get_a_graph_each_and_others_none(device):
+    fast = jit(chain, dynamic=True)
+    assert graphs_after(fast, range(10, 300), device) == {}
+    assert graphs_after(fast, [3, 5, 5] * 5, device) == {3: 2, 5: 7}
+
+
+def test_graphs_are_bounded_and_an_idle_one_gives_way(device, monkeypatch):
+    monkeypatch.setattr(by_size, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(by_size, "_IDLE_CALLS", 10)
+    fast = jit(chain, dynamic=True)
+    assert graphs_after(fast, [3, 4, 5] * 8, device) == {3: 5, 4: 5}
+    assert set(graphs_after(fast, [4, 5] * 8, device)) == {4, 5}
+
+
+def test_a_number_inside_a_fused_kernel_is_not_baked_into_a_graph(device):
+    weight = torch.nn.Linear(4, 4).to(device).requires_grad_(False)
+
+    def function(step):
+        return weight(weight(weight(weight.weight) * step + 1).sin())
+
+    fast = jit(function, dynamic=True, fusers=["c", "triton"])
+    for step in (3, -7) * 6:
+        assert_matches(fast(step), function(step))
+    (kernel,) = kernels_of(fast, "cudagraphs")
+    assert set(kernel.run.graphs) == {3, -7} and kernel.run.replays == 6
+
+
+def test_a_size_that_depends_on_data_picks_the_graph(device):
+    def function(x):
+        return chain(x[x > 0])
+
+    fast = jit(function, dynamic=True)
+    for positives in (3, 5, 0, 1) * 5:
+        x = (torch.rand(6, device=device) + 1) * (
+            2 * (torch.arange(6, device=device) < positives) - 1
+        )
+        assert_matches(fast(x), function(x))
+    assert sum(replays(fast)) > 0
+
+
+def test_training_on_batches_of_two_shapes(device):
+    fast = check_model_sizes("llama", device, ["cudagraphs", "triton"], [(3, 7), (2, 9)] * 6)
+    assert_ran_on(fast, "cudagraphs")
+    assert sum(replays(fast)) >= 8 and thunderlab.cache_misses(fast) == 1
 
 
 def region(run, recorder, lent=(), on_failure=None):

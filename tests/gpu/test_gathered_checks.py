@@ -50,6 +50,20 @@ def test_a_lookup_waits_for_the_check_that_protects_it(device):
     assert_matches(fast(table, torch.tensor([0, 9], device=device)), table.sum())
 
 
+def test_nothing_moves_above_the_check_that_gives_it_a_size(device):
+    def selecting(x):
+        chosen = x[x > 0] if x[0] > 0 and x[1] > 0 else x
+        count = torch.ones(len(chosen), device=x.device).sum()
+        return chosen * 2 if count > 1 and chosen.sum() > 0 else chosen
+
+    fast = thunderlab.jit(selecting, dynamic=True, fallback=False)
+    for values in [(1, 2, -3, 4), (1, 2, 3, 4, 5, -6), (3, 1, -1)]:
+        x = torch.tensor(values, dtype=torch.float32, device=device)
+        assert_matches(fast(x), selecting(x))
+    assert checks_of(fast) == ["check_values", "check_shape", "check_values"]
+    assert thunderlab.cache_misses(fast) == 1
+
+
 @needs_gpu
 def test_the_device_is_waited_for_once():
     fast, x = thunderlab.jit(branches, fallback=False), torch.ones(3, device="cuda")

@@ -3,8 +3,16 @@
 import pytest
 import torch
 
-from tests.gpu.programs import normal
-from tests.gpu.support import assert_ran_on, check_model, check_program, kernels_of, needs_gpu
+import thunderlab
+from tests.gpu.programs import SYMBOLIC, normal
+from tests.gpu.support import (
+    assert_ran_on,
+    check_model,
+    check_program,
+    check_sizes,
+    kernels_of,
+    needs_gpu,
+)
 from thunderlab.executors.registry import default_executors
 
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -21,6 +29,20 @@ def test_a_region_is_compiled_and_its_source_kept(device):
     fast = check_program(program, device, ["inductor"])
     assert_ran_on(fast, "inductor")
     assert all("_fused_" in kernel.sources["inductor"] for kernel in kernels_of(fast, "inductor"))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Inductor stopped")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["numbers", "slices", "softmax"])
+def test_symbolic_sizes_do_not_compile_for_each_call(name, device):
+    from torch._dynamo.utils import counters
+
+    before = counters["stats"]["unique_graphs"]
+    fast = check_sizes(SYMBOLIC[name], device, ["inductor"], slice(4))
+    assert_ran_on(fast, "inductor")
+    assert thunderlab.cache_misses(fast) == 1
+    assert 0 < counters["stats"]["unique_graphs"] - before <= 2 * len(kernels_of(fast, "inductor"))
 
 
 @pytest.mark.slow

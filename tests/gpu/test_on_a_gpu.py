@@ -130,3 +130,16 @@ for last in (4, 5):
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "passed 4" in finished.stdout and "passed 5" not in finished.stdout
     assert "index out of range" in finished.stdout + finished.stderr
+
+
+def test_a_small_first_call_and_then_more_than_2_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 40 << 30:
+        pytest.skip("needs 40 GB of free memory")
+    fast = thunderlab.jit(
+        lambda x: (x + 1).amax(1), executors=["triton"], dynamic=True, fallback=False
+    )
+    for rows, columns in ((3, 5), (2**15 + 1, 2**16 + 3)):
+        x = torch.zeros(rows, columns, dtype=torch.int8, device="cuda")
+        x[-1, -1] = 7
+        assert fast(x).tolist() == [1] * (rows - 1) + [8]
+    assert_ran_on(fast, "triton")

@@ -12,9 +12,10 @@ import pytest
 import torch
 
 import thunderlab
-from tests.gpu.programs import PRIMITIVES, TILINGS
-from tests.gpu.support import check_model, check_program
+from tests.gpu.programs import PRIMITIVES, SYMBOLIC, TILINGS
+from tests.gpu.support import check_model, check_program, check_sizes
 from thunderlab.executors import triton as executor
+from thunderlab.executors.triton.forms import Form
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(executor.is_interpreted(), reason="Triton is interpreting")
@@ -25,9 +26,9 @@ slow = pytest.mark.slow
 
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=slow)])
 def test_in_the_interpreter(marks):
-    tests = Path(__file__).with_name("test_triton.py")
+    tests = [Path(__file__).with_name(name) for name in ("test_triton.py", "test_triton_sizes.py")]
     finished = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", marks, tests],
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", marks, *tests],
         env={**os.environ, "TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
@@ -52,13 +53,26 @@ def regions(monkeypatch):
 
 
 def compile_for_h100(regions, tilings=slice(1)):
+    from thunderlab.executors.triton.building import variants
+
+    return compiled_ptx([v for r in regions for v in variants(r, H100_PROCESSORS)[tilings]])
+
+
+def compile_forms(regions, forms):
+    from thunderlab.executors.fusion import lower
+    from thunderlab.executors.triton.building import variants_of
+
+    assert all(region.symbols for region in regions)
+    pairs = [(region, form) for region in regions for form in forms]
+    return compiled_ptx([variants_of(r.trace, lower(r), H100_PROCESSORS, f)[0] for r, f in pairs])
+
+
+def compiled_ptx(found):
     from triton.backends.compiler import GPUTarget
 
-    from thunderlab.executors.triton.building import variants
     from thunderlab.executors.triton.compiling import compile_for
 
-    assert regions
-    found = [v for region in regions for v in variants(region, H100_PROCESSORS)[tilings]]
+    assert found
     kernels = dict.fromkeys(kernel for variant in found for kernel in variant.kernels)
     compiled = [compile_for(kernel, GPUTarget("cuda", 90, 32)) for kernel in kernels]
     assert all(".target sm_90" in each.asm["ptx"] and each.asm["cubin"] for each in compiled)
@@ -83,6 +97,29 @@ def test_loads_are_16_bytes_wide(regions):
     thunderlab.jit(lambda x, bias: x + bias, executors=["triton"], fallback=False)(x, x[0].clone())
     (ptx,) = compile_for_h100(regions)
     assert ptx.count("ld.global") == ptx.count("ld.global.v4.b32") > 0
+
+
+def test_symbolic_rows_of_a_fixed_width_are_loaded_16_bytes_at_a_time(regions):
+    norm = torch.nn.RMSNorm(1024, dtype=torch.bfloat16).requires_grad_(False)
+    fast = thunderlab.jit(norm, executors=["triton"], dynamic=True, fallback=False)
+    fast(torch.ones(3, 5, 1024, dtype=torch.bfloat16))
+    (ptx,) = compile_forms(regions, [Form()])
+    assert ptx.count("ld.global") == ptx.count("ld.global.v4.b32") > 0
+
+
+@pytest.mark.parametrize(
+    "name", [n if n == "numbers" else pytest.param(n, marks=slow) for n in SYMBOLIC]
+)
+def test_every_form_of_a_symbolic_kernel_compiles(name, regions):
+    check_sizes(SYMBOLIC[name], "cpu", ["triton"], slice(1))
+    forms = (
+        Form(32),
+        Form(2048, is_wide=True),
+        Form(),
+        Form(splits_rows=True),
+        Form(None, True, True),
+    )
+    compile_forms([region for region in regions if region.symbols], forms)
 
 
 def test_more_than_2_to_the_31_elements_are_indexed_in_64_bits(regions):

@@ -20,7 +20,20 @@ import torch
 from thunderlab import ops
 from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.fusion import Built, Policy, Region, fuse
-from thunderlab.ir import Kernel, Kind, Node, TensorType, Trace, Value, dense_strides, map_values
+from thunderlab.ir import (
+    Formula,
+    Kernel,
+    Kind,
+    Node,
+    TensorType,
+    Trace,
+    Value,
+    concrete,
+    dense_strides,
+    for_each_size,
+    is_symbolic,
+    map_values,
+)
 from thunderlab.measure import compare
 from thunderlab.transforms.free_values import free_values
 
@@ -43,10 +56,18 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {textwrap.shorten(cause, 500, placeholder=' ...')}"
 
 
-def result_types(region: Trace) -> list[TensorType]:
-    """The layouts that a kernel writes: the expected ones, without gaps or overlaps."""
-    types = [value.tensor_type for value in region.outputs if value is not None]
-    return [dataclasses.replace(t, strides=dense_strides(t.shape, like=t.strides)) for t in types]
+def result_types(region: Trace) -> Callable[[], list[TensorType]]:
+    """Gives the layouts that a kernel writes in this call: as expected, but no gaps or overlaps."""
+    numbers: dict[TensorType, int] = {}
+    order = [
+        numbers.setdefault(x.tensor_type, len(numbers)) for x in region.outputs if x is not None
+    ]
+
+    def laid_out(types: list[TensorType]) -> list[TensorType]:
+        dense = [dataclasses.replace(t, strides=dense_strides(t.shape, t.strides)) for t in types]
+        return [dense[number] for number in order]
+
+    return for_each_size(list(numbers), laid_out)
 
 
 def as_results(outputs: Tensors, types: Sequence[TensorType], inputs: Tensors) -> Tensors:
@@ -66,7 +87,7 @@ def as_results(outputs: Tensors, types: Sequence[TensorType], inputs: Tensors) -
 def in_torch(region: Trace) -> Run:
     """A kernel's stand-in that runs the nodes of `region` one by one."""
     run, types = free_values(region).to_callable(), result_types(region)
-    return lambda *inputs: as_results(run(*inputs), types, inputs)
+    return lambda *inputs: as_results(run(*inputs), types(), inputs)
 
 
 def precise_results(region: Trace, inputs: Tensors) -> Tensors:
@@ -86,7 +107,7 @@ def precise_results(region: Trace, inputs: Tensors) -> Tensors:
                 del values[value]
             continue
         read = rounded if node.op is ops.cast or node.op.name in STEPWISE else values.__getitem__
-        result = node.op.run(*map_values(read, node.args), **node.kwargs)
+        result = node.op.run(*map_values(read, concrete(node.args)), **concrete(node.kwargs))
         is_exact = node.op is ops.cast or node.op.kind is Kind.FACTORY
         values[node.output] = widened(result) if is_exact else result
     return [values[value].to(value.dtype) for value in region.outputs if value is not None]
@@ -148,6 +169,68 @@ class Candidate:
         return None
 
 
+class Family(Candidate):
+    """For a region with symbols: a few candidates, each for the calls of one *form*.
+
+    A member is made, and has its own first run, when a call first needs it. `member` gives this
+    call's, and None where torch has to run the region. `sources` are the newest member's.
+    """
+
+    def __init__(self, region: Region) -> None:
+        super().__init__(region.trace)
+        self.symbols = sorted(region.symbols, key=lambda symbol: symbol.name)
+        self.members: dict[Hashable, Candidate] = {}
+        self.member = for_each_size([Formula({(s,): 1}) for s in self.symbols], self._member_for)
+
+    def form(self, values: Sequence[int]) -> Hashable | None:
+        """`values` are those of `symbols`."""
+        raise NotImplementedError
+
+    def make(self, form: Any) -> Candidate:
+        raise NotImplementedError
+
+    def _member_for(self, values: Sequence[int]) -> Candidate | None:
+        if (form := self.form(values)) is None:
+            return None
+        with self._lock:
+            if form not in self.members:
+                try:
+                    member = self.make(form)
+                except Exception as error:
+                    member = _Unbuildable(self.region, error)
+                self.sources |= member.sources
+                self.members[form], member.sources = member, self.sources
+            return self.members[form]
+
+
+class _Unbuildable(Candidate):
+    def __init__(self, region: Trace, error: Exception) -> None:
+        super().__init__(region)
+        self._error = error
+
+    def prepare(self, inputs: Tensors) -> Run:
+        raise self._error
+
+
+class FamilyByOnes(Family):
+    """For a compiler that sets a dimension of 1 apart. A form is the set of sizes that are 1."""
+
+    def __init__(self, region: Region, make: Callable[[Trace, frozenset[int]], Candidate]) -> None:
+        super().__init__(region)
+        values = [*region.trace.inputs, *(node.output for node in region.trace.nodes)]
+        self._dims = list(dict.fromkeys(n for x in values for n in x.shape if is_symbolic(n)))
+        self._make = make
+
+    def form(self, values: Sequence[int]) -> Hashable | None:
+        sizes = concrete(self._dims)
+        if 0 in sizes:
+            return None
+        return frozenset(dim for dim, size in zip(self._dims, sizes, strict=True) if size == 1)
+
+    def make(self, form: Any) -> Candidate:
+        return self._make(self.region, form)
+
+
 class _Probation:
     """A kernel's `run`."""
 
@@ -156,16 +239,29 @@ class _Probation:
     def __init__(self, candidate: Candidate, following: Sequence[Executor]) -> None:
         self._candidate, self._following = candidate, following
         self._run: Run = self._first_run
+        if isinstance(candidate, Family):
+            self._members: dict[Candidate | None, Run] = {}
+            self._member, self._run = candidate.member, self._run_member
 
     def __call__(self, *inputs: torch.Tensor) -> Tensors:
         return self._run(*inputs)
+
+    def _run_member(self, *inputs: torch.Tensor) -> Tensors:
+        member = self._member()
+        if member is None:
+            return self._candidate.reference(*inputs)
+        if member not in self._members:
+            probation = _Probation(member, self._following)
+            probation.kernel = self.kernel
+            self._members[member] = probation
+        return self._members[member](*inputs)
 
     def _first_run(self, *inputs: torch.Tensor) -> Tensors:
         candidate = self._candidate
         is_new = candidate.approved is None and candidate.fault is None
         if is_new:
             # Comparing waits for the device, which the user's own graph capture forbids.
-            is_cuda = result_types(candidate.region)[0].device.type == "cuda"
+            is_cuda = result_types(candidate.region)()[0].device.type == "cuda"
             if is_cuda and torch.cuda.is_current_stream_capturing():
                 return candidate.reference(*inputs)
             candidate.judge(inputs)

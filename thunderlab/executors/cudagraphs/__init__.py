@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable
 
 import torch
 
 from thunderlab.executors.base import Context, Executor
+from thunderlab.executors.cudagraphs.by_size import GraphsBySize, symbols_read_by
 from thunderlab.executors.cudagraphs.recording import Recorder
 from thunderlab.executors.cudagraphs.replay import GraphedRegion
 from thunderlab.executors.cudagraphs.stretches import Stretch, find_stretches, refusal
-from thunderlab.executors.probation import result_types, summary
+from thunderlab.executors.probation import Run, result_types, summary
 from thunderlab.ir import Decision, Kernel, Kind, Node, Rewriter, Trace, Value, emit, map_values
 from thunderlab.transforms.free_values import free_values
 
@@ -73,13 +75,14 @@ class CudaGraphsExecutor(Executor):
                 f"thunderlab dropped {name}: {kernel.fault}", RuntimeWarning, stacklevel=2
             )
 
-        run = GraphedRegion(
-            free_values(region).to_callable(),
-            result_types(region),
-            frozenset(position for position, x in enumerate(stretch.outputs) if x not in seen),
-            lambda: self._recorder(device),
-            on_failure,
-        )
+        plain, types = free_values(region).to_callable(), result_types(region)
+        lent = frozenset(position for position, x in enumerate(stretch.outputs) if x not in seen)
+        make_recorder = functools.partial(self._recorder, device)
+        run: Run
+        if names := symbols_read_by(stretch.nodes):
+            run = GraphsBySize(names, plain, types, lent, make_recorder, on_failure)
+        else:
+            run = GraphedRegion(plain, types(), lent, make_recorder, on_failure)
         kernel = Kernel(name, run, executor=self.name, region=region)
         return kernel
 

@@ -58,6 +58,7 @@ class GraphedRegion:
         lent: frozenset[int],
         make_recorder: Callable[[], Recorder],
         on_failure: Callable[[Exception], None],
+        plain_calls: int = _PLAIN_CALLS,
     ) -> None:
         self._run = run
         self._types = output_types
@@ -70,7 +71,7 @@ class GraphedRegion:
         self._recording: _Recording | None = None
         self._previous: list[Place] = []
         self._moves: Counter[int] = Counter()
-        self._plain_calls_left = _PLAIN_CALLS
+        self._plain_calls_left = plain_calls
         self._recordings_left = _MOST_RECORDINGS
         self.replays = 0
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import textwrap
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -10,40 +13,82 @@ from thunderlab.executors.fusion import Region
 from thunderlab.executors.fusion.launching import conform
 from thunderlab.executors.probation import (
     Candidate,
+    FamilyByOnes,
     ProbationExecutor,
     Run,
     Tensors,
     as_results,
     device_refusal,
     result_types,
+    summary,
 )
-from thunderlab.ir import Node
+from thunderlab.ir import Node, Symbol, Trace, current_sizes, for_each_size, symbols_in, text_of
+from thunderlab.ir.printing import print_trace
+from thunderlab.ir.sizes import read_sizes
+
+
+def _taking_sizes(region: Trace, names: dict[Symbol, str]) -> Run:
+    """The region as a function of its symbols and then its tensors, which Dynamo can follow."""
+    listing = print_trace(dataclasses.replace(region, name="region"), annotate=False)
+    tensors = [f"tensor{number}" for number in range(len(region.inputs))]
+    values = ", ".join(f"{symbol.name!r}: {name}" for symbol, name in names.items())
+    lines = [
+        f"torch._check({tensor}.size({dim}) == {text_of(size, names)})"
+        for tensor, value in zip(tensors, region.inputs, strict=True)
+        for dim, size in enumerate(value.shape)
+    ]
+    for reader in (name for name, bound in listing.namespace.items() if bound is read_sizes):
+        lines += [
+            f"def {reader}(*names):",
+            f"    values = [{{{values}}}[name] for name in names]",
+            "    return values if len(values) > 1 else values[0]",
+        ]
+    lines += [listing.text, f"return {listing.function_name}({', '.join(tensors)})"]
+    head = f"def sized_region({', '.join([*names.values(), *tensors])}):\n"
+    text = head + textwrap.indent("\n".join(lines), "    ")
+    return dataclasses.replace(listing, text=text, function_name="sized_region").load()
 
 
 class _Compiled(Candidate):
     def prepare(self, inputs: Tensors) -> Run:
         from unittest import mock
 
+        from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
         from torch._inductor.graph import GraphLowering
 
-        compiled = torch.compile(self.region.to_callable(), fullgraph=True, dynamic=False)
-        expected = [value.tensor_type for value in self.region.inputs]
+        names = {s: f"symbol{n}" for n, s in enumerate(symbols_in(self.region.nodes))}
+        function = _taking_sizes(self.region, names) if names else self.region.to_callable()
+        compiled = torch.compile(function, fullgraph=True, dynamic=bool(names))
+        expected = for_each_size([value.tensor_type for value in self.region.inputs], list)
         types = result_types(self.region)
 
         def run(*tensors: torch.Tensor) -> Tensors:
-            laid_out = [conform(t.detach(), e) for t, e in zip(tensors, expected, strict=True)]
+            laid_out = [conform(t.detach(), e) for t, e in zip(tensors, expected(), strict=True)]
             if any(tensor is None for tensor in laid_out):
                 return self.reference(*tensors)
+            sizes = [current_sizes()[symbol.name] for symbol in names]
             # Dynamo would compile again for each grad mode.
             with torch.no_grad():
-                return as_results(compiled(*laid_out), types, tensors)
+                return as_results(compiled(*sizes, *laid_out), types(), tensors)
 
+        def run_while_it_compiles(*tensors: torch.Tensor) -> Tensors:
+            """Inductor guards on sizes too, so a later call may compile again, and fail to."""
+            if not failures:
+                try:
+                    return run(*tensors)
+                except (FailOnRecompileLimitHit, TorchDynamoException) as error:
+                    failures.append(summary(error))
+                    message = f"Inductor stopped compiling a region ({failures[0]}); torch runs it"
+                    warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return self.reference(*tensors)
+
+        failures: list[str] = []
         sources: list[str] = []
         # Torch's own helper for this, `run_and_get_code`, drops all that Dynamo has compiled.
         with mock.patch.object(GraphLowering, "save_output_code", sources.append):
             run(*inputs)
         self.sources["inductor"] = "\n".join(sources)
-        return run
+        return run_while_it_compiles if names else run
 
 
 class InductorExecutor(ProbationExecutor):
@@ -59,7 +104,12 @@ class InductorExecutor(ProbationExecutor):
         return None
 
     def build(self, regions: Sequence[Region]) -> list[Candidate | str]:
-        return [_Compiled(region.trace) for region in regions]
+        return [
+            FamilyByOnes(region, lambda trace, _: _Compiled(trace))
+            if region.symbols
+            else _Compiled(region.trace)
+            for region in regions
+        ]
 
 
 EXECUTOR = InductorExecutor()

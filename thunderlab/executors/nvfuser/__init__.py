@@ -14,6 +14,7 @@ from thunderlab.executors.fusion.launching import conform
 from thunderlab.executors.nvfuser import definition
 from thunderlab.executors.probation import (
     Candidate,
+    FamilyByOnes,
     ProbationExecutor,
     Run,
     Tensors,
@@ -22,7 +23,7 @@ from thunderlab.executors.probation import (
     result_types,
     summary,
 )
-from thunderlab.ir import Node, Trace
+from thunderlab.ir import Node, Trace, for_each_size
 
 # The only torch that nvFuser's wheels are built for.
 _TORCH_OF_THE_WHEELS = "2.10"
@@ -48,33 +49,44 @@ def _unavailable_reason() -> str | None:
 
 
 class _Fusion(Candidate):
-    def __init__(self, region: Trace) -> None:
+    def __init__(self, region: Trace, ones: frozenset[int] = frozenset()) -> None:
         super().__init__(region)
-        self.definition = definition.define(region)
+        self.definition, self.numbers = definition.translate(region, ones)
         self.sources["nvfuser"] = repr(self.definition)
 
     def prepare(self, inputs: Tensors) -> Run:
-        expected = [value.tensor_type for value in self.region.inputs]
-        types = result_types(self.region)
-        device = types[0].device.index
+        wanted = [value.tensor_type for value in self.region.inputs], self.numbers
+        in_this_call, types = for_each_size(wanted, lambda each: each), result_types(self.region)
+        device = types()[0].device.index
 
         def run(*tensors: torch.Tensor) -> Tensors:
+            expected, numbers = in_this_call()
             pairs = zip(tensors, expected, strict=True)
             laid_out = [t if t.stride() == e.strides else conform(t, e) for t, e in pairs]
-            if any(tensor is None for tensor in laid_out):
+            if any(tensor is None for tensor in laid_out) or not all(
+                abs(n) < 2**63 for n in numbers
+            ):
                 return self.reference(*tensors)
-            results = as_results(self.definition.execute(laid_out, device=device), types, tensors)
+            given = [*laid_out, *numbers]
+            results = as_results(self.definition.execute(given, device=device), types(), tensors)
             if "cuda" not in self.sources:
-                self.sources["cuda"] = self._cuda_source(laid_out, device)
+                self.sources["cuda"] = self._cuda_source(given, device)
             return results
 
         return run
 
-    def _cuda_source(self, inputs: Sequence[torch.Tensor | None], device: int) -> str:
+    def _cuda_source(self, inputs: Sequence[object], device: int) -> str:
         try:
             return str(self.definition.fec.get_cuda_kernel(inputs, device=device))
         except RuntimeError as error:
             return f"// nvFuser gave no source: {summary(error)}\n"
+
+
+def _family(region: Region) -> Candidate:
+    """Its usual member is defined at once, so that a region which nvFuser rejects is not claimed."""
+    family = FamilyByOnes(region, _Fusion)
+    family.sources |= _Fusion(region.trace).sources
+    return family
 
 
 class NvFuserExecutor(ProbationExecutor):
@@ -94,7 +106,7 @@ class NvFuserExecutor(ProbationExecutor):
         built: list[Candidate | str] = []
         for region in regions:
             try:
-                built.append(_Fusion(region.trace))
+                built.append(_family(region) if region.symbols else _Fusion(region.trace))
             except (RuntimeError, TypeError, ValueError) as error:
                 built.append(f"nvFuser rejected its region ({summary(error)})")
         return built

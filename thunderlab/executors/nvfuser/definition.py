@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 
 from thunderlab import ops
+from thunderlab.executors.fusion.sizes import is_one, same
 from thunderlab.executors.probation import STEPWISE
-from thunderlab.ir import Kind, Node, Operator, Scalar, Shape, Trace, Value
+from thunderlab.ir import Kind, Node, Operator, Scalar, Shape, Trace, Value, hint, is_symbolic
 
 _DTYPES = {
     torch.float64: "Double",
@@ -42,14 +43,32 @@ _LOGICAL = (
 _REDUCTIONS: dict[Operator, str] = {ops.sum: "sum", ops.amax: "max", ops.amin: "min"}
 
 
+class Translation(NamedTuple):
+    """The definition takes the region's tensors, and then this call's values of `numbers`."""
+
+    definition: Any
+    numbers: list[int]
+
+
 def _compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in _HALVES else dtype
+
+
+def _outermost_first(value: Value) -> list[int]:
+    return sorted(range(value.ndim), key=lambda dim: -hint(value.strides[dim]))
+
+
+def _places(outermost_first: list[int]) -> list[int]:
+    """nvFuser counts each dimension's place from the innermost one."""
+    return [outermost_first[::-1].index(dim) for dim in range(len(outermost_first))]
 
 
 class _Translator:
     """Half values are held in float32, and rounded only where their last bit can matter."""
 
-    def __init__(self, nvfuser: Any, definition: Any) -> None:
+    def __init__(self, nvfuser: Any, definition: Any, ones: frozenset[int]) -> None:
+        self.ones = ones
+        self.numbers: dict[int, Any] = {}
         self.types = nvfuser.DataType
         self.definition = definition
         self.ops = definition.ops
@@ -63,19 +82,44 @@ class _Translator:
         wanted = self.dtype(dtype)
         return tensor if tensor.dtype() == wanted else self.ops.cast(tensor, wanted)
 
-    def scalar(self, number: Scalar, dtype: torch.dtype) -> Any:
+    def number(self, number: int) -> Any:
+        """An int as it is. A formula is an input of the definition."""
+        if not is_symbolic(number):
+            return number
+        if number not in self.numbers:
+            self.numbers[number] = self.definition.define_scalar(None, self.types.Int)
+        return self.numbers[number]
+
+    def sizes(self, sizes: Iterable[int]) -> list[Any]:
+        return [1 if size in self.ones else self.number(size) for size in sizes]
+
+    def scalar(self, number: Any, dtype: torch.dtype) -> Any:
+        if is_symbolic(number):
+            return self.ops.cast(self.number(number), self.dtype(_compute_dtype(dtype)))
         kind = bool if dtype is torch.bool else float if dtype.is_floating_point else int
         return self.definition.define_scalar(kind(number), self.dtype(_compute_dtype(dtype)))
 
     def add_input(self, value: Value) -> None:
-        tensor = self.definition.define_tensor(
-            sizes=value.shape,
-            strides=value.strides,
-            dtype=self.dtype(value.dtype),
-            static_sizes=True,
-        )
+        layout = {"sizes": value.shape, "strides": value.strides, "static_sizes": True}
+        if value.tensor_type.is_symbolic:
+            layout = self.symbolic_layout(value)
+        tensor = self.definition.define_tensor(**layout, dtype=self.dtype(value.dtype))
         self.exact.add(value)
         self.tensors[value] = self.convert(tensor, _compute_dtype(value.dtype))
+
+    def symbolic_layout(self, value: Value) -> dict[str, Any]:
+        """A dimension is called contiguous only if it is so in every call."""
+        shape = [1 if n in self.ones else -1 if is_symbolic(n) else n for n in value.shape]
+        order = _outermost_first(value)
+        contiguity: list[bool | None] = []
+        following = 1
+        for dim in reversed(order):
+            size, stride = value.shape[dim], value.strides[dim]
+            is_broadcast = is_one(shape[dim]) or same(stride, 0)
+            contiguity.insert(0, None if is_broadcast else same(stride, following))
+            if not is_broadcast or same(stride, following):
+                following = size * stride
+        return {"shape": shape, "contiguity": contiguity, "stride_order": _places(order)}
 
     def add_node(self, node: Node) -> None:
         result = _RULES[node.op](self, node, *node.args)
@@ -83,18 +127,15 @@ class _Translator:
 
     def add_output(self, value: Value) -> None:
         tensor = self.convert(self.tensors[value], value.dtype)
-        # nvFuser counts each dimension's place from the innermost one.
-        outermost_first = sorted(range(value.ndim), key=lambda dim: -value.strides[dim])
-        if outermost_first != sorted(outermost_first):
-            order = [value.ndim - 1 - outermost_first.index(dim) for dim in range(value.ndim)]
-            tensor = self.ops.stride_order(tensor, order)
+        if (order := _outermost_first(value)) != sorted(order):
+            tensor = self.ops.stride_order(tensor, _places(order))
         self.definition.add_output(tensor)
 
     def broadcast(self, tensor: Any, shape: Shape, target: Shape) -> Any:
-        if shape == target:
+        if len(shape) == len(target) and all(map(same, shape, target)):
             return tensor
         kept = list(range(len(target) - len(shape), len(target)))
-        return self.ops.broadcast_in_dim(tensor, list(target), kept)
+        return self.ops.broadcast_in_dim(tensor, self.sizes(target), kept)
 
     def rounded(self, value: Value) -> Any:
         tensor = self.tensors[value]
@@ -154,7 +195,7 @@ class _Translator:
             return self.ops.squeeze(self.tensors[x], list(range(x.ndim)))
         if not x.shape:
             return self.broadcast(self.tensors[x], x.shape, shape)
-        return self.ops.reshape(self.tensors[x], list(shape))
+        return self.ops.reshape(self.tensors[x], self.sizes(shape))
 
     def permute(self, node: Node, x: Value, order: tuple[int, ...]) -> Any:
         return self.ops.permute(self.tensors[x], list(order)) if order else self.tensors[x]
@@ -165,20 +206,22 @@ class _Translator:
     def slice(self, node: Node, x: Value, dim: int, start: int, stop: int, step: int) -> Any:
         starts, stops = [0] * x.ndim, list(x.shape)
         starts[dim], stops[dim] = start, stop
-        return self.ops.slice(self.tensors[x], starts, stops, manual_normalization=True)
+        bounds = self.sizes(starts), self.sizes(stops)
+        return self.ops.slice(self.tensors[x], *bounds, manual_normalization=True)
 
     def cat(self, node: Node, parts: tuple[Value, ...], dim: int) -> Any:
         return self.ops.cat([self.tensors[part] for part in parts], dim)
 
     def pad(self, node: Node, x: Value, widths: tuple[tuple[int, int], ...], fill: Scalar) -> Any:
-        last_first = [width for pair in reversed(widths) for width in pair]
+        last_first = self.sizes(width for pair in reversed(widths) for width in pair)
         return self.ops.pad(self.tensors[x], last_first, self.scalar(fill, x.dtype))
 
     def full(self, node: Node, shape: tuple[int, ...], fill: Scalar, *_: Any) -> Any:
         dtype = node.output.dtype
-        return self.ops.full(list(shape), self.scalar(fill, dtype), self.dtype(dtype))
+        return self.ops.full(self.sizes(shape), self.scalar(fill, dtype), self.dtype(dtype))
 
     def iota(self, node: Node, length: int, *_: Any) -> Any:
+        length = 1 if length in self.ones else length
         bounds = (self.scalar(number, torch.int64) for number in (length, 0, 1))
         return self.convert(self.ops.iota(*bounds, self.types.Int), node.output.dtype)
 
@@ -207,7 +250,7 @@ def tensors_refusal(node: Node) -> str | None:
     for value in (*node.inputs, *node.outputs):
         if value.dtype not in _DTYPES:
             return f"nvFuser does not compute in {value.dtype}"
-        if not value.numel:
+        if same(value.numel, 0):
             return "a tensor is empty"
         if value.ndim > _MOST_DIMENSIONS:
             return f"nvFuser takes at most {_MOST_DIMENSIONS} dimensions"
@@ -225,12 +268,12 @@ def operator_refusal(node: Node) -> str | None:
     return None
 
 
-def define(region: Trace) -> Any:
-    """The `FusionDefinition` that computes `region`."""
+def translate(region: Trace, ones: frozenset[int] = frozenset()) -> Translation:
+    """For the calls in which, of the symbolic dimensions, just `ones` are 1 and none is 0."""
     import nvfuser_direct
 
     with nvfuser_direct.FusionDefinition() as definition:
-        translator = _Translator(nvfuser_direct, definition)
+        translator = _Translator(nvfuser_direct, definition, ones)
         for value in region.inputs:
             translator.add_input(value)
         for node in region.nodes:
@@ -238,4 +281,4 @@ def define(region: Trace) -> Any:
         for output in region.outputs:
             assert output is not None
             translator.add_output(output)
-    return definition
+    return Translation(definition, list(translator.numbers))

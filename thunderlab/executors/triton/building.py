@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +13,15 @@ import torch
 import triton
 
 from thunderlab.executors.fusion import Region, lower
-from thunderlab.executors.probation import Candidate, Run, Tensors, summary
-from thunderlab.executors.triton import compiling, tuning
+from thunderlab.executors.fusion.loops import LoopNest
+from thunderlab.executors.probation import Candidate, Family, Run, Tensors, summary
+from thunderlab.executors.triton import compiling, indices, tuning
+from thunderlab.executors.triton.forms import Form, Forms
 from thunderlab.executors.triton.launching import launcher
+from thunderlab.executors.triton.sizes import HostSizes
 from thunderlab.executors.triton.splitting import schedules
 from thunderlab.executors.triton.writer import HEADER, KernelSource, write_kernel
-from thunderlab.ir import Kind, TensorType
+from thunderlab.ir import Kind, TensorType, Trace
 
 # A kernel that moves less takes about as long as its launch, however it is tiled.
 _TUNED_FROM_BYTES = 4 << 20
@@ -32,6 +35,7 @@ class Variant:
 
     tensors: Mapping[str, TensorType]
     kernels: tuple[KernelSource, ...]
+    sizes: HostSizes
 
     @property
     def text(self) -> str:
@@ -39,35 +43,50 @@ class Variant:
 
 
 def variants(region: Region, processors: int) -> list[Variant]:
-    """The likeliest first. Kernels are named after their operations, which Nsight then shows."""
-    work = [node.op.name for node in region.trace.nodes if node.op.kind is not Kind.VIEW]
+    """For a region without symbols. The likeliest first."""
+    return variants_of(region.trace, lower(region), processors, None)
+
+
+def variants_of(region: Trace, nest: LoopNest, processors: int, form: Form | None) -> list[Variant]:
+    """Kernels are named after their operations, which Nsight then shows."""
+    work = [node.op.name for node in region.nodes if node.op.kind is not Kind.VIEW]
     stem = "_".join(["triton", *(name for name, _ in collections.Counter(work).most_common(4))])
-    return [
-        Variant(
-            schedule.tensors,
-            tuple(
-                write_kernel(stem + "_finish" * position, *kernel, schedule.tensors)
-                for position, kernel in enumerate(schedule.kernels)
-            ),
-        )
-        for schedule in schedules(lower(region), processors)
-    ]
+    sizes, found = HostSizes(nest.sizes), []
+    # A symbolic region is not tuned: one call's sizes say little about the next's.
+    for schedule in schedules(nest, processors, sizes, form or Form())[: 1 if form else None]:
+        kernels = []
+        for position, kernel in enumerate(schedule.kernels):
+            name = stem + "_finish" * position
+            is_wide = form.is_wide if form else indices.needs_64_bits(*kernel)
+            kernels.append(write_kernel(name, *kernel, schedule.tensors, sizes, is_wide))
+        found.append(Variant(schedule.tensors, tuple(kernels), sizes))
+    return found
+
+
+def _device(region: Trace) -> torch.device:
+    return [value for value in region.outputs if value is not None][-1].device
+
+
+def _processors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _INTERPRETED_PROCESSORS
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def _worth_timing(region: Region) -> list[Variant]:
+    device = _device(region.trace)
+    found = variants(region, _processors(device))
+    values = [x for x in (*region.trace.inputs, *region.trace.outputs) if x is not None]
+    is_large = sum(value.tensor_type.nbytes for value in values) >= _TUNED_FROM_BYTES
+    return found if is_large and device.type == "cuda" else found[:1]
 
 
 class _Kernel(Candidate):
-    def __init__(self, region: Region) -> None:
-        super().__init__(region.trace)
-        values = [x for x in (*region.trace.inputs, *region.trace.outputs) if x is not None]
-        self.device = values[-1].device
+    def __init__(self, region: Trace, choices: list[Variant]) -> None:
+        super().__init__(region)
+        self.device, self.variants = _device(region), choices
         self.compiled: dict[KernelSource, Any] = {}
         self.record: str | None = None
-        if self.device.type != "cuda":
-            self.variants = variants(region, _INTERPRETED_PROCESSORS)[:1]
-        else:
-            processors = torch.cuda.get_device_properties(self.device).multi_processor_count
-            self.variants = variants(region, processors)
-            if sum(value.tensor_type.nbytes for value in values) < _TUNED_FROM_BYTES:
-                del self.variants[1:]
         if len(self.variants) > 1:
             self.record = tuning.record_name([v.text for v in self.variants], self.device)
             if (choice := tuning.recall(self.record)) is not None:
@@ -75,11 +94,17 @@ class _Kernel(Candidate):
         self.sources["triton"] = self.variants[0].text
 
     def prepare(self, inputs: Tensors) -> Run:
+        if not self.compiled:
+            _compile_all([self])
         runs = {}
         for position, variant in enumerate(self.variants):
             kernels = [(source, self.compiled.get(source)) for source in variant.kernels]
             if not any(isinstance(compiled, Exception) for _, compiled in kernels):
-                runs[position] = launcher(variant.tensors, kernels, inputs, self.reference)
+                runs[position] = launcher(
+                    variant.tensors, kernels, inputs, self.reference, variant.sizes
+                )
+        if not runs:
+            raise next(error for error in self.compiled.values() if isinstance(error, Exception))
         choice = min(runs)
         if self.record is not None and len(runs) > 1:
             choice = list(runs)[tuning.fastest(list(runs.values()), inputs, self.device)]
@@ -102,6 +127,28 @@ class _Kernel(Candidate):
         )
 
 
+class _Kernels(Family):
+    """`expected` is the member for the sizes at capture, which is compiled with the others."""
+
+    def __init__(self, region: Region) -> None:
+        super().__init__(region)
+        self._nest, self._processors = lower(region), _processors(_device(region.trace))
+        self._forms = Forms(self._nest, self._processors)
+        self._assumptions = self._nest.sizes.version
+        self._by_source: dict[tuple[KernelSource, ...], _Kernel] = {}
+        self.expected = self.make(self.form([s.hint for s in self.symbols]) or Form())
+        self.sources |= self.expected.sources
+
+    def form(self, values: Sequence[int]) -> Hashable | None:
+        return self._forms.of(values)
+
+    def make(self, form: Any) -> _Kernel:
+        (variant,) = variants_of(self.region, self._nest, self._processors, form)
+        if self._nest.sizes.version != self._assumptions:
+            raise RuntimeError("the kernel assumes more of its sizes than a launch checks")
+        return self._by_source.setdefault(variant.kernels, _Kernel(self.region, [variant]))
+
+
 def _compile_and_load(source: KernelSource, device: torch.device) -> Any:
     """The compiled kernel, or the exception that stopped it."""
     try:
@@ -115,19 +162,18 @@ def _compile_and_load(source: KernelSource, device: torch.device) -> Any:
     return compiled
 
 
-def _written(region: Region) -> _Kernel | str:
+def _written(region: Region) -> _Kernel | _Kernels | str:
     try:
-        return _Kernel(region)
+        return _Kernels(region) if region.symbols else _Kernel(region.trace, _worth_timing(region))
     except Exception as error:
         return f"no Triton code could be written for its region ({summary(error)})"
 
 
-def build(regions: Sequence[Region]) -> list[Candidate | str]:
-    kernels = [_written(region) for region in regions]
+def _compile_all(kernels: Sequence[_Kernel]) -> None:
     wanted = [
         (kernel, source)
         for kernel in kernels
-        if not isinstance(kernel, str) and kernel.device.type == "cuda"
+        if kernel.device.type == "cuda"
         for variant in kernel.variants
         for source in variant.kernels
     ]
@@ -139,4 +185,16 @@ def build(regions: Sequence[Region]) -> list[Candidate | str]:
     compiled = dict(zip(jobs, results, strict=True))
     for kernel, source in wanted:
         kernel.compiled[source] = compiled[source, kernel.device]
-    return [k if isinstance(k, str) else k.build_failure() or k for k in kernels]
+
+
+def build(regions: Sequence[Region]) -> list[Candidate | str]:
+    written = [_written(region) for region in regions]
+    first = {
+        each: each.expected if isinstance(each, _Kernels) else each
+        for each in written
+        if not isinstance(each, str)
+    }
+    _compile_all(list(first.values()))
+    return [
+        each if isinstance(each, str) else first[each].build_failure() or each for each in written
+    ]

@@ -32,6 +32,11 @@ def compile_for(source: KernelSource, target: GPUTarget) -> Any:
         for position, (tensor, _) in enumerate(source.signature)
         if tensor in source.aligned
     }
+    # Only what holds in every call: Triton's own launcher would compile for 1 and for each 16.
+    for position, size in enumerate(source.sizes, len(source.signature)):
+        if size.multiple > 1:
+            alignments[position,] = [["tt.divisibility", size.multiple]]
+    signature = dict(source.signature) | {size.name: size.type for size in source.sizes}
     options = {
         "num_warps": source.warps,
         "num_stages": 1,
@@ -42,5 +47,5 @@ def compile_for(source: KernelSource, target: GPUTarget) -> Any:
         "enable_fp_fusion": False,
         "enable_reflect_ftz": False,
     }
-    program = ASTSource(load(source), dict(source.signature), attrs=alignments)
+    program = ASTSource(load(source), signature, attrs=alignments)
     return triton.compile(program, target=target, options=options)

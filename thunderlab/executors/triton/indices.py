@@ -3,17 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from thunderlab.executors.fusion.loops import Axis, Clamp, Divide, Index, IndexStep, Step
+from thunderlab.executors.fusion.indices import bounds, last_offset
+from thunderlab.executors.fusion.loops import (
+    Axis,
+    Below,
+    Clamp,
+    Divide,
+    Index,
+    IndexStep,
+    Position,
+    Step,
+    points,
+)
+from thunderlab.executors.fusion.sizes import may_exceed
 from thunderlab.executors.triton.tiling import Span, Tiling, Work
-from thunderlab.ir import TensorType
+from thunderlab.ir import TensorType, is_symbolic, surely_at_most
 
 # Leaves room for the lanes of a last block, which count on past the end.
 _LARGEST_32_BIT = 2**31 - 2**24
 
+Spell = Callable[[int], str]  # a size, as the kernel has it
 
-def span_terms(index: Index, span: Span, counter: str) -> Iterator[tuple[str, int]]:
+
+def span_terms(index: Index, span: Span, counter: str, spell: Spell) -> Iterator[tuple[str, int]]:
     """The terms of `index` along `span`. Axes that follow one another in memory stay one term,
     which is what lets Triton see that neighbouring lanes read neighbouring addresses.
     """
@@ -27,14 +41,14 @@ def span_terms(index: Index, span: Span, counter: str) -> Iterator[tuple[str, in
         if factor:
             below = math.prod(axis.size for axis in span.axes[stop:])
             extent = math.prod(axis.size for axis in span.axes[start:stop])
-            text = counter + (f" // {below}" if below > 1 else "")
-            yield text + (f" % {extent}" if start else ""), factor
+            text = counter + (f" // {spell(below)}" if may_exceed(below, 1) else "")
+            yield text + (f" % {spell(extent)}" if start else ""), factor
         start = stop
 
 
-def sum_of(terms: list[tuple[str, int]], offset: int) -> str:
-    parts = [text if factor == 1 else f"{text} * {factor}" for text, factor in terms]
-    return " + ".join([*parts, str(offset)] if offset else parts)
+def sum_of(terms: list[tuple[str, int]], offset: int, spell: Spell) -> str:
+    parts = [text if factor == 1 else f"{text} * {spell(factor)}" for text, factor in terms]
+    return " + ".join([*parts, spell(offset)] if offset else parts)
 
 
 def _largest(step: Step) -> int:
@@ -53,14 +67,41 @@ def rounded_end(index: Index, span: Span, tensor: TensorType) -> int | None:
 
     A mask that ends in the middle of a vector makes Triton load every element by itself.
     """
-    extra = -span.size % 8
+    extra = 0 if is_symbolic(span.size) else -span.size % 8
     if not extra or len(span.axes) != 1 or index.factor(span.axes[0]) != 1:
         return None
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.strides, strict=True))
-    return span.size + extra if _reach(index) + extra <= last else None
+    numbers = [index.offset, *(n for axis, f in index.terms for n in (f, _largest(axis)))]
+    reach = bounds(index)[1] if any(map(is_symbolic, numbers)) else _reach(index)
+    return span.size + extra if surely_at_most(reach + extra, last_offset(tensor)) else None
 
 
 def needs_64_bits(work: Work, tiling: Tiling) -> bool:
     indices = [step.index for step in work.steps() if isinstance(step, IndexStep)]
     indices += [store.index for store in work.stores]
     return max(tiling.rows.size, tiling.columns.size, *map(_reach, indices)) > _LARGEST_32_BIT
+
+
+def is_operand(step: Step) -> bool:
+    """Whether it is a symbolic number in a computation, which always has 64 bits."""
+    return isinstance(step, Position) and not step.index.terms and is_symbolic(step.index.offset)
+
+
+def extremes(work: Work) -> list[int]:
+    """Sizes that bound every argument and intermediate value of the index arithmetic."""
+    found = [points(work.outer + work.inner)]
+    indices = [store.index for store in work.stores]
+    for step in work.steps():
+        if isinstance(step, IndexStep) and not is_operand(step):
+            indices.append(step.index)
+        match step:
+            case Divide(divisor=size) | Below(limit=size) | Clamp(size=size):
+                found.append(size)
+    for index in dict.fromkeys(indices):
+        ends = bounds(Index(index.terms))
+        found += [*ends, *(end + index.offset for end in ends), index.offset]
+        found += [factor for _, factor in index.terms]
+    return list(dict.fromkeys(found))
+
+
+def fit_32_bits(numbers: Iterable[int]) -> bool:
+    return max(map(abs, numbers)) <= _LARGEST_32_BIT

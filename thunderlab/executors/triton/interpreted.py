@@ -16,6 +16,12 @@ def _tensor(array: Any, dtype: Any) -> Any:
     return tl.tensor(TensorHandle(array, dtype), tl.block_type(dtype, list(array.shape)))
 
 
+def integer(value: int, type: str) -> Any:
+    """An argument of the type that a compiled kernel has, whatever its value."""
+    array, dtype = (np.int32, tl.int32) if type == "i32" else (np.int64, tl.int64)
+    return tl.tensor(TensorHandle(np.array([value], dtype=array), dtype), dtype)
+
+
 def _pointwise(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *xs: _tensor(function(*(x.handle.data for x in xs)), xs[0].dtype)
 

@@ -16,8 +16,9 @@ import torch
 from thunderlab.executors.fusion.launching import conform
 from thunderlab.executors.probation import Run, Tensors
 from thunderlab.executors.triton.compiling import load
+from thunderlab.executors.triton.sizes import HostSizes
 from thunderlab.executors.triton.writer import KernelSource
-from thunderlab.ir import TensorType, dense_strides
+from thunderlab.ir import TensorType, concrete, current_sizes, dense_strides, is_symbolic
 
 _ALIGNMENT = 16
 
@@ -43,9 +44,24 @@ def _mismatch(name: str, expected: TensorType, example: torch.Tensor) -> str:
     return f"{name}.stride() != {tuple(strides)} or {name}.is_neg()"
 
 
-def _interpret(source: KernelSource, *tensors: torch.Tensor) -> None:
+def _symbolic_mismatch(name: str, expected: TensorType, sizes: HostSizes) -> str:
+    tests = [f"{name}.shape != {sizes.python(expected.shape)}", f"{name}.is_neg()"]
+    layout = list(zip(expected.shape, expected.strides, dense_strides(expected.shape), strict=True))
+    if all(size == 1 or a == b for size, a, b in layout):
+        return " or ".join([*tests, f"not {name}.is_contiguous()"])
+    for dim, (size, stride, _) in enumerate(layout):
+        if size != 1:
+            matters = f" and {sizes.python(size)} != 1" if is_symbolic(size) else ""
+            tests.append(f"{name}.stride({dim}) != {sizes.python(stride)}{matters}")
+    return " or ".join(tests)
+
+
+def _interpret(source: KernelSource, programs: int, tensors: Tensors, sizes: list[int]) -> None:
+    from thunderlab.executors.triton.interpreted import integer
+
+    numbers = map(integer, sizes, (size.type for size in source.sizes))
     with np.errstate(all="ignore"):
-        load(source)[(source.programs,)](*(tensor.detach() for tensor in tensors))
+        load(source)[(programs,)](*(tensor.detach() for tensor in tensors), *numbers)
 
 
 def _on_device(index: int, run: Run, *inputs: torch.Tensor) -> Tensors:
@@ -58,6 +74,7 @@ def launcher(
     kernels: Sequence[tuple[KernelSource, Any]],
     examples: Tensors,
     in_torch: Run,
+    sizes: HostSizes,
 ) -> Run:
     """`kernels` pairs each source with its compiled form, which is None in the interpreter."""
     inputs = {name: type for name, type in tensors.items() if name.startswith("in")}
@@ -67,13 +84,13 @@ def launcher(
     def conformed(*given: torch.Tensor) -> Tensors:
         laid_out = []
         for tensor, (name, expected) in zip(given, inputs.items(), strict=True):
-            if (copy := conform(tensor, expected)) is None:
+            if (copy := conform(tensor, concrete(expected))) is None:
                 return in_torch(*given)
             laid_out.append(_aligned(copy) if name in aligned else copy)
         return launch(*laid_out, True)
 
-    scope: dict[str, Any] = {"torch": torch, "conformed": conformed}
-    lines = []
+    scope: dict[str, Any] = {"torch": torch, "conformed": conformed, "current_sizes": current_sizes}
+    lines = sizes.nest_sizes.reading()
     if device.type == "cuda":
         # Inductor's allocation call: it skips the dispatcher, and imports nothing.
         scope["empty"] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
@@ -90,7 +107,8 @@ def launcher(
 
     lines += [f"{name}_at = {name}.data_ptr()" for name in inputs]
     tests = [
-        _mismatch(*item, example) for item, example in zip(inputs.items(), examples, strict=True)
+        _symbolic_mismatch(name, type, sizes) if type.is_symbolic else _mismatch(name, type, seen)
+        for (name, type), seen in zip(inputs.items(), examples, strict=True)
     ]
     if aligned:
         tests.append(f"({' | '.join(f'{name}_at' for name in aligned)}) % {_ALIGNMENT}")
@@ -99,13 +117,16 @@ def launcher(
         lines.append(f"    return conformed({arguments})")
     for name, type in tensors.items():
         if name not in inputs:
-            lines.append(f"{name} = empty({type.shape}, {type.strides}, {type.dtype})")
+            layout = f"{sizes.python(type.shape)}, {sizes.python(type.strides)}"
+            lines.append(f"{name} = empty({layout}, {type.dtype})")
             lines.append(f"{name}_at = {name}.data_ptr()")
     for number, (source, compiled) in enumerate(kernels):
         names = [name for name, _ in source.signature]
+        values = [size.value for size in source.sizes]
         if compiled is None:
             scope[f"kernel{number}"] = functools.partial(_interpret, source)
-            lines.append(f"kernel{number}({', '.join(names)})")
+            given = f"[{', '.join(names)}], [{', '.join(values)}]"
+            lines.append(f"kernel{number}({source.programs}, {given})")
             continue
         scope[f"kernel{number}"], scope[f"metadata{number}"] = (
             compiled.run,
@@ -113,8 +134,8 @@ def launcher(
         )
         scope[f"owner{number}"] = compiled  # of the loaded code
         settings = f"{source.programs}, 1, 1, stream, {compiled.function}, metadata{number}"
-        addresses = ", ".join(f"{name}_at" for name in names)
-        lines.append(f"kernel{number}({settings}, None, None, None, {addresses})")
+        given = ", ".join([*(f"{name}_at" for name in names), *values])
+        lines.append(f"kernel{number}({settings}, None, None, None, {given})")
     lines.append(f"return {''.join(f'{name}, ' for name in tensors if name.startswith('out'))}")
 
     text = "\n    ".join([f"def launch({arguments}is_conformed=False):", *lines])

@@ -12,8 +12,10 @@ import torch
 
 from thunderlab.executors.fusion.loops import Axis, Index, Load, LoopNest, Reduce, Step, Store
 from thunderlab.executors.triton.expressions import held_as
-from thunderlab.executors.triton.tiling import Tiling, Work, tilings
-from thunderlab.ir import TensorType, dense_strides
+from thunderlab.executors.triton.forms import Form
+from thunderlab.executors.triton.sizes import HostSizes
+from thunderlab.executors.triton.tiling import ONE_BLOCK_EACH, Span, Tiling, Work, tilings, work_of
+from thunderlab.ir import TensorType, dense_strides, is_symbolic
 
 
 @dataclass
@@ -25,9 +27,9 @@ class Schedule:
 
 
 class _Scheduler:
-    def __init__(self, tensors: dict[str, TensorType], processors: int) -> None:
+    def __init__(self, tensors: dict[str, TensorType], processors: int, sizes: HostSizes) -> None:
         self.schedule = Schedule(dict(tensors), [])
-        self.processors = processors
+        self.processors, self.sizes = processors, sizes
 
     def add(self, work: Work, tiling: Tiling | None = None) -> None:
         tiling = tiling or tilings(work, self.processors)[0]
@@ -38,6 +40,10 @@ class _Scheduler:
         else:
             self.schedule.kernels.append((work, tiling))
 
+    def add_finish(self, work: Work, shared: Span) -> None:
+        has_limit = is_symbolic(shared.size) and shared.programs != ONE_BLOCK_EACH
+        self.add(replace(work, most_columns=shared.programs) if has_limit else work)
+
     def scratch(self, axes: Sequence[Axis], dtype: torch.dtype) -> tuple[str, Index]:
         tensors = self.schedule.tensors
         name = f"parts{sum(name.startswith('parts') for name in tensors)}"
@@ -46,7 +52,7 @@ class _Scheduler:
         return name, Index(tuple(zip(axes, dense_strides(shape), strict=True)))
 
     def share_rows(self, work: Work, tiling: Tiling) -> None:
-        part = Axis(torch.int64, tiling.columns.programs)
+        part = Axis(torch.int64, self.sizes.programs(tiling.columns))
         stores = [store for store in work.stores if not store.per_row]
         names: list[str] = []
         partial_results: dict[Step, Step] = {}
@@ -60,10 +66,11 @@ class _Scheduler:
         self.schedule.kernels.append((first, tiling))
         last_stores = tuple(store for store in work.stores if store.per_row)
         inputs = (*work.inputs, *names)
-        self.add(Work(inputs, work.outputs, work.outer, (part,), last_stores, (), partial_results))
+        last = Work(inputs, work.outputs, work.outer, (part,), last_stores, (), partial_results)
+        self.add_finish(last, tiling.columns)
 
     def share_totals(self, work: Work, tiling: Tiling) -> None:
-        part = Axis(torch.int64, tiling.rows.programs)
+        part = Axis(torch.int64, self.sizes.programs(tiling.rows))
         stores = [store for store in work.stores if not store.total]
         names: list[str] = []
         last_stores: dict[tuple[Axis, ...], list[Store]] = {}
@@ -82,17 +89,17 @@ class _Scheduler:
         self.schedule.kernels.append((first, tiling))
         for kept, group in last_stores.items():
             inputs = tuple(names)
-            self.add(Work(inputs, work.outputs, kept, (part,), tuple(group), (), partial_results))
+            last = Work(inputs, work.outputs, kept, (part,), tuple(group), (), partial_results)
+            self.add_finish(last, tiling.rows)
 
 
-def schedules(nest: LoopNest, processors: int) -> list[Schedule]:
-    """The ways to run `nest`, the likeliest first. Its tensors are `in0`, ... and `out0`, ..."""
-    inputs = {f"in{number}": type for number, type in enumerate(nest.inputs)}
-    outputs = {f"out{number}": type for number, type in enumerate(nest.outputs)}
-    work = Work(tuple(inputs), tuple(outputs), nest.outer, nest.inner, nest.stores, nest.checks)
+def schedules(nest: LoopNest, processors: int, sizes: HostSizes, form: Form) -> list[Schedule]:
+    """The ways to run `nest`, the likeliest first."""
+    work = work_of(nest, form.most_columns, form.splits_rows)
+    tensors = dict(zip(work.inputs + work.outputs, nest.inputs + nest.outputs, strict=True))
     found = []
     for tiling in tilings(work, processors):
-        scheduler = _Scheduler(inputs | outputs, processors)
+        scheduler = _Scheduler(tensors, processors, sizes)
         scheduler.add(work, tiling)
         found.append(scheduler.schedule)
     return found

@@ -6,13 +6,17 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from thunderlab.executors.fusion.loops import Axis, Load, Reduce, Step, Store
+from thunderlab.executors.fusion.loops import Axis, Load, LoopNest, Reduce, Step, Store, points
+from thunderlab.ir import is_symbolic
 
 # The widest row that is kept in registers: always, and as an option that has to win on time.
 _RESIDENT = 8192
 _RESIDENT_AT_MOST = 32768
 # Below this many points, a second launch costs more than idle processors do.
 _SPLIT_POINTS_PER_PROCESSOR = 512
+# A symbolic size is tiled as a large one: masked lanes cost a small call little.
+_SYMBOLIC_SIZE = 1 << 20
+ONE_BLOCK_EACH = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class Work:
 
     `partial_results` gives what a `Reduce` combines in place of its operand, in the kernel that
     finishes a split reduction. `part` is an axis that counts the programs sharing a reduction.
+    With symbolic sizes, no call has more than `most_columns` inner points, and `splits_rows` says
+    whether the calls have few, long rows.
     """
 
     inputs: tuple[str, ...]
@@ -31,6 +37,8 @@ class Work:
     checks: tuple[Step, ...] = ()
     partial_results: Mapping[Step, Step] = field(default_factory=dict)
     part: Axis | None = None
+    most_columns: int | None = None
+    splits_rows: bool = False
 
     def reads(self, step: Step) -> tuple[Step, ...]:
         return (self.partial_results[step],) if step in self.partial_results else step.reads
@@ -56,20 +64,35 @@ class Work:
         return [step for step in self.steps() if isinstance(step, Reduce)] if self.inner else []
 
 
+def work_of(nest: LoopNest, most_columns: int | None = None, splits_rows: bool = False) -> Work:
+    """Its tensors are `in0`, ... and `out0`, ..."""
+    inputs = tuple(f"in{number}" for number in range(len(nest.inputs)))
+    outputs = tuple(f"out{number}" for number in range(len(nest.outputs)))
+    loops = nest.outer, nest.inner, nest.stores, nest.checks
+    return Work(inputs, outputs, *loops, most_columns=most_columns, splits_rows=splits_rows)
+
+
 @dataclass(frozen=True)
 class Span:
-    """Axes taken as one range, in blocks. Each of `programs` loops over its share of the blocks."""
+    """Axes taken as one range, in blocks. Each of `programs` loops over its share of the blocks.
+
+    If the size is symbolic, `programs` is a limit or `ONE_BLOCK_EACH`, and `is_one_block` promises
+    that every call fits a block.
+    """
 
     axes: tuple[Axis, ...]
     block: int
     programs: int
+    is_one_block: bool = False
 
     @property
     def size(self) -> int:
-        return _size(self.axes)
+        return points(self.axes)
 
     @property
     def loops(self) -> bool:
+        if is_symbolic(self.size):
+            return self.programs != ONE_BLOCK_EACH and not self.is_one_block
         return self.programs * self.block < self.size
 
 
@@ -81,15 +104,22 @@ class Tiling:
 
 
 def _size(axes: Iterable[Axis]) -> int:
-    return math.prod(axis.size for axis in axes)
+    """A magnitude, which is exact unless an axis is symbolic."""
+    return math.prod(_SYMBOLIC_SIZE if is_symbolic(axis.size) else axis.size for axis in axes)
 
 
 def _power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def _span(axes: tuple[Axis, ...], block: int, programs: int | None = None) -> Span:
-    """Without a limit on `programs`, each takes one block."""
+def _span(
+    axes: tuple[Axis, ...], block: int, programs: int | None = None, most: int | None = None
+) -> Span:
+    """Without a limit on `programs`, each takes one block. `most` bounds a symbolic size."""
+    if is_symbolic(points(axes)):
+        if most is not None and most <= block:
+            return Span(axes, _power_of_two(most), 1, is_one_block=True)
+        return Span(axes, max(block, 1), ONE_BLOCK_EACH if programs is None else max(programs, 1))
     block = min(max(block, 1), _power_of_two(_size(axes)))
     blocks = -(-_size(axes) // block)
     if programs is None:
@@ -110,7 +140,7 @@ def _fastest_axes(work: Work) -> list[Axis]:
         step
         for load in loads
         for step, factor in load.index.terms
-        if isinstance(step, Axis) and abs(factor) == 1 and 8 * _size(load.axes) >= largest
+        if isinstance(step, Axis) and factor in (1, -1) and 8 * _size(load.axes) >= largest
     ]
 
 
@@ -129,7 +159,7 @@ def _pointwise(work: Work, processors: int) -> Iterator[Tiling]:
     else:
         for block, per_thread in ((1024, 8), (2048, 16), (1024, 4)):
             yield _tiling(_span(axes, block), _span((), 1), per_thread)
-        if len(axes) > 1 and axes[-1].size >= 64:
+        if len(axes) > 1 and _size(axes[-1:]) >= 64:
             # In two dimensions, what is the same along a row is loaded and computed once.
             columns = _span(axes[-1:], 2048)
             yield _tiling(_span(axes[:-1], 2048 // columns.block), columns, 16)
@@ -156,18 +186,30 @@ def can_split(work: Work) -> bool:
     )
 
 
+def gains_by_split(unsplit: Tiling, height: int, width: int, processors: int) -> bool:
+    """Whether rows of these sizes are too few to fill the device, and long enough to share."""
+    is_large = height * width >= _SPLIT_POINTS_PER_PROCESSOR * processors
+    is_few = -(-height // unsplit.rows.block) < processors
+    return is_few and is_large and width > unsplit.columns.block
+
+
 def _reductions(work: Work, processors: int) -> Iterator[Tiling]:
-    height, width = _size(work.outer), _power_of_two(_size(work.inner))
+    height, length = _size(work.outer), work.most_columns or _size(work.inner)
+    width, is_static = _power_of_two(length), not is_symbolic(points(work.outer + work.inner))
     totals = [store for store in work.stores if store.total]
     keeps_columns = any(not store.per_row for store in totals)
     fastest = _fastest_axes(work)
     is_strided = bool(fastest) and not set(fastest).intersection(work.inner)
 
     def tiled(row_block: int, column_block: int, per_thread: int, waves: int = 4) -> Tiling:
-        rows, columns = _span(work.outer, row_block), _span(work.inner, column_block, 1)
-        is_large = height * columns.size >= _SPLIT_POINTS_PER_PROCESSOR * processors
-        if rows.programs < processors and is_large and columns.loops and can_split(work):
-            sharers = min(waves * processors // rows.programs, columns.size // (2 * columns.block))
+        rows = _span(work.outer, row_block)
+        columns = _span(work.inner, column_block, 1, work.most_columns)
+        gains = is_static and gains_by_split(Tiling(rows, columns, 1), height, length, processors)
+        if (gains or work.splits_rows) and can_split(work):
+            row_programs = 1 if rows.programs == ONE_BLOCK_EACH else rows.programs
+            sharers = waves * processors // row_programs
+            if not is_symbolic(columns.size):
+                sharers = min(sharers, columns.size // (2 * columns.block))
             columns = _span(work.inner, column_block, sharers)
         elif totals and not (keeps_columns and columns.loops):
             is_small = rows.programs <= 4

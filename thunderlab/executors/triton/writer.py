@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,11 +13,14 @@ import torch
 
 from thunderlab.executors.fusion import loops
 from thunderlab.executors.fusion.loops import Apply, Constant, Index, Load, Reduce, Step, Store
+from thunderlab.executors.fusion.sizes import may_exceed
 from thunderlab.executors.probation import STEPWISE
 from thunderlab.executors.triton import expressions, indices
 from thunderlab.executors.triton.expressions import HALVES
+from thunderlab.executors.triton.sizes import HostSizes
 from thunderlab.executors.triton.tiling import Span, Tiling, Work
-from thunderlab.ir import TensorType
+from thunderlab.ir import TensorType, divides, is_symbolic
+from thunderlab.ir.formulas import terms_of
 
 HEADER = """\
 import triton
@@ -28,15 +32,29 @@ _ALIGNED_FROM = 64
 
 
 @dataclass(frozen=True)
+class SizeArgument:
+    """In every call, the Python expression `value` is a multiple of `multiple`."""
+
+    name: str
+    type: str
+    value: str
+    multiple: int
+
+
+@dataclass(frozen=True)
 class KernelSource:
-    """`signature` maps each tensor's name to its pointer type. `aligned` ones start at 16 bytes."""
+    """`signature` maps each tensor's name to its pointer type. `aligned` ones start at 16 bytes.
+
+    `sizes` follow the tensors. `programs` is a Python expression.
+    """
 
     name: str
     text: str
     signature: tuple[tuple[str, str], ...]
     aligned: frozenset[str]
-    programs: int
+    programs: str
     warps: int
+    sizes: tuple[SizeArgument, ...]
 
 
 def _axes_of(index: Index) -> frozenset[loops.Axis]:
@@ -55,12 +73,19 @@ def _is_unrounded(step: Step) -> bool:
 
 
 class _Writer:
-    def __init__(self, work: Work, tiling: Tiling, tensors: Mapping[str, TensorType]) -> None:
-        self.work, self.tensors = work, tensors
+    def __init__(
+        self,
+        work: Work,
+        tiling: Tiling,
+        tensors: Mapping[str, TensorType],
+        sizes: HostSizes,
+        is_wide: bool,
+    ) -> None:
+        self.work, self.tensors, self.sizes, self.is_wide = work, tensors, sizes, is_wide
+        self.arguments: dict[tuple[int, str], SizeArgument] = {}
         self.rows, self.columns = tiling.rows, tiling.columns
         spans = {"row": self.rows, "column": self.columns}
         self.spans = {counter: span for counter, span in spans.items() if span.axes}
-        self.is_wide = indices.needs_64_bits(work, tiling)
         self.lines: list[str] = []
         self.indent = "    "
         self.names: ChainMap[Step, str] = ChainMap()
@@ -81,6 +106,16 @@ class _Writer:
         self.line(f"{name} = {text}")
         return name
 
+    def size(self, size: int, *, is_operand: bool = False) -> str:
+        """A literal, or the name of an argument."""
+        if not is_symbolic(size):
+            return str(size)
+        type = "i64" if self.is_wide or is_operand else "i32"
+        if (size, type) not in self.arguments:
+            name, multiple = f"size{len(self.arguments)}", math.gcd(16, *terms_of(size).values())
+            self.arguments[size, type] = SizeArgument(name, type, self.sizes.python(size), multiple)
+        return self.arguments[size, type].name
+
     def spans_of(self, axes: Iterable[Step]) -> list[str]:
         return [name for name, span in self.spans.items() if not set(span.axes).isdisjoint(axes)]
 
@@ -89,14 +124,17 @@ class _Writer:
         return str(sizes or [1])
 
     def masks(self, counters: Iterable[str]) -> list[str]:
-        return [f"has_{c}" for c in counters if self.spans[c].size % self.spans[c].block]
+        return [
+            f"has_{c}" for c in counters if not divides(self.spans[c].block, self.spans[c].size)
+        ]
 
     def program(self, counter: str) -> str:
         """This program's number among those that share the span."""
         text = "tl.program_id(0)" + ".to(tl.int64)" * self.is_wide
         if self.rows.programs == 1 or self.columns.programs == 1:
             return text
-        return f"{text} {'//' if counter == 'row' else '%'} {self.columns.programs}"
+        across = self.size(self.sizes.programs(self.columns))
+        return f"{text} {'//' if counter == 'row' else '%'} {across}"
 
     @contextmanager
     def over(self, counter: str, span: Span) -> Iterator[None]:
@@ -112,7 +150,7 @@ class _Writer:
         if span.loops:
             # Blocks are counted, not elements, so that the loop's own counter fits 32 bits.
             first = self.program(counter) if start else "0"
-            blocks = -(-span.size // span.block)
+            blocks = self.size(self.sizes.blocks(span))
             self.line(f"for {counter}_block in range({first}, {blocks}, {span.programs}):")
             self.indent, self.names = self.indent + "    ", self.names.new_child()
             block = f"{counter}_block"
@@ -123,7 +161,7 @@ class _Writer:
             self.only_row = f"({start.removesuffix(' * 1')})"
         self.line(f"{counter} = {start} + {lanes}" if start else f"{counter} = {lanes}")
         if self.masks([counter]):
-            self.line(f"has_{counter} = {counter} < {span.size}")
+            self.line(f"has_{counter} = {counter} < {self.size(span.size)}")
         yield
         self.indent, self.names = outside
 
@@ -131,7 +169,7 @@ class _Writer:
         terms = [
             term
             for counter, span in self.spans.items()
-            for term in indices.span_terms(index, span, counter)
+            for term in indices.span_terms(index, span, counter, self.size)
         ]
         terms += [(self.names[s], f) for s, f in index.terms if not isinstance(s, loops.Axis)]
         if not terms:
@@ -140,7 +178,7 @@ class _Writer:
         if self.work.part is not None and index.factor(self.work.part):
             shared = "column" if self.columns.programs > 1 and self.work.reductions() else "row"
             terms.append((self.program(shared), index.factor(self.work.part)))
-        return indices.sum_of(terms, index.offset)
+        return indices.sum_of(terms, index.offset, self.size)
 
     def value(self, step: Step) -> str:
         if isinstance(step, Constant):
@@ -166,17 +204,19 @@ class _Writer:
                 if not self.work.inner:
                     return self.value(operand)
                 return self.reduce(step.op, self.padded(step.op, operand, "column"), "column", step)
+            case loops.Position() if indices.is_operand(step):
+                number = self.size(step.index.offset, is_operand=True)
+                return f"tl.full({self.shape()}, {number}, tl.int64)"
             case loops.Position():
                 return f"({self.index(step.index)}).to(tl.int64)"
             case loops.Divide():
-                return (
-                    f"({self.index(step.index)}) {'%' if step.remainder else '//'} {step.divisor}"
-                )
+                sign = "%" if step.remainder else "//"
+                return f"({self.index(step.index)}) {sign} {self.size(step.divisor)}"
             case loops.Below():
-                return f"{self.index(step.index)} < {step.limit}"
+                return f"{self.index(step.index)} < {self.size(step.limit)}"
         assert isinstance(step, loops.Clamp)
-        position = f"{self.value(step.operand)}.to(tl.int64)"
-        return f"tl.where(({position} >= 0) & ({position} < {step.size}), {position}, 0)"
+        position, end = f"{self.value(step.operand)}.to(tl.int64)", self.size(step.size)
+        return f"tl.where(({position} >= 0) & ({position} < {end}), {position}, 0)"
 
     def load(self, step: Load) -> str:
         tensor = self.work.inputs[step.input]
@@ -184,9 +224,12 @@ class _Writer:
         is_plain = step.guard is None and all(isinstance(s, loops.Axis) for s in step.index.steps)
         if is_plain and (not counters or (counters == ["row"] and self.only_row)):
             # As a block, even of one element, it would be loaded again for each lane that uses it.
-            terms = [(tensor, 1), *indices.span_terms(step.index, self.rows, self.only_row)]
+            terms = [
+                (tensor, 1),
+                *indices.span_terms(step.index, self.rows, self.only_row, self.size),
+            ]
             self.used.add(tensor)
-            text = f"tl.load({indices.sum_of(terms, step.index.offset)})"
+            text = f"tl.load({indices.sum_of(terms, step.index.offset, self.size)})"
             return f"tl.broadcast_to({expressions.widened(text, dtype)}, {self.shape()})"
         masks = self.masks(counters)
         end = (
@@ -330,22 +373,32 @@ def _value_of(item: Store | Step) -> Step:
 
 
 def write_kernel(
-    name: str, work: Work, tiling: Tiling, tensors: Mapping[str, TensorType]
+    name: str,
+    work: Work,
+    tiling: Tiling,
+    tensors: Mapping[str, TensorType],
+    sizes: HostSizes,
+    is_wide: bool,
 ) -> KernelSource:
-    writer = _Writer(work, tiling, tensors)
+    writer = _Writer(work, tiling, tensors, sizes, is_wide)
     writer.body()
     used = {tensor: type for tensor, type in tensors.items() if tensor in writer.used}
-    programs = tiling.rows.programs * tiling.columns.programs
+    programs = sizes.python(sizes.programs(tiling.rows) * sizes.programs(tiling.columns))
+    arguments = tuple(writer.arguments.values())
     lines = [
         f"@triton.jit  # launched as {programs} programs of {tiling.warps} warps",
-        f"def {name}({', '.join(used)}):",
+        f"def {name}({', '.join([*used, *(each.name for each in arguments)])}):",
+        *(f"    # {each.name} = {each.value}" for each in arguments),
         *writer.lines,
     ]
     return KernelSource(
         name,
         "\n".join(lines) + "\n",
         tuple((tensor, f"*{expressions.TYPES[type.dtype][1]}") for tensor, type in used.items()),
-        frozenset(tensor for tensor, type in used.items() if type.numel >= _ALIGNED_FROM),
+        frozenset(
+            tensor for tensor, type in used.items() if may_exceed(type.numel, _ALIGNED_FROM - 1)
+        ),
         programs,
         tiling.warps,
+        arguments,
     )
