@@ -156,7 +156,7 @@ def matrix(rows, columns):
     return [normal(rows, columns)]
 
 
-_SMALL = [(5, 7), (3, 16), (37, 11), (2, 45)]
+_SMALL = [(5, 7), (3, 16), (37, 11), (4, 45)]
 # The function, its makers for given sizes, and the sizes of each call.
 SYMBOLIC = {
     "pointwise": (lambda x, b: F.gelu(x + b), lambda n, m: [normal(n, m), normal(m)], _SMALL),

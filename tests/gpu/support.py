@@ -74,6 +74,21 @@ def check_sizes(program, device, executors, calls=slice(None)):
     return fast
 
 
+def check_selections(device, executor):
+    """A size that depends on data may be 1 or 0 without a new compilation."""
+
+    def function(x):
+        chosen = x[x > 0]
+        return chosen.exp() * 2, (chosen + 1).sum()
+
+    fast = thunderlab.jit(function, executors=[executor], dynamic=True, fallback=False)
+    for positives in (3, 1, 0, 6):
+        x = torch.arange(positives, positives - 8, -1.0, device=device)
+        assert_matches(fast(x), function(x))
+    assert_ran_on(fast, executor)
+    assert thunderlab.cache_misses(fast) == 1
+
+
 def check_model_sizes(family, device, executors, shapes):
     model, _ = language_model(family, device)
     fast = thunderlab.jit(model, executors=executors, dynamic=True, fallback=False)

@@ -193,14 +193,14 @@ def test_graphs_are_bounded_and_an_idle_one_gives_way(device, monkeypatch):
 def test_a_number_inside_a_fused_kernel_is_not_baked_into_a_graph(device):
     weight = torch.nn.Linear(4, 4).to(device).requires_grad_(False)
 
-    def function(step):
-        return weight(weight(weight(weight.weight) * step + 1).sin())
+    def function(x):
+        return weight(weight(weight(weight.weight) * (10 - len(x)) + 1).sin())
 
     fast = jit(function, dynamic=True, fusers=["c", "triton"])
-    for step in (3, -7) * 6:
-        assert_matches(fast(step), function(step))
+    for x in (torch.ones(3, device=device), torch.ones(17, device=device)) * 6:
+        assert_matches(fast(x), function(x))
     (kernel,) = kernels_of(fast, "cudagraphs")
-    assert set(kernel.run.graphs) == {3, -7} and kernel.run.replays == 6
+    assert set(kernel.run.graphs) == {3, 17} and kernel.run.replays == 6
 
 
 def test_a_size_that_depends_on_data_picks_the_graph(device):

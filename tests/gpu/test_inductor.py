@@ -9,6 +9,7 @@ from tests.gpu.support import (
     assert_ran_on,
     check_model,
     check_program,
+    check_selections,
     check_sizes,
     kernels_of,
     needs_gpu,
@@ -43,6 +44,11 @@ def test_symbolic_sizes_do_not_compile_for_each_call(name, device):
     assert_ran_on(fast, "inductor")
     assert thunderlab.cache_misses(fast) == 1
     assert 0 < counters["stats"]["unique_graphs"] - before <= 2 * len(kernels_of(fast, "inductor"))
+
+
+@pytest.mark.slow
+def test_selections_of_one_element_and_of_none():
+    check_selections("cpu", "inductor")
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from tests.gpu.support import (
     assert_matches,
     assert_ran_on,
     check_model_sizes,
+    check_selections,
     check_sizes,
     kernels_in,
     kernels_of,
@@ -69,17 +70,8 @@ def test_few_long_rows_are_shared_however_small_the_first_call(families):
     assert "_finish" in kernels_of(fast, "triton")[0].sources["triton"]
 
 
-def test_selections_of_one_element_and_of_none(families):
-    def function(x):
-        chosen = x[x > 0]
-        return chosen.exp() * 2, (chosen + 1).sum()
-
-    fast = jit(function)
-    for positives in (3, 1, 0, 6):
-        x = torch.arange(positives, positives - 8, -1.0, device=DEVICE)
-        assert_matches(fast(x), function(x))
-    assert_ran_on(fast, "triton")
-    assert thunderlab.cache_misses(fast) == 1
+def test_selections_of_one_element_and_of_none():
+    check_selections(DEVICE, "triton")
 
 
 def test_a_number_beyond_32_bits(families):

@@ -12,7 +12,7 @@ import torch
 from thunderlab import ops
 from thunderlab.executors.base import Context
 from thunderlab.executors.triton import TritonExecutor
-from thunderlab.ir import Builder, TensorType, Trace, Value
+from thunderlab.ir import Builder, Constraints, Sizes, TensorType, Trace, Value
 
 STREAM, SHAPE = 0x5EA, (2048, 1024)
 
@@ -54,10 +54,10 @@ torch._C._dynamo.guards._empty_strided_cuda = lambda a, b, c: torch.empty_stride
 torch.empty = on_the_cpu
 
 
-def prepared(function, tensor):
+def candidate_for(function, shape):
     """With a new executor, so that only the disk remembers anything."""
     x, executor = (
-        Value(TensorType.dense(SHAPE, torch.float32, torch.device("cuda", 0))),
+        Value(TensorType.dense(shape, torch.float32, torch.device("cuda", 0))),
         TritonExecutor(),
     )
     with Builder() as builder:
@@ -65,6 +65,11 @@ def prepared(function, tensor):
     executor.claim(Trace("f", (x,), tuple(builder.nodes), (result,)), Context())
     (candidate,) = executor._candidates.values()
     assert not isinstance(candidate, str), candidate
+    return candidate
+
+
+def prepared(function, tensor):
+    candidate = candidate_for(function, SHAPE)
     return candidate.prepare([tensor]), candidate.sources
 
 
@@ -90,4 +95,25 @@ run, _ = prepared(lambda x: ops.sum(x, (0,), False), x)
 (result,) = run(x)
 (*_, first_input, parts), (*_, final_output, parts_again) = launch(2), launch(1)
 assert (first_input, final_output, parts) == (x.data_ptr(), result.data_ptr(), parts_again)
+
+constraints = Constraints()
+shape = [constraints.symbol(name, 5, low=1) for name in ("rows", "columns")]
+constraints.close()
+family, runs, before = candidate_for(row_sums, shape), {}, count.value
+sizes = (ctypes.c_int32 * 16).in_dll(driver, "sizes")
+for rows, columns in ((5, 5), (1, 1), (32, 16), (777, 31), (300, 2000)):
+    x = torch.ones(rows, columns)
+    with Sizes(rows=rows, columns=columns):
+        member = family.member()
+        if member not in runs:
+            runs[member] = member.prepare([x])
+        (kernel,) = member.variants[0].kernels
+        ctypes.c_int.in_dll(driver, "size_count").value = len(kernel.sizes)
+        (result,) = runs[member](x)
+    programs, _, *rest = launch(1)
+    assert rest == [STREAM, x.data_ptr(), result.data_ptr()] and result.shape == (rows,)
+    assert programs == (rows if columns > 32 else -(-rows // 64))
+    given = {"size_rows": rows, "size_columns": columns}
+    assert sizes[: len(kernel.sizes)] == [given[size.value] for size in kernel.sizes] != []
+assert len(runs) == 2 and count.value == before + 5
 print("launched")

@@ -10,11 +10,15 @@ typedef struct {
 // For each launch: programs, threads, stream, and the first two arguments.
 uint64_t launches[256][5];
 int launch_count;
+// The latest launch's arguments after those two, as 32-bit numbers. The caller says how many.
+int32_t sizes[16];
+int size_count;
 
 int cuLaunchKernelEx(const LaunchConfig* config, void* function, uint64_t** arguments) {
   uint64_t seen[] = {config->grid[0], config->block[0], (uint64_t)config->stream, *arguments[0],
                      *arguments[1]};
   memcpy(launches[launch_count++ % 256], seen, sizeof seen);
+  for (int i = 0; i < size_count; i++) memcpy(&sizes[i], arguments[2 + i], sizeof sizes[i]);
   return function == 0;
 }
 

@@ -11,13 +11,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 import thunderlab
-from tests.gpu.programs import PRIMITIVES, TILINGS
-from tests.gpu.support import assert_ran_on, check_model, check_program, kernels_of
+from tests.gpu.programs import PRIMITIVES, SYMBOLIC, TILINGS
+from tests.gpu.support import (
+    assert_ran_on,
+    check_model,
+    check_model_sizes,
+    check_program,
+    check_selections,
+    check_sizes,
+    kernels_of,
+)
 from thunderlab import ops
 from thunderlab.executors import nvfuser as executor
 from thunderlab.executors.nvfuser import definition
 from thunderlab.executors.probation import precise_results
-from thunderlab.ir import Builder, TensorType, Trace, Value
+from thunderlab.ir import Builder, TensorType, Trace, Value, concrete
 
 if "pretend_h100" not in os.environ.get("LD_PRELOAD", ""):
     pytest.skip("run by .ci/nvfuser", allow_module_level=True)
@@ -71,13 +79,13 @@ def on_the_cpu(op, args, kwargs):
     return tree_map(lambda x: OnPretendDevice(x) if moved and torch.is_tensor(x) else x, result)
 
 
-def validate(fusion, expected, inputs):
+def validate(fusion, expected, inputs, numbers=()):
     expected, inputs = ([OnPretendDevice(t.detach()) for t in each] for each in (expected, inputs))
     with Redirected():
-        nvfuser_direct.validate_with_auto_inferred_outputs(fusion, expected, inputs)
+        nvfuser_direct.validate_with_auto_inferred_outputs(fusion, expected, [*inputs, *numbers])
 
 
-def validate_region(region, inputs):
+def validate_region(region, inputs, ones=frozenset()):
     """Where the evaluator lacks an operator, its operand is checked and its result is given."""
     cuts = [node for node in region.nodes if node.op in NOT_EVALUATED]
     given = tuple(node.output for node in cuts)
@@ -88,7 +96,8 @@ def validate_region(region, inputs):
     if outputs:
         rest = Trace("rest", region.inputs + given, nodes, outputs)
         # Its tolerances allow for one rounding at the end, not for one after each operation.
-        validate(definition.define(rest).fusion, precise_results(rest, inputs), inputs)
+        defined, numbers = definition.translate(rest, ones)
+        validate(defined.fusion, precise_results(rest, inputs), inputs, concrete(numbers))
 
 
 @pytest.fixture
@@ -100,7 +109,7 @@ def evaluated(monkeypatch):
         assert "fd.add_output" in candidate.sources["nvfuser"]
 
         def run(*inputs):
-            validate_region(candidate.region, inputs)
+            validate_region(candidate.region, inputs, candidate.ones)
             regions.append(candidate.region)
             return candidate.reference(*inputs)
 
@@ -130,6 +139,25 @@ def test_every_region_of_a_language_model(family, dtype, evaluated):
     assert len(evaluated) >= 2 * len(kernels_of(fast, "nvfuser"))
 
 
+@pytest.mark.parametrize("name", SYMBOLIC)
+def test_symbolic_programs(name, evaluated):
+    fast = check_sizes(SYMBOLIC[name], "cpu", ["nvfuser"], slice(4))
+    assert_ran_on(fast, "nvfuser")
+    assert evaluated and thunderlab.cache_misses(fast) == 1
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_language_models_with_symbolic_sizes(family, evaluated):
+    fast = check_model_sizes(family, "cpu", ["nvfuser"], [(3, 7), (2, 16)])
+    assert_ran_on(fast, "nvfuser")
+    assert thunderlab.cache_misses(fast) == 1
+
+
+def test_selections_of_one_element_and_of_none(evaluated):
+    check_selections("cpu", "nvfuser")
+    assert evaluated
+
+
 def region_of(function, *tensors):
     inputs = tuple(Value(TensorType.of(tensor)) for tensor in tensors)
     with Builder() as builder:
@@ -139,7 +167,7 @@ def region_of(function, *tensors):
 
 def cuda_source(region):
     """Scheduled by nvFuser's own heuristics for an H100."""
-    fusion = definition.define(region).fusion
+    fusion = definition.translate(region).definition.fusion
     types = [value.type for value in region.inputs]
     inputs = [torch.empty_strided(t.shape, t.strides, dtype=t.dtype, device="meta") for t in types]
     kind = nvfuser_direct.schedule.find_compatible_schedulers(fusion, inputs)[0]
@@ -170,12 +198,14 @@ def test_the_programs_use_every_translated_primitive(evaluated):
 def test_the_evaluator_notices_a_wrong_constant():
     x = torch.randn(8, 8)
     with pytest.raises(RuntimeError, match="Validation error"):
-        validate(definition.define(region_of(lambda x: x * 2.001, x)).fusion, [x * 2], [x])
+        validate(
+            definition.translate(region_of(lambda x: x * 2.001, x)).definition.fusion, [x * 2], [x]
+        )
 
 
 def test_an_output_is_defined_in_its_expected_layout():
     x = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
-    fusion = definition.define(region_of(ops.exp, x))
+    fusion = definition.translate(region_of(ops.exp, x)).definition
     _, order = nvfuser_direct.compute_tensor_descriptor(x.shape, x.stride())
     assert f"stride_order={order}" in repr(fusion).rpartition("fd.ops.exp")[2]
 

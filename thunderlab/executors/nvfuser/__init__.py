@@ -51,6 +51,7 @@ def _unavailable_reason() -> str | None:
 class _Fusion(Candidate):
     def __init__(self, region: Trace, ones: frozenset[int] = frozenset()) -> None:
         super().__init__(region)
+        self.ones = ones
         self.definition, self.numbers = definition.translate(region, ones)
         self.sources["nvfuser"] = repr(self.definition)
 
@@ -83,7 +84,7 @@ class _Fusion(Candidate):
 
 
 def _family(region: Region) -> Candidate:
-    """Its usual member is defined at once, so that a region which nvFuser rejects is not claimed."""
+    """It is defined at once, so that a region which nvFuser rejects is not claimed."""
     family = FamilyByOnes(region, _Fusion)
     family.sources |= _Fusion(region.trace).sources
     return family
