@@ -194,7 +194,9 @@ def test_a_number_inside_a_fused_kernel_is_not_baked_into_a_graph(device):
     weight = torch.nn.Linear(4, 4).to(device).requires_grad_(False)
 
     def function(x):
-        return weight(weight(weight(weight.weight) * (10 - len(x)) + 1).sin())
+        return weight(
+            weight(weight(weight.weight) * torch.arange(len(x), device=device).sum()).sin()
+        )
 
     fast = jit(function, dynamic=True, fusers=["c", "triton"])
     for x in (torch.ones(3, device=device), torch.ones(17, device=device)) * 6:
