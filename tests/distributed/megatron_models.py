@@ -8,11 +8,18 @@ import torch
 import torch.distributed as dist
 
 VOCABULARY, LENGTH, IMAGE_TOKEN, TOKENS_OF_AN_IMAGE = 64, 8, -200, 4
+_AUTOCAST_DECORATORS = torch.amp.custom_fwd, torch.amp.custom_bwd
+
+
+def _for_the_cpu(decorator):
+    return lambda *args, **kwargs: decorator(*args, **kwargs | {"device_type": "cpu"})
 
 
 @functools.cache
 def set_up():
     """It patches torch for good, so call it only in processes that serve nothing else."""
+    # Megatron carries only CUDA's autocast into its backward passes.
+    torch.amp.custom_fwd, torch.amp.custom_bwd = map(_for_the_cpu, _AUTOCAST_DECORATORS)
     with warnings.catch_warnings(action="ignore"):
         from megatron.core import parallel_state, tensor_parallel
         from megatron.core.models.vision.clip_vit_model import CLIPViTModel
