@@ -14,8 +14,9 @@ import torch.distributed as dist
 
 import thunderlab
 from tests.distributed.support import Ranks, collectives_in, on_ranks
-from tests.distributed.test_collectives import Copied, own_data, tensor_parallel
+from tests.distributed.test_collectives import Copied, Summed, own_data, tensor_parallel
 from tests.support import assert_same, kernels
+from thunderlab.runtime.received import MAX_BYTES
 
 
 def issued():
@@ -271,3 +272,31 @@ def test_when_one_rank_fails_the_other_raises_after_one_timeout(how, calls_befor
         outcomes = {rank: rest for rank, *rest in ranks.outcomes(one_rank_fails, how, calls_before)}
     assert outcomes[0] == [True, 1]
     assert not outcomes[1][0]
+
+
+def second_derivative(size):
+    def function(x):
+        return Summed.apply(x.sin()).tanh() * x
+
+    def penalised(function, x):
+        (slope,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+        return slope, torch.autograd.grad(slope.square().sum(), x)
+
+    fast = thunderlab.jit(function, fallback=False, executors=["torch"])
+    for _ in range(2):
+        x = own_data(size)
+        try:
+            ours = counted(penalised, fast, x)
+        except RuntimeError as error:
+            return str(error)
+        assert_same(ours, counted(penalised, function, x))
+    return ours[1]
+
+
+def test_create_graph_reuses_what_the_forward_pass_received():
+    assert on_ranks(2, second_derivative, 4) == [1, 1]
+
+
+def test_create_graph_raises_if_that_was_too_large_to_keep():
+    messages = on_ranks(2, second_derivative, MAX_BYTES // 4 + 1)
+    assert all("were too large to keep" in message for message in messages)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from thunderlab.ir import Kind, Rewriter, Trace, Value, emit, map_values
+from thunderlab.ops.collectives import communication
 from thunderlab.ops.state import CHECK_VALUE, GRADIENT_HOOK
 from thunderlab.transforms.autograd_operators import Recording
 from thunderlab.transforms.markers import with_gradient_of
@@ -35,7 +36,8 @@ def rerun_trace(trace: Trace, segment: Segment) -> Trace:
                 continue
             if not remaining or op is CHECK_VALUE or op.kind is Kind.WRITE:
                 continue
-            if op.effect and not op.random and op.kind is not Kind.CHECK:
+            is_repeatable = op.random or op.kind is Kind.CHECK or communication(node)
+            if op.effect and not is_repeatable:
                 raise RuntimeError(
                     f"this gradient needs the compiled forward pass to run again, but {op.name} "
                     "must run only once; call the function without thunderlab.jit"
