@@ -69,6 +69,7 @@ ARCHITECTURES = {
     "bloom": language("BloomForCausalLM", hidden_size=32, n_layer=2, n_head=4),
     "falcon": language("FalconForCausalLM", SIZE),
     "mamba": language("MambaForCausalLM", hidden_size=16, num_hidden_layers=1, state_size=4),
+    "bert": language("BertForMaskedLM", SIZE),
     "roberta": language("RobertaForMaskedLM", SIZE),
     "distilbert": language("DistilBertForMaskedLM", dim=32, hidden_dim=48, n_layers=2, n_heads=4),
     "albert": language("AlbertForMaskedLM", SIZE, embedding_size=16),

@@ -166,7 +166,12 @@ class _Call:
         del self.nodes[self.start :]
         blank_before = set(self.tensors.blank)
         with self.recorder, self.tensors.dispatch_keys(with_autograd=False):
-            result = self.capture.symbolic.call(decompose, (self.func, *self.given), {})
+            may_pin = bool(self.schema.written_in(self.args, self.kwargs))
+            call = decompose, (self.func, *self.given), {}
+            result = self.capture.symbolic.call(*call, may_pin=may_pin)
+        if result is NotImplemented:  # Left whole, it keeps its symbols.
+            self.record_opaque(result := self.run())
+            return result
         if "empty" in self.name or self.tensors.blank <= blank_before:
             return result
         # It filled a tensor through a pointer, so its parts do not say what it does.
@@ -203,7 +208,9 @@ class _Call:
         if schema.changes_metadata:
             return self.change_metadata()
         written = schema.written_in(self.args, self.kwargs)
-        values = None if written and schema.written else self.recognise(self.func, self.keywords)
+        # The table's `fill` ignores its input, which eager gives a gradient of zeros.
+        is_left = (written and schema.written) or (self.name == "fill" and self.is_differentiated())
+        values = None if is_left else self.recognise(self.func, self.keywords)
         if values is None and written:
             return self.record_write(written)
         if values is None and schema.is_composite:
@@ -352,14 +359,18 @@ class _Call:
 
     def record_views(self, results: list[Any]) -> None:
         source = self.args[0]
-        self.sizes.pin(self.given)
+        if any(each.numel() for each in tensors_in(results)):
+            self.sizes.pin(self.given)  # Nothing tells the strides of the result.
         for position, result in enumerate(results):
             if self.is_operand(result):
                 continue
             if not isinstance(source, torch.Tensor) or _storage(result) != _storage(source):
                 raise CaptureEnded(f"`{self.func}` returns views together with other results")
             op = opaque.opaque_view(self.func, position, source.stride())
-            self.tensors.bind(result, emit(op, self.values, TensorType.of(result), self.keywords))
+            view = emit(op, self.values, TensorType.of(result), self.keywords)
+            if self.sizes.are_in(self.given):
+                self.sizes.checked_result(view, result, self.name, self.given, None)
+            self.tensors.bind(result, view)
 
     def record_write(self, written: tuple[int, ...]) -> Any:
         schema, tensors = self.schema, self.tensors

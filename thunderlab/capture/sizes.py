@@ -207,7 +207,7 @@ class SymbolicSizes:
             return TensorType.of(real)
         if real.is_conj():
             self.pin(expected.shape, expected.strides)
-        if hints(expected.strides) == real.stride():
+        if hints(expected.strides) == real.stride() or not real.numel():
             return expected  # type: ignore[no-any-return]
 
         def unexplained(axis: int) -> int:

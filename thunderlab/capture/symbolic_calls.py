@@ -233,8 +233,13 @@ class SymbolicCalls:
         # While torch's code runs on stand-ins: those made so far, by the real tensor's id.
         self.stand_ins: dict[int, torch.Tensor] | None = None
 
-    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Formulas may stand for ints, in the arguments and in the result."""
+    def call(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, may_pin: bool = True
+    ) -> Any:
+        """Formulas may stand for ints, in the arguments and in the result.
+
+        If the function needs plain sizes, they are pinned, or else it gives NotImplemented.
+        """
         sizes, nodes = self.capture.sizes, self.capture.tensors.builder.nodes
         if not sizes.are_in(args, kwargs):
             return native(function, *sizes.plain(args), **sizes.plain(kwargs))
@@ -251,6 +256,8 @@ class SymbolicCalls:
         finally:
             self.stand_ins = outer
         del nodes[start:]
+        if not may_pin:
+            return NotImplemented
         sizes.pin(args, kwargs)
         return native(function, *sizes.plain(args), **sizes.plain(kwargs))
 
