@@ -288,7 +288,8 @@ def _register() -> None:
     group, backend, reduction = c10d.ProcessGroup, c10d.Backend, c10d.ReduceOp.RedOpType
     methods_of(type(vars(group)["size"]))(_call_bound)
     calls_of(*(getattr(c10d, f"{name}Options") for name in _OPTIONS))(lambda *_: Options())
-    calls_of(*(getattr(group, n) for n in _METHODS if hasattr(group, n)))(_call_group_method)
+    methods = (getattr(group, name) for name in _METHODS if hasattr(group, name))
+    calls_of(*(getattr(each, "__func__", each) for each in methods))(_call_group_method)
     queries = (
         group.size,
         group.rank,
