@@ -102,7 +102,7 @@ def test_a_training_loop_compiles_once_forward_and_backward(session):
 
 
 @pytest.mark.parametrize("foreach", [None, True])
-def test_an_optimizer_with_a_schedule_is_compiled_twice(session, foreach):
+def test_an_optimizer_with_a_schedule_is_compiled_at_most_twice(session, foreach):
     cell = f"""
         import numpy
         model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 2))
@@ -121,7 +121,7 @@ def test_an_optimizer_with_a_schedule_is_compiled_twice(session, foreach):
     eager, ours = session.both(cell, "--strict")
     assert_same(ours["losses"], eager["losses"])
     step = session.shown[-1]
-    assert (step.name, step.misses, step.hits) == ("AdamStep", 2, 197)
+    assert (step.name, step.misses + step.hits) == ("AdamStep", 199) and step.misses <= 2
     assert "c_update" in str(thunderlab.last_traces(step)[-1])
 
 

@@ -119,7 +119,7 @@ def test_a_schedule_with_two_branches_costs_one_more_compilation(schedule):
     ours, theirs = (Training("adamw", schedule=schedule) for _ in range(2))
     losses, fast = compiled_losses(ours, "function", 25)
     torch.testing.assert_close(losses, theirs.losses(theirs.update, 25))
-    assert thunderlab.cache_misses(fast) <= 3, fast._thunderlab.events
+    assert thunderlab.cache_misses(fast) <= 3
 
 
 def test_the_viewer_measures_a_step_without_taking_one():
@@ -195,6 +195,15 @@ def test_gradients_that_come_and_go_cost_few_compilations():
     params, fast = train(thunderlab.jit)
     torch.testing.assert_close(params, train(lambda step: step)[0])
     assert 1 <= sum(step.misses for step in optimizer_steps(fast)) <= 2
+
+
+def test_the_viewer_of_a_training_step_shows_the_model():
+    training = Training("adamw")
+    fast = thunderlab.jit(training.whole_step)
+    for x in training.batches[:3]:
+        fast(x)
+    assert optimizer_steps(fast)
+    assert thunderlab.explore(fast)._shown().name == "Sequential"
 
 
 def test_nothing_is_left_diverted_or_alive():

@@ -23,6 +23,7 @@ from thunderlab.report.structure import kernel_nodes
 from thunderlab.report.summary import summary
 from thunderlab.report.weighing import weigh
 from thunderlab.runtime.compiled import CompiledFunction, compiled_function
+from thunderlab.runtime.optimizers import STEP_NAMES
 from thunderlab.transforms.registry import Choice, name_of
 
 if TYPE_CHECKING:
@@ -131,7 +132,10 @@ class Explorer(ReportView):
             return latest
 
         def size(member: CompiledFunction) -> int:
-            return len(member.last.program.forward_stages[0].nodes) if member.last else -1
+            if member.last is None:
+                return -1
+            is_optimizer = member.name in STEP_NAMES
+            return 0 if is_optimizer else len(member.last.program.forward_stages[0].nodes)
 
         return max(family(self.function), key=size)
 

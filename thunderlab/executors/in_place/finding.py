@@ -199,7 +199,7 @@ class _Finder:
 
     def refused(self, updates: list[Update]) -> set[Node]:
         """The ends of mere copies, of too large a pass, and of writes to what a view shows."""
-        viewed = set()
+        viewed: set[Value] = set()
         for update in updates:
             made = {node.output for node in update.nodes}
             read = {x for node in (*update.nodes, *update.ends) for x in node.inputs} - made
