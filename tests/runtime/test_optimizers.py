@@ -112,6 +112,7 @@ def warm_up_and_decay(step):
     "schedule",
     [
         functools.partial(lr_scheduler.LambdaLR, lr_lambda=warm_up_and_decay),
+        functools.partial(lr_scheduler.StepLR, step_size=4, gamma=0.8),
         functools.partial(lr_scheduler.LinearLR, total_iters=12),
     ],
 )
