@@ -15,6 +15,7 @@ from typing import Literal, TypeAlias
 import torch
 
 from thunderlab.executors.c import expressions
+from thunderlab.executors.c.carrying import SHORT_SUM, Carry, carry_back, carry_over
 from thunderlab.executors.c.expressions import MEMORY_TYPES, POLYNOMIALS, VALUE_TYPES
 from thunderlab.executors.c.schedule import Schedule
 from thunderlab.executors.c.sizes import blocks_in
@@ -36,7 +37,6 @@ from thunderlab.ir import dense_strides, divides, is_symbolic
 
 CACHE_LINE = 64
 _MOST_KEPT_BYTES = 256 << 10  # on a thread's stack
-_SHORT_SUM = 128  # longer ones run in double
 
 _Form: TypeAlias = Literal["lanes", "folded", "single"]
 
@@ -50,6 +50,7 @@ class Total:
     name: str
     dtype: torch.dtype
     axes: tuple[Axis, ...]
+    carry: Carry | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class _Sum:
     target: str
     dtype: torch.dtype
     form: _Form
+    carry: Carry | None = None
 
 
 def row_major(axes: Sequence[Axis]) -> Index:
@@ -72,7 +74,7 @@ def row_major(axes: Sequence[Axis]) -> Index:
 
 
 def running_dtype(op: Combine, dtype: torch.dtype, terms: int) -> torch.dtype:
-    is_long = op == "sum" and dtype is torch.float32 and may_exceed(terms, _SHORT_SUM)
+    is_long = op == "sum" and dtype is torch.float32 and may_exceed(terms, SHORT_SUM)
     return torch.float64 if is_long else dtype
 
 
@@ -111,7 +113,9 @@ class Passes:
         for name in reversed(others):
             code.line(f"long {name} = {slowest} % {counters[name]};")
             code.line(f"{slowest} /= {counters[name]};")
+        carries = [total.carry for total in self.totals if total.carry]
         with code.block(head):
+            carry_over(code, carries, "(unit - first)")
             if has_blocks:
                 code.line(f"long start = piece * {self.size(plan.block)};")
                 self.end_block()
@@ -120,6 +124,7 @@ class Passes:
                 code.line(f"if (++{name} < {counters[name]}) continue;")
                 code.line(f"{name} = 0;")
             code.line(f"{slowest}++;")
+        carry_back(code, carries, "last - first")
 
     def locate_unit(self) -> None:
         plan, faster = self.plan, self.plan.units
@@ -172,13 +177,21 @@ class Passes:
         kept = {} if plan.across_rows else self.keep_for_later(roots, later)
         if plan.across_rows:
             self.keep_row_values(roots)
+        carries = [each.carry for each in running.values() if each.carry]
+        terms = f"terms{next(self.numbers)}" if carries else ""
+        if carries:
+            code.line(f"long {terms} = 0;")
         with self.sweeps.loops(plan.inner), contextlib.ExitStack() as stack:
+            if carries:
+                carry_over(code, carries, terms)
+                code.line(f"{terms}++;")
             if self.blocked and not plan.across_rows:
                 size = self.size(plan.vector.size)
                 head = f"for (long start = 0; start < {size}; start += {plan.block})"
                 stack.enter_context(code.block(head))
                 self.end_block()
             staged = self.sweep(results + [_assigning(*item) for item in kept.items()], sums, kept)
+        carry_back(code, carries, terms)
         holds_whole_row = not (plan.across_rows or plan.inner or self.blocked)
         if holds_whole_row:
             kept |= {step: element for step, element in staged.items() if plan.vector in step.axes}
@@ -207,10 +220,14 @@ class Passes:
         dtype = running_dtype(step.op, step.dtype, terms)
         empty = expressions.identity(step.op, dtype)
         if plan.across_rows and plan.vector in step.axes:
+            if is_carried := is_symbolic(terms) and dtype is not step.dtype:
+                dtype = step.dtype
             name = self.array(step.op, dtype, plan.longest_block)
             length = self.count if is_symbolic(plan.units) else plan.block
             self.code.line(f"for (long k = 0; k < {length}; k++) {name}[k] = {empty};")
-            return _Sum(step.operand, step.op, f"{name}[{self.lane}]", dtype, "lanes")
+            doubles = self.array("carry", torch.float64, plan.longest_block) if is_carried else ""
+            carry = Carry(name, doubles, self.count) if is_carried else None
+            return _Sum(step.operand, step.op, f"{name}[{self.lane}]", dtype, "lanes", carry)
         name = f"{step.op}{next(self.numbers)}"
         self.code.line(f"{VALUE_TYPES[dtype]} {name} = {empty};")
         return _Sum(step.operand, step.op, name, dtype, "single" if plan.across_rows else "folded")

@@ -12,6 +12,7 @@ import torch
 
 from thunderlab.executors import native
 from thunderlab.executors.c import expressions
+from thunderlab.executors.c.carrying import Carry
 from thunderlab.executors.c.expressions import MEMORY_TYPES, VALUE_TYPES
 from thunderlab.executors.c.passes import CACHE_LINE, Passes, Total, row_major, running_dtype
 from thunderlab.executors.c.schedule import Schedule, schedule, tasks_in_c
@@ -21,7 +22,6 @@ from thunderlab.executors.fusion.loops import Apply, Constant, LoopNest, Step, p
 from thunderlab.ir import is_symbolic
 
 _LARGEST_ANGLE = 1e6  # see shifted_sine in functions.h
-_ROOM_ON_STACK = 64 << 10
 _FAIL = "__atomic_store_n(&call->failed, 1, __ATOMIC_RELAXED);"
 
 
@@ -59,17 +59,30 @@ class _Writer:
         self.code = Code()
         self.sweeps = Sweeps(plan.nest, self.code, plan.vector, variables)
         self.totals: list[Total] = []
-        may_run_alone = is_symbolic(points(plan.nest.outer + plan.nest.inner))
-        terms = plan.units if may_run_alone else plan.units // (plan.tasks or 1)
+        # Then the call decides on the number of tasks, and finds memory for their totals.
+        self.is_open = is_symbolic(points(plan.nest.outer + plan.nest.inner))
+        terms = plan.units if self.is_open else plan.units // (plan.tasks or 1)
         for store in plan.nest.stores:
             if store.total:
                 name, axes = f"total{len(self.totals)}", () if store.per_row else plan.nest.inner
                 dtype = running_dtype(store.total, store.value.dtype, terms)
-                self.totals.append(Total(store, store.total, name, dtype, axes))
-        sizes = [points(total.axes) * max(total.dtype.itemsize, 4) for total in self.totals]
+                carry = None
+                if axes and is_symbolic(terms) and dtype is not store.value.dtype:
+                    dtype, carry = (
+                        store.value.dtype,
+                        Carry(name, f"{name}_carry", str(points(axes))),
+                    )
+                self.totals.append(Total(store, store.total, name, dtype, axes, carry))
+        widths = {
+            total.name: points(total.axes) * max(total.dtype.itemsize, 4) for total in self.totals
+        }
+        widths |= {
+            total.carry.doubles: points(total.axes) * 8 for total in self.totals if total.carry
+        }
+        sizes = list(widths.values())
         sizes = [size + -size % CACHE_LINE for size in sizes]
         *offsets, self.task_bytes = itertools.accumulate(sizes, initial=0)
-        self.offsets = dict(zip(self.totals, offsets, strict=True))
+        self.offsets = dict(zip(widths, offsets, strict=True))
 
     def source(self) -> Source:
         nest, code = self.nest, self.code
@@ -91,13 +104,14 @@ class _Writer:
             with self.defining_sizes():
                 self.task()
         code.line("")
-        parameters = "".join(f"{kind} *{name}, " for name, kind in pointers.items())
+        scratch = 0 if self.is_open else self.task_bytes * (self.plan.tasks or 0)
+        given = [name for name in pointers if name != "partials" or scratch]
+        parameters = "".join(f"{pointers[name]} *{name}, " for name in given)
         parameters += "".join(f"long {name}, " for name in sizes)
         with code.block(f"int kernel({parameters}int threads)"), self.defining_sizes():
             self.entry(list(pointers))
         text = "\n".join(code.lines) + "\n"
         threads = "" if self.plan.tasks == 1 else native.PARALLEL_FOR + "\n"
-        scratch = self.task_bytes * (self.plan.tasks or 0)
         return Source(threads + expressions.functions_used_by(text), text, scratch)
 
     @contextlib.contextmanager
@@ -113,25 +127,33 @@ class _Writer:
         if self.nest.inputs:
             absent = " || ".join(f"!{name}" for name in pointers[: len(self.nest.inputs)])
             code.line(f"if ({absent}) return 1; /* torch has tensors without memory */")
-        fields = [*pointers, *self.variables.parameters, tasks_in_c(self.plan, self.variables)]
+        count = tasks_in_c(self.plan, self.variables)
+        if owns_partials := self.is_open and self.totals:
+            code.line(f"const long tasks = {count};")
+            code.insert(
+                len(code.lines), _allocating("partials", f"{self.task_bytes} * tasks", "return 1;")
+            )
+        fields = [*pointers, *self.variables.parameters, "tasks" if owns_partials else count]
         code.line(f"struct call call = {{{', '.join(fields)}, 0}};")
         threaded = "parallel_for(run_task, &call, call.tasks, threads);"
         code.line("run_task(&call, 0);" if tasks == 1 else threaded)
         for total in self.totals:
             self.finish_total(total)
+        if owns_partials:
+            code.line("__builtin_free(memory);")
         code.line("return call.failed;")
 
-    def partial(self, total: Total, name: str, task: str) -> None:
-        kind, offset = VALUE_TYPES[total.dtype], self.offsets[total]
+    def partial(self, array: str, dtype: torch.dtype, name: str, task: str) -> None:
+        kind, offset = VALUE_TYPES[dtype], self.offsets[array]
         address = f"partials + {self.task_bytes} * {task} + {offset}"
         self.code.line(f"{kind} *{name} = ({kind} *)({address});")
 
     def finish_total(self, total: Total) -> None:
         code, sweeps, name = self.code, self.sweeps, total.name
-        self.partial(total, name, "0")
+        self.partial(name, total.dtype, name, "0")
         if self.plan.tasks != 1:
             with code.block("for (long task = 1; task < call.tasks; task++)"):
-                self.partial(total, "partial", "task")
+                self.partial(name, total.dtype, "partial", "task")
                 add = expressions.combined(total.op, total.dtype, f"{name}[k]", "partial[k]")
                 code.line("#pragma omp simd")
                 code.line(f"for (long k = 0; k < {points(total.axes)}; k++) {add}")
@@ -143,7 +165,9 @@ class _Writer:
     def task(self) -> None:
         code, plan = self.code, self.plan
         for total in self.totals:
-            self.partial(total, total.name, "task")
+            self.partial(total.name, total.dtype, total.name, "task")
+            if total.carry:
+                self.partial(total.carry.doubles, torch.float64, total.carry.doubles, "task")
             empty = expressions.identity(total.op, total.dtype)
             code.line(f"for (long k = 0; k < {points(total.axes)}; k++) {total.name}[k] = {empty};")
         if self.nest.checks:
@@ -154,15 +178,16 @@ class _Writer:
         start, passes = len(code.lines), Passes(plan, self.sweeps, self.totals)
         passes.units()
         if passes.room:
-            code.insert(start, _finding_room(self.variables.text(passes.room)))
-            code.line("if (room != stack) __builtin_free(room);")
+            nbytes = self.variables.text(passes.room)
+            code.insert(start, _allocating("room", nbytes, f"{{ {_FAIL} return; }}"))
+            code.line("__builtin_free(memory);")
         if self.nest.checks:
             code.line(f"if (failed) {_FAIL}")
 
 
-def _finding_room(nbytes: str) -> list[str]:
+def _allocating(name: str, nbytes: str, giving_up: str) -> list[str]:
     return [
-        f"_Alignas({CACHE_LINE}) char stack[{_ROOM_ON_STACK}];",
-        f"char *room = {nbytes} <= {_ROOM_ON_STACK} ? stack : __builtin_malloc({nbytes});",
-        f"if (!room) {{ {_FAIL} return; }}",
+        f"char *memory = __builtin_malloc({nbytes} + {CACHE_LINE});",
+        f"if (!memory) {giving_up}",
+        f"char *{name} = memory + -(unsigned long)memory % {CACHE_LINE};",
     ]
