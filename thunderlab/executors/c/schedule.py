@@ -21,6 +21,7 @@ from thunderlab.ir import is_symbolic
 _WORTH_THREADS = 1 << 15
 _BLOCK = 2048  # keeps staged values in the L1 cache, and float sums short
 _LANES = 16
+_SHORTEST_OPEN_BLOCK = 64  # a loop of unknown length costs more to enter
 _PAGE = 1024  # floats
 _ENOUGH_UNITS = 8
 _FEWEST_TASKS = 4
@@ -94,9 +95,9 @@ def _across_rows(
         block = min(block, max(blocks_in(vector.size, blocks), 2 * _LANES))
     step = math.lcm(_LANES, group)
     block = longest = _at_most(vector, block + -block % step)
-    if nest.inner and is_open and longest > max(2 * _LANES, step):
+    if nest.inner and is_open and longest > max(_SHORTEST_OPEN_BLOCK, step):
         share = sizes.text(blocks_in(vector.size, blocks_in(_ENOUGH_UNITS, points(outer))))
-        wanted = f"(larger({share}, {2 * _LANES}) + {step - 1}) / {step} * {step}"
+        wanted = f"(larger({share}, {_SHORTEST_OPEN_BLOCK}) + {step - 1}) / {step} * {step}"
         shared = f"smaller({wanted}, {longest})"
         block = sizes.define("block", f"{_worth_threads(nest, sizes)} ? {shared} : {longest}")
     units = points(outer) * blocks_in(vector.size, block)

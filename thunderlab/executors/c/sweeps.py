@@ -282,7 +282,8 @@ class Sweeps:
         if is_static and lanes and length % lanes:
             self._overlapping_loop(body, first, end, str(min(ends) - lanes), lanes)
         elif lanes and not is_static and self.has_rows:
-            with self.code.block(f"if ({end} - ({first}) >= {lanes})"):
+            count = f"({end} - ({first}))"
+            with self.code.block(f"if ({count} > {lanes} && {count} % {lanes})"):
                 self._overlapping_loop(body, first, end, f"{end} - {lanes}", lanes)
             with self.code.block("else"):
                 self._plain_loop(body, first, end)
