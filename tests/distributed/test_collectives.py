@@ -73,6 +73,12 @@ def all_to_all_single(x):
     return arrived * 2
 
 
+def all_to_all(x):
+    arrived = [x.new_empty(2, 3), x.new_empty(2, 3)]
+    dist.all_to_all(arrived, list((x + 1).chunk(2)))
+    return arrived[0] - 2 * arrived[1]
+
+
 def gather(x):
     parts = [torch.empty_like(x), torch.empty_like(x)] if dist.get_rank() == 0 else None
     dist.gather(x + 1, parts, dst=0)
@@ -126,6 +132,7 @@ PROGRAMS = {
     reduce_scatter: [["reduce_scatter"]] * 2,
     reduce_scatter_tensor: [["reduce_scatter"]] * 2,
     all_to_all_single: [["all_to_all"]] * 2,
+    all_to_all: [["all_to_all"]] * 2,
     gather: [["gather"]] * 2,
     scatter: [["scatter"]] * 2,
     send_and_recv: [["send"], ["recv"]],
@@ -225,6 +232,32 @@ def trains_like_eager(program, **options):
 @pytest.mark.parametrize("program", FUNCTIONAL, ids=lambda program: program.__name__)
 def test_functional_collectives_and_their_gradients(program):
     assert on_ranks(2, trains_like_eager, program) == [FUNCTIONAL[program]] * 2
+
+
+UNSEEN_BY_AUTOGRAD = [all_reduce, asynchronous, broadcast, all_gather]
+
+
+def with_a_gradient(program):
+    return trains_like_eager(lambda x: program(x.tanh()).sum(0) * x)
+
+
+@pytest.mark.parametrize("program", UNSEEN_BY_AUTOGRAD, ids=lambda program: program.__name__)
+def test_gradients_pass_an_in_place_collective_as_in_eager(program):
+    assert on_ranks(2, with_a_gradient, program) == [(PROGRAMS[program][0], [])] * 2
+
+
+def with_varying_sizes():
+    def function(x):
+        whole = x.new_empty(2 * x.shape[0], 3)
+        dist.all_gather_into_tensor(whole, x + 1)
+        return functional_reduce_scatter(whole) + all_reduce(x)
+
+    calls = [(own_data(rows, 3, requires_grad=False),) for rows in (4, 5, 7, 2)]
+    return thunderlab.cache_misses(assert_matches_eager(function, *calls))
+
+
+def test_collectives_follow_varying_sizes():
+    assert on_ranks(2, with_varying_sizes) == [2, 2]
 
 
 class Summed(torch.autograd.Function):

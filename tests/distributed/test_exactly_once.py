@@ -5,6 +5,7 @@ Rank 1 runs eagerly throughout. Gloo numbers a group's collectives, which shows 
 
 import contextlib
 import datetime
+import functools
 import os
 import signal
 
@@ -124,6 +125,18 @@ def writing_differentiably(x, _, weight=torch.ones(4, requires_grad=True)):  # n
     return y
 
 
+@functools.cache
+def custom_operator():
+    library = torch.library.Library("exactly_once", "DEF")
+    library.define("summed(Tensor x) -> Tensor")
+    library.impl("summed", summed, "CPU")
+    return library, torch.ops.exactly_once.summed
+
+
+def in_a_custom_operator(x, _):
+    return custom_operator()[1](summed(x))
+
+
 STATE = torch.zeros(4)
 FLAGS = [torch.tensor(flag) for flag in (True, False, True, True, False)]
 INDICES = [torch.tensor([index]) for index in (1, 9, 2, 9)]
@@ -138,6 +151,7 @@ CASES = {
     ending: ([None] * 2, (0, 2)),
     ending_under_way: ([None] * 2, (0, 2)),
     ending_after_a_module: ([None] * 2, (0, 2)),
+    in_a_custom_operator: ([None] * 2, (0, 2)),
     writing_differentiably: ([None], (0, 1)),
 }
 
@@ -300,3 +314,47 @@ def test_create_graph_reuses_what_the_forward_pass_received():
 def test_create_graph_raises_if_that_was_too_large_to_keep():
     messages = on_ranks(2, second_derivative, MAX_BYTES // 4 + 1)
     assert all("were too large to keep" in message for message in messages)
+
+
+class WithAnUnneededCollective(torch.autograd.Function):
+    """No gradient depends on it, but the other rank waits for it."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        summed(ctx.saved_tensors[0])
+        return summed(grad)
+
+
+class WithTwoResults(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return summed(first) + 2 * summed(second)
+
+
+def training_beside_an_eager_rank():
+    def function(x):
+        first, unused = WithTwoResults.apply(x.sin())
+        second, third = Copied.apply(x.cos()), WithAnUnneededCollective.apply(x.tanh())
+        return (tensor_parallel(first) + second * 3 + third * 5).sum(), second, unused
+
+    def step(function, x):
+        return torch.autograd.grad(function(x)[0], x)
+
+    fast = function if dist.get_rank() else thunderlab.jit(function, fallback=False)
+    for _ in range(2):
+        x = own_data(4)
+        assert_same(counted(step, fast, x), counted(step, function, x))
+    return dist.get_rank() or collectives_in(fast, backward=True)
+
+
+def test_traced_and_untraced_backward_passes_keep_eagers_order():
+    assert on_ranks(2, training_beside_an_eager_rank)[0] == ["all_reduce"] * 2

@@ -6,6 +6,7 @@ Each is recorded together with its wait, which a later pass moves to the first r
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from thunderlab.capture.tables import instead_of
 from thunderlab.ir import Builder, Shape, TensorType, Trace, Value
 from thunderlab.ops import collectives
 from thunderlab.ops.collectives import Collective, Group
+from thunderlab.ops.native_collectives import intercepting
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -138,6 +140,17 @@ def _arrived(capture: Capture, func: Any, tensor: torch.Tensor) -> torch.Tensor:
     if capture.outside.knows(tensor):
         raise CaptureEnded(f"the program calls `{func}` on a tensor from outside")
     return tensor
+
+
+def without_collectives(capture: Capture, func: Any) -> AbstractContextManager[None]:
+    """For someone else's operator, which runs in capture and then again in the compiled program."""
+
+    def refuse(family: str, _: Any) -> None:
+        advice = f"Call `{family}` outside the operator."
+        raise capture.end(CaptureEnded(f"`{func}` communicates with other ranks", advice))
+
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return intercepting(refuse) if is_distributed and func.namespace != "aten" else nullcontext()
 
 
 @instead_of("torch.distributed._functional_collectives", "_maybe_wrap_tensor")

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from thunderlab import ops
 from thunderlab.capture.ending import CaptureEnded, is_program_error, native
 from thunderlab.capture.frames import fault
-from thunderlab.capture.functional_collectives import record_collective
+from thunderlab.capture.functional_collectives import record_collective, without_collectives
 from thunderlab.capture.schemas import Schema, decompose, schema_of
 from thunderlab.capture.tensors import require_ordinary, span, view_chain
 from thunderlab.ir import TensorType, Value, dense_strides, emit, hinted, map_formulas, map_values
@@ -138,7 +138,8 @@ class _Call:
         saved = self.saved
         hooks = saved_tensors_hooks(lambda each: _note_storage(saved, each), lambda _: _)
         try:
-            with self.tensors.dispatch_keys(with_autograd=True), hooks:
+            alone = without_collectives(self.capture, self.func)
+            with self.tensors.dispatch_keys(with_autograd=True), hooks, alone:
                 result = self.run_on_shadows(writes=writes)
         except Exception as error:
             # The program may catch this, and other data may not raise it.
