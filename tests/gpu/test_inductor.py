@@ -33,7 +33,6 @@ def test_a_region_is_compiled_and_its_source_kept(device):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error:Inductor stopped")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["numbers", "slices", "softmax"])
 def test_symbolic_sizes_do_not_compile_for_each_call(name, device):

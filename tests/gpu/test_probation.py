@@ -6,7 +6,7 @@ import torch
 import thunderlab
 from tests.gpu.support import assert_matches, kernels_of
 from thunderlab.executors import registry
-from thunderlab.executors.probation import Candidate, ProbationExecutor
+from thunderlab.executors.probation import Candidate, FamilyByOnes, ProbationExecutor
 
 
 class Pretend(ProbationExecutor):
@@ -33,7 +33,10 @@ class Pretend(ProbationExecutor):
                 executor.runs += 1
                 return [executor.spoil(result) for result in self.reference(*inputs)]
 
-        return [Spoiled(region.trace) for region in regions]
+        return [
+            FamilyByOnes(r, lambda trace, _: Spoiled(trace)) if r.symbols else Spoiled(r.trace)
+            for r in regions
+        ]
 
 
 @pytest.fixture
@@ -111,3 +114,45 @@ def test_nvfuser_says_which_torch_it_needs(monkeypatch):
     monkeypatch.setattr(nvfuser.importlib.util, "find_spec", lambda name: None)
     reason = nvfuser._unavailable_reason.__wrapped__()
     assert reason == "nvFuser's wheels need torch 2.10, and this is torch 2.13"
+
+
+def doubled_selection(x):
+    return x[x > 0].sin() * 2
+
+
+def select(fast, *counts):
+    for count in counts:
+        x = torch.arange(count, count - 9, -1.0)
+        assert_matches(fast(x), doubled_selection(x))
+
+
+def jit_selection():
+    executors = ["nvfuser", "triton"]
+    return thunderlab.jit(doubled_selection, executors=executors, dynamic=True, fallback=False)
+
+
+def test_each_form_of_a_symbolic_kernel_has_its_own_first_run(install):
+    _, second = install(lambda x: x + 1 if x.is_floating_point() and len(x) == 1 else x)
+    fast = jit_selection()
+    select(fast, 3, 0, 5)
+    assert second.runs == 0
+    with pytest.warns(RuntimeWarning, match="its first result differed.*triton runs it"):
+        select(fast, 1)
+    runs = second.runs
+    select(fast, 4)
+    assert second.runs == runs > 0
+
+
+def test_a_kernel_that_fails_to_compile_for_later_sizes_is_dropped(install):
+    def spoil(x):
+        if len(x) == 5:
+            raise RuntimeError("no schedule")
+        return x
+
+    _, second = install(spoil)
+    fast = jit_selection()
+    select(fast, 3)
+    with pytest.warns(RuntimeWarning, match="failed at other sizes.*no schedule"):
+        select(fast, 5)
+    select(fast, 5, 4)
+    assert second.runs > 0 and thunderlab.cache_misses(fast) == 1

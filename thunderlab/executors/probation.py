@@ -131,6 +131,8 @@ def _difference(region: Trace, inputs: Tensors, actual: Tensors, expected: Tenso
 class Candidate:
     """An executor's code for a region. Equal regions share it, and so its verdict."""
 
+    compiles_later = False  # for other sizes, so that it may fail after a good first run
+
     def __init__(self, region: Trace) -> None:
         self.region = region
         self.sources: dict[str, str] = {}
@@ -213,7 +215,7 @@ class _Unbuildable(Candidate):
 
 
 class FamilyByOnes(Family):
-    """For a compiler that sets a dimension of 1 apart. A form is the set of sizes that are 1."""
+    """For a compiler that takes symbols itself. A form is the set of sizes that are 1."""
 
     def __init__(self, region: Region, make: Callable[[Trace, frozenset[int]], Candidate]) -> None:
         super().__init__(region)
@@ -228,7 +230,9 @@ class FamilyByOnes(Family):
         return frozenset(dim for dim, size in zip(self._dims, sizes, strict=True) if size == 1)
 
     def make(self, form: Any) -> Candidate:
-        return self._make(self.region, form)
+        member = self._make(self.region, form)
+        member.compiles_later = True
+        return member
 
 
 class _Probation:
@@ -265,11 +269,33 @@ class _Probation:
             if is_cuda and torch.cuda.is_current_stream_capturing():
                 return candidate.reference(*inputs)
             candidate.judge(inputs)
-        self._run = candidate.approved or self._replacement()
+        if candidate.approved is None:
+            self._run = self._replacement()
+        else:
+            self._run = self._watched_run if candidate.compiles_later else candidate.approved
         if is_new and candidate.fault:
-            message = f"thunderlab dropped {self.kernel.name}: {self.kernel.fault}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            self._warn()
         return self._run(*inputs)
+
+    def _watched_run(self, *inputs: torch.Tensor) -> Tensors:
+        candidate = self._candidate
+        if (run := candidate.approved) is None:
+            return self._first_run(*inputs)
+        try:
+            return run(*inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            results = candidate.reference(*inputs)  # If torch raises too, the inputs are at fault.
+            candidate.fault = f"it failed at other sizes ({summary(error)})"
+            candidate.approved = None
+        self._run = self._replacement()
+        self._warn()
+        return results
+
+    def _warn(self) -> None:
+        message = f"thunderlab dropped {self.kernel.name}: {self.kernel.fault}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
 
     def _replacement(self) -> Run:
         trace = self.kernel.region

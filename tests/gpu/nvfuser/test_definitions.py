@@ -100,6 +100,15 @@ def validate_region(region, inputs, ones=frozenset()):
         validate(defined.fusion, precise_results(rest, inputs), inputs, concrete(numbers))
 
 
+def assert_gets_scheduled(candidate, inputs):
+    """nvFuser resolves the symbolic shapes and picks its schedulers. Compiling needs a device."""
+    fusion = definition.translate(candidate.region, candidate.ones).definition.fusion
+    given = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in inputs]
+    cache = nvfuser_direct.FusionExecutorCache(fusion)
+    with pytest.raises(RuntimeError, match="Fusion is not compiled"):
+        cache.get_scheduled_ir([*given, *concrete(candidate.numbers)], device=0)
+
+
 @pytest.fixture
 def evaluated(monkeypatch):
     """The executor claims CPU tensors, and each launch goes to the evaluator. Lists the regions."""
@@ -110,6 +119,8 @@ def evaluated(monkeypatch):
 
         def run(*inputs):
             validate_region(candidate.region, inputs, candidate.ones)
+            if candidate.compiles_later:
+                assert_gets_scheduled(candidate, inputs)
             regions.append(candidate.region)
             return candidate.reference(*inputs)
 

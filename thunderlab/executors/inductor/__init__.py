@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
-import warnings
 from collections.abc import Sequence
 
 import torch
@@ -20,7 +19,6 @@ from thunderlab.executors.probation import (
     as_results,
     device_refusal,
     result_types,
-    summary,
 )
 from thunderlab.ir import Node, Symbol, Trace, current_sizes, for_each_size, symbols_in, text_of
 from thunderlab.ir.printing import print_trace
@@ -53,7 +51,6 @@ class _Compiled(Candidate):
     def prepare(self, inputs: Tensors) -> Run:
         from unittest import mock
 
-        from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
         from torch._inductor.graph import GraphLowering
 
         names = {s: f"symbol{n}" for n, s in enumerate(symbols_in(self.region.nodes))}
@@ -71,24 +68,12 @@ class _Compiled(Candidate):
             with torch.no_grad():
                 return as_results(compiled(*sizes, *laid_out), types(), tensors)
 
-        def run_while_it_compiles(*tensors: torch.Tensor) -> Tensors:
-            """Inductor guards on sizes too, so a later call may compile again, and fail to."""
-            if not failures:
-                try:
-                    return run(*tensors)
-                except (FailOnRecompileLimitHit, TorchDynamoException) as error:
-                    failures.append(summary(error))
-                    message = f"Inductor stopped compiling a region ({failures[0]}); torch runs it"
-                    warnings.warn(message, RuntimeWarning, stacklevel=2)
-            return self.reference(*tensors)
-
-        failures: list[str] = []
         sources: list[str] = []
         # Torch's own helper for this, `run_and_get_code`, drops all that Dynamo has compiled.
         with mock.patch.object(GraphLowering, "save_output_code", sources.append):
             run(*inputs)
         self.sources["inductor"] = "\n".join(sources)
-        return run_while_it_compiles if names else run
+        return run
 
 
 class InductorExecutor(ProbationExecutor):
