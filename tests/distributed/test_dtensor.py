@@ -135,6 +135,43 @@ def test_other_lengths_and_modes():
     on_ranks(2, in_other_modes)
 
 
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.mlp, self.head = nn.Embedding(11, 8, 2), Gated(), nn.Linear(8, 11, False)
+
+    def forward(self, ids):
+        hidden = self.table(ids)
+        result = self.mlp(hidden)
+        result += hidden
+        return self.head(F.dropout(result.relu_(), 0.2))[:, 1:].logsumexp(-1).mean()
+
+
+def tied_uneven_and_in_place():
+    def build():
+        plan = {f"mlp.{name}": ColwiseParallel() for name in ("gate", "up")}
+        plan["mlp.down"] = RowwiseParallel()
+        plan["table"] = RowwiseParallel(input_layouts=Replicate())
+        plan["head"] = ColwiseParallel(output_layouts=Replicate())
+        model = parallelize_module(Tied(), line(), plan)
+        model.head.weight = model.table.weight
+        return model
+
+    def loss_of(model, step):
+        torch.manual_seed(step)
+        return model(torch.randint(11, (3, 6)))
+
+    plain = Tied()
+    plain.head.weight = plain.table.weight
+    assert_close(train(jit(build()), 3, loss_of), train(plain, 3, loss_of))
+
+
+@pytest.mark.slow
+def test_a_tied_uneven_table_and_writes_to_results_follow_one_process():
+    on_ranks(2, tied_uneven_and_in_place)
+
+
 def under_fsdp_too():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
 
