@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from thunderlab.ir import SourceLine
+from thunderlab.ir import SourceLine, hint
 from thunderlab.jupyter.cell_functions import CellFunction
 from thunderlab.jupyter.cell_spans import (
     NO_WORK,
@@ -63,7 +63,7 @@ def callers() -> Iterator[FrameType]:
 
 def _work(function: CompiledFunction) -> int:
     return sum(
-        variant.calls * sum(value.numel for value in node.inputs if value.type)
+        variant.calls * sum(hint(value.numel) for value in node.inputs if value.type)
         for member in family(function)
         for variant in member.variants
         for node in working_nodes(variant.program.forward_stages[0])

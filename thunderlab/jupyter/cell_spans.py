@@ -16,7 +16,7 @@ import torch
 
 from thunderlab import ops
 from thunderlab.capture import Captured, Ended
-from thunderlab.ir import Kind, Names, Node, Trace
+from thunderlab.ir import Kind, Names, Node, Trace, hint
 from thunderlab.jupyter.cell_functions import CellFunction
 from thunderlab.jupyter.cell_syntax import Site, names_assigned, names_read, placed
 from thunderlab.runtime.compiled import Args, Event, Kwargs, Options
@@ -45,7 +45,7 @@ def working_nodes(trace: Trace) -> Iterator[Node]:
     """Those that compute on more than a single number."""
     for node in trace.nodes:
         is_work = node.op.kind in _WORKING_KINDS and node.op not in (ops.cast, ops.clone)
-        if is_work and any(value.type and value.type.numel > 1 for value in node.inputs):
+        if is_work and any(value.type and hint(value.type.numel) > 1 for value in node.inputs):
             yield node
 
 

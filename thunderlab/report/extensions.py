@@ -13,6 +13,7 @@ from thunderlab.executors.registry import EXECUTORS
 from thunderlab.ir import Decision, Trace
 from thunderlab.report import schema
 from thunderlab.report.catalog import without_local_paths
+from thunderlab.report.twins import twin_trace
 from thunderlab.runtime.modes import call_plainly
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.setups import Setup
@@ -99,7 +100,7 @@ class Surveyor:
         known = self._searches.setdefault(trace, {})
         if rule not in known:
             try:
-                known[rule] = call_plainly(rule.survey, (trace,))
+                known[rule] = call_plainly(rule.survey, (twin_trace(trace),))
             except Exception as error:
                 known[rule] = f"searching for it raised {error!r}"
         return known[rule]

@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
-from thunderlab.ir import FREE, CheckFailed, Kind, Node, TensorType, Trace, Value, values_in
+from thunderlab.ir import (
+    FREE,
+    CheckFailed,
+    Kind,
+    Node,
+    Sizes,
+    TensorType,
+    Trace,
+    Value,
+    concrete,
+    sizes_among,
+    symbols_in,
+    values_in,
+)
 from thunderlab.ops.state import CUSTOM_GRADIENT, GRADIENT_HOOK, Box
 from thunderlab.report.reference import eager_reference
 from thunderlab.report.stepping import Observer, Schedule, Stepper, run_trace, schedule
@@ -55,7 +69,10 @@ def has_custom_backward(program: Program) -> bool:
 def rehearsing(program: Program, inputs: Sequence[Any]) -> Iterator[Rehearsal]:
     """Sets the modes that traces expect, and puts the random number generators back."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    # A replay rebinds the sizes that depend on data, and a pending backward pass reads the call's.
+    inputs = [copy.copy(each) if type(each) is Sizes else each for each in inputs]
     with (
+        sizes_among(inputs),
         torch.random.fork_rng(gpus, enabled=program.is_random),
         torch.inference_mode(False),
         torch.no_grad(),
@@ -87,6 +104,11 @@ class Rehearsal:
         self.inputs = [self._stand_in(position, item) for position, item in enumerate(inputs)]
         self.sources = [at for at, flag in enumerate(program.differentiable_inputs) if flag]
         self._generator = torch.Generator().manual_seed(0)
+        self.sizes = sizes_among(inputs)
+        if any(symbol.from_data for symbol in symbols_in(self.captured.nodes)):
+            # The inputs may be a later call's, and so give these symbols other values.
+            run_trace(self.captured, self.inputs, Observer())
+            self.reset()
         self.cotangents = {
             position: self.cotangent(value)
             for position in self._seeded_outputs()
@@ -116,8 +138,8 @@ class Rehearsal:
         if position in self.program.shared.overwritten:
             storage = item.untyped_storage()
             if storage.data_ptr() not in self._copies:
-                copy = self._copies[storage.data_ptr()] = storage.clone()
-                self._restorers.append(lambda: copy.copy_(storage))
+                clone = self._copies[storage.data_ptr()] = storage.clone()
+                self._restorers.append(lambda: clone.copy_(storage))
             window = item.storage_offset(), item.shape, item.stride()
             tensor = tensor.new_empty(0).set_(self._copies[storage.data_ptr()], *window)
         return tensor.requires_grad_() if self.program.differentiable_inputs[position] else tensor
@@ -133,7 +155,7 @@ class Rehearsal:
 
     def cotangent(self, value: Value) -> torch.Tensor:
         """One for a loss. Otherwise random, as a constant would cancel in norms and softmax."""
-        form = value.tensor_type
+        form = concrete(value.tensor_type)
         tensor = torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device=form.device)
         if 0 in form.strides:
             tensor = tensor.new_empty(form.shape)

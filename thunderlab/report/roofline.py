@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from thunderlab.ir import Kernel, Kind, Node, TensorType
+from thunderlab.ir import Kernel, Kind, Node, Sizes, TensorType, Value, concrete, hinted
 from thunderlab.measure import time_calls
 from thunderlab.report import schema
 
@@ -17,32 +17,37 @@ _ATTENTION_PRODUCTS = {"attention": 2, "attention_forward": 2, "attention_backwa
 _COPYING = (Kind.VIEW, Kind.MOVEMENT, Kind.FACTORY, Kind.CHECK, Kind.WRITE, Kind.FREE)
 
 
+def sized(value: Value, sizes: Sizes | None) -> TensorType:
+    """Its type in plain numbers: at `sizes`, or else at those of the capture."""
+    return hinted(value.tensor_type) if sizes is None else concrete(value.tensor_type, sizes)
+
+
 def _distinct_bytes(tensor: TensorType) -> int:
     sizes = (size for size, stride in zip(tensor.shape, tensor.strides, strict=True) if stride)
     return math.prod(sizes) * tensor.dtype.itemsize
 
 
-def bytes_moved(node: Node) -> int:
+def bytes_moved(node: Node, sizes: Sizes | None = None) -> int:
     """Each input read once and each output written once. A lookup reads only what it returns."""
     if node.op.kind is Kind.VIEW:
         return 0
     inner = node.op.region.nodes if isinstance(node.op, Kernel) else (node,)
     inputs = node.op.region.inputs if isinstance(node.op, Kernel) else node.inputs
-    read = {value: _distinct_bytes(value.type) for value in inputs if value.type}
+    read = {value: _distinct_bytes(sized(value, sizes)) for value in inputs if value.type}
     for part in inner:
         if part.op.name in ("take", "gather", "embedding", "slice") and part.inputs:
-            table = max(part.inputs, key=lambda value: value.numel)
+            table = max(part.inputs, key=lambda value: sized(value, sizes).numel)
             if table in read and sum(table in other.inputs for other in inner) == 1:
-                read[table] = min(read[table], part.output.tensor_type.nbytes)
-    return sum(read.values()) + sum(value.type.nbytes for value in node.outputs if value.type)
+                read[table] = min(read[table], sized(part.output, sizes).nbytes)
+    return sum(read.values()) + sum(sized(v, sizes).nbytes for v in node.outputs if v.type)
 
 
-def flops(node: Node) -> int:
+def flops(node: Node, sizes: Sizes | None = None) -> int:
     """Two for each multiply-add of a product, and one for each element of other arithmetic."""
     if isinstance(node.op, Kernel):
-        return sum(map(flops, node.op.region.nodes))
-    tensors = [value for value in node.inputs if value.type]
-    results = [value for value in node.outputs if value.type]
+        return sum(flops(part, sizes) for part in node.op.region.nodes)
+    tensors = [sized(value, sizes) for value in node.inputs if value.type]
+    results = [sized(value, sizes) for value in node.outputs if value.type]
     if node.op.kind in _COPYING or not results:
         return 0
     if node.op.kind is Kind.LIBRARY:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from thunderlab.ir import Kernel, Kind, Node, Trace, Value, map_values
+from thunderlab.ir import Kernel, Kind, Node, Trace, Value, concrete, map_values
 from thunderlab.report import schema
 
 # Each node, with the values that nothing reads after it.
@@ -74,7 +74,7 @@ class Stepper:
 
     def _run_node(self, node: Node) -> None:
         lookup = self.items.__getitem__
-        args = map_values(lookup, node.args)
+        args = map_values(lookup, concrete(node.args))
         if isinstance(node.op, Kernel) and is_graph_replay(node):
             region, inner = node.op.region, Stepper(self.observer)
             inner.bind(region.inputs, args)
@@ -82,7 +82,7 @@ class Stepper:
             self.bind(node.outputs, inner.read(region.outputs))
             inner.release(list(inner.items))
             return
-        returned = self.observer.call(node, args, map_values(lookup, node.kwargs))
+        returned = self.observer.call(node, args, map_values(lookup, concrete(node.kwargs)))
         self.bind(node.outputs, results_of(node, returned))
         self.observer.finished(node)
 

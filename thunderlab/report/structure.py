@@ -34,7 +34,7 @@ def kernel_nodes(trace: ir.Trace) -> Iterator[tuple[ir.Node, ir.Kernel]]:
 
 
 def _tensor(value: ir.Value, name: str) -> schema.Tensor:
-    size = 0 if value.type is None else value.type.nbytes
+    size = 0 if value.type is None else ir.hint(value.type.nbytes)
     return {"name": name, "type": str(value.type or "object"), "bytes": size}
 
 

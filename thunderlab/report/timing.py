@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from thunderlab.ir import Kernel, Kind, Node, Origin
+from thunderlab.ir import Kernel, Kind, Node, Origin, current_sizes
 from thunderlab.measure import Timing, time_calls
 from thunderlab.measure.attribution import Span, Totals, profile_call, totals_by_owner
 from thunderlab.ops.opaque import tensors_in
@@ -91,7 +91,7 @@ class Parts:
 
 
 def _node_time(node: Node, phase: schema.Phase, seconds: float) -> schema.NodeTime:
-    work = roofline.bytes_moved(node), roofline.flops(node)
+    work = roofline.bytes_moved(node, current_sizes()), roofline.flops(node, current_sizes())
     return {"node": node.id, "phase": phase, "seconds": seconds, "bytes": work[0], "flops": work[1]}
 
 
@@ -280,8 +280,9 @@ def _fractions(node: Node) -> Iterator[tuple[Origin, float]]:
     """Each origin's part in a node."""
 
     def work(part: Node) -> float:
-        elements = sum(value.numel for value in part.outputs if value.type is not None)
-        return 1e-9 if part.op.kind is Kind.VIEW else max(roofline.flops(part), elements, 1)
+        sizes = current_sizes()
+        elements = sum(roofline.sized(v, sizes).numel for v in part.outputs if v.type is not None)
+        return 1e-9 if part.op.kind is Kind.VIEW else max(roofline.flops(part, sizes), elements, 1)
 
     weights = {part: work(part) for part in _inside(node)}
     total = sum(weights.values())

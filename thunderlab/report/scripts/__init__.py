@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from thunderlab.ir import Kernel, Node, Trace, Value, sizes_among
+from thunderlab.ir import Kernel, Node, Trace, Value
 from thunderlab.ir.sizes import hinted
 from thunderlab.report.rehearsal import Rehearsal, outside_effect, rehearsing
 from thunderlab.report.scripts.writing import Script, form_of
@@ -88,7 +88,7 @@ def _real_inputs(variant: Variant, subject: Trace | Node) -> list[Any]:
     if isinstance(subject, Node):
         if effect := outside_effect(program):
             raise ValueError(f"finding a kernel's inputs would run {effect.op.name} again")
-        with sizes_among(kept), rehearsing(program, kept) as rehearsal:
+        with rehearsing(program, kept) as rehearsal:
             return _arguments_of(subject, rehearsal)
     tensors = [each.detach() if isinstance(each, torch.Tensor) else None for each in kept]
     # A joint trace takes the outputs' gradients as well.
