@@ -208,8 +208,9 @@ def _reduce(capture: Capture, group: Any, tensors: Any, opts: Any) -> Work:
 @_method("broadcast")
 def _broadcast(capture: Capture, group: Any, tensors: Any, opts: Any) -> Work:
     root, tensors = _root(capture, opts), _only(capture, tensors)
-    sent, into = (tensors, []) if root == group_of(capture, group).rank else ([], tensors)
-    return _start(capture, collectives.broadcast, group, sent, into, root=root)
+    if root == group_of(capture, group).rank:
+        return _start(capture, collectives.broadcast, group, tensors, [], root=root)
+    return _start(capture, collectives.broadcast, group, [], tensors, root=root)
 
 
 def _exchange(op: Collective, *, reduces: bool = False, rooted: bool = False) -> Any:

@@ -188,7 +188,7 @@ class GuardWriter:
 
     def _check_tensors(self, named: Sequence[Any], hint: str, *, any_size: bool) -> str:
         """Type, dtype, device, sizes, strides and requires_grad, ten times as fast as Python."""
-        unknown = [[None] * each[1].ndim for each in named] if any_size else None
+        unknown: Any = [[None] * each[1].ndim for each in named] if any_size else None
         checker = torch._C._dynamo.guards.TensorGuards(  # type: ignore[attr-defined]
             *(each[1] for each in named), dynamic_dims_sizes=unknown, dynamic_dims_strides=unknown
         )

@@ -16,7 +16,7 @@ import torch
 
 from thunderlab import ops
 from thunderlab.capture.ending import native
-from thunderlab.ir import Formula, equal_for_good, is_symbolic
+from thunderlab.ir import equal_for_good, is_symbolic
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -28,7 +28,7 @@ class Varying:
     An int that has met a tensor's size, or integer arithmetic, also has a formula.
     """
 
-    size: Formula | None = None
+    size: int | None = None
     name: str = ""
     label: str = ""
     tensor: torch.Tensor | None = None

@@ -168,8 +168,8 @@ class _Call:
         blank_before = set(self.tensors.blank)
         with self.recorder, self.tensors.dispatch_keys(with_autograd=False):
             may_pin = bool(self.schema.written_in(self.args, self.kwargs))
-            call = decompose, (self.func, *self.given), {}
-            result = self.capture.symbolic.call(*call, may_pin=may_pin)
+            args = self.func, *self.given
+            result = self.capture.symbolic.call(decompose, args, {}, may_pin=may_pin)
         if result is NotImplemented:  # Left whole, it keeps its symbols.
             self.record_opaque(result := self.run())
             return result

@@ -247,7 +247,8 @@ class SymbolicSizes:
 
         map_leaves(note, arguments)
         others = sorted([n for shape in shapes for n in shape] + numbers, key=is_symbolic)[::-1]
-        shape, expected = [], []
+        shape: list[int] = []
+        expected: list[Any] = []
         for axis, size in enumerate(real.shape):
             aligned = [each[axis] for each in shapes if len(each) == real.ndim]
             guess = next((n for n in (*aligned, *others) if hint(n) == size), None)

@@ -240,7 +240,7 @@ class Formula(_Integer):
     @property
     def symbols(self) -> list[Symbol]:
         """In the order in which they were made."""
-        found = set()
+        found: set[Symbol] = set()
         for atom in itertools.chain(*self.terms):
             parts = (atom.top, atom.bottom) if isinstance(atom, Quotient) else ()
             found.update(s for part in parts if isinstance(part, Formula) for s in part.symbols)

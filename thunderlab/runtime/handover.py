@@ -45,7 +45,8 @@ def _work_for(transfer: Transfer, targets: Sequence[torch.Tensor]) -> Any:
         trigger.set_result(None)
     else:  # The other rank may be waiting for something that this one has yet to start.
         threading.Thread(target=trigger.set_result, args=(None,), daemon=True).start()
-    return torch._C._distributed_c10d._create_work_from_future(delivered).boxed()
+    c10d: Any = torch._C._distributed_c10d
+    return c10d._create_work_from_future(delivered).boxed()
 
 
 @contextmanager

@@ -255,7 +255,7 @@ class LocalTensors:
             if isinstance(node.op, Collective):
                 sent, (shape,), dtype, device, group = args
                 received = [TensorType.dense(shape, dtype, device)]
-                result = begin(capture, node.op, sent, received, group, **node.kwargs)
+                result: Any = begin(capture, node.op, sent, received, group, **node.kwargs)
             elif node.op is WAIT:
                 (value,), (arrived,) = finish(capture, *args[0])
                 with capture.tensors.paused():

@@ -24,7 +24,7 @@ _IDLE_CALLS = 1024
 
 def symbols_read_by(nodes: Iterable[Node]) -> list[str]:
     """Their names. A number that a fused kernel computes with shows only in its region."""
-    names = set()
+    names: set[str] = set()
     for node in nodes:
         names.update(symbol.name for symbol in symbols_in(node))
         if isinstance(node.op, Kernel):
