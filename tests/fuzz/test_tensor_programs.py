@@ -15,6 +15,15 @@ def test_random_programs_match_eager(executors, seeds):
 
 
 @pytest.mark.parametrize(
+    ("executors", "seeds"), [(["torch"], range(50)), (None, range(50, 66))], ids=["torch", "all"]
+)
+def test_random_programs_match_eager_as_their_shapes_change(executors, seeds):
+    tally = collections.Counter()
+    assert "\n".join(fuzz(seeds, executors, tally=tally, resize=True)) == ""
+    assert tally["resized calls that hit"] > len(seeds)
+
+
+@pytest.mark.parametrize(
     "wrong",
     [
         lambda x: [x.sin() * 1.01],
