@@ -1,15 +1,19 @@
 """Looking at a compilation whose sizes are symbols, which must leave it as general as it was."""
 
 import json
+import runpy
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import thunderlab
-from tests.report.programs import Stack, facts, randn
+from tests.extend.conftest import forgetting_extensions  # noqa: F401
+from tests.generate.tiny_models import prompts, tiny_model
+from tests.report.programs import Stack, facts, randn, text_of
 from thunderlab import extend
 from thunderlab.ir import symbols_in
+from thunderlab.report.explorer import entries
 
 
 def resized(function, *shapes, grad=False, **options):
@@ -31,25 +35,61 @@ def attends(x):
     return (mixed.transpose(1, 2).flatten(2) / x.shape[1] + positions).square().mean()
 
 
-@pytest.mark.parametrize("make", [lambda: Stack(1), lambda: attends])
-def test_every_look_works_and_adds_no_constraint(make, tmp_path):
-    fast, result = resized(make(), (2, 5, 16), (3, 7, 16), grad=True)
-    (result if torch.is_tensor(result) else result[1]).backward()
+def look_at_everything(fast, folder):
     constraints = constraints_of(fast)
-    version, view = constraints.version, thunderlab.explore(fast)
+    before, view = list(constraints), thunderlab.explore(fast)
     assert facts(view.report)["Results"]["value"] == "match eager"
     assert view.diagnose()["problem"] == "none"
     assert view.weigh("int8")["on"]["peak"] > 0
-    assert "[batch, seq, 16]" in view.graph().source
-    view.timings("line")
-    view.save(tmp_path / "report.json")
-    assert thunderlab.load(tmp_path / "report.json").report == json.loads(json.dumps(view.report))
-    thunderlab.save_script(
-        fast, tmp_path / "script.py", view.report["kernels"][0]["name"], real_inputs=True
-    )
+    assert any(symbol.name in view.graph().source for symbol in constraints.symbols)
+    assert view.timings("line").data
+    view.save(folder / "report.json")
+    assert thunderlab.load(folder / "report.json").report == json.loads(json.dumps(view.report))
+    for subject in (None, view.report["kernels"][0]["name"]):
+        thunderlab.save_script(fast, folder / "script.py", subject, real_inputs=True)
+        runpy.run_path(str(folder / "script.py"), run_name="__main__")
+    executors = view.function.executors
+    for toggle in (
+        lambda: view.unfuse(view.report["kernels"][0]["node"]),
+        view.fuse_again,
+        lambda: view.set_executors(["torch"]),
+        lambda: view.set_executors(executors),
+    ):
+        toggle()
+        assert view.report["comparison"]["compiled"]["median"] > 0
+        assert facts(view.report)["Results"]["value"] == "match eager"
+    for transforms in (["int8"], ["autocast"], []):
+        view.set_transforms(transforms)
+        assert view.report["timings"]
+    assert [str(each) for each in constraints if each not in before] == []
+
+
+@pytest.mark.parametrize("make", [pytest.param(Stack, marks=pytest.mark.slow), lambda _: attends])
+def test_every_look_works_and_adds_no_constraint(make, tmp_path):
+    fast, result = resized(make(1), (2, 5, 16), (3, 7, 16), grad=True)
+    (result if torch.is_tensor(result) else result[1]).backward()
+    look_at_everything(fast, tmp_path)
+    version = constraints_of(fast).version
     assert thunderlab.examine(fast, randn(4, 9, 16, grad=True)).total > 0
-    assert constraints.version == version
+    assert constraints_of(fast).version == version
     assert thunderlab.cache_misses(fast) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "cache"), [("gpt2", None), ("llama", "static")])
+def test_prefill_and_decode(family, cache, tmp_path):
+    model = tiny_model(family)
+    fast = thunderlab.jit(model, fallback=False, dynamic=True)
+    settings = {"max_new_tokens": 6, "cache_implementation": cache}
+    for length in (5, 9):
+        fast.generate(**prompts(length), **settings)
+    misses, phases = thunderlab.cache_misses(fast), entries(fast._thunderlab)
+    assert [phase.phase for phase in phases] == ["decode", "prefill"]
+    for phase in phases:
+        look_at_everything(phase, tmp_path)
+    inputs = prompts(7)
+    assert torch.equal(fast.generate(**inputs, **settings), model.generate(**inputs, **settings))
+    assert thunderlab.cache_misses(fast) == misses
 
 
 def test_bytes_are_those_at_the_sizes_of_the_capture():
@@ -80,11 +120,13 @@ def test_a_nan_in_a_gradient_is_found():
     view = thunderlab.explore(fast)
     view.current()
     version = constraints_of(fast).version
-    assert "sqrt" in str(view.diagnose()) or view.diagnose()["phase"] == "backward"
+    diagnosis = view.diagnose()
+    assert (diagnosis["problem"], diagnosis["phase"]) == ("nonfinite", "backward")
+    assert "sqrt" in text_of(view.current(), diagnosis["target"]["line"])
     assert constraints_of(fast).version == version
 
 
-def test_searching_for_a_transform_and_weighing_it_pin_nothing(isolated_registries):
+def test_searching_for_a_transform_and_weighing_it_pin_nothing():
     def row_by_row(x):
         return torch.stack([row.tanh() for row in x])
 
@@ -97,3 +139,24 @@ def test_searching_for_a_transform_and_weighing_it_pin_nothing(isolated_registri
     assert constraints_of(fast).version == version
     fast(randn(9, 3))
     assert thunderlab.cache_misses(fast) == 2
+
+
+def test_the_script_of_a_kernel_that_was_built_for_other_sizes(tmp_path, capsys):
+    for rows in (3, 40):
+        fast, _ = resized(lambda x: (x * 3).cos(), (rows, 8), executors=["c"], dynamic=True)
+    thunderlab.save_script(fast, tmp_path / "script.py")
+    runpy.run_path(str(tmp_path / "script.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "C agrees with torch" in printed and "[40, 8]" in printed
+
+
+def test_a_cache_that_has_filled_up_since_can_be_measured():
+    cache, position = torch.zeros(2, 4), torch.zeros(1, dtype=torch.int64)
+
+    def append(row):
+        cache.index_copy_(0, position, row * 2)
+        position.add_(1)
+
+    fast, _ = resized(append, (1, 4), (1, 4))
+    assert facts(thunderlab.explore(fast).report)["Results"]["value"] == "match eager"
+    assert position.item() == 2

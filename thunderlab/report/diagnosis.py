@@ -18,7 +18,9 @@ from thunderlab.report.catalog import Catalog, short_file_name
 from thunderlab.report.numerics import MORE_EXACT, Widened, judge, judge_replay, largest_magnitude
 from thunderlab.report.rehearsal import Progress, Rehearsal, has_custom_backward, precision_of
 from thunderlab.report.stepping import Observer, results_of, run_trace
+from thunderlab.report.twins import trial_program
 from thunderlab.report.wording import counted
+from thunderlab.runtime.setups import Setup
 
 
 @dataclass(frozen=True)
@@ -230,7 +232,8 @@ class _Diagnostician:
         rehearsal, tracker = self.rehearsal, _FlawTracker()
         rehearsal.reset()
         if result.startswith("gradient"):
-            unfused = rehearsal.program.with_executors(("torch",))
+            setup = Setup.of(["torch"], rehearsal.program.setup.transforms, ())
+            unfused = trial_program(rehearsal.program, setup)
             plain = Rehearsal(unfused, rehearsal.originals, ())
             _, results = plain.stepwise(tracker)
         else:

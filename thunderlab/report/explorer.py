@@ -21,7 +21,7 @@ from thunderlab.report.measuring import measure
 from thunderlab.report.rehearsal import Progress, Rehearsal, rehearsing
 from thunderlab.report.structure import kernel_nodes
 from thunderlab.report.summary import summary
-from thunderlab.report.twins import twin_program
+from thunderlab.report.twins import trial_program
 from thunderlab.report.weighing import weigh
 from thunderlab.runtime.compiled import CompiledFunction, compiled_function
 from thunderlab.runtime.optimizers import STEP_NAMES
@@ -243,7 +243,7 @@ class Explorer(ReportView):
             raise ValueError(f"{name!r} cannot be weighed; the valid names are {valid}.")
         with self._replaying() as (run, present):
             setup, is_on = run.program.setup, switch.is_on(run.program.setup)
-            program = twin_program(run.program).with_setup(switch.set(setup, on=not is_on))
+            program = trial_program(run.program, switch.set(setup, on=not is_on))
             with rehearsing(program, present.originals) as other:
                 off, on = (other, present) if is_on else (present, other)
                 effect = weigh(off, on, progress or _unwatched)

@@ -22,6 +22,7 @@ from thunderlab.ir import (
     symbols_in,
 )
 from thunderlab.runtime.pipeline import Program
+from thunderlab.runtime.setups import Setup
 
 
 class _Twins:
@@ -72,9 +73,11 @@ def twin_trace(trace: Trace) -> Trace:
     return _Twins(symbols[0].owner).trace(trace) if symbols else trace
 
 
-def twin_program(program: Program) -> Program:
-    """Good only for a `with_setup` that starts again from the capture, as a transform does."""
-    twin = copy.copy(program)
-    twin.shared = copy.copy(program.shared)
-    twin.shared.captured = twin_trace(program.shared.captured)
-    return twin
+def trial_program(program: Program, setup: Setup) -> Program:
+    """The same capture compiled otherwise, only to be replayed."""
+    if (captured := twin_trace(program.shared.captured)) is not program.shared.captured:
+        program = copy.copy(program)
+        program.shared = copy.copy(program.shared)
+        # No setup has these steps, so none of the original's later stages is shared.
+        program.shared.captured, program.shared.transforms = captured, (twin_trace,)
+    return program.with_setup(setup)

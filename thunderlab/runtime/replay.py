@@ -96,6 +96,11 @@ class Replay:
         self.is_pure = is_pure
         self._argument_positions = [at for at, each in enumerate(inputs) if id(each) in arguments]
         self._latest: list[weakref.ref[torch.Tensor]] = []
+        self._integers = {
+            at: copies[id(each)]
+            for at, each in enumerate(inputs)
+            if id(each) in copies and each.dtype in (torch.int32, torch.int64)
+        }
         self._inputs: list[Getter] | None = []
         for each in inputs:
             if type(each) in (Box, Sizes) or id(each) in arguments:
@@ -137,7 +142,7 @@ class Replay:
                 inputs[at].copy_(tensor)
 
     def free(self) -> None:
-        self._inputs, self._call, self.nbytes = None, None, 0
+        self._inputs, self._call, self.nbytes, self._integers = None, None, 0, {}
 
     def inputs(self) -> list[Any] | None:
         """The trace's inputs, or None if they were freed or no longer exist."""
@@ -148,6 +153,8 @@ class Replay:
             inputs = [get() for get in self._inputs]
         except _Gone:
             return None
+        for at in self._integers.keys() & variant.program.written_inputs:
+            inputs[at] = self._integers[at]  # A position in a cache may have run to its end since.
         for value, real in zip(variant.program.forward_stages[0].inputs, inputs, strict=True):
             if value.type is not None and not hinted(value.type).agrees_with(TensorType.of(real)):
                 return None  # `module.to` has changed a parameter in place.

@@ -15,7 +15,7 @@ import torch
 
 from thunderlab.executors.custom.operators import Matched, MatchedBackward
 from thunderlab.ir import Kernel, Kind, Node, Trace, Value, as_comment
-from thunderlab.ir.sizes import hinted, read_sizes, symbols_in
+from thunderlab.ir.sizes import Sizes, concrete, hinted, read_sizes, symbols_in
 from thunderlab.ops.state import READ_SIZE
 from thunderlab.report.rehearsal import precision_of
 from thunderlab.report.scripts import support
@@ -135,7 +135,8 @@ class Script:
             forms = (", ".join(map(form_of, values)) for values in (region.inputs, outputs))
             tolerance = max(1e-4, 4 * torch.finfo(precision_of(region)).eps)
             parts = [repr(kernel.name), name, _long_string(source), "([{}], [{}])".format(*forms)]
-            parts += map(repr, (*hinted(arguments), tolerance))
+            # Compilations share a built kernel, whose symbols hold the sizes of the first.
+            parts += map(repr, (*concrete(arguments, Sizes(self._sizes)), tolerance))
             name = self._definitions.fresh(kernel.name)
             self._blocks.append(
                 "\n".join([f"{name} = CKernel(", *(f"    {p}," for p in parts), ")"])
