@@ -276,10 +276,27 @@ def test_making_data_and_models_is_not_even_captured(session, captures, capsys):
     assert "nothing was compiled" in capsys.readouterr().out
 
 
-def test_shapes_that_never_repeat_go_back_to_python(session, captures, recwarn):
+def test_shapes_that_never_repeat_become_symbols(session, captures):
     eager, ours = session.both(
         """
         model, ys = nn.Tanh(), []
+        for rows in x.split([2, 3, 1, 4, 6]) + x.split([5, 11]):
+            y = model(rows) * 2
+            ys.append(y)
+        """
+    )
+    assert_same(ours["ys"], eager["ys"])
+    assert captures.count("model (line 4)") == 2
+    assert session.shown[0].hits == 5
+
+
+def test_pinned_shapes_that_never_repeat_go_back_to_python(session, captures, recwarn):
+    eager, ours = session.both(
+        """
+        class RowByRow(nn.Module):
+            def forward(self, rows):
+                return torch.stack([row.tanh() for row in rows])
+        model, ys = RowByRow(), []
         for rows in x.split([1, 2, 3, 4, 6]) + x.split([5, 11]):
             y = model(rows) * 2
             ys.append(y)
@@ -287,8 +304,8 @@ def test_shapes_that_never_repeat_go_back_to_python(session, captures, recwarn):
         "--executors torch",
     )
     assert_same(ours["ys"], eager["ys"])
-    assert captures.count("model (line 4)") == 4
-    assert "Tanh" not in captures
+    assert captures.count("model (line 7)") == 4
+    assert "RowByRow" not in captures
     assert session.shown[0].events[-1].kind == "limit"
     assert not recwarn
 

@@ -1,6 +1,6 @@
 import pytest
 
-from thunderlab.measure import Timing, time_calls, timer
+from thunderlab.measure import time_calls, timer
 
 
 class Clock:
@@ -39,10 +39,3 @@ def test_a_quick_call_is_repeated_within_each_sample(clock):
     timing = time_calls({0: clock.taking("a", 1e-5)}, budget=0)[0]
     assert timing.median == pytest.approx(1e-5)
     assert len(clock.calls) > 10 * len(timing.samples)
-
-
-def test_a_difference_within_the_spread_is_none():
-    steady, noisy = Timing((1.0, 1.0, 1.01)), Timing((0.8, 1.2, 1.6))
-    assert not steady.differs_from(noisy)
-    assert not steady.differs_from(Timing((1.02, 1.02, 1.02)))
-    assert steady.differs_from(Timing((1.2, 1.2, 1.21)))

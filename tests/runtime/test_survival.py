@@ -14,9 +14,10 @@ import thunderlab
 from tests.support import assert_same
 
 
-def test_calls_from_several_threads():
+@pytest.mark.parametrize(("dynamic", "compilations"), [(False, 4), (True, 2)])
+def test_calls_from_several_threads(dynamic, compilations):
     model = nn.Sequential(nn.Linear(16, 16), nn.SiLU(), nn.LayerNorm(16))
-    fast = thunderlab.jit(model, fallback=False)
+    fast = thunderlab.jit(model, fallback=False, dynamic=dynamic)
 
     def work(worker):
         for _ in range(20):
@@ -26,7 +27,7 @@ def test_calls_from_several_threads():
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(work, range(6)))
-    assert thunderlab.cache_misses(fast) == 4
+    assert thunderlab.cache_misses(fast) == compilations
 
 
 def interrupted(call, after):

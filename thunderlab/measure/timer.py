@@ -40,16 +40,6 @@ class Timing:
         lower, _, upper = statistics.quantiles(self.samples, n=4)
         return lower, upper
 
-    @property
-    def spread(self) -> float:
-        lower, upper = self.usual_range
-        return (upper - lower) / 2
-
-    def differs_from(self, other: Timing) -> bool:
-        """Whether the medians are further apart than both spreads together, and than 3%."""
-        noise = max(self.spread + other.spread, 0.03 * min(self.median, other.median))
-        return abs(self.median - other.median) > noise
-
 
 def time_calls(
     calls: Mapping[Key, Callable[[], object]],
