@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import thunderlab
 from tests.executors.fusing import fused, kernels, traced
 from tests.ops.harness import backward_of, in_primitives, record
 from thunderlab import ops
@@ -182,3 +183,14 @@ def test_a_long_trace_is_planned_into_bounded_regions():
     assert 1000 < len(regions) < 1030
     assert max(len(region.trace.nodes) for region in regions) < 400
     assert all(node.op.kind in (Kind.KERNEL, Kind.LIBRARY) for node in result.nodes)
+
+
+def test_a_kernel_is_labelled_with_a_line_that_computes():
+    def activate(x):
+        folded = x.view(4, 16)
+        return folded.tanh() * 2
+
+    fast = thunderlab.jit(activate, executors=["c"], fallback=False)
+    fast(torch.randn(64))
+    comment, kernel = str(thunderlab.last_traces(fast)[-1]).splitlines()[2:4]
+    assert comment.endswith("return folded.tanh() * 2") and "c_fusion_0" in kernel

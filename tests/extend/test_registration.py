@@ -128,3 +128,9 @@ def test_packages_register_by_entry_point(tmp_path, monkeypatch):
     with pytest.warns(RuntimeWarning, match=r"'broken' \(their_kernels:missing\) failed to load"):
         listed = [each["name"] for each in thunderlab.explore(fast).current()["executors"]]
     assert "theirs" in listed and "broken" not in listed
+
+
+def test_a_definition_at_the_end_of_a_cell_shows_its_name():
+    assert repr(extend.executor(swiglu, swiglu, name="mine")) == "<thunderlab executor 'mine'>"
+    rough = extend.transform(F.gelu, lambda x: x.relu(), name="rough")
+    assert repr(rough) == "<thunderlab transform 'rough'>"

@@ -396,3 +396,11 @@ def test_plain_ipython_gets_a_text_summary(shell, capsys):
     assert printed.startswith("thunderlab: y (line 2)")
     assert "match eager" in printed
     assert torch.nn.Module._compiled_call_impl is None
+
+
+def test_a_printed_trace_names_cells_by_their_number(session):
+    number = session.shell.execution_count
+    session.run("def wave(x):\n    return x.sin() * 2")
+    session.thunder("y = wave(x)", "--name view")
+    for trace in thunderlab.last_traces(session["view"]):
+        assert f"# Cell [{number}]:2: return x.sin() * 2" in str(trace)

@@ -31,6 +31,9 @@ class Executor:
     # Runs after the transforms, to set its operations aside before gradients and decomposition.
     marking: Transform | None = None
 
+    def __repr__(self) -> str:
+        return f"<thunderlab executor {self.name!r}>"
+
     def unavailable_reason(self) -> str | None:
         """Why it cannot run on this machine, in words for the user."""
         return None

@@ -17,7 +17,7 @@ from thunderlab.ir.formulas import (
     text_of,
 )
 from thunderlab.ir.nodes import FREE, CheckFailed, Kernel, Kind, Node, Operator
-from thunderlab.ir.origins import Origin, SourceLine, merge_origins
+from thunderlab.ir.origins import Origin, SourceLine, merge_origins, short_file_name
 from thunderlab.ir.printing import Listing, Names, as_comment
 from thunderlab.ir.rewriting import Rewriter, Rule, live_nodes, rewired, rewrite
 from thunderlab.ir.sizes import (
@@ -96,6 +96,7 @@ __all__ = [
     "merge_origins",
     "rewired",
     "rewrite",
+    "short_file_name",
     "sizes_among",
     "surely_at_most",
     "surely_equal",

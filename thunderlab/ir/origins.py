@@ -3,8 +3,17 @@
 from __future__ import annotations
 
 import linecache
+import os
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple
+
+
+def short_file_name(filename: str) -> str:
+    """A notebook's cell goes by its number: its file is a temporary one, named after a hash."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    label = shell.compile.format_code_name(filename) if shell is not None else None
+    return f"Cell {label[1].removeprefix('In')}" if label else os.path.basename(filename)
 
 
 class SourceLine(NamedTuple):
@@ -15,6 +24,11 @@ class SourceLine(NamedTuple):
     @property
     def text(self) -> str:
         return linecache.getline(self.filename, self.line).strip()
+
+    @property
+    def place(self) -> str:
+        """For people to read. It is no key: a cell's number changes when the cell runs again."""
+        return f"{short_file_name(self.filename)}:{self.line}"
 
     def __str__(self) -> str:
         return f"{self.filename}:{self.line}"

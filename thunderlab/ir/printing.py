@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import keyword
 import math
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -165,7 +164,7 @@ class _Printer:
 
 
 def _source_comment(line: SourceLine) -> str:
-    return "    # " + as_comment(f"{os.path.basename(line.filename)}:{line.line}: {line.text}")
+    return "    # " + as_comment(f"{line.place}: {line.text}")
 
 
 def print_trace(trace: Trace, *, annotate: bool = True, consume: bool = False) -> Listing:

@@ -16,7 +16,7 @@ def _label(node: Node) -> str:
     line = node.origins[0].line if node.origins else None
     if line is None:
         return node.op.name
-    return f"{node.op.name} ({os.path.basename(line.filename)}:{line.line})"
+    return f"{node.op.name} ({line.place})"
 
 
 def _in_range(run: Callable[..., Any], label: str) -> Callable[..., Any]:

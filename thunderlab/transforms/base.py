@@ -15,6 +15,9 @@ class Transform:
     description = ""
     keeps_order = False
 
+    def __repr__(self) -> str:
+        return f"<thunderlab transform {self.name!r}>"
+
     def __call__(self, trace: Trace) -> Trace:
         """The next stage, made with a `Rewriter`, with the same inputs and output types."""
         raise NotImplementedError

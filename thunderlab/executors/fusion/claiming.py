@@ -86,7 +86,9 @@ def _emit_kernel(
     kernel = Kernel(name, built.run, executor=executor, region=trace, sources=built.sources)
     outputs = [value for value in trace.outputs if value is not None]
     removed = [node for node in trace.nodes if node not in kept]
-    origins = merge_origins(node.origins for node in trace.nodes)
+    # The first origin labels the kernel, so it should be a line that does some of the work.
+    work_first = sorted(trace.nodes, key=lambda node: node.op.kind is Kind.VIEW)
+    origins = merge_origins(node.origins for node in work_first)
     with rewriter.replacing(removed, "fused", origins):
         results = emit(kernel, [*map(rewriter.lookup, trace.inputs)], [x.type for x in outputs])
     for old, new in zip(outputs, results, strict=True):
