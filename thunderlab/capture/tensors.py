@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -81,9 +83,17 @@ def overlapping(
     tensors: Sequence[torch.Tensor], spans: Sequence[int], written: frozenset[int]
 ) -> Overlaps:
     """The groups of tensors that share memory with a written one, as (position, byte offset)."""
+    return _overlapping(tuple(map(torch.Tensor.data_ptr, tensors)), tuple(spans), written)
+
+
+@functools.lru_cache(maxsize=64)
+def _overlapping(starts: Sequence[int], spans: Sequence[int], written: frozenset[int]) -> Overlaps:
+    """An optimizer asks at every step, about hundreds of tensors that seldom move or overlap."""
+    if all(map(operator.le, sorted(map(operator.add, starts, spans)), sorted(starts)[1:])):
+        return ()
     groups: list[list[tuple[int, int]]] = []
     first = end = 0
-    for start, position in sorted((tensor.data_ptr(), at) for at, tensor in enumerate(tensors)):
+    for start, position in sorted((start, at) for at, start in enumerate(starts)):
         if spans[position]:
             if start >= end:
                 groups.append([])

@@ -11,11 +11,11 @@ import torch
 from thunderlab.executors import native
 from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.c import expressions
+from thunderlab.executors.c.in_place.claiming import as_one_stage, claim_updates
 from thunderlab.executors.c.launcher import make_launcher
 from thunderlab.executors.c.writer import write
 from thunderlab.executors.fusion import Built, Policy, Region, fuse, lower
 from thunderlab.executors.fusion.sizes import may_exceed
-from thunderlab.executors.in_place.claiming import as_one_stage, claim_updates
 from thunderlab.ir import Kind, Node, Trace
 
 _FLAGS = (

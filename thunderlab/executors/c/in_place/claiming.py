@@ -13,9 +13,9 @@ import torch
 
 from thunderlab.executors import native
 from thunderlab.executors.base import Context
+from thunderlab.executors.c.in_place.finding import Updates, find_updates
+from thunderlab.executors.c.in_place.recipes import Recipe, recipe_for, source_of
 from thunderlab.executors.fusion.launching import conform
-from thunderlab.executors.in_place.finding import Updates, find_updates
-from thunderlab.executors.in_place.recipes import Recipe, recipe_for, source_of
 from thunderlab.ir import Decision, Kernel, Node, Rewriter, Trace, Value, emit, merge_origins
 from thunderlab.ops.state import WRITE
 
