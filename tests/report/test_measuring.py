@@ -299,3 +299,10 @@ def test_device_time_goes_to_the_line_that_launched_it(executors):
     assert report["memory"]["peak"] >= 4 * x.nbytes
     assert facts(report)["Results"]["value"] == "match eager"
     assert view.diagnose()["problem"] == "none"
+
+
+def test_what_is_saved_for_backward_is_no_gradient():
+    model = nn.Sequential(nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 128))
+    view = explored(model, randn(2, 128))
+    assert not [each for each in view.report["memory"]["saved"] if "grad" in each["name"]]
+    assert 0 < view.weigh("recompute")["off"]["saved"] <= 2 * (2 * 128 * 4)

@@ -76,7 +76,8 @@ class _Ledger(Observer):
             self._in_graphs[id(item)] = [storage.data_ptr() for storage in storages]
         addresses = self._addresses(item)
         self._holders.update(addresses)
-        self._blocks_of[value] = [self.live[address] for address in addresses]
+        # A value's gradient is later bound under the same key.
+        self._blocks_of.setdefault(value, [self.live[address] for address in addresses])
 
     def _addresses(self, item: Any) -> list[int]:
         if isinstance(item, torch.Tensor):
