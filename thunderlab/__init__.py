@@ -168,8 +168,8 @@ def save_script(
     scripts.save_script(variant, path, of, real_inputs)
 
 
-def load(path: str | os.PathLike[str]) -> SavedReport:
-    """Open a report that `explore(fast).save("name.json")` wrote."""
+def load(path: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> SavedReport:
+    """Open a report that `explore(fast).save("name.json")` wrote, or several ranks' together."""
     from thunderlab.report import explorer
 
     _enable_display()

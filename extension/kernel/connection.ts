@@ -6,6 +6,7 @@ export type Request = { action: "runs" } | (Command & { id: string });
 export type Update =
   | { type: "runs"; runs: Summary[] }
   | { type: "report"; summary: Summary }
+  | { type: "script"; id: string; token: string; text: string }
   | { type: "status"; id: string; progress: Progress | null; error: string };
 
 /** What a cell's output holds. */
@@ -62,6 +63,10 @@ export class Connection {
       const run = this.revive(update.summary);
       if (buffers[0]) run.offer(bytesOf(buffers[0]), update.summary.revision);
       this.changed();
+    } else if (update.type === "script") {
+      const awaited = this.runs.get(update.id)?.awaitedScripts;
+      awaited?.get(update.token)?.(update.text);
+      awaited?.delete(update.token);
     } else {
       const run = this.runs.get(update.id);
       if (!run) return;

@@ -24,7 +24,8 @@ export type Command =
   | { action: "report" | "measure" | "diagnose" | "fuse_again" | "free_replay" | "cancel" }
   | { action: "set_executors" | "set_transforms"; names: string[] }
   | { action: "weigh"; kind: string; name: string }
-  | { action: "unfuse"; node: number };
+  | { action: "unfuse"; node: number }
+  | { action: "script"; node: number; token: string };
 
 export type Change = "report" | "status" | "selection";
 
@@ -35,6 +36,9 @@ export class Run {
   error = "";
   /** Set while a kernel holds the function. */
   send: ((command: Command) => void) | null = null;
+
+  /** By token, since the kernel answers every page that it serves. */
+  readonly awaitedScripts = new Map<string, (text: string) => void>();
 
   private packed: Packed | null = null;
   private revision = -1;
@@ -95,6 +99,12 @@ export class Run {
     this.progress ??= { label: "Waiting for the kernel", fraction: null };
     this.send(command);
     this.announce("status");
+  }
+
+  askForScript(node: number, receive: (text: string) => void): void {
+    const token = Math.random().toString(36);
+    this.awaitedScripts.set(token, receive);
+    this.command({ action: "script", node, token });
   }
 
   /** Takes a report, unless a later one is known. A whole report replaces a saved one. */

@@ -122,6 +122,8 @@ export class Context {
     if (this.report.replay_bytes === null) {
       return note(`${what} cannot be measured: the replay inputs are gone.`);
     }
+    const fact = this.report.verdict.find(({ view }) => view === this.choices.view);
+    if (fact?.value === "not measured" && fact.detail) return note(fact.detail);
     const measure = this.action("Measure", { action: "measure" });
     return el("div", "row", note(`${what} has not been measured yet.`), measure);
   }

@@ -1,10 +1,12 @@
-/** Can I send this to a colleague? Every export is made in the page, so none needs a kernel. */
+/** Can I send this to a colleague? All but a script are made in the page, without a kernel. */
 import type { Context } from "./context";
 import { messageOf, pack } from "./document";
 import { attrs, button, el } from "./dom";
 import { currentDrawing } from "./graph/canvas";
 import { layOut } from "./graph/layout";
 import page from "./page.html";
+import type { Report, Timings } from "./schema";
+import { marksOf } from "./views/ranks";
 import { chosenPosition } from "./views/stages";
 
 async function htmlPage({ report, choices, host }: Context): Promise<string> {
@@ -26,9 +28,22 @@ function dot(context: Context): string {
   return currentDrawing(context, graph).dot;
 }
 
+/** The ranks' real calls if there are several ranks, or nothing else. Otherwise the replay. */
+function lanesOf({ communication, timings }: Report): Timings["lanes"] {
+  const ranks = communication?.ranks ?? [];
+  if (timings && ranks.length < 2) return timings.lanes;
+  if (ranks.length === 0) throw new Error("There is no timeline to export: measure first.");
+  return ranks.map((rank) => ({
+    name: `rank ${rank.rank}`,
+    kind: "host",
+    spans: marksOf(rank)
+      .filter(({ kind }) => kind !== "start")
+      .map(({ label: [name = ""], start, seconds }) => ({ name, start, seconds })),
+  }));
+}
+
 function chromeTrace({ report, lookup }: Context): string {
-  if (!report.timings) throw new Error("There is no timeline to export: measure first.");
-  const traceEvents = report.timings.lanes.flatMap((lane, tid) => [
+  const traceEvents = lanesOf(report).flatMap((lane, tid) => [
     { ph: "M", name: "thread_name", pid: 0, tid, args: { name: lane.name } },
     ...lane.spans.map(({ name, start, seconds, node }) => {
       const args = node === undefined ? {} : { source: lookup.place(node) };
@@ -50,6 +65,10 @@ function download(name: string, text: string): void {
   const url = URL.createObjectURL(new Blob([text], { type: "application/octet-stream" }));
   attrs(el("a"), { href: url, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(url), 60_000);
+}
+
+export function saveScript({ host, lookup }: Context, node: number): void {
+  host.run.askForScript(node, (text) => download(`${lookup.nodeName(node)}.py`, text));
 }
 
 export function exportMenu(context: Context): HTMLElement {

@@ -3,6 +3,7 @@ import { codeView, plainRows, sourceRows } from "./code";
 import type { Context } from "./context";
 import {
   attrs,
+  button,
   copyButton,
   el,
   iconButton,
@@ -13,9 +14,11 @@ import {
   tabs,
   type Child,
 } from "./dom";
+import { saveScript } from "./exports";
 import { bytes, count, percent, sum, time } from "./format";
 import type { Kernel, Timings } from "./schema";
 import { decisionRow, decisionsAbout, distinct, whyNotFused } from "./views/blockers";
+import { collectiveFacts } from "./views/ranks";
 
 function cost({ lookup }: Context, seconds: number): string {
   return `${time(seconds)} · ${percent(seconds / lookup.totalSeconds)}`;
@@ -147,6 +150,7 @@ function nodeDetails(context: Context, id: number): Child[] {
     facts({
       Result: !kernel && el("span", "mono", lookup.nodes.get(id)?.type),
       Time: timing && `${cost(context, timing.seconds)} · ${timing.phase}`,
+      ...collectiveFacts(context, id),
       "On the host": timing?.host_seconds !== undefined && time(timing.host_seconds),
       Bandwidth:
         timing?.bytes && timing.seconds ? `${bytes(timing.bytes / timing.seconds)}/s` : null,
@@ -158,7 +162,12 @@ function nodeDetails(context: Context, id: number): Child[] {
     }),
     kernel &&
       runs &&
-      el("div", "", context.action("Unfuse this region", { action: "unfuse", node: id })),
+      el(
+        "div",
+        "row",
+        context.action("Unfuse this region", { action: "unfuse", node: id }),
+        context.needsKernel(button("button", () => saveScript(context, id), "Save as script")),
+      ),
     ...(kernel ? kernelDetails(context, kernel) : []),
     source(context, lines[0]),
     ...decisions(context, id),

@@ -16,6 +16,7 @@ const view = picklist([
   "events",
   "numerics",
   "memory",
+  "ranks",
 ]);
 const tensor = object({ name: text, type: text, bytes: number });
 const allocation = object({ ...tensor.entries, node: nullable(number), line: nullable(number) });
@@ -89,6 +90,54 @@ const timings = object({
     }),
   ),
   roofline: nullable(object({ bytes_per_second: number, flops_per_second: number })),
+  without_communication: optional(flag),
+});
+
+const interval = object({ start: number, seconds: number });
+
+const collective = object({
+  kind: text,
+  group: number,
+  bytes: number,
+  phase,
+  issuer: picklist(["trace", "DDP", "FSDP2", "Python"]),
+  place: text,
+  count: number,
+  wait: nullable(spread),
+  waited: number,
+  nodes: numbers,
+  line: nullable(number),
+});
+
+const rank = object({
+  rank: number,
+  host: text,
+  epoch: number,
+  groups: array(object({ name: text, ranks: numbers })),
+  collectives: array(collective),
+  calls: array(
+    object({ ...interval.entries, name: text, kind: picklist(["call", "compiling", "backward"]) }),
+  ),
+  transfers: array(
+    object({
+      collective: number,
+      sequence: nullable(number),
+      peer: nullable(number),
+      start: number,
+      wait: nullable(interval),
+    }),
+  ),
+  waited: nullable(number),
+  held_up: optional(number),
+});
+
+const communication = object({
+  world_size: number,
+  rank: number,
+  ranks: array(rank),
+  straggler: nullable(number),
+  message: text,
+  note: text,
 });
 
 export const reportSchema = object({
@@ -157,6 +206,13 @@ export const reportSchema = object({
       advice: text,
     }),
   ),
+  symbols: optional(
+    array(
+      object({ name: text, source: text, value: number, from_data: flag, equals: optional(text) }),
+    ),
+  ),
+  constraints: optional(array(object({ text, line: nullable(number), pins: flag }))),
+  communication: optional(communication),
   cache_hits: number,
   cache_misses: number,
   replay_bytes: nullable(number),
@@ -214,6 +270,9 @@ export type Timings = v.InferOutput<typeof timings>;
 export type Allocation = v.InferOutput<typeof allocation>;
 export type Change = v.InferOutput<typeof change>;
 export type Extension = v.InferOutput<typeof extension>;
+export type Collective = v.InferOutput<typeof collective>;
+export type Rank = v.InferOutput<typeof rank>;
+export type Communication = v.InferOutput<typeof communication>;
 export type Transform = Pick<Extension, "name" | "description" | "enabled">;
 export type Node = Report["nodes"][number];
 export type Kernel = Report["kernels"][number];

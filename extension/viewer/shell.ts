@@ -17,6 +17,7 @@ import { fusionView } from "./views/fusion";
 import { memoryView } from "./views/memory";
 import { numericsView } from "./views/numerics";
 import { overview } from "./views/overview";
+import { ranksView } from "./views/ranks";
 import { sourceView } from "./views/source";
 import { stagesView } from "./views/stages";
 import { timeView } from "./views/time";
@@ -39,6 +40,7 @@ const VIEWS: Record<ViewName, [string, (context: Context) => HTMLElement]> = {
   events: ["Recompiles", eventsView],
   numerics: ["Numerics", numericsView],
   memory: ["Memory", memoryView],
+  ranks: ["Ranks", ranksView],
 };
 
 const FIRST_CHOICES: Choices = {
@@ -74,6 +76,7 @@ export class Shell {
   private status: Status;
   private context: Context | null = null;
   private stopViewing: () => void;
+  private hasOpened = false;
 
   constructor(
     private readonly root: HTMLElement,
@@ -153,6 +156,11 @@ export class Shell {
     lookups.set(report, lookup);
     const { node, other } = run.selection;
     if ([node, other].some((id) => id !== undefined && !lookup.nodes.has(id))) run.selection = {};
+    const ranks = report.communication?.ranks.length ?? 0;
+    if (ranks > 1 && !this.hasOpened && !this.options.choices?.view) choices.view = "ranks";
+    if (ranks === 0 && choices.view === "ranks") choices.view = "overview";
+    this.hasOpened = true;
+    const views = (Object.keys(VIEWS) as ViewName[]).filter((name) => name !== "ranks" || ranks);
     const show = (view: ViewName) => {
       choices.view = view;
       drawTabs();
@@ -163,7 +171,7 @@ export class Shell {
 
     const [tabBar, main, side] = [el("div", "tab-bar"), el("div", "main"), el("div", "side")];
     const drawTabs = context.slot(tabBar, () => {
-      const labels = (Object.keys(VIEWS) as ViewName[]).map((name): [ViewName, string] => {
+      const labels = views.map((name): [ViewName, string] => {
         const events =
           name === "events" && report.events.length ? ` (${report.events.length})` : "";
         return [name, VIEWS[name][0] + events];

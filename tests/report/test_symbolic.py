@@ -160,3 +160,43 @@ def test_a_cache_that_has_filled_up_since_can_be_measured():
     fast, _ = resized(append, (1, 4), (1, 4))
     assert facts(thunderlab.explore(fast).report)["Results"]["value"] == "match eager"
     assert position.item() == 2
+
+
+def test_symbols_constraints_and_pins_are_reported_with_their_lines(tmp_path):
+    def function(x, y):
+        if x.shape[0] > 2:
+            x = x + y
+        return sum(x[:, at] for at in range(x.shape[1]))
+
+    fast = thunderlab.jit(function, fallback=False, dynamic=True)
+    fast(randn(5, 3, 1), randn(5, 3, 1))
+    thunderlab.explore(fast).save(tmp_path / "report.json")
+    view = thunderlab.load(tmp_path / "report.json")
+    report = view.report
+    assert report["symbols"] == [
+        {"name": "batch", "source": "x.shape[0]", "value": 5, "from_data": False},
+        {"name": "seq", "source": "x.shape[1]", "value": 3, "from_data": False, "equals": "3"},
+    ]
+    pin, branch, *_ = report["constraints"]
+    assert (pin["text"], pin["pins"]) == ("seq == 3", True)
+    assert "range(x.shape[1])" in text_of(report, pin["line"])
+    assert (branch["text"], branch["pins"]) == ("batch >= 3", False)
+    assert text_of(report, branch["line"]) == "if x.shape[0] > 2:"
+    assert not any("pins" in each["message"] for each in report["findings"])
+    assert "batch = 5, seq = 3" in str(view)
+
+
+def test_a_compilation_whose_only_symbol_is_pinned_still_says_so():
+    fast, _ = resized(lambda x: torch.stack([row.tanh() for row in x]), (2, 4), (3, 4))
+    report = thunderlab.explore(fast).current()
+    assert [each["text"] for each in report["constraints"] if each["pins"]] == ["batch == 3"]
+    fast(randn(5, 4))
+    assert "pins batch == 5" in thunderlab.explore(fast).current()["findings"][0]["message"]
+
+
+def test_a_divisibility_is_no_pin_and_fixed_sizes_have_no_symbols():
+    fast, _ = resized(lambda x: x.view(-1, 4).sum(1), (8,), dynamic=True)
+    constraints = thunderlab.explore(fast).current()["constraints"]
+    assert any("==" in each["text"] for each in constraints)
+    assert not any(each["pins"] for each in constraints)
+    assert "symbols" not in thunderlab.explore(resized(torch.tanh, (8,))[0]).current()

@@ -65,6 +65,7 @@ class Prologue(GeneratedFunction):
 
     guards: list[Guard]
     tensor_guards: list[Guard]
+    constraints: Constraints
 
     def explain(self, error: Exception) -> Change:
         """The guard at which `run` raised `error`."""
@@ -218,6 +219,6 @@ class GuardWriter:
         result = f"    return {as_tuple(inputs)}, {as_tuple(held)}\n"
         text = "\n".join(["def prologue(function, args, kwargs):", *body, result])
         prologue = Prologue("prologue", text, self.scope.namespace)
-        prologue.guards = [guard for _, guard in lines]
+        prologue.guards, prologue.constraints = [guard for _, guard in lines], constraints
         prologue.tensor_guards = [guard for _, _, guard in self._tensors]
         return prologue

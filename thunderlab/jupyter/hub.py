@@ -80,7 +80,7 @@ class Hub:
             if action == "cancel":
                 self._worker.withdraw(run)
                 self._send_status(run)
-            if self._busy_with is run and action != "report":
+            if self._busy_with is run and action not in ("report", "script"):
                 self._cancel.set()  # what it is measuring is no longer what the user wants
             if action != "cancel":
                 self._worker.submit(run, lambda: self.perform(run, request))
@@ -128,6 +128,9 @@ class Hub:
                 self._recompile(run, lambda: run.explorer().set_executors(names), progress)
             case {"action": "unfuse", "node": int(node)}:
                 self._recompile(run, lambda: run.explorer().unfuse(node), progress)
+            case {"action": "script", "node": int(node), "token": str(token)}:
+                text = run.explorer().script(node)
+                self._send({"type": "script", "id": run.id, "token": token, "text": text})
             case {"action": "fuse_again"}:
                 self._recompile(run, run.explorer().fuse_again, progress)
             case _:

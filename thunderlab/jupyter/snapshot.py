@@ -9,7 +9,7 @@ from typing import Any
 
 from thunderlab.jupyter.runs import Run
 from thunderlab.report.html import packed
-from thunderlab.report.schema import Report, Stage
+from thunderlab.report.schema import Rank, Report, Stage
 from thunderlab.report.summary import summary
 
 MIME_TYPE = "application/vnd.thunderlab.report+json"
@@ -17,6 +17,8 @@ MIME_TYPE = "application/vnd.thunderlab.report+json"
 # With base64 and the static forms, an output stays under 500 KB.
 _PACKED_BUDGET = 300_000
 _TRACE_CHARACTERS = 20_000
+_RECENT_TRANSFERS = 200
+_NOTE = "To keep the notebook small, this saved result leaves out {}."
 
 
 def mime_bundle(runs: Sequence[Run]) -> dict[str, Any]:
@@ -54,9 +56,16 @@ def _omitted(stage: Stage) -> Stage:
     return {**cut, "omitted": True} if "text" in stage else cut
 
 
+def _recent(rank: Rank) -> Rank:
+    transfers = rank["transfers"][-_RECENT_TRANSFERS:]
+    since = transfers[0]["start"] if transfers else 0.0
+    calls = [each for each in rank["calls"] if each["start"] + each["seconds"] >= since]
+    return {**rank, "calls": calls, "transfers": transfers}
+
+
 def _cuts(report: Report) -> Iterator[Report]:
     """Ever smaller forms of the report."""
-    note = "To keep the notebook small, this saved result leaves out {}."
+    note = _NOTE
     stages = report["stages"]
     last = {stage["phase"]: stage for stage in stages if "text" in stage}
     final: list[Stage] = [
@@ -75,6 +84,10 @@ def _cuts(report: Report) -> Iterator[Report]:
         "abridged": note.format("the earlier stages"),
     }
     yield report
+    if communication := report.get("communication"):
+        recent: list[Rank] = [_recent(rank) for rank in communication["ranks"]]
+        note = note.format("the ranks' earlier calls, {}")
+        report = {**report, "communication": {**communication, "ranks": recent}}
     report = {
         **report,
         "kernels": [{**kernel, "sources": {}} for kernel in report["kernels"]],
@@ -84,6 +97,12 @@ def _cuts(report: Report) -> Iterator[Report]:
     }
     yield report
     timings = report["timings"]
+    if communication := report.get("communication"):
+        ranks: list[Rank] = [
+            {**rank, "groups": [], "collectives": [], "calls": [], "transfers": []}
+            for rank in communication["ranks"]
+        ]
+        report = {**report, "communication": {**communication, "ranks": ranks}}
     yield {
         **report,
         "stages": [_omitted(stage) for stage in stages],
@@ -93,7 +112,7 @@ def _cuts(report: Report) -> Iterator[Report]:
         "extensions": [],
         "memory": None,
         "timings": {**timings, "nodes": [], "lanes": []} if timings else None,
-        "abridged": note.format("all but the verdict and the times by module and line"),
+        "abridged": _NOTE.format("all but the verdict and the times by module and line"),
     }
 
 

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 # Takes the family and the operator's arguments. It returns a boxed `Work`, or None to let it run.
 Handler = Callable[[str, tuple[Any, ...]], Any]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _FAMILIES = {
     "all_reduce": ("allreduce_", "allreduce_coalesced_"),
@@ -39,6 +44,19 @@ _FAMILIES = {
 _KEY = torch._C.DispatchKey.BackendSelect
 
 
+class Started(NamedTuple):
+    """A collective that the backend has just been given."""
+
+    family: str
+    args: tuple[Any, ...]
+    group: Any
+    peer: int | None  # Of a send or a receive, within the group.
+    is_synchronous: bool
+    work: Any  # Boxed.
+    time: float
+    caller: FrameType | None
+
+
 class _ThreadState(threading.local):
     handler: Handler | None = None
 
@@ -47,13 +65,31 @@ _state = _ThreadState()
 _lock = threading.Lock()
 _users = 0
 _registrations = ExitStack()
+_witness: Callable[[Started], None] | None = None
 
 
-def _kernel(op: Any, family: str, keys: Any, *args: Any) -> Any:
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """For what C++ calls back, maybe under `torch.compile`. This does not import Dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+@hidden_from_dynamo
+def _kernel(op: Any, family: str, names: list[str], keys: Any, *args: Any) -> Any:
     work = None if _state.handler is None else _state.handler(family, args)
-    if work is None:
-        return op.redispatch(keys.remove(_KEY), *args)
-    return (args[0], work) if len(op._schema.returns) == 2 else work
+    if work is not None:
+        return (args[0], work) if len(op._schema.returns) == 2 else work
+    began = time.perf_counter()
+    returned = op.redispatch(keys.remove(_KEY), *args)
+    if (witness := _witness) is not None:
+        named = dict(zip(names, args, strict=False))  # Trailing defaults are left out.
+        group = torch.distributed.ProcessGroup.unbox(named["process_group"])
+        peer, waits = named.get("dst", named.get("src")), not named.get("async_op", True)
+        work = returned[1] if type(returned) is tuple else returned
+        witness(Started(family, args, group, peer, waits, work, began, sys._getframe().f_back))
+    return returned
 
 
 def _count_user(step: int) -> None:
@@ -67,9 +103,9 @@ def _count_user(step: int) -> None:
             library = _registrations.enter_context(torch.library._scoped_library("c10d", "IMPL"))
             for family, names in _FAMILIES.items():
                 for name in names:
-                    kernel = functools.partial(
-                        _kernel, getattr(torch.ops.c10d, name).default, family
-                    )
+                    op = getattr(torch.ops.c10d, name).default
+                    arguments = [each.name for each in op._schema.arguments]
+                    kernel = functools.partial(_kernel, op, family, arguments)
                     library.impl(name, kernel, _KEY.name, with_keyset=True)
 
 
@@ -83,3 +119,11 @@ def intercepting(handler: Handler) -> Iterator[None]:
     finally:
         _state.handler = before
         _count_user(-1)
+
+
+def witness_with(witness: Callable[[Started], None] | None) -> None:
+    """From now on, tell `witness` of each collective that any thread starts."""
+    global _witness
+    step, _witness = (witness is not None) - (_witness is not None), witness
+    if step:
+        _count_user(step)

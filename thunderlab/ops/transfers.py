@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from thunderlab.ops import activity
+
 
 class Signature(NamedTuple):
     kind: str
@@ -33,6 +35,7 @@ class Transfer:
         self.signature, self.results = signature, tuple(results)
         self.work: Any = None
         self.error: Exception | None = None
+        self.exchange: activity.Exchange | None = None
         self._versions: list[int] | None = None
 
     def wait(self) -> tuple[torch.Tensor, ...]:
@@ -40,7 +43,10 @@ class Transfer:
         work, self.work = self.work, None
         if work is not None:
             try:
-                work.wait()
+                if self.exchange is None:
+                    work.wait()
+                else:
+                    self.exchange.wait_for(work)
             except Exception as error:
                 self.error = error
         if self.error is not None:
@@ -78,8 +84,10 @@ def begin(
         transfer = take(signature)
     else:
         transfer = Transfer(signature, buffers())
+        activity.thread.latest = None
         try:
             transfer.work = launch(transfer)
+            transfer.exchange = activity.thread.latest
         except Exception as error:
             transfer.error = error
     if ledger.made is not None:

@@ -6,7 +6,7 @@ import html
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.report import schema, wording
+from thunderlab.report import ranks, schema, wording
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -87,7 +87,10 @@ def chrome_trace(report: schema.Report) -> dict[str, Any]:
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": report["name"]}}
     ]
-    for number, lane in enumerate(_timings(report)["lanes"], start=1):
+    lanes = ranks.lanes(report["communication"]) if "communication" in report else []
+    if len(lanes) < 2 and (report["timings"] or not lanes):
+        lanes = _timings(report)["lanes"]
+    for number, lane in enumerate(lanes, start=1):
         thread = {"pid": 1, "tid": number}
         events.append({"ph": "M", "name": "thread_name", "args": {"name": lane["name"]}, **thread})
         events += [

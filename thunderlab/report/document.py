@@ -12,12 +12,12 @@ import torch
 
 from thunderlab.executors.registry import default_executors
 from thunderlab.ir import Trace
-from thunderlab.report import schema, structure, verdict
+from thunderlab.report import communication, schema, structure, symbols, verdict
 from thunderlab.report.catalog import Catalog, without_local_paths
 from thunderlab.report.coverage import coverage
 from thunderlab.report.extensions import Surveyor, Switch, described
 from thunderlab.report.findings import findings
-from thunderlab.report.rehearsal import main_device, outside_effect
+from thunderlab.report.rehearsal import NO_RESULTS, main_device, outside_effect
 from thunderlab.report.structure import Describer
 from thunderlab.report.timing import describe_device
 from thunderlab.runtime.compiled import CompiledFunction, Options
@@ -32,7 +32,7 @@ _MOST_EVENTS = 200
 class Measurements:
     timings: schema.Timings
     memory: schema.Memory
-    numerics: list[schema.Difference]
+    numerics: list[schema.Difference] | None
     # The earlier program's time and this one's, taken in turns.
     in_turns: tuple[schema.Spread, schema.Spread] | None
 
@@ -179,6 +179,10 @@ def assemble(
     measured = run.measurements if run else None
     replay = run.variant.replay if run else None
     device = main_device(run.forward[0]) if run else torch.device("cpu")
+    # Before the catalog's tables are copied, as these add lines to them.
+    constraints = run.variant.prologue.constraints if run else None
+    sizes = symbols.described(constraints, catalog) if constraints else None
+    exchanged = communication.described(members, finals, catalog)
     is_inside = shown is not function and not shown.phase
     report: schema.Report = {
         "format": schema.FORMAT,
@@ -209,10 +213,14 @@ def assemble(
         "diagnosis": run.diagnosis if run else None,
         "comparison": None,
     }
+    if sizes is not None:
+        report["symbols"], report["constraints"] = sizes
+    if exchanged is not None:
+        report["communication"] = exchanged
     if run is None:
         report["verdict"] = verdict.facts(report, None, 0.0, "")
     else:
-        obstacle = run.obstacle() or run.failure
+        obstacle = run.obstacle() or run.failure or (NO_RESULTS if measured else "")
         report["verdict"] = verdict.facts(report, run.coverage, run.compile_seconds, obstacle)
     random = {node.id for trace in finals for node in trace.nodes if node.op.random}
     report["findings"] = findings(report, random)

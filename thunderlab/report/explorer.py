@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.report import charts, schema
+from thunderlab.ir import Kernel, Node
+from thunderlab.report import charts, communication, ranks, schema
 from thunderlab.report.coverage import operations
 from thunderlab.report.diagnosis import diagnose
 from thunderlab.report.document import Earlier, Run, assemble, family
@@ -18,7 +19,8 @@ from thunderlab.report.extensions import Switch, switches
 from thunderlab.report.graph import as_svg, stage_graph
 from thunderlab.report.loading import read_report
 from thunderlab.report.measuring import measure
-from thunderlab.report.rehearsal import Progress, Rehearsal, rehearsing
+from thunderlab.report.rehearsal import NO_RESULTS, Progress, Rehearsal, rehearsing
+from thunderlab.report.scripts import script_text
 from thunderlab.report.structure import kernel_nodes
 from thunderlab.report.summary import summary
 from thunderlab.report.twins import trial_program
@@ -30,6 +32,8 @@ from thunderlab.transforms.registry import Choice, name_of
 if TYPE_CHECKING:
     import graphviz
     from plotly.graph_objects import Figure
+
+Location = str | os.PathLike[str]
 
 _CHROME_TRACE = ".trace.json"
 _SUFFIXES = (".html", _CHROME_TRACE, ".json", ".svg", ".dot")
@@ -103,6 +107,13 @@ def _unwatched(label: str, fraction: float) -> None:
     pass
 
 
+def _kernel_of(run: Run, node_id: int) -> tuple[Node, Kernel]:
+    for node, kernel in (pair for trace in run.finals for pair in kernel_nodes(trace)):
+        if node.id == node_id:
+            return node, kernel
+    raise ValueError(f"Node {node_id} is not a kernel of the current program.")
+
+
 class Explorer(ReportView):
     """Follows the variant that a compiled function ran last.
 
@@ -168,6 +179,8 @@ class Explorer(ReportView):
             if run is not None:
                 found = id(run.measurements), id(run.diagnosis), run.failure
                 state += [found, run.kernel_state(), run.obstacle(), run.surveyor.version]
+                state.append(run.variant.prologue.constraints.version)
+            state.append(communication.state(family(self.function)))
             if self._report is None or state != self._state:
                 self._report = assemble(self.function, shown, run, switches)
                 self._run, self._state = run, state
@@ -193,18 +206,20 @@ class Explorer(ReportView):
         return self._run
 
     @contextlib.contextmanager
-    def _replaying(self) -> Iterator[tuple[Run, Rehearsal]]:
+    def _replaying(self, *, needs_results: bool = True) -> Iterator[tuple[Run, Rehearsal]]:
         with self.function.lock, self._shown().lock:
             run = self._current_run()
             inputs = run.variant.replay.inputs()
             if inputs is None or run.obstacle():
                 raise ValueError(run.obstacle())
+            if needs_results and run.variant.communicates:
+                raise ValueError(NO_RESULTS)
             with rehearsing(run.program, inputs) as rehearsal:
                 yield run, rehearsal
 
     def measure(self, progress: Progress | None = None) -> None:
         """Measure time, memory and accuracy afresh. `progress` may raise to cancel."""
-        with self._replaying() as (run, rehearsal):
+        with self._replaying(needs_results=False) as (run, rehearsal):
             run.measurements = measure(run, rehearsal, progress or _unwatched)
             run.failure = ""
         self.current()
@@ -255,11 +270,13 @@ class Explorer(ReportView):
         """Leave the operations of one kernel to torch."""
         with self.function.lock:
             run = self._current_run()
-            kernels = {node.id: kernel for t in run.finals for node, kernel in kernel_nodes(t)}
-            if kernel_node not in kernels:
-                raise ValueError(f"Node {kernel_node} is not a kernel of the current program.")
-            inside = {node.id for node, _ in operations(kernels[kernel_node].region)}
+            inside = {node.id for node, _ in operations(_kernel_of(run, kernel_node)[1].region)}
             self._set_unfused(run.program.unfused | inside)
+
+    def script(self, kernel_node: int) -> str:
+        """A script that runs one kernel on made-up inputs, and needs only torch."""
+        run = self._current_run()
+        return script_text(run.program, _kernel_of(run, kernel_node)[0])
 
     def fuse_again(self) -> None:
         self.current()
@@ -299,6 +316,9 @@ def explore(fast: Any) -> Explorer:
     return explorer
 
 
-def load(path: str | os.PathLike[str]) -> SavedReport:
-    """A report that was saved as JSON."""
-    return SavedReport(read_report(Path(path).expanduser()))
+def load(paths: Location | Iterable[Location]) -> SavedReport:
+    """A report that was saved as JSON, or those of several ranks as one."""
+    if isinstance(paths, str | os.PathLike):
+        return SavedReport(read_report(Path(paths).expanduser()))
+    files = [Path(path).expanduser() for path in paths]
+    return SavedReport(ranks.together([(str(file), read_report(file)) for file in files]))

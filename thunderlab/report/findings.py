@@ -88,7 +88,16 @@ def _captures(report: schema.Report) -> Iterator[schema.Finding]:
             )
             yield of_event(event, place + event["message"], "See the line that caused it.")
     count = sum(event["kind"] == "recompile" for event in report["events"])
-    if count > 1:
+    # Only a pin that has cost a compilation: a layer pins its width, which never changes.
+    causes = {event["line"] for event in report["events"] if event["kind"] == "recompile"} - {None}
+    pins = [each for each in report.get("constraints", ()) if each["pins"]]
+    if pin := next((each for each in pins if each["line"] in causes), None):
+        assert pin["line"] is not None
+        place = wording.line_place(report, pin["line"])
+        message = f"{place} pins {pin['text']}, so each other value is a new compilation."
+        step = "See what needs the number itself."
+        yield _finding("warning", message, step, "events", {"line": pin["line"]})
+    elif count > 1:
         message = f"It recompiled {count} times. The last: {latest['recompile']['message']}"
         yield of_event(latest["recompile"], message, "Keep that value the same between calls.")
     for executor in report["executors"]:

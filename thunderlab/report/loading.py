@@ -174,6 +174,16 @@ def _check_references(report: schema.Report) -> None:
     require(".origins", "module", (origin["module"] for origin in report["origins"]))
     require(".nodes", "origin", (each for node in report["nodes"] for each in node["origins"]))
     require(".events", "line", (event["line"] for event in report["events"]))
+    require(".constraints", "line", (each["line"] for each in report.get("constraints", ())))
+    for position, rank in enumerate(
+        report["communication"]["ranks"] if "communication" in report else ()
+    ):
+        place, rows = f".communication.ranks[{position}]", rank["collectives"]
+        tables |= {"group": range(len(rank["groups"])), "collective": range(len(rows))}
+        require(place, "group", (row["group"] for row in rows))
+        require(place, "line", (row["line"] for row in rows))
+        require(place, "node", (node for row in rows for node in row["nodes"]))
+        require(place, "collective", (each["collective"] for each in rank["transfers"]))
     require(".kernels", "node", (kernel["node"] for kernel in report["kernels"]))
     for each in report.get("extensions", ()):
         places = *each.get("matches", ()), *each.get("near_misses", ())

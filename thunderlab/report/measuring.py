@@ -24,7 +24,9 @@ def measure(run: Run, rehearsal: Rehearsal, progress: Progress) -> Measurements:
 
     progress("Comparing the results", 0.1)
     rehearsal.reset()
-    numerics = differences(rehearsal, rehearsal.named(*rehearsal.compiled()), expected)
+    numerics = None
+    if not rehearsal.communicates:
+        numerics = differences(rehearsal, rehearsal.named(*rehearsal.compiled()), expected)
     expected = {name: tensor for name, tensor in expected.items() if name.startswith("output")}
     calls = whole_calls(run.variant.replay, rehearsal, expected)
     del expected

@@ -23,6 +23,9 @@ from thunderlab.ir import (
     symbols_in,
     values_in,
 )
+from thunderlab.ops import activity, transfers
+from thunderlab.ops.collectives import WAIT, Collective, communicates
+from thunderlab.ops.native_collectives import intercepting
 from thunderlab.ops.state import CUSTOM_GRADIENT, GRADIENT_HOOK, Box
 from thunderlab.report.reference import eager_reference
 from thunderlab.report.stepping import Observer, Schedule, Stepper, run_trace, schedule
@@ -33,6 +36,9 @@ from thunderlab.transforms.split import BackwardPart
 # Tensors by name: "output 0", "new value of cache", "gradient of weight".
 Results: TypeAlias = dict[str, torch.Tensor]
 Progress: TypeAlias = Callable[[str, float], None]
+
+
+NO_RESULTS = "A replay lacks the other ranks' data, so its results cannot be checked."
 
 
 def _types(trace: Trace) -> set[TensorType]:
@@ -52,9 +58,10 @@ def precision_of(trace: Trace) -> torch.dtype:
 
 
 def outside_effect(program: Program) -> Node | None:
-    """A node that must not run an extra time, such as a collective."""
+    """A node that must not run an extra time, and for which a replay has no stand-in."""
     for node in program.forward_stages[0].nodes:
-        op = node.op
+        if (op := node.op) is WAIT or isinstance(op, Collective):
+            continue
         if op.kind is Kind.OPAQUE and op.effect and not op.random and op is not GRADIENT_HOOK:
             return node
     return None
@@ -65,6 +72,26 @@ def has_custom_backward(program: Program) -> bool:
     return any(node.op is CUSTOM_GRADIENT for node in program.forward_stages[0].nodes)
 
 
+def _refuse(family: str, _: object) -> None:
+    raise ValueError(f"A replay would call {family}, which the other ranks do not expect.")
+
+
+@contextlib.contextmanager
+def _alone(program: Program) -> Iterator[None]:
+    """No other rank is involved: a trace's collectives give stand-ins, and any other is refused."""
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    guard = intercepting(_refuse) if is_distributed else contextlib.nullcontext()
+    with activity.paused(), transfers.silenced(), guard:
+        try:
+            yield
+        except (RuntimeError, IndexError) as error:
+            if not communicates(program.shared.captured):
+                raise
+            raise ValueError(
+                f"Without the other ranks' data, a replay raises {error!r}."
+            ) from error
+
+
 @contextlib.contextmanager
 def rehearsing(program: Program, inputs: Sequence[Any]) -> Iterator[Rehearsal]:
     """Sets the modes that traces expect, and puts the random number generators back."""
@@ -73,6 +100,7 @@ def rehearsing(program: Program, inputs: Sequence[Any]) -> Iterator[Rehearsal]:
     inputs = [copy.copy(each) if type(each) is Sizes else each for each in inputs]
     with (
         sizes_among(inputs),
+        _alone(program),
         torch.random.fork_rng(gpus, enabled=program.is_random),
         torch.inference_mode(False),
         torch.no_grad(),
@@ -83,7 +111,7 @@ def rehearsing(program: Program, inputs: Sequence[Any]) -> Iterator[Rehearsal]:
         except CheckFailed as failure:
             raise ValueError(
                 f"The replay no longer takes the captured path ({failure}). It depends on weights "
-                "that have changed, or on random numbers."
+                "that have changed, on random numbers, or on other ranks."
             ) from None
 
 
@@ -91,6 +119,7 @@ class Rehearsal:
     def __init__(self, program: Program, inputs: Sequence[Any], gpus: Sequence[int]) -> None:
         self.program = program
         self.captured = program.forward_stages[0]
+        self.communicates = communicates(self.captured)
         self._reference = eager_reference(self.captured)
         self.backward_stages = [] if has_custom_backward(program) else program.backward_stages()
         self.originals = list(inputs)

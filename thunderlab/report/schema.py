@@ -21,6 +21,7 @@ The viewer drives one `report.explorer.Explorer` per compiled function, from any
     .weigh(name, progress)    fills an extension's `effect`, and leaves the live function alone
     .fuse_again()             undoes every `unfuse`
     .free_replay()
+    .script(kernel_node_id)   the text of a script that runs that kernel
 
 `progress(label, fraction)` is optional. It is called often, and cancels the work by raising: the
 exception passes through and leaves the explorer usable. An action that cannot be done raises
@@ -37,7 +38,7 @@ VERSION = 1
 Phase: TypeAlias = Literal["prologue", "forward", "backward", "epilogue"]
 Tone: TypeAlias = Literal["good", "neutral", "warning", "bad"]
 View: TypeAlias = Literal[
-    "time", "stages", "fusion", "executors", "transforms", "events", "numerics", "memory"
+    "time", "stages", "fusion", "executors", "transforms", "events", "numerics", "memory", "ranks"
 ]
 
 
@@ -215,6 +216,7 @@ class Timings(TypedDict):
     remainder: list[Remainder]
     lanes: list[Lane]
     roofline: Roofline | None
+    without_communication: NotRequired[bool]  # collectives were replaced by stand-ins
 
 
 class MemoryStep(TypedDict):
@@ -360,6 +362,88 @@ class Extension(TypedDict):
     problem: NotRequired[str]  # why there are neither
 
 
+class Symbol(TypedDict):
+    """A size or a whole number that may differ from call to call."""
+
+    name: str
+    source: str  # "x.shape[1]"
+    value: int  # at capture, and so in every measurement unless it comes from data
+    from_data: bool
+    equals: NotRequired[str]  # the number or formula that stands for it in the traces
+
+
+class Constraint(TypedDict):
+    text: str  # "seq >= 2"
+    line: int | None
+    pins: bool  # it leaves a symbol only one value
+
+
+class Group(TypedDict):
+    name: str
+    ranks: list[int]
+
+
+class Collective(TypedDict):
+    """One place that communicates. The counts and times leave out steps that compiled, if any
+    other steps were recorded.
+    """
+
+    kind: str  # "all_reduce"
+    group: int  # position in `Rank.groups`
+    bytes: int  # the larger of what this rank sends and receives
+    phase: Phase
+    issuer: Literal["trace", "DDP", "FSDP2", "Python"]
+    place: str  # "train.py:12"
+    count: int
+    wait: Spread | None  # None where no wait was measured
+    waited: float  # in all
+    nodes: list[int]  # its start and its wait, if they are in this report
+    line: int | None
+
+
+class Interval(TypedDict):
+    start: float  # since `Rank.epoch`
+    seconds: float
+
+
+class Call(Interval):
+    """A "compiling" call is one in whose step, up to the next call, something was compiled."""
+
+    name: str
+    kind: Literal["call", "compiling", "backward"]
+
+
+class Transfer(TypedDict):
+    collective: int  # position in `Rank.collectives`
+    sequence: int | None  # the same on all ranks of the group
+    peer: int | None  # of a send or a receive
+    start: float
+    wait: Interval | None
+
+
+class Rank(TypedDict):
+    """What one process did in its latest real calls."""
+
+    rank: int
+    host: str  # a digest, equal for ranks that share a clock
+    epoch: float  # Unix time
+    groups: list[Group]
+    collectives: list[Collective]
+    calls: list[Call]
+    transfers: list[Transfer]
+    waited: float | None
+    held_up: NotRequired[float]  # how long other ranks were blocked until this one arrived
+
+
+class Communication(TypedDict):
+    world_size: int
+    rank: int  # the one that the rest of the report describes
+    ranks: list[Rank]
+    straggler: int | None
+    message: str
+    note: str
+
+
 class Report(TypedDict):
     format: str
     version: int
@@ -380,6 +464,9 @@ class Report(TypedDict):
     unfused: list[int]
     magic_line: str  # reproduces the choice of executors and transforms
     events: list[Event]
+    symbols: NotRequired[list[Symbol]]
+    constraints: NotRequired[list[Constraint]]  # pins first
+    communication: NotRequired[Communication]
     cache_hits: int
     cache_misses: int
     replay_bytes: int | None  # None once the replay inputs are gone: nothing can be measured

@@ -44,6 +44,9 @@ def summary(report: schema.Report) -> str:
     for fact in report["verdict"]:
         detail = f": {fact['detail']}" if fact["detail"] else ""
         lines.append(f"  {fact['label']:<13}{fact['value']}{detail}")
+    if symbols := report.get("symbols"):
+        values = ", ".join(f"{each['name']} = {each['value']}" for each in symbols)
+        lines.append(f"  {'Symbols':<13}captured at {values}")
     if costs := costliest(report):
         lines += ["Costliest", *(f"  {wording.duration(time):>9}  {name}" for name, time in costs)]
     if earlier := report["comparison"]:

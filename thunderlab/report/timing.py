@@ -14,6 +14,7 @@ import torch
 from thunderlab.ir import Kernel, Kind, Node, Origin, current_sizes
 from thunderlab.measure import Timing, time_calls
 from thunderlab.measure.attribution import Span, Totals, profile_call, totals_by_owner
+from thunderlab.ops.collectives import communication
 from thunderlab.ops.opaque import tensors_in
 from thunderlab.report import roofline, schema, wording
 from thunderlab.report.catalog import Catalog
@@ -194,6 +195,8 @@ def measure_time(
         reset=rehearsal.reset if rehearsal.changes_state else None,
     )
     parts = _host_parts(clock) if on_host else _profiled_parts(rehearsal)
+    if rehearsal.communicates:
+        _set_stand_ins_apart(parts)
     program_time = timings.get("program", timings["compiled"])
     remainder = _remainder(parts, timings["compiled"].median, program_time.median)
     eager_times = _eager_times(rehearsal, 3 if quick else 1) if on_host else {}
@@ -209,7 +212,18 @@ def measure_time(
         "lanes": parts.lanes,
         "roofline": _limits(rehearsal, parts),
     }
+    if rehearsal.communicates:
+        document["without_communication"] = True
     return document, (spread_of(timings["earlier"]), spread_of(program_time)) if earlier else None
+
+
+def _set_stand_ins_apart(parts: Parts) -> None:
+    """Their time says nothing about the collectives."""
+    apart = {node.id: parts.nodes.pop(node) for node in list(parts.nodes) if communication(node)}
+    seconds = sum(each["seconds"] for each in apart.values())
+    parts.remainder.append({"label": "stand-ins for collectives", "seconds": seconds})
+    for lane in parts.lanes:
+        lane["spans"] = [span for span in lane["spans"] if span.get("node") not in apart]
 
 
 def describe_device(device: torch.device) -> str:
@@ -242,6 +256,8 @@ def _notes(rehearsal: Rehearsal, native: bool, parts: Parts, whole: Timing) -> I
             "Eager is the captured operations replayed in torch, as calling your function again "
             "could change your state. Neither side includes your Python or the guards."
         )
+    if rehearsal.communicates:
+        yield "Neither side communicates: collectives give stand-ins. Ranks has the real waits."
     if rehearsal.cotangents:
         yield "Both run forward and backward."
     elif has_custom_backward(rehearsal.program):
@@ -268,7 +284,8 @@ def _eager_times(rehearsal: Rehearsal, runs: int) -> dict[Node, float]:
         rehearsal.reset()
         rehearsal.eager(clock)
         for node, pieces in clock.samples.items():
-            samples[node].append(sum(pieces))
+            if not communication(node):
+                samples[node].append(sum(pieces))
     return {node: statistics.median(times) for node, times in samples.items()}
 
 

@@ -54,21 +54,33 @@ def facts(
 
     timings, numerics, memory = report["timings"], report["numerics"], report["memory"]
     kernels = wording.counted(len(report["kernels"]), "kernel")
+    trains = any(stage["phase"] == "backward" for stage in report["stages"])
     compiling = f"capture and passes, {kernels}"
     return [
-        _time_fact(timings) if timings else unmeasured("Time", "time"),
+        _time_fact(timings, trains) if timings else unmeasured("Time", "time"),
         _match_fact(numerics) if numerics is not None else unmeasured("Results", "numerics"),
         _memory_fact(memory) if memory else unmeasured("Peak memory", "memory"),
         _fact("Compile time", wording.duration(compile_seconds), compiling, "neutral", "stages"),
         _capture_fact(report, coverage),
+        *([ranks_fact(report["communication"])] if "communication" in report else ()),
     ]
+
+
+def ranks_fact(communication: schema.Communication) -> schema.Fact:
+    if len(communication["ranks"]) == 1:
+        waited = communication["ranks"][0]["waited"]
+        value = NOT_MEASURED if waited is None else wording.duration(waited)
+        return _fact("Waiting", value, communication["message"], "neutral", "ranks")
+    if (straggler := communication["straggler"]) is None:
+        return _fact("Straggler", "none found", communication["message"], "neutral", "ranks")
+    return _fact("Straggler", f"rank {straggler}", communication["message"], "warning", "ranks")
 
 
 def _fact(label: str, value: str, detail: str, tone: schema.Tone, view: schema.View) -> schema.Fact:
     return {"label": label, "value": value, "detail": detail, "tone": tone, "view": view}
 
 
-def _time_fact(timings: schema.Timings) -> schema.Fact:
+def _time_fact(timings: schema.Timings, trains: bool) -> schema.Fact:
     detail = wording.spread(timings["compiled"])
     if timings["eager"] is None:
         return _fact(
@@ -78,6 +90,10 @@ def _time_fact(timings: schema.Timings) -> schema.Fact:
     detail += f", eager {wording.spread(timings['eager'])}"
     if any(node["phase"] == "backward" for node in timings["nodes"]):
         detail += ", forward and backward"
+    elif trains and timings["nodes"]:
+        detail = f"forward only, {detail}"
+    if timings.get("without_communication"):
+        detail = f"without communication, {detail}"
     if value == NO_DIFFERENCE:
         close = 0.9 < timings["compiled"]["median"] / timings["eager"]["median"] < 1.1
         value = "same as eager" if close else "too noisy to tell"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 from thunderlab.executors.base import Executor
 from thunderlab.ir import Node, Trace, Value
+from thunderlab.ops import activity
 from thunderlab.runtime.annotation import annotated
 from thunderlab.runtime.modes import call_plainly
 from thunderlab.runtime.stages import Lowered, SharedStages, claimed_stages
@@ -39,7 +41,10 @@ class Backward:
     def function(self, segment: int, pattern: Pattern) -> SegmentFunction:
         self._shared.patterns_seen[segment] = pattern
         known = self._functions[segment]
+        log = activity.current
         if pattern not in known:
+            if log is not None:
+                log.note_compiling()
             with self._lock:
                 # Those that will follow are compiled with it, so their kernels build in parallel.
                 exits = self._shared.segments[segment].exits
@@ -48,6 +53,8 @@ class Backward:
                 self._compile(tuple(None if each in done else each for each, done in pairs))
                 if pattern not in known:
                     self._compile(tuple(pattern if f is known else None for f in self._functions))
+        if log is not None:
+            return functools.partial(log.run, self._shared.captured.name, None, known[pattern])
         return known[pattern]
 
     def stages(self) -> list[Trace]:

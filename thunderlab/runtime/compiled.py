@@ -19,7 +19,7 @@ from thunderlab.capture.ending import REPORT_IT
 from thunderlab.capture.session import MAX_NODES
 from thunderlab.ir import CheckFailed, is_validating, symbols_in
 from thunderlab.measure import compare
-from thunderlab.ops import transfers
+from thunderlab.ops import activity, transfers
 from thunderlab.ops.collectives import communicates
 from thunderlab.runtime import generation, replay
 from thunderlab.runtime.handover import handing_over
@@ -86,6 +86,7 @@ class CompiledFunction:
         self.unfused: frozenset[int] = frozenset()
         self.lock = threading.RLock()
         self.explorer: Any = None
+        self.log: activity.Log | None = None  # Only among several processes.
         self.phase: str | None = None  # Of `generate`, if that is what calls it.
         self._children: dict[tuple[int, str | None], CompiledFunction] = {}
         self._latest_phase: tuple[tuple[int, str | None], int] | None = None
@@ -138,8 +139,13 @@ class CompiledFunction:
             child.set_up(setup)
 
     def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        if not self.misses:
+            self.log = activity.join()
         try:
-            result = self._call(function, args, kwargs)
+            if self.log is None:
+                result = self._call(function, args, kwargs)
+            else:
+                result = self.log.run(self.name, self.key, self._call, function, args, kwargs)
         except BaseException:
             transfers.settle(succeeded=False)
             raise
@@ -266,6 +272,9 @@ class CompiledFunction:
     ) -> tuple[Variant, Sequence[Any], Any] | Event | Raised:
         """Capture the call, compile it, and run the new program."""
         self.misses += 1
+        if log := activity.join():
+            self.log = log
+            log.note_compiling()
         cause = failure or self._why_guards_miss(call)
         with compiling_modules(None):
             captured = capture_call(

@@ -1,8 +1,9 @@
 /** Why did it recompile or fall back? */
 import { coloured } from "../code";
 import type { Context } from "../context";
-import { el, list, note } from "../dom";
+import { el, list, note, section } from "../dom";
 import type { Report } from "../schema";
+import { symbolSections } from "./symbols";
 
 function eventRow(context: Context, event: Report["events"][number]): HTMLElement {
   const source = event.line === null ? "" : context.lookup.lineText(event.line);
@@ -33,12 +34,15 @@ function eventRow(context: Context, event: Report["events"][number]): HTMLElemen
 
 export function eventsView(context: Context): HTMLElement {
   const { events, cache_hits: hits, cache_misses: misses } = context.report;
+  const symbols = symbolSections(context);
+  const history = events.length
+    ? list(events, (event) => eventRow(context, event))
+    : "It never recompiled or fell back.";
   return el(
     "div",
     "page",
     note(`Cache hits: ${hits}. Cache misses: ${misses}.`),
-    events.length
-      ? list(events, (event) => eventRow(context, event))
-      : "It never recompiled or fell back.",
+    ...symbols,
+    symbols.length ? section("Recompiles and fallbacks", history) : history,
   );
 }

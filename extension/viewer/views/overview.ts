@@ -5,6 +5,7 @@ import { percent, shortenStart, sum, time } from "../format";
 import { graphView } from "../graph/canvas";
 import { append } from "../lookup";
 import type { Report, Target } from "../schema";
+import { symbolsInBrief } from "./symbols";
 
 function costRow(context: Context, target: Target, label: string, hint: string, seconds: number) {
   const share = seconds / context.lookup.totalSeconds;
@@ -76,10 +77,16 @@ function finding(context: Context, found: Report["findings"][number]): HTMLEleme
 export function overview(context: Context): HTMLElement {
   const { report, lookup, choices } = context;
   const findings = report.findings.slice(0, 3).map((found) => finding(context, found));
+  const symbols = symbolsInBrief(context);
   const summary = el(
     "div",
     "summary",
     costs(context),
+    symbols &&
+      section(
+        "Symbols, as captured",
+        button("link mono", () => context.host.show("events"), symbols),
+      ),
     findings.length > 0 && section("Findings", ...findings),
   );
   if (report.stages.length === 0) return el("div", "page", summary);

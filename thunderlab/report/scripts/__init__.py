@@ -88,6 +88,8 @@ def _real_inputs(variant: Variant, subject: Trace | Node) -> list[Any]:
     if isinstance(subject, Node):
         if effect := outside_effect(program):
             raise ValueError(f"finding a kernel's inputs would run {effect.op.name} again")
+        if variant.communicates:
+            raise ValueError("finding a kernel's inputs would need the other ranks")
         with rehearsing(program, kept) as rehearsal:
             return _arguments_of(subject, rehearsal)
     tensors = [each.detach() if isinstance(each, torch.Tensor) else None for each in kept]
