@@ -122,7 +122,10 @@ export class Shell {
       this.dispose();
       this.run = this.runs[chooser.selectedIndex] ?? this.run;
       this.stopViewing = this.view();
-      if (this.run.summary.verdict.length === 0) this.run.command({ action: "measure" });
+      // A detail beside "not measured" says why it cannot be.
+      const time = this.run.summary.verdict.find(({ view }) => view === "time");
+      const isDue = !time || (time.value === "not measured" && !time.detail);
+      if (isDue) this.run.command({ action: "measure" });
     });
     return chooser;
   }

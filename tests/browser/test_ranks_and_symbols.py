@@ -76,3 +76,18 @@ def test_ranks_open_on_a_timeline_that_names_the_straggler(browser, tmp_path):
     expect(view.tab("Numerics")).to_contain_text("lacks the other ranks' data")
     page.close()
     assert errors == []
+
+
+@pytest.mark.slow
+def test_decode_shows_its_symbols_and_prefill_is_measured_when_picked(lab):
+    lab.run("""
+        import transformers
+        config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, eos_token_id=None)
+        model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[5, 6, 7]])
+    """)
+    view = lab.view("%%thunder --strict\ntokens = model.generate(ids, max_new_tokens=6)")
+    expect(view.fact("Results")).to_contain_text("match eager")
+    expect(view.tab("Recompiles")).to_contain_text("keys.shape[2]")
+    view.root.get_by_label("Function").select_option("GPT2LMHeadModel prefill")
+    expect(view.main).to_contain_text("It never recompiled")
+    expect(view.fact("Results")).to_contain_text("match eager")

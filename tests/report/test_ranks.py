@@ -327,3 +327,24 @@ def test_with_the_log_off_the_collectives_are_listed_without_times():
     assert facts(reports[0])["Waiting"]["value"] == "not measured"
     together = ranks.together([("", report) for report in reports])["communication"]
     assert together["straggler"] is None and "No wait was measured" in together["message"]
+
+
+def lose_a_rank(where):
+    fast = thunderlab.jit(parallel("ddp"), fallback=False)
+    for _ in range(3):
+        fast(torch.randn(8, 16)).sum().backward()
+    loss = fast(torch.randn(8, 16)).sum()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        os._exit(1)
+    with pytest.raises(RuntimeError, match=r"(?i)connection|timed out"):
+        loss.backward() if where == "backward" else dist.all_reduce(torch.ones(4))
+    return activity.current.entries[-1].kind, activity.current.entries[-1].wait
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["backward", "plain"])
+def test_measuring_a_native_wait_does_not_swallow_its_error(where):
+    with Ranks(2, group_timeout=60) as fresh:
+        outcomes = {rank: result for rank, _, result in fresh.outcomes(lose_a_rank, where)}
+    assert outcomes == {0: ("all_reduce", None), 1: "the process died"}
