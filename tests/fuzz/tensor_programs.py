@@ -154,8 +154,16 @@ def _variables(case):
 
 
 def inputs_for(case, call, device):
-    resized = new_sizes(case.seed * 11 + call) if case.resize and call else list
-    return case.load()[0](data_source(case.seed * 7 + call, device, resized))
+    def made(resized):
+        return case.load()[0](data_source(case.seed * 7 + call, device, resized))
+
+    inputs = made(list)
+    if not (case.resize and call):
+        return inputs
+    # A result can grow with the square of the inputs, which would exhaust the memory.
+    most = max(4096, 4 * max(each.numel() for each in inputs))
+    draws = (made(new_sizes(f"{case.seed} {call} {attempt}")) for attempt in itertools.count())
+    return next(draw for draw in draws if all(each.numel() <= most for each in draw))
 
 
 def observe(case, function, call, device):
