@@ -279,6 +279,20 @@ def test_numerics_finds_an_overflow_in_layer_3(lab):
 
 
 @slow
+def test_numerics_does_not_pass_over_a_nan_that_eager_has_too(lab):
+    view = lab.view("""
+    import torch, thunderlab
+    fast = thunderlab.jit(lambda x: (x * 2, (x - 5).sqrt()))
+    fast(torch.ones(8))
+    thunderlab.explore(fast)
+    """)
+    view.fact("Results").click()
+    first = view.main.locator("tr", has_text="output").first
+    expect(first).to_contain_text("holds NaN or infinity")
+    expect(first).not_to_contain_text("matches")
+
+
+@slow
 def test_numerics_blames_a_wrong_kernel(lab):
     view = lab.view(
         BLOCK.replace(

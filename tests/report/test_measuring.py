@@ -11,7 +11,9 @@ from tests.gpu.test_cudagraphs import PretendRecorder
 from tests.report.programs import Stack, explored, facts, node_of, randn, text_of
 from thunderlab.executors import cudagraphs
 from thunderlab.measure.attribution import Span
-from thunderlab.report import timing
+from thunderlab.report import timing, verdict
+from thunderlab.report.findings import findings
+from thunderlab.report.numerics import CANCELS
 from thunderlab.report.verdict import speed_against
 
 
@@ -306,3 +308,30 @@ def test_what_is_saved_for_backward_is_no_gradient():
     view = explored(model, randn(2, 128))
     assert not [each for each in view.report["memory"]["saved"] if "grad" in each["name"]]
     assert 0 < view.weigh("recompute")["off"]["saved"] <= 2 * (2 * 128 * 4)
+
+
+def difference(name, relative, note=""):
+    return {"name": name, "matches": True, "absolute": 1.0, "relative": relative, "note": note}
+
+
+def test_errors_that_rounding_explains_are_still_stated():
+    loss, gradient = difference("output 0", 1e-7), difference("gradient of w", 3e-4, CANCELS)
+    assert verdict.worst_error([gradient]) == 3e-4
+    detail = verdict._match_fact([loss, gradient])["detail"]
+    assert detail == f"2 tensors, relative error 1.0e-07, but for 1 where {CANCELS}"
+
+
+def test_times_from_tritons_interpreter_are_called_so():
+    report = copy.deepcopy(explored(lambda x: x.sin() * 2, randn(8, 8)).report)
+    report["kernels"][0]["executor"] = "triton"
+    assert "in Triton's interpreter" in verdict.facts(report, None, 0, "")[0]["detail"]
+    assert ["interpreter" in each["message"] for each in findings(report, ())] == [True]
+
+
+def test_a_switch_names_only_the_executors_that_had_work():
+    fast = thunderlab.jit(lambda x: x.sin() * 2, fallback=False)
+    fast(randn(8, 8))
+    view = thunderlab.explore(fast)
+    view.current()
+    thunderlab.set_executors(fast, ["torch"])
+    assert view.current()["comparison"]["action"] == "switched c off"

@@ -6,7 +6,6 @@ import inspect
 import linecache
 import os
 import re
-import sys
 import tokenize
 
 from thunderlab import ir
@@ -25,12 +24,6 @@ def without_local_paths(text: str) -> str:
         return "…/" if top and os.path.isdir(top[0]) else match[0]
 
     return _ABSOLUTE_PATH.sub(shorten, text) if "/" in text or "\\" in text else text
-
-
-def short_file_name(filename: str) -> str:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    label = shell.compile.format_code_name(filename) if shell is not None else None
-    return f"Cell {label[1].removeprefix('In')}" if label else os.path.basename(filename)
 
 
 def _extent(line: ir.SourceLine, text: list[str]) -> tuple[int, int]:
@@ -81,7 +74,7 @@ class Catalog:
         known.append((first, last, len(self.sources)))
         self.sources.append(
             {
-                "file": short_file_name(line.filename),
+                "file": ir.short_file_name(line.filename),
                 "function": line.function,
                 "first_line": first,
                 "text": without_local_paths("".join(text[first - 1 : last])),
@@ -129,14 +122,6 @@ class Catalog:
         if (module := self.module(origin.modules)) is not None:
             target["module"] = module
         return target
-
-    def with_cell_names(self, text: str) -> str:
-        """A printed trace whose comments name notebook cells, not the kernel's temporary files."""
-        for filename in {filename for filename, _ in self._extents}:
-            base, short = os.path.basename(filename), short_file_name(filename)
-            if base != short:
-                text = text.replace(f"# {base}:", f"# {short}:")
-        return text
 
     def line_of(self, value: ir.Value) -> int | None:
         """The line that made a value. For a kernel's output, that of the node inside."""

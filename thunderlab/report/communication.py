@@ -13,7 +13,7 @@ from thunderlab.ir import SourceLine, Trace, hint
 from thunderlab.ops.activity import MOST_ENTRIES, Call, Exchange, Issuer, Log
 from thunderlab.ops.collectives import WAIT, communication
 from thunderlab.report import ranks, schema, wording
-from thunderlab.report.catalog import Catalog, short_file_name
+from thunderlab.report.catalog import Catalog
 from thunderlab.runtime.compiled import CompiledFunction
 
 _NOTE = (
@@ -66,7 +66,7 @@ class _Rows:
                     "bytes": size,
                     "phase": phase,
                     "issuer": issuer,
-                    "place": f"{short_file_name(line.filename)}:{line.line}" if line else "",
+                    "place": line.place if line else "",
                     "count": 0,
                     "wait": None,
                     "waited": 0.0,

@@ -14,7 +14,7 @@ from thunderlab.ir import Kernel, Kind, Node, Trace, Value
 from thunderlab.measure import Comparison, compare
 from thunderlab.ops.opaque import leaves, tensors_in
 from thunderlab.report import schema
-from thunderlab.report.catalog import Catalog, short_file_name
+from thunderlab.report.catalog import Catalog
 from thunderlab.report.numerics import MORE_EXACT, Widened, judge, judge_replay, largest_magnitude
 from thunderlab.report.rehearsal import Progress, Rehearsal, has_custom_backward, precision_of
 from thunderlab.report.stepping import Observer, results_of, run_trace
@@ -38,7 +38,7 @@ def _place(node: Node, phase: schema.Phase) -> str:
     if origin is not None and origin.module:
         text += f", in {origin.module}"
     if origin is not None and origin.line is not None:
-        text += f" ({short_file_name(origin.line.filename)}:{origin.line.line})"
+        text += f" ({origin.line.place})"
     return text
 
 

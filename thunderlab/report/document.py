@@ -23,6 +23,7 @@ from thunderlab.report.timing import describe_device
 from thunderlab.runtime.compiled import CompiledFunction, Options
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.records import Event, Variant
+from thunderlab.runtime.replay import MAX_BYTES
 from thunderlab.transforms.registry import name_of
 
 _MOST_EVENTS = 200
@@ -88,7 +89,10 @@ class Run:
         if node := outside_effect(self.program):
             return f"It calls {node.op.name}, whose effect must not happen an extra time."
         if self.variant.replay.inputs() is None:
-            return "The inputs kept for replay are gone, so it cannot be measured."
+            return (
+                "The inputs kept for replay are gone, so it cannot be measured: they were freed, "
+                f"or were over {MAX_BYTES >> 20} MiB and so were not copied."
+            )
         return ""
 
 
@@ -146,7 +150,14 @@ def _magic_line(options: Options) -> str:
 def _action(before: Program, after: Program) -> str:
     old, new = ([*map(name_of, p.setup.transforms), *p.executors] for p in (before, after))
     switched = {"off": [n for n in old if n not in new], "on": [n for n in new if n not in old]}
-    actions = [f"switched {', '.join(names)} {way}" for way, names in switched.items() if names]
+    finals = (program.forward_stages[-1] for program in (before, after))
+    busy = {kernel.executor for trace in finals for _, kernel in structure.kernel_nodes(trace)}
+    idle = {*before.executors, *after.executors} - busy  # such as a GPU's, on a CPU
+    actions = [
+        f"switched {', '.join([name for name in names if name not in idle] or names)} {way}"
+        for way, names in switched.items()
+        if names
+    ]
     if before.executors != after.executors and not actions:
         actions.append(f"reordered the executors to {', '.join(after.executors)}")
     if old == new and before.setup.early_steps != after.setup.early_steps:

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator
 
 from thunderlab.report import schema, wording
 from thunderlab.report.timing import JITTER
-from thunderlab.report.verdict import nonfinite_results, speed_against
+from thunderlab.report.verdict import is_interpreted, nonfinite_results, speed_against
 
 _MOST_FINDINGS = 3
 _SMALL_NODE = 2e-5  # seconds: about what a few calls from Python cost
@@ -38,6 +38,11 @@ def _finding(
     }
 
 
+def _named(result: schema.Difference) -> str:
+    name = result["name"]
+    return name.capitalize() if name.startswith("output ") else f"The {name}"
+
+
 def _faults(report: schema.Report) -> Iterator[schema.Finding]:
     numerics, diagnosis = report["numerics"] or [], report["diagnosis"]
     extensions = report.get("extensions", [])
@@ -57,7 +62,7 @@ def _faults(report: schema.Report) -> Iterator[schema.Finding]:
             step = "Read the edits of that stage."
         yield _finding("bad", diagnosis["message"], step, "numerics", diagnosis["target"])
     elif wrong := [each for each in numerics if not each["matches"]]:
-        message = f"The {wrong[0]['name']} differs from eager's: {wrong[0]['note']}."
+        message = f"{_named(wrong[0])} differs from eager's: {wrong[0]['note']}."
         on = [e["name"] for e in extensions if e["enabled"] and e["kind"] == "transform"]
         if on:
             step = f"See whether {' or '.join(on)} is worth that."
@@ -65,7 +70,7 @@ def _faults(report: schema.Report) -> Iterator[schema.Finding]:
         else:
             yield _finding("bad", message, "Diagnose it, to find the first drift.", "numerics")
     elif nonfinite := nonfinite_results(numerics):
-        message = f"The {nonfinite[0]['name']} holds NaN or infinity, in eager too."
+        message = f"{_named(nonfinite[0])} holds NaN or infinity, in eager too."
         yield _finding("bad", message, "Diagnose it, to find where that begins.", "numerics")
     for kernel in report["kernels"]:
         if "fault" in kernel and kernel["executor"] not in own:
@@ -110,6 +115,10 @@ def _captures(report: schema.Report) -> Iterator[schema.Finding]:
 def _costs(report: schema.Report, random: Container[int]) -> Iterator[schema.Finding]:
     timings = report["timings"]
     if timings is None or not timings["nodes"]:
+        return
+    if is_interpreted(report):
+        message = "Triton's interpreter ran the kernels, so the times say nothing about a GPU."
+        yield _finding("neutral", message, "Read their source, or run on a GPU.", "fusion")
         return
     overhead = sum(each["seconds"] for each in timings["remainder"] if each["label"] != JITTER)
     working = sum(node["seconds"] for node in timings["nodes"])

@@ -53,7 +53,7 @@ class Describer:
             listing = trace.listing()
             names = listing.value_names
             graph = self._graph(trace, [names[value] for value in trace.inputs])
-            text = without_local_paths(self.catalog.with_cell_names(listing.text))
+            text = without_local_paths(listing.text)
             node_lines = [listing.node_lines[node] for node in graph["nodes"]]
             self._printed[trace] = _Printed(text, graph, node_lines, names)
         return self._printed[trace]

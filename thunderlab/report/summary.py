@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from thunderlab.ir import as_comment
 from thunderlab.report import schema, wording
+from thunderlab.report.verdict import NOT_MEASURED
 
 _COSTLIEST = 5
 _LAYER_NUMBER = re.compile(r"\b\d+\b")
@@ -52,7 +53,8 @@ def summary(report: schema.Report) -> str:
     if earlier := report["comparison"]:
         lines.append(f"Since you {earlier['action']}")
         lines += [
-            f"  {each['label']:<13}{each['difference']}: {each['before']} -> {each['after']}"
+            f"  {each['label']:<13}{each['before']} -> {each['after']}"
+            + ("" if each["difference"] == NOT_MEASURED else f": {each['difference']}")
             for each in earlier["changes"]
         ]
     if report["findings"]:

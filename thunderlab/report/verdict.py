@@ -28,12 +28,15 @@ def _times(ratio: float) -> str:
     return f"{ratio:.{2 if ratio < 1.2 else 1}f}\N{MULTIPLICATION SIGN}"
 
 
+def _cancels(difference: schema.Difference) -> bool:
+    return difference["note"].startswith(CANCELS)
+
+
 def worst_error(numerics: list[schema.Difference]) -> float | None:
     """The largest relative error, among the mismatches if there are any. None if not finite."""
-    considered = [each for each in numerics if not each["matches"]] or [
-        each for each in numerics if not each["note"].startswith(CANCELS)
-    ]
-    errors = [each["relative"] for each in considered]
+    wrong = [each for each in numerics if not each["matches"]]
+    telling = [each for each in numerics if not _cancels(each)]
+    errors = [each["relative"] for each in wrong or telling or numerics]
     return None if None in errors else max(filter(None, errors), default=0.0)
 
 
@@ -41,7 +44,10 @@ def _accuracy(numerics: list[schema.Difference]) -> str:
     error = worst_error(numerics)
     if error is None:
         return "no finite error"
-    return f"relative error {error:.1e}" if error else "identical"
+    text = f"relative error {error:.1e}" if error else "identical"
+    if 0 < (rough := sum(map(_cancels, numerics))) < len(numerics):
+        text += f", but for {rough} where {CANCELS}"
+    return text
 
 
 def facts(
@@ -54,10 +60,9 @@ def facts(
 
     timings, numerics, memory = report["timings"], report["numerics"], report["memory"]
     kernels = wording.counted(len(report["kernels"]), "kernel")
-    trains = any(stage["phase"] == "backward" for stage in report["stages"])
     compiling = f"capture and passes, {kernels}"
     return [
-        _time_fact(timings, trains) if timings else unmeasured("Time", "time"),
+        _time_fact(report, timings) if timings else unmeasured("Time", "time"),
         _match_fact(numerics) if numerics is not None else unmeasured("Results", "numerics"),
         _memory_fact(memory) if memory else unmeasured("Peak memory", "memory"),
         _fact("Compile time", wording.duration(compile_seconds), compiling, "neutral", "stages"),
@@ -80,7 +85,14 @@ def _fact(label: str, value: str, detail: str, tone: schema.Tone, view: schema.V
     return {"label": label, "value": value, "detail": detail, "tone": tone, "view": view}
 
 
-def _time_fact(timings: schema.Timings, trains: bool) -> schema.Fact:
+def is_interpreted(report: schema.Report) -> bool:
+    """Triton runs on a CPU only in its interpreter, whose times say nothing about its kernels."""
+    on_cpu = report["environment"]["device"].startswith("cpu")
+    return on_cpu and any(kernel["executor"] == "triton" for kernel in report["kernels"])
+
+
+def _time_fact(report: schema.Report, timings: schema.Timings) -> schema.Fact:
+    trains = any(stage["phase"] == "backward" for stage in report["stages"])
     detail = wording.spread(timings["compiled"])
     if timings["eager"] is None:
         return _fact(
@@ -94,6 +106,8 @@ def _time_fact(timings: schema.Timings, trains: bool) -> schema.Fact:
         detail = f"forward only, {detail}"
     if timings.get("without_communication"):
         detail = f"without communication, {detail}"
+    if is_interpreted(report):
+        detail = f"in Triton's interpreter, {detail}"
     if value == NO_DIFFERENCE:
         close = 0.9 < timings["compiled"]["median"] / timings["eager"]["median"] < 1.1
         value = "same as eager" if close else "too noisy to tell"

@@ -37,6 +37,12 @@ function errorText(error: number | null): string {
   return error === null ? "not finite" : error === 0 ? "0" : error.toExponential(1);
 }
 
+function outcome({ matches, note }: NonNullable<Report["numerics"]>[number]): HTMLElement {
+  if (!matches) return el("b", "toned bad", "differs");
+  const isFinite = !note.includes("NaN or infinity");
+  return isFinite ? el("span", "toned good", "matches") : el("b", "toned warning", "as in eager");
+}
+
 export function numericsView(context: Context): HTMLElement {
   const { report } = context;
   const find = context.action(
@@ -44,12 +50,14 @@ export function numericsView(context: Context): HTMLElement {
     { action: "diagnose" },
     "button primary",
   );
-  const results = report.numerics?.toSorted((a, b) => Number(a.matches) - Number(b.matches));
+  const results = report.numerics?.toSorted(
+    (a, b) => Number(a.matches) - Number(b.matches) || Number(!a.note) - Number(!b.note),
+  );
   const rows =
     results &&
     table(["Result", "", ">Absolute error", ">Relative error"], results, (result) => [
-      el("div", "", el("span", "mono", result.name), !result.matches && note(result.note)),
-      result.matches ? el("span", "toned good", "matches") : el("b", "toned bad", "differs"),
+      el("div", "", el("span", "mono", result.name), result.note !== "" && note(result.note)),
+      outcome(result),
       errorText(result.absolute),
       errorText(result.relative),
     ]);
