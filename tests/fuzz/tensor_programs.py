@@ -138,6 +138,7 @@ def random_case(seed, resize=False):
 
 def _variables(case):
     """The outputs by name, or None if eager refuses the program or it is of no use."""
+    torch.manual_seed(0)
     try:
         make_inputs, program = case.load()
         inputs = make_inputs(data_source(0, "cpu"))
@@ -270,6 +271,7 @@ def difference(case, actual, expected, rerun):
 
 def _runs(case, function, call, device):
     """Whether the forward pass does."""
+    torch.manual_seed(call)
     try:
         function(*inputs_for(case, call, device))
     except Exception:

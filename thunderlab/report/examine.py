@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from thunderlab.executors.registry import resolve
-from thunderlab.ir import Node, as_comment
+from thunderlab.ir import Node, as_comment, short_file_name
 from thunderlab.ops.collectives import Collective
 from thunderlab.ops.state import CUSTOM_GRADIENT
 from thunderlab.report.coverage import coverage
@@ -84,7 +83,7 @@ class Examination:
             )
         lines += self.notes
         for stop in self.stops:
-            place = f" at {os.path.basename(stop.file)}:{stop.line}" if stop.file else ""
+            place = f" at {short_file_name(stop.file)}:{stop.line}" if stop.file else ""
             lines.append(f"Capture ended{place}: {stop.reason}")
             lines += [f"    {text}" for text in (stop.source, stop.advice) if text]
         return "\n".join(map(as_comment, lines))
@@ -110,7 +109,7 @@ def _notes(nodes: Sequence[Node]) -> Iterator[str]:
         if node.op is CUSTOM_GRADIENT and traced_backward(node) is None:
             reason = node.kwargs.get("as_python", "it does work that no gradient needs")
             line = node.origins[0].line if node.origins else None
-            place = f" at {os.path.basename(line.filename)}:{line.line}" if line else ""
+            place = f" at {line.place}" if line else ""
             yield f"The backward of the function applied{place} runs as Python: {reason}."
 
 
