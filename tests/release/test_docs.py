@@ -8,7 +8,7 @@ import tomllib
 
 import pytest
 
-from tests.release.pages import PAGES, ROOT, anchors, blocks, links, tokens
+from tests.release.pages import ON_LOOPBACK, PAGES, ROOT, anchors, blocks, commands, links, tokens
 
 IN_IPYTHON = """
 import json, sys, warnings
@@ -19,6 +19,7 @@ shell = InteractiveShell.instance()
 for cell in json.load(sys.stdin):
     shell.run_cell(cell).raise_error()
 """
+TORCHRUN = f"!{sys.executable} -m torch.distributed.run"
 # This page's code belongs inside the package, so it is given that file's names and then checked.
 INSIDE_THE_PACKAGE = "docs/operators.md"
 NAMES_OF_THE_FILE = "from thunderlab.ops.activations import *"
@@ -38,7 +39,7 @@ def run_cells(cells, folder):
     run = subprocess.run(
         [sys.executable, "-c", IN_IPYTHON],
         input=json.dumps(cells),
-        env=os.environ | {"PYTHONPATH": paths, "IPYTHONDIR": str(folder)},
+        env=os.environ | ON_LOOPBACK | {"PYTHONPATH": paths, "IPYTHONDIR": str(folder)},
         cwd=folder,
         capture_output=True,
         text=True,
@@ -65,7 +66,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(PAGES[1:]) <= set(links("README.md"))
+    assert set(PAGES[1:]) <= {link.partition("#")[0] for link in links("README.md")}
 
 
 @pytest.mark.slow
@@ -74,6 +75,9 @@ def test_the_python_of_a_page_runs_in_order(page, tmp_path):
     cells = blocks(page, "python")
     if page == INSIDE_THE_PACKAGE:
         cells = [NAMES_OF_THE_FILE, *cells, SOFTPLUS_IS_USED]
+    if launches := [each for each in commands(page) if each.startswith("torchrun")]:
+        (tmp_path / "docs").symlink_to(ROOT / "docs")  # The page's Python reads what they write.
+        cells = [*(each.replace("torchrun", TORCHRUN, 1) for each in launches), *cells]
     run_cells(cells, tmp_path)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.release.pages import PAGES, ROOT, commands
+from tests.release.pages import ON_LOOPBACK, PAGES, ROOT, commands
 
 pytestmark = pytest.mark.slow
 
@@ -59,11 +59,10 @@ def variables(folder, environment=None):
     kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     own = ("THUNDERLAB_CACHE_DIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR")
     kept |= {name: str(folder.parent / name) for name in own}
-    kept |= {"GLOO_SOCKET_IFNAME": "lo", "PET_LOCAL_ADDR": "127.0.0.1"}
     if environment is not None:
         kept["PATH"] = f"{environment / 'bin'}{os.pathsep}{kept['PATH']}"
         kept["VIRTUAL_ENV"] = str(environment)
-    return kept | {"PYTHON": str(Path(sys.executable).resolve())}
+    return kept | ON_LOOPBACK | {"PYTHON": str(Path(sys.executable).resolve())}
 
 
 def new_clone(folder):
