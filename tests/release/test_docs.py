@@ -1,7 +1,9 @@
 """The docs' Python runs as a reader would run it. `test_new_machine.py` runs their commands."""
 
+import ast
 import json
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -19,6 +21,7 @@ shell = InteractiveShell.instance()
 for cell in json.load(sys.stdin):
     shell.run_cell(cell).raise_error()
 """
+DEFINES = r"^(import|from|def) |extend\."
 TORCHRUN = f"!{sys.executable} -m torch.distributed.run"
 # This page's code belongs inside the package, so it is given that file's names and then checked.
 INSIDE_THE_PACKAGE = "docs/operators.md"
@@ -89,7 +92,9 @@ def test_a_failing_block_is_noticed(tmp_path):
 @pytest.mark.slow
 def test_the_entry_points_register_the_pages_own_kernel_and_transform(tmp_path):
     (settings,) = blocks("docs/extending.md", "toml")
-    (tmp_path / "my_kernels.py").write_text("\n".join(blocks("docs/extending.md", "python")))
+    code = ast.parse("\n".join(blocks("docs/extending.md", "python")))
+    definitions = [text for text in map(ast.unparse, code.body) if re.search(DEFINES, text)]
+    (tmp_path / "my_kernels.py").write_text("\n".join(definitions))
     (info := tmp_path / "my_kernels-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: my-kernels\nVersion: 1\n")
     with (info / "entry_points.txt").open("w") as file:
