@@ -125,6 +125,30 @@ def test_a_changing_number_promotes_as_a_constant_does(dtype):
     assert_matches_eager(mix, *((x, number) for number in (2, 3, 4, 0.5, 1.5, 2.5)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_changing_factor_on_the_left_is_not_rounded_to_a_half_dtype(dtype):
+    def scale(x, number):
+        product = number
+        product *= x
+        return number * x, product, number / x
+
+    x = torch.tensor([1e-3, 0.3, 2, 257, 1000], dtype=dtype)
+    fast = jit(scale)
+    for number in (1.5, 2.5, 0.1, 65536.0, 1e-8):
+        assert_same(fast(x, number), scale(x, number), rtol=0, atol=0)
+    assert thunderlab.cache_misses(fast) == 2
+
+
+def test_a_changing_factor_keeps_the_precision_of_a_wider_sum():
+    def accumulate(total, x, rate):
+        return total.add(x, alpha=rate), total.clone().addcmul_(x, x, value=rate)
+
+    fast, given = jit(accumulate), (torch.randn(5, dtype=torch.float64), torch.randn(5))
+    for rate in (0.1, 0.3, 0.7):
+        assert_same(fast(*given, rate), accumulate(*given, rate), rtol=0, atol=1e-13)
+    assert thunderlab.cache_misses(fast) == 2
+
+
 def test_a_number_from_a_tensor_still_raises_on_zero():
     fast = jit(lambda x: 1 / x.item())
     assert [fast(torch.tensor(2.0)), fast(torch.tensor(4.0))] == [0.5, 0.25]

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from thunderlab.capture import attributes, torch_calls
 from thunderlab.capture.atoms import ATOMS, MISSING, TENSORS
 from thunderlab.capture.ending import CaptureEnded, is_program_error, native, program_error
@@ -57,6 +59,11 @@ def _on_numbers_and_tensors(capture: Capture, name: str, left: Any, right: Any) 
     if type(left) in TENSORS or type(right) in TENSORS:
         if type(left) is str and name.endswith("mod") and not formats_only_numbers(left):
             capture.doom(TENSOR_AS_TEXT)
+        if type(left) in VARYING and name.removeprefix("i") in ("mul", "truediv"):
+            # As the tensor's reflected methods do. A factor on the left is rounded to a half dtype.
+            if name.endswith("truediv"):
+                right = torch_calls.call(capture, torch.reciprocal, (right,), {})
+            return torch_calls.call(capture, operator.__mul__, (right, left), {})
         return torch_calls.call(capture, function, (left, right), {})
     if type(left) in VARYING or type(right) in VARYING:
         return capture.numbers.combine(function, left, right)

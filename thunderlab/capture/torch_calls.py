@@ -159,9 +159,10 @@ def _with_numbers_as_tensors(
 
     keyword = _SCALED.get(name.removesuffix("_"), "")
     if type(kwargs.get(keyword)) in VARYING and len(args) > 1:
-        factor = beside(kwargs[keyword], args[1])
+        like = args[0] if _widens(args[0], args[1]) else args[1]
+        factor = beside(kwargs[keyword], like)
         # In place, a product of half types may stay in float32: the result is rounded anyway.
-        if isinstance(factor, torch.Tensor) and (factor.dtype is args[1].dtype or name[-1] == "_"):
+        if isinstance(factor, torch.Tensor) and (factor.dtype is like.dtype or name[-1] == "_"):
             kwargs = {key: value for key, value in kwargs.items() if key != keyword}
             args = (args[0], args[1].to(factor.dtype) * factor, *args[2:])
     if name in ("lerp", "lerp_") and len(args) == 3 and not kwargs:
@@ -173,6 +174,13 @@ def _with_numbers_as_tensors(
         # `number += tensor` must not write to the number's tensor.
         return (left if name.startswith("i") else beside(left, right), beside(right, left)), kwargs
     return args, kwargs
+
+
+def _widens(tensor: Any, other: Any) -> bool:
+    """Whether arithmetic with `tensor` takes `other` to float64 first."""
+    if type(tensor) not in TENSORS or type(other) not in TENSORS:
+        return False
+    return tensor.dtype is torch.float64 and tensor.ndim > 0 and other.is_floating_point()
 
 
 def is_torch_function(function: Any) -> bool:
