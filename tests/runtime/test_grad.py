@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -61,6 +63,17 @@ def test_higher_derivatives():
     curvature = thunderlab.grad(lambda x: thunderlab.grad(torch.sin)(x) * 2)
     for x in torch.randn(2):
         torch.testing.assert_close((second(x), curvature(x)), (-x.sin(), -2 * x.sin()))
+
+
+@pytest.mark.filterwarnings("ignore:thunderlab")
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.jacrev, torch.func.jacfwd])
+def test_inside_a_transform_of_torch_func_it_runs_natively(transform):
+    (x, weights), fast = arguments(), thunderlab.grad(energy)
+    ours, theirs = (
+        transform(functools.partial(each, weights=weights))(x)
+        for each in (fast, torch.func.grad(energy))
+    )
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_a_jitted_function_keeps_its_settings():

@@ -23,6 +23,8 @@ def gradient_function(
         raise TypeError(f"`argnums` must be an int or a tuple of ints, not {argnums!r}")
 
     def gradient(*args: Any, **kwargs: Any) -> Any:
+        if torch._C._are_functorch_transforms_active():  # Those allow no `requires_grad_`.
+            return torch.func.grad(fast, argnums, has_aux)(*args, **kwargs)
         keeps_graph = (create_graph or _is_nested.get()) and torch.is_grad_enabled()
         arguments, sources = list(args), []
         with torch.inference_mode(False), torch.enable_grad():
