@@ -124,6 +124,20 @@ def test_zeros_and_ones_in_the_first_call_hide_nothing():
         thunderlab.jit(swiglu, executors=["mine"])(*leaves(8, 8)).sum().backward()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -torch.inf])
+@pytest.mark.parametrize("scale", [1.0, 1.05])
+def test_a_mask_hides_nothing(scale, fill, dtype, recwarn):
+    def masked(scores, mask):
+        return scores / 3 + mask
+
+    extend.executor(masked, lambda x, mask: torch.add(mask, x, alpha=scale / 3), name="mine")
+    fast = thunderlab.jit(masked, executors=["mine"], fallback=False)
+    given = torch.randn(16, 16, dtype=dtype), torch.full((16, 16), fill, dtype=dtype).triu(1)
+    torch.testing.assert_close(fast(*given), masked(*given))
+    assert bool(kernels(fast, "mine")[0].fault) == (scale != 1)
+
+
 def test_each_new_shape_is_tried():
     def without_the_tail(a, b):
         result = swiglu(a, b)

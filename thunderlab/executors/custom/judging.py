@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -11,6 +11,9 @@ from thunderlab.measure import Comparison, compare
 
 # A kernel may be this many times as far from the exact result as torch is.
 _ROUNDING_FACTOR = 2.0
+# Masks are often -1e4 or -1e9, and a trial's other data may halve them.
+_MASK_BELOW = -4e3
+_MASK_GAP = 20.0
 
 
 def _scale_error(actual: torch.Tensor, exact: torch.Tensor) -> float:
@@ -32,6 +35,15 @@ def _rounds_as_well(
     )
 
 
+def _parts(eager: torch.Tensor) -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
+    """The whole, and then what a mask leaves, as the mask's size would hide any error there."""
+    yield lambda tensor: tensor
+    if eager.is_floating_point() and eager.itemsize > 1 and (masked := eager < _MASK_BELOW).any():
+        peak = float(eager.masked_fill(masked, 0).abs().max())
+        if 0 < peak * _MASK_GAP < -float(eager[masked].max()):
+            yield lambda tensor: tensor.masked_fill(masked, 0)
+
+
 def judge(
     actual: Sequence[torch.Tensor],
     eager: Sequence[torch.Tensor],
@@ -41,7 +53,8 @@ def judge(
 ) -> Comparison:
     """The first result that is wrong, or else the one furthest from eager's."""
     verdicts, exact = [], None
-    for position, (ours, theirs) in enumerate(zip(actual, eager, strict=True)):
+    for position, part in ((at, part) for at, each in enumerate(eager) for part in _parts(each)):
+        ours, theirs = part(actual[position]), part(eager[position])
         found = compare(ours, theirs, precision=precision)
         if tolerance is not None and theirs.is_floating_point():
             found = dataclasses.replace(found, tolerance=tolerance)
@@ -51,7 +64,7 @@ def judge(
                 exact = precisely() if exact is None else exact
             except (RuntimeError, TypeError):  # some operators have no wider form
                 return found
-            if _rounds_as_well(ours, theirs, exact[position], found.tolerance):
+            if _rounds_as_well(ours, theirs, part(exact[position]), found.tolerance):
                 found = dataclasses.replace(found, tolerance=found.error)
         if not found:
             return found
