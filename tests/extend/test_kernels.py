@@ -124,6 +124,16 @@ def test_zeros_and_ones_in_the_first_call_hide_nothing():
         thunderlab.jit(swiglu, executors=["mine"])(*leaves(8, 8)).sum().backward()
 
 
+def test_zeros_hide_no_mistake_in_signs_and_fault_no_kernel_outside_its_domain(recwarn):
+    extend.executor(lambda a: a.sqrt() + 1, lambda a: a.abs().sqrt() + 1, name="root")
+    fast = thunderlab.jit(lambda a: a.sqrt() + 1, executors=["root"], fallback=False)
+    assert fast(torch.zeros(8, 8)).eq(1).all()
+    assert kernels(fast, "root") and not recwarn
+    extend.executor(lambda a: a.abs() + 1, lambda a: a + 1, name="signless")
+    with pytest.warns(RuntimeWarning, match="on other data"):
+        thunderlab.jit(lambda a: a.abs() + 1, executors=["signless"])(torch.zeros(8, 8))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("fill", [-1e4, -1e9, -torch.inf])
 @pytest.mark.parametrize("scale", [1.0, 1.05])

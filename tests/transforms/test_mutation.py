@@ -174,3 +174,21 @@ def test_results_are_fresh_and_distinct(executors, grad):
             assert result._base is None
             result.add_(1)
     assert len({tensor.untyped_storage().data_ptr() for tensor in held}) == len(held)
+
+
+@pytest.mark.parametrize(
+    "windows", [lambda x: x.unfold(-1, 2, 1), lambda x: x.as_strided((3, 3), (1, 1))]
+)
+@pytest.mark.parametrize("is_input", [True, False])
+def test_a_write_to_overlapping_windows_is_left_to_eager(windows, is_input):
+    def function(x):
+        y = x if is_input else x * 2
+        windows(y).add_(1)
+        return y
+
+    fast = thunderlab.jit(function)
+    for width in (2, 5, 6):
+        x = torch.randn(4, width)
+        assert torch.equal(fast(x.clone()), function(x.clone()))
+    with pytest.raises(RuntimeError, match="windows overlap"):
+        thunderlab.jit(function, fallback=False)(x)

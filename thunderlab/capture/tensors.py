@@ -74,6 +74,16 @@ def span(tensor: torch.Tensor) -> int:
     return elements * tensor.element_size()
 
 
+def _has_overlapping_windows(tensor: torch.Tensor) -> bool:
+    """As after `unfold`. Eager then updates an element once for each window that holds it."""
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and 0 < stride <= reach:
+            return tensor.numel() > 0
+        reach += (size - 1) * stride
+    return False
+
+
 def last_byte(form: TensorType) -> int:
     steps = zip(form.shape, form.strides, strict=True)
     return (1 + sum((size - 1) * stride for size, stride in steps)) * form.dtype.itemsize
@@ -225,6 +235,10 @@ class Tensors:
             raise CaptureEnded("the program writes a differentiable value to a detached tensor")
         if base in self.kept_for_backward and not self.through_data.isdisjoint(chain):
             raise CaptureEnded("the program writes through `.data` to what backward will read")
+        with self.paused():
+            has_overlapping_windows = _has_overlapping_windows(tensor)
+        if has_overlapping_windows:
+            raise CaptureEnded("the program writes to a view whose windows overlap")
         if base not in self.inputs:
             return
         real = self.inputs[base]

@@ -78,14 +78,19 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return memory.as_strided(tensor.shape, tensor.stride())
 
 
-def _disturbed(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Signs and rough sizes stay, so that it is likely to be a valid argument too."""
+def _disturbed(tensor: torch.Tensor, generator: torch.Generator, signed: bool) -> torch.Tensor:
+    """Signs and rough sizes stay, so that it is likely to be a valid argument too.
+
+    Zeros have neither. They become positive, or of both signs if `signed`.
+    """
     if not tensor.is_floating_point():
         return tensor
     copy = _copy(tensor)
     memory = copy.as_strided((copy.untyped_storage().nbytes() // copy.itemsize,), (1,))
     if not memory.any():
         memory.fill_(0.5)
+        if signed:
+            memory[torch.rand(memory.shape, generator=generator, device="cpu") < 0.5] = -0.5
     noise = torch.rand(memory.shape, generator=generator, device="cpu")
     memory.mul_(noise.mul_(0.5).add_(0.5).to(memory))
     return copy
@@ -239,10 +244,16 @@ class Supervised:
         # What a forward kernel saved is true only of the tensors that it saw.
         is_bound = isinstance(op, MatchedBackward) and op.forward.saves
         free = len(self._matched.types) if is_bound else len(inputs)
-        others = [*(_disturbed(each, generator) for each in inputs[:free]), *inputs[free:]]
-        try:
-            expected = op.run(*others)
-        except (RuntimeError, CheckFailed):
+        for signed in (True, False):  # A negative number may be outside the pattern's domain.
+            others = [*(_disturbed(t, generator, signed) for t in inputs[:free]), *inputs[free:]]
+            try:
+                expected = op.run(*others)
+            except (RuntimeError, CheckFailed):
+                expected = None
+                continue
+            if not any(each.isnan().any() for each in _tensors(expected)):
+                break
+        if expected is None:
             return None
         second = self._checked(others, expected, " on other data")
         reused = {_address(each) for each in _tensors(first)} - {0}
