@@ -200,3 +200,35 @@ def test_a_custom_function_with_symbolic_sizes():
         x = torch.randn(shape, requires_grad=True)
         assert_same(*(torch.autograd.grad(f(x), x) for f in (fast, function)))
     assert thunderlab.cache_misses(fast) == 1
+
+
+@pytest.mark.parametrize("extreme", [torch.amax, torch.amin, torch.max, lambda x: x.min(0)])
+def test_an_unused_extreme_of_nothing_raises(extreme):
+    def function(x):
+        extreme(x[x > 0])
+        return x * 2
+
+    calls = [(torch.tensor(each),) for each in ([1.0, 2, -1], [1.0, 2, 3])]
+    fast = assert_matches_eager(function, *calls, dynamic=True)
+    with pytest.raises((IndexError, RuntimeError), match="reduction dim"):
+        fast(-torch.ones(3))
+
+
+def test_a_size_from_data_that_only_a_returned_view_reads():
+    def function(x):
+        head = x.flatten()[: (x > 0).sum().item()]
+        head.expand(3)[2].mul_(2)
+        return head
+
+    calls = [(torch.tensor([row]),) for row in ([1], [6, -2, -4], [5], [1, 2, 3, -1])]
+    assert_matches_eager(function, *calls, dynamic=True)
+
+
+def test_global_pooling_of_a_channels_last_tensor_keeps_the_batch_a_symbol():
+    def function(x):
+        return F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1) * 2
+
+    fast = assert_matches_eager(
+        function, *at((2, 5, 5, 4), (3, 5, 5, 4), (7, 6, 6, 4)), dynamic=True
+    )
+    assert thunderlab.cache_misses(fast) == 1 and kernels(fast)

@@ -293,6 +293,11 @@ sample(
     IMAGES,
     extremes=True,
 )
+sample(
+    "adaptive_avg_pool2d",
+    lambda x: (F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x[0], 1)),
+    CHANNELS_LAST,
+)
 sample("avg_pool2d", lambda x: (F.avg_pool2d(x, 2), F.avg_pool2d(x, 3, (1, 2), 1)), CHANNELS_LAST)
 
 attend = F.scaled_dot_product_attention

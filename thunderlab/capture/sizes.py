@@ -25,6 +25,7 @@ from thunderlab.ir import (
     Kind,
     Node,
     TensorType,
+    Unknown,
     Value,
     building_line,
     dense_strides,
@@ -36,7 +37,6 @@ from thunderlab.ir import (
     symbols_in,
     text_of,
 )
-from thunderlab.ops.state import Unknown
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture

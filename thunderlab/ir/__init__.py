@@ -22,6 +22,7 @@ from thunderlab.ir.printing import Listing, Names, as_comment
 from thunderlab.ir.rewriting import Rewriter, Rule, live_nodes, rewired, rewrite
 from thunderlab.ir.sizes import (
     Sizes,
+    Unknown,
     concrete,
     current_sizes,
     for_each_size,
@@ -73,6 +74,7 @@ __all__ = [
     "Symbol",
     "TensorType",
     "Trace",
+    "Unknown",
     "Value",
     "as_comment",
     "building_line",

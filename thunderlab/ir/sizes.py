@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from thunderlab.ir.constraints import Constraints
 from thunderlab.ir.formulas import Formula, Symbol, hint
-from thunderlab.ir.nodes import Node
+from thunderlab.ir.nodes import CheckFailed, Node
 from thunderlab.ir.values import TensorType, Value
 
 Tree = TypeVar("Tree")
@@ -52,6 +52,20 @@ _running = _Running()
 
 def current_sizes() -> Sizes:
     return _running.sizes
+
+
+class Unknown:
+    """A size that depends on data. The check that holds it gives its symbol a value."""
+
+    def __init__(self, size: Any) -> None:
+        (self.symbol,) = size.symbols
+        self.__name__ = f"new_{self.symbol.name}"
+
+    def take(self, value: int, label: str) -> None:
+        sizes = current_sizes()
+        sizes[self.symbol.name] = value
+        if (unmet := self.symbol.owner.first_unmet(sizes, self.symbol)) is not None:
+            raise CheckFailed(f"{label}, held to `{unmet}`,", self.symbol.hint, value)
 
 
 def sizes_among(inputs: Sequence[Any]) -> Sizes:
@@ -99,6 +113,8 @@ def symbols_in(*trees: Any) -> list[Symbol]:
         kind = type(item := pending.pop())
         if kind is Formula:
             formulas.add(item)
+        elif kind is Unknown:
+            formulas.add(Formula({(item.symbol,): 1}))
         elif kind is tuple or kind is list:
             pending += item
         elif kind is dict:

@@ -54,8 +54,15 @@ def sum_to_shape(x: Value, shape: Shape) -> Value:
     return ops.reshaped(sum_(x, dims, True) if dims else x, shape)
 
 
+def require_elements(x: Value, dims: Axes) -> None:
+    """An extreme of nothing raises, even if unused. This constrains a size that depends on data."""
+    require(all(x.shape[axis] > 0 for axis in dims))
+
+
 def reduce(op: Defined, x: Value, dim: Dims, keepdim: bool) -> Any:
     """Apply `op` to dimensions as torch takes them."""
+    if op is not sum_ and x.ndim:
+        require_elements(x, axes_of(dim, x.ndim))
     return op(x, axes_of(dim, x.ndim), keepdim) if x.ndim else ops.clone(x)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from thunderlab.ir import CheckFailed, Kind, Operator, Trace, Value, current_sizes, emit
+from thunderlab.ir import CheckFailed, Kind, Operator, Trace, Unknown, Value, current_sizes, emit
 
 
 def _write(target: torch.Tensor, source: torch.Tensor, tracked: bool) -> None:
@@ -23,20 +23,6 @@ def _check_value(tensor: torch.Tensor, expected: object, label: str) -> None:
     exact = not (tensor.is_floating_point() or tensor.is_complex())
     if found != expected if exact else repr(found) != repr(expected):
         raise CheckFailed(label, expected, found)
-
-
-class Unknown:
-    """A size that depends on data. The check that holds it gives its symbol a value."""
-
-    def __init__(self, size: Any) -> None:
-        (self.symbol,) = size.symbols
-        self.__name__ = f"new_{self.symbol.name}"
-
-    def take(self, value: int, label: str) -> None:
-        sizes = current_sizes()
-        sizes[self.symbol.name] = value
-        if (unmet := self.symbol.owner.first_unmet(sizes, self.symbol)) is not None:
-            raise CheckFailed(f"{label}, held to `{unmet}`,", self.symbol.hint, value)
 
 
 def _check_shape(tensor: torch.Tensor, expected: tuple[Any, ...], label: str) -> torch.Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,16 @@ from thunderlab.ir import Kind, Scalar, TensorType, Value, is_symbolic
 from thunderlab.ops.definition import Defined, composite, primitive, require, spelled
 from thunderlab.ops.layout import axes_of, axis_of
 from thunderlab.ops.pointwise import in_float32, where, wide, widened
-from thunderlab.ops.reductions import Axes, Dims, aligned, amax, amin, reduced_shape, sum_
+from thunderlab.ops.reductions import (
+    Axes,
+    Dims,
+    aligned,
+    amax,
+    amin,
+    reduced_shape,
+    require_elements,
+    sum_,
+)
 
 
 def count_over(x: Value, dims: Axes) -> int:
@@ -47,6 +57,13 @@ def _mean(
 ) -> Any:
     x = ops.convert(x, dtype or x.dtype)
     return mean(x, _float_axes(x, dim), keepdim)
+
+
+@spelled("adaptive_avg_pool2d")
+def _global_average(x: Value, output_size: Sequence[int]) -> Any:
+    # torch's own takes this mean too, and then changes its strides in place, which pins sizes.
+    require(tuple(output_size) == (1, 1) and x.ndim in (3, 4))
+    return _mean(x, (-2, -1), True)
 
 
 def _variance(x: Value, dims: Axes, correction: Scalar, keepdim: bool) -> Any:
@@ -190,6 +207,7 @@ def _define_extreme(name: str, reduction: Defined) -> None:
     @spelled(name, f"{name}.dim")
     def spelling(x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
         require(x.ndim)
+        require_elements(x, axes_of(dim, x.ndim))
         if dim is None:
             return overall(x)
         require(x.dtype is not torch.bool)  # which argmax refuses

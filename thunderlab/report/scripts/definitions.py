@@ -20,9 +20,8 @@ from typing import Any
 
 import torch
 
-from thunderlab.ir import Names, Operator, TensorType, Value, concrete, current_sizes
+from thunderlab.ir import Names, Operator, TensorType, Unknown, Value, concrete, current_sizes
 from thunderlab.ir.formulas import Formula
-from thunderlab.ops.state import Unknown
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _TORCH_HOMES = ("torch", "torch.nn.functional", "torch.Tensor", "torch.autograd")
