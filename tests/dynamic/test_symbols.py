@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import thunderlab
 from tests.support import assert_matches_eager, assert_same, kernels
@@ -232,3 +233,21 @@ def test_global_pooling_of_a_channels_last_tensor_keeps_the_batch_a_symbol():
         function, *at((2, 5, 5, 4), (3, 5, 5, 4), (7, 6, 6, 4)), dynamic=True
     )
     assert thunderlab.cache_misses(fast) == 1 and kernels(fast)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_has_a_second_derivative_wherever_eagers_has(causal):
+    def function(x):
+        heads = x.permute(3, 0, 1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads, is_causal=causal)
+
+    def second_derivative(function, x):
+        (slope,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sin().sum(), x)
+
+    fast = thunderlab.jit(function, fallback=False)
+    for shape in (2, 7, 1, 5), (3, 4, 1, 1), (3, 9, 1, 6), (4, 5, 2, 3):
+        x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+        with sdpa_kernel(SDPBackend.MATH):
+            expected = second_derivative(function, x)
+        assert_same(second_derivative(fast, x), expected)

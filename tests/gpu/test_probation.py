@@ -156,3 +156,11 @@ def test_a_kernel_that_fails_to_compile_for_later_sizes_is_dropped(install):
         select(fast, 5)
     select(fast, 5, 4)
     assert second.runs > 0 and thunderlab.cache_misses(fast) == 1
+
+
+@pytest.mark.parametrize(("off_by", "is_kept"), [(1e-15, True), (1e-12, False)])
+def test_a_float64_sum_that_cancels_may_differ_by_rounding_only(install, off_by, is_kept, recwarn):
+    _, second = install(lambda x: x + off_by)
+    fast = thunderlab.jit(lambda x: (x * 2).sum(), executors=["nvfuser", "triton"], fallback=False)
+    assert abs(fast(torch.tensor([0.5, 1, -1.5], dtype=torch.float64))) < 1e-14
+    assert (not recwarn, not second.runs) == (is_kept, is_kept)

@@ -34,8 +34,10 @@ from thunderlab.ir import (
     is_symbolic,
     map_values,
 )
-from thunderlab.measure import compare
+from thunderlab.measure import compare, tolerance_for
 from thunderlab.transforms.free_values import free_values
+
+_ROUNDINGS_OF_A_SUM = 32
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
 Run: TypeAlias = Callable[..., Tensors]
@@ -113,11 +115,22 @@ def precise_results(region: Trace, inputs: Tensors) -> Tensors:
     return [values[value].to(value.dtype) for value in region.outputs if value is not None]
 
 
+def _cancellation_floor(region: Trace, inputs: Tensors) -> float:
+    """No wider run can show that a float64 sum cancels to rounding, so its terms set the scale."""
+    if not any(node.op is ops.reductions.sum_ for node in region.nodes):
+        return 0.0
+    floats = [each for each in inputs if each.is_floating_point() and each.numel()]
+    largest = max((each.nan_to_num(0, 0, 0).abs().max().item() for each in floats), default=0.0)
+    noise = _ROUNDINGS_OF_A_SUM * torch.finfo(torch.float64).eps * largest
+    return noise / tolerance_for(torch.float64)
+
+
 def _difference(region: Trace, inputs: Tensors, actual: Tensors, expected: Tensors) -> str | None:
     dtypes = {value.dtype for node in region.nodes for value in (*node.inputs, *node.outputs)}
     floats = [dtype for dtype in dtypes if dtype.is_floating_point]
     precision = max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=None)
-    if compare(actual, expected, precision=precision):
+    floor = _cancellation_floor(region, inputs) if precision is torch.float64 else 0.0
+    if compare(actual, expected, precision=precision, floor=floor):
         return None
     # Torch rounds after every operation and a fused kernel does not, so torch may be the one off.
     precise = precise_results(region, inputs)

@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
-from thunderlab.ir import TensorType, Value, concrete
+from thunderlab import ops
+from thunderlab.ir import Node, TensorType, Value, concrete, rewrite
+from thunderlab.ops.sdpa import attention_by_products, attention_forward
 from thunderlab.runtime.received import Received
 from thunderlab.runtime.stages import SharedStages
 from thunderlab.transforms.free_values import free_values
@@ -48,7 +50,7 @@ class Rerun:
         drawn = (value for node in trace.nodes if node.op.random for value in node.outputs)
         self._devices = {value.device for value in drawn if value.type is not None}
         self._received = Received(trace)
-        self._functions: dict[int, Callable[..., tuple[Any, ...]]] = {}
+        self._functions: dict[tuple[int, bool], Callable[..., tuple[Any, ...]]] = {}
 
     def keep(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """What a rerun needs of one call. To be taken before the forward pass runs."""
@@ -81,9 +83,12 @@ class Rerun:
     ) -> Sequence[torch.Tensor | None]:
         """`crossings` holds entries that earlier segments made, tied into the user's graph."""
         segment, (keeper, objects, states, received) = self._shared.segments[index], kept
-        if index not in self._functions:
-            trace = free_values(rerun_trace(self._shared.prepared, segment))
-            self._functions[index] = trace.to_callable()
+        create_graph = torch.is_grad_enabled()
+        if (key := (index, create_graph)) not in self._functions:
+            trace = rerun_trace(self._shared.prepared, segment)
+            if create_graph:
+                trace = rewrite(trace, {attention_forward: _twice_differentiable}, name=trace.stage)
+            self._functions[key] = free_values(trace).to_callable()
         inputs = keeper.grad_fn.saved_tensors
         arguments = [None if tensor is None else tensor.detach() for tensor in inputs]
         for position, content in zip(self._objects, objects, strict=True):
@@ -94,10 +99,9 @@ class Rerun:
             else:
                 arguments.append(crossings.get(value, stand_in(value.tensor_type).requires_grad_()))
 
-        create_graph = torch.is_grad_enabled()
         with torch._C._DisableAutocast():
             with torch.enable_grad(), _drawing_from(states), self._received.again(received):
-                results = self._functions[index](*arguments)
+                results = self._functions[key](*arguments)
             exits, entries = results[: len(grads)], results[len(grads) :]
             pairs = zip(exits, grads, strict=True)
             seeded = [(out, grad) for out, grad in pairs if grad is not None and out.requires_grad]
@@ -107,6 +111,12 @@ class Rerun:
             return torch.autograd.grad(
                 roots, entries, cotangents, create_graph=create_graph, allow_unused=True
             )
+
+
+def _twice_differentiable(node: Node) -> tuple[Value, Value]:
+    """Torch's flash kernel is not, and whether eager takes it can hang on a stride of size 1."""
+    totals = node.outputs[1]  # Only the compiled backward pass reads them.
+    return attention_by_products(*node.args), ops.full(totals.shape, 0, totals.dtype, totals.device)
 
 
 def _default_generator(device: torch.device) -> torch.Generator:
