@@ -17,10 +17,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from thunderlab import ops
 from thunderlab.capture.ending import CaptureEnded, is_program_error, native
+from thunderlab.capture.extents import span
 from thunderlab.capture.frames import fault
 from thunderlab.capture.functional_collectives import record_collective, without_collectives
 from thunderlab.capture.schemas import Schema, decompose, schema_of
-from thunderlab.capture.tensors import require_ordinary, span, view_chain
+from thunderlab.capture.tensors import require_ordinary, view_chain
 from thunderlab.ir import TensorType, Value, dense_strides, emit, hinted, map_formulas, map_values
 from thunderlab.ops import opaque
 from thunderlab.ops.opaque import leaves, tensors_in

@@ -22,6 +22,7 @@ from thunderlab.capture import attributes, calls
 from thunderlab.capture.atoms import MISSING, TENSORS
 from thunderlab.capture.ending import CaptureEnded, Ending, is_program_error, native
 from thunderlab.capture.epilogue import EpilogueWriter
+from thunderlab.capture.extents import Overlaps
 from thunderlab.capture.frames import Frame, fault, run
 from thunderlab.capture.generated import GeneratedFunction
 from thunderlab.capture.generators import Generators
@@ -36,7 +37,7 @@ from thunderlab.capture.shadows import NeedsShadows, Shadows
 from thunderlab.capture.sizes import SymbolicSizes
 from thunderlab.capture.symbolic_calls import SymbolicCalls
 from thunderlab.capture.tables import instead_of
-from thunderlab.capture.tensors import Overlaps, Tensors, view_chain
+from thunderlab.capture.tensors import Tensors, view_chain
 from thunderlab.capture.torch_modes import current_modes, guard_modes
 from thunderlab.ir import Origin, SourceLine, Trace, Value, building_line, is_validating
 from thunderlab.ops.state import Box

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from thunderlab import ops
 from thunderlab.capture.atoms import TENSORS
 from thunderlab.capture.ending import CaptureEnded
+from thunderlab.capture.extents import Overlaps, last_byte, overlapping, span, windows_overlap
 from thunderlab.capture.generated import as_tuple
 from thunderlab.capture.shadows import SHARED_MEMORY, NeedsShadows
 from thunderlab.ir import (
@@ -22,7 +21,6 @@ from thunderlab.ir import (
     Builder,
     Kind,
     Node,
-    TensorType,
     Trace,
     Value,
     emit,
@@ -41,8 +39,6 @@ AUTOGRAD_KEYS = (
     | _Keys(_Key.AutogradNestedTensor)
     | _Keys(_Key.ADInplaceOrView)  # type: ignore[attr-defined]
 )
-
-Overlaps = tuple[tuple[tuple[int, int], ...], ...]
 
 
 def require_ordinary(tensor: torch.Tensor) -> None:
@@ -65,53 +61,6 @@ def view_chain(value: Value) -> list[Value]:
     while (node := chain[-1].producer) is not None and node.op.kind is Kind.VIEW:
         chain.append(node.args[0])
     return chain
-
-
-def span(tensor: torch.Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    elements = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
-    return elements * tensor.element_size()
-
-
-def _has_overlapping_windows(tensor: torch.Tensor) -> bool:
-    """As after `unfold`. Eager then updates an element once for each window that holds it."""
-    reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and 0 < stride <= reach:
-            return tensor.numel() > 0
-        reach += (size - 1) * stride
-    return False
-
-
-def last_byte(form: TensorType) -> int:
-    steps = zip(form.shape, form.strides, strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in steps)) * form.dtype.itemsize
-
-
-def overlapping(
-    tensors: Sequence[torch.Tensor], spans: Sequence[int], written: frozenset[int]
-) -> Overlaps:
-    """The groups of tensors that share memory with a written one, as (position, byte offset)."""
-    return _overlapping(tuple(map(torch.Tensor.data_ptr, tensors)), tuple(spans), written)
-
-
-@functools.lru_cache(maxsize=64)
-def _overlapping(starts: Sequence[int], spans: Sequence[int], written: frozenset[int]) -> Overlaps:
-    """An optimizer asks at every step, about hundreds of tensors that seldom move or overlap."""
-    if all(map(operator.le, sorted(map(operator.add, starts, spans)), sorted(starts)[1:])):
-        return ()
-    groups: list[list[tuple[int, int]]] = []
-    first = end = 0
-    for start, position in sorted((start, at) for at, start in enumerate(starts)):
-        if spans[position]:
-            if start >= end:
-                groups.append([])
-                first = start
-            groups[-1].append((position, start - first))
-            end = max(end, start + spans[position])
-    shared = (group for group in groups if len(group) > 1)
-    return tuple(sorted(tuple(g) for g in shared if any(at in written for at, _ in g)))
 
 
 def _restore(tensor: torch.Tensor, saved: torch.Tensor, layout: Any, version: int | None) -> None:
@@ -236,7 +185,7 @@ class Tensors:
         if base in self.kept_for_backward and not self.through_data.isdisjoint(chain):
             raise CaptureEnded("the program writes through `.data` to what backward will read")
         with self.paused():
-            has_overlapping_windows = _has_overlapping_windows(tensor)
+            has_overlapping_windows = windows_overlap(tensor)
         if has_overlapping_windows:
             raise CaptureEnded("the program writes to a view whose windows overlap")
         if base not in self.inputs:

@@ -12,12 +12,13 @@ import torch
 
 from thunderlab.capture.atoms import ATOMS, MISSING, TENSORS, is_constant
 from thunderlab.capture.ending import CaptureEnded, native
+from thunderlab.capture.extents import span
 from thunderlab.capture.numbers import VARYING
 from thunderlab.capture.settling import TENSOR_AS_TEXT, settle
 from thunderlab.capture.symbolic_calls import map_leaves
 from thunderlab.capture.tables import calls_of, instead_of, methods_of
 from thunderlab.capture.tensor_attributes import retain_grad, set_requires_grad
-from thunderlab.capture.tensors import span, view_chain
+from thunderlab.capture.tensors import view_chain
 from thunderlab.ops.layout import is_contiguous
 from thunderlab.ops.opaque import leaves, tensors_in
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab.capture.atoms import is_constant
-from thunderlab.capture.tensors import span
+from thunderlab.capture.extents import span
 from thunderlab.capture.torch_modes import current_modes
 from thunderlab.ir import Sizes, TensorType, hinted
 from thunderlab.ops.state import Box

@@ -24,7 +24,7 @@ from tests.gpu.support import (
 from thunderlab import ops
 from thunderlab.executors import nvfuser as executor
 from thunderlab.executors.nvfuser import definition
-from thunderlab.executors.probation import precise_results
+from thunderlab.executors.references import precise_results
 from thunderlab.ir import Builder, TensorType, Trace, Value, concrete
 
 if "pretend_h100" not in os.environ.get("LD_PRELOAD", ""):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from thunderlab.executors.cudagraphs.recording import Recorder
-from thunderlab.executors.probation import Tensors, as_results
+from thunderlab.executors.references import Tensors, as_results
 from thunderlab.ir import TensorType
 
 # Kernels are built in the first call. A backward pass sees its inputs settle in the third.

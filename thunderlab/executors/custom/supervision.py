@@ -19,6 +19,7 @@ import torch
 from thunderlab.executors.custom.judging import judge
 from thunderlab.executors.custom.operators import Matched, MatchedBackward, Saved
 from thunderlab.executors.probation import summary
+from thunderlab.executors.references import as_results
 from thunderlab.ir import CheckFailed, Kernel, TensorType, for_each_size
 from thunderlab.measure import compare
 
@@ -100,19 +101,6 @@ def _says_something(tensor: torch.Tensor) -> bool:
     return not tensor.numel() or bool(tensor.nan_to_num(0, 0, 0).any())
 
 
-def _fresh(results: Sequence[Any], types: Sequence[TensorType], inputs: Sequence[Any]) -> list[Any]:
-    """As a kernel must return them: in their types' order in memory, and sharing none of it."""
-    taken, fresh = {_address(each) for each in _tensors(inputs)}, []
-    for result, form in zip(results, types, strict=True):
-        layout = zip(form.shape, form.strides, result.stride(), strict=True)
-        is_shared = _address(result) in taken or result._is_view()
-        if is_shared or any(n > 1 and a != b for n, a, b in layout):
-            result = result.new_empty_strided(form.shape, form.strides).copy_(result)
-        taken.add(_address(result))
-        fresh.append(result)
-    return fresh
-
-
 class Supervised:
     """The `run` of one kernel node."""
 
@@ -148,7 +136,7 @@ class Supervised:
 
     def _finished(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
         count = len(self._op.types)
-        return [*_fresh(outputs[:count], self._types(), inputs), *outputs[count:]]
+        return [*as_results(outputs[:count], self._types(), _tensors(inputs)), *outputs[count:]]
 
     def _by_user(self, inputs: Sequence[Any]) -> list[Any]:
         op = self._op

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from thunderlab.capture.tensors import span
+from thunderlab.capture.extents import span
 from thunderlab.ops.quantised import quantise
 
 # As in int8.c.

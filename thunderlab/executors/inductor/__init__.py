@@ -14,12 +14,9 @@ from thunderlab.executors.probation import (
     Candidate,
     FamilyByOnes,
     ProbationExecutor,
-    Run,
-    Tensors,
-    as_results,
     device_refusal,
-    result_types,
 )
+from thunderlab.executors.references import Run, Tensors, as_results, result_types
 from thunderlab.ir import Node, Symbol, Trace, current_sizes, for_each_size, symbols_in, text_of
 from thunderlab.ir.printing import print_trace
 from thunderlab.ir.sizes import read_sizes

@@ -16,13 +16,10 @@ from thunderlab.executors.probation import (
     Candidate,
     FamilyByOnes,
     ProbationExecutor,
-    Run,
-    Tensors,
-    as_results,
     device_refusal,
-    result_types,
     summary,
 )
+from thunderlab.executors.references import Run, Tensors, as_results, result_types
 from thunderlab.ir import Node, Trace, for_each_size
 
 # The only torch that nvFuser's wheels are built for.

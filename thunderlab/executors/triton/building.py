@@ -14,7 +14,8 @@ import triton
 
 from thunderlab.executors.fusion import Region, lower
 from thunderlab.executors.fusion.loops import LoopNest
-from thunderlab.executors.probation import Candidate, Family, Run, Tensors, summary
+from thunderlab.executors.probation import Candidate, Family, summary
+from thunderlab.executors.references import Run, Tensors
 from thunderlab.executors.triton import compiling, indices, tuning
 from thunderlab.executors.triton.forms import Form, Forms
 from thunderlab.executors.triton.launching import launcher

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from thunderlab.executors.fusion.launching import conform
-from thunderlab.executors.probation import Run, Tensors
+from thunderlab.executors.references import Run, Tensors
 from thunderlab.executors.triton.compiling import load
 from thunderlab.executors.triton.sizes import HostSizes
 from thunderlab.executors.triton.writer import KernelSource

@@ -9,7 +9,7 @@ import torch
 import triton
 
 from thunderlab.executors.native import cache
-from thunderlab.executors.probation import Run, Tensors
+from thunderlab.executors.references import Run, Tensors
 
 _ROUNDS = 7
 # The device idles this long first, or the time between the events would be the host's.

@@ -1,0 +1,62 @@
+"""Which bytes tensors cover, and where they overlap."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import torch
+
+from thunderlab.ir import (
+    TensorType,
+)
+
+Overlaps = tuple[tuple[tuple[int, int], ...], ...]
+
+
+def span(tensor: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    elements = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    return elements * tensor.element_size()
+
+
+def windows_overlap(tensor: torch.Tensor) -> bool:
+    """As after `unfold`. Eager then updates an element once for each window that holds it."""
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and 0 < stride <= reach:
+            return tensor.numel() > 0
+        reach += (size - 1) * stride
+    return False
+
+
+def last_byte(form: TensorType) -> int:
+    steps = zip(form.shape, form.strides, strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * form.dtype.itemsize
+
+
+def overlapping(
+    tensors: Sequence[torch.Tensor], spans: Sequence[int], written: frozenset[int]
+) -> Overlaps:
+    """The groups of tensors that share memory with a written one, as (position, byte offset)."""
+    return _overlapping(tuple(map(torch.Tensor.data_ptr, tensors)), tuple(spans), written)
+
+
+@functools.lru_cache(maxsize=64)
+def _overlapping(starts: Sequence[int], spans: Sequence[int], written: frozenset[int]) -> Overlaps:
+    """An optimizer asks at every step, about hundreds of tensors that seldom move or overlap."""
+    if all(map(operator.le, sorted(map(operator.add, starts, spans)), sorted(starts)[1:])):
+        return ()
+    groups: list[list[tuple[int, int]]] = []
+    first = end = 0
+    for start, position in sorted((start, at) for at, start in enumerate(starts)):
+        if spans[position]:
+            if start >= end:
+                groups.append([])
+                first = start
+            groups[-1].append((position, start - first))
+            end = max(end, start + spans[position])
+    shared = (group for group in groups if len(group) > 1)
+    return tuple(sorted(tuple(g) for g in shared if any(at in written for at, _ in g)))
