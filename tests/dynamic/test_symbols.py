@@ -131,6 +131,23 @@ def test_whether_a_copy_is_made_can_depend_on_a_size_of_one():
     assert_matches_eager(function, *at((3, 4), (1, 4), (5, 1), (2, 2)), dynamic=True)
 
 
+@pytest.mark.parametrize(
+    ("copied", "shapes"),
+    [
+        (lambda x: x.T.reshape(4, -1), [(3, 8), (3, 12), (3, 4), (3, 16)]),
+        (lambda x: x[:, :3].contiguous(), [(4, 5), (6, 7), (5, 3), (2, 4)]),
+        (lambda x: x[:, ::2].flatten(), [(4, 5), (6, 7), (5, 4), (2, 9)]),
+    ],
+    ids=["boundaries", "gaps", "steps"],
+)
+def test_whether_a_copy_is_made_can_depend_on_sizes_that_meet(copied, shapes):
+    def function(x):
+        copied(x).add_(1)
+        return x * 2
+
+    assert_matches_eager(function, *at(*shapes), dynamic=True)
+
+
 def test_a_sliced_input():
     buffer, fast = torch.randn(4, 20), thunderlab.jit(chain, fallback=False)
     for length in (3, 4, 9, 20, 5):

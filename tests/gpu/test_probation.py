@@ -94,7 +94,7 @@ def test_no_memory_for_the_comparison_does_not_fail_the_call(install, monkeypatc
         raise torch.OutOfMemoryError
 
     install(lambda x: x)
-    monkeypatch.setattr("thunderlab.executors.probation.compare", exhausted)
+    monkeypatch.setattr("thunderlab.executors.references.compare", exhausted)
     with pytest.warns(RuntimeWarning, match="no memory to compare"):
         run()
 

@@ -8,9 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from thunderlab.ir import (
-    TensorType,
-)
+from thunderlab.ir import TensorType
 
 Overlaps = tuple[tuple[tuple[int, int], ...], ...]
 

@@ -6,6 +6,8 @@ dimension that is 0 or 1 at capture stays a plain number.
 
 from __future__ import annotations
 
+import itertools
+import math
 import os
 import re
 from collections import Counter
@@ -81,7 +83,7 @@ class SymbolicSizes:
         self.enabled = enabled and history.dynamic is not False
         self.constraints = Constraints(capture.current_line)
         self.arguments: set[str] = set()  # The labels of the call's own arguments.
-        self.copies: list[tuple[Value, Value]] = []  # Where eager might not copy at a size of 1.
+        self.copies: list[tuple[Value, Value]] = []  # Where eager might not copy at other sizes.
         self._inputs: dict[int, TensorType] = {}
         self._labels: Counter[str] = Counter()
         self._shared: dict[object, int] = {}
@@ -195,6 +197,16 @@ class SymbolicSizes:
         for size in shape:
             equal_for_good(size, 1)
 
+    def exclude_views(self, source: Value, copy: Value) -> None:
+        """Keep to sizes at which eager has to copy too."""
+        self.exclude_one(source.shape)
+        steps = [pair for pair in zip(source.shape, source.strides, strict=True) if pair[0] != 1]
+        for (_, outer), (size, inner) in itertools.pairwise([*steps, (1, 1)]):
+            equal_for_good(outer, size * inner)
+        if source.shape != copy.shape:  # A view needs the dimensions to end at the same places.
+            for old, new in itertools.product(range(1, source.ndim), range(1, copy.ndim)):
+                equal_for_good(math.prod(source.shape[old:]), math.prod(copy.shape[new:]))
+
     def fitted(self, expected: TensorType, real: torch.Tensor) -> TensorType:
         """The type of a result whose shape the table has worked out."""
         for size in expected.shape:
@@ -279,7 +291,7 @@ class SymbolicSizes:
         for copy, source in self.copies:
             pair = {base(copy), base(source)}
             if pair & written or pair <= visible:
-                self.exclude_one(source.shape)
+                self.exclude_views(source, copy)
         for node in nodes if self.constraints.solved else ():
             node.args, node.kwargs = self.simplified((node.args, node.kwargs))
         for value in (*inputs, *(value for node in nodes for value in node.outputs)):
