@@ -232,6 +232,36 @@ def test_an_unused_extreme_of_nothing_raises(extreme):
         fast(-torch.ones(3))
 
 
+@pytest.mark.parametrize("is_used", [False, True])
+@pytest.mark.parametrize(
+    ("operation", "too_few"),
+    [
+        (lambda t: t.reshape(t.shape[0], -1), 0),
+        (lambda t: t.view(-1, t.shape[0]), 0),
+        (lambda t: F.conv1d(t[None, None], torch.ones(2, 1, 1), padding=1), 0),
+        (lambda t: F.conv1d(t[None, None], torch.ones(2, 1, 3)), 2),
+        (lambda t: F.interpolate(t[None, None], scale_factor=2), 0),
+        (lambda t: F.interpolate(t[None, :, None], scale_factor=2), 0),
+        (lambda t: F.max_pool2d(t[None, None], (1, 3), 1), 2),
+        (lambda t: F.avg_pool2d(t[None, None], (1, 2), 1, (0, 1)), 0),
+    ],
+)
+def test_too_few_elements_from_data_raise_as_in_eager(operation, too_few, is_used):
+    def function(x):
+        result = operation(x[x > 0])
+        return result * 2 if is_used else x * 2
+
+    def with_positive(count):
+        return (torch.rand(8) + 0.1) * torch.where(torch.arange(8) < count, 1, -1)
+
+    calls = [(with_positive(count),) for count in (5, 6, 7)]
+    fast = assert_matches_eager(function, *calls, dynamic=True)
+    assert thunderlab.cache_misses(fast) == 1
+    for run in (function, fast):
+        with pytest.raises(RuntimeError, match=r"ambiguous|size|dimension|input"):
+            run(with_positive(too_few))
+
+
 def test_a_size_from_data_that_only_a_returned_view_reads():
     def function(x):
         head = x.flatten()[: (x > 0).sum().item()]

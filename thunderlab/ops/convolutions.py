@@ -11,6 +11,7 @@ from thunderlab import ops
 from thunderlab.ir import Kind, Node, Shape, TensorType, Value, dense_strides
 from thunderlab.ops.definition import Gradients, primitive, require, spelled
 from thunderlab.ops.layout import agree, channels_last_strides, is_channels_last
+from thunderlab.ops.reductions import require_elements
 
 
 def _type_for(shape: Shape, x: Value, weight: Value) -> TensorType:
@@ -98,7 +99,10 @@ def _convolution(
         return tuple(numbers) * (x.ndim - 2 if len(numbers) == 1 else 1)
 
     steps = each(stride), each(padding), each(dilation)
-    return convolution(x, weight, bias, *steps, transposed, each(output_padding), groups)
+    result = convolution(x, weight, bias, *steps, transposed, each(output_padding), groups)
+    for image in (x, weight, result):
+        require_elements(image, tuple(range(2, x.ndim)))
+    return result
 
 
 @spelled("conv1d", "conv2d", "conv3d")

@@ -27,6 +27,7 @@ def _geometry(x: Value, window: Any, stride: Any, padding: Any) -> list[Pair]:
     require(x.dtype.is_floating_point)
     pairs = [(each[0], each[-1]) for each in (window, stride or window, padding)]
     require(1 < math.prod(pairs[0]) <= _LARGEST_WINDOW)
+    require(all(size > 0 for size in (*x.shape[-3:], *_pooled_sizes(x, *pairs))))
     return pairs
 
 

@@ -55,7 +55,7 @@ def sum_to_shape(x: Value, shape: Shape) -> Value:
 
 
 def require_elements(x: Value, dims: Axes) -> None:
-    """An extreme of nothing raises, even if unused. This constrains a size that depends on data."""
+    """For what raises on nothing, even if unused. This constrains a size that depends on data."""
     require(all(x.shape[axis] > 0 for axis in dims))
 
 

@@ -12,6 +12,7 @@ from thunderlab import ops
 from thunderlab.ir import Shape, Value, dense_strides, hint
 from thunderlab.ops.definition import composite, require, spelled
 from thunderlab.ops.layout import axis_of, with_size
+from thunderlab.ops.reductions import require_elements
 
 
 def _tiled(x: Value, outer: Sequence[int], inner: Sequence[int]) -> Any:
@@ -60,6 +61,7 @@ def upsample_nearest(x: Value, factors: Shape) -> Any:
 @spelled("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
 def _upsample_nearest(x: Value, size: Sequence[int], *scales: float | None) -> Any:
     """Only by small whole factors: eager's float arithmetic misses by one for some, such as 41."""
+    require_elements(x, tuple(range(1, x.ndim)))
     pairs = list(zip(size, x.shape[2:], strict=True))
     factors = [hint(new) // hint(old) for new, old in pairs]
     require(all(n <= 8 and new == n * old for n, (new, old) in zip(factors, pairs, strict=True)))

@@ -37,6 +37,8 @@ def reshaped(x: Value, shape: Sequence[int]) -> Value:
 @spelled("view", "reshape", "_unsafe_view")
 def _view(x: Value, shape: Sequence[int]) -> Any:
     known = math.prod([size for size in shape if size != -1])
+    if any(hint(size) == -1 for size in shape):
+        require(known > 0)  # Beside a 0 from data, torch refuses to infer a size.
     return reshape(x, tuple([x.numel // known if size == -1 else size for size in shape]))
 
 
