@@ -57,6 +57,7 @@ def with_swiglu(lab):
     return view
 
 
+@pytest.mark.slow
 def test_a_fused_swiglu_is_matched_in_llama_forward_and_backward_and_timed(lab):
     view = with_swiglu(lab)
     for phase in ("forward", "backward"):

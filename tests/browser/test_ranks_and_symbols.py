@@ -23,6 +23,7 @@ PINNED = """
 """
 
 
+@pytest.mark.slow
 def test_symbols_and_the_line_that_pinned_one_and_a_script(lab, tmp_path, capsys):
     view = lab.view(PINNED)
     view.settle()

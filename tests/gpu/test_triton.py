@@ -57,7 +57,7 @@ def test_64_bit_indices(name, monkeypatch, fresh_kernels):
     assert all(".to(tl.int64)" in kernel.sources["triton"] for kernel in kernels_of(fast, "triton"))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("family", [pytest.param("gpt2", marks=pytest.mark.slow), "llama"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_language_models(family, dtype):
     assert_ran_on(check_model(family, DEVICE, ["triton"], dtype), "triton")

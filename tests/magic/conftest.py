@@ -1,3 +1,4 @@
+import atexit
 import sys
 import textwrap
 
@@ -55,6 +56,8 @@ def shell(monkeypatch, tmp_path):
     ).raise_error()
     yield shell
     InteractiveShell.clear_instance()
+    # At exit each shell would collect the whole heap, which adds up to minutes.
+    atexit.unregister(shell.atexit_operations)
 
 
 @pytest.fixture

@@ -82,6 +82,7 @@ def test_scripts_give_eagers_results_without_thunderlab(compiled, tmp_path):
     assert f"{subjects['kernel']}: C agrees with torch" in printed
 
 
+@pytest.mark.slow
 def test_every_stage_runs_on_made_up_inputs(compiled, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     fast = compiled[0]
