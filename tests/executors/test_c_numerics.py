@@ -181,3 +181,19 @@ def test_compilers_do_not_simplify_away_the_sign_of_zero(length, dtype):
     kernel, reference = one_kernel(zeros, x)
     for found, expected in zip(kernel(x), reference(x), strict=True):
         assert_identical(found, expected)
+
+
+@pytest.mark.parametrize("reduce", [ops.amax, ops.amin], ids=["any", "all"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=str)
+def test_comparisons_reduced_along_a_short_reversed_row(reduce, dtype):
+    def flags(x, y):
+        x = ops.flip(x, (0, 1))
+        flag = reduce(ops.ge(x, y), (1,), True)
+        return flag, ops.where(flag, x, y)
+
+    generator = torch.Generator().manual_seed(0)
+    first, second = torch.randint(-3, 4, (2, 2, 2048, 4), generator=generator).to(dtype)
+    kernel, reference = one_kernel(flags, *first)
+    for inputs in (first, second):
+        for found, expected in zip(kernel(*inputs), reference(*inputs), strict=True):
+            assert_identical(found, expected)

@@ -21,6 +21,8 @@ from thunderlab.ir import Kind, Node, Trace
 _FLAGS = (
     "-ffp-contract=off",  # a * b + c rounds twice, as in eager: x * s - max(x * s) must reach zero
     "-fno-unroll-loops",  # clang would unroll a short loop before it could vectorise it
+    # Vectorising straight-line code, gcc 12 takes a true comparison for -1 when it reduces several.
+    "-fno-tree-slp-vectorize",
 )
 _MOST_SCALAR_CALLS = 2048
 _MOST_REMEMBERED = 4096

@@ -14,7 +14,7 @@ import torch
 
 C_FLAGS = (
     "-O3 -march=native -shared -fPIC -fopenmp-simd -fwrapv -fno-strict-aliasing -fno-math-errno "
-    "-fno-trapping-math -ffp-contract=off"
+    "-fno-trapping-math -ffp-contract=off -fno-tree-slp-vectorize"
 )
 MISMATCHES: list[str] = []
 
