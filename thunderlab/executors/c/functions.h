@@ -198,6 +198,7 @@ INLINE int ordered(int bits) { return bits ^ ((bits >> 31) & 0x7fffffff); }
 /* NaNs order beyond the infinities, at either end. */
 INLINE float extreme_of(const float *x, long count, int greatest) {
     int low = 0x7fffffff, high = -low - 1;
+#pragma GCC unroll 1 /* written out, a short loop would stay scalar */
     for (long i = 0; i < count; i++) {
         int key = ordered(bits_of(x[i]));
         low = key < low ? key : low;
