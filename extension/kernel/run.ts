@@ -107,9 +107,15 @@ export class Run {
     this.command({ action: "script", node, token });
   }
 
+  /** Whether the report is a saved one, of which the kernel has more. */
+  private get isPartial(): boolean {
+    const { report } = this;
+    return report !== null && !report.redactions && Boolean(report.redacted ?? report.abridged);
+  }
+
   /** Takes a report, unless a later one is known. A whole report replaces a saved one. */
   offer(packed: Packed, revision: number): void {
-    const completes = typeof packed !== "string" && this.report?.abridged !== undefined;
+    const completes = typeof packed !== "string" && this.isPartial;
     if (revision < this.revision || (revision === this.revision && !completes)) return;
     [this.packed, this.revision] = [packed, revision];
     void this.refresh();
@@ -129,7 +135,7 @@ export class Run {
       }
       this.announce("report");
     }
-    if (this.revision < this.summary.revision || this.report?.abridged !== undefined) {
+    if (this.revision < this.summary.revision || this.isPartial) {
       this.send?.({ action: "report" });
     }
   }

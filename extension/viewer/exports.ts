@@ -1,10 +1,14 @@
 /** Can I send this to a colleague? All but a script are made in the page, without a kernel. */
-import type { Context } from "./context";
+import { Context } from "./context";
 import { messageOf, pack } from "./document";
 import { attrs, button, el } from "./dom";
-import { currentDrawing } from "./graph/canvas";
+import { toDot } from "./graph/dot";
+import { buildTree } from "./graph/folding";
 import { layOut } from "./graph/layout";
+import { sightOf } from "./graph/sight";
+import { Lookup } from "./lookup";
 import page from "./page.html";
+import { redacted } from "./redaction";
 import type { Report, Timings } from "./schema";
 import { marksOf } from "./views/ranks";
 import { chosenPosition } from "./views/stages";
@@ -25,7 +29,8 @@ function dot(context: Context): string {
   const graph =
     chosen?.graph ?? lookup.finalStage(choices.phase)?.graph ?? lookup.finalStage("forward")?.graph;
   if (!graph) throw new Error("There is no graph to export.");
-  return currentDrawing(context, graph).dot;
+  // The tree on the screen has the live report's labels.
+  return toDot(lookup, graph, buildTree(lookup, graph), sightOf(context, graph).open).dot;
 }
 
 /** The ranks' real calls if there are several ranks, or nothing else. Otherwise the replay. */
@@ -78,7 +83,8 @@ export function exportMenu(context: Context): HTMLElement {
     const save = async () => {
       menu.open = false;
       try {
-        download(`${stem}.${suffix}`, await make(context));
+        const lookup = new Lookup(redacted(context.report));
+        download(`${stem}.${suffix}`, await make(new Context({ ...context.host, lookup })));
       } catch (error) {
         run.error = messageOf(error);
         run.announce("status");

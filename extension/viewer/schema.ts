@@ -258,6 +258,9 @@ export const reportSchema = object({
       text,
     }),
   ),
+  redacted: optional(flag),
+  /** Only from a kernel: each path that `redaction.ts` overwrites in an export, and with what. */
+  redactions: optional(array(v.tuple([array(v.union([text, number])), v.unknown()]))),
   abridged: optional(text),
 });
 

@@ -14,6 +14,7 @@ import torch
 from thunderlab.capture.atoms import SINGLETONS, is_constant, same
 from thunderlab.capture.ending import CaptureEnded
 from thunderlab.capture.generated import GeneratedFunction, Scope, as_tuple
+from thunderlab.capture.keys import DataKeys
 from thunderlab.ir import Constraints, Sizes, SourceLine, TensorType, as_comment
 
 MAX_GUARDS = 400_000
@@ -124,8 +125,8 @@ def _size_check(constraints: Constraints) -> Callable[[Sizes], Change | None]:
 class GuardWriter:
     """Collects the prologue's lines, each of which raises if what it reads has changed."""
 
-    def __init__(self, current_line: Callable[[], SourceLine | None]) -> None:
-        self.scope = Scope()
+    def __init__(self, current_line: Callable[[], SourceLine | None], keys: DataKeys) -> None:
+        self.scope, self.keys = Scope(), keys
         self._current_line = current_line
         self._lines: dict[str, Guard] = {}
         self._tensors: list[tuple[str, torch.Tensor, Guard]] = []
@@ -147,7 +148,9 @@ class GuardWriter:
         self._lines.pop(text or "", None)
 
     def fetch(self, expression: str, subject: str, word: str = "") -> str:
-        name = self.scope.names.fresh(word or "_".join(subject.split(".")[-2:])[-40:] or "v")
+        public = self.keys.without(subject)
+        word = word if public == subject or word.isalpha() else ""  # It may be a piece of a key.
+        name = self.scope.names.fresh(word or "_".join(public.split(".")[-2:])[-40:] or "v")
         self._add(f"{name} = {expression}", subject, "present")
         return name
 

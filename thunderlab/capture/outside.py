@@ -24,7 +24,7 @@ from thunderlab.capture.atoms import (
 )
 from thunderlab.capture.ending import CaptureEnded, native
 from thunderlab.capture.generated import as_tuple
-from thunderlab.capture.guards import are_floats
+from thunderlab.capture.guards import are_floats, describe
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -290,9 +290,12 @@ class Outside:
     # Containers
 
     def _label(self, source: Source, key: Any) -> str:
+        keys = self.guards.keys
         if source.is_namespace and type(key) is str:
-            return f"{source.label}.{key}" if source.label else key
-        return f"{source.label}[{key!r}]" if is_constant(key) else f"{source.label}[...]"
+            is_part = issubclass(type(dict.get(source.value, key)), torch.nn.Module | torch.Tensor)
+            if is_part or key.startswith("_") or keys.is_spelled(key):
+                return f"{source.label}.{key}" if source.label else key
+        return source.label + (keys.subscript(key) if is_constant(key) else "[...]")
 
     def item(self, mapping: dict[Any, Any], key: Any) -> Any:
         """A dict's value, or MISSING."""
@@ -399,7 +402,7 @@ class Outside:
             expression = f"list({source.name})"
         if all(type(item) is str for item in items):
             condition = f"(found := {expression}) != {self.constant(items, 'names')}"
-            self.guards.reject(condition, subject, repr(items)[:80], "found")
+            self.guards.reject(condition, subject, describe(items), "found")
         elif all(type(item) in ATOMS for item in items):
             self._note_possible_addresses(tuple(items))
             self.guards.equals(expression, items, subject)

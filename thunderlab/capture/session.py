@@ -29,6 +29,7 @@ from thunderlab.capture.generators import Generators
 from thunderlab.capture.guards import GuardWriter, Prologue
 from thunderlab.capture.history import History
 from thunderlab.capture.journal import Journal
+from thunderlab.capture.keys import DataKeys
 from thunderlab.capture.numbers import Numbers, plain
 from thunderlab.capture.outside import Outside
 from thunderlab.capture.recorder import Recorder
@@ -127,7 +128,7 @@ class Capture:
         self.checkpoint = self.checkpoints_so_far = 0
         self.context_depth: dict[contextvars.ContextVar[Any], int] = {}
         self.boxes: list[tuple[str, tuple[Any, ...]]] = []
-        self.guards = GuardWriter(self.current_line)
+        self.guards = GuardWriter(self.current_line, DataKeys(self.frames))
         self.outside = Outside(self)
         self.journal = Journal(self.outside)
         self.tensors = Tensors(self)
@@ -240,7 +241,7 @@ class Capture:
 
     def describe_read(self, value: Value) -> str:
         line = self.current_line()
-        where = f" at {os.path.basename(line.filename)}:{line.line}" if line else ""
+        where = f" at {line.place}" if line else ""
         return f"the value of {f'`{value.name}`' if value.name else 'a tensor'}{where}"
 
     def name_tensor(self, tensor: Any, name: str) -> None:
@@ -275,9 +276,17 @@ class Capture:
             "found",
         )
         labels = _parameter_names(described, len(args))
-        self.sizes.arguments = {*(label.partition("[")[0] for label in labels), *kwargs}
+        declared = _parameters(described) if kwargs else {}
+        named = {
+            key: key if key in declared else "kwargs" + self.guards.keys.subscript(key)
+            for key in kwargs
+        }
+        stems = (label.partition("[")[0] for label in (*labels, *named.values()))
+        self.sizes.arguments = {*stems, *named.values()}
         args = tuple(read(a, f"args[{at}]", labels[at], may_vary=True) for at, a in enumerate(args))
-        kwargs = {key: read(a, f"kwargs[{key!r}]", key, may_vary=True) for key, a in kwargs.items()}
+        kwargs = {
+            key: read(a, f"kwargs[{key!r}]", named[key], may_vary=True) for key, a in kwargs.items()
+        }
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.tensors.builder)
             stack.enter_context(self.tensors.dispatch_keys(with_autograd=False))
@@ -329,11 +338,15 @@ def _line_of(frame: Frame) -> SourceLine:
     return SourceLine(frame.code.co_filename, frame.instruction.line, frame.code.co_name)
 
 
-def _parameter_names(function: Any, count: int) -> list[str]:
+def _parameters(function: Any) -> dict[str, inspect.Parameter]:
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        return dict(inspect.signature(function).parameters)
     except (TypeError, ValueError):
-        parameters = []
+        return {}
+
+
+def _parameter_names(function: Any, count: int) -> list[str]:
+    parameters = _parameters(function).values()
     names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     return names + [f"args[{at}]" for at in range(len(names), count)]
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -243,7 +242,7 @@ class SymbolicSizes:
         A size that depends on data, or that no argument explains, becomes a symbol of its own.
         """
         line = self.capture.current_line()
-        where = f" at {os.path.basename(line.filename)}:{line.line}" if line else ""
+        where = f" at {line.place}" if line else ""
         label = f"the shape of the result of {name}{where}"
         unknown = set(self.history.results.get(label, ()))
         if data_axis is not None and self.history.data_varies:

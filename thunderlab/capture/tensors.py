@@ -111,7 +111,7 @@ class Tensors:
     def add_input(self, real: Any, name: str, label: str) -> Value:
         is_tensor = isinstance(real, torch.Tensor)
         form = self.capture.sizes.type_of(real) if is_tensor else None
-        value = Value(form, label.removeprefix("self."))
+        value = Value(form, self.capture.guards.keys.without(label).removeprefix("self."))
         value.is_parameter = type(real) is torch.nn.Parameter
         self.inputs[value] = real
         self.input_names.append(name)

@@ -23,6 +23,7 @@ from IPython.core.magic import output_can_be_silenced
 from IPython.core.magic_arguments import MagicArgumentParser
 
 from thunderlab.executors.registry import resolve
+from thunderlab.ir.redaction import Redactor
 from thunderlab.jupyter import display
 from thunderlab.jupyter.cell import Cell, CellRun, callers
 from thunderlab.jupyter.cell_syntax import names_assigned, placed
@@ -235,7 +236,7 @@ def _why_nothing(run: CellRun) -> str:
     lines = ["thunderlab: nothing was compiled."]
     for event in dict.fromkeys(run.refusals):
         where = f"`{event.line.text}`: " if event.line else ""
-        lines.append(f"  {where}{event.message}. {event.advice}".rstrip())
+        lines.append(f"  {where}{Redactor([where]).prose(event.message)}. {event.advice}".rstrip())
     return "\n".join(lines)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from thunderlab.executors.registry import EXECUTORS
 from thunderlab.report.explorer import Explorer, SavedReport, explorer_for
 from thunderlab.report.html import packed
+from thunderlab.report.redaction import redacted_error, redactions, with_redactions
 from thunderlab.report.schema import Report
 from thunderlab.transforms.registry import TRANSFORMS, name_of
 
@@ -31,7 +32,8 @@ def _state(source: CompiledFunction | SavedReport) -> object:
 class Run:
     """Holds the function weakly, so that an old output never keeps a model alive.
 
-    `revision` counts the reports that were published; `report` is the last of them.
+    `revision` counts the reports that were published; `report` is the last of them. Only
+    `saved_report` and `summary(saved=True)` may go where a notebook keeps them.
     """
 
     def __init__(self, source: CompiledFunction | SavedReport, cell: str | None) -> None:
@@ -41,6 +43,7 @@ class Run:
         self.error = ""
         self.revision = 0
         self.report: Report | None = None
+        self.saved_report: Report | None = None
         self.packed_report = b""
         self._source = weakref.ref(source)
         self._published_state: object = None
@@ -62,7 +65,9 @@ class Run:
         report = (source if isinstance(source, SavedReport) else explorer_for(source)).current()
         self._published_state = _state(source)
         if report is not self.report:
-            self.report, self.packed_report = report, packed(report)
+            changes = redactions(report)  # The page applies them to what it exports.
+            self.saved_report = with_redactions(report, changes)
+            self.report, self.packed_report = report, packed({**report, "redactions": changes})
             self.revision += 1
 
     @property
@@ -76,9 +81,9 @@ class Run:
             return False
         return bool(report["stages"]) and report["replay_bytes"] is not None
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, *, saved: bool = False) -> dict[str, Any]:
         """The `Summary` of `extension/kernel/run.ts`."""
-        source, report = self._source(), self.report
+        source, report = self._source(), self.saved_report if saved else self.report
         changed = source is not None and _state(source) != self._published_state
         return {
             "id": self.id,
@@ -86,7 +91,7 @@ class Run:
             "revision": self.revision,
             "outdated": report is not None and changed,
             "cell": self.cell,
-            "error": self.error,
+            "error": redacted_error(self.error) if saved else self.error,
             "verdict": report["verdict"] if report else [],
             "executors": report["executors"] if report else [],
             "transforms": [

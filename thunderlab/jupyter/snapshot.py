@@ -9,6 +9,7 @@ from typing import Any
 
 from thunderlab.jupyter.runs import Run
 from thunderlab.report.html import packed
+from thunderlab.report.redaction import redacted_error
 from thunderlab.report.schema import Rank, Report, Stage
 from thunderlab.report.summary import summary
 
@@ -25,13 +26,14 @@ def mime_bundle(runs: Sequence[Run]) -> dict[str, Any]:
     """The reports for the extension's renderer, and the first screen for everything else."""
     entries, budget = [], _PACKED_BUDGET
     for run in runs:
-        data = fitted(run.report, budget, run.packed_report) if run.report else None
+        data = fitted(report, budget, packed(report)) if (report := run.saved_report) else None
         budget -= len(data or b"")
         entries.append(
-            {"summary": run.summary(), "report": data and base64.b64encode(data).decode()}
+            {"summary": run.summary(saved=True), "report": data and base64.b64encode(data).decode()}
         )
-    reports = [run.report for run in runs if run.report]
-    text = "\n\n".join([*map(summary, reports), *(run.error for run in runs if run.error)])
+    reports = [run.saved_report for run in runs if run.saved_report]
+    errors = [redacted_error(run.error) for run in runs if run.error]
+    text = "\n\n".join([*map(summary, reports), *errors])
     return {
         MIME_TYPE: {"runs": entries},
         "text/plain": text,

@@ -23,7 +23,7 @@ class ViewerWidget(anywidget.AnyWidget):
     summary_html = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, hub: Hub, runs: Sequence[Run]) -> None:
-        super().__init__(runs=[run.summary() for run in runs])
+        super().__init__(runs=[run.summary(saved=True) for run in runs])
         self._hub = hub
         self._ids = {run.id for run in runs}
         self.on_msg(self._answer)

@@ -9,6 +9,7 @@ from typing import Any
 
 from thunderlab.executors.registry import resolve
 from thunderlab.ir import Node, as_comment, short_file_name
+from thunderlab.ir.redaction import Redactor
 from thunderlab.ops.collectives import Collective
 from thunderlab.ops.state import CUSTOM_GRADIENT
 from thunderlab.report.coverage import coverage
@@ -84,7 +85,7 @@ class Examination:
         lines += self.notes
         for stop in self.stops:
             place = f" at {short_file_name(stop.file)}:{stop.line}" if stop.file else ""
-            lines.append(f"Capture ended{place}: {stop.reason}")
+            lines.append(f"Capture ended{place}: {Redactor([stop.source]).prose(stop.reason)}")
             lines += [f"    {text}" for text in (stop.source, stop.advice) if text]
         return "\n".join(map(as_comment, lines))
 

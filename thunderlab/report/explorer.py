@@ -19,6 +19,7 @@ from thunderlab.report.extensions import Switch, switches
 from thunderlab.report.graph import as_svg, stage_graph
 from thunderlab.report.loading import read_report
 from thunderlab.report.measuring import measure
+from thunderlab.report.redaction import redacted
 from thunderlab.report.rehearsal import NO_RESULTS, Progress, Rehearsal, rehearsing
 from thunderlab.report.scripts import script_text
 from thunderlab.report.structure import kernel_nodes
@@ -56,11 +57,11 @@ class ReportView:
 
     def graph(self, stage: int | str = -1, phase: str = "forward") -> graphviz.Digraph:
         """A stage, by name or position, with each fused region as a cluster."""
-        return stage_graph(self.current(), phase, stage)
+        return stage_graph(redacted(self.current()), phase, stage)
 
     def timings(self, by: str = "kernel") -> Figure:
         """Measured time by "kernel", "module" or "line"."""
-        return charts.timings_figure(self.report, by)
+        return charts.timings_figure(redacted(self.report), by)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the viewer (.html), the report (.json), the final forward graph (.svg, .dot) or
@@ -82,9 +83,10 @@ class ReportView:
         elif suffix == ".html":
             from thunderlab.report.html import render_page
 
-            text = render_page(self.report)
+            text = render_page(redacted(self.report))
         else:
-            document = charts.chrome_trace(self.report) if suffix == _CHROME_TRACE else self.report
+            report = redacted(self.report)
+            document = charts.chrome_trace(report) if suffix == _CHROME_TRACE else report
             text = json.dumps(document, allow_nan=False, separators=(",", ":"))
         return text.encode("utf-8", errors="backslashreplace")
 

@@ -475,4 +475,5 @@ class Report(TypedDict):
     numerics: list[Difference] | None
     diagnosis: Diagnosis | None
     comparison: Comparison | None
+    redacted: NotRequired[bool]  # strings or tensor values were left out, by `redaction.py`
     abridged: NotRequired[str]  # what was cut to keep a saved notebook small

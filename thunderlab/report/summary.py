@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from thunderlab.ir import as_comment
 from thunderlab.report import schema, wording
+from thunderlab.report.redaction import redacted
 from thunderlab.report.verdict import NOT_MEASURED
 
 _COSTLIEST = 5
@@ -41,6 +42,8 @@ def costliest(report: schema.Report) -> list[tuple[str, float]]:
 
 
 def summary(report: schema.Report) -> str:
+    """Redacted, as what is printed stays in logs and notebooks."""
+    report = redacted(report)
     lines = [f"thunderlab: {report['name']}"]
     for fact in report["verdict"]:
         detail = f": {fact['detail']}" if fact["detail"] else ""

@@ -18,6 +18,7 @@ from thunderlab.capture import Captured, Ended, History, Raised, capture_call
 from thunderlab.capture.ending import REPORT_IT
 from thunderlab.capture.session import MAX_NODES
 from thunderlab.ir import CheckFailed, is_validating, symbols_in
+from thunderlab.ir.redaction import Redactor
 from thunderlab.measure import compare
 from thunderlab.ops import activity, transfers
 from thunderlab.ops.collectives import communicates
@@ -261,7 +262,9 @@ class CompiledFunction:
             return
         self.events.append(event)
         if event.kind in ("limit", "fault") and self.options.fallback:
-            warnings.warn(self._explain(event), RuntimeWarning, stacklevel=2)
+            # A notebook saves what is printed. The live viewer has the values.
+            public = replace(event, message=Redactor().prose(event.message))
+            warnings.warn(self._explain(public), RuntimeWarning, stacklevel=2)
 
     def _explain(self, event: Event) -> str:
         where = f"\n  {event.line}: {event.line.text}" if event.line else ""

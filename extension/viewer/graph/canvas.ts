@@ -11,7 +11,7 @@ import { forget, sightOf, toggle } from "./sight";
 const SMALLEST_READABLE = 0.85;
 const NATURAL_SCALE = 1.05;
 
-export function currentDrawing(context: Context, graph: Graph): Drawing {
+function currentDrawing(context: Context, graph: Graph): Drawing {
   const { tree, open } = sightOf(context, graph);
   return toDot(context.lookup, graph, tree, open);
 }

@@ -99,7 +99,7 @@ class DTensors(LocalTensors):
                 info: Any = dispatcher.unwrap_to_op_info(func, args, kwargs)
                 dispatcher.sharding_propagator.propagate(info)
         except Exception as error:
-            raise CaptureEnded(f"DTensor cannot shard `{func}`: {error}") from None
+            raise CaptureEnded(f"DTensor cannot shard `{func}`: {error!r}") from None
         sharding, tree = info.output_sharding, info.args_tree_spec
         flat = pytree.tree_leaves(args) if tree else list(args)
         wanted, local_func = list(info.flat_args_schema), func

@@ -24,7 +24,8 @@ def script_text(program: Program, subject: Trace | Node, data: str | None = None
 
     A backward stage runs after the forward pass, which makes what it saved.
     """
-    script, name = Script(has_real_inputs=data is not None), program.forward_stages[0].name
+    captured = program.forward_stages[0]
+    script, name = Script(captured, has_real_inputs=data is not None), captured.name
     if isinstance(subject, Node):
         assert isinstance(subject.op, Kernel)
         inputs = subject.op.region.inputs

@@ -20,8 +20,13 @@ from thunderlab.ops.state import READ_SIZE
 from thunderlab.report.rehearsal import precision_of
 from thunderlab.report.scripts import support
 from thunderlab.report.scripts.definitions import Definitions, NotPortable
+from thunderlab.report.scripts.redaction import uses_numbers_read, without_data
 
 _MATCHES = Matched, MatchedBackward
+_MADE_UP_NUMBERS = (
+    "# The program read numbers from tensors, so those that its source does not spell are made\n"
+    "# up here, and kernels run in torch. `real_inputs=True` keeps both."
+)
 _OWN_NAMES = ("INPUTS", "SIZES", "main", "inputs", "outputs", "saved", "math", "types", "functools")
 
 
@@ -57,10 +62,14 @@ def _renamed(text: str, names: dict[str, str]) -> str:
 
 
 class Script:
-    """Made-up inputs would fail the checks of values, which go unless `has_real_inputs`."""
+    """Made-up inputs would fail the checks of values, which go unless `has_real_inputs`.
 
-    def __init__(self, has_real_inputs: bool) -> None:
+    So do the user's strings, and the numbers that `captured` may have taken from tensors.
+    """
+
+    def __init__(self, captured: Trace, has_real_inputs: bool) -> None:
         self._has_real_inputs = has_real_inputs
+        self._hides_numbers = not has_real_inputs and uses_numbers_read(captured)
         self._definitions = Definitions()
         self._definitions.stand_in(read_sizes, "_read_sizes")
         self._taken = {*dir(builtins), *dir(support), *_OWN_NAMES}
@@ -71,7 +80,10 @@ class Script:
 
     def function(self, trace: Trace) -> str:
         """Define `trace`, after all that it calls. Returns its name."""
-        trace = dataclasses.replace(trace, nodes=tuple(filter(self._runs, trace.nodes)))
+        nodes = list(filter(self._runs, trace.nodes))
+        if not self._has_real_inputs:
+            nodes = [without_data(node, numbers=self._hides_numbers) for node in nodes]
+        trace = dataclasses.replace(trace, nodes=tuple(nodes))
         self._sizes |= {symbol.name: symbol.hint for symbol in symbols_in(list(trace.nodes))}
         kernels = {id(n.op.run): n.op for n in trace.nodes if isinstance(n.op, Kernel)}
         matches = {id(n.op.run): n.op for n in trace.nodes if isinstance(n.op, _MATCHES)}
@@ -125,8 +137,8 @@ class Script:
         region = kernel.region
         name = self.function(dataclasses.replace(region, name=f"{kernel.name}_in_torch"))
         arguments = getattr(kernel.run, "c_arguments", None)
-        if arguments is None:
-            for language, text in kernel.sources.items():
+        if arguments is None or self._hides_numbers:
+            for language, text in () if self._hides_numbers else kernel.sources.items():
                 label = self._definitions.fresh(f"{kernel.name}_{language}")
                 self._blocks.append(f"{label} = {_long_string(text)}")
         else:
@@ -165,6 +177,7 @@ class Script:
         blocks = [
             f"# {as_comment(title)}\n# thunderlab wrote this with torch {torch.__version__}. "
             "It needs only torch.\n\n" + "\n".join(sorted(imports, key=lambda i: (i[0] == "f", i))),
+            _MADE_UP_NUMBERS if self._hides_numbers else "",
             support_text,
             *self._reading_of_sizes(),
             *self._definitions.blocks,
