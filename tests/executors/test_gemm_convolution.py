@@ -9,12 +9,9 @@ from tests.executors.gemm_support import (
     force,
     kernels_of,
     laid_out,
-    traced,
     with_one_thread_and_three,
 )
 from thunderlab import ops
-from thunderlab.executors.gemm.convolution import ConvolutionJob
-from thunderlab.executors.gemm.operands import Surroundings
 from thunderlab.ops.pooling import max_pool2d_forward
 
 
@@ -85,7 +82,7 @@ def test_random_depthwise_gradients():
 
 
 @with_one_thread_and_three
-def test_random_winograd_convolutions():
+def test_random_large_three_by_three_convolutions():
     choose = random.Random(5).choice
     for _ in range(15):
         x = torch.randn(
@@ -93,12 +90,10 @@ def test_random_winograd_convolutions():
         )
         weight = torch.randn(choose([25, 49, 200]), x.shape[1], 3, 3)
         settings = ((1, 1), (choose([0, 1, 3]), choose([0, 1])), (1, 1), False, (0, 0), 1)
-        (node,) = traced(lambda x, w, s=settings: ops.convolution(x, w, None, *s), x, weight).nodes
-        assert ConvolutionJob(node, Surroundings()).geometry.suits_winograd
         check_with_gradients(x, weight, settings)
 
 
-def test_winograd_is_exact_on_integers_and_keeps_an_outlier_in_its_windows():
+def test_integers_are_exact_and_an_outlier_stays_in_its_windows():
     x, weight = torch.randn(2, 30, 9, 11).mul(4).round(), torch.randn(30, 30, 3, 3).mul(4).round()
     settings = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1)
     exact = torch.convolution(x.double(), weight.double(), None, *settings)
@@ -108,6 +103,26 @@ def test_winograd_is_exact_on_integers_and_keeps_an_outlier_in_its_windows():
     ).to_callable()(x, weight)
     exact[0, :, 3:6, 4:7] = result[0, :, 3:6, 4:7]
     assert torch.equal(result.double(), exact)
+
+
+def test_zero_taps_and_zero_inputs_give_exact_zeros_and_squares_stay_positive():
+    settings = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1)
+    x, grad = (torch.zeros(2, 32, 16, 16) for _ in range(2))
+    x[:, :, 3:9, 6] = torch.randn(2, 32, 6).mul(4).exp()
+    grad[:, :, 7, 7] = torch.rand(2, 32)
+    weight = torch.rand(32, 32, 3, 3) * torch.tensor([[1.0, 1, 1], [1, 0, 0], [0, 0, 0]])
+
+    def both_ways(grad, x, weight):
+        grads = ops.convolution_backward(grad, x, weight, settings, (True, True))
+        return ops.convolution(x, weight, None, *settings), grads
+
+    trace = claimed(both_ways, grad, x, weight)
+    assert len(kernels_of(trace)) == 2
+    expected = [
+        torch.convolution(x, weight, None, *settings),
+        *ops.convolution_backward.run(grad, x, weight, settings, (True, True)),
+    ]
+    torch.testing.assert_close(trace.to_callable()(grad, x, weight), expected, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("channels", [4, 30])

@@ -1,6 +1,9 @@
 """The C toolchain, its disk cache and the buffer pool, when things go wrong."""
 
+import copy
+import io
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -8,6 +11,7 @@ import sys
 import threading
 import time
 import uuid
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,7 +21,7 @@ from tests.executors.fusing import fused, kernels, one_kernel, traced
 from thunderlab import ops
 from thunderlab.executors import native
 from thunderlab.executors.c import EXECUTOR
-from thunderlab.executors.native import buffers, cache, toolchain
+from thunderlab.executors.native import buffers, cache, memory, toolchain
 
 
 @pytest.fixture
@@ -157,6 +161,67 @@ def test_an_interrupt_ends_the_compiler_and_the_next_build_works(source, tmp_pat
     assert kernels(fused(trace))
 
 
+@pytest.mark.parametrize(
+    ("fault", "words", "starts"),
+    [("sleep 60 & echo $! > {}; wait", "stopped after 1 s", 1), ("kill -9 $$", "was killed", 2)],
+)
+def test_a_compiler_that_hangs_or_is_killed_costs_one_warning(
+    source, tmp_path, monkeypatch, recwarn, fault, words, starts
+):
+    log, child = tmp_path / "log", tmp_path / "child"
+    compiler_script(tmp_path, monkeypatch, f"echo >> {log}; {fault.format(child)}")
+    assert native.unavailable_reason() is None
+    monkeypatch.setenv("THUNDERLAB_CC_TIMEOUT", "1")
+    x = torch.randn(3)
+    for factor in (2, 3):
+        result = fused(traced(lambda x, factor=factor: x * factor, x))
+        assert not kernels(result) and torch.equal(result.to_callable()(x)[0], x * factor)
+    assert [words in str(each.message) for each in recwarn] == [True]
+    assert len(log.read_text()) == starts
+    if child.exists():
+        state = ["ps", "-o", "state=", "-p", child.read_text().strip()]
+        assert subprocess.run(state, capture_output=True).stdout.strip() in (b"", b"Z")
+
+
+@pytest.mark.parametrize(
+    ("group", "root", "kind", "files"),
+    [
+        ("0::/a/b", "/", "cgroup2", {"a/b/memory.max": "max", "a/memory.max": "5000"}),
+        ("0::/", "/", "cgroup2", {"memory.max": "7000", "memory.high": "5000"}),
+        ("4:cpu,memory:/a", "/", "cgroup", {"a/memory.limit_in_bytes": "5000"}),
+        ("4:memory:/docker/a", "/docker/a", "cgroup", {"memory.limit_in_bytes": "5000"}),
+    ],
+)
+def test_the_memory_limit_is_the_containers(tmp_path, monkeypatch, group, root, kind, files):
+    (tmp_path / "fs/a/b").mkdir(parents=True)
+    (tmp_path / "cgroup").write_text(f"9:pids:/other\n{group}\n")
+    (tmp_path / "mountinfo").write_text(f"4 3 0:3 {root} {tmp_path}/fs rw - {kind} {kind} rw\n")
+    monkeypatch.setattr(memory, "_PROCESS", tmp_path)
+    assert memory.memory_limit.__wrapped__() > 1 << 28
+    for name, text in files.items():
+        (tmp_path / "fs" / name).write_text(text + "\n")
+    assert memory.memory_limit.__wrapped__() == 5000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="LD_PRELOAD is Linux's")
+def test_a_preloaded_openmp_is_the_one_that_kernels_use(tmp_path):
+    runtime = tmp_path / "libpretend.so"
+    code = """
+        void GOMP_parallel(void (*run)(void *), void *data) { run(data); }
+        int omp_get_thread_num(void) { return 0; }
+        int omp_get_num_threads(void) { return 1; }"""
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", runtime]
+    subprocess.run(command, input=code.encode(), check=True)
+    program = f"""
+import ctypes
+from thunderlab.executors import native
+table = (ctypes.c_void_p * 3).in_dll(native.build(native.PARALLEL_FOR), "openmp")
+assert table[0] == ctypes.cast(ctypes.CDLL("{runtime}").GOMP_parallel, ctypes.c_void_p).value
+"""
+    settings = os.environ | {"LD_PRELOAD": str(runtime)}
+    subprocess.run([sys.executable, "-c", program], env=settings, check=True)
+
+
 def test_kernels_use_torchs_threads_and_survive_a_fork():
     program = """
 import ctypes, os, signal, torch
@@ -212,6 +277,31 @@ def test_memory_that_was_shared_or_resized_leaves_the_pool(allocate):
     assert array.max() == 1
     del array
     assert allocate().resize_(512, 512).shape == (512, 512)
+
+
+def test_a_storage_shows_nothing_of_the_larger_buffer_behind_it(allocate):
+    address = buffers.empty((1000, 256), (256, 1), torch.float32).fill_(42).data_ptr()
+
+    def smaller():
+        tensor = buffers.empty((601, 256), (256, 1), torch.float32).fill_(1)
+        assert tensor.data_ptr() == address
+        return tensor
+
+    def saved(tensor):
+        torch.save(tensor, file := io.BytesIO())
+        return torch.load(io.BytesIO(file.getvalue()))
+
+    def pickled(tensor):
+        return pickle.loads(pickle.dumps(tensor))
+
+    for passed_on in (saved, pickled, copy.deepcopy, torch.Tensor.share_memory_, lambda x: x):
+        whole = torch.empty(0).set_(passed_on(smaller()).untyped_storage())
+        assert torch.equal(whole, torch.ones(601 * 256))
+        del whole
+    grown = smaller().resize_(700, 256)
+    assert grown.data_ptr() != address and grown[:601].eq(1).all()
+    storage = weakref.ref(smaller().untyped_storage())
+    assert storage() is None
 
 
 def test_the_pool_stays_near_what_was_in_use_and_can_be_released(allocate):

@@ -18,12 +18,6 @@ from thunderlab.executors.fusion import Built, Policy, Region, fuse, lower
 from thunderlab.executors.fusion.sizes import may_exceed
 from thunderlab.ir import Kind, Node, Trace
 
-_FLAGS = (
-    "-ffp-contract=off",  # a * b + c rounds twice, as in eager: x * s - max(x * s) must reach zero
-    "-fno-unroll-loops",  # clang would unroll a short loop before it could vectorise it
-    # Vectorising straight-line code, gcc 12 takes a true comparison for -1 when it reduces several.
-    "-fno-tree-slp-vectorize",
-)
 _MOST_SCALAR_CALLS = 2048
 _MOST_REMEMBERED = 4096
 
@@ -56,7 +50,7 @@ def _build(regions: list[Region]) -> list[Built | str]:
     new = list({region.key: region for region in regions if not results[region.key]}.values())
     nests = [lower(region) for region in new]
     sources = [write(nest) for nest in nests]
-    libraries = native.build_all([source.helpers + source.text for source in sources], _FLAGS)
+    libraries = native.build_all([source.helpers + source.text for source in sources])
     if len(_kernels) > _MOST_REMEMBERED:
         _kernels.clear()
     for region, nest, source, library in zip(new, nests, sources, libraries, strict=True):
@@ -94,7 +88,7 @@ class CExecutor(Executor):
         return node.op.kind is not Kind.COMPOSITE or not is_large_double
 
     def claim(self, trace: Trace, context: Context) -> Trace:
-        updating = claim_updates(trace, context, _declines, _FLAGS)
+        updating = claim_updates(trace, context, _declines)
         fused = fuse(updating, context, Policy(self.name, _declines), _build)
         return fused if updating is trace else as_one_stage(updating, fused)
 

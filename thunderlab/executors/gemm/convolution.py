@@ -14,7 +14,7 @@ from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, requ
 from thunderlab.executors.gemm.launching import Plan, Run, allocator_of, launcher, workers_for
 from thunderlab.executors.gemm.operands import Surroundings, as_it_is
 from thunderlab.executors.gemm.sizing import evaluator
-from thunderlab.ir import Node, Value, concrete, hinted, surely_equal, symbols_in
+from thunderlab.ir import Node, Value, concrete, hinted, surely_equal
 from thunderlab.ops.layout import is_channels_last, is_contiguous
 
 _MOST_TAPS = 1024
@@ -49,16 +49,6 @@ class Geometry(NamedTuple):
     def work(self) -> int:
         counts = (self.images, self.groups, self.channels, self.filters)
         return math.prod((*counts, *self.out_size, *self.taps))
-
-    @property
-    def suits_winograd(self) -> bool:
-        """Whether it applies, with enough channels and pixels to repay the transforms."""
-        is_plain = self.groups == 1 and {*self.stride, *map(abs, self.dilation)} == {1}
-        tiles = self.images * math.prod((size + 1) // 2 for size in self.out_size)
-        is_large = (
-            min(self.channels, self.filters) >= 24 and min(self.out_size) >= 4 and tiles >= 32
-        )
-        return self.taps == (3, 3) and is_plain and is_large
 
     def plan(self) -> Plan:
         """The `Convolution` structure of geometry.h."""
@@ -184,19 +174,14 @@ class ConvolutionJob(Job):
         self, library: ctypes.CDLL, suffix: str, tensors: Sequence[Any], inputs: Sequence[Value]
     ) -> Run:
         """The last of `tensors` is the result."""
-        arguments = (self.geometry.plan(), tensors, inputs, tensors[-1:])
-        direct = launcher(library[self.library + suffix], *arguments)
-        return _direct_or_winograd(
-            self.geometry,
-            direct,
-            lambda: launcher(library["winograd" + suffix], *arguments, direct),
-        )
+        entry = library[self.library + suffix]
+        return launcher(entry, self.geometry.plan(), tensors, inputs, tensors[-1:])
 
     def _input_gradient(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
         g, out = self.geometry, self.node.outputs[0]
         *tensors, settings, _ = self.node.args
         grad_at, x_at, weight_at = map(inputs.index, tensors)
-        grad, _, weight = tensors
+        grad = tensors[0]
         plan = g.reversed().plan()
         if not g.has_unit_stride or g.is_depthwise:
             backward: Callable[..., Any] = ops.convolution_backward.run
@@ -214,20 +199,8 @@ class ConvolutionJob(Job):
             [out],
         )
 
-        def direct(*arguments: torch.Tensor) -> Sequence[torch.Tensor]:
+        def run(*arguments: torch.Tensor) -> Sequence[torch.Tensor]:
             grouped = arguments[weight_at].view(grouped_shape())
             return convolve(arguments[grad_at], allocate().copy_(grouped.transpose(1, 2)))
 
-        arguments = (plan, [grad, weight, None, out], inputs, [out], direct)
-        return _direct_or_winograd(
-            g.reversed(), direct, lambda: launcher(library.winograd, *arguments)
-        )
-
-
-def _direct_or_winograd(geometry: Geometry, direct: Run, make_winograd: Callable[[], Run]) -> Run:
-    if not symbols_in(tuple(geometry)):
-        return make_winograd() if geometry.suits_winograd else direct
-    if geometry.is_depthwise:
-        return direct
-    winograd, fields = make_winograd(), evaluator(geometry)
-    return lambda *tensors: (winograd if Geometry(*fields()).suits_winograd else direct)(*tensors)
+        return run

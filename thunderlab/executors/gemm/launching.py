@@ -23,8 +23,6 @@ Plan: TypeAlias = Sequence[int | float]  # a C structure of 64-bit integers and 
 
 # Multiply-adds that repay waking one more thread.
 _WORK_PER_WORKER = 1 << 16
-_DONE, _NOT_FINITE = 0, 2  # as in team.h
-_FLAGS = ("-O2", "-ffp-contract=fast", "-pthread")
 _HEADERS = ("vectors.h", "team.h")
 # Each library's own files, and what is defined before the headers.
 _LIBRARIES = {
@@ -32,10 +30,7 @@ _LIBRARIES = {
     "matmul_bf16": (["tiles.h", "matmul.c"], "#define IN_BF16\n"),
     "int8": (["tiles.h", "int8.c"], ""),
     "attention": (["tiles.h", "attention.c"], ""),
-    "convolution": (
-        ["tiles.h", "geometry.h", "convolution.c", "winograd.c", "winograd_gradient.c"],
-        "",
-    ),
+    "convolution": (["tiles.h", "geometry.h", "convolution.c"], ""),
     "pooling": (["pooling.c"], ""),
     "depthwise": (["geometry.h", "depthwise.c"], ""),
 }
@@ -51,7 +46,7 @@ def source_of(library: str) -> str:
 
 def build(libraries: Iterable[str]) -> dict[str, ctypes.CDLL | native.BuildError]:
     names = sorted(set(libraries))
-    return dict(zip(names, native.build_all(list(map(source_of, names)), _FLAGS), strict=True))
+    return dict(zip(names, native.build_all(list(map(source_of, names))), strict=True))
 
 
 def workers_for(work: int) -> int:
@@ -84,7 +79,7 @@ def allocator_of(value: Value) -> Callable[[], torch.Tensor]:
     return generated([], [*text.reading, f"return {call}"], **bound)
 
 
-def _out_of_memory(*arguments: torch.Tensor) -> Sequence[torch.Tensor]:
+def _out_of_memory() -> None:
     raise MemoryError("a gemm kernel could not allocate its scratch memory")
 
 
@@ -94,7 +89,6 @@ def launcher(
     tensors: Sequence[Value | None],
     inputs: Sequence[Value],
     outputs: Sequence[Value],
-    if_not_finite: Run = _out_of_memory,
 ) -> Run:
     """A function from `inputs` to `outputs`, which gives `entry` the addresses of `tensors`."""
     text = Expressions([*plan, *outputs])
@@ -109,10 +103,9 @@ def launcher(
         bound |= needed
     addresses = ["0" if each is None else f"{names[each]}.data_ptr()" for each in tensors]
     body += [
-        f"status = entry({packed}, pack_addresses({', '.join(addresses)}), count_threads())",
-        f"if status == {_DONE}: return [{', '.join(results)}]",
-        f"recover = if_not_finite if status == {_NOT_FINITE} else out_of_memory",
-        f"return recover({', '.join(parameters)})",
+        f"if entry({packed}, pack_addresses({', '.join(addresses)}), count_threads()):",
+        "    out_of_memory()",
+        f"return [{', '.join(results)}]",
     ]
     return generated(
         parameters,
@@ -120,7 +113,6 @@ def launcher(
         entry=entry,
         pack_addresses=struct.Struct(f"{len(tensors)}P").pack,
         count_threads=torch.get_num_threads,
-        if_not_finite=if_not_finite,
         out_of_memory=_out_of_memory,
         **bound,
     )

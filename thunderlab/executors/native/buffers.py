@@ -1,7 +1,8 @@
 """Reuses the memory of large results, as the page faults of fresh memory cost more than a kernel.
 
-The pool keeps a reference to each storage that it hands out, and hands it out again only when that
-is the last reference: no tensor, view, NumPy array or pending backward pass can see the reuse.
+Each result gets a storage of its own, of exactly its size, which borrows the start of a buffer and
+holds a reference to it. A buffer is lent again only when the pool's reference is the last: no
+tensor, view, NumPy array or pending backward pass can see the reuse, or the rest of the buffer.
 """
 
 from __future__ import annotations
@@ -12,12 +13,13 @@ import functools
 import math
 import mmap
 import os
-import sys
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 
 import torch
+
+from thunderlab.executors.native.memory import memory_limit
 
 _SMALLEST_POOLED = 128 << 10  # below this, malloc reuses memory by itself
 _HUGE_PAGE = 2 << 20
@@ -27,35 +29,48 @@ _SHARE_OF_MEMORY = 8
 _SIZES_PER_DOUBLING = 8
 _LOOSEST_FIT = 2  # a result that is kept pins at most this many times its size
 _CPU = torch.device("cpu")
+_STORAGE_HEAD_BYTES = 64  # of a `c10::StorageImpl`, within which its flags lie
 
-# Both are private. Without the first nothing is pooled; the second only skips the dispatcher.
-_use_count = getattr(torch._C, "_storage_Use_Count", None)
-_quick_empty = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cpu", None)
-_CAN_POOL = _use_count is not None and hasattr(os, "sysconf")
+_use_count = torch._C._storage_Use_Count
+_slice_of = torch._C.StorageBase.__getitem__  # type: ignore[attr-defined]
+# Inductor's allocation call, which skips the dispatcher.
+_unpooled: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _resizable_flag() -> int | None:
+    """Where a `c10::StorageImpl` says that it is resizable. Nothing is pooled unless it is found.
+
+    Torch makes the slice of a storage not resizable, and has no call to undo that. So the flag is
+    found as the one byte in which such a slice differs from its base by being 0 for 1.
+    """
+    base = torch.UntypedStorage(256, device=_CPU)
+    part = _slice_of(base, slice(256))
+    heads = [ctypes.string_at(each._cdata, _STORAGE_HEAD_BYTES) for each in (base, part)]
+    size_at = heads[0].find(bytes(ctypes.c_int64(256)), 16)  # The flags follow the size.
+    places = [at for at in range(size_at + 8, size_at + 10) if heads[0][at : at + 1] == b"\1"]
+    if size_at < 0 or len(places) != 1 or heads[1][places[0]]:
+        return None
+    ctypes.c_bool.from_address(part._cdata + places[0]).value = True
+    return places[0] if part.resizable() else None
 
 
 class _Buffer:
-    __slots__ = ("address", "nbytes", "references", "storage")
+    __slots__ = ("handle", "nbytes", "storage")
 
     def __init__(self, nbytes: int) -> None:
         self.storage = torch.UntypedStorage(nbytes, device=_CPU)
-        self.nbytes = nbytes
-        self.address = self.storage.data_ptr()
-        self.references = self._count_references()
-        _ask_for_huge_pages(self.address, nbytes)
-
-    def _count_references(self) -> tuple[int, int]:
-        assert _use_count is not None
-        return _use_count(self.storage._cdata), sys.getrefcount(self.storage)
+        self.nbytes, self.handle = nbytes, self.storage._cdata
+        _ask_for_huge_pages(self.storage.data_ptr(), nbytes)
 
     def is_idle(self) -> bool:
-        return self._count_references() == self.references
+        return _use_count(self.handle) == 1
 
-    def is_unchanged(self) -> bool:
-        """False once its user resized it, or lent it to NumPy or to another process."""
-        storage = self.storage
-        same_memory = storage.data_ptr() == self.address and storage.nbytes() == self.nbytes
-        return same_memory and storage.resizable()
+    def lend(self, nbytes: int) -> torch.UntypedStorage:
+        """Resizing or sharing the storage moves it to other memory, and gives the buffer back."""
+        storage: torch.UntypedStorage = _slice_of(self.storage, slice(nbytes))
+        ctypes.c_bool.from_address(storage._cdata + _resizable_flag()).value = True
+        return storage
 
 
 class _Pool:
@@ -68,23 +83,21 @@ class _Pool:
         self.sizes: list[int] = []  # the keys of `by_size`, in order
         self.held = self.budget = 0
 
-    def take(self, nbytes: int, most: int = 0) -> torch.UntypedStorage:
-        """Memory of `nbytes`, or the smallest that is idle up to `most`."""
+    def take(self, nbytes: int, capacity: int, most: int = 0) -> torch.UntypedStorage:
+        """`nbytes` in a buffer of `capacity`, or in the smallest that is idle up to `most`."""
         with self.lock:
-            buffer = _pick_idle(self.by_size.get(nbytes))
+            buffer = _pick_idle(self.by_size.get(capacity))
             if buffer is None and most:
-                buffer = self._pick_larger(nbytes, most)
+                buffer = self._pick_larger(capacity, most)
             if buffer is not None:
-                if buffer.is_unchanged():
-                    self.buffers.move_to_end(buffer)
-                    return buffer.storage
-                self._drop(buffer)
-            if nbytes > _limit():
+                self.buffers.move_to_end(buffer)
+            elif capacity > _limit():
                 return _Buffer(nbytes).storage
-            if self.held + nbytes > self.budget:
-                self._make_room(nbytes)
-            self._keep(buffer := _Buffer(nbytes))
-            return buffer.storage
+            else:
+                if self.held + capacity > self.budget:
+                    self._make_room(capacity)
+                self._keep(buffer := _Buffer(capacity))
+            return buffer.lend(nbytes)
 
     def _pick_larger(self, nbytes: int, most: int) -> _Buffer | None:
         first = bisect.bisect(self.sizes, nbytes)
@@ -150,7 +163,7 @@ _pool = _Pool()
 
 @functools.cache
 def _limit() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // _SHARE_OF_MEMORY
+    return memory_limit() // _SHARE_OF_MEMORY
 
 
 def _ask_for_huge_pages(address: int, nbytes: int) -> None:
@@ -174,12 +187,12 @@ def allocator(
     """A function that returns an uninitialised CPU tensor. `strides` must leave no gaps."""
     shape, strides = tuple(shape), tuple(strides)
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _SMALLEST_POOLED or not _CAN_POOL:
+    if nbytes < _SMALLEST_POOLED or _resizable_flag() is None:
         return functools.partial(_unpooled, shape, strides, dtype)
     blank = functools.partial(_unpooled, (0,), (1,), dtype)
 
     def allocate() -> torch.Tensor:
-        return blank().set_(_pool.take(nbytes), 0, shape, strides)
+        return blank().set_(_pool.take(nbytes, nbytes), 0, shape, strides)
 
     return allocate
 
@@ -187,23 +200,14 @@ def allocator(
 def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """An uninitialised CPU tensor whose size only the call knows. `strides` must leave no gaps.
 
-    Its storage may be larger than it is, so that nearby sizes share memory.
+    Nearby sizes share buffers.
     """
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _SMALLEST_POOLED or not _CAN_POOL:
+    if nbytes < _SMALLEST_POOLED or _resizable_flag() is None:
         return _unpooled(shape, strides, dtype)
     step = (1 << nbytes.bit_length() - 1) // _SIZES_PER_DOUBLING
-    storage = _pool.take(nbytes + -nbytes % step, nbytes * _LOOSEST_FIT)
+    storage = _pool.take(nbytes, nbytes + -nbytes % step, nbytes * _LOOSEST_FIT)
     return _unpooled((0,), (1,), dtype).set_(storage, 0, shape, strides)
-
-
-def _dispatched_empty(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
-) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-
-
-_unpooled: Callable[..., torch.Tensor] = _quick_empty or _dispatched_empty
 
 
 def held_bytes() -> int:

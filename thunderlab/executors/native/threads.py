@@ -6,6 +6,7 @@ torch's for the cores. They are handed three entry points of torch's runtime ins
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -46,12 +47,13 @@ _threads_were_lost = False
 @functools.cache
 def _addresses() -> list[int | None]:
     """Empty where torch has no such runtime. Kernels then run on one thread."""
-    try:
-        # A lookup in a library also searches those that it links.
-        linked = ctypes.CDLL(torch._C.__file__)
-        return [ctypes.cast(linked[name], ctypes.c_void_p).value for name in _ENTRY_POINTS]
-    except (OSError, AttributeError):
-        return []
+    # In the order in which the loader binds torch's own calls: a preloaded runtime comes first.
+    # A lookup in a library also searches those that it links.
+    for scope in (None, torch._C.__file__):
+        with contextlib.suppress(OSError, AttributeError):
+            found = ctypes.CDLL(scope)
+            return [ctypes.cast(found[name], ctypes.c_void_p).value for name in _ENTRY_POINTS]
+    return []
 
 
 def connect(library: ctypes.CDLL) -> None:

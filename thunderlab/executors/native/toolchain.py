@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import time
+import warnings
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,26 +24,41 @@ from pathlib import Path
 
 from thunderlab.executors.native import cache, threads
 
-_FLAGS = (
-    "-O3", "-shared", "-fPIC", "-pipe", "-fopenmp-simd", "-fwrapv", "-fno-strict-aliasing",
-    "-fno-math-errno", "-fno-trapping-math",
+# For all C: fused kernels, gemm's, the user's, and exported scripts.
+C_FLAGS = (
+    "-O3", "-shared", "-fPIC", "-pipe", "-pthread", "-fopenmp-simd", "-fwrapv",
+    "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math",
+    "-ffp-contract=off",  # a * b + c rounds twice, as in eager: x * s - max(x * s) must reach zero
+    "-fno-unroll-loops",  # clang would unroll a short loop before it could vectorise it
+    # Vectorising straight-line code, gcc 12 takes a true comparison for -1 when it reduces several.
+    "-fno-tree-slp-vectorize",
 )  # fmt: skip
+_TIME_LIMIT = 60.0  # seconds for one file, on a machine that is not overloaded
+_MAX_OVERLOAD = 10.0
 _X86_TUNINGS = (("-march=native", "-mprefer-vector-width=512"), ("-march=native",), ())
 _OTHER_TUNINGS = (("-mcpu=native",), ())
 _CPU_FIELDS = ("model name", "flags", "Features", "CPU implementer", "CPU part", "cpu", "isa")
+_KILLED = re.compile(r"\b(Killed|Terminated)\b")  # as gcc and clang report it of their own children
 _PROBE = "int answer(void) { return 42; }\n"
 
 _loaded: dict[str, ctypes.CDLL] = {}
+_identities: dict[ctypes.CDLL, str] = {}
 
 
 class BuildError(Exception):
     """C source could not be built or loaded. The message says why."""
 
 
-@dataclass(frozen=True)
+class _Killed(BuildError):
+    """The compiler was ended from outside, or at its time limit: the source is not at fault."""
+
+
+@dataclass
 class _Compiler:
     command: tuple[str, ...]
     key: str
+    hang: _Killed | None = None  # Once it has hung, it is not started again.
+    has_warned: bool = False
 
 
 @functools.cache
@@ -79,13 +98,15 @@ def _find_compiler(chosen: str, path: str | None) -> _Compiler | str:
         if any(option.startswith(("-march=", "-mcpu=")) for option in options):
             tunings = ((),)
         for tuning in tunings:
-            command = (os.path.abspath(program), *_FLAGS, *tuning, *options)
+            command = (os.path.abspath(program), *C_FLAGS, *tuning, *options)
             key = cache.digest(identity, *command, sys.platform, _cpu_description())
             compiler = _Compiler(command, key)
-            (result,) = _build_with(compiler, [_PROBE], ())
+            (result,) = _build_with(compiler, [_PROBE])
             if not isinstance(result, BuildError):
                 return compiler
             problem = f"the C compiler {program} does not work: {result}"
+            if isinstance(result, _Killed):
+                return problem
     return problem
 
 
@@ -101,43 +122,53 @@ def machine_key() -> str:
     return cache.digest(_cpu_description()) if isinstance(compiler, str) else compiler.key
 
 
-def build(source: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
+def build(source: str) -> ctypes.CDLL:
     """The library that `source` builds to. Raises `BuildError`."""
-    (result,) = build_all([source], flags)
+    (result,) = build_all([source])
     if isinstance(result, BuildError):
         raise result
     return result
 
 
-def build_all(sources: Sequence[str], flags: Sequence[str] = ()) -> list[ctypes.CDLL | BuildError]:
+def build_all(sources: Sequence[str]) -> list[ctypes.CDLL | BuildError]:
     """A library or an error for each source. Those not yet cached are built in parallel."""
     compiler = _compiler()
     if isinstance(compiler, str):
         return [BuildError(compiler) for _ in sources]
-    return _build_with(compiler, sources, flags)
+    results = _build_with(compiler, sources)
+    killed = next((each for each in results if isinstance(each, _Killed)), None)
+    if killed is not None and not compiler.has_warned:
+        compiler.has_warned = True
+        message = f"thunderlab could not build a kernel with {compiler.command[0]}: {killed}."
+        warnings.warn(f"{message} Torch runs what is not built.", RuntimeWarning, stacklevel=2)
+    return results
 
 
-def _build_with(
-    compiler: _Compiler, sources: Sequence[str], flags: Sequence[str]
-) -> list[ctypes.CDLL | BuildError]:
-    keys = [cache.digest(compiler.key, *flags, source) for source in sources]
+def identity_of(library: ctypes.CDLL) -> str:
+    """A digest of a built library's bytes, for caching what was found out about it."""
+    return _identities[library]
+
+
+def _build_with(compiler: _Compiler, sources: Sequence[str]) -> list[ctypes.CDLL | BuildError]:
+    keys = [cache.digest(compiler.key, source) for source in sources]
     missing = {
         key: source
         for key, source in zip(keys, sources, strict=True)
         if key not in _loaded and not _load_cached(key)
     }
-    problems: dict[str, str] = {}
+    problems: dict[str, BuildError] = {}
     if missing:
         try:
             with tempfile.TemporaryDirectory(prefix="thunderlab-") as folder:
-                problems = _compile_all((*compiler.command, *flags), missing, Path(folder))
+                problems = _compile_all(compiler, missing, Path(folder))
         except OSError as error:
-            problems = dict.fromkeys(missing, str(error))
-    return [_loaded.get(key) or BuildError(problems[key]) for key in keys]
+            problems = dict.fromkeys(missing, BuildError(str(error)))
+    return [_loaded.get(key) or problems[key] for key in keys]
 
 
-def _load(key: str, path: Path) -> None:
+def _load(key: str, path: Path, content: bytes) -> None:
     library = ctypes.CDLL(str(path))
+    _identities[library] = cache.digest(key, hashlib.sha256(content).hexdigest())
     threads.connect(library)
     _loaded.setdefault(key, library)
 
@@ -145,34 +176,56 @@ def _load(key: str, path: Path) -> None:
 def _load_cached(key: str) -> bool:
     name = f"native/{key}.so"
     # Loading a damaged library can crash the process, so its checksum is read first.
-    if cache.read(name) is not None:
+    if (content := cache.read(name)) is not None:
         with contextlib.suppress(OSError):
-            _load(key, cache.directory() / name)
+            _load(key, cache.directory() / name, content)
     return key in _loaded
 
 
-def _compile_all(command: Sequence[str], sources: dict[str, str], folder: Path) -> dict[str, str]:
+def time_limit() -> float:
+    """The seconds that a compiler gets for one file."""
+    if not (chosen := os.environ.get("THUNDERLAB_CC_TIMEOUT", "").strip()):
+        overload = os.getloadavg()[0] / (os.cpu_count() or 1)
+        return _TIME_LIMIT * min(max(overload, 1.0), _MAX_OVERLOAD)
+    with contextlib.suppress(ValueError):
+        if float(chosen) > 0:
+            return float(chosen)
+    raise ValueError(f"THUNDERLAB_CC_TIMEOUT must be a positive number of seconds, not {chosen!r}")
+
+
+def _compile_all(
+    compiler: _Compiler, sources: dict[str, str], folder: Path
+) -> dict[str, BuildError]:
     """Build and load each source, a compiler to a core. Returns what went wrong, by key."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     waiting = deque(sorted(sources, key=lambda key: -len(sources[key])))
-    running: deque[tuple[str, subprocess.Popen[bytes]]] = deque()
-    problems = {}
+    running: deque[tuple[str, subprocess.Popen[bytes], float]] = deque()
+    problems: dict[str, BuildError] = {}
+    limit = time_limit()
     try:
-        while waiting or running:
+        while (waiting or running) and compiler.hang is None:
             # One more than the cores, as they are awaited in order and may not finish in it.
             while waiting and len(running) <= (cores or 1):
                 key = waiting.popleft()
-                running.append((key, _start(command, sources[key], folder / key)))
-            key, process = running[0]
-            if problem := _finish(key, process, folder / key):
+                process = _start(compiler.command, sources[key], folder / key)
+                running.append((key, process, time.monotonic() + limit))
+            key, process, deadline = running[0]
+            try:
+                process.wait(max(deadline - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:
+                compiler.hang = _Killed(
+                    f"the compiler was stopped after {limit:.3g} s (THUNDERLAB_CC_TIMEOUT)"
+                )
+                break
+            if problem := _finish(key, process.returncode, folder / key):
                 problems[key] = problem
             running.popleft()
     finally:
-        for _, process in running:
+        for _, process, _ in running:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
-    return problems
+    return problems if compiler.hang is None else dict.fromkeys(sources, compiler.hang) | problems
 
 
 def _start(command: Sequence[str], source: str, stem: Path) -> subprocess.Popen[bytes]:
@@ -187,16 +240,19 @@ def _start(command: Sequence[str], source: str, stem: Path) -> subprocess.Popen[
         )
 
 
-def _finish(key: str, process: subprocess.Popen[bytes], stem: Path) -> str | None:
-    if process.wait() != 0:
+def _finish(key: str, status: int, stem: Path) -> BuildError | None:
+    if status != 0:
         lines = stem.with_suffix(".log").read_text(errors="replace").splitlines()
         errors = [line for line in lines if "error" in line] or lines
         summary = errors[0].replace(str(stem), "kernel") if errors else ""
-        return summary or f"the compiler ended with status {process.returncode}"
+        if not 0 < status <= 128 or _KILLED.search(summary):  # A shell adds the signal to 128.
+            return _Killed(f"the compiler was killed ({summary or f'status {status}'})")
+        return BuildError(summary or f"the compiler ended with status {status}")
     try:
-        cache.write(f"native/{key}.so", stem.with_suffix(".so").read_bytes())
+        content = stem.with_suffix(".so").read_bytes()
+        cache.write(f"native/{key}.so", content)
         if not _load_cached(key):
-            _load(key, stem.with_suffix(".so"))
+            _load(key, stem.with_suffix(".so"), content)
     except OSError as error:
-        return str(error)
+        return BuildError(str(error))
     return None

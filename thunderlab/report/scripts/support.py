@@ -1,4 +1,4 @@
-"""Pasted into each script, so it imports only torch and the standard library."""
+"""Pasted into each script, so it imports only torch, the standard library and `C_FLAGS`."""
 
 from __future__ import annotations
 
@@ -12,10 +12,8 @@ from typing import Any
 
 import torch
 
-C_FLAGS = (
-    "-O3 -march=native -shared -fPIC -fopenmp-simd -fwrapv -fno-strict-aliasing -fno-math-errno "
-    "-fno-trapping-math -ffp-contract=off -fno-tree-slp-vectorize"
-)
+from thunderlab.executors.native import C_FLAGS
+
 MISMATCHES: list[str] = []
 
 Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, str]  # shape, strides, dtype, device
@@ -68,11 +66,13 @@ class CKernel:
     def build(self) -> ctypes.CDLL:
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "kernel.so")
-            compiler = shlex.split(os.environ.get("CC") or "cc")
-            command = [*compiler, *C_FLAGS.split(), "-x", "c", "-", "-o", path, "-lm"]
-            subprocess.run(command, input=self.source.encode(), check=True)
+            compiler, *options = shlex.split(os.environ.get("CC") or "cc")
+            command = [compiler, *C_FLAGS, "-march=native", *options, "-x", "c", "-", "-o", path, "-lm"]
+            subprocess.run(command, input=self.source.encode(), check=True, timeout=600)
             library = ctypes.CDLL(path)
-        linked = ctypes.CDLL(torch._C.__file__)
+        linked = ctypes.CDLL(None)  # A preloaded OpenMP is the one that torch uses.
+        if not hasattr(linked, "GOMP_parallel"):
+            linked = ctypes.CDLL(torch._C.__file__)
         if hasattr(library, "openmp") and hasattr(linked, "GOMP_parallel"):  # torch's threads
             names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
             table = (ctypes.c_void_p * 3).in_dll(library, "openmp")

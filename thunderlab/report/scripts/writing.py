@@ -36,7 +36,8 @@ def _support() -> tuple[set[str], str]:
     text = inspect.getsource(support)
     imports = [s for s in ast.parse(text).body if isinstance(s, ast.Import | ast.ImportFrom)]
     rest = text.splitlines()[imports[-1].end_lineno :]
-    return set(map(ast.unparse, imports[1:])), "\n".join(rest).strip()
+    flags = f"C_FLAGS = {' '.join(support.C_FLAGS)!r}.split()"  # in place of the last import
+    return set(map(ast.unparse, imports[1:-1])), "\n".join([flags, *rest]).strip()
 
 
 def form_of(value: Value) -> str:

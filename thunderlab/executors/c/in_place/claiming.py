@@ -26,7 +26,7 @@ _ALIGNMENT = 64  # elements, so that threads share no cache line
 
 
 def claim_updates(
-    trace: Trace, context: Context, declines: Callable[[Node], str | None], flags: Sequence[str]
+    trace: Trace, context: Context, declines: Callable[[Node], str | None]
 ) -> Trace:
     """`trace` itself if it has no such updates, or there can be no kernel for them."""
     updates = find_updates(trace, declines, context.unfused)
@@ -36,7 +36,7 @@ def claim_updates(
     helpers, text = source_of(list(plan.recipes))
     if text.count("\n") > _MOST_LINES:
         return trace
-    (library,) = native.build_all([helpers + text], flags)
+    (library,) = native.build_all([helpers + text])
     if isinstance(library, native.BuildError):
         return trace
     members = {node for part in updates.parts for node in (*part.nodes, *part.ends)}

@@ -32,7 +32,7 @@ OUTLINE float *scratch(i64 count) {
 INLINE float *carve(float **room, i64 count) { return (*room += count) - count; }
 
 // How a call ended.
-enum { DONE, OUT_OF_MEMORY, NOT_FINITE };
+enum { DONE, OUT_OF_MEMORY };
 
 typedef struct Team {
     int (*work)(struct Team *, i64 worker);

@@ -1,5 +1,12 @@
 // Vectors as wide as the CPU's, and moving blocks between tensors and dense float scratch.
 
+// Unlike fused kernels, products fuse each multiplication with its addition, as torch's do.
+#if defined(__clang__)
+#pragma clang fp contract(fast)
+#else
+#pragma GCC optimize("O2", "fp-contract=fast")  // The loops are vectorised and unrolled by hand.
+#endif
+
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
