@@ -24,6 +24,7 @@ from thunderlab.capture import (  # noqa: F401
     operator_rules,
 )
 from thunderlab.capture.decoder import NEWEST_PYTHON
+from thunderlab.capture.eager_saves import Differentiation
 from thunderlab.capture.generated import GeneratedFunction
 from thunderlab.capture.generators import default_generators
 from thunderlab.capture.guards import Prologue, describe
@@ -32,6 +33,7 @@ from thunderlab.capture.history import History
 __all__ = [
     "NEWEST_PYTHON",
     "Captured",
+    "Differentiation",
     "Ended",
     "GeneratedFunction",
     "History",

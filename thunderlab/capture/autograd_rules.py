@@ -1,4 +1,4 @@
-"""The user's own part in the backward pass: `autograd.Function`, tensor hooks and checkpoints."""
+"""The user's own part in the backward pass: `autograd.Function` and tensor hooks."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils.checkpoint import CheckpointFunction
 
 from thunderlab import ops
 from thunderlab.capture import attributes
 from thunderlab.capture.backward_tracing import trace_backward
+from thunderlab.capture.checkpoint_rules import reentrant_checkpoint
 from thunderlab.capture.ending import CaptureEnded, native
 from thunderlab.capture.tables import instead_of
 from thunderlab.capture.tensors import view_chain
@@ -47,6 +49,14 @@ class FunctionContext:
     def set_materialize_grads(self, value: bool) -> None:
         self.materialize_grads = value
 
+    def set_output_grad_dtype(self, *dtypes: torch.dtype | None) -> None:
+        """`refuse_grad_dtypes` runs in its place."""
+
+
+@instead_of(__name__, "FunctionContext.set_output_grad_dtype")
+def refuse_grad_dtypes(capture: Capture, *_: Any) -> None:
+    raise CaptureEnded("an `autograd.Function` calls `set_output_grad_dtype`")
+
 
 class Signature:
     """Where the tensors stand among a function's arguments, results and saved values."""
@@ -58,6 +68,7 @@ class Signature:
         saved: Sequence[Any],
         differentiable: list[int],
         type_of: Callable[[torch.Tensor], TensorType],
+        is_boxed: bool,
     ) -> None:
         def describe(items: Sequence[Any]) -> list[TensorType | None]:
             return [type_of(each) if isinstance(each, torch.Tensor) else None for each in items]
@@ -68,7 +79,7 @@ class Signature:
             for at, each in enumerate(args)
             if getattr(each, "requires_grad", 0) and self.args[at]
         ]
-        self.differentiable = differentiable
+        self.differentiable, self.is_boxed = differentiable, is_boxed
 
     def backward(
         self,
@@ -87,7 +98,7 @@ class Signature:
                 shape = concrete(kind.shape)
                 incoming[at] = torch.zeros(shape, dtype=kind.dtype, device=kind.device)
         try:
-            outgoing = backward(ctx, *incoming)
+            outgoing = backward(ctx, incoming) if self.is_boxed else backward(ctx, *incoming)
         finally:
             del ctx.saved_tensors
         outgoing = outgoing if isinstance(outgoing, tuple) else (outgoing,)
@@ -125,6 +136,8 @@ def _without_grad(
 def apply_function(
     capture: Capture, apply: Any, function: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
+    if function is CheckpointFunction:
+        return reentrant_checkpoint(capture, *args)
     forward, setup = (
         attributes.get(capture, function, name) for name in ("forward", "setup_context")
     )
@@ -173,14 +186,15 @@ def _attach_backward(
     backward = attributes.get(capture, function, "vjp")
     if backward is torch.autograd.Function.vjp:
         backward = attributes.get(capture, function, "backward")
-    signature = Signature(args, results, ctx.to_save, positions, capture.sizes.type_of)
+    is_boxed = bool(attributes.get(capture, function, "boxed_grads_call"))
+    signature = Signature(args, results, ctx.to_save, positions, capture.sizes.type_of, is_boxed)
     saved = [tensors.value(each) for each in ctx.to_save if each is not None]
     dirty = {id(each) for each in ctx.dirty_tensors}
     if not all(each.requires_grad and not each.is_leaf for each in ctx.dirty_tensors):
         raise CaptureEnded(f"`{function.__name__}` changes a leaf tensor in place")
     to_save, ctx.to_save = ctx.to_save, ()
     ctx.non_differentiable = ctx.dirty_tensors = ()
-    traced = trace_backward(capture, backward, ctx, to_save, results, args, signature.wanted)
+    traced = trace_backward(capture, backward, ctx, to_save, results, args, signature)
     inputs, plain = [args[at] for at in signature.wanted], [results[at] for at in positions]
     tensors.builder.origins = capture.origins()
     values = ops.state.custom_gradient(
@@ -193,6 +207,7 @@ def _attach_backward(
     with tensors.paused():
         outputs = Differentiable.apply(plain, *inputs)
     bases = {view_chain(tensors.value(each))[-1] for each in args if isinstance(each, torch.Tensor)}
+    own = [at for at in positions if any(results[at] is each for each in to_save)]
     for at, output, value in zip(positions, outputs, values, strict=True):
         if id(results[at]) in dirty:
             tensors.before_write(results[at], tracked=True)
@@ -204,6 +219,8 @@ def _attach_backward(
             tensors.stands_for[value] = aliased
         tensors.bind(output, value)
         results[at] = output
+    if kept := [each for each in to_save if each is not None]:
+        capture.saves.note(kept, [results[at] for at in own])
 
 
 def _apply_hook(hook: Callable[[torch.Tensor], Gradient], grad: torch.Tensor) -> torch.Tensor:
@@ -238,30 +255,3 @@ def register_hook(capture: Capture, function: Any, tensor: torch.Tensor, hook: A
 @instead_of(__name__, "HookHandle.remove")
 def remove_hook(capture: Capture, function: Any, handle: HookHandle) -> None:
     handle.entries[:] = [each for each in handle.entries if each is not handle.entry]
-
-
-@instead_of("torch.utils.checkpoint", "checkpoint")
-def inline_checkpoint(
-    capture: Capture,
-    _: Any,
-    /,
-    function: Any,
-    *args: Any,
-    use_reentrant: bool | None = None,
-    **kwargs: Any,
-) -> Any:
-    """The operations are marked in their origins, and the backward pass recomputes them."""
-    if "context_fn" in kwargs:
-        raise CaptureEnded("the program gives `checkpoint` a `context_fn`")
-    for option in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
-        kwargs.pop(option, None)
-    has_grad = any(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
-    if use_reentrant is not False and not has_grad:
-        return _without_grad(capture, function, args, kwargs)
-    capture.checkpoints_so_far += 1
-    outer = capture.checkpoint
-    capture.checkpoint = outer or capture.checkpoints_so_far
-    try:
-        return capture.call(function, args, kwargs)
-    finally:
-        capture.checkpoint = outer

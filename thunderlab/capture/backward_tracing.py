@@ -28,6 +28,7 @@ from thunderlab.ops import transfers
 from thunderlab.ops.collectives import communication
 
 if TYPE_CHECKING:
+    from thunderlab.capture.autograd_rules import Signature
     from thunderlab.capture.session import Capture
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -188,9 +189,9 @@ def trace_backward(
     saved: Sequence[torch.Tensor | None],
     results: Sequence[Any],
     args: Sequence[Any],
-    wanted: Sequence[int],
+    signature: Signature,
 ) -> Trace | str:
-    """From the saved tensors and the cotangent to the `wanted` gradients; or why there is none."""
+    """From the saved tensors and the cotangent to the wanted gradients; or why there is none."""
     if len(results) != 1:
         return "it takes several gradients, any of which may be absent"
     for name, value in vars(ctx).items():
@@ -199,7 +200,7 @@ def trace_backward(
     nodes = capture.tensors.builder.nodes
     start = len(nodes)
     try:
-        return _trace(capture, backward, ctx, saved, results[0], args, wanted)
+        return _trace(capture, backward, ctx, saved, results[0], args, signature)
     except CaptureEnded as ended:
         return ended.reason
     except Exception as error:
@@ -217,7 +218,7 @@ def _trace(
     saved: Sequence[torch.Tensor | None],
     result: torch.Tensor,
     args: Sequence[Any],
-    wanted: Sequence[int],
+    signature: Signature,
 ) -> Trace:
     tensors, start = capture.tensors, len(capture.tensors.builder.nodes)
     originals = [tensors.value(each) for each in saved if each is not None]
@@ -231,13 +232,13 @@ def _trace(
     tensors.bind(grad, cotangent)
 
     with _as_in_backward(capture):
-        returned = capture.call(backward, (own, grad))
+        returned = capture.call(backward, (own, [grad] if signature.is_boxed else grad))
     if list(map(id, vars(own).values())) != list(map(id, state.values())):
         _refuse("changes its context")
     returned = returned if isinstance(returned, tuple) else (returned,)
     if len(returned) < len(args) or any(extra is not None for extra in returned[len(args) :]):
         _refuse("returns the wrong number of gradients")
-    outputs = [_fitted(capture, returned[at], args[at]) for at in wanted]
+    outputs = [_fitted(capture, returned[at], args[at]) for at in signature.wanted]
 
     nodes = tensors.builder.nodes[start:]
     known = {None, cotangent, *inputs, *(value for node in nodes for value in node.outputs)}

@@ -57,6 +57,7 @@ class EpilogueWriter:
         self.scope = Scope()
         self.outputs: dict[Value, str] = {}
         self.held: dict[str, str] = {}
+        self.rewritten: list[tuple[int, int]] = []  # Pairs of positions in those two.
         self._lines: list[str] = []
         self._built: dict[int, tuple[Any, str]] = {}
         self._views: dict[tuple[Value, bool], str] = {}
@@ -81,8 +82,11 @@ class EpilogueWriter:
     def _finish_writes(self) -> None:
         tensors = self.capture.tensors
         for value in tensors.rewritten:
-            self.outputs[value] = self.scope.names.fresh(value.name)
-            self._lines.append(f"{self.hold(tensors.name_of(value))}.copy_({self.outputs[value]})")
+            new = self.outputs[value] = self.scope.names.fresh(value.name)
+            target = self.hold(tensors.name_of(value))
+            self.rewritten.append((len(self.outputs) - 1, list(self.held.values()).index(target)))
+            # A program with a backward pass makes the copy itself, among its autograd nodes.
+            self._lines.append(f"if {new} is not {target}: {target}.copy_({new})")
         if tensors.unversioned:
             columns = zip(*tensors.unversioned, strict=True)
             arguments = ", ".join(as_tuple(list(map(self.hold, names))) for names in columns)

@@ -83,10 +83,10 @@ class Recorder(TorchDispatchMode):
             result = _SPECIAL.get(func, _Call.record)(call)
             if "empty" in call.name and isinstance(result, torch.Tensor) and result.numel():
                 self.tensors.blank.add(self.tensors.value(result))
-            for tensor in (*call.operands, *tensors_in(result)) if call.saved else ():
-                value = self.tensors.known_value(tensor)
-                if value is not None and _storage(tensor) in call.saved:
-                    self.tensors.kept_for_backward.add(view_chain(value)[-1])
+            if self.capture.checkpoint:
+                self.capture.saves.note_recomputed(call.operands)
+            if call.saved:
+                self.capture.saves.note(*map(call.saved_among, (call.operands, tensors_in(result))))
             symbolic.stand_ins = stand_ins
             return result if stand_ins is None else symbolic.disguised(result)
         except CaptureEnded as ended:
@@ -114,6 +114,9 @@ class _Call:
         if self.is_symbolic and self.name.rstrip("_") not in _TAKE_SYMBOLIC_SCALARS:
             self.sizes.pin([self.schema.argument(at, *self.given) for at in self.schema.scalars])
         self.saved: set[int] = set()  # The storages that autograd keeps for the backward pass.
+
+    def saved_among(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [t for t in tensors if torch._C._has_storage(t) and _storage(t) in self.saved]
 
     def convert(self, item: Any) -> Any:
         if isinstance(item, torch.Tensor):
@@ -210,8 +213,7 @@ class _Call:
         if schema.changes_metadata:
             return self.change_metadata()
         written = schema.written_in(self.args, self.kwargs)
-        # The table's `fill` ignores its input, which eager gives a gradient of zeros.
-        is_left = (written and schema.written) or (self.name == "fill" and self.is_differentiated())
+        is_left = (written and schema.written) or self.ignores_a_differentiable_input()
         values = None if is_left else self.recognise(self.func, self.keywords)
         if values is None and written:
             return self.record_write(written)
@@ -276,6 +278,13 @@ class _Call:
 
     def is_differentiated(self) -> bool:
         return torch.is_grad_enabled() and any(each.requires_grad for each in self.operands)
+
+    def ignores_a_differentiable_input(self) -> bool:
+        """The table's form would not read it at all, but eager gives it a gradient of zeros."""
+        if self.name == "fill":
+            return self.is_differentiated()
+        is_unscaled = self.kwargs.get("beta") == 0 and self.args[0].requires_grad
+        return is_unscaled and torch.is_grad_enabled()
 
     def loses_gradient(self, results: list[Any]) -> bool:
         """Whether autograd stops here, as it does at `zeros_like` and `bernoulli`."""

@@ -20,6 +20,8 @@ import torch
 
 from thunderlab.capture import attributes, calls
 from thunderlab.capture.atoms import MISSING, TENSORS
+from thunderlab.capture.checkpoint_rules import guard_early_stop
+from thunderlab.capture.eager_saves import Differentiation, SaveTracker
 from thunderlab.capture.ending import CaptureEnded, Ending, is_program_error, native
 from thunderlab.capture.epilogue import EpilogueWriter
 from thunderlab.capture.extents import Overlaps
@@ -81,8 +83,8 @@ class Captured:
     prologue: Prologue
     trace: Trace
     epilogue: GeneratedFunction
-    differentiable_inputs: tuple[bool, ...]
-    differentiable_outputs: tuple[bool, ...]
+    differentiation: Differentiation
+    rewritten: tuple[tuple[int, int], ...]
     overlaps: Overlaps
     eager_outputs: list[torch.Tensor | None]
     has_effects: bool
@@ -132,6 +134,7 @@ class Capture:
         self.outside = Outside(self)
         self.journal = Journal(self.outside)
         self.tensors = Tensors(self)
+        self.saves = SaveTracker(self)
         self.numbers = Numbers(self)
         self.sizes = SymbolicSizes(self, history, enabled=with_symbols)
         self.symbolic = SymbolicCalls(self)
@@ -324,6 +327,7 @@ class Capture:
             self.outside,
             self.journal,
             self.tensors,
+            self.saves,
             self.numbers,
             self.sizes,
             self.symbolic,
@@ -397,6 +401,7 @@ def _capture(
     try:
         try:
             result = capture.interpret(function, args, kwargs)
+            guard_early_stop(capture)
             capture.outside.guard_addresses()
             tensors.keep_versions()
             epilogue = writer.finish(result)
@@ -407,6 +412,7 @@ def _capture(
         capture.outside.guard_distinctness()
         overlaps = tensors.guard_overlaps()
         tensors.finish_sizes(outputs)
+        differentiation = capture.saves.finish(outputs)
     except KeyboardInterrupt:
         raise
     except BaseException as error:
@@ -425,11 +431,8 @@ def _capture(
         ),
         tensors.finish(name, outputs),
         epilogue,
-        tuple(
-            isinstance(real, torch.Tensor) and real.requires_grad
-            for real in tensors.inputs.values()
-        ),
-        tuple(value in tensors.differentiable for value in outputs),
+        differentiation,
+        tuple(writer.rewritten),
         overlaps,
         eager_outputs,
         has_effects=bool(capture.journal.effects or capture.boxes or tensors.rewritten),

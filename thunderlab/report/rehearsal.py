@@ -131,7 +131,7 @@ class Rehearsal:
             self._remember_random_state(gpus)
         self._copies: dict[int, torch.UntypedStorage] = {}
         self.inputs = [self._stand_in(position, item) for position, item in enumerate(inputs)]
-        self.sources = [at for at, flag in enumerate(program.differentiable_inputs) if flag]
+        self.sources = [at for at, flag in enumerate(program.differentiation.inputs) if flag]
         self._generator = torch.Generator().manual_seed(0)
         self.sizes = sizes_among(inputs)
         if any(symbol.from_data for symbol in symbols_in(self.captured.nodes)):
@@ -171,7 +171,7 @@ class Rehearsal:
                 self._restorers.append(lambda: clone.copy_(storage))
             window = item.storage_offset(), item.shape, item.stride()
             tensor = tensor.new_empty(0).set_(self._copies[storage.data_ptr()], *window)
-        return tensor.requires_grad_() if self.program.differentiable_inputs[position] else tensor
+        return tensor.requires_grad_() if self.program.differentiation.inputs[position] else tensor
 
     @property
     def changes_state(self) -> bool:

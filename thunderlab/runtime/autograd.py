@@ -6,21 +6,20 @@ crosses from one segment to another is there as a stand-in without memory, to ca
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from thunderlab.ir import Trace, Value, for_each_size, sizes_among
+from thunderlab.ir import Value, for_each_size, sizes_among
 from thunderlab.ops.state import GRADIENT_HOOK
 from thunderlab.runtime.autograd_backward import Backward
-from thunderlab.runtime.autograd_rerun import Rerun, stand_in
+from thunderlab.runtime.autograd_rerun import Rerun, graph_anchor, stand_in
 from thunderlab.runtime.modes import call_plainly
 from thunderlab.runtime.stages import SharedStages
-from thunderlab.transforms.aliasing import Owners
+from thunderlab.transforms.autograd_operators import Graph
 
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 class _Link:
@@ -36,49 +35,41 @@ class _Link:
         kinds = [value.type is not None for value in part.saved_inputs]
         self.tensors = [p for p, tensor in zip(part.saved, kinds, strict=True) if tensor]
         self.objects = [(at, p) for at, p in enumerate(part.saved) if not kinds[at]]
+        # A second derivative reaches these exits, which eager saves too.
+        own = shared.differentiation.saved_results
+        self.saved_exits = [
+            at for at, v in enumerate(segment.exits) if shared.results.get(v) in own
+        ]
         # As in eager, a part of the graph that saves nothing can be run any number of times.
         graphs = [training.backward.split.forward.outputs[p] for _, p in self.objects]
-        self.holds = bool(self.tensors) or any(v is not None and v.producer for v in graphs)
+        self.has_graphs = any(value is not None and value.producer for value in graphs)
+        self.holds = bool(self.tensors or self.saved_exits) or self.has_graphs
         inner = [value for value in segment.entries if value.producer is not None]
         self.crossings = {value: slots[value] for value in inner} if self.holds else {}
 
 
-def _version_watch(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """An empty tensor with the version counter of `tensor`, and the present version."""
-    watch = tensor.detach()
-    watch.data = tensor.new_empty(0)
-    return watch, watch._version
-
-
-def _unpack(ctx: Any) -> list[Any] | None:
-    """The saved tensors, or None if one has been overwritten and a rerun has to do without them.
-
-    Eager may not have saved that tensor. If it was an input, the rerun raises eager's error.
-    """
-    try:
-        saved = list(ctx.saved_tensors)
-    except RuntimeError as error:
-        if ctx.kept is None or torch.is_grad_enabled() or "inplace" not in str(error):
-            raise
-        return None
-    overwritten = any(watch._version != version for watch, version in ctx.watches)
-    return None if overwritten and not torch.is_grad_enabled() else saved
+def _cells(objects: Sequence[Any]) -> list[list[torch.Tensor]]:
+    return [cell for each in objects if type(each) is Graph for cell in each.cells]
 
 
 class Compiled(torch.autograd.Function):
+    """One segment's autograd node."""
+
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *entries: torch.Tensor) -> tuple[Any, ...]:
-        link, results, tied, ctx.kept, watched, ctx.sizes = call
-        ctx.watches = [watched[p] for p in link.tensors if p in watched] if watched else ()
+        link, results, tied, ctx.kept, ctx.anchors, ctx.sizes = call
         ctx.link = link
         ctx.set_materialize_grads(False)
         ctx.objects = [results[position] for _, position in link.objects]
-        ctx.save_for_backward(
-            *[results[position] for position in link.tensors],
-            *[tied[slot] for slot in link.crossings.values()],
-        )
         # New tensors over the same memory: a saved one must not come to point at its own node.
-        return tuple([tied[slot].detach() for slot in link.exits])
+        exits = tuple([tied[slot].detach() for slot in link.exits])
+        saved = [results[position] for position in link.tensors]
+        if link.saved_exits:
+            saved += [exits[at] for at in link.saved_exits]
+        if link.has_graphs:
+            saved += [cell.pop() for cell in _cells(ctx.objects)]
+        ctx.save_for_backward(*saved)
+        return exits
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -93,38 +84,45 @@ class Compiled(torch.autograd.Function):
         pattern = tuple([grad is not None for grad in grads])
         if not any(pattern):
             return (None,) * (1 + len(link.entries))
-        saved = _unpack(ctx) if link.holds else []
+        saved = list(ctx.saved_tensors) if link.holds else []
         if not _keeps_graph():
             ctx.kept = None
             if link.holds:
                 ctx.objects = None
                 ctx.maybe_clear_saved_tensors()
 
-        if saved is None:
-            return None, *link.rerun.gradients(link.index, kept, {}, grads)
+        extra = saved[len(link.tensors) :]
+        del saved[len(link.tensors) :]
         if torch.is_grad_enabled():
             if kept is None:
                 raise RuntimeError("Trying to backward through the graph a second time")
-            crossings = dict(zip(link.crossings, saved[len(link.tensors) :], strict=True))
-            return None, *link.rerun.gradients(link.index, kept, crossings, grads)
+            crossings = {value: anchor.unpack() for value, anchor in ctx.anchors.items()}
+            exits = dict(zip(link.saved_exits, extra, strict=False))
+            return None, *link.rerun.gradients(link.index, kept, grads, crossings, exits)
+        link.rerun.note_plain_backward()
         function = link.backward.function(link.index, pattern)
         if ctx.sizes is not None and not ctx.sizes.still_fit():
-            return None, *link.rerun.gradients(link.index, kept, {}, grads)
-        del saved[len(link.tensors) :]
+            return None, *link.rerun.gradients(link.index, kept, grads, {}, {})
+        cells = _cells(objects) if link.has_graphs else ()
+        for cell in reversed(cells):
+            cell.append(extra.pop())
         for number, (at, _) in enumerate(link.objects):
             saved.insert(at, objects[number])
         saved += grads
-        del kept, objects
-        return None, *call_plainly(function, (saved,))
+        del kept, objects, extra
+        try:
+            return None, *call_plainly(function, (saved,))
+        finally:
+            for cell in cells:
+                cell.clear()
 
 
 class Training:
-    """Calls `forward`, whose trace before the executors was `separated`, under autograd."""
+    """Calls `forward` under autograd."""
 
     def __init__(
         self,
         shared: SharedStages,
-        separated: Trace,
         forward: Callable[..., tuple[Any, ...]],
         backward: Backward,
     ) -> None:
@@ -143,34 +141,30 @@ class Training:
         )
         self._links = [_Link(i, self, shared, slots) for i in range(len(shared.segments))]
 
-        owners = Owners(separated.nodes)
-        values = {p: owners[v] for p, v in enumerate(separated.outputs) if v is not None}
-        visible = {owner for position, owner in values.items() if position < count}
-        saved = {position: owner for position, owner in values.items() if position >= count}
-        self._exposed = [position for position, owner in saved.items() if owner in visible]
-        self._borrowed = [position for position, owner in saved.items() if owner in shared.borrowed]
+    def run(self, *inputs: Any, into: Mapping[int, torch.Tensor] | None = None) -> Sequence[Any]:
+        """An output is copied `into` a tensor of the caller's, if that is given for its position.
 
-    def run(self, *inputs: Any) -> Sequence[Any]:
+        That tensor then takes its place, so it gets the gradients of the call's later uses too.
+        """
         if not torch.is_grad_enabled():
             with torch.enable_grad():
-                return self.run(*inputs)
+                return self.run(*inputs, into=into)
         kept = self.rerun.keep(inputs)
-        results = list(call_plainly(self._forward, inputs))
-        for position in self._borrowed:
-            # Only a parameter can be trusted to stay as it is until the backward pass.
-            if not results[position].is_leaf:
-                results[position] = results[position].detach().clone()
-        # Under hooks, autograd would not notice that the user has written to a saved output.
-        hooked = self._exposed and _saved_tensor_hooks(False) is not None
-        watched = {p: _version_watch(results[p]) for p in self._exposed} if hooked else None
+        results = call_plainly(self._forward, inputs)
+        # No check can fail any more, so from here on the caller's hooks may see what is saved.
+        kept.save()
 
         tied = [*inputs, *results[: self._output_count], *self._stand_ins()]
         sizes = sizes_among(inputs) or None
         for link in self._links:
             entries = [tied[slot] for slot in link.entries]
-            exits = Compiled.apply((link, results, tied, kept, watched, sizes), *entries)
+            anchors = link.crossings and {
+                v: graph_anchor(tied[s]) for v, s in link.crossings.items()
+            }
+            exits = Compiled.apply((link, results, tied, kept, anchors, sizes), *entries)
             for slot, tensor in zip(link.exits, exits, strict=True):
-                tied[slot] = tensor
+                target = into.get(slot - self._outputs.start) if into else None
+                tied[slot] = tensor if target is None else target.copy_(tensor)
         outputs = tied[self._outputs]
         for position, holder in self._hooks:
             GRADIENT_HOOK.run(outputs[position], inputs[holder])

@@ -15,6 +15,7 @@ import torch
 
 from thunderlab import capture
 from thunderlab.capture import Captured, Ended, History, Raised, capture_call
+from thunderlab.capture.checkpoint_rules import top_saved_tensor_hooks
 from thunderlab.capture.ending import REPORT_IT
 from thunderlab.capture.session import MAX_NODES
 from thunderlab.ir import CheckFailed, is_validating, symbols_in
@@ -23,6 +24,7 @@ from thunderlab.measure import compare
 from thunderlab.ops import activity, transfers
 from thunderlab.ops.collectives import communicates
 from thunderlab.runtime import generation, replay
+from thunderlab.runtime.checkpoints import Checkpoint, CompiledRun, unseen_by_hooks
 from thunderlab.runtime.handover import handing_over
 from thunderlab.runtime.interception import compiling_modules
 from thunderlab.runtime.optimizers import stays_native
@@ -155,6 +157,9 @@ class CompiledFunction:
         return result
 
     def _call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        checkpoint = top_saved_tensor_hooks(False) and Checkpoint.around(self.name)
+        if checkpoint and checkpoint.is_recomputing:
+            return self._recompute(checkpoint, function, args, kwargs)
         tried, failure = self.variants, None
         for variant in tried:
             try:
@@ -164,10 +169,11 @@ class CompiledFunction:
             if not variant.reusable:
                 continue
             try:
-                outputs = variant.run(inputs)
+                if checkpoint:
+                    outputs = checkpoint.run(variant, inputs, held, (function, args, kwargs))
+                else:
+                    outputs = variant.run(inputs, held)
             except Exception as error:
-                if _stops_recomputation(error):
-                    raise
                 # The program may well handle this error itself, which a new capture will show.
                 failure = _failure_event(error)
                 self._history.note_failure(error)
@@ -179,6 +185,19 @@ class CompiledFunction:
                 self._promote(variant)
             return variant.epilogue.run(outputs, held)
         return self._miss(function, args, kwargs, tried, failure)
+
+    def _recompute(self, checkpoint: Checkpoint, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Run as the checkpoint's forward pass did, whatever has been compiled or set since."""
+        before = checkpoint.take()
+        if isinstance(before, CompiledRun):
+            self.hits += 1
+            before.variant.calls += 1
+            with checkpoint.stopping_afterwards():
+                return before.again((function, args, kwargs))
+        if before is not None:
+            return self._fall_back(before, function, args, kwargs)
+        with compiling_modules(None):
+            return function(*args, **kwargs)
 
     def _promote(self, variant: Variant) -> None:
         with self.lock:
@@ -302,8 +321,6 @@ class CompiledFunction:
         except MismatchError:
             raise
         except Exception as error:
-            if _stops_recomputation(error):
-                raise
             if symbols_in(captured.trace.inputs, captured.trace.nodes) and not is_validating():
                 self._history.dynamic = False  # The symbols may be to blame.
                 self.misses -= 1
@@ -339,8 +356,7 @@ class CompiledFunction:
     def _program_of(self, captured: Captured) -> Program:
         return Program(
             captured.trace,
-            differentiable_inputs=captured.differentiable_inputs,
-            differentiable_outputs=captured.differentiable_outputs,
+            differentiation=captured.differentiation,
             overlaps=captured.overlaps,
             executors=self.executors,
             transforms=self.options.transforms,
@@ -359,13 +375,23 @@ class CompiledFunction:
         variant = Variant(
             captured.prologue, program, captured.epilogue, captured.seconds, kept, captured.reusable
         )
+        variant.rewritten = captured.rewritten
         kept.variant = weakref.ref(variant)
+        checkpoint = Checkpoint.around(self.name)
+
+        def run() -> Sequence[Any]:
+            if self.options.check:
+                self._check(variant, inputs, captured)
+            if checkpoint:
+                return checkpoint.run(variant, inputs, held, call)
+            return variant.run(inputs, held)
+
         try:
-            outputs = self._checked_run(variant, inputs, captured)
+            outputs = run()
         except CheckFailed:
             # Python depends on the last bits of a float, which fused kernels round differently.
             variant.program = program.with_executors(("torch",))
-            outputs = self._checked_run(variant, inputs, captured)
+            outputs = run()
         variant.calls = 1
         self._promote(variant)
         total = 0
@@ -375,34 +401,31 @@ class CompiledFunction:
                 each.replay.free()
         return variant, outputs, held
 
-    def _checked_run(
-        self, variant: Variant, inputs: Sequence[Any], captured: Captured
-    ) -> Sequence[Any]:
-        if self.options.check:
-            written, states = variant.program.written_inputs, generator_states(inputs)
-            copies = [
-                each.detach().clone() if at in written else each for at, each in enumerate(inputs)
-            ]
-            with transfers.attempt(is_trial=True):
-                trial = variant.run(copies)
-            restore_generators(states)
-            halves = {v.dtype for n in captured.trace.nodes for v in n.outputs if v.type}
-            precision = next((d for d in (torch.bfloat16, torch.float16) if d in halves), None)
-            for value, ours, eager in zip(
-                captured.trace.outputs, trial, captured.eager_outputs, strict=True
-            ):
-                found = (
-                    None if eager is None else compare(ours.detach(), eager, precision=precision)
+    def _check(self, variant: Variant, inputs: Sequence[Any], captured: Captured) -> None:
+        """Compare a trial run with what capture computed."""
+        written, states = variant.program.written_inputs, generator_states(inputs)
+        copies = [
+            each.detach().clone() if at in written else each for at, each in enumerate(inputs)
+        ]
+        with transfers.attempt(is_trial=True), unseen_by_hooks():
+            trial = variant.run(copies)
+        restore_generators(states)
+        halves = {v.dtype for n in captured.trace.nodes for v in n.outputs if v.type}
+        precision = next((d for d in (torch.bfloat16, torch.float16) if d in halves), None)
+        for value, ours, eager in zip(
+            captured.trace.outputs, trial, captured.eager_outputs, strict=True
+        ):
+            found = None if eager is None else compare(ours.detach(), eager, precision=precision)
+            if found is not None and not found.matches:
+                name = f"`{value.name}`" if value is not None and value.name else "a result"
+                raise MismatchError(
+                    f"compiled with {', '.join(self.executors)}, `{self.name}` differs from "
+                    f"eager in {name}: {found.description}"
                 )
-                if found is not None and not found.matches:
-                    name = f"`{value.name}`" if value is not None and value.name else "a result"
-                    raise MismatchError(
-                        f"compiled with {', '.join(self.executors)}, `{self.name}` differs from "
-                        f"eager in {name}: {found.description}"
-                    )
-        return variant.run(inputs)
 
     def _fall_back(self, event: Event, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        if checkpoint := Checkpoint.around(self.name):
+            checkpoint.note_native(event)
         if event.at_wrapper:
             from thunderlab.runtime.sharded import ShardedModules
 
@@ -416,6 +439,8 @@ class CompiledFunction:
 
     def _raise_as_eager(self, what: str, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """Run natively, so that the user gets eager's writes, error and traceback."""
+        if checkpoint := Checkpoint.around(self.name):
+            checkpoint.note_native(None)
         with compiling_modules(None), handing_over():
             result = function(*args, **kwargs)
         event = Event("fault", f"{what}, but eager does not", advice=REPORT_IT)
@@ -428,11 +453,6 @@ class CompiledFunction:
 def _forget_child(parent: Callable[[], CompiledFunction | None], key: Any) -> None:
     if (function := parent()) is not None:
         function._children.pop(key, None)
-
-
-def _stops_recomputation(error: Exception) -> bool:
-    """A checkpoint around the call raises this from its hook once it has all that it needs."""
-    return type(error).__name__ == "_StopRecomputationError"
 
 
 def _fallback_event(ended: Ended) -> Event:

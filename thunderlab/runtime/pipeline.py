@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from thunderlab.capture import Differentiation
 from thunderlab.ir import Trace, Value, sizes_among, symbols_in
 from thunderlab.runtime.annotation import annotated
 from thunderlab.runtime.autograd import Training
@@ -22,9 +23,9 @@ from thunderlab.transforms.pure_values import Overlaps
 from thunderlab.transforms.registry import Choice
 
 
-def _with_sizes(run: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:
+def _with_sizes(run: Callable[..., Sequence[Any]], *inputs: Any, **options: Any) -> Sequence[Any]:
     with sizes_among(inputs):
-        return run(*inputs)
+        return run(*inputs, **options)
 
 
 class Program:
@@ -44,8 +45,7 @@ class Program:
         self,
         captured: Trace,
         *,
-        differentiable_inputs: tuple[bool, ...],
-        differentiable_outputs: tuple[bool, ...],
+        differentiation: Differentiation,
         overlaps: Overlaps = (),
         executors: tuple[str, ...],
         transforms: Sequence[Choice] = (),
@@ -54,16 +54,14 @@ class Program:
     ) -> None:
         started = time.perf_counter()
         self._fallback = fallback
-        self.differentiable_inputs = differentiable_inputs
-        self.differentiable_outputs = differentiable_outputs
+        self.differentiation = differentiation
         self.output_count = len(captured.outputs)
         setup = Setup.of(executors, transforms, unfused)
         self._share(captured, overlaps, setup)
         call_plainly(self._compile, (setup, started))
 
     def _share(self, captured: Trace, overlaps: Overlaps, setup: Setup) -> None:
-        flags = self.differentiable_inputs, self.differentiable_outputs
-        arguments = (captured, *flags, overlaps, setup.early_steps)
+        arguments = (captured, self.differentiation, overlaps, setup.early_steps)
         self.shared: SharedStages = call_plainly(SharedStages, arguments)
         self.is_random = self.shared.is_random
         self.written_inputs = self.shared.written
@@ -103,7 +101,7 @@ class Program:
             self.run = lambda *inputs: call_plainly(forward, inputs)
         else:
             self.backward = Backward(shared, lowered, executors, self.unfused, self._fallback)
-            self.run = Training(shared, lowered.forward[-1], forward, self.backward).run
+            self.run = Training(shared, forward, self.backward).run
         if symbols_in(shared.captured.inputs, shared.captured.nodes):
             self.run = functools.partial(_with_sizes, self.run)
         self.seconds = time.perf_counter() - started

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -45,6 +45,9 @@ class Variant:
     capture_seconds: float
     replay: Replay
     reusable: bool = True
+    # For each input that is written differentiably: its new value's position among the outputs,
+    # and its own among what the prologue holds for the epilogue.
+    rewritten: tuple[tuple[int, int], ...] = ()
     calls: int = 0
     previous_program: Program | None = None  # Kept, as a switch is often switched back.
 
@@ -58,23 +61,27 @@ class Variant:
             return previous
         return self.program.with_setup(setup)
 
-    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        """The program's outputs. If it raises, nothing has changed."""
+    def run(
+        self, inputs: Sequence[Any], held: Sequence[Any] = (), program: Program | None = None
+    ) -> Sequence[Any]:
+        """The outputs of its program, or of an earlier one. If it raises, nothing has changed."""
+        program = program or self.program
+        run = program.run
+        if self.rewritten and held and program.backward is not None:
+            run = functools.partial(run, into={output: held[at] for output, at in self.rewritten})
         if not self.communicates:
-            return self._run(inputs)
+            return _drawing_once(run, inputs) if program.is_random else run(*inputs)
         with transfers.attempt():
-            return self._run(inputs)
+            return _drawing_once(run, inputs) if program.is_random else run(*inputs)
 
-    def _run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        program = self.program
-        if not program.is_random:
-            return program.run(*inputs)
-        states = generator_states(inputs)
-        try:
-            return program.run(*inputs)
-        except BaseException:
-            restore_generators(states)
-            raise
+
+def _drawing_once(run: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Sequence[Any]:
+    states = generator_states(inputs)
+    try:
+        return run(*inputs)
+    except BaseException:
+        restore_generators(states)
+        raise
 
 
 def generator_states(inputs: Sequence[Any]) -> list[tuple[torch.Generator, torch.Tensor]]:

@@ -41,8 +41,7 @@ def _as_fsdp_knows(module: Any) -> Any:
 
 def _was_compiled_from(program: Program, captured: Captured) -> bool:
     return (
-        program.differentiable_inputs == captured.differentiable_inputs
-        and program.differentiable_outputs == captured.differentiable_outputs
+        program.differentiation == captured.differentiation
         and program.shared.overlaps == captured.overlaps
         and are_equal(program.shared.captured, captured.trace)
     )

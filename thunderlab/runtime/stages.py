@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from thunderlab.capture import Differentiation
 from thunderlab.executors.base import Context, Executor
 from thunderlab.ir import Node, Rewriter, Trace, Value, validate
-from thunderlab.transforms.aliasing import Owners, written_inputs
+from thunderlab.transforms.aliasing import written_inputs
 from thunderlab.transforms.align_products import align_products
+from thunderlab.transforms.callers_tensors import needing_copies, readable_slots
 from thunderlab.transforms.common_subexpressions import common_subexpressions
 from thunderlab.transforms.decompose import decompose
 from thunderlab.transforms.early_gradients import cut_into_buckets
@@ -46,14 +47,14 @@ class SharedStages:
     def __init__(
         self,
         captured: Trace,
-        differentiable_inputs: Sequence[bool],
-        differentiable_outputs: Sequence[bool],
+        differentiation: Differentiation,
         overlaps: Overlaps,
         transforms: Sequence[Transform],
     ) -> None:
         self.captured, self.overlaps, self.transforms = captured, overlaps, tuple(transforms)
+        self.differentiation = differentiation
         self.declared = [None if value is None else value.type for value in captured.outputs]
-        training = any(differentiable_outputs)
+        training = any(differentiation.outputs)
         in_place = not training and all(getattr(t, "keeps_order", False) for t in transforms)
         self.early = [
             captured,
@@ -77,14 +78,13 @@ class SharedStages:
 
         self.prepared = pure
         self.segments: list[Segment] = []
-        self.differentiable: set[Value] = set()
         # The values that take the outputs' gradients, and those outputs' positions.
         self.results: dict[Value, int] = {}
         self.output_hooks: list[tuple[int, int]] = []
-        self._read_by_gradients: set[Value] = set()
+        self._readable: list[frozenset[int]] = []
         self._visible_gradients: dict[int, Value] = {}
-        inputs = [position for position, flag in enumerate(differentiable_inputs) if flag]
-        self.differentiable_outputs = [p for p, flag in enumerate(differentiable_outputs) if flag]
+        inputs = [position for position, flag in enumerate(differentiation.inputs) if flag]
+        self.differentiable_outputs = [p for p, flag in enumerate(differentiation.outputs) if flag]
         if inputs and self.differentiable_outputs:
             self._differentiate(inputs)
         # For each segment, the cotangents that its last backward pass was given.
@@ -107,24 +107,16 @@ class SharedStages:
         if unhooked is not prepared:
             self.early.append(prepared)
             prepared = unhooked
-        joint = add_gradients(prepared, self.segments)
-        self.prepared, self.differentiable = prepared, set(sources)
+        grad_dtypes = {prepared.inputs[at]: dtype for at, dtype in self.differentiation.grad_dtypes}
+        joint = add_gradients(prepared, self.segments, grad_dtypes)
+        self.prepared = prepared
         self.early += (prepared, joint)
-        owners, forward = Owners(joint.nodes), set(prepared.nodes)
-        self._read_by_gradients = {
-            owners[value] for node in joint.nodes if node not in forward for value in node.inputs
-        }
+        self._readable = readable_slots(prepared, joint, self.segments, self.differentiation.saved)
         visible = {*prepared.inputs, *self.results}
         entries = [value for segment in self.segments for value in segment.entries]
         for position, gradient in enumerate(joint.outputs[len(prepared.outputs) :]):
             if gradient is not None and entries[position] in visible:
                 self._visible_gradients[position] = gradient
-
-    @functools.cached_property
-    def borrowed(self) -> set[Value]:
-        """The inputs that eager would not save, so the user may change them before backward."""
-        tensors = {value for value in self.prepared.inputs if value.type is not None}
-        return tensors - self._read_by_gradients
 
     def lowered(self, executors: Sequence[Executor]) -> Lowered:
         fusing = [e for e in executors if type(e).wants_parts is not Executor.wants_parts]
@@ -139,16 +131,18 @@ class SharedStages:
             stages.append(step(stages[-1]))
         inputs = self.prepared.inputs
         overwritten = {inputs[position] for position in self.overwritten}
-        # A differentiable one is mostly a parameter, which each call can tell and need not copy.
-        copied = self.borrowed - self.differentiable
         halves = None
+        readable: dict[int, frozenset[int]] = {}
         if self.segments:
             if (narrowed := narrow_masks(stages[-1], fusible)) is not stages[-1]:
                 stages.append(narrowed)
-            free = set(inputs) - overwritten - copied
-            halves = split(stages[-1], self.segments, free, fusible, saving_policy(self.transforms))
+            copied = needing_copies(stages[-1], len(inputs), len(self.declared), self._readable)
+            choose = saving_policy(self.transforms)
+            halves = split(stages[-1], self.segments, copied | overwritten, fusible, choose)
             stages.append(halves.forward)
-        stages.append(separate_outputs(stages[-1], self.declared, overwritten, copied))
+            for part, slots in zip(halves.parts, self._readable, strict=True):
+                readable.update({at: readable.get(at, slots) & slots for at in part.saved})
+        stages.append(separate_outputs(stages[-1], self.declared, overwritten, readable))
         return Lowered(stages, halves)
 
     def pruned(self, lowered: Lowered, patterns: Patterns) -> list[Trace]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
 from thunderlab import ops
 from thunderlab.ir import Value, hint, surely_at_most
 from thunderlab.transforms.autograd_operators import or_zeros
@@ -22,10 +24,11 @@ class GradientSum:
     """Adds each gradient as it comes, so that few are alive at once.
 
     Those of slices wait, to be joined: adding the n parts of a split would take n times as long.
+    With a `dtype`, each is converted first, as autograd does for a leaf's `grad_dtype`.
     """
 
-    def __init__(self, value: Value) -> None:
-        self._value = value
+    def __init__(self, value: Value, dtype: torch.dtype | None = None) -> None:
+        self._value, self._dtype = value, dtype
         self._sum: Value | None = None
         self._pieces: list[_Piece] = []
 
@@ -52,6 +55,8 @@ class GradientSum:
         return self._sum
 
     def _add_now(self, grad: Value) -> None:
+        if self._dtype is not None:
+            grad = ops.convert(or_zeros(grad, self._value), self._dtype)
         if self._sum is None:
             self._sum = grad
         else:

@@ -2,18 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
 from thunderlab.ir import Kind, Node, Operator, TensorType, Value, concrete, dense_strides, emit
 from thunderlab.ops.state import Box
 
 Gradient = torch.Tensor | None
-# The autograd graph of one operation: the edges of its results, and of its wanted arguments.
-Graph = tuple[list[GradientEdge | None], list[GradientEdge]]
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+class Graph(NamedTuple):
+    """The autograd graph of one operation: the edges of its results and of its wanted arguments.
+
+    Under saved-tensor hooks, each tensor that it saves is put in one of the `cells`. The compiled
+    call hands those to the hooks later, once it is sure to succeed.
+    """
+
+    results: list[GradientEdge | None]
+    leaves: list[GradientEdge]
+    cells: list[list[torch.Tensor]]
+
+
+def _saving_into(cells: list[list[torch.Tensor]]) -> contextlib.AbstractContextManager[None]:
+    if _saved_tensor_hooks(False) is None:
+        return contextlib.nullcontext()
+
+    def pack(tensor: torch.Tensor) -> list[torch.Tensor]:
+        cells.append([tensor.detach()])
+        return cells[-1]
+
+    return saved_tensors_hooks(pack, lambda cell: cell[0])
 
 
 class Recording(Operator):
@@ -56,14 +79,15 @@ class Recording(Operator):
             return item
 
         args, kwargs = as_argument(self._template, (args, kwargs))
-        with torch.enable_grad():
+        cells: list[list[torch.Tensor]] = []
+        with torch.enable_grad(), _saving_into(cells):
             result = self.recorded.run(*args, **kwargs)
             results = tuple(result) if self.recorded_unpacks else (result,)
             edges = [
                 get_gradient_edge(each) if getattr(each, "requires_grad", False) else None
                 for each in results
             ]
-            graph = edges, [get_gradient_edge(leaf) for leaf in leaves]
+            graph = Graph(edges, [get_gradient_edge(leaf) for leaf in leaves], cells)
         return *(r.detach() if isinstance(r, torch.Tensor) else r for r in results), graph
 
 
@@ -73,7 +97,7 @@ def record(node: Node, wanted: Sequence[Value]) -> tuple[Value, ...]:
 
 
 def _autograd_backward(graph: Graph, grads: Sequence[Gradient]) -> Sequence[Gradient]:
-    edges, leaves = graph
+    edges, leaves, _ = graph
     pairs = [(e, g) for e, g in zip(edges, grads, strict=True) if e is not None and g is not None]
     if not pairs:
         return [None] * len(leaves)

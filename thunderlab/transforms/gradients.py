@@ -6,7 +6,9 @@ gradient or None for each entry of each segment.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
 
 from thunderlab import ops
 from thunderlab.ir import Kind, Node, Origin, Rewriter, Trace, Value, emit
@@ -30,8 +32,10 @@ from thunderlab.transforms.segments import Segment, gradient_sources
 from thunderlab.transforms.traced_backward import inline_backward, traced_backward
 
 
-def add_gradients(trace: Trace, segments: Sequence[Segment]) -> Trace:
-    """`trace` comes from `prepare_gradients`."""
+def add_gradients(
+    trace: Trace, segments: Sequence[Segment], grad_dtypes: Mapping[Value, torch.dtype]
+) -> Trace:
+    """`trace` comes from `prepare_gradients`. `grad_dtypes` holds the inputs that set their own."""
     hooks: dict[Value, list[Node]] = {}
     for node in trace.nodes:
         if node.op is GRADIENT_HOOK:
@@ -44,7 +48,7 @@ def add_gradients(trace: Trace, segments: Sequence[Segment]) -> Trace:
         for segment in reversed(segments):
             seeds = [Value(fresh_type(value), f"grad_{value.name}") for value in segment.exits]
             cotangents[:0] = seeds
-            gradients[:0] = _differentiate(rewriter, segment, seeds, hooks)
+            gradients[:0] = _differentiate(rewriter, segment, seeds, hooks, grad_dtypes)
         rewriter.nodes += [node for node in trace.nodes if node.op.kind is Kind.WRITE]
         return rewriter.finish(
             inputs=[*trace.inputs, *cotangents], outputs=[*trace.outputs, *gradients]
@@ -60,11 +64,15 @@ def backward_origins(node: Node) -> tuple[Origin, ...]:
 
 
 def _differentiate(
-    rewriter: Rewriter, segment: Segment, seeds: Sequence[Value], hooks: dict[Value, list[Node]]
+    rewriter: Rewriter,
+    segment: Segment,
+    seeds: Sequence[Value],
+    hooks: dict[Value, list[Node]],
+    grad_dtypes: Mapping[Value, torch.dtype],
 ) -> list[Value | None]:
     wanted = set(segment.entries)
     wanted.update(out for node in segment.nodes for out in node.outputs if carries_gradient(out))
-    sums = {value: GradientSum(value) for value in wanted}
+    sums = {value: GradientSum(value, grad_dtypes.get(value)) for value in wanted}
     for value, seed in zip(segment.exits, seeds, strict=True):
         sums[value].add(seed)
 

@@ -53,6 +53,7 @@ class Recompute(Transform):
         needed = list(needed)
         owners = Owners(costs.forward)
         results = {owners[value] for value in costs.outputs if value is not None}
+        results = {value for value in results if value not in costs.copied}
 
         def spent(saved: set[Value]) -> int:
             return _bytes_of(saved - results)

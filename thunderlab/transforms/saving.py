@@ -37,7 +37,8 @@ class Pricing(Protocol):
 class Costs:
     """`forward` holds the nodes that the forward pass runs for the sake of its own `outputs`.
 
-    `readers` says how many segments might each recompute a value.
+    `readers` says how many segments might each recompute a value. To save one of the `copied`
+    values, the forward pass has to write a copy of it. Any other input is free.
     """
 
     def __init__(
@@ -46,12 +47,12 @@ class Costs:
         outputs: Sequence[Value | None],
         backward: Sequence[Node],
         readers: Mapping[Value, int],
-        free_inputs: Container[Value],
+        copied: Container[Value],
         fusible: Callable[[Node], bool],
     ) -> None:
         self.forward, self._forward, self._readers = forward, set(forward), readers
         self.outputs = outputs
-        self._free_inputs, self._fusible = free_inputs, fusible
+        self.copied, self._fusible = copied, fusible
         self._in_memory = _in_memory_anyway(forward, outputs, fusible)
         # Another kernel might round these otherwise, and then no element would be equal.
         self._exact = _compared_values(backward)
@@ -59,7 +60,7 @@ class Costs:
         self._checkpointed, self._checkpoint_results = _checkpoints(forward, outputs, backward)
 
     def of_saving(self, value: Value) -> float:
-        if value in self._free_inputs:
+        if value.producer is None and value not in self.copied:
             return 1
         if value.producer is not None and _is_plain_view(value.producer):
             return math.inf  # it would keep its base alive, so that is what gets saved
@@ -67,7 +68,7 @@ class Costs:
             return _PER_TENSOR
         if value in self._checkpointed:
             return hint(value.type.nbytes) * _KEEP_CHECKPOINTED + _PER_TENSOR
-        exists = value.producer is None or value in self._in_memory
+        exists = value in self._in_memory and value not in self.copied
         return _PER_TENSOR + hint(value.type.nbytes) * (_KEEP if exists else _KEEP + _WRITE)
 
     def may_recompute(self, value: Value) -> bool:

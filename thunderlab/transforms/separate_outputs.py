@@ -19,15 +19,16 @@ def separate_outputs(
     trace: Trace,
     declared: Sequence[TensorType | None],
     overwritten: Container[Value],
-    borrowed: Container[Value],
+    readable: Mapping[int, Container[int]],
 ) -> Trace:
     """The first outputs are the user's, of the `declared` types, and the rest are saved.
 
-    Nothing may outlive the trace as a view of an `overwritten` input, nor be saved as a view of a
-    `borrowed` one.
+    Nothing may outlive the trace as a view of an `overwritten` input. What is saved at a position
+    may share memory only with the inputs and outputs whose slots are `readable` for it.
     """
     owners = Owners(trace.nodes)
     taken = set(trace.inputs)
+    slots = {value: slot for slot, value in enumerate(trace.inputs)}
     writes = [node for node in trace.nodes if node.op is WRITE]
 
     with _Separator(trace) as rewriter:
@@ -47,13 +48,15 @@ def separate_outputs(
                 continue
             owner = owners[value]
             if position >= len(declared):
-                shared = owner in overwritten or owner in borrowed
+                is_callers = owner in slots and slots[owner] not in readable[position]
+                shared = owner in overwritten or is_callers
                 outputs.append(rewriter.copy(value) if shared else rewriter.lookup(value))
                 continue
             strides = layout_of_output(value, declared[position])
             fits = same_layout(value.shape, value.strides, strides) and _covers_its_owner(value)
             if fits and owner not in taken:
                 taken.add(owner)
+                slots[owner] = len(trace.inputs) + position
                 outputs.append(rewriter.lookup(value))
             else:
                 outputs.append(rewriter.copy(value, strides))

@@ -39,11 +39,11 @@ class Split:
 def split(
     joint: Trace,
     segments: Sequence[Segment],
-    free_inputs: Container[Value],
+    copied: Container[Value],
     fusible: Callable[[Node], bool],
     choose: Callable[[Iterable[Value], Costs], set[Value]] = values_to_save,
 ) -> Split:
-    """Saving one of the `free_inputs` costs nothing. Only `fusible` nodes are recomputed."""
+    """Saving one of the `copied` values takes a copy. Only `fusible` nodes are recomputed."""
     input_count = len(joint.inputs) - sum(len(segment.exits) for segment in segments)
     output_count = len(joint.outputs) - sum(len(segment.entries) for segment in segments)
     inputs, outputs = joint.inputs[:input_count], joint.outputs[:output_count]
@@ -65,7 +65,7 @@ def split(
     needed = dict.fromkeys(value for value in read if value is not None and value not in late)
     others = [node for node in joint.nodes if node not in computed_anyway]
     readers = _reader_counts(joint, wanted, late)
-    saved = choose(needed, Costs(own_nodes, outputs, others, readers, free_inputs, fusible))
+    saved = choose(needed, Costs(own_nodes, outputs, others, readers, copied, fusible))
 
     with _BackwardBuilder(joint, saved, late, computed_anyway, output_count) as builder:
         cotangents = iter(joint.inputs[input_count:])
