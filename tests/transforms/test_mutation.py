@@ -60,6 +60,17 @@ def test_a_write_through_another_dtype():
     agree(function, lambda: (torch.randn(5),))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+@pytest.mark.parametrize("part", [lambda v: v[1], lambda v: v[:, ::2], torch.diagonal])
+def test_a_write_to_part_of_a_dtype_view(dtype, part):
+    def function(x):
+        y = x + 1
+        part(y.view(dtype)).zero_()
+        return y[1:] * 2
+
+    agree(function, lambda: (torch.randn(4, 4),), executors=["torch"])
+
+
 def test_a_write_that_autograd_does_not_see_keeps_the_gradient_path():
     def function(x, y):
         hidden = x * 3

@@ -17,6 +17,7 @@ from thunderlab.report import schema
 from thunderlab.report.catalog import Catalog
 from thunderlab.report.rehearsal import Rehearsal
 from thunderlab.report.stepping import Observer
+from thunderlab.transforms.autograd_operators import Graph
 
 Returned = TypeVar("Returned")
 
@@ -49,24 +50,20 @@ class _Ledger(Observer):
         self._holders: Counter[int] = Counter()
         self._total = 0
         # An operator that torch differentiates returns a graph, which holds tensors of its own.
-        self._packed: list[torch.Tensor] = []
         self._in_graphs: dict[int, list[int]] = {}
         self._blocks_of: dict[Value, list[_Block]] = {}
 
     def call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if all(output.type is not None for output in node.outputs):
             return node.op.run(*args, **kwargs)
-
-        def pack(tensor: torch.Tensor) -> torch.Tensor:
-            self._packed.append(tensor.detach())
-            return self._packed[-1]
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        # Under any hooks, a graph lists what it saves.
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
             return node.op.run(*args, **kwargs)
 
     def hold(self, value: Value, item: Any) -> None:
         is_tensor = isinstance(item, torch.Tensor)
-        storages = list(_storages([item] if is_tensor else self._packed))
+        cells = item.cells if type(item) is Graph else [[item]] if is_tensor else []
+        storages = list(_storages([tensor for cell in cells for tensor in cell]))
         for storage in storages:
             if storage.data_ptr() not in self.live:
                 self.blocks.append(_Block(value, storage.nbytes(), len(self.steps)))
@@ -85,7 +82,6 @@ class _Ledger(Observer):
         return [address for address in self._in_graphs.get(id(item), ()) if address in self.live]
 
     def finished(self, node: Node) -> None:
-        self._packed = []
         self.steps.append({"node": node.id, "phase": self.phase, "bytes": self._total})
 
     def drop(self, item: Any) -> None:

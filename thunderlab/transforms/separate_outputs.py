@@ -120,9 +120,11 @@ def _reading(node: Node, copies: dict[Value, Value], rewriter: Rewriter) -> Node
 class _Separator(Rewriter):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace, "separate outputs")
+        self._first_readers = {v: node for node in reversed(trace.nodes) for v in node.inputs}
 
     def copy(self, value: Value, strides: tuple[int, ...] | None = None) -> Value:
-        origins = () if value.producer is None else value.producer.origins
+        node = value.producer or self._first_readers.get(value)
+        origins = () if node is None else node.origins
         strides = dense_strides(value.shape, value.strides) if strides is None else strides
         with self.replacing([], "must not share memory", origins):
             copy: Value = ops.clone(self.lookup(value), strides)

@@ -93,6 +93,8 @@ def written_through_chain(views: Sequence[Value], base: Value, source: Value) ->
     for view in views:
         node = view.producer
         assert node is not None
+        if getattr(node.op, "overload", None) is torch.ops.aten.view.dtype:
+            continue  # It keeps the dtype, and so every element's place.
         as_positions = TensorType.dense(view.shape, torch.int64, view.device)
         positions = emit(node.op, (positions, *node.args[1:]), as_positions, node.kwargs)
     result_type = TensorType.dense(base.shape, base.dtype, base.device)

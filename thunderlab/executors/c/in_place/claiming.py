@@ -25,9 +25,7 @@ _MOST_LINES = 20_000
 _ALIGNMENT = 64  # elements, so that threads share no cache line
 
 
-def claim_updates(
-    trace: Trace, context: Context, declines: Callable[[Node], str | None]
-) -> Trace:
+def claim_updates(trace: Trace, context: Context, declines: Callable[[Node], str | None]) -> Trace:
     """`trace` itself if it has no such updates, or there can be no kernel for them."""
     updates = find_updates(trace, declines, context.unfused)
     if not updates.parts:
