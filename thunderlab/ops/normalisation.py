@@ -17,7 +17,7 @@ from thunderlab.ops.definition import Defined, Gradients, composite, require, sp
 from thunderlab.ops.layout import agree
 from thunderlab.ops.pointwise import in_float32, widened
 from thunderlab.ops.reductions import Axes
-from thunderlab.ops.statistics import average, count_over, mean, var
+from thunderlab.ops.statistics import average, count_over, mean, moments
 
 
 class _Grouping(NamedTuple):
@@ -49,8 +49,11 @@ def _standardised(x: Value, grouping: _Grouping, eps: float) -> tuple[Value, Val
     """Also gives the reciprocal of the standard deviation."""
     x = ops.reshaped(widened(x), grouping.shape)
     if grouping.centred:
-        x = x - average(x, grouping.dims)
-    scale = ops.rsqrt(average(x * x, grouping.dims) + eps)
+        centre, squares = moments(x, grouping.dims)
+        x = x - centre
+    else:
+        squares = ops.sum(x * x, grouping.dims, True)
+    scale = ops.rsqrt(squares / count_over(x, grouping.dims) + eps)
     return x * scale, scale
 
 
@@ -170,6 +173,12 @@ def frozen_batch_norm(
     return y if bias is None else y + _beside(bias, x, channels)
 
 
+@composite(lambda x, dims: torch.var(x, dims, keepdim=True), contiguous=True)
+def batch_variance(x: Value, dims: Axes) -> Any:
+    """From the sums that `batch_norm` takes anyway."""
+    return moments(x, dims)[1] / (count_over(x, dims) - 1)
+
+
 def _move_towards(running: Value, current: Value, momentum: float) -> None:
     current = ops.reshape(current, running.shape)
     blend = current * momentum + ops.convert(running, current.dtype) * (1 - momentum)
@@ -197,5 +206,5 @@ def _batch_norm(
     if running_mean is not None:
         _move_towards(running_mean, mean(widened(x), dims, True), momentum)
     if running_var is not None:
-        _move_towards(running_var, var(widened(x), dims, 1, True), momentum)
+        _move_towards(running_var, batch_variance(widened(x), dims), momentum)
     return result

@@ -13,7 +13,7 @@ from thunderlab import ops
 from thunderlab.ir import Kind, Scalar, TensorType, Value, is_symbolic
 from thunderlab.ops.definition import Defined, composite, primitive, require, spelled
 from thunderlab.ops.layout import axes_of, axis_of
-from thunderlab.ops.pointwise import in_float32, where, wide, widened
+from thunderlab.ops.pointwise import Operand, in_float32, where, wide, widened
 from thunderlab.ops.reductions import (
     Axes,
     Dims,
@@ -66,10 +66,33 @@ def _global_average(x: Value, output_size: Sequence[int]) -> Any:
     return _mean(x, (-2, -1), True)
 
 
+def moments(x: Value, dims: Axes) -> tuple[Value, Value]:
+    """The mean and the summed squares around it, which for a constant row are its value and 0.
+
+    A rounded sum misses the mean by a few units in the last place, which dividing by the deviation
+    would blow up. So the pass that sums the squares also measures that error.
+    """
+    rough = average(x, dims)
+    centred = x - rough
+    excess, squares = sum_(centred, dims, True), sum_(centred * centred, dims, True)
+    error = excess / count_over(x, dims)
+    corrected = squares - error * excess
+    is_noise = corrected < squares * (4 * torch.finfo(x.dtype).eps)
+    return rough + error, where(is_noise, 0, corrected)
+
+
+def _unless_constant(x: Value, dims: Axes, result: Value, for_constant: Operand) -> Any:
+    """Eager's running mean is exact for a constant row, even one whose sum would overflow."""
+    is_constant = ops.eq(amax(x, dims, True) - amin(x, dims, True), 0)
+    return where(is_constant, for_constant, result)
+
+
 def _variance(x: Value, dims: Axes, correction: Scalar, keepdim: bool) -> Any:
     # Two passes: the mean of the squares, less the square of the mean, cancels.
     centred = x - average(x, dims)
-    return sum_(centred * centred, dims, keepdim) / (count_over(x, dims) - correction)
+    squares = _unless_constant(x, dims, sum_(centred * centred, dims, True), 0)
+    variance = squares / (count_over(x, dims) - correction)
+    return ops.reshaped(variance, reduced_shape(x.shape, dims, keepdim))
 
 
 def _variance_gradient(grad: Value, x: Value, dims: Axes, correction: Scalar) -> Any:
@@ -93,10 +116,7 @@ def _var_gradient(grad: Value, y: Value, x: Value, dims: Axes, correction: Scala
 @composite(lambda x, dims, n, keep: torch.std(x, dims, correction=n, keepdim=keep), contiguous=True)
 @in_float32
 def std(x: Value, dims: Axes, correction: Scalar, keepdim: bool) -> Any:
-    # A rounded mean can miss the one value of a constant row, which must not seem to vary.
-    varies = ops.ne(amax(x, dims, keepdim), amin(x, dims, keepdim))
-    deviation = ops.sqrt(_variance(x, dims, correction, keepdim))
-    return deviation * ops.cast(varies, x.dtype)
+    return ops.sqrt(_variance(x, dims, correction, keepdim))
 
 
 @std.gradient("x")
@@ -118,8 +138,19 @@ def _spread(
     return op(x, dims, correction, keepdim)
 
 
+@composite(lambda x, dims, keep: torch.var_mean(x, dims, False, keep)[1], contiguous=True)
+@in_float32
+def mean_beside_spread(x: Value, dims: Axes, keepdim: bool) -> Any:
+    centre = _unless_constant(x, dims, average(x, dims), amax(x, dims, True))
+    return ops.reshaped(centre, reduced_shape(x.shape, dims, keepdim))
+
+
+mean_beside_spread.gradient("x")(_mean_gradient)
+
+
 def _spread_and_mean(op: Defined, x: Value, dim: Dims = None, **options: Any) -> Any:
-    return _spread(op, x, dim, **options), _mean(x, dim, options.get("keepdim", False))
+    spread = _spread(op, x, dim, **options)
+    return spread, mean_beside_spread(x, _float_axes(x, dim), options.get("keepdim", False))
 
 
 spelled("var.correction")(functools.partial(_spread, var))

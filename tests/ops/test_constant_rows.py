@@ -1,0 +1,71 @@
+"""A row of one repeated value has no variance, however its sum rounds."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import thunderlab
+from tests.support import kernels
+
+NORMS = {
+    "layer": lambda x: F.layer_norm(x, x.shape[-1:]),
+    "layer of planes": lambda x: F.layer_norm(x, x.shape[1:]),
+    "group": lambda x: F.group_norm(x, 2),
+    "instance": lambda x: F.instance_norm(x),
+    "batch": lambda x: F.batch_norm(x.transpose(0, 1), None, None, training=True),
+}
+
+
+def constant_samples(width, dtype=torch.float32):
+    values = torch.cat([torch.randn(13) * 1e4, torch.tensor([-9999.9, -1e9, 1e15])])
+    return values.to(dtype)[:, None, None].expand(16, 4, width).contiguous()
+
+
+@pytest.mark.parametrize("width", [7, 768])
+@pytest.mark.parametrize("name", NORMS)
+def test_it_normalises_to_zero(name, width):
+    fast = thunderlab.jit(NORMS[name], fallback=False)
+    for _ in range(2):
+        assert not fast(constant_samples(width)).any()
+    assert kernels(fast)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_its_gradient_is_eagers_at_symbolic_widths_too(dtype):
+    fast = thunderlab.jit(NORMS["layer"], fallback=False)
+    for width in (100, 333, 5001):
+        x = constant_samples(width, dtype).requires_grad_()
+        seed = torch.randn_like(x)
+        result = fast(x)
+        assert not result.any()
+        # Far from zero, eager's own gradient is noise. A shift changes no true gradient.
+        zeros = torch.zeros_like(x, dtype=torch.float64, requires_grad=True)
+        (expected,) = torch.autograd.grad(NORMS["layer"](zeros), zeros, seed.double())
+        (actual,) = torch.autograd.grad(result, x, seed)
+        torch.testing.assert_close(actual, expected.to(dtype))
+    assert kernels(fast, backward=True)
+
+
+def test_its_spread_is_zero_and_its_mean_is_its_value():
+    def statistics(x):
+        return (
+            x.var(-1),
+            x.std((1, 2)),
+            *torch.var_mean(x, -1),
+            *torch.std_mean(x, -1, keepdim=True),
+        )
+
+    fast = thunderlab.jit(statistics, fallback=False)
+    for _ in range(2):
+        x = constant_samples(100)
+        x[0], x[1] = torch.finfo().min, 1e30
+        torch.testing.assert_close(fast(x), statistics(x), rtol=0, atol=0)
+    assert kernels(fast)
+
+
+def test_a_row_far_from_zero_normalises_as_in_float64():
+    fast = thunderlab.jit(NORMS["layer"], fallback=False)
+    for _ in range(2):
+        x = torch.randn(8, 768) + 1000
+        # The mean itself is a float32, whose last place at 1000 is 6e-5.
+        torch.testing.assert_close(fast(x), NORMS["layer"](x.double()).float(), rtol=0, atol=4e-5)
