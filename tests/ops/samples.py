@@ -10,6 +10,7 @@ import torch.nn.functional as F
 aten = torch.ops.aten
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float64)
+WIDE = (torch.float32, torch.float64)
 INTEGERS = (torch.int64, torch.uint8)
 NUMBERS = FLOATS + INTEGERS
 EVERY = (*NUMBERS, torch.bool)
@@ -260,6 +261,7 @@ for reduction in ("none", "mean", "sum"):
             lambda x, y, f=loss, r=reduction: f(x, y, reduction=r),
             MATRIX,
             MATRIX,
+            dtypes=FLOATS if loss in (F.mse_loss, F.l1_loss) else WIDE,
         )
 sample("cross_entropy of images", F.cross_entropy, IMAGES, labels(4, 2, 5, 6))
 sample("cross_entropy of one row", F.cross_entropy, (5,), labels(5))
@@ -275,7 +277,14 @@ sample(
 sample("linear", F.linear, CUBE, (5, 4), (5,))
 sample("linear of a vector", F.linear, (5,), TRANSPOSED)
 sample("addmm", torch.addmm, (4,), MATRIX, (5, 4))
-sample("baddbmm", lambda c, a, b: c.baddbmm(a, b, beta=0.5, alpha=2), (3, 1), CUBE, (2, 4, 5))
+sample(
+    "baddbmm",
+    lambda c, a, b: c.baddbmm(a, b, beta=0.5, alpha=2),
+    (3, 1),
+    CUBE,
+    (2, 4, 5),
+    dtypes=WIDE,
+)
 sample("matmul", torch.matmul, (2, 1, 3, 4), (5, 4, 2))
 sample("matmul by a matrix", torch.matmul, CUBE, (4, 2))
 sample("matmul by vectors", lambda a, x, b: (a @ x, x @ b), (3,), CUBE, (4,))

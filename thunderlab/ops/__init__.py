@@ -3,9 +3,9 @@
 The families use each other, so inside a function they reach other operators through this package.
 """
 
-from thunderlab.ops import copies, elementary, pooling, state
+from thunderlab.ops import arithmetic, copies, elementary, pooling, state
 from thunderlab.ops.activations import gelu, gelu_backward, relu, silu, silu_backward
-from thunderlab.ops.arithmetic import clamp, power
+from thunderlab.ops.clamps import clamp
 from thunderlab.ops.convolutions import convolution, convolution_backward
 from thunderlab.ops.definition import decompose, for_training, gradients, has_gradient, recognise
 from thunderlab.ops.factories import constant, full, iota, positions_along, zeros_like
@@ -62,6 +62,7 @@ from thunderlab.ops.pointwise import (
 )
 from thunderlab.ops.pointwise import pow_ as pow
 from thunderlab.ops.pointwise import round_ as round
+from thunderlab.ops.powers import power
 from thunderlab.ops.products import linear, matmul
 from thunderlab.ops.reductions import amax, amin, sum_to_shape
 from thunderlab.ops.reductions import sum_ as sum
@@ -91,6 +92,7 @@ __all__ = [
     "add",
     "amax",
     "amin",
+    "arithmetic",
     "attention",
     "attention_backward",
     "attention_by_products",

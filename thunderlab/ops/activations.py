@@ -89,16 +89,25 @@ leaky_relu.gradient("x")(lambda grad, y, x, slope: where(x > 0, grad, grad * slo
 _spelled_for_floats(leaky_relu, "leaky_relu")
 
 
+@composite(lambda x, slope: aten._prelu_kernel(x, slope))
+def prelu(x: Value, slope: Value) -> Any:
+    return where(x > 0, x, x * slope)
+
+
+prelu.gradient("x")(lambda grad, y, x, slope: where(x > 0, grad, grad * slope))
+prelu.gradient("slope")(lambda grad, y, x, slope: where(x > 0, 0, grad * x))
+
+
 @spelled("_prelu_kernel")
 def _prelu(x: Value, slope: Value) -> Any:
     require(x.dtype is slope.dtype)
-    return where(x > 0, x, x * slope)
+    return prelu(x, slope)
 
 
 @composite(lambda x, *numbers: aten.elu(x, *numbers))
 @in_float32
 def elu(x: Value, alpha: Scalar = 1, scale: Scalar = 1, input_scale: Scalar = 1) -> Any:
-    return where(x <= 0, expm1(x * input_scale) * (alpha * scale), x * scale)
+    return where(x < 0, expm1(x * input_scale) * (alpha * scale), x * scale)
 
 
 @elu.gradient("x")
@@ -162,7 +171,12 @@ def hardtanh(x: Value, low: Scalar = -1, high: Scalar = 1) -> Any:
     return ops.minimum(ops.maximum(x, low), high)
 
 
-hardtanh.gradient("x")(lambda grad, y, x, low, high: where((x <= low) | (x >= high), 0, grad))
+@hardtanh.gradient("x")
+def _hardtanh_gradient(grad: Value, y: Value, x: Value, low: Scalar, high: Scalar) -> Any:
+    x = ops.widened(x)  # eager does not round the bounds here
+    return where((x <= low) | (x >= high), 0, grad)
+
+
 _spelled_for_floats(hardtanh, "hardtanh")
 
 
@@ -196,9 +210,9 @@ _spelled_for_floats(hardswish, "hardswish")
 
 
 @composite(torch.threshold)
-@in_float32
 def threshold(x: Value, limit: Scalar, value: Scalar) -> Any:
-    return where(x <= limit, value, x)
+    """Only CUDA rounds the limit to a half type."""
+    return where((ops.widened(x) if x.device.type == "cpu" else x) <= limit, value, x)
 
 
 _spelled_for_floats(threshold, "threshold")

@@ -13,13 +13,24 @@ from thunderlab import ops
 from thunderlab.ir import Scalar, Value
 from thunderlab.ops import pointwise
 from thunderlab.ops.definition import Defined, composite, require, spelled
-from thunderlab.ops.pointwise import Operand, convert, in_float32, where, wide
+from thunderlab.ops.pointwise import (
+    HALF_DTYPES,
+    Operand,
+    convert,
+    in_float32,
+    in_single_precision,
+    rounded_to,
+    rounds_addends,
+    where,
+    widened,
+)
 from thunderlab.ops.promotion import (
     float_dtype,
     in_dtype,
     promoted,
     promoted_to_float,
     result_dtype,
+    rounds_scaled_addend,
     scaling_dtype,
     stored_in,
 )
@@ -62,24 +73,44 @@ def _sign(x: Value) -> Any:
     return ops.clone(x) if x.dtype is torch.bool else ops.sign(x)
 
 
-def _scaled_pair(a: Operand, b: Operand, alpha: Scalar) -> list[Any]:
+@composite(lambda a, b, alpha: torch.add(a, b, alpha=alpha))
+def add_scaled(a: Operand, b: Operand, alpha: Scalar) -> Any:
+    """`a + alpha * b` in a half type, where eager rounds otherwise than those two operators do."""
+    tensors = [each for each in (a, b) if isinstance(each, Value)]
+    dtype, device = tensors[0].dtype, tensors[0].device
+    if rounds_addends(device):
+        a, b, alpha = (x if isinstance(x, Value) else rounded_to(dtype, x) for x in (a, b, alpha))
+    if rounds_scaled_addend(device, *(each.shape for each in tensors)):
+        return a + b * alpha  # type: ignore[operator]
+    return convert(widened(a) + widened(b) * alpha, dtype)
+
+
+add_scaled.gradient("a")(lambda grad, y, a, b, alpha: grad)
+add_scaled.gradient("b")(lambda grad, y, a, b, alpha: grad * alpha)
+
+
+def _add_or_subtract(op: Defined, a: Operand, b: Operand, alpha: Scalar) -> Any:
     dtype = result_dtype(a, b)
     if alpha == 1:
-        return in_dtype(dtype, a, b)
+        return op(*in_dtype(dtype, a, b))
     require(dtype is not torch.bool)
     a, b, alpha = in_dtype(dtype, a, b, alpha)
-    return in_dtype(dtype, a, b * alpha)  # type: ignore[operator]
+    if dtype in HALF_DTYPES:
+        return add_scaled(a, b, alpha if op is ops.add else -alpha)
+    if dtype is torch.float32 and not isinstance(b, Value):
+        b, alpha = in_single_precision(b), in_single_precision(alpha)
+    return op(*in_dtype(dtype, a, b * alpha))  # type: ignore[operator]
 
 
 @spelled("add.Tensor", "add.Scalar")
 def _add(a: Operand, b: Operand, alpha: Scalar = 1) -> Any:
     op = ops.bitwise_or if result_dtype(a, b) is torch.bool else ops.add
-    return op(*_scaled_pair(a, b, alpha))
+    return _add_or_subtract(op, a, b, alpha)
 
 
 @spelled("sub.Tensor", "sub.Scalar")
 def _sub(a: Operand, b: Operand, alpha: Scalar = 1) -> Any:
-    return ops.sub(*_scaled_pair(a, b, alpha))
+    return _add_or_subtract(ops.sub, a, b, alpha)
 
 
 @spelled("rsub.Tensor", "rsub.Scalar")
@@ -95,6 +126,7 @@ def _scaled(op: Defined, a: Operand, b: Operand, dtype: torch.dtype) -> Value:
 @spelled("mul.Tensor", "mul.Scalar")
 def _mul(a: Operand, b: Operand) -> Value:
     dtype = result_dtype(a, b)
+    require(isinstance(a, Value) or dtype not in HALF_DTYPES)  # A CPU rounds a number on the left.
     return _scaled(ops.bitwise_and if dtype is torch.bool else ops.mul, a, b, dtype)
 
 
@@ -104,47 +136,13 @@ def _div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Value:
     return _scaled(ops.div, a, b, float_dtype(result_dtype(a, b)))
 
 
-@spelled("reciprocal")
-def _reciprocal(x: Value) -> Any:
-    return 1 / _as_float(x)
+@composite(torch.reciprocal)
+def reciprocal(x: Value) -> Any:
+    return 1 / x
 
 
-_POWERS: dict[Scalar, Callable[[Value], Any]] = {
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    4: lambda x: (square := x * x) * square,
-    0.5: pointwise.sqrt,
-    -0.5: pointwise.rsqrt,
-    -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
-}
-
-
-@composite(torch.pow)
-@in_float32
-def power(x: Value, exponent: Scalar) -> Any:
-    """Only for the exponents that need no general `pow`."""
-    return _POWERS[exponent](x)
-
-
-def raised(x: Value, exponent: Scalar) -> Any:
-    if exponent == 1:
-        return x
-    return (power if exponent in _POWERS else ops.pow)(x, exponent)
-
-
-power.gradient("x")(wide(lambda grad, y, x, exponent: grad * (raised(x, exponent - 1) * exponent)))
-
-
-@spelled("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
-def _pow(base: Operand, exponent: Operand) -> Any:
-    dtype = result_dtype(base, exponent)
-    base, exponent = in_dtype(dtype, base, exponent)
-    if not dtype.is_floating_point:
-        require(dtype is not torch.bool and type(exponent) is int and exponent in (2, 3, 4))
-    if isinstance(exponent, Value):
-        return ops.pow(base, exponent)
-    return ops.clone(base) if exponent == 1 else raised(base, exponent)  # type: ignore[arg-type]
+reciprocal.gradient("x")(lambda grad, y, x: -grad * (y * y))
+spelled("reciprocal")(functools.partial(_of_floats, reciprocal))
 
 
 @spelled("maximum", "max.other")
@@ -155,43 +153,6 @@ def _maximum(a: Value, b: Value) -> Any:
 @spelled("minimum", "min.other")
 def _minimum(a: Value, b: Value) -> Any:
     return (ops.bitwise_and if result_dtype(a, b) is torch.bool else ops.minimum)(*promoted(a, b))
-
-
-@composite(torch.clamp)
-def clamp(x: Value, low: Operand | None, high: Operand | None) -> Any:
-    """The bounds are both values or both numbers."""
-    if low is not None:
-        x = ops.maximum(x, low)
-    return x if high is None else ops.minimum(x, high)
-
-
-@clamp.gradient("x")
-def _clamp_gradient(grad: Value, y: Value, x: Value, low: Any, high: Any) -> Any:
-    inside = x <= high if low is None else x >= low if high is None else (x >= low) & (x <= high)
-    return where(inside, grad, 0)
-
-
-@clamp.gradient("low")
-def _low_gradient(grad: Value, y: Value, x: Value, low: Value, high: Value | None) -> Any:
-    return where(x < low if high is None else (x < low) & (low < high), grad, 0)
-
-
-@clamp.gradient("high")
-def _high_gradient(grad: Value, y: Value, x: Value, low: Value | None, high: Value) -> Any:
-    return where(x > high if low is None else (x > high) | (high < low), grad, 0)
-
-
-@spelled("clamp", "clamp.Tensor", "clamp_min", "clamp_min.Tensor")
-def _clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Any:
-    dtype = result_dtype(x, *(bound for bound in (low, high) if bound is not None))
-    require(dtype is not torch.bool)
-    bounds = [None if bound is None else in_dtype(dtype, bound)[0] for bound in (low, high)]
-    return clamp(convert(x, dtype), *bounds)
-
-
-@spelled("clamp_max", "clamp_max.Tensor")
-def _clamp_max(x: Value, high: Operand) -> Any:
-    return _clamp(x, None, high)
 
 
 @spelled("where.self", "where.ScalarOther", "where.ScalarSelf")
@@ -271,8 +232,14 @@ def lerp(start: Value, end: Value, weight: Any) -> Any:
     """Measured from the nearer end, so that a weight of 0 or 1 is exact."""
     span = end - start
     if isinstance(weight, Value):
-        return where(ops.abs(weight) < 0.5, start + weight * span, end - span * (1 - weight))
-    return start + span * weight if abs(weight) < 0.5 else end - span * (1 - weight)
+        is_near = ops.abs(weight) < 0.5
+        return where(is_near, start, end) + span * where(is_near, weight, weight - 1)
+    return start + span * weight if abs(weight) < 0.5 else end + span * (weight - 1)
+
+
+lerp.gradient("start")(lambda grad, y, start, end, weight: grad * (1 - weight))
+lerp.gradient("end")(lambda grad, y, start, end, weight: grad * weight)
+lerp.gradient("weight")(lambda grad, y, start, end, weight: grad * (end - start))
 
 
 @spelled("lerp.Scalar", "lerp.Tensor")
@@ -284,13 +251,25 @@ def _lerp(start: Value, end: Value, weight: Operand) -> Any:
 @composite(lambda x, a, b, value: torch.addcmul(x, a, b, value=value))
 @in_float32
 def addcmul(x: Value, a: Value, b: Value, value: Scalar) -> Any:
-    return x + (a if value == 1 else a * value) * b
+    return x + _times(a, value) * b
 
 
 @composite(lambda x, a, b, value: torch.addcdiv(x, a, b, value=value))
 @in_float32
 def addcdiv(x: Value, a: Value, b: Value, value: Scalar) -> Any:
-    return x + (a if value == 1 else a * value) / b
+    return x + _times(a, value) / b
+
+
+def _times(x: Value, value: Scalar) -> Any:
+    return x if value == 1 else x * value
+
+
+addcmul.gradient("x")(lambda grad, y, x, a, b, value: grad)
+addcmul.gradient("a")(lambda grad, y, x, a, b, value: grad * _times(b, value))
+addcmul.gradient("b")(lambda grad, y, x, a, b, value: grad * _times(a, value))
+addcdiv.gradient("x")(lambda grad, y, x, a, b, value: grad)
+addcdiv.gradient("a")(lambda grad, y, x, a, b, value: grad * (rounded_to(b.dtype, value) / b))
+addcdiv.gradient("b")(lambda grad, y, x, a, b, value: -grad * (_times(a, value) / (b * b)))
 
 
 @spelled("addcmul")

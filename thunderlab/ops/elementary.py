@@ -23,6 +23,7 @@ def exp2(x: Value) -> Any:
     return ops.pow(2, x)
 
 
+exp2.gradient("x")(lambda grad, y, x: grad * y * math.log(2))
 _spelled_by_name(exp2)
 
 

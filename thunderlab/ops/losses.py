@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from thunderlab.ir import Value
 from thunderlab.ops.activations import log_sigmoid
 from thunderlab.ops.definition import Defined, composite, require, spelled
 from thunderlab.ops.layout import agree, with_size
-from thunderlab.ops.pointwise import in_float32, where, widened
+from thunderlab.ops.pointwise import HALF_DTYPES, in_float32, in_single_precision, where, widened
 from thunderlab.ops.promotion import promoted
 from thunderlab.ops.softmaxes import exponentials
 from thunderlab.ops.statistics import mean
@@ -51,7 +52,7 @@ def cross_entropy(logits: Value, target: Value, ignore_index: int) -> Any:
     dim = _class_axis(logits)
     counts, label = _labels(logits, target, ignore_index)
     peak, _, total = exponentials(logits, dim)
-    losses = where(counts, ops.log(total) - (ops.gather(logits, dim, label) - peak), 0)
+    losses = where(counts, -(ops.gather(logits, dim, label) - peak - ops.log(total)), 0)
     return ops.reshape(losses, target.shape)
 
 
@@ -126,7 +127,6 @@ def _mse_loss(x: Value, target: Value, reduction: int = _MEAN) -> Any:
 
 
 @composite(lambda x, target, delta: F.huber_loss(x, target, reduction="none", delta=delta))
-@in_float32
 def huber_loss(x: Value, target: Value, delta: float) -> Any:
     distance = ops.abs(x - target)
     return where(distance < delta, distance * distance * 0.5, (distance - 0.5 * delta) * delta)
@@ -140,17 +140,30 @@ def _huber_gradient(grad: Value, y: Value, x: Value, target: Value, delta: float
 huber_loss.gradient("target")(lambda *args: -_huber_gradient(*args))
 
 
-@spelled("huber_loss")
-def _huber_loss(x: Value, target: Value, reduction: int = _MEAN, delta: float = 1.0) -> Any:
-    require(x.dtype is target.dtype and x.shape == target.shape)
-    return _reduced(huber_loss(x, target, delta), reduction)
+@composite(lambda x, target, beta: F.smooth_l1_loss(x, target, reduction="none", beta=beta))
+def smooth_l1_loss(x: Value, target: Value, beta: float) -> Any:
+    distance = ops.abs(x - target)
+    return where(distance < beta, distance * 0.5 * distance / beta, distance - 0.5 * beta)
 
 
-@spelled("smooth_l1_loss")
-def _smooth_l1_loss(x: Value, target: Value, reduction: int = _MEAN, beta: float = 1.0) -> Any:
-    require(beta > 0 and x.dtype is not torch.float16)  # whose range beta's factor could leave
-    losses = _huber_loss(x, target, _NONE, beta)
-    return _reduced(losses if beta == 1 else losses / beta, reduction)
+@smooth_l1_loss.gradient("x")
+def _smooth_l1_gradient(grad: Value, y: Value, x: Value, target: Value, beta: float) -> Any:
+    return grad * (ops.clamp(x - target, -beta, beta) / beta)
+
+
+smooth_l1_loss.gradient("target")(lambda *args: -_smooth_l1_gradient(*args))
+
+
+def _robust_loss(
+    op: Defined, x: Value, target: Value, reduction: int = _MEAN, width: float = 1.0
+) -> Any:
+    require(x.dtype is target.dtype and x.shape == target.shape and in_single_precision(width) > 0)
+    require(x.dtype not in HALF_DTYPES)  # Eager rounds differently for each type and device.
+    return _reduced(op(x, target, width), reduction)
+
+
+spelled("huber_loss")(functools.partial(_robust_loss, huber_loss))
+spelled("smooth_l1_loss")(functools.partial(_robust_loss, smooth_l1_loss))
 
 
 @spelled("binary_cross_entropy_with_logits")

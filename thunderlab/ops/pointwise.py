@@ -48,6 +48,22 @@ def rounded_to(dtype: torch.dtype, number: Scalar) -> Scalar:
     return number_for(dtype, number)
 
 
+def in_single_precision(number: Scalar) -> float:
+    return torch.tensor(float(number), dtype=torch.float64, device="cpu").float().item()
+
+
+def rounds_addends(device: torch.device) -> bool:
+    """Whether eager rounds a number to a half type before it adds. CUDA keeps it in float32."""
+    return device.type == "cpu"
+
+
+def rounds_number(name: str, position: int, device: torch.device) -> bool:
+    """Whether the primitive `name` first rounds a number at `position` to its half type."""
+    if name in ("mul", "div") and position == 1:
+        return False
+    return rounds_addends(device) if name in ("add", "sub", "div") else True
+
+
 def _result_type(operands: Sequence[Operand], dtype: torch.dtype) -> TensorType:
     types = [operand.tensor_type for operand in operands if type(operand) is Value]
     shape, strides = pointwise_layout(*[(each.shape, each.strides) for each in types])
@@ -57,14 +73,18 @@ def _result_type(operands: Sequence[Operand], dtype: torch.dtype) -> TensorType:
     return TensorType(shape, dtype, first.device, strides)
 
 
-def _unified(
-    a: Any, b: Any, as_number: Callable[[torch.dtype, Scalar], Scalar]
-) -> tuple[Operand, Operand, torch.dtype]:
+def _unified(name: str, a: Any, b: Any) -> tuple[Operand, Operand, torch.dtype]:
+    def beside(x: Value, number: Scalar, position: int) -> Scalar:
+        # A kernel can round a formula itself, but not refuse one that overflows, as `where` does.
+        is_left = is_symbolic(number) and name not in ("where", "maximum", "minimum")
+        rounds = rounds_number(name, position, x.device) and not is_left
+        return (rounded_to if rounds else number_for)(x.dtype, number)
+
     if type(a) is not Value:
-        return as_number(b.dtype, a), b, b.dtype
+        return beside(b, a, 0), b, b.dtype
     dtype = a.dtype
     if type(b) is not Value:
-        return a, as_number(dtype, b), dtype
+        return a, beside(a, b, 1), dtype
     if b.dtype is not dtype:
         raise TypeError(f"{a!r} and {b!r} differ in dtype; cast one of them")
     return a, b, dtype
@@ -85,15 +105,13 @@ def _binary(
     run: Callable[..., Any] | None = None,
     mirror: str | None = None,
     compares: bool = False,
-    selects: bool = False,
 ) -> Defined:
     """With a `mirror`, the operator that swaps the operands, a number always stands second."""
-    as_number = rounded_to if compares or selects else number_for
 
     def build(a: Operand, b: Operand) -> Any:
         if mirror is not None and type(a) is not Value:
             return getattr(ops, mirror)(b, a)
-        a, b, dtype = _unified(a, b, as_number)
+        a, b, dtype = _unified(name, a, b)
         return emit(op, (a, b), _result_type((a, b), torch.bool if compares else dtype))
 
     op = Defined(name, Kind.POINTWISE, run or getattr(torch, name), build)
@@ -128,11 +146,11 @@ expm1 = _unary("expm1", lambda g, y, x: g * (y + 1))
 log = _unary("log", lambda g, y, x: g / x)
 log1p = _unary("log1p", lambda g, y, x: g / (x + 1))
 sqrt = _unary("sqrt", lambda g, y, x: g / (y * 2))
-rsqrt = _unary("rsqrt", wide(lambda g, y, x: g * -0.5 * (y * y * y)))
+rsqrt = _unary("rsqrt", lambda g, y, x: g * -0.5 * ops.power(y, 3))
 sin = _unary("sin", lambda g, y, x: g * cos(x))
 cos: Defined = _unary("cos", lambda g, y, x: g * -sin(x))
 tanh = _unary("tanh", wide(lambda g, y, x: g * (1 - y * y)))
-erf = _unary("erf", wide(lambda g, y, x: exp(-(x * x)) * (2 / math.sqrt(math.pi)) * g))
+erf = _unary("erf", lambda g, y, x: exp(-(x * x)) * (2 / math.sqrt(math.pi)) * g)
 sigmoid = _unary("sigmoid", wide(lambda g, y, x: g * (1 - y) * y))
 floor = _unary("floor", _zero)
 ceil = _unary("ceil", _zero)
@@ -146,43 +164,36 @@ mul = _binary("mul", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a, mirror=
 div = _binary("div", lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (y / b))
 
 
-def _base_gradient(g: Value, y: Value, base: Value, exponent: Operand) -> Any:
-    if isinstance(exponent, Value):
-        return where(eq(exponent, 0), 0, g * (exponent * pow_(base, exponent - 1)))
-    return _zero(g) if exponent == 0 else g * (pow_(base, exponent - 1) * exponent)
+def _base_gradient(g: Value, y: Value, base: Value, exponent: Value) -> Any:
+    """Beside a number, the composites of powers.py have the rules."""
+    return where(eq(exponent, 0), 0, g * (exponent * pow_(base, exponent - 1)))
 
 
-def _exponent_gradient(g: Value, y: Value, base: Operand, exponent: Value) -> Any:
-    if not isinstance(base, Value):
-        if base > 0:
-            return g * (y * math.log(base))
-        base = ops.full((), base, y.dtype, y.device)
+def _exponent_gradient(g: Value, y: Value, base: Value, exponent: Value) -> Any:
     return g * where(eq(base, 0) & (exponent >= 0), 0, y * log(base))
 
 
 pow_ = _binary("pow", _base_gradient, _exponent_gradient)
 
 
-def _extremum(name: str, clamp: Callable[..., torch.Tensor], loses: str, holds: str) -> Defined:
-    """A tie between tensors shares the gradient. Against a number, this is a clamp."""
+def _extremum(name: str, clamp: Callable[..., torch.Tensor], loses: str) -> Defined:
+    """A tie shares the gradient. What takes a number here has a gradient rule of its own."""
     between_tensors = getattr(torch, name)
 
     def run(a: torch.Tensor, b: Any) -> Any:
         return between_tensors(a, b) if isinstance(b, torch.Tensor) else clamp(a, b)
 
     def first(g: Value, y: Value, a: Value, b: Operand) -> Any:
-        if type(b) is not Value:
-            return where(getattr(ops, holds)(a, b), g, 0)
         return where(getattr(ops, loses)(a, b), 0, where(eq(a, b), g * 0.5, g))
 
     def second(g: Value, y: Value, a: Value, b: Value) -> Any:
         return first(g, y, b, a)
 
-    return _binary(name, first, second, run=run, mirror=name, selects=True)
+    return _binary(name, first, second, run=run, mirror=name)
 
 
-maximum = _extremum("maximum", torch.clamp_min, loses="lt", holds="ge")
-minimum = _extremum("minimum", torch.clamp_max, loses="gt", holds="le")
+maximum = _extremum("maximum", torch.clamp_min, loses="lt")
+minimum = _extremum("minimum", torch.clamp_max, loses="gt")
 
 bitwise_and = _binary("bitwise_and", mirror="bitwise_and")
 bitwise_or = _binary("bitwise_or", mirror="bitwise_or")
@@ -197,7 +208,7 @@ ge = _binary("ge", mirror="le", compares=True)
 
 
 def _build_where(condition: Value, a: Operand, b: Operand) -> Any:
-    a, b, dtype = _unified(a, b, rounded_to)
+    a, b, dtype = _unified("where", a, b)
     return emit(where, (condition, a, b), _result_type((condition, a, b), dtype))
 
 

@@ -11,6 +11,7 @@ from thunderlab import ops
 from thunderlab.ir import Kind, Scalar, TensorType, Value, hint
 from thunderlab.ops.definition import primitive, require, spelled
 from thunderlab.ops.layout import agree, broadcast_shapes, dense_like, with_size
+from thunderlab.ops.pointwise import in_single_precision
 
 
 def _transposed(x: Value) -> Any:
@@ -98,6 +99,9 @@ def _add_product(addend: Value, a: Value, b: Value, *, beta: Scalar = 1, alpha: 
         return linear(a, _transposed(b), addend)
     # Eager scales before a float16 product can overflow, and a factor of zero hides NaN.
     require(a.dtype is not torch.float16 and alpha != 0)
+    # It also scales before it rounds, and takes a factor that underflows for zero.
+    require(a.dtype is not torch.bfloat16 or (alpha == 1 and beta in (0, 1)))
+    require(all(not factor or in_single_precision(factor) for factor in (alpha, beta)))
     product = matmul(a, b) if alpha == 1 else matmul(a, b) * alpha
     if beta == 0:
         return product

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
-from thunderlab.ir import Scalar, Value, is_symbolic
+from thunderlab.ir import Scalar, Shape, Value, is_symbolic
 from thunderlab.ops.definition import require
+from thunderlab.ops.layout import broadcast_shapes
 from thunderlab.ops.pointwise import HALF_DTYPES, Operand, convert, rounded_to
+
+_HALVES_IN_A_CPU_STEP = 32
 
 
 def dtype_of_number(number: Scalar) -> torch.dtype:
@@ -71,6 +75,14 @@ def promoted_to_float(*operands: Operand) -> list[Any]:
 
 
 def scaling_dtype(dtype: torch.dtype, factor: Operand) -> torch.dtype:
-    """Where to multiply or divide: eager does not round a wider `factor` to a half `dtype`."""
-    keeps_precision = dtype in HALF_DTYPES and isinstance(factor, Value) and not factor.shape
-    return torch.float32 if keeps_precision and factor.dtype is not dtype else dtype  # type: ignore[union-attr]
+    """Where to multiply or divide. A CPU does not round a lone `factor` to a half `dtype`."""
+    if dtype not in HALF_DTYPES or not isinstance(factor, Value) or factor.dtype is dtype:
+        return dtype
+    is_lone = not is_symbolic(factor.numel) and factor.numel == 1
+    return torch.float32 if is_lone and factor.device.type == "cpu" else dtype
+
+
+def rounds_scaled_addend(device: torch.device, *shapes: Shape) -> bool:
+    """Whether eager rounds `alpha * b` to a half type before it adds: too few to vectorise."""
+    count = math.prod(broadcast_shapes(*shapes))
+    return device.type == "cpu" and not is_symbolic(count) and count < _HALVES_IN_A_CPU_STEP

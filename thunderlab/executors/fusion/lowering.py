@@ -47,7 +47,6 @@ from thunderlab.ir import (
 )
 
 _HALF = (torch.float16, torch.bfloat16)
-_ARITHMETIC = frozenset(("add", "sub", "mul", "div", "pow"))  # these take a number unrounded
 
 Point: TypeAlias = tuple[Index, ...]
 
@@ -264,11 +263,11 @@ class _Lowering:
             return self.steps.apply("cast", node.output.dtype, operand)
         number_dtype = node.output.dtype if node.op is ops.where else node.inputs[0].dtype
         operands = []
-        for argument in node.args:
+        for position, argument in enumerate(node.args):
             if type(argument) is Value:
                 operands.append((yield _Element(argument, point, guard)))
             else:
-                rounded = node.op.name not in _ARITHMETIC
+                rounded = ops.pointwise.rounds_number(node.op.name, position, node.output.device)
                 operands.append(self.number(number_dtype, argument, rounded=rounded))
         return self.steps.apply(node.op.name, node.output.dtype, *operands)
 
