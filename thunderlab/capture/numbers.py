@@ -8,6 +8,7 @@ A tensor's symbolic sizes are such numbers too.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,7 @@ class Varying:
     label: str = ""
     tensor: torch.Tensor | None = None
     pinned = False
+    largest: float = math.inf  # What guards and checks so far say of its magnitude.
 
 
 class VaryingInt(Varying, int):
@@ -65,7 +67,8 @@ _SYMBOLS = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
     "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "gt": ">", "ge": ">=", "neg": "-", "pos": "+",
 }  # fmt: skip
-# In a tensor, these give exactly what Python gives. A product of ints might overflow.
+_EXACT_IN_A_FLOAT, _SAFE_TO_ADD = 2**53, 2**61
+# In a tensor, these give exactly what Python gives, if the ints among them are not too large.
 _IN_TENSORS = {
     int: {"add", "sub", "neg"},
     float: {"add", "sub", "mul", "truediv", "pow", "neg"},
@@ -116,9 +119,15 @@ class Numbers:
         sizes = self.capture.sizes
         if type(number) is not VaryingInt:
             return number
-        if number.size is None and sizes.enabled and not number.pinned and abs(number) < 2**53:
+        if (
+            number.size is None
+            and sizes.enabled
+            and not number.pinned
+            and abs(number) < _EXACT_IN_A_FLOAT
+        ):
             value = plain(number)
             if number.tensor is None:
+                self.is_within(number, _EXACT_IN_A_FLOAT)  # Eager refuses what overflows 64 bits.
                 word = number.label.rpartition(".")[2]
                 number.size = sizes.symbol(word, value, number.name, number.label, None)
             elif sizes.history.data_varies:
@@ -140,7 +149,10 @@ class Numbers:
         if tensor.is_complex() or tensor.dtype in (torch.bool, torch.uint64) or tensor.numel() != 1:
             return native(tensor.item)
         dtype = torch.float64 if tensor.is_floating_point() else torch.int64
-        return self._held_in(tensor.detach().reshape(()).to(dtype, copy=True))
+        number = self._held_in(tensor.detach().reshape(()).to(dtype, copy=True))
+        if dtype is torch.int64:
+            number.largest = 2 ** torch.iinfo(tensor.dtype).bits
+        return number
 
     def _held_in(self, tensor: torch.Tensor) -> Any:
         with self.capture.tensors.paused():
@@ -159,6 +171,23 @@ class Numbers:
             else:
                 self.guards.equals(number.name, plain(number), number.label)
         return plain(number)
+
+    def is_within(self, number: Any, limit: float) -> bool:
+        """Whether `abs(number) <= limit`, which holds for every call that gets this far."""
+        if type(number) not in VARYING or number.pinned:
+            return abs(plain(number)) <= limit  # type: ignore[no-any-return]
+        if number.largest <= limit:
+            return True
+        self._computable(number)
+        is_within: bool = abs(plain(number)) <= limit
+        if number.tensor is None:
+            test = f"({-limit!r} <= {number.name} <= {limit!r})"
+            self.guards.equals(test, is_within, f"the range of {number.label}")
+        else:
+            is_within = bool(number.tensor.double().abs() < limit)
+        if is_within:
+            number.largest = limit
+        return is_within
 
     def as_tensor(self, number: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         if type(number) not in VARYING or number.pinned:
@@ -192,7 +221,7 @@ class Numbers:
             tensors = [each.tensor for each in varying if each.tensor is not None]
             if type(result) in (int, float, bool) and not tensors:
                 return self._in_prologue(name, operands, result, varying[0].label)
-            if name in _IN_TENSORS.get(type(result), ()) and _fit_in_tensors(operands):
+            if name in _IN_TENSORS.get(type(result), ()) and self._fit_in_tensors(name, operands):
                 return self._in_trace(name, operands, tensors[0].device)
         return native(function, *map(self.pin, operands))
 
@@ -246,6 +275,22 @@ class Numbers:
             self._computed[expression] = self.from_outside(result, expression, label)
         return self._computed[expression]
 
+    def _fit_in_tensors(self, name: str, operands: tuple[Any, ...]) -> bool:
+        """Python's ints neither wrap nor round, so a tensor holds only those that do neither."""
+        ints = [each for each in operands if isinstance(each, int)]
+        if any(abs(plain(each)) >= _EXACT_IN_A_FLOAT for each in ints):
+            return False
+        are_all_ints = len(ints) == len(operands)
+        if name in _IN_TENSORS[bool]:
+            at_risk = [] if are_all_ints else ints
+        elif not are_all_ints:
+            at_risk = []  # Python converts the int to a float too.
+        elif name == "pow":
+            return type(operands[1]) is int  # The exponent's sign decides the result's type.
+        else:
+            at_risk = [n for n in ints if name == "truediv" or _largest(n) > _SAFE_TO_ADD]
+        return all(self.is_within(each, _EXACT_IN_A_FLOAT) for each in at_risk)
+
     def _in_trace(self, name: str, operands: tuple[Any, ...], device: torch.device) -> Any:
         exact = name not in ("truediv", "pow") and all(isinstance(each, int) for each in operands)
         dtype = torch.int64 if exact else torch.float64
@@ -257,8 +302,12 @@ class Numbers:
         may_fail = name == "pow" or (name == "truediv" and type(operands[1]) in VARYING)
         if may_fail and not bool(result.abs() < float("inf")):
             return native(getattr(operator, name), *map(self.pin, operands))
-        return self._held_in(result)
+        number = self._held_in(result)
+        if exact:
+            number.largest = sum(map(_largest, operands))
+        return number
 
 
-def _fit_in_tensors(operands: tuple[Any, ...]) -> bool:
-    return all(abs(plain(each)) < 2**53 for each in operands if isinstance(each, int))
+def _largest(number: Any) -> float:
+    varies = type(number) in VARYING and not number.pinned
+    return number.largest if varies else abs(plain(number))  # type: ignore[no-any-return]

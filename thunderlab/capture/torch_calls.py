@@ -13,6 +13,7 @@ import torch
 from thunderlab.capture.atoms import ATOMS, MISSING, TENSORS, is_constant
 from thunderlab.capture.ending import CaptureEnded, native
 from thunderlab.capture.extents import span
+from thunderlab.capture.number_operands import with_numbers_as_tensors
 from thunderlab.capture.numbers import VARYING
 from thunderlab.capture.settling import TENSOR_AS_TEXT, settle
 from thunderlab.capture.symbolic_calls import map_leaves
@@ -48,8 +49,6 @@ _QUERY = re.compile(
 )
 # The program's own `with` blocks change these, and one guard covers how they stood at the start.
 _MODES = re.compile("autocast|grad_enabled")
-_ARITHMETIC = re.compile(r"_*[ir]?(add|sub|mul|div|truediv|lt|le|gt|ge|eq|ne)_*")
-_SCALED = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 
 
 def call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -64,7 +63,7 @@ def call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[st
         args, kwargs = (*args, kwargs[keyword]), {k: v for k, v in kwargs.items() if k != keyword}
     if name in _FROM_DATA and len(args) > _FROM_DATA[name]:
         return _from_data(capture, function, args, kwargs)
-    args, kwargs = _with_numbers_as_tensors(capture, name, args, kwargs)
+    args, kwargs, round_to = with_numbers_as_tensors(capture, name, args, kwargs)
     args, kwargs = _with_numbers_as_sizes(capture, name, args, kwargs)
     if name in ("__getitem__", "__setitem__", "new") or isinstance(function, type):
         _check_tensors_in_lists(capture, args[isinstance(function, type) ^ 1 :])
@@ -78,7 +77,7 @@ def call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[st
         result = map_leaves(capture.numbers.of_size, result)
     if result is None and capture.operators_seen == dispatched and name != "__setitem__":
         raise CaptureEnded(f"the program calls `{name}`, whose effect the dispatcher does not see")
-    return result
+    return result if round_to is None else result.to(round_to)
 
 
 def _is_arithmetic(name: str) -> bool:
@@ -140,48 +139,6 @@ def _from_data(
         return capture.numbers.as_tensor(item, like.dtype, like.device).clone()
 
     return build(data)
-
-
-def _with_numbers_as_tensors(
-    capture: Capture, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Pass a varying number as a 0-dim tensor, wherever that gives the same result."""
-
-    def beside(number: Any, tensor: Any) -> Any:
-        if type(number) not in VARYING or number.pinned or type(tensor) not in TENSORS:
-            return number
-        dtype = tensor.dtype
-        if dtype in (torch.float16, torch.bfloat16) and tensor.ndim:
-            dtype = torch.float32
-        exact_int = dtype is torch.int64 and isinstance(number, int)
-        if dtype in (torch.float32, torch.float64) or exact_int:
-            return capture.numbers.as_tensor(number, dtype, tensor.device)
-        return number
-
-    keyword = _SCALED.get(name.removesuffix("_"), "")
-    if type(kwargs.get(keyword)) in VARYING and len(args) > 1:
-        like = args[0] if _widens(args[0], args[1]) else args[1]
-        factor = beside(kwargs[keyword], like)
-        # In place, a product of half types may stay in float32: the result is rounded anyway.
-        if isinstance(factor, torch.Tensor) and (factor.dtype is like.dtype or name[-1] == "_"):
-            kwargs = {key: value for key, value in kwargs.items() if key != keyword}
-            args = (args[0], args[1].to(factor.dtype) * factor, *args[2:])
-    if name in ("lerp", "lerp_") and len(args) == 3 and not kwargs:
-        weight = beside(args[2], args[0])
-        if isinstance(weight, torch.Tensor) and weight.dtype is args[0].dtype:
-            return (*args[:2], weight), kwargs
-    if len(args) == 2 and not kwargs and _ARITHMETIC.fullmatch(name):
-        left, right = args
-        # `number += tensor` must not write to the number's tensor.
-        return (left if name.startswith("i") else beside(left, right), beside(right, left)), kwargs
-    return args, kwargs
-
-
-def _widens(tensor: Any, other: Any) -> bool:
-    """Whether arithmetic with `tensor` takes `other` to float64 first."""
-    if type(tensor) not in TENSORS or type(other) not in TENSORS:
-        return False
-    return tensor.dtype is torch.float64 and tensor.ndim > 0 and other.is_floating_point()
 
 
 def is_torch_function(function: Any) -> bool:
