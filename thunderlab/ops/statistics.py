@@ -13,7 +13,7 @@ from thunderlab import ops
 from thunderlab.ir import Kind, Scalar, TensorType, Value, is_symbolic
 from thunderlab.ops.definition import Defined, composite, primitive, require, spelled
 from thunderlab.ops.layout import axes_of, axis_of
-from thunderlab.ops.pointwise import Operand, in_float32, where, wide, widened
+from thunderlab.ops.pointwise import in_float32, where, wide, widened
 from thunderlab.ops.reductions import (
     Axes,
     Dims,
@@ -81,18 +81,16 @@ def moments(x: Value, dims: Axes) -> tuple[Value, Value]:
     return rough + error, where(is_noise, 0, corrected)
 
 
-def _unless_constant(x: Value, dims: Axes, result: Value, for_constant: Operand) -> Any:
-    """Eager's running mean is exact for a constant row, even one whose sum would overflow."""
-    is_constant = ops.eq(amax(x, dims, True) - amin(x, dims, True), 0)
-    return where(is_constant, for_constant, result)
+def _is_constant(x: Value, dims: Axes, keepdim: bool) -> Any:
+    """Eager's running mean is exact for such a row, even one whose sum would overflow."""
+    return ops.eq(amax(x, dims, keepdim) - amin(x, dims, keepdim), 0)
 
 
 def _variance(x: Value, dims: Axes, correction: Scalar, keepdim: bool) -> Any:
     # Two passes: the mean of the squares, less the square of the mean, cancels.
     centred = x - average(x, dims)
-    squares = _unless_constant(x, dims, sum_(centred * centred, dims, True), 0)
-    variance = squares / (count_over(x, dims) - correction)
-    return ops.reshaped(variance, reduced_shape(x.shape, dims, keepdim))
+    squares = where(_is_constant(x, dims, keepdim), 0, sum_(centred * centred, dims, keepdim))
+    return squares / (count_over(x, dims) - correction)
 
 
 def _variance_gradient(grad: Value, x: Value, dims: Axes, correction: Scalar) -> Any:
@@ -141,8 +139,8 @@ def _spread(
 @composite(lambda x, dims, keep: torch.var_mean(x, dims, False, keep)[1], contiguous=True)
 @in_float32
 def mean_beside_spread(x: Value, dims: Axes, keepdim: bool) -> Any:
-    centre = _unless_constant(x, dims, average(x, dims), amax(x, dims, True))
-    return ops.reshaped(centre, reduced_shape(x.shape, dims, keepdim))
+    centre = ops.reshaped(average(x, dims), reduced_shape(x.shape, dims, keepdim))
+    return where(_is_constant(x, dims, keepdim), amax(x, dims, keepdim), centre)
 
 
 mean_beside_spread.gradient("x")(_mean_gradient)
