@@ -13,6 +13,7 @@ from thunderlab.capture.session import (
 # These register their instructions and rules.
 from thunderlab.capture import (  # noqa: F401
     builtin_rules,
+    cache_rules,
     dynamo_functions,
     foreach_rules,
     generation_rules,
@@ -20,8 +21,10 @@ from thunderlab.capture import (  # noqa: F401
     library_rules,
     matching,
     method_rules,
+    module_hooks,
     opcodes,
     operator_rules,
+    profiler_rules,
 )
 from thunderlab.capture.decoder import NEWEST_PYTHON
 from thunderlab.capture.eager_saves import Differentiation

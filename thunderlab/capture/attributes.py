@@ -28,6 +28,8 @@ def get(capture: Capture, owner: Any, name: str) -> Any:
         owner = capture.numbers.pin(owner)
     if type(owner) in ATOMS:
         return native(getattr, owner, name)
+    if kind is torch.cuda._CudaDeviceProperties:  # Its properties are written in C.
+        return native(capture.outside.c_attribute, owner, name)
     lookup = capture.outside.lookup
     try:
         hook = lookup(kind, "__getattribute__")

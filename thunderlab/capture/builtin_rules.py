@@ -44,7 +44,7 @@ def as_number(capture: Capture, value: Any) -> Any:
 
 @calls_of(
     *_c_functions_in(math, cmath), range, bin, hex, oct, chr, ord, bytes, sys.intern,
-    str.maketrans, int.from_bytes, float.fromhex, sys.getrecursionlimit,
+    str.maketrans, int.from_bytes, float.fromhex,
 )  # fmt: skip
 def pure(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The result depends on the arguments alone, which must be plain data."""

@@ -1,4 +1,4 @@
-"""What the C methods of dicts, lists, tuples, sets and deques read and write."""
+"""What the C methods of dicts, lists, tuples and deques read and write."""
 
 from __future__ import annotations
 
@@ -20,10 +20,9 @@ if TYPE_CHECKING:
 _COMPARING = {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__hash__"}
 _SEARCHING = {"index", "count", "remove"}
 _MUTATING = {
-    "__delitem__", "__iadd__", "__iand__", "__imul__", "__init__", "__ior__", "__isub__",
-    "__ixor__", "__setitem__", "appendleft", "clear", "difference_update", "discard", "extend",
-    "extendleft", "insert", "intersection_update", "move_to_end", "pop", "popitem", "popleft",
-    "remove", "reverse", "rotate", "sort", "symmetric_difference_update", "update",
+    "__delitem__", "__iadd__", "__imul__", "__init__", "__ior__", "__setitem__", "appendleft",
+    "clear", "extend", "extendleft", "insert", "move_to_end", "pop", "popitem", "popleft", "remove",
+    "reverse", "rotate", "sort", "update",
 }  # fmt: skip
 _VIEWS = [
     type(getattr(kind(), view)())
@@ -32,7 +31,7 @@ _VIEWS = [
 ]
 
 
-def _key(capture: Capture, key: Any) -> Any:
+def settled_key(capture: Capture, key: Any) -> Any:
     if type(key) in VARYING:
         return capture.numbers.pin(key)
     settle(capture, key, "compared")
@@ -49,7 +48,7 @@ def _index(capture: Capture, index: Any) -> Any:
 
 
 def store(capture: Capture, mapping: Any, key: Any, value: Any, *, unique: bool = False) -> None:
-    key = _key(capture, key)
+    key = settled_key(capture, key)
     if unique and native(dict.__contains__, mapping, key):
         raise program_error(TypeError(f"got multiple values for keyword argument '{key}'"))
     capture.journal.set_item(mapping, key, value)
@@ -109,7 +108,7 @@ def dict_method(capture: Capture, method: Any, mapping: Any, /, *args: Any, **kw
         return _by_key(capture, method, mapping, *args, *kwargs.values())
     match name:
         case "__contains__":
-            return outside.contains(mapping, _key(capture, *args))
+            return outside.contains(mapping, settled_key(capture, *args))
         case "__setitem__":
             return store(capture, mapping, *args)
         case "__len__":
@@ -133,12 +132,12 @@ def dict_method(capture: Capture, method: Any, mapping: Any, /, *args: Any, **kw
         case "__or__" | "__ror__":
             outside.touch(*args)
         case "move_to_end":
-            args = (_key(capture, args[0]), *args[1:])
+            args = (settled_key(capture, args[0]), *args[1:])
     return _whole(capture, method, mapping, *args, **kwargs)
 
 
 def _by_key(capture: Capture, method: Any, mapping: Any, key: Any, default: Any = MISSING) -> Any:
-    name, key = method.__name__, _key(capture, key)
+    name, key = method.__name__, settled_key(capture, key)
     if name == "__delitem__":
         value = None if capture.outside.contains(mapping, key) else MISSING
     else:
@@ -262,20 +261,3 @@ def ordering_options(capture: Capture, kwargs: dict[str, Any]) -> dict[str, Any]
     if "reverse" in options:
         options["reverse"] = protocols.truth(capture, options["reverse"])
     return options
-
-
-@methods_of(set, frozenset)
-def set_method(capture: Capture, method: Any, members: Any, *args: Any) -> Any:
-    name, is_mutable = method.__name__, isinstance(members, set)
-    if name == "__len__" and is_mutable:
-        return capture.outside.length(members)
-    if name == "__contains__" and is_mutable and not isinstance(args[0], set):
-        return capture.outside.contains(members, _key(capture, *args))
-    if name == "add":
-        return capture.journal.add(method, members, _key(capture, *args))
-    if name == "__init__" or not (name.startswith("__") or name in ("discard", "remove")):
-        args = tuple(protocols.collect(capture, other) for other in args)
-    settle(capture, args, "compared")
-    if args:
-        settle(capture, members, "compared")
-    return _whole(capture, method, members, *args)

@@ -53,7 +53,7 @@ def apply_graphs(
 ) -> Any:
     halves = []
     for graph in (forward, backward):
-        capture.run_for_good(getattr, graph, "code")  # A lazy graph generates its `forward` now.
+        capture.run_unrecorded(getattr, graph, "code")  # A lazy graph generates its `forward` now.
         halves.append(attributes.get(capture, graph, "forward"))
     positions = notes.get("dirty_idx", ()), notes["non_differentiable_idx"]
     return apply_function(capture, None, _FromGraphs, *halves, *positions, *args)

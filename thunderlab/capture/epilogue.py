@@ -16,6 +16,7 @@ from thunderlab.capture.autograd_rules import HookHandle
 from thunderlab.capture.calls import FILLED_LATER
 from thunderlab.capture.ending import CaptureEnded, visible_attributes
 from thunderlab.capture.generated import GeneratedFunction, Scope, as_tuple
+from thunderlab.capture.inference_blocks import as_inference_tensor
 from thunderlab.capture.journal import put_cell, put_contents
 from thunderlab.capture.numbers import VARYING, plain
 from thunderlab.capture.outside import attribute_or_missing, cell_contents, contents
@@ -178,10 +179,13 @@ class EpilogueWriter:
         assert node is not None
         if view_chain(value)[-1] is value:
             name = self.outputs.setdefault(value, self.scope.names.fresh(value.name))
-            if value not in tensors.stands_for:
+            if value in tensors.inference:
+                expression = f"{self.scope.constant(as_inference_tensor)}({name})"
+            elif value in tensors.stands_for:
+                share = self.scope.constant(_SharingMemory.apply, "sharing_memory")
+                expression = f"{share}({name}, {self.build(tensors.stands_for[value])})"
+            else:
                 return name
-            share = self.scope.constant(_SharingMemory.apply, "sharing_memory")
-            expression = f"{share}({name}, {self.build(tensors.stands_for[value])})"
         elif node.op is ops.detach and not with_grad:
             return self._view(node.args[0], with_grad=False)
         else:
@@ -212,6 +216,8 @@ class EpilogueWriter:
             name = self._assign(value, self._call(types.CellType, (), {}))
             self._lines.append(self._call(put_cell, (value, cell_contents(value)), {}))
             return name
+        if kind is set and (rebuild := self.capture.sets.rebuilder(value)):
+            return self._assign(value, f"{self.scope.constant(rebuild, 'rebuild_set')}()")
         if (parts := self._constructor_arguments(value)) is not None:
             name = self._assign(value, self._call(*parts))
         else:

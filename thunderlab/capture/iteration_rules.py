@@ -13,6 +13,7 @@ from thunderlab.capture.atoms import ATOMS, MISSING
 from thunderlab.capture.builtin_rules import as_number, interpreted
 from thunderlab.capture.containers import ordering_options
 from thunderlab.capture.ending import native
+from thunderlab.capture.sets import in_any_order
 from thunderlab.capture.settling import settle
 from thunderlab.capture.tables import calls_of
 
@@ -127,5 +128,6 @@ def total(capture: Capture, function: Any, items: Any, start: Any = 0) -> Any:
 @calls_of(sorted, min, max)
 def order(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 1:
-        args = (protocols.collect(capture, args[0]),)
+        gather = protocols.collect if kwargs.get("key") else in_any_order  # Ties keep their order.
+        args = (gather(capture, args[0]),)
     return native(function, *args, **ordering_options(capture, kwargs))

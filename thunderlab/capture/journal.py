@@ -71,6 +71,7 @@ class Journal:
         self.outside = outside
         self.effects: list[Effect] = []
         self._undo: list[Effect] = []
+        self.watched: dict[int, Any] | None = None  # Collects all that is written, new or not.
 
     def defer(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         self.effects.append(Effect(function, args, kwargs))
@@ -90,7 +91,16 @@ class Journal:
         if interrupt is not None:
             raise interrupt
 
+    def _watch(self, target: Any) -> None:
+        if self.watched is not None:
+            self.watched[id(target)] = target
+
+    def note_change(self, container: Any) -> None:
+        """For a change that the caller replays itself, and that needs no undoing."""
+        self._before_write(container, restore=False)
+
     def _before_write(self, container: Any, *, restore: bool = True) -> Source | None:
+        self._watch(container)
         source = self.outside.source(container)
         if source is not None and source.original is None:
             source.original = contents(container)
@@ -120,10 +130,8 @@ class Journal:
             self.defer(list.__setitem__, sequence, index, value)
 
     def add(self, method: Callable[..., None], container: Any, item: Any) -> None:
-        """Append or add, which needs no guard on what is there already."""
-        if source := self._before_write(container):
-            if isinstance(container, set):
-                native(source.written.add, item)
+        """Append, which needs no guard on what is there already."""
+        if self._before_write(container):
             self.defer(method, container, item)
         native(method, container, item)
 
@@ -141,11 +149,10 @@ class Journal:
             after = contents(container)
             if isinstance(container, dict):
                 source.written.update(key for key, _ in (*before, *after))
-            elif isinstance(container, set):
-                source.written.update(before, after)
             self.defer(put_contents, container, after)
 
     def set_slot(self, owner: Any, descriptor: Any, value: Any) -> None:
+        self._watch(owner)
         if source := self.outside.source(owner):
             self.on_undo(put_slot, owner, descriptor, attribute_or_missing(descriptor, owner))
         native(put_slot, owner, descriptor, value)
@@ -154,6 +161,7 @@ class Journal:
             self.defer(put_slot, owner, descriptor, value)
 
     def set_cell(self, cell: types.CellType, value: Any) -> None:
+        self._watch(cell)
         if source := self.outside.source(cell):
             self.on_undo(put_cell, cell, cell_contents(cell))
             source.written.add("contents")

@@ -1,32 +1,27 @@
-"""The standard library's stateful corners: output, caches, imports, locks and context variables."""
+"""The standard library's stateful corners: paths, versions, signatures, locks and the like."""
 
 from __future__ import annotations
 
 import _abc  # type: ignore[import-not-found]
-import _warnings
 import bisect
-import builtins
 import collections
 import contextvars
 import functools
 import heapq
-import io
 import os
 import sys
 import threading
 import types
-import warnings
+import typing
 import weakref
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from thunderlab.capture import attributes, calls
-from thunderlab.capture.atoms import MISSING
+from thunderlab.capture.arguments import guard_annotations, guard_by_value
+from thunderlab.capture.atoms import BOUND_C_METHODS, C_METHODS, MISSING
 from thunderlab.capture.builtin_rules import interpreted, structural
-from thunderlab.capture.ending import CaptureEnded, native
+from thunderlab.capture.ending import CaptureEnded, native, program_error
 from thunderlab.capture.frames import enter
-from thunderlab.capture.numbers import VARYING
 from thunderlab.capture.settling import referent, settle
 from thunderlab.capture.tables import calls_of, instead_of, methods_of
 
@@ -34,82 +29,6 @@ if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
 
 _LOCKS = type(threading.Lock()), type(threading.RLock())
-
-
-def _printable(capture: Capture, value: Any) -> Any:
-    """Text as of now, since the object may change before the epilogue prints it."""
-    if type(value) is torch.Tensor and not value.requires_grad:  # Else it shows its `grad_fn`.
-        return value.clone()
-    return value if type(value) in VARYING else capture.call(str, (value,))
-
-
-@calls_of(print)
-def print_later(capture: Capture, function: Any, /, *values: Any, **options: Any) -> None:
-    file = options.get("file")
-    if not (isinstance(file, io.IOBase) or any(file is s for s in (None, sys.stdout, sys.stderr))):
-        raise CaptureEnded(f"the program prints to a `{type(file).__name__}`, which it may read")
-    capture.journal.defer(print, *(_printable(capture, value) for value in values), **options)
-
-
-@instead_of("logging", "Logger._log")
-def log_later(
-    capture: Capture,
-    function: Any,
-    logger: Any,
-    level: int,
-    message: Any,
-    args: Any,
-    **options: Any,
-) -> None:
-    settle(capture, [each for each in (message, *args) if type(each) not in VARYING], "text")
-    if options.get("exc_info"):
-        raise CaptureEnded("the program logs an exception")
-    capture.journal.defer(function, logger, level, message, args, **options)
-
-
-def warn_from(
-    namespace: dict[str, Any], filename: str, line: int, message: Any, category: Any
-) -> None:
-    registry = namespace.setdefault("__warningregistry__", {})
-    warnings.warn_explicit(message, category, filename, line, namespace.get("__name__"), registry)
-
-
-def _watches_warnings(capture: Capture) -> bool:
-    """Whether the call has arranged to see a warning at once, so that it cannot wait."""
-    names = vars(warnings)
-    source = capture.outside.source(names)
-    if source is None or source.original is None:
-        return False
-    before = dict(source.original)
-    return names["_showwarnmsg_impl"] is not before["_showwarnmsg_impl"] or any(
-        each[0] == "error" and each not in before["filters"] for each in names["filters"]
-    )
-
-
-@calls_of(warnings.warn)
-def warn_later(
-    capture: Capture,
-    _: Any,
-    message: Any,
-    category: Any = None,
-    stacklevel: int = 1,
-    **ignored: Any,
-) -> None:
-    if _watches_warnings(capture):
-        raise CaptureEnded("the program records its own warnings, or turns them into errors")
-    frame = capture.frames[max(len(capture.frames) - max(stacklevel, 1), 0)]
-    where = frame.globals, frame.code.co_filename, frame.instruction.line
-    capture.journal.defer(warn_from, *where, message, category or UserWarning)
-
-
-@calls_of(*(getattr(_warnings, name) for name in dir(_warnings) if "filters_mutated" in name))
-def filters_changed(capture: Capture, function: Any) -> None:
-    capture.journal.defer(warnings._filters_mutated)  # type: ignore[attr-defined]
-
-
-@calls_of(*(getattr(_warnings, name) for name in dir(_warnings) if name.endswith("e_lock")))
-def lock_filters(capture: Capture, function: Any) -> None:
-    """Python 3.14 takes and releases this lock around writes that the epilogue replays."""
 
 
 @instead_of("json", "dumps", "loads")
@@ -132,23 +51,10 @@ def search(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any
     return native(function, *args, **kwargs)
 
 
-@methods_of(type(functools.cache(print)))
-def call_cached(capture: Capture, method: Any, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if method.__name__ != "__call__":
-        raise calls.unknown_c_code(method)
-    result = capture.ask_again(cached, args, kwargs) if capture.outside.knows(cached) else MISSING
-    if result is MISSING:
-        raise CaptureEnded(f"the cached function `{cached.__name__}` is given a new object")
-    return result
-
-
-@calls_of(os.getpid, threading.get_ident)
+@calls_of(os.getpid, threading.get_ident, sys.getrecursionlimit)
 @instead_of("logging", "getLogger", "Logger.isEnabledFor")
 def query(capture: Capture, function: Any, *args: Any, **kwargs: Any) -> Any:
-    result = capture.ask_again(function, args, kwargs)
-    if result is MISSING:
-        raise calls.unknown_c_code(function)
-    return result
+    return capture.ask(function, args, kwargs)
 
 
 def _count_elements(counts: Any, items: Any) -> None:
@@ -161,52 +67,124 @@ def count_elements(capture: Capture, _: Any, counts: Any, items: Any) -> None:
     capture.call(_count_elements, (counts, items))
 
 
-@calls_of(builtins.__import__, _abc._abc_init, os.fspath)
-@instead_of("importlib", "import_module")
-@instead_of("importlib.util", "find_spec")
-@instead_of("importlib.metadata", "version")
+@calls_of(os.fspath)
+def path_text(capture: Capture, function: Any, path: Any) -> Any:
+    if not isinstance(path, str | bytes):
+        method = attributes.special_method(capture, path, "__fspath__")
+        if method is MISSING or method is None:
+            return native(function, path)  # It raises.
+        path = capture.call(method, ())
+        if not isinstance(path, str | bytes):
+            raise program_error(TypeError("expected __fspath__() to return str or bytes"))
+    return path
+
+
+@calls_of(_abc._abc_init)
+def define_abstract_class(capture: Capture, function: Any, kind: type) -> Any:
+    return capture.run_for_good(function, kind)
+
+
 @instead_of("packaging.version", "*")
 @instead_of("torch.torch_version", "*")
-def run_for_good(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Its answer does not change while the process lives, and its caches must not be undone."""
-    for argument in args:
-        if type(argument) in (list, dict):
-            capture.outside.touch(argument)
-    return capture.run_for_good(function, *args, **kwargs)
+def on_values(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Natively, with its caches kept, if all arguments are values. Otherwise it is interpreted."""
+    if guard_by_value(capture, (args, kwargs)):
+        return capture.run_unrecorded(function, *args, **kwargs)
+    return enter(capture, function, args, kwargs)
 
 
 @instead_of("abc", "ABCMeta.__instancecheck__", "ABCMeta.__subclasscheck__")
 def is_registered(capture: Capture, function: Any, abstract: type, subject: Any) -> Any:
     """A class may be registered later, so the prologue asks again where the answer is no."""
-    answer = capture.run_for_good(function, abstract, subject)
-    if not answer:
-        kind = type(subject) if function.__name__ == "__instancecheck__" else subject
+    is_instance = function.__name__ == "__instancecheck__"
+    # A proxy may claim another class, by a property.
+    claimed = attributes.get(capture, subject, "__class__") if is_instance else subject
+    for kind in dict.fromkeys((claimed, type(subject) if is_instance else subject)):
+        if capture.run_for_good(_abc._abc_subclasscheck, abstract, kind):
+            return True
         capture.ask_again(_abc._abc_subclasscheck, (abstract, kind), {})
-    return answer
+    return False
+
+
+@instead_of("functools", "singledispatch.<locals>.dispatch")
+def dispatch(capture: Capture, function: Any, kind: Any) -> Any:
+    """The prologue asks again, and so notices what has been registered since."""
+    if capture.outside.knows(function):
+        return capture.ask(function, (kind,), {})
+    return enter(capture, function, (kind,), {})
+
+
+@instead_of("functools", "singledispatch.<locals>.register")
+def register(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if capture.outside.knows(function):
+        raise CaptureEnded("the program registers with a `singledispatch` function from outside")
+    return enter(capture, function, args, kwargs)
+
+
+def _guard_signature(capture: Capture, target: Any) -> None:
+    """Guard all that `inspect` would read. Decorated functions share their code."""
+    outside, kind = capture.outside, type(target)
+    if target is MISSING or kind in (*C_METHODS, *BOUND_C_METHODS):
+        return
+    if kind in (types.MethodType, staticmethod, classmethod):
+        _guard_signature(capture, outside.c_attribute(target, "__func__"))
+        return
+    stated = attributes.optional(capture, target, "__signature__")
+    if source := outside.source(stated):
+        capture.guards.is_object(source.name, outside.constant(stated), source.label, stated)
+    inner = [attributes.optional(capture, target, "__wrapped__")]
+    if kind is types.FunctionType:
+        outside.c_attribute(target, "__defaults__")
+        outside.touch(outside.c_attribute(target, "__kwdefaults__"))
+        guard_annotations(capture, target)
+    elif issubclass(kind, functools.partial):
+        outside.c_attribute(target, "args")
+        outside.touch(outside.c_attribute(target, "keywords"))
+        inner.append(outside.c_attribute(target, "func"))
+    else:
+        inner.append(outside.lookup(kind, "__call__"))
+        if issubclass(kind, type):
+            inner += [outside.lookup(target, name) for name in ("__new__", "__init__")]
+    for each in inner:
+        _guard_signature(capture, each)
 
 
 @instead_of("inspect", "signature", "getfullargspec")
 def signature(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Decorated functions share their code, so what they wrap is guarded too."""
-    target = args[0] if args else MISSING
-    if type(target) is types.MethodType:
-        target = capture.outside.c_attribute(target, "__func__")
-    while type(target) is types.FunctionType:
-        capture.outside.c_attribute(target, "__defaults__")
-        capture.outside.touch(capture.outside.c_attribute(target, "__kwdefaults__"))
-        target = attributes.optional(capture, target, "__wrapped__")
-    return capture.run_for_good(function, *args, **kwargs)
+    if len(args) != 1 or not guard_by_value(capture, kwargs):
+        return enter(capture, function, args, kwargs)
+    _guard_signature(capture, args[0])
+    return capture.run_unrecorded(function, *args, **kwargs)
 
 
 @instead_of("typing", "*")
 def annotation(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if function.__name__ in ("__call__", "_no_init_or_replace_init"):  # These run the user's code.
+    name = function.__name__
+    if name in ("__call__", "_no_init_or_replace_init", "cast"):  # These take the user's objects.
         return enter(capture, function, args, kwargs)
-    if function.__name__ == "__instancecheck__":  # A protocol looks at the object's attributes.
-        answer = capture.ask_again(isinstance, args[::-1], {})
-        if answer is not MISSING:
-            return answer
-    return run_for_good(capture, function, *args, **kwargs)
+    if name == "__instancecheck__":
+        return _follows_protocol(capture, *args)
+    if name == "get_type_hints" and len(args) == 1 and guard_by_value(capture, kwargs):
+        target = args[0]
+        if type(target) is types.MethodType:
+            target = capture.outside.c_attribute(target, "__func__")
+        if type(target) is types.FunctionType or isinstance(target, type):
+            guard_annotations(capture, target)
+            return capture.run_unrecorded(function, target, **kwargs)
+    return on_values(capture, function, *args, **kwargs)
+
+
+def _follows_protocol(capture: Capture, protocol: Any, subject: Any) -> Any:
+    """A protocol looks at the object's attributes."""
+    answer = capture.ask_again(isinstance, (subject, protocol), {})
+    if answer is not MISSING:
+        return answer
+    if isinstance(protocol, type):
+        for name in typing._get_protocol_attrs(protocol):  # type: ignore[attr-defined]
+            capture.outside.lookup(type(subject), name)
+            if type(subject).__dictoffset__:
+                capture.outside.item(capture.outside.namespace(subject), name)
+    return capture.run_unrecorded(isinstance, subject, protocol)
 
 
 @instead_of("re", "*")

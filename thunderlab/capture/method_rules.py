@@ -13,7 +13,7 @@ import numpy
 import torch
 
 from thunderlab.capture import attributes, calls, protocols
-from thunderlab.capture.atoms import ATOMS, MISSING, is_constant
+from thunderlab.capture.atoms import ATOMS, MISSING, is_constant, is_immutable_class
 from thunderlab.capture.builtin_rules import as_address, as_number, interpreted, pure
 from thunderlab.capture.containers import holds_varying, mapping_items
 from thunderlab.capture.ending import CaptureEnded, native
@@ -125,6 +125,10 @@ def _describe_object(capture: Capture, method: Any, value: Any, *args: Any) -> A
         return capture.call(attributes.get(capture, value, "__reduce__"), ())
     if hasattr(kind, "__slots__") and kind.__slots__ and outside.knows(value):
         raise CaptureEnded(f"the program copies a `{kind.__name__}`, which has slots")
+    if method.__name__ == "__dir__":
+        for base in kind.__mro__:
+            if not is_immutable_class(base):
+                outside.touch(outside.namespace(base), values=False)
     if kind.__dictoffset__:
         outside.touch(outside.namespace(value))
     if isinstance(value, dict | list | set):

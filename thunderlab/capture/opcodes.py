@@ -11,6 +11,7 @@ from thunderlab.capture.atoms import MISSING
 from thunderlab.capture.decoder import Instruction
 from thunderlab.capture.ending import CaptureEnded, native, program_error
 from thunderlab.capture.frames import LEAVE, Frame, drive, finish_delegation, handles
+from thunderlab.capture.import_rules import import_statement
 
 NULL = object()
 _FUNCTION_ATTRIBUTES = {1: "__defaults__", 2: "__kwdefaults__", 16: "__annotate__"}
@@ -179,7 +180,7 @@ def load_build_class(frame: Frame, instruction: Instruction) -> None:
 def import_name(frame: Frame, instruction: Instruction) -> None:
     level, names = frame.pop_many(2)
     arguments = instruction.value, frame.globals, None, names, level
-    frame.push(frame.capture.run_for_good(builtins.__import__, *arguments))
+    frame.push(import_statement(frame.capture, builtins.__import__, *arguments))
 
 
 @handles("IMPORT_FROM")

@@ -25,6 +25,7 @@ from thunderlab.capture.atoms import (
 from thunderlab.capture.ending import CaptureEnded, native
 from thunderlab.capture.generated import as_tuple
 from thunderlab.capture.guards import are_floats, describe
+from thunderlab.capture.numbers import VARYING
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -101,6 +102,15 @@ class Outside:
     def source(self, value: Any) -> Source | None:
         return self.sources.get(id(value))
 
+    def has_changed(self, value: Any) -> bool:
+        """Whether the call has written to this outside object's items or attributes."""
+        source = self.source(value)
+        if source is None:
+            return False
+        names = source.reads.get("__dict__") if not isinstance(value, dict) else None
+        is_written = bool(source.written) or source.original is not None
+        return is_written or (names is not None and self.has_changed(names))
+
     def pin(self, value: Any, label: str) -> Any:
         """Register a namespace that generated code can refer to directly."""
         if id(value) not in self.sources:
@@ -110,6 +120,8 @@ class Outside:
 
     def read(self, value: Any, expression: str, label: str, *, may_vary: bool = False) -> Any:
         """Guard that `expression` gives something like `value`, and return what stands for it."""
+        if type(value) in VARYING:  # Only a trial meets one, which the capture around it has left.
+            raise CaptureEnded("it reads a number that varies from call to call")
         if may_vary and type(value) in (int, float) and self.capture.sizes.number_varies(label):
             number = self.capture.numbers.from_outside(value, expression, label)
             self._note_possible_addresses(number)

@@ -16,6 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from thunderlab import ops
+from thunderlab.capture.backend_flags import State, under_flags
 from thunderlab.capture.ending import CaptureEnded, is_program_error, native
 from thunderlab.capture.extents import span
 from thunderlab.capture.frames import fault
@@ -25,6 +26,7 @@ from thunderlab.capture.tensors import require_ordinary, view_chain
 from thunderlab.ir import TensorType, Value, dense_strides, emit, hinted, map_formulas, map_values
 from thunderlab.ops import opaque
 from thunderlab.ops.opaque import leaves, tensors_in
+from thunderlab.ops.sdpa import is_math_on_cpu
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -114,6 +116,18 @@ class _Call:
         if self.is_symbolic and self.name.rstrip("_") not in _TAKE_SYMBOLIC_SCALARS:
             self.sizes.pin([self.schema.argument(at, *self.given) for at in self.schema.scalars])
         self.saved: set[int] = set()  # The storages that autograd keeps for the backward pass.
+        self.own_flags: State | None = None  # The backend flags, if the call has set any it reads.
+
+    def guard_settings(self) -> None:
+        for each in (*self.args, *self.kwargs.values()):
+            if type(each) is torch.device and each.type == "cuda" and each.index is None:
+                self.capture.ask(torch.cuda.current_device, (), {})
+        if not self.operands:
+            return
+        device = self.operands[0].device
+        self.own_flags = self.capture.flags.before_operator(self.name, device)
+        if self.name == "scaled_dot_product_attention" and is_math_on_cpu(device):
+            self.own_flags = None  # Its parts are recorded, and each takes the flags that it reads.
 
     def saved_among(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         return [t for t in tensors if torch._C._has_storage(t) and _storage(t) in self.saved]
@@ -204,6 +218,7 @@ class _Call:
             return record_collective(self.capture, self.func, self.args)
         if self.name in _PRIVATE_MEMORY:
             raise CaptureEnded(f"the program calls `{self.func}`")
+        self.guard_settings()
         for position in schema.read_directly:
             for tensor in tensors_in(schema.argument(position, self.args, self.kwargs)):
                 self.tensors.check_contents(tensor)
@@ -214,10 +229,10 @@ class _Call:
             return self.change_metadata()
         written = schema.written_in(self.args, self.kwargs)
         is_left = (written and schema.written) or self.ignores_a_differentiable_input()
-        values = None if is_left else self.recognise(self.func, self.keywords)
+        values = None if is_left or self.own_flags else self.recognise(self.func, self.keywords)
         if values is None and written:
             return self.record_write(written)
-        if values is None and schema.is_composite:
+        if values is None and schema.is_composite and not self.own_flags:
             return self.decomposed()
         for position in written:
             self.tensors.before_write(self.args[position], tracked=False)
@@ -227,7 +242,7 @@ class _Call:
         del self.nodes[self.start :]
         if written:
             raise CaptureEnded(f"`{self.func}` gave an unexpected result")
-        if schema.is_composite:
+        if schema.is_composite and not self.own_flags:
             return self.decomposed()
         self.record_opaque(result)
         return result
@@ -319,6 +334,7 @@ class _Call:
             op = opaque.opaque_call(
                 self.func, None, layout=self.layout(), random=self.schema.is_random
             )
+            op = under_flags(op, self.own_flags) if self.own_flags else op
             self.bind_fresh(result, emit(op, self.values, TensorType.of(result), self.keywords))
         else:
             if result is None and not self.schema.is_builtin:
@@ -344,6 +360,7 @@ class _Call:
             random=self.schema.is_random,
             effect=not kept and not written,
         )
+        op = under_flags(op, self.own_flags) if self.own_flags else op
         types = [
             dataclasses.replace(form, strides=dense_strides(form.shape, form.strides))
             for form in map(self.sizes.type_of, targets)
@@ -387,7 +404,7 @@ class _Call:
         schema, tensors = self.schema, self.tensors
         targets = tensors_in([schema.argument(at, self.args, self.kwargs) for at in written])
         values = None
-        if schema.functional is not None and len(targets) == 1:
+        if schema.functional is not None and len(targets) == 1 and not self.own_flags:
             keywords = {k: v for k, v in self.keywords.items() if k != schema.names[written[0]]}
             values = self.recognise(schema.functional, keywords)
         if values is None and schema.is_composite:

@@ -12,14 +12,16 @@ import threading
 import time
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from thunderlab.capture import attributes, calls
+from thunderlab.capture.arguments import guard_by_value
 from thunderlab.capture.atoms import MISSING, TENSORS
+from thunderlab.capture.backend_flags import BackendFlags
 from thunderlab.capture.checkpoint_rules import guard_early_stop
 from thunderlab.capture.eager_saves import Differentiation, SaveTracker
 from thunderlab.capture.ending import CaptureEnded, Ending, is_program_error, native
@@ -30,18 +32,22 @@ from thunderlab.capture.generated import GeneratedFunction
 from thunderlab.capture.generators import Generators
 from thunderlab.capture.guards import GuardWriter, Prologue
 from thunderlab.capture.history import History
+from thunderlab.capture.inference_blocks import exit_open_blocks
 from thunderlab.capture.journal import Journal
 from thunderlab.capture.keys import DataKeys
 from thunderlab.capture.numbers import Numbers, plain
+from thunderlab.capture.output_rules import require_unread_logs
 from thunderlab.capture.outside import Outside
 from thunderlab.capture.recorder import Recorder
+from thunderlab.capture.sets import Sets
 from thunderlab.capture.settling import settle
 from thunderlab.capture.shadows import NeedsShadows, Shadows
 from thunderlab.capture.sizes import SymbolicSizes
+from thunderlab.capture.special_methods import SpecialMethods
 from thunderlab.capture.symbolic_calls import SymbolicCalls
 from thunderlab.capture.tables import instead_of
 from thunderlab.capture.tensors import Tensors, view_chain
-from thunderlab.capture.torch_modes import current_modes, guard_modes
+from thunderlab.capture.torch_modes import current_modes, guard_modes, require_same_autocast
 from thunderlab.ir import Origin, SourceLine, Trace, Value, building_line, is_validating
 from thunderlab.ops.state import Box
 
@@ -139,6 +145,14 @@ class Capture:
         self.sizes = SymbolicSizes(self, history, enabled=with_symbols)
         self.symbolic = SymbolicCalls(self)
         self.generators = Generators(self)
+        self.sets = Sets(self)
+        self.special_methods = SpecialMethods(self)
+        self.flags = BackendFlags(self)
+        self.autocast_at_start: dict[str, Any] = {}
+        self.inference_blocks: list[tuple[Any, Any]] = []
+        self.open_ranges: list[tuple[Any, Value]] = []  # Of the profiler.
+        self.cache_keys: dict[int, set[Any]] = {}  # What the call has asked each `lru_cache`.
+        self.trial_entries: dict[Any, Any] | None = None  # In a trial, what it would have cached.
         self.shadows = Shadows(self) if with_shadows else None
         self.dtensors: Any = None
         if "torch.distributed.tensor" in sys.modules:  # Importing it takes a second.
@@ -155,26 +169,64 @@ class Capture:
     def optional_attribute(self, owner: Any, name: str) -> Any:
         return attributes.optional(self, owner, name)
 
-    def run_for_good(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Call it natively and unrecorded. What it does is neither undone nor replayed."""
+    def run_unrecorded(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call it natively, neither undone nor replayed. The caller guards all that it reads."""
         with self.tensors.paused():
             return native(function, *args, **kwargs)
 
-    def ask_again(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Call natively something that can be asked twice; the prologue guards the answer.
+    def run_for_good(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call natively something whose answer depends only on the values of its arguments."""
+        if not guard_by_value(self, (args, kwargs)):
+            raise CaptureEnded(f"`{function.__name__}` is given an object that cannot be guarded")
+        return self.run_unrecorded(function, *args, **kwargs)
 
-        Returns MISSING, without calling, if the prologue could not name the arguments.
-        """
-        outside, values = self.outside, (*args, *kwargs.values())
-        settle(self, values, "compared")
-        names = [outside.expression(each) for each in values]
+    def spell_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """The arguments as the prologue would pass them, unless the call has made one of them."""
+        values = (*args, *kwargs.values())
+        settle(self, values, "compared", asked_again=True)
+        names = [self.outside.expression(each) for each in values]
         if None in names or not all(map(str.isidentifier, kwargs)):
-            return MISSING
+            return None
         keywords = [""] * len(args) + [f"{key}=" for key in kwargs]
-        arguments = ", ".join(f"{key}{name}" for key, name in zip(keywords, names, strict=True))
+        return ", ".join(f"{key}{name}" for key, name in zip(keywords, names, strict=True))
+
+    def ask_again(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call natively something that can be asked twice; the prologue guards the outcome.
+
+        Returns MISSING, without calling, if the prologue could not ask the same question: the call
+        has made or changed an argument.
+        """
+        outside = self.outside
+        arguments = self.spell_arguments(args, kwargs)
+        if arguments is None or any(map(outside.has_changed, (*args, *kwargs.values()))):
+            return MISSING
         callee = outside.expression(function) or outside.constant(function)
-        result = self.run_for_good(function, *map(plain, args), **kwargs)
-        return outside.read(result, f"{callee}({arguments})", f"{function.__name__}()")
+        label = f"{function.__name__}()"
+        try:
+            result = self.run_unrecorded(function, *map(plain, args), **kwargs)
+        except Exception as error:  # The program may catch it.
+            attempt = f"{outside.constant(error_of)}({callee}, {arguments})"
+            outside.read(type(error), attempt, f"the error of {label}")
+            raise
+        return outside.read(result, f"{callee}({arguments})", label)
+
+    def ask(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As `ask_again`, but a question that the prologue could not ask ends the capture."""
+        if (answer := self.ask_again(function, args, kwargs)) is MISSING:
+            name = function.__name__
+            raise CaptureEnded(f"`{name}` is given an object that the call has made or changed")
+        return answer
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[Capture]:
+        """Another capture, from the state that this one has reached. All that it does is undone."""
+        trial = Capture(History(), self.max_nodes, with_shadows=False, with_symbols=False)
+        trial.trial_entries = {}
+        try:
+            yield trial
+        finally:
+            trial.undo()
+            trial.release()
 
     def end(self, ended: CaptureEnded) -> CaptureEnded:
         """Remember the first ending, in case C code or a finaliser swallows the exception."""
@@ -294,6 +346,7 @@ class Capture:
             stack.enter_context(self.tensors.builder)
             stack.enter_context(self.tensors.dispatch_keys(with_autograd=False))
             stack.enter_context(Recorder(self))
+            stack.callback(exit_open_blocks, self)
             result = self.call(function, args, kwargs)
             with self.tensors.paused():
                 grad_mode, *others = current_modes()
@@ -308,6 +361,11 @@ class Capture:
         if changed or self.held_locks:
             what = "a torch mode changed" if changed else "a lock held"
             raise CaptureEnded(f"the call returns with {what}")
+        if self.open_ranges:
+            raise CaptureEnded("the call returns inside a profiler range")
+        require_same_autocast(self)
+        require_unread_logs(self)
+        self.flags.finish()
         for variable, depth in self.context_depth.items():
             if depth:
                 self.journal.defer(contextvars.ContextVar.set, variable, variable.get(MISSING))
@@ -332,10 +390,21 @@ class Capture:
             self.sizes,
             self.symbolic,
             self.generators,
+            self.flags,
+            self.sets,
+            self.special_methods,
         ):
             vars(part).clear()
         vars(self).clear()
         self.is_live = False
+
+
+def error_of(function: Any, /, *args: Any, **kwargs: Any) -> type | None:
+    try:
+        function(*args, **kwargs)
+    except Exception as error:
+        return type(error)
+    return None
 
 
 def _line_of(frame: Frame) -> SourceLine:

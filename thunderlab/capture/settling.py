@@ -40,27 +40,51 @@ def formats_only_numbers(template: str) -> bool:
     return not re.search(r"%(\(|[^a-zA-Z]*[hlL]?[sra])", template)
 
 
-def settle(capture: Capture, value: Any, use: Use, seen: set[int] | None = None) -> None:
+def settle(capture: Capture, value: Any, use: Use, *, asked_again: bool = False) -> None:
+    """With `asked_again`, the prologue repeats the native call, special methods and all."""
+    if type(value) in ATOMS:
+        return
+    seen: dict[int, Any] = {}
+    _visit(capture, value, use, seen)
+    # Their state comes last: interpreting a special method may fill a cache in it.
+    done: set[int] = set()
+    while objects := [
+        each
+        for key, each in list(seen.items())
+        if key not in done and _has_special_methods(capture, each, use)
+    ]:
+        others = [each for each in seen.values() if type(each) in ATOMS]
+        done.update(seen)
+        if use == "text":
+            for each in objects:
+                capture.special_methods.guard_text(each)
+        elif use == "compared" and not asked_again:
+            capture.special_methods.guard_comparisons(objects, others)
+        _visit(capture, [_own_state(capture, each) for each in objects], use, seen)
+
+
+def _visit(capture: Capture, value: Any, use: Use, seen: dict[int, Any]) -> None:
     kind, outside = type(value), capture.outside
-    if kind in ATOMS or kind is Formula:
+    if kind is Formula or id(value) in seen:
         return
     if kind in VARYING:
         capture.numbers.pin(value)
-        return
-    if issubclass(kind, torch.Tensor):
+    elif issubclass(kind, torch.Tensor):
         if use == "text":
             capture.doom(TENSOR_AS_TEXT)
         if use == "compared":
             outside.note_identity_matters(value)
-        return
-    if is_pinned(value) and not issubclass(kind, enum.Enum):
-        return
-    seen = set() if seen is None else seen
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    for part in _parts(capture, value, use):
-        settle(capture, part, use, seen)
+    elif not is_pinned(value) or issubclass(kind, enum.Enum):
+        seen[id(value)] = value
+        for part in () if kind in ATOMS else _parts(capture, value, use):
+            _visit(capture, part, use, seen)
+
+
+def _has_special_methods(capture: Capture, value: Any, use: Use) -> bool:
+    kind, lookup = type(value), capture.outside.lookup
+    if kind in ATOMS or kind in _CONTAINERS:
+        return False
+    return any(type(lookup(kind, hook)) is types.FunctionType for hook in _HOOKS[use])
 
 
 def _parts(capture: Capture, value: Any, use: Use) -> list[Any]:
@@ -68,6 +92,8 @@ def _parts(capture: Capture, value: Any, use: Use) -> list[Any]:
     parts = []
     if issubclass(kind, _CONTAINERS):
         outside.touch(value)
+        if capture.sets.current(value) is not value:
+            raise CaptureEnded("C code would look inside a set that the call has changed")
         parts = contents(value)
         if issubclass(kind, dict):
             parts = [part for pair in parts for part in pair]
@@ -89,8 +115,6 @@ def _parts(capture: Capture, value: Any, use: Use) -> list[Any]:
         if c_base(kind).__eq__ is not object.__eq__ or (use == "text" and outside.knows(value)):
             _require_python_class(kind)
         outside.note_identity_matters(value)
-    if any(type(outside.lookup(kind, hook)) is types.FunctionType for hook in _HOOKS[use]):
-        parts += _own_state(capture, value)
     return parts
 
 

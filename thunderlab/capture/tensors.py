@@ -82,6 +82,7 @@ class Tensors:
         self.frozen: set[Value] = set()  # Aliased in a way that the trace does not show.
         self.blank: set[Value] = set()  # Made by `empty`, and not yet written.
         self.new_leaves: set[Value] = set()
+        self.inference: set[Value] = set()  # Made inside the call's own `inference_mode` block.
         self.stands_for: dict[Value, Value] = {}  # A custom function's result, and what it aliases.
         self.implicit_detaches: set[Value] = set()
         self.rewritten: dict[Value, None] = {}  # The inputs that get a differentiable write.
@@ -92,7 +93,7 @@ class Tensors:
         # Weak, so that capture needs no more memory than eager does.
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
         self._unused: dict[int, tuple[str, str]] = {}
-        self._excluded_outside = torch._C._dispatch_tls_local_exclude_set() & AUTOGRAD_KEYS
+        self.excluded_in_eager = torch._C._dispatch_tls_local_exclude_set() & AUTOGRAD_KEYS
 
     def admit(self, tensor: torch.Tensor, name: str, label: str) -> None:
         """A tensor from outside. It becomes an input when an operation first uses it."""
@@ -136,6 +137,8 @@ class Tensors:
         self._values[id(tensor)] = weakref.ref(tensor), value
         if tensor.requires_grad and view_chain(value)[-1] is value:
             self.differentiable.add(value)
+        if self.capture.inference_blocks and tensor.is_inference():
+            self.inference.add(value)
 
     def real_tensors(self, values: list[Value]) -> list[torch.Tensor | None]:
         """The tensor that stands for each value, if one is still alive."""
@@ -156,7 +159,7 @@ class Tensors:
     def dispatch_keys(self, *, with_autograd: bool) -> Any:
         """A guard under which operators do, or do not, pass through autograd."""
         excluded = torch._C._dispatch_tls_local_exclude_set() - AUTOGRAD_KEYS
-        excluded = excluded | (self._excluded_outside if with_autograd else AUTOGRAD_KEYS)
+        excluded = excluded | (self.excluded_in_eager if with_autograd else AUTOGRAD_KEYS)
         included = torch._C._dispatch_tls_local_include_set()
         return torch._C._ForceDispatchKeyGuard(included, excluded)
 

@@ -47,8 +47,6 @@ _SEQUENCES = (list, tuple, deque)
 _QUERY = re.compile(
     r"_?((cuda|xpu|mps|accelerator)_)?(is|get|has|len|are)([_A-Z]|$)|_dispatch_(has|key)"
 )
-# The program's own `with` blocks change these, and one guard covers how they stood at the start.
-_MODES = re.compile("autocast|grad_enabled")
 
 
 def call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -152,14 +150,14 @@ def call_function(
     name = function.__name__
     if function in _OPERATORS or name in ("_infer_size", "_group_tensors_by_device_and_dtype"):
         return call(capture, function, args, kwargs)
-    if _MODES.search(name) or name == "_log_api_usage_once":
+    if name == "_log_api_usage_once":
         settle(capture, (args, kwargs), "data")
         return native(function, *args, **kwargs)
     if name.startswith("_has_torch_function"):
         return _has_torch_function(capture, args[0] if name == "_has_torch_function" else args)
     if _QUERY.match(name) and "rng" not in name.lower():
         if is_constant((*args, *kwargs.values())):
-            return capture.ask_again(function, args, kwargs)
+            return capture.ask(function, args, kwargs)
         if "functorch" in function.__module__ or "functional" in name:
             return native(function, *args, **kwargs)
     raise CaptureEnded(f"the program calls `torch._C.{name}`, whose effects are not known")
@@ -194,7 +192,7 @@ def tensor_method(capture: Capture, method: Any, tensor: Any, /, *args: Any, **k
             return set_requires_grad(capture, tensor, *args, **kwargs)
         case "retain_grad":
             return retain_grad(capture, tensor)
-        case "storage_offset" | "_is_view" | "is_inference":
+        case "storage_offset" | "_is_view" | "is_inference" | "is_shared":
             capture.guard_base_of(tensor, f"{name}()")
             if (
                 name == "storage_offset"
@@ -228,7 +226,7 @@ def call_operator(capture: Capture, function: Any, /, *args: Any, **kwargs: Any)
 )
 @instead_of("torch._VF", "VFModule.__getattr__")
 def find_operator(capture: Capture, function: Any, owner: Any, name: str) -> Any:
-    operator = capture.run_for_good(function, owner, name)
+    operator = capture.run_unrecorded(function, owner, name)
     capture.outside.forget_absence(
         capture.outside.namespace(owner), name
     )  # It is cached there now.
@@ -249,7 +247,7 @@ def find_operator(capture: Capture, function: Any, owner: Any, name: str) -> Any
 def needs_contents(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function.__name__ == "__repr__":
         capture.doom(TENSOR_AS_TEXT)  # If the text is for an error's message, that error counts.
-        return capture.run_for_good(function, *args, **kwargs)
+        return capture.run_unrecorded(function, *args, **kwargs)
     what = "a NumPy array" if function.__name__ == "__array__" else "raw memory"
     raise CaptureEnded(f"the program turns a tensor into {what}")
 
@@ -290,12 +288,11 @@ def differentiates(capture: Capture, function: Any, /, *args: Any, **kwargs: Any
     )
 
 
-@instead_of("torch.autograd.profiler", "record_function.__enter__", "record_function.__exit__")
 @instead_of("torch._dynamo.mutation_guard", "GenerationTracker.tag")
 @instead_of("torch.cuda.nvtx", "range_push", "range_pop", "mark")
 @instead_of("torch._dynamo.decorators", "graph_break", "mark_static_address")
-def only_annotates(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return args[0] if function.__name__ == "__enter__" else None
+def only_annotates(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> None:
+    """No program can tell whether these ran."""
 
 
 @instead_of(

@@ -86,8 +86,23 @@ def guard_modes(capture: Capture) -> None:
     for interceptor in modes[-1]:
         if isinstance(interceptor, str):
             raise CaptureEnded(f"the call runs under {interceptor}", "Call it outside that mode.")
+    _guard_determinism(capture)
     guard_gradient_buckets(capture)
+    capture.autocast_at_start = _autocast_settings()
     remember_modes(capture.journal)
+
+
+def _guard_determinism(capture: Capture) -> None:
+    """Executors choose their kernels by it."""
+    getters = [_C._get_deterministic_algorithms]
+    if getters[0]():
+        getters += [
+            _C._get_deterministic_algorithms_warn_only,
+            _C._get_deterministic_fill_uninitialized_memory,
+        ]
+    for getter in getters:
+        subject = f"torch's {getter.__name__.removeprefix('_get_')}"
+        capture.guards.equals(f"{capture.guards.scope.constant(getter)}()", getter(), subject)
 
 
 def remember_modes(journal: Journal) -> None:
@@ -111,18 +126,51 @@ def _set_autocast_nesting(depth: int) -> None:
         torch.autocast_decrement_nesting()
 
 
-@calls_of(_C._InferenceMode)
-def inference_mode(capture: Capture, _: Any, enabled: bool) -> Any:
-    """To a trace it is `no_grad`; the results are ordinary tensors, which allows more, not less."""
-    if not enabled and torch.is_inference_mode_enabled():
-        raise CaptureEnded("the program leaves inference mode")
-    return torch.no_grad() if enabled else torch.enable_grad()
+def _autocast_settings() -> dict[str, Any]:
+    """Those that `current_modes` leaves out, since they matter only to a call that touches them."""
+    dtypes = {device: torch.get_autocast_dtype(device) for device in DEVICES}
+    return dtypes | {"cache": torch.is_autocast_cache_enabled(), "nesting": _autocast_nesting()}
 
 
-@instead_of("torch.nn.attention", "sdpa_kernel")
-def choose_attention(capture: Capture, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Its flags settle which operators are recorded, so the compiled program need not set them."""
-    settle(capture, (args, kwargs), "compared")
-    choice = native(generator, *args, **kwargs)
-    capture.journal.on_undo(choice.close)
-    return choice
+def require_same_autocast(capture: Capture) -> None:
+    if _autocast_settings() != capture.autocast_at_start:
+        raise CaptureEnded("the call returns with autocast's settings changed")
+
+
+@calls_of(*(getattr(_C, name) for name in dir(_C) if "autocast" in name))
+def autocast_call(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The program's own `with` blocks change the settings, so the guards are on their start."""
+    settle(capture, (args, kwargs), "data")
+    name, guards, at_start = function.__name__, capture.guards, capture.autocast_at_start
+    named = next((each for each in (*args, *kwargs.values()) if isinstance(each, str)), None)
+    device = named or next((each for each in ("cpu", "ipu", "xla") if each in name), "cuda")
+    if "cache_enabled" in name:
+        ask = guards.scope.constant(torch.is_autocast_cache_enabled)
+        guards.equals(f"{ask}()", at_start["cache"], "whether autocast caches")
+    elif device not in DEVICES and "available" not in name:
+        if name.startswith("set_"):
+            raise CaptureEnded(f"the program sets autocast for the device `{device}`")
+        return capture.ask(function, args, kwargs)
+    elif name.startswith("set_") or name.endswith("dtype"):
+        ask = guards.scope.constant(torch.get_autocast_dtype)
+        guards.equals(f"{ask}({device!r})", at_start[device], f"autocast's dtype for {device}")
+    return native(function, *args, **kwargs)
+
+
+@calls_of(_C.is_grad_enabled, _C._set_grad_enabled)
+def grad_mode_call(capture: Capture, function: Any, *args: Any) -> Any:
+    settle(capture, args, "data")
+    if capture.inference_blocks and any(args):
+        raise CaptureEnded("the program enables gradients inside an `inference_mode` block")
+    return native(function, *args)
+
+
+@instead_of(
+    "torch.cuda",
+    "_lazy_init", "is_available", "is_bf16_supported", "device_count", "current_device",
+    "get_device_capability", "get_device_name", "get_device_properties",
+)  # fmt: skip
+def ask_about_gpu(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """They start CUDA on first use, which cannot be undone and need not be."""
+    settle(capture, (args, kwargs), "data")
+    return capture.ask(function, args, kwargs)

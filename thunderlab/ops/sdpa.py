@@ -54,6 +54,11 @@ def _laid_out_like(x: Value) -> TensorType:
     return TensorType(x.shape, x.dtype, x.device, strides_in_format(x, None))
 
 
+def is_math_on_cpu(device: torch.device) -> bool:
+    """Whether the flags leave torch no kernel, so that it writes attention out as products."""
+    return device.type == "cpu" and not torch.backends.cuda.flash_sdp_enabled()
+
+
 @spelled("scaled_dot_product_attention")
 def _attention(
     query: Value,
@@ -67,7 +72,7 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Any:
     require(not dropout_p and query.dtype.is_floating_point)
-    # The user's choice of kernel holds only during this call, so torch's own parts are recorded.
+    # With a kernel ruled out, the parts that torch chooses are recorded. Capture guards the flags.
     kernels = torch.backends.cuda
     require(kernels.flash_sdp_enabled() and kernels.math_sdp_enabled())
     require(query.ndim == key.ndim and query.shape[:-3] == key.shape[:-3])
