@@ -80,6 +80,6 @@ def find_spec(capture: Capture, function: Any, name: str, package: Any = None) -
     return spec
 
 
-@instead_of("importlib.metadata", "version")
-def installed_version(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+@instead_of("importlib.metadata", "version", "packages_distributions")
+def what_is_installed(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return capture.run_for_good(function, *args, **kwargs)
