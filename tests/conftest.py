@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -9,6 +10,29 @@ os.environ["THUNDERLAB_VALIDATE"] = "1"
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def logged_faults(request):
+    """A call recovers from a fault, some without a warning, so its result would hide them."""
+    log, handler, found = logging.getLogger("thunderlab.faults"), logging.Handler(), []
+    handler.emit = lambda record: found.append(record.getMessage())
+    log.setLevel(logging.DEBUG)
+    log.addHandler(handler)
+    yield found
+    log.removeHandler(handler)
+    if found and "faults" not in request.fixturenames:
+        pytest.fail("\n".join(found), pytrace=False)
+
+
+@pytest.fixture
+def faults(logged_faults):
+    """For a test that plants faults: those that were logged."""
+    return logged_faults
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "error:(?s).*a fault in thunderlab:RuntimeWarning")
 
 
 def pytest_collection_modifyitems(items):

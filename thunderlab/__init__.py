@@ -12,7 +12,7 @@ from thunderlab.executors.registry import resolve as _resolve
 from thunderlab.runtime.compiled import CompiledFunction as _CompiledFunction
 from thunderlab.runtime.compiled import Options as _Options
 from thunderlab.runtime.compiled import compiled_function as _compiled_function
-from thunderlab.runtime.functional import gradient_function as _gradient_function
+from thunderlab.runtime.functional import GradientFunction as _GradientFunction
 from thunderlab.runtime.wrappers import wrap as _wrap
 from thunderlab.transforms.registry import resolve_transforms as _resolve_transforms
 
@@ -84,7 +84,7 @@ def grad(
     The gradients are differentiable in turn only with `create_graph`, or inside another `grad`.
     """
     fast = fn if hasattr(fn, "_thunderlab") and not options else jit(fn, **options)
-    return _gradient_function(fast, argnums, has_aux, create_graph)
+    return _GradientFunction(fast, argnums, has_aux, create_graph)
 
 
 def _family(function: _CompiledFunction) -> list[_CompiledFunction]:

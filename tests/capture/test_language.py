@@ -283,7 +283,7 @@ def test_recursion_needs_no_native_stack():
     assert_matches_eager(nest, (torch.ones(2), 600), (torch.zeros(2), 600), executors=["torch"])
 
 
-def test_an_interpreter_fault_is_not_caught_by_the_program(monkeypatch):
+def test_an_interpreter_fault_is_not_caught_by_the_program(monkeypatch, faults):
     from thunderlab.capture.frames import OPCODES
 
     def careful(x):
@@ -292,7 +292,6 @@ def test_an_interpreter_fault_is_not_caught_by_the_program(monkeypatch):
         except Exception:
             return None
 
-    monkeypatch.delenv("THUNDERLAB_VALIDATE")
     monkeypatch.setitem(OPCODES, "UNARY_NEGATIVE", lambda frame, instruction: 1 / 0)
     with pytest.warns(RuntimeWarning, match="the interpreter failed"):
         assert thunderlab.jit(careful)(torch.ones(2)).tolist() == [2, 2]

@@ -47,8 +47,14 @@ from thunderlab.capture.special_methods import SpecialMethods
 from thunderlab.capture.symbolic_calls import SymbolicCalls
 from thunderlab.capture.tables import instead_of
 from thunderlab.capture.tensors import Tensors, view_chain
-from thunderlab.capture.torch_modes import current_modes, guard_modes, require_same_autocast
-from thunderlab.ir import Origin, SourceLine, Trace, Value, building_line, is_validating
+from thunderlab.capture.torch_modes import (
+    autocast_nesting,
+    current_modes,
+    guard_modes,
+    require_same_autocast,
+)
+from thunderlab.ir import Origin, SourceLine, Trace, Value, building_line
+from thunderlab.ir.faults import log_fault
 from thunderlab.ops.state import Box
 
 MAX_NODES = 200_000
@@ -124,6 +130,7 @@ class Capture:
         self, history: History, max_nodes: int, *, with_shadows: bool, with_symbols: bool
     ) -> None:
         self.max_nodes = max_nodes
+        self.function: Any = None  # What is being captured.
         self.frames: list[Frame] = []
         self.tensor_free_steps = self.operators_seen = 0
         self.definition: SourceLine | None = None  # Stands for where the arguments are read.
@@ -134,6 +141,7 @@ class Capture:
         self.took_a_lock = False
         self.in_flight: dict[Any, Any] = {}  # The collectives that have not been waited for.
         self.checkpoint = self.checkpoints_so_far = 0
+        self._autocast_nesting = autocast_nesting()
         self.context_depth: dict[contextvars.ContextVar[Any], int] = {}
         self.boxes: list[tuple[str, tuple[Any, ...]]] = []
         self.guards = GuardWriter(self.current_line, DataKeys(self.frames))
@@ -292,7 +300,8 @@ class Capture:
                 label = source.label if (source := self.outside.source(module)) else ""
                 path = "" if label == "self" else label.removeprefix("self.")
                 modules.append((path, type(module).__name__))
-        return (Origin(stack, tuple(modules), checkpoint=self.checkpoint),)
+        in_autocast = autocast_nesting() > self._autocast_nesting
+        return (Origin(stack, tuple(modules), None, self.checkpoint, in_autocast),)
 
     def describe_read(self, value: Value) -> str:
         line = self.current_line()
@@ -310,7 +319,7 @@ class Capture:
     def interpret(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         guard_modes(self)
         modes, read = current_modes(), self.outside.read
-        described = function
+        self.function = described = function
         if type(function) is types.MethodType:
             read(function.__self__, "function.__self__", "self")
             if getattr(function, "__code__", None) is _MODULE_CALL:
@@ -488,8 +497,8 @@ def _capture(
         if capture.ended is None and is_program_error(error):
             return Raised(error.with_traceback(None))
         ended = capture.ended or (error if isinstance(error, CaptureEnded) else fault(error))
-        if is_validating() and ended.kind == "fault":
-            raise (ended.__cause__ or error) from None
+        if ended.kind == "fault":
+            log_fault(ended.reason, ended.__cause__ or error)
         ended.__traceback__ = ended.__cause__ = ended.__context__ = None  # They hold the frames.
         prologue = capture.guards.finish([], [], capture.sizes.constraints)
         return Ended(ended.kind, ended.reason, ended.advice, ended.line, prologue, ended.entry_line)

@@ -110,19 +110,19 @@ def remember_modes(journal: Journal) -> None:
     journal.on_undo(_C._set_grad_enabled, _C.is_grad_enabled())
     journal.on_undo(_set_function_modes, _function_modes(), torch.utils._device.CURRENT_DEVICE)
     journal.on_undo(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-    journal.on_undo(_set_autocast_nesting, _autocast_nesting())
+    journal.on_undo(_set_autocast_nesting, autocast_nesting())
     for device in DEVICES:
         journal.on_undo(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
         journal.on_undo(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
 
 
-def _autocast_nesting() -> int:
+def autocast_nesting() -> int:
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
 
 
 def _set_autocast_nesting(depth: int) -> None:
-    while _autocast_nesting() > depth:
+    while autocast_nesting() > depth:
         torch.autocast_decrement_nesting()
 
 

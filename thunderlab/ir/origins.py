@@ -40,12 +40,14 @@ class Origin(NamedTuple):
     `modules` holds (path, class name) for each module being called, outermost first. A gradient
     node has its forward node's origin, with that node's id in `forward_node`.
     `checkpoint` numbers the outermost `torch.utils.checkpoint` call that it ran in, from 1.
+    `in_autocast_block` says that the call had entered a `torch.autocast`, enabled or not.
     """
 
     stack: tuple[SourceLine, ...] = ()
     modules: tuple[tuple[str, str], ...] = ()
     forward_node: int | None = None
     checkpoint: int = 0
+    in_autocast_block: bool = False
 
     @property
     def line(self) -> SourceLine | None:

@@ -16,6 +16,7 @@ from thunderlab.capture.atoms import is_constant, same
 from thunderlab.capture.outside import real_dict
 from thunderlab.runtime import generation
 from thunderlab.runtime.compiled import Args, CompiledFunction, Event, Kwargs, Options
+from thunderlab.runtime.interception import overrides_autocast
 from thunderlab.runtime.records import Variant
 from thunderlab.runtime.replay import Replay
 
@@ -72,6 +73,8 @@ class CellFunction(CompiledFunction):
             self._run_hits += self.hits - hits
 
     def call_module(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        if overrides_autocast(self.options):
+            return module._call_impl(*args, **kwargs)
         phase = generation.phase_of(module, args, kwargs)
         known = self._modules.get(key := (id(module), phase))
         if known is None or known[0]() is not module:

@@ -20,6 +20,7 @@ from thunderlab.ir import Kind, Names, Node, Trace, hint
 from thunderlab.jupyter.cell_functions import CellFunction
 from thunderlab.jupyter.cell_syntax import Site, names_assigned, names_read, placed
 from thunderlab.runtime.compiled import Args, Event, Kwargs, Options
+from thunderlab.runtime.interception import overrides_autocast
 
 NO_WORK = "it does too little arithmetic on tensors"
 _SHARED_VARIABLES = "a function that it calls uses or changes its variables"
@@ -147,6 +148,8 @@ class Span(CellFunction):
 
     def run(self, scope: Mapping[str, Any]) -> Any:
         """The expression's value, or a value for each of `results`. It may raise `Declined`."""
+        if overrides_autocast(self.options):
+            raise Declined(None)
         try:
             args = [scope[name] for name in self._passed]
             for container, indices, code in self._items:

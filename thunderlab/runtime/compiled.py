@@ -18,18 +18,19 @@ from thunderlab.capture import Captured, Ended, History, Raised, capture_call
 from thunderlab.capture.checkpoint_rules import top_saved_tensor_hooks
 from thunderlab.capture.ending import REPORT_IT
 from thunderlab.capture.session import MAX_NODES
-from thunderlab.ir import CheckFailed, is_validating, symbols_in
+from thunderlab.ir import CheckFailed, symbols_in
+from thunderlab.ir.faults import log_fault
 from thunderlab.ir.redaction import Redactor
-from thunderlab.measure import compare
 from thunderlab.ops import activity, transfers
 from thunderlab.ops.collectives import communicates
 from thunderlab.runtime import generation, replay
-from thunderlab.runtime.checkpoints import Checkpoint, CompiledRun, unseen_by_hooks
+from thunderlab.runtime.checking import mismatch
+from thunderlab.runtime.checkpoints import Checkpoint, CompiledRun
 from thunderlab.runtime.handover import handing_over
-from thunderlab.runtime.interception import compiling_modules
+from thunderlab.runtime.interception import compiling_modules, overrides_autocast
 from thunderlab.runtime.optimizers import stays_native
 from thunderlab.runtime.pipeline import Program
-from thunderlab.runtime.records import Event, Variant, generator_states, restore_generators
+from thunderlab.runtime.records import Event, Variant
 from thunderlab.runtime.setups import Setup
 from thunderlab.transforms.registry import Choice
 
@@ -206,7 +207,7 @@ class CompiledFunction:
 
     def call_module(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """Call a module that is compiled by itself, as one of this function's children."""
-        if stays_native(module, self.options):
+        if stays_native(module, self.options) or overrides_autocast(self.options):
             return module._call_impl(*args, **kwargs)
         phase = generation.phase_of(module, args, kwargs)
         key = id(module), phase
@@ -321,7 +322,8 @@ class CompiledFunction:
         except MismatchError:
             raise
         except Exception as error:
-            if symbols_in(captured.trace.inputs, captured.trace.nodes) and not is_validating():
+            if symbols_in(captured.trace.inputs, captured.trace.nodes):
+                log_fault(f"compiling `{self.name}` with symbols failed", error)
                 self._history.dynamic = False  # The symbols may be to blame.
                 self.misses -= 1
                 return self._compile(call, failure)
@@ -402,26 +404,8 @@ class CompiledFunction:
         return variant, outputs, held
 
     def _check(self, variant: Variant, inputs: Sequence[Any], captured: Captured) -> None:
-        """Compare a trial run with what capture computed."""
-        written, states = variant.program.written_inputs, generator_states(inputs)
-        copies = [
-            each.detach().clone() if at in written else each for at, each in enumerate(inputs)
-        ]
-        with transfers.attempt(is_trial=True), unseen_by_hooks():
-            trial = variant.run(copies)
-        restore_generators(states)
-        halves = {v.dtype for n in captured.trace.nodes for v in n.outputs if v.type}
-        precision = next((d for d in (torch.bfloat16, torch.float16) if d in halves), None)
-        for value, ours, eager in zip(
-            captured.trace.outputs, trial, captured.eager_outputs, strict=True
-        ):
-            found = None if eager is None else compare(ours.detach(), eager, precision=precision)
-            if found is not None and not found.matches:
-                name = f"`{value.name}`" if value is not None and value.name else "a result"
-                raise MismatchError(
-                    f"compiled with {', '.join(self.executors)}, `{self.name}` differs from "
-                    f"eager in {name}: {found.description}"
-                )
+        if found := mismatch(variant, inputs, captured):
+            raise MismatchError(f"compiled with {', '.join(self.executors)}, `{self.name}` {found}")
 
     def _fall_back(self, event: Event, function: Any, args: Args, kwargs: Kwargs) -> Any:
         if checkpoint := Checkpoint.around(self.name):

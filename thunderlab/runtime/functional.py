@@ -3,26 +3,37 @@
 from __future__ import annotations
 
 import contextvars
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from thunderlab.runtime.compiled import compiled_function
+from thunderlab.runtime.function_wrappers import FunctionWrapper
 
 _is_nested = contextvars.ContextVar("is_nested", default=False)
 
 
-def gradient_function(
-    fast: Callable[..., Any], argnums: int | tuple[int, ...], has_aux: bool, create_graph: bool
-) -> Callable[..., Any]:
-    positions = argnums if isinstance(argnums, tuple) else (argnums,)
-    if not positions or any(type(position) is not int for position in positions):
-        raise TypeError(f"`argnums` must be an int or a tuple of ints, not {argnums!r}")
+class GradientFunction(FunctionWrapper):
+    """What `grad` returns. `fast` is compiled."""
 
-    def gradient(*args: Any, **kwargs: Any) -> Any:
+    __slots__ = ("_settings",)
+
+    def __init__(
+        self, fast: Any, argnums: int | tuple[int, ...], has_aux: bool, create_graph: bool
+    ) -> None:
+        positions = argnums if isinstance(argnums, tuple) else (argnums,)
+        if not positions or any(type(position) is not int for position in positions):
+            raise TypeError(f"`argnums` must be an int or a tuple of ints, not {argnums!r}")
+        super().__init__(fast, compiled_function(fast))
+        self._settings = argnums, has_aux, create_graph
+
+    def _recipe(self) -> tuple[Any, ...]:
+        return GradientFunction, *self._settings
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        fast, (argnums, has_aux, create_graph) = self._function, self._settings
+        positions = argnums if isinstance(argnums, tuple) else (argnums,)
         if torch._C._are_functorch_transforms_active():  # Those allow no `requires_grad_`.
             return torch.func.grad(fast, argnums, has_aux)(*args, **kwargs)
         keeps_graph = (create_graph or _is_nested.get()) and torch.is_grad_enabled()
@@ -40,10 +51,6 @@ def gradient_function(
             gradients = _differentiate(output, tuple(sources), keeps_graph)
         found = gradients if isinstance(argnums, tuple) else gradients[0]
         return (found, aux if keeps_graph else _detached(aux)) if has_aux else found
-
-    wrapper: Any = functools.wraps(fast, updated=())(gradient)
-    wrapper._thunderlab = compiled_function(fast)
-    return wrapper
 
 
 def _checked(positions: tuple[int, ...], count: int) -> list[int]:

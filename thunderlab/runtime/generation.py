@@ -17,6 +17,7 @@ import torch
 
 from thunderlab.capture import is_capturing
 from thunderlab.runtime.interception import compiling_modules
+from thunderlab.runtime.nesting import before_inlining
 
 if TYPE_CHECKING:
     from thunderlab.runtime.compiled import CompiledFunction
@@ -70,19 +71,22 @@ class _Generate:
     def __get__(self, module: Any, owner: Any) -> Any:
         if module is None:
             return owner.__mro__[2].generate
-        if is_capturing() or not inspect.ismethod(method := module._original.generate):
+        if is_capturing():
+            before_inlining(module._original, module._thunderlab)
             return module._original.generate
+        if not inspect.ismethod(method := module._original.generate):
+            return method
         if method.__self__ is module._original:  # `self.forward` should be compiled too
             method = method.__func__.__get__(module)
-        function = module._thunderlab
+        # Unlike a closure, a partial is copied with a module that it has been assigned to.
+        return functools.update_wrapper(functools.partial(_generate, module, method), method)
 
-        @functools.wraps(method)
-        def compiled_generate(*args: Any, **kwargs: Any) -> Any:
-            token = _generating.set(function)
-            try:
-                with compiling_modules(function.call_module):
-                    return method(*args, **kwargs)
-            finally:
-                _generating.reset(token)
 
-        return compiled_generate
+def _generate(module: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    function = module._thunderlab
+    token = _generating.set(function)
+    try:
+        with compiling_modules(function.call_module):
+            return method(*args, **kwargs)
+    finally:
+        _generating.reset(token)

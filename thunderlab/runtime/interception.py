@@ -8,11 +8,16 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunderlab.capture.torch_modes import autocast_nesting
 from thunderlab.runtime.optimizers import divert_optimizers
+from thunderlab.transforms.registry import name_of
+
+if TYPE_CHECKING:
+    from thunderlab.runtime.compiled import Options
 
 ModuleCall = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -70,6 +75,20 @@ class _Diversion:
 def _pack_hook() -> Any:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
     return None if hooks is None else hooks[0]
+
+
+def overrides_autocast(options: Options) -> bool:
+    """Whether native code is in a `torch.autocast(enabled=False)`, against that transform.
+
+    A checkpoint opens such a block for its recomputation, which must compile as its first run did.
+    """
+    return (
+        bool(options.transforms)
+        and any(name_of(each) == "autocast" for each in options.transforms)
+        and autocast_nesting() > 0
+        and not torch._C._is_any_autocast_enabled()
+        and _pack_hook() is None
+    )
 
 
 class _Recomputation:

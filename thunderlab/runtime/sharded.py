@@ -1,4 +1,4 @@
-"""Runs Python natively around DDP and FSDP2, and compiles the `forward` that they wrap."""
+"""Runs Python natively around DDP, FSDP2 and inner `jit`s, and compiles the modules inside."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import torch
 from thunderlab.capture import Captured
 from thunderlab.runtime.compiled import Args, CompiledFunction, Kwargs
 from thunderlab.runtime.equal_traces import are_equal
+from thunderlab.runtime.handover import handing_over
 from thunderlab.runtime.interception import compiling_modules
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.records import Event, Variant
@@ -91,7 +92,8 @@ class ShardedModules:
     ) -> Any:
         """Call `function` natively. That is a hit if the modules inside were all compiled."""
         misses = _misses_inside(parent)
-        result = self._run(parent, function, args, kwargs)
+        with handing_over():
+            result = self._run(parent, function, args, kwargs)
         if parent.children and _misses_inside(parent) == misses:
             parent.hits, parent.misses = parent.hits + 1, max(parent.misses - 1, 1)
         return result

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from copy import deepcopy
+import abc
+import copy
 from typing import Any
 
 import torch
@@ -12,30 +11,19 @@ import torch
 from thunderlab.capture import is_capturing
 from thunderlab.runtime import generation
 from thunderlab.runtime.compiled import CompiledFunction, Options
+from thunderlab.runtime.function_wrappers import JittedFunction, wrap_function
+from thunderlab.runtime.nesting import before_inlining, combined
 from thunderlab.runtime.sharded import share_fsdp_state
-
-
-def _caller(function: Any, compiled: CompiledFunction) -> Callable[..., Any]:
-    call = compiled.call
-
-    def compiled_call(*args: Any, **kwargs: Any) -> Any:
-        if is_capturing():
-            return function(*args, **kwargs)
-        return call(function, args, kwargs)
-
-    return compiled_call
 
 
 def wrap(function: Any, options: Options) -> Any:
     if isinstance(function, CompiledModule):
-        function = function._original
+        function, options = function._original, combined(function._thunderlab.options, options)
+    elif isinstance(function, JittedFunction):
+        function, options = function._function, combined(function._thunderlab.options, options)
     if isinstance(function, torch.nn.Module):
         return _wrap_module(function, options)
-    name = getattr(function, "__name__", None) or type(function).__name__
-    compiled = CompiledFunction(str(name), options)
-    wrapper: Any = functools.wraps(function, updated=())(_caller(function, compiled))
-    wrapper._thunderlab = compiled
-    return wrapper
+    return wrap_function(function, options)
 
 
 class _Forward:
@@ -46,8 +34,9 @@ class _Forward:
             return owner.__mro__[2].forward
         original = module._original.forward
         if is_capturing():
+            before_inlining(module._original, module._thunderlab)
             return original
-        return functools.wraps(original)(_caller(original, module._thunderlab))
+        return JittedFunction(original, module._thunderlab)
 
 
 class CompiledModule:
@@ -61,14 +50,19 @@ class CompiledModule:
     _thunderlab: CompiledFunction
     forward = _Forward()
 
+    def __init_subclass__(cls) -> None:
+        """Hides the subclass from the hook of the module's class."""
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # `type(self)(...)`, as in slicing a Sequential, makes a plain module.
         return cls.__mro__[2](*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_capturing() or generation.is_generating(self._thunderlab):
-            return self._original(*args, **kwargs)
-        return self._thunderlab.call(self._original, args, kwargs)
+        if is_capturing():
+            before_inlining(self._original, self._thunderlab)
+        elif not generation.is_generating(self._thunderlab):
+            return self._thunderlab.call(self._original, args, kwargs)
+        return self._original(*args, **kwargs)
 
     # A parametrization registered later gives the module another class, with new properties.
     @property
@@ -90,8 +84,18 @@ class CompiledModule:
     def __reduce_ex__(self, protocol: Any) -> Any:
         return wrap, (self._original, self._thunderlab.options)
 
+    def __copy__(self) -> Any:
+        return wrap(copy.copy(self._original), self._thunderlab.options)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return wrap(deepcopy(self._original, memo), self._thunderlab.options)
+        module = copy.deepcopy(self._original, memo)
+        # The module may hold a method of this wrapper, which has then been copied already.
+        return memo[id(self)] if id(self) in memo else wrap(module, self._thunderlab.options)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        """`DataParallel` makes new replicas on each call, so they share the compilations."""
+        replica = self._original._replicate_for_data_parallel()
+        return _instance(type(self), replica, self._thunderlab)
 
 
 def _wrap_module(module: torch.nn.Module, options: Options) -> Any:
@@ -99,9 +103,18 @@ def _wrap_module(module: torch.nn.Module, options: Options) -> Any:
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     names |= generation.methods_for(module)
     slots = {"__slots__": ("_original", "_thunderlab"), "__doc__": base.__doc__}
-    wrapper = object.__new__(type(base)(base.__name__, (CompiledModule, base), names | slots))  # type: ignore[misc]
+    # Not by calling the metaclass, which may keep a registry of the user's classes.
+    kind = type.__new__(type(base), base.__name__, (CompiledModule, base), names | slots)
+    if isinstance(kind, abc.ABCMeta):  # Or it would share the caches of `base`.
+        abc._abc_init(kind)  # type: ignore[attr-defined]
+    wrapper = _instance(kind, module, CompiledFunction(base.__name__, options))
+    share_fsdp_state(module, wrapper)
+    return wrapper
+
+
+def _instance(kind: Any, module: torch.nn.Module, compiled: CompiledFunction) -> Any:
+    wrapper = object.__new__(kind)
     object.__setattr__(wrapper, "__dict__", module.__dict__)
     object.__setattr__(wrapper, "_original", module)
-    object.__setattr__(wrapper, "_thunderlab", CompiledFunction(base.__name__, options))
-    share_fsdp_state(module, wrapper)
+    object.__setattr__(wrapper, "_thunderlab", compiled)
     return wrapper

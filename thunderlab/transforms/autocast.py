@@ -18,12 +18,16 @@ _SHORTEST_SUM = 16
 class Autocast(NodeRule):
     """Rounds the operands of f32 products to bf16. Every result keeps its dtype."""
 
+    rounds = True
+
     def __init__(self) -> None:
         super().__init__("autocast", _in_bf16, "Runs matmuls and convolutions in bf16")
 
 
 def _in_bf16(node: Node) -> Any:
     if not _gains(node) or node.output.dtype is not torch.float32:
+        return None
+    if any(origin.in_autocast_block for origin in node.origins):  # The user chose f32 there.
         return None
     return ops.cast(node.op(*map_values(_rounded, node.args)), torch.float32)  # type: ignore[operator]
 

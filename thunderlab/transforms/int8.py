@@ -20,6 +20,8 @@ _FEWEST_ELEMENTS = 4096
 class Int8(NodeRule):
     """Multiplies by int8 copies of the parameters. The parameters themselves never change."""
 
+    rounds = True
+
     def __init__(self) -> None:
         description = "Rounds the weights of linear layers to 8 bits, so decoding reads less"
         super().__init__("int8", _with_int8_weight, description)

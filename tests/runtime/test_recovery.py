@@ -1,0 +1,90 @@
+"""A fault is planted in each stage, and the call still gives eager's result."""
+
+import pytest
+import torch
+
+import thunderlab
+from thunderlab.capture.frames import OPCODES
+from thunderlab.ir import symbols_in
+from thunderlab.runtime import autograd_backward, pipeline
+
+
+def program(x, calls):
+    calls.append(1)
+    return (-x).sin()
+
+
+def planted(*args, **kwargs):
+    raise ZeroDivisionError("planted")
+
+
+def call_twice(fast):
+    calls = []
+    for x in torch.randn(2, 5):
+        torch.testing.assert_close(fast(x, calls), (-x).sin())
+    assert len(calls) == 2
+
+
+def test_a_fault_of_the_interpreter(monkeypatch, faults):
+    monkeypatch.setitem(OPCODES, "UNARY_NEGATIVE", planted)
+    with pytest.warns(RuntimeWarning, match="failed with ZeroDivisionError") as caught:
+        call_twice(thunderlab.jit(program))
+    assert len(caught) == 1 and "in planted" in faults[0]
+    with pytest.raises(RuntimeError, match="planted"):
+        call_twice(thunderlab.jit(program, fallback=False))
+
+
+def test_a_fault_of_a_pass(monkeypatch):
+    monkeypatch.setattr(pipeline, "free_values", planted)
+    with pytest.warns(RuntimeWarning, match="compiling it raised ZeroDivisionError") as caught:
+        call_twice(thunderlab.jit(program))
+    assert len(caught) == 1
+
+
+def test_a_faults_warning_fails_a_test_that_does_not_expect_it(monkeypatch):
+    monkeypatch.setattr(pipeline, "free_values", planted)
+    with pytest.raises(RuntimeWarning, match="fault in thunderlab"):
+        call_twice(thunderlab.jit(program))
+
+
+def test_a_capture_that_fails_on_symbols_is_made_without(monkeypatch, faults):
+    negate = OPCODES["UNARY_NEGATIVE"]
+
+    def fragile(frame, instruction):
+        return (planted if frame.capture.sizes.enabled else negate)(frame, instruction)
+
+    monkeypatch.setitem(OPCODES, "UNARY_NEGATIVE", fragile)
+    call_twice(fast := thunderlab.jit(program, dynamic=True, fallback=False))
+    assert thunderlab.cache_hits(fast) == 1 and len(faults) == 1
+
+
+def test_a_compilation_that_fails_on_symbols_is_made_without(monkeypatch, faults):
+    free = pipeline.free_values
+
+    def fragile(trace):
+        return (planted if symbols_in(trace.inputs, trace.nodes) else free)(trace)
+
+    monkeypatch.setattr(pipeline, "free_values", fragile)
+    call_twice(fast := thunderlab.jit(program, dynamic=True, fallback=False))
+    assert (thunderlab.cache_hits(fast), thunderlab.cache_misses(fast), len(faults)) == (1, 1, 1)
+
+
+def test_a_capture_that_raises_where_eager_does_not(monkeypatch):
+    from thunderlab.capture.ending import native
+
+    monkeypatch.setitem(OPCODES, "UNARY_NEGATIVE", lambda *_: native(planted))
+    with pytest.warns(RuntimeWarning, match="capture raised ZeroDivisionError"):
+        call_twice(thunderlab.jit(program))
+
+
+def test_a_fault_in_compiling_the_backward_pass(monkeypatch):
+    claim = autograd_backward.claimed_stages
+
+    def fragile(trace, executors, *rest):
+        return (planted if len(executors) > 1 else claim)(trace, executors, *rest)
+
+    monkeypatch.setattr(autograd_backward, "claimed_stages", fragile)
+    x = torch.randn(5, requires_grad=True)
+    with pytest.warns(RuntimeWarning, match="so torch runs it"):
+        thunderlab.jit(program)(x, []).sum().backward()
+    torch.testing.assert_close(x.grad, -x.detach().cos())

@@ -1,0 +1,47 @@
+"""What becomes of a compiled function's options when another is put around it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from thunderlab.capture.ending import CaptureEnded
+from thunderlab.capture.tables import instead_of
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+    from thunderlab.runtime.compiled import CompiledFunction, Options
+
+
+def combined(inner: Options, outer: Options) -> Options:
+    """For `jit(jit(f))`, which is one compiled function."""
+    added = (each for each in outer.transforms if each not in inner.transforms)
+    return replace(
+        outer,
+        transforms=(*inner.transforms, *added),
+        fallback=inner.fallback and outer.fallback,
+        check=inner.check or outer.check,
+    )
+
+
+def before_inlining(function: Any, compiled: CompiledFunction) -> None:
+    """Capture interprets this, and so guards the options that it reads.
+
+    Strictness needs nothing: if the outer capture ends inside, the inner function is then called.
+    """
+    options = compiled.options
+    if options.transforms or options.check:
+        _keep_apart(function, compiled.name)
+
+
+def _keep_apart(function: Any, name: str) -> None:
+    pass
+
+
+@instead_of(__name__, "_keep_apart")
+def _end_capture(capture: Capture, _: Any, function: Any, name: str) -> None:
+    """A transform rewrites a whole trace, so the function that asks for it needs its own."""
+    if function is not capture.function:  # Or else it calls itself.
+        reason = f"`{name}` is compiled by itself, with its own transforms or check"
+        advice = "To fuse across the call, give those options to the outer function only."
+        raise CaptureEnded(reason, advice, kind="wrapper")
