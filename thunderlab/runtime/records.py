@@ -32,7 +32,7 @@ class Event:
     new: str = ""
     advice: str = ""
     affects_modules: bool = False  # Compiling the modules inside by themselves would not help.
-    at_wrapper: bool = False  # It met DDP or FSDP2, which are meant to run natively.
+    at_wrapper: bool = False  # It met DDP, FSDP2 or an inner `jit`, whose callers run natively.
 
 
 @dataclass(eq=False)
