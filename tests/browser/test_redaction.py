@@ -9,10 +9,10 @@ from playwright.sync_api import expect
 
 SECRET = "zqxv"
 PROMPTED = """
-    def prompted(x, prompt, table):
+    def f(x, prompt, table):
         return (x * len(prompt) + table[prompt]).tanh() * 2
 
-    fast, secret = thunderlab.jit(prompted, executors=["c"]), "zq" + "xv"
+    fast, secret = thunderlab.jit(f, executors=["c"]), "zq" + "xv"
     for prompt in (secret, secret + "!"):
         fast(torch.randn(64, 64), prompt, {prompt: torch.randn(64)})
     thunderlab.explore(fast)

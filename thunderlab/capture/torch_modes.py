@@ -129,7 +129,7 @@ def _set_autocast_nesting(depth: int) -> None:
 def _autocast_settings() -> dict[str, Any]:
     """Those that `current_modes` leaves out, since they matter only to a call that touches them."""
     dtypes = {device: torch.get_autocast_dtype(device) for device in DEVICES}
-    return dtypes | {"cache": torch.is_autocast_cache_enabled(), "nesting": _autocast_nesting()}
+    return dtypes | {"cache": torch.is_autocast_cache_enabled(), "nesting": autocast_nesting()}
 
 
 def require_same_autocast(capture: Capture) -> None:
