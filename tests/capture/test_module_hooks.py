@@ -58,3 +58,13 @@ def test_hooks_fire_as_in_eager(input_needs_grad):
     fast, seen = train(lambda model: thunderlab.jit(model, fallback=False), input_needs_grad)
     assert_same(seen, expected)
     assert thunderlab.cache_hits(fast) == 2
+
+
+def test_a_hook_stays_silent_if_its_gradient_is_not_asked_for():
+    model, fired = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), []
+    model[1].register_full_backward_pre_hook(lambda *_: fired.append("outputs"))
+    model[1].register_full_backward_hook(lambda *_: fired.append("inputs"))
+    fast = thunderlab.jit(model, fallback=False, executors=["torch"])
+    for each in (model, fast, fast):
+        torch.autograd.grad(each(torch.randn(2, 3)).sum(), model[1].weight)
+    assert fired == ["outputs"] * 3

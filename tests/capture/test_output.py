@@ -119,3 +119,15 @@ def test_a_call_that_reads_its_own_log_runs_natively():
 
     ours = logged(lambda each: jit(each, fallback=True), program)
     assert_same(ours, logged(lambda each: each, program))
+
+
+@pytest.mark.parametrize("program", [torch.tensor, lambda x: x[:1].var()])
+def test_a_warning_from_torchs_c_code_comes_on_every_call(program):
+    fast = jit(lambda x: program(x), fallback=True)
+    for _ in range(3):
+        with pytest.warns(UserWarning, match="copy construct|degrees of freedom") as caught:
+            fast(X)
+        assert len(caught) == 1
+    assert thunderlab.cache_hits(fast) == 2
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning):
+        fast(X)

@@ -40,12 +40,7 @@ def guard_by_value(capture: Capture, value: Any, enclosing: tuple[int, ...] = ()
         if source:
             capture.guards.is_object(source.name, outside.constant(value), source.label, value)
         return True
-    return source is None and kind in (
-        types.FunctionType,
-        staticmethod,
-        classmethod,
-        types.CellType,
-    )
+    return False
 
 
 def guard_annotations(capture: Capture, target: types.FunctionType | type) -> None:

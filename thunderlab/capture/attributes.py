@@ -52,6 +52,13 @@ def optional(capture: Capture, owner: Any, name: str) -> Any:
         return MISSING
 
 
+def claimed_class(capture: Capture, value: Any) -> Any:
+    """Its type, unless it is a proxy that gives another `__class__`, which `isinstance` believes."""
+    if any("__class__" in vars(base) for base in type(value).__mro__[:-1]):
+        return get(capture, value, "__class__")
+    return type(value)
+
+
 def special_method(capture: Capture, owner: Any, name: str) -> Any:
     """A method looked up on the type alone, as operators do, and bound; or MISSING."""
     method = capture.outside.lookup(type(owner), name)

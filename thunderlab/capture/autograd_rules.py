@@ -167,7 +167,7 @@ def apply_function(
 @instead_of("torch.autograd.function", "FunctionMeta.__init__")
 def define_function(capture: Capture, initialise: Any, /, *args: Any) -> None:
     """It numbers the new class, and gives it a class for its autograd nodes."""
-    capture.run_for_good(initialise, *args)
+    capture.run_unrecorded(initialise, *args)
 
 
 def _attach_backward(

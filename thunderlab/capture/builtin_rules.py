@@ -159,6 +159,8 @@ def is_a(capture: Capture, function: Any, value: Any, kinds: Any) -> bool:
     ):
         method = attributes.special_method(capture, kinds, hook)
         return protocols.truth(capture, capture.call(method, (value,)))
+    if function is isinstance:
+        attributes.claimed_class(capture, value)
     return native(function, value, kinds)  # type: ignore[no-any-return]
 
 

@@ -97,8 +97,7 @@ def on_values(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> 
 def is_registered(capture: Capture, function: Any, abstract: type, subject: Any) -> Any:
     """A class may be registered later, so the prologue asks again where the answer is no."""
     is_instance = function.__name__ == "__instancecheck__"
-    # A proxy may claim another class, by a property.
-    claimed = attributes.get(capture, subject, "__class__") if is_instance else subject
+    claimed = attributes.claimed_class(capture, subject) if is_instance else subject
     for kind in dict.fromkeys((claimed, type(subject) if is_instance else subject)):
         if capture.run_for_good(_abc._abc_subclasscheck, abstract, kind):
             return True

@@ -20,6 +20,7 @@ from thunderlab.capture.symbolic_calls import map_leaves
 from thunderlab.capture.tables import calls_of, instead_of, methods_of
 from thunderlab.capture.tensor_attributes import retain_grad, set_requires_grad
 from thunderlab.capture.tensors import view_chain
+from thunderlab.capture.torch_warnings import relaying_warnings
 from thunderlab.ops.layout import is_contiguous
 from thunderlab.ops.opaque import leaves, tensors_in
 
@@ -51,11 +52,16 @@ _QUERY = re.compile(
 
 def call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call something whose only effects are the operators that it dispatches."""
+    with relaying_warnings(capture):
+        return _call(capture, function, args, kwargs)
+
+
+def _call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if name in _NEED_MEMORY:
         raise CaptureEnded(f"the program calls `{name}`, which reaches a tensor's memory directly")
     if kwargs.get("requires_grad"):
-        made = call(capture, function, args, kwargs | {"requires_grad": False})
+        made = _call(capture, function, args, kwargs | {"requires_grad": False})
         return set_requires_grad(capture, made)
     if name in _FROM_DATA and (keyword := "obj" if name == "asarray" else "data") in kwargs:
         args, kwargs = (*args, kwargs[keyword]), {k: v for k, v in kwargs.items() if k != keyword}

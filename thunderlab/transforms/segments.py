@@ -78,6 +78,9 @@ def find_segments(
             if signature < communicating:
                 signature, next_bit = signature | next_bit, next_bit << 1
             communicating = signature
+        if node.op is CUSTOM_GRADIENT and "as_python" in node.kwargs:
+            # It may have effects, so it must not run for a gradient that only later nodes need.
+            signature, next_bit = signature | next_bit, next_bit << 1
         members.setdefault(signature, []).append(node)
         if node.op is CUSTOM_GRADIENT and may_give_none(node):
             # The user's backward may return None, and then what lies before it must not run.
