@@ -5,14 +5,14 @@ import functools
 import torch
 
 from thunderlab.executors.base import Context
-from thunderlab.executors.gemm import EXECUTOR, choosing, executor
+from thunderlab.executors.gemm import EXECUTOR, executor, tuning
 from thunderlab.ir import Builder, Kernel, TensorType, Trace, Value, validate, values_in
 
 TOLERANCES = {torch.float32: 5e-6, torch.bfloat16: 2**-8 + 5e-6}
 
 
-def force(monkeypatch, way=choosing.Way.OWN):
-    monkeypatch.setattr(choosing, "fastest", lambda job, library, dimensions: way)
+def force(monkeypatch, way=tuning.Provider.OWN):
+    monkeypatch.setattr(tuning, "fastest", lambda job, library, dimensions: way)
     monkeypatch.setattr(executor, "LEAST_WORK", 0)
 
 

@@ -8,7 +8,8 @@ import torch
 
 from tests.executors.random_regions import RandomTrace
 from thunderlab.executors.base import Context
-from thunderlab.executors.c import EXECUTOR, launcher
+from thunderlab.executors.c import EXECUTOR
+from thunderlab.executors.kernel.prebuilt import CountedReference
 from thunderlab.ir import Kernel, map_values, validate
 
 
@@ -43,14 +44,7 @@ def check_seed(seed, steps=14):
 @pytest.fixture(autouse=True)
 def no_help_from_torch(monkeypatch):
     """A kernel that handed its region back to torch would agree with it too easily."""
-    conform = launcher.conform
-
-    def copying(tensor, expected):
-        copy = conform(tensor, expected)
-        assert copy is not None
-        return copy
-
-    monkeypatch.setattr(launcher, "conform", copying)
+    monkeypatch.setattr(CountedReference, "__call__", None)
 
 
 @pytest.mark.parametrize("first", range(0, 40, 10))

@@ -7,7 +7,7 @@ from tests.executors.fusing import assert_identical, fused, kernels
 from tests.executors.symbolic_regions import SymbolicTrace
 from thunderlab import ops
 from thunderlab.executors import c
-from thunderlab.executors.c import launcher
+from thunderlab.executors.kernel.prebuilt import CountedReference
 from thunderlab.ir import Builder, Constraints, Sizes, TensorType, Trace, Value
 
 CPU = torch.device("cpu")
@@ -16,13 +16,13 @@ CPU = torch.device("cpu")
 @pytest.fixture(autouse=True)
 def handed_to_torch(monkeypatch):
     """The launches that torch ran in a kernel's place. A test that expects some clears them."""
-    launches, concrete = [], launcher.concrete
+    launches, in_torch = [], CountedReference.__call__
 
-    def noting(types):
-        launches.append(concrete(types))
-        return launches[-1]
+    def noting(reference, *inputs):
+        launches.append(inputs)
+        return in_torch(reference, *inputs)
 
-    monkeypatch.setattr(launcher, "concrete", noting)
+    monkeypatch.setattr(CountedReference, "__call__", noting)
     yield launches
     assert not launches
 

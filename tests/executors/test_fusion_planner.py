@@ -21,7 +21,7 @@ def planned(trace, totals=True):
 
     def build(found):
         regions.extend(found)
-        return [Built(region.trace.to_callable(), {}) for region in found]
+        return [Built(lambda kernel: kernel.region.to_callable(), {}) for _ in found]
 
     result = fuse(trace, Context(), Policy("test", lambda node: None, totals), build)
     validate(result)

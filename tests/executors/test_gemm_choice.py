@@ -9,8 +9,9 @@ import torch
 from tests.executors.gemm_support import assert_near, claimed, force, kernels_of, traced
 from thunderlab import ops
 from thunderlab.executors.base import Context
-from thunderlab.executors.gemm import EXECUTOR, choosing, launching
-from thunderlab.executors.gemm.choosing import Way
+from thunderlab.executors.gemm import EXECUTOR, launching, tuning
+from thunderlab.executors.gemm.tuning import Provider
+from thunderlab.executors.kernel import autotune
 from thunderlab.executors.native import BuildError
 from thunderlab.measure import Timing
 
@@ -21,7 +22,7 @@ def races(monkeypatch, tmp_path):
 
     class Races:
         count = 0
-        seconds = dict.fromkeys(Way, 1.0)
+        seconds = dict.fromkeys(Provider, 1.0)
 
     def time_calls(calls, **options):
         Races.count += 1
@@ -31,9 +32,9 @@ def races(monkeypatch, tmp_path):
 
     launching.build(["matmul", "attention", "convolution"])
     monkeypatch.setenv("THUNDERLAB_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(choosing, "_verdicts", {})
-    monkeypatch.setattr(choosing, "time_calls", time_calls)
-    monkeypatch.setattr(choosing, "_preemptions", lambda: 0)
+    monkeypatch.setattr(autotune, "_choices", {})
+    monkeypatch.setattr(tuning, "time_calls", time_calls)
+    monkeypatch.setattr(tuning, "_preemptions", lambda: 0)
     return Races
 
 
@@ -46,35 +47,35 @@ def decision_on_linear(m=64, n=64, k=64, dtype=torch.float32):
 @pytest.mark.parametrize(
     "winner, verdict, words",
     [
-        (Way.OWN, "claimed", "C kernel"),
-        (Way.ONEDNN, "claimed", "oneDNN"),
-        (Way.TORCH, "declined", "no faster than torch"),
+        (Provider.OWN, "claimed", "C kernel"),
+        (Provider.ONEDNN, "claimed", "oneDNN"),
+        (Provider.TORCH, "declined", "no faster than torch"),
     ],
 )
 def test_the_fastest_is_chosen_and_remembered_on_disk(races, winner, verdict, words):
-    if winner is Way.ONEDNN and not torch.backends.mkldnn.is_available():
+    if winner is Provider.ONEDNN and not torch.backends.mkldnn.is_available():
         pytest.skip("torch lacks oneDNN")
     races.seconds[winner] = 0.5
     first = decision_on_linear()
     assert first.verdict == verdict and words in first.reason
-    choosing._verdicts.clear()
+    autotune._choices.clear()
     races.count, races.seconds[winner] = 0, 9.0
     assert decision_on_linear().reason == first.reason
     assert races.count == 0
 
 
 def test_a_defeat_on_a_busy_machine_is_neither_believed_nor_stored(races, monkeypatch, tmp_path):
-    monkeypatch.setattr(choosing, "_preemptions", itertools.count(step=100).__next__)
-    races.seconds[Way.TORCH] = 0.5
+    monkeypatch.setattr(tuning, "_preemptions", itertools.count(step=100).__next__)
+    races.seconds[Provider.TORCH] = 0.5
     assert decision_on_linear().verdict == "claimed"
-    assert not (tmp_path / "gemm").exists()
+    assert not (tmp_path / "autotune").exists()
 
 
 def test_a_damaged_verdict_is_measured_again(races, tmp_path):
     decision_on_linear()
-    (stored,) = (tmp_path / "gemm").iterdir()
+    (stored,) = (tmp_path / "autotune").iterdir()
     stored.write_bytes(b"\xff" * 50)
-    choosing._verdicts.clear()
+    autotune._choices.clear()
     assert decision_on_linear().verdict == "claimed"
     assert races.count == 2
 

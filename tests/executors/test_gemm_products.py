@@ -14,7 +14,7 @@ from tests.executors.gemm_support import (
     with_one_thread_and_three,
 )
 from thunderlab import ops
-from thunderlab.executors.gemm.choosing import Way
+from thunderlab.executors.gemm.tuning import Provider
 
 DTYPES = [torch.float32, torch.bfloat16]
 LAYOUTS = ["contiguous", "padded", "transposed", "strided"]
@@ -160,7 +160,7 @@ def test_inputs_in_an_unexpected_layout():
 @pytest.mark.parametrize("layout", ["contiguous", "padded"])
 @pytest.mark.parametrize("m, k", [(1, 45), (37, 45), (37, 1)])
 def test_onednn(monkeypatch, layout, m, k):
-    force(monkeypatch, Way.ONEDNN)
+    force(monkeypatch, Provider.ONEDNN)
     x, weight = laid_out((m, k), layout), laid_out((19, k), layout)
     trace = check(ops.linear, x, weight, laid_out((19,), "strided"))
     check(ops.linear, x, weight[:1])

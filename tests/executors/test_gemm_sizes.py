@@ -6,8 +6,9 @@ import torch
 from tests.executors.gemm_support import assert_near, force, kernels_of
 from thunderlab import ops
 from thunderlab.executors.base import Context
-from thunderlab.executors.gemm import EXECUTOR, choosing, launching
-from thunderlab.executors.gemm.choosing import Way
+from thunderlab.executors.gemm import EXECUTOR, tuning
+from thunderlab.executors.gemm.tuning import Provider
+from thunderlab.executors.kernel import reference
 from thunderlab.ir import (
     Builder,
     Constraints,
@@ -75,7 +76,7 @@ def projection_shapes(batch, seq):
     return [(batch, seq, 40), (50, 40), (3, 40), (50,)]
 
 
-@pytest.mark.parametrize("way", list(Way))
+@pytest.mark.parametrize("way", list(Provider))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_projections_in_every_way(monkeypatch, way, dtype):
     force(monkeypatch, way)
@@ -195,14 +196,14 @@ def test_each_class_of_sizes_is_raced_once_whatever_the_hints(monkeypatch, hints
 
     def fastest(job, library, dimensions):
         races.append(dimensions[1])
-        return Way.TORCH if dimensions[1] > 200 else Way.OWN
+        return Provider.TORCH if dimensions[1] > 200 else Provider.OWN
 
-    def conform(tensor, expected):
-        in_torch.append(tensor.shape[1])
-        return tensor
+    def noting(results, types, inputs):
+        in_torch.append(inputs[0].shape[1])
+        return results
 
-    monkeypatch.setattr(choosing, "fastest", fastest)
-    monkeypatch.setattr(launching, "conform", conform)
+    monkeypatch.setattr(tuning, "fastest", fastest)
+    monkeypatch.setattr(reference, "as_results", noting)
     problem = Problem(ops.linear, lambda batch, seq: [(batch, seq, 40), (50, 40)], hints=hints)
     problem.check([(1, seq) for seq in (1, 20, 60, 61, 70, 250, 260, 62)])
     assert races == [60, 250]

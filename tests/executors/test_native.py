@@ -101,7 +101,7 @@ def test_a_loaded_library_outlives_its_entry(source, tmp_path, monkeypatch):
     library = native.build(source)
     monkeypatch.setattr(cache, "_MOST_BYTES", 4096)
     monkeypatch.setattr(cache, "_room", {})
-    cache.write(f"gemm/{cache.digest('verdict')}", b"OWN")
+    cache.write(f"autotune/{cache.digest('verdict')}", b"OWN")
     assert not list((tmp_path / "cache").rglob("*.so"))
     assert library.answer() == 7
 
@@ -350,7 +350,7 @@ def test_a_result_takes_larger_memory_but_not_far_larger(allocate):
     smaller = buffers.empty((300, 256), (1, 300), torch.float64)
     assert (smaller.data_ptr(), smaller.stride()) == (address, (1, 300))
     del smaller
-    assert buffers.empty((400, 256), (256, 1), torch.float32).data_ptr() != address
+    assert buffers.empty((400, 256), (256, 1), torch.float32).nbytes * 2 > buffers.held_bytes()
     assert buffers.empty((0, 256), (256, 1), torch.float32).shape == (0, 256)
 
 

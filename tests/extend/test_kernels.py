@@ -231,3 +231,18 @@ def test_elementwise_c_promotes_its_arguments_under_autocast():
     with torch.autocast("cpu"):
         fast = agreeing(gated, "mine", *SHAPES, tolerance=3e-2)
     assert [kernel.fault for kernel in kernels(fast, "mine")] == [None]
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_one_wrong_element_among_many_is_caught_in_bf16(is_wrong, recwarn):
+    def kernel(a, b):
+        result = swiglu(a.float(), b.float()).bfloat16()
+        result[300, 300] *= 1 - is_wrong
+        return result
+
+    a, b = torch.randn(2, 512, 512).bfloat16()
+    a[300, 300], b[300, 300] = 0.5, 0.25
+    extend.executor(swiglu, kernel, name="mine")
+    fast = thunderlab.jit(swiglu, executors=["mine"], fallback=False)
+    assert fast(a, b)[300, 300] > 0
+    assert bool(kernels(fast, "mine")[0].fault) == is_wrong

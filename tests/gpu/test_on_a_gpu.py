@@ -60,6 +60,7 @@ def test_the_tuned_choice_is_read_back_from_disk(monkeypatch, tmp_path):
     from thunderlab.executors.triton import tuning
 
     monkeypatch.setenv("THUNDERLAB_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("thunderlab.executors.kernel.autotune._choices", {})
     timed = []
     monkeypatch.setattr(tuning, "fastest", lambda runs, *_: timed.append(runs) or len(runs) - 1)
     sources = []

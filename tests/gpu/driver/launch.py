@@ -69,7 +69,7 @@ def candidate_for(function, shape):
 
 
 def prepared(function, tensor):
-    candidate = candidate_for(function, SHAPE)
+    candidate = candidate_for(function, SHAPE).select()
     return candidate.prepare([tensor]), candidate.sources
 
 
@@ -91,6 +91,13 @@ assert ".target sm_90" in sources["ptx"]
 before = count.value
 assert prepared(row_sums, x)[1] == sources and count.value == before, "it was timed again"
 
+candidate = candidate_for(row_sums, SHAPE)
+torch.use_deterministic_algorithms(True)
+untuned = candidate.select()
+untuned.prepare([x])
+torch.use_deterministic_algorithms(False)
+assert untuned is not candidate.select() and untuned.record is None and count.value == before
+
 run, _ = prepared(lambda x: ops.sum(x, (0,), False), x)
 (result,) = run(x)
 (*_, first_input, parts), (*_, final_output, parts_again) = launch(2), launch(1)
@@ -104,7 +111,7 @@ sizes = (ctypes.c_int32 * 16).in_dll(driver, "sizes")
 for rows, columns in ((5, 5), (1, 1), (32, 16), (777, 31), (300, 2000)):
     x = torch.ones(rows, columns)
     with Sizes(rows=rows, columns=columns):
-        member = family.member()
+        member = family.select()
         if member not in runs:
             runs[member] = member.prepare([x])
         (kernel,) = member.variants[0].kernels

@@ -23,9 +23,9 @@ from tests.gpu.support import (
 )
 from thunderlab import ops
 from thunderlab.executors import nvfuser as executor
+from thunderlab.executors.kernel.reference import STEPWISE
 from thunderlab.executors.nvfuser import definition
-from thunderlab.executors.references import precise_results
-from thunderlab.ir import Builder, TensorType, Trace, Value, concrete
+from thunderlab.ir import Builder, Kind, TensorType, Trace, Value, concrete, map_values
 
 if "pretend_h100" not in os.environ.get("LD_PRELOAD", ""):
     pytest.skip("run by .ci/nvfuser", allow_module_level=True)
@@ -85,6 +85,26 @@ def validate(fusion, expected, inputs, numbers=()):
         nvfuser_direct.validate_with_auto_inferred_outputs(fusion, expected, [*inputs, *numbers])
 
 
+def precise_results(region, inputs):
+    """Computed in the next wider dtype, and rounded only where a fused kernel has to round."""
+    wider = {torch.half: torch.float, torch.bfloat16: torch.float, torch.float: torch.double}
+
+    def widened(tensor):
+        return tensor.to(wider.get(tensor.dtype, tensor.dtype))
+
+    values = dict(zip(region.inputs, map(widened, inputs), strict=True))
+
+    def rounded(value):
+        return widened(values[value].to(value.dtype))
+
+    for node in region.nodes:
+        read = rounded if node.op is ops.cast or node.op.name in STEPWISE else values.__getitem__
+        result = node.op.run(*map_values(read, concrete(node.args)), **concrete(node.kwargs))
+        is_exact = node.op is ops.cast or node.op.kind is Kind.FACTORY
+        values[node.output] = widened(result) if is_exact else result
+    return [values[value].to(value.dtype) for value in region.outputs]
+
+
 def validate_region(region, inputs, ones=frozenset()):
     """Where the evaluator lacks an operator, its operand is checked and its result is given."""
     cuts = [node for node in region.nodes if node.op in NOT_EVALUATED]
@@ -119,7 +139,7 @@ def evaluated(monkeypatch):
 
         def run(*inputs):
             validate_region(candidate.region, inputs, candidate.ones)
-            if candidate.compiles_later:
+            if candidate.may_fail_later:
                 assert_gets_scheduled(candidate, inputs)
             regions.append(candidate.region)
             return candidate.reference(*inputs)

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import torch
 
 from thunderlab.executors import native
-from thunderlab.executors.base import Context, Executor
+from thunderlab.executors.base import Context
 from thunderlab.executors.c import expressions
 from thunderlab.executors.c.in_place.claiming import as_one_stage, claim_updates
 from thunderlab.executors.c.launcher import make_launcher
 from thunderlab.executors.c.writer import write
-from thunderlab.executors.fusion import Built, Policy, Region, fuse, lower
+from thunderlab.executors.fusion import Region, lower
 from thunderlab.executors.fusion.sizes import may_exceed
-from thunderlab.ir import Kind, Node, Trace
+from thunderlab.executors.kernel.executor import FusingExecutor
+from thunderlab.executors.kernel.prebuilt import CountedReference, prebuilt
+from thunderlab.executors.kernel.validation import Candidate
+from thunderlab.ir import Formula, Kind, Node, Trace
 
 _MOST_SCALAR_CALLS = 2048
-_MOST_REMEMBERED = 4096
-
-_kernels: dict[Hashable, Built] = {}
 
 
 def _declines(node: Node) -> str | None:
@@ -41,26 +41,25 @@ def _declines(node: Node) -> str | None:
     return None
 
 
-def _build(regions: list[Region]) -> list[Built | str]:
-    """Repeated layers have equal regions, which are lowered, written and built once."""
-    machine = native.machine_key()
-    results: dict[Hashable, Built | str | None] = {
-        region.key: _kernels.get((machine, region.key)) for region in regions
-    }
-    new = list({region.key: region for region in regions if not results[region.key]}.values())
-    nests = [lower(region) for region in new]
+def _build(regions: Sequence[Region]) -> list[Candidate | str]:
+    nests = [lower(region) for region in regions]
     sources = [write(nest) for nest in nests]
     libraries = native.build_all([source.helpers + source.text for source in sources])
-    if len(_kernels) > _MOST_REMEMBERED:
-        _kernels.clear()
-    for region, nest, source, library in zip(new, nests, sources, libraries, strict=True):
+    built: list[Candidate | str] = []
+    for region, nest, source, library in zip(regions, nests, sources, libraries, strict=True):
         if isinstance(library, native.BuildError):
-            results[region.key] = f"its C kernel failed to build: {library}"
-        else:
-            run = make_launcher(library, nest, source.scratch_bytes, region.trace)
-            texts = {"c": source.text} | ({"c helpers": source.helpers} if source.helpers else {})
-            results[region.key] = _kernels[machine, region.key] = Built(run, texts)
-    return [results[region.key] or "" for region in regions]
+            built.append(f"its C kernel failed to build: {library}")
+            continue
+        fallback = CountedReference(region.trace)
+        run = make_launcher(library, nest, source.scratch_bytes, fallback)
+        candidate = prebuilt(region.trace, run, fallback, native.identity_of(library))
+        candidate.sources["c"] = source.text
+        if source.helpers:
+            candidate.sources["c helpers"] = source.helpers
+        sizes = [nest.sizes.original(Formula({(symbol,): 1})) for symbol in nest.sizes.names]
+        candidate.c_arguments = source.scratch_bytes, tuple(sizes)
+        built.append(candidate)
+    return built
 
 
 @functools.cache
@@ -68,7 +67,7 @@ def _warn_once(reason: str) -> None:
     warnings.warn(f"thunderlab fuses nothing on the CPU: {reason}", stacklevel=2)
 
 
-class CExecutor(Executor):
+class CExecutor(FusingExecutor):
     name = "c"
     description = "Fuses pointwise, view and reduction chains into vectorised, threaded C"
 
@@ -76,6 +75,15 @@ class CExecutor(Executor):
         if reason := native.unavailable_reason():
             _warn_once(reason)
         return reason
+
+    def tensors_refusal(self, node: Node) -> str | None:
+        return _declines(node)
+
+    def toolchain(self) -> Hashable:
+        return native.machine_key()
+
+    def build(self, regions: Sequence[Region]) -> list[Candidate | str]:
+        return _build(regions)
 
     def wants_parts(self, node: Node) -> bool:
         if _declines(node) is not None:
@@ -89,7 +97,7 @@ class CExecutor(Executor):
 
     def claim(self, trace: Trace, context: Context) -> Trace:
         updating = claim_updates(trace, context, _declines)
-        fused = fuse(updating, context, Policy(self.name, _declines), _build)
+        fused = super().claim(updating, context)
         return fused if updating is trace else as_one_stage(updating, fused)
 
 

@@ -13,8 +13,8 @@ from thunderlab.executors.cudagraphs.by_size import GraphsBySize, symbols_read_b
 from thunderlab.executors.cudagraphs.recording import Recorder
 from thunderlab.executors.cudagraphs.replay import GraphedRegion
 from thunderlab.executors.cudagraphs.stretches import Stretch, find_stretches, refusal
-from thunderlab.executors.probation import summary
-from thunderlab.executors.references import Run, result_types
+from thunderlab.executors.kernel.reference import Run, result_types
+from thunderlab.executors.kernel.validation import summary
 from thunderlab.ir import Decision, Kernel, Kind, Node, Rewriter, Trace, Value, emit, map_values
 from thunderlab.transforms.free_values import free_values
 

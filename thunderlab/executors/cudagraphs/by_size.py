@@ -11,7 +11,7 @@ import torch
 
 from thunderlab.executors.cudagraphs.recording import Recorder
 from thunderlab.executors.cudagraphs.replay import GraphedRegion
-from thunderlab.executors.references import Run, Tensors, as_results
+from thunderlab.executors.kernel.reference import Run, Tensors, as_results
 from thunderlab.ir import Kernel, Node, TensorType, current_sizes, symbols_in
 
 MOST_GRAPHS = 8

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 
 from thunderlab.executors.cudagraphs.recording import Recorder
-from thunderlab.executors.references import Tensors, as_results
+from thunderlab.executors.kernel.autotune import is_deterministic
+from thunderlab.executors.kernel.reference import Tensors, as_results
 from thunderlab.ir import TensorType
 
 # Kernels are built in the first call. A backward pass sees its inputs settle in the third.
@@ -73,6 +74,7 @@ class GraphedRegion:
         self._moves: Counter[int] = Counter()
         self._plain_calls_left = plain_calls
         self._recordings_left = _MOST_RECORDINGS
+        self._was_deterministic = is_deterministic()
         self.replays = 0
 
     def __call__(self, *inputs: torch.Tensor) -> Tensors:
@@ -90,6 +92,10 @@ class GraphedRegion:
             return None
         self._recorder = self._recorder or self._make_recorder()
         if not self._recorder.is_usable():
+            return None
+        if self._was_deterministic is not is_deterministic():  # It decides which kernels run.
+            self._was_deterministic, self._recording = is_deterministic(), None
+            self._plain_calls_left = 1
             return None
         if self._recording is not None:
             moved = [i for i, place in self._recording.in_place.items() if places[i] != place]

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from thunderlab.executors.base import Context, Executor
+from thunderlab.executors.custom.candidates import MatchCandidate, UserKernel
 from thunderlab.executors.custom.operators import Matched, MatchedBackward
-from thunderlab.executors.custom.supervision import Supervised, UserKernel
+from thunderlab.executors.kernel.validation import validated
 from thunderlab.ir import Decision, Kernel, Node, Operator, Rewriter, Trace, Value, emit
 from thunderlab.transforms.patterns import Match, Pattern, positional_parameters
 from thunderlab.transforms.rules import PatternRule
@@ -75,12 +76,13 @@ class FunctionExecutor(Executor):
             tuple(Value(v.type, v.name) for v in values) for values in (node.args, node.outputs)
         )
         inner = Node(node.op, inputs, {}, outputs, unpacks=True, origins=node.origins, id=node.id)
-        region, run = Trace(name, inputs, (inner,), outputs), Supervised(self.kernels[way], node.op)
-        sources = self._sources[way]
-        run.kernel = Kernel(name, run, executor=self.name, region=region, sources=sources)
+        region = Trace(name, inputs, (inner,), outputs)
+        candidate, sources = MatchCandidate(self.kernels[way], node.op, region), self._sources[way]
+        kernel = Kernel(name, node.op.run, executor=self.name, region=region, sources=sources)
+        kernel.run = validated(candidate, kernel)
         with rewriter.replacing([node], f"runs as {name}"):
             arguments = [rewriter.lookup(value) for value in node.args]
-            results = emit(run.kernel, arguments, [value.type for value in outputs])
+            results = emit(kernel, arguments, [value.type for value in outputs])
         for before, after in zip(node.outputs, results, strict=True):
             rewriter.bind(before, after)
         rewriter.decisions.append(Decision(self.name, node.id, "claimed", f"runs as {name}"))

@@ -15,9 +15,9 @@ from thunderlab.ir import Decision, Kernel, Kind, Node, Rewriter, Trace, Value, 
 
 @dataclass(frozen=True)
 class Built:
-    """`run` takes the region's inputs, and returns a sequence of its outputs."""
+    """`run_for` gives a kernel its function, from the region's inputs to its outputs."""
 
-    run: Callable[..., Any]
+    run_for: Callable[[Kernel], Callable[..., Any]]
     sources: dict[str, str]
 
 
@@ -83,7 +83,8 @@ def _emit_kernel(
     rewriter: Rewriter, name: str, executor: str, region: Region, built: Built, kept: set[Node]
 ) -> None:
     trace = dataclasses.replace(region.trace, name=name)
-    kernel = Kernel(name, built.run, executor=executor, region=trace, sources=built.sources)
+    kernel = Kernel(name, built.run_for, executor=executor, region=trace, sources=built.sources)
+    kernel.run = built.run_for(kernel)
     outputs = [value for value in trace.outputs if value is not None]
     removed = [node for node in trace.nodes if node not in kept]
     # The first origin labels the kernel, so it should be a line that does some of the work.

@@ -10,8 +10,9 @@ import torch
 
 from thunderlab import ops
 from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
-from thunderlab.executors.gemm.launching import Plan, Run, launcher, workers_for
+from thunderlab.executors.gemm.launching import Plan, launcher, workers_for
 from thunderlab.executors.gemm.operands import Operand, Surroundings, as_it_is
+from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, Shape, Value
 
 # An exponential and the passes over a score cost about this many multiply-adds.

@@ -11,9 +11,10 @@ import torch
 
 from thunderlab import ops
 from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
-from thunderlab.executors.gemm.launching import Plan, Run, allocator_of, launcher, workers_for
+from thunderlab.executors.gemm.launching import Plan, allocator_of, launcher, workers_for
 from thunderlab.executors.gemm.operands import Surroundings, as_it_is
-from thunderlab.executors.gemm.sizing import evaluator
+from thunderlab.executors.kernel.launcher import evaluator
+from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, Value, concrete, hinted, surely_equal
 from thunderlab.ops.layout import is_channels_last, is_contiguous
 

@@ -15,8 +15,9 @@ import torch
 
 from thunderlab import ops
 from thunderlab.executors.gemm.jobs import sources_of
-from thunderlab.executors.gemm.launching import Run, allocator_of, launcher, workers_for
+from thunderlab.executors.gemm.launching import allocator_of, launcher, workers_for
 from thunderlab.executors.gemm.products import ProductJob
+from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Kind, Node, Trace, Value, surely_at_most
 from thunderlab.ops.layout import is_contiguous
 

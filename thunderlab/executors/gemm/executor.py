@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from thunderlab import ops
+from thunderlab.executors import native
 from thunderlab.executors.base import Context, Executor
-from thunderlab.executors.gemm import choosing, dispatching, int8, launching
+from thunderlab.executors.gemm import dispatching, int8, launching, tuning
 from thunderlab.executors.gemm.attention import AttentionJob
-from thunderlab.executors.gemm.choosing import Way
 from thunderlab.executors.gemm.convolution import ConvolutionJob
 from thunderlab.executors.gemm.embeddings import (
     TableSum,
@@ -24,6 +24,11 @@ from thunderlab.executors.gemm.jobs import Job, Unsuitable, require, sources_of
 from thunderlab.executors.gemm.operands import Surroundings
 from thunderlab.executors.gemm.pooling import MaxPoolJob
 from thunderlab.executors.gemm.products import ProductJob, products_kernel
+from thunderlab.executors.gemm.tuning import Provider
+from thunderlab.executors.kernel.autotune import is_deterministic
+from thunderlab.executors.kernel.prebuilt import CountedReference, prebuilt
+from thunderlab.executors.kernel.reference import Run
+from thunderlab.executors.kernel.validation import validated
 from thunderlab.ir import (
     Decision,
     Kernel,
@@ -35,6 +40,7 @@ from thunderlab.ir import (
     emit,
     hints,
     is_symbolic,
+    map_values,
     surely_at_most,
     surely_equal,
 )
@@ -66,10 +72,11 @@ class _Claim:
     views: Sequence[Node]
     inputs: Sequence[Value]
     outputs: Sequence[Value]
-    run: launching.Run
+    run: Run
     reason: str
-    jobs: Sequence[Job] = ()
-    measured_with: ctypes.CDLL | None = None  # set where each call's sizes choose the way
+    jobs: Sequence[Job]
+    library: ctypes.CDLL | None  # which `run` calls, unless it is oneDNN's
+    is_tuned_by_call: bool = False
 
 
 class GemmExecutor(Executor):
@@ -100,6 +107,7 @@ def _find_jobs(trace: Trace, context: Context, declined: dict[Node, str]) -> Ite
     for node in filter(_is_on_offer, trace.nodes):
         try:
             require(node.id not in context.unfused, "it was taken out of fusion")
+            require(not is_deterministic(), "with deterministic algorithms, no timing may choose")
             is_empty = any(surely_equal(value.numel, 0) for value in node.inputs)
             require(not is_empty, "an operand is empty")
             job = _JOBS[node.op](node, around)
@@ -117,7 +125,7 @@ def _make_claims(
     trace: Trace, context: Context, jobs: Sequence[Job], declined: dict[Node, str]
 ) -> list[_Claim]:
     needed = {job.library for job in jobs}
-    if any(map(is_large_table_gradient, trace.nodes)):
+    if any(map(is_large_table_gradient, trace.nodes)) and not is_deterministic():
         needed.add("matmul")
     built = launching.build(needed) if needed else {}
     libraries = {name: each for name, each in built.items() if isinstance(each, ctypes.CDLL)}
@@ -126,17 +134,17 @@ def _make_claims(
     for job in jobs:
         library, inputs = libraries.get(job.library), sources_of([job])
         if library is not None and _varies([job]):
-            way = Way.OWN
+            provider = Provider.OWN
         else:
             dimensions = [max(size, 1) for size in hints(job.dimensions)]
-            way = choosing.fastest(job, library, dimensions)
-        if way is Way.OWN and isinstance(job, ProductJob):
+            provider = tuning.fastest(job, library, dimensions)
+        if provider is Provider.OWN and isinstance(job, ProductJob):
             own_products[job.node] = job
-        elif way is Way.OWN:
+        elif provider is Provider.OWN:
             run = job.own_kernel(libraries[job.library], inputs)
-            claims.append(_claim_of([job], way, run, library))
-        elif way is Way.ONEDNN and (onednn := job.onednn_kernel(inputs)) is not None:
-            claims.append(_claim_of([job], way, onednn, None))
+            claims.append(_claim_of([job], provider, run, library))
+        elif provider is Provider.ONEDNN and (onednn := job.onednn_kernel(inputs)) is not None:
+            claims.append(_claim_of([job], provider, onednn, None))
         elif job.library in libraries:
             declined[job.node] = "its kernels measured no faster than torch's for this shape"
         else:
@@ -149,7 +157,7 @@ def _make_claims(
     for group in _sharing_an_input(trace, list(own_products.values())):
         library = libraries[group[0].library]
         run = products_kernel(group, library, sources_of(group))
-        claims.append(_claim_of(group, Way.OWN, run, library))
+        claims.append(_claim_of(group, Provider.OWN, run, library))
     return claims
 
 
@@ -164,7 +172,9 @@ def _int8_claims(trace: Trace, context: Context, declined: dict[Node, str]) -> I
         inputs = list(dict.fromkeys(value for node in nodes for value in node.inputs))
         run, outputs = int8.int8_kernel(nodes, library, inputs), [node.output for node in nodes]
         reason = "its kernel reads an int8 copy of the weight"
-        yield _Claim(nodes[0].op.name, nodes[0], nodes, [], inputs, outputs, run, reason, ())
+        yield _Claim(
+            nodes[0].op.name, nodes[0], nodes, [], inputs, outputs, run, reason, (), library
+        )
 
 
 def _varies(jobs: Sequence[Job]) -> bool:
@@ -172,25 +182,28 @@ def _varies(jobs: Sequence[Job]) -> bool:
 
 
 def _claim_of(
-    jobs: Sequence[Job], way: Way, run: launching.Run, library: ctypes.CDLL | None
+    jobs: Sequence[Job], provider: Provider, run: Run, library: ctypes.CDLL | None
 ) -> _Claim:
     nodes = [node for job in jobs for node in job.nodes]
     outputs = [output for job in jobs for output in job.nodes[-1].outputs]
-    reason = f"{way.value} measured fastest for this shape"
-    measured_with = library if _varies(jobs) else None
-    if measured_with is not None:
+    reason = f"{provider.value} measured fastest for this shape"
+    if by_call := library is not None and _varies(jobs):
         reason = "each call runs it in the way that measured fastest for its sizes"
     if len(jobs) > 1:
         reason += f"; one call runs {len(jobs)} products of the same input"
     label, views, inputs = nodes[0].op.name, _views_of(jobs), sources_of(jobs)
-    return _Claim(label, nodes[0], nodes, views, inputs, outputs, run, reason, jobs, measured_with)
+    return _Claim(
+        label, nodes[0], nodes, views, inputs, outputs, run, reason, jobs, library, by_call
+    )
 
 
 def _claim_of_table(total: TableSum, library: ctypes.CDLL) -> _Claim:
     reason = "one reused table receives every term of an embedding's gradient"
     views, run = _views_of(total.products), table_kernel(total, library)
     label, last, jobs = ops.embedding_backward.name, total.last, total.products
-    return _Claim(label, last, total.nodes, views, total.inputs, last.outputs, run, reason, jobs)
+    return _Claim(
+        label, last, total.nodes, views, total.inputs, last.outputs, run, reason, jobs, library
+    )
 
 
 def _views_of(jobs: Sequence[Job]) -> list[Node]:
@@ -223,13 +236,24 @@ def _sharing_an_input(trace: Trace, jobs: Sequence[ProductJob]) -> list[list[Pro
     return groups
 
 
-def _run_of(claim: _Claim, region: Trace) -> launching.Run:
-    run = claim.run
-    if is_int8_product(claim.anchor):  # it reads sizes and layouts from its tensors
+def _signature(region: Trace) -> str:
+    """Equal for the regions of equal layers."""
+    values = [*region.inputs, *(value for node in region.nodes for value in node.outputs)]
+    names = {value: (number, value.type) for number, value in enumerate(values)}
+    calls = [(node.op.name, map_values(names.get, node.args)) for node in region.nodes]
+    return repr((calls, map_values(names.get, region.outputs)))
+
+
+def _run_of(claim: _Claim, kernel: Kernel) -> Run:
+    run, region = claim.run, kernel.region
+    if claim.library is not None:
+        identity = native.identity_of(claim.library) + _signature(region)
+        run = validated(prebuilt(region, run, CountedReference(region), identity), kernel)
+        if claim.is_tuned_by_call:
+            run = dispatching.by_size(run, claim.jobs, claim.library, region, LEAST_WORK)
+    if is_int8_product(claim.anchor):  # It is not timed, and reads layouts from its tensors.
         return run
-    if claim.measured_with is not None:
-        run = dispatching.by_size(run, claim.jobs, claim.measured_with, region, LEAST_WORK)
-    return dispatching.within_limits(launching.checking_layouts(run, region), claim.jobs, region)
+    return dispatching.guarded(run, claim.jobs, region)
 
 
 def _replace(rewriter: Rewriter, claims: Sequence[_Claim]) -> None:
@@ -245,7 +269,8 @@ def _replace(rewriter: Rewriter, claims: Sequence[_Claim]) -> None:
             name = f"gemm_{claim.label}_{next(numbers)}"
             inner = sorted({*claim.views, *claim.nodes}, key=position.__getitem__)
             region = Trace(name, tuple(claim.inputs), tuple(inner), tuple(claim.outputs))
-            kernel = Kernel(name, _run_of(claim, region), executor="gemm", region=region)
+            kernel = Kernel(name, claim.run, executor="gemm", region=region)
+            kernel.run = _run_of(claim, kernel)
             with rewriter.replacing(claim.nodes, claim.reason):
                 types = [output.type for output in claim.outputs]
                 results = emit(kernel, [rewriter.lookup(value) for value in claim.inputs], types)

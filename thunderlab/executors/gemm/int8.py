@@ -12,7 +12,8 @@ import torch
 
 from thunderlab.executors import native
 from thunderlab.executors.gemm.int8_copies import PAGE_CHANGED, PROBE_CHANGED, Copies
-from thunderlab.executors.gemm.launching import Run, workers_for
+from thunderlab.executors.gemm.launching import workers_for
+from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, Shape, Trace, Value, dense_strides
 from thunderlab.ops.quantised import int8_linear
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thunderlab.executors.gemm.launching import Run
 from thunderlab.executors.gemm.operands import Operand, Surroundings
+from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, TensorType, Value, dense_strides
 from thunderlab.ops.definition import Defined
 

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import torch
 
 from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
-from thunderlab.executors.gemm.launching import Run, launcher, workers_for
+from thunderlab.executors.gemm.launching import launcher, workers_for
 from thunderlab.executors.gemm.operands import Surroundings, as_it_is
+from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, Value, hinted
 from thunderlab.ops.layout import is_contiguous
 from thunderlab.ops.pooling import max_pool2d_forward

@@ -20,9 +20,10 @@ from thunderlab.executors.gemm.jobs import (
     require,
     require_dtype,
 )
-from thunderlab.executors.gemm.launching import Run, launcher, workers_for
+from thunderlab.executors.gemm.launching import launcher, workers_for
 from thunderlab.executors.gemm.operands import Operand, Surroundings
-from thunderlab.executors.gemm.sizing import evaluator
+from thunderlab.executors.kernel.launcher import evaluator
+from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, Value, hint, surely_equal
 from thunderlab.ops.layout import is_contiguous
 

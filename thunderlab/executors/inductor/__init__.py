@@ -9,14 +9,11 @@ from collections.abc import Sequence
 import torch
 
 from thunderlab.executors.fusion import Region
-from thunderlab.executors.fusion.launching import conform
-from thunderlab.executors.probation import (
-    Candidate,
-    FamilyByOnes,
-    ProbationExecutor,
-    device_refusal,
-)
-from thunderlab.executors.references import Run, Tensors, as_results, result_types
+from thunderlab.executors.kernel.buckets import BucketsByOnes
+from thunderlab.executors.kernel.executor import FusingExecutor, device_refusal
+from thunderlab.executors.kernel.launcher import conform
+from thunderlab.executors.kernel.reference import Run, Tensors, as_results, result_types
+from thunderlab.executors.kernel.validation import Candidate
 from thunderlab.ir import Node, Symbol, Trace, current_sizes, for_each_size, symbols_in, text_of
 from thunderlab.ir.printing import print_trace
 from thunderlab.ir.sizes import read_sizes
@@ -73,7 +70,7 @@ class _Compiled(Candidate):
         return run
 
 
-class InductorExecutor(ProbationExecutor):
+class InductorExecutor(FusingExecutor):
     name = "inductor"
     description = "Compiles the same regions with torch.compile, for comparison"
 
@@ -87,7 +84,7 @@ class InductorExecutor(ProbationExecutor):
 
     def build(self, regions: Sequence[Region]) -> list[Candidate | str]:
         return [
-            FamilyByOnes(region, lambda trace, _: _Compiled(trace))
+            BucketsByOnes(region, lambda trace, _: _Compiled(trace))
             if region.symbols
             else _Compiled(region.trace)
             for region in regions

@@ -10,16 +10,12 @@ from collections.abc import Sequence
 import torch
 
 from thunderlab.executors.fusion import Region
-from thunderlab.executors.fusion.launching import conform
+from thunderlab.executors.kernel.buckets import BucketsByOnes
+from thunderlab.executors.kernel.executor import FusingExecutor, device_refusal
+from thunderlab.executors.kernel.launcher import conform
+from thunderlab.executors.kernel.reference import Run, Tensors, as_results, result_types
+from thunderlab.executors.kernel.validation import Candidate, summary
 from thunderlab.executors.nvfuser import definition
-from thunderlab.executors.probation import (
-    Candidate,
-    FamilyByOnes,
-    ProbationExecutor,
-    device_refusal,
-    summary,
-)
-from thunderlab.executors.references import Run, Tensors, as_results, result_types
 from thunderlab.ir import Node, Trace, for_each_size
 
 # The only torch that nvFuser's wheels are built for.
@@ -80,14 +76,14 @@ class _Fusion(Candidate):
             return f"// nvFuser gave no source: {summary(error)}\n"
 
 
-def _family(region: Region) -> Candidate:
+def _by_ones(region: Region) -> Candidate:
     """It is defined at once, so that a region which nvFuser rejects is not claimed."""
-    family = FamilyByOnes(region, _Fusion)
-    family.sources |= _Fusion(region.trace).sources
-    return family
+    buckets = BucketsByOnes(region, _Fusion)
+    buckets.sources |= _Fusion(region.trace).sources
+    return buckets
 
 
-class NvFuserExecutor(ProbationExecutor):
+class NvFuserExecutor(FusingExecutor):
     name = "nvfuser"
     description = "Fuses regions into CUDA kernels with NVIDIA's nvFuser"
 
@@ -104,7 +100,7 @@ class NvFuserExecutor(ProbationExecutor):
         built: list[Candidate | str] = []
         for region in regions:
             try:
-                built.append(_family(region) if region.symbols else _Fusion(region.trace))
+                built.append(_by_ones(region) if region.symbols else _Fusion(region.trace))
             except (RuntimeError, TypeError, ValueError) as error:
                 built.append(f"nvFuser rejected its region ({summary(error)})")
         return built

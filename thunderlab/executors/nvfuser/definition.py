@@ -9,7 +9,7 @@ import torch
 
 from thunderlab import ops
 from thunderlab.executors.fusion.sizes import is_one, same
-from thunderlab.executors.references import STEPWISE
+from thunderlab.executors.kernel.reference import STEPWISE
 from thunderlab.ir import Kind, Node, Operator, Scalar, Shape, Trace, Value, hint, is_symbolic
 
 _DTYPES = {

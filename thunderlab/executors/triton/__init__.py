@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import torch
 
 from thunderlab.executors.fusion import Region
-from thunderlab.executors.probation import Candidate, ProbationExecutor, device_refusal
+from thunderlab.executors.kernel.executor import FusingExecutor, device_refusal
+from thunderlab.executors.kernel.validation import Candidate
 from thunderlab.executors.triton.expressions import TYPES
 from thunderlab.ir import Node
 
@@ -26,7 +27,7 @@ def _is_too_old(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < _FIRST_WITH_BFLOAT16
 
 
-class TritonExecutor(ProbationExecutor):
+class TritonExecutor(FusingExecutor):
     name = "triton"
     description = "Fuses regions into Triton kernels, with tuned launch settings"
 

@@ -14,8 +14,10 @@ import triton
 
 from thunderlab.executors.fusion import Region, lower
 from thunderlab.executors.fusion.loops import LoopNest
-from thunderlab.executors.probation import Candidate, Family, summary
-from thunderlab.executors.references import Run, Tensors
+from thunderlab.executors.kernel.autotune import AutotuneRecord, is_deterministic
+from thunderlab.executors.kernel.buckets import ShapeBuckets
+from thunderlab.executors.kernel.reference import Run, Tensors
+from thunderlab.executors.kernel.validation import Candidate, Specialized, summary
 from thunderlab.executors.triton import compiling, indices, tuning
 from thunderlab.executors.triton.forms import Form, Forms
 from thunderlab.executors.triton.launching import launcher
@@ -87,11 +89,11 @@ class _Kernel(Candidate):
         super().__init__(region)
         self.device, self.variants = _device(region), choices
         self.compiled: dict[KernelSource, Any] = {}
-        self.record: str | None = None
+        self.record: AutotuneRecord | None = None
         if len(self.variants) > 1:
-            self.record = tuning.record_name([v.text for v in self.variants], self.device)
-            if (choice := tuning.recall(self.record)) is not None:
-                self.variants = [self.variants[choice]]
+            self.record = tuning.record_for([v.text for v in self.variants], self.device)
+            if (choice := self.record.recall()) is not None:
+                self.variants = [self.variants[int(choice)]]
         self.sources["triton"] = self.variants[0].text
 
     def prepare(self, inputs: Tensors) -> Run:
@@ -109,7 +111,7 @@ class _Kernel(Candidate):
         choice = min(runs)
         if self.record is not None and len(runs) > 1:
             choice = list(runs)[tuning.fastest(list(runs.values()), inputs, self.device)]
-            tuning.remember(self.record, choice)
+            self.record.remember(str(choice))
         chosen = self.variants[choice]
         self.sources["triton"] = chosen.text
         if self.compiled:
@@ -128,7 +130,23 @@ class _Kernel(Candidate):
         )
 
 
-class _Kernels(Family):
+class _Tuned(Specialized):
+    """The tiling that times fastest, or the first while deterministic algorithms are asked for.
+
+    `expected` is compiled with the other regions' kernels, and the other one when it is needed.
+    """
+
+    def __init__(self, region: Trace, choices: list[Variant]) -> None:
+        super().__init__(region)
+        self._tuned, self._untuned = _Kernel(region, choices), _Kernel(region, choices[:1])
+        self.expected = self.select()
+        self.sources = self._tuned.sources = self._untuned.sources = self.expected.sources
+
+    def select(self, *inputs: Any) -> _Kernel:
+        return self._untuned if is_deterministic() else self._tuned
+
+
+class _Kernels(ShapeBuckets):
     """`expected` is the member for the sizes at capture, which is compiled with the others."""
 
     def __init__(self, region: Region) -> None:
@@ -137,14 +155,14 @@ class _Kernels(Family):
         self._forms = Forms(self._nest, self._processors)
         self._assumptions = self._nest.sizes.version
         self._by_source: dict[tuple[KernelSource, ...], _Kernel] = {}
-        self.expected = self.make(self.form([s.hint for s in self.symbols]) or Form())
+        self.expected = self.make(self.bucket([s.hint for s in self.symbols]) or Form())
         self.sources |= self.expected.sources
 
-    def form(self, values: Sequence[int]) -> Hashable | None:
+    def bucket(self, values: Sequence[int]) -> Hashable | None:
         return self._forms.of(values)
 
-    def make(self, form: Any) -> _Kernel:
-        (variant,) = variants_of(self.region, self._nest, self._processors, form)
+    def make(self, bucket: Any) -> _Kernel:
+        (variant,) = variants_of(self.region, self._nest, self._processors, bucket)
         if self._nest.sizes.version != self._assumptions:
             raise RuntimeError("the kernel assumes more of its sizes than a launch checks")
         return self._by_source.setdefault(variant.kernels, _Kernel(self.region, [variant]))
@@ -163,9 +181,12 @@ def _compile_and_load(source: KernelSource, device: torch.device) -> Any:
     return compiled
 
 
-def _written(region: Region) -> _Kernel | _Kernels | str:
+def _written(region: Region) -> _Kernel | _Tuned | _Kernels | str:
     try:
-        return _Kernels(region) if region.symbols else _Kernel(region.trace, _worth_timing(region))
+        if region.symbols:
+            return _Kernels(region)
+        choices = _worth_timing(region)
+        return (_Tuned if len(choices) > 1 else _Kernel)(region.trace, choices)
     except Exception as error:
         return f"no Triton code could be written for its region ({summary(error)})"
 
@@ -191,7 +212,7 @@ def _compile_all(kernels: Sequence[_Kernel]) -> None:
 def build(regions: Sequence[Region]) -> list[Candidate | str]:
     written = [_written(region) for region in regions]
     first = {
-        each: each.expected if isinstance(each, _Kernels) else each
+        each: each if isinstance(each, _Kernel) else each.expected
         for each in written
         if not isinstance(each, str)
     }

@@ -20,6 +20,9 @@ class HostSizes:
             return f"({', '.join(map(self.python, sizes))}{',' * (len(sizes) == 1)})"
         return text_of(sizes, self._names)
 
+    def reading(self) -> list[str]:
+        return self.nest_sizes.reading()
+
     def blocks(self, span: Span) -> int:
         if not is_symbolic(span.size) or span.block == 1:
             return -(-span.size // span.block)

@@ -1,4 +1,4 @@
-"""Picks the fastest of a kernel's tilings by timing them, and remembers it on disk."""
+"""Picks the fastest of a kernel's tilings by timing them."""
 
 from __future__ import annotations
 
@@ -8,28 +8,18 @@ from collections.abc import Sequence
 import torch
 import triton
 
-from thunderlab.executors.native import cache
-from thunderlab.executors.references import Run, Tensors
+from thunderlab.executors.kernel.autotune import AutotuneRecord, fastest_of
+from thunderlab.executors.kernel.reference import Run, Tensors
 
 _ROUNDS = 7
 # The device idles this long first, or the time between the events would be the host's.
 _HEAD_START_CYCLES = 600_000
 # A later tiling has to win by this much, so that noise does not change the choice.
-_MARGIN = 0.98
+_MARGIN = 1.02
 
 
-def record_name(texts: Sequence[str], device: torch.device) -> str:
-    machine = torch.cuda.get_device_name(device), triton.__version__
-    return f"triton/{cache.digest(*machine, *texts)}"
-
-
-def recall(name: str) -> int | None:
-    stored = cache.read(name)
-    return None if stored is None else int(stored)
-
-
-def remember(name: str, choice: int) -> None:
-    cache.write(name, str(choice).encode())
+def record_for(texts: Sequence[str], device: torch.device) -> AutotuneRecord:
+    return AutotuneRecord(torch.cuda.get_device_name(device), triton.__version__, *texts)
 
 
 def fastest(runs: Sequence[Run], inputs: Tensors, device: torch.device) -> int:
@@ -49,4 +39,4 @@ def fastest(runs: Sequence[Run], inputs: Tensors, device: torch.device) -> int:
                 pairs.append((start, end))
         torch.cuda.current_stream().synchronize()
     times = [statistics.median(start.elapsed_time(end) for start, end in each) for each in events]
-    return next(position for position, time in enumerate(times) if time * _MARGIN <= min(times))
+    return fastest_of(dict(enumerate(times)), 0, _MARGIN)

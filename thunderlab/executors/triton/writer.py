@@ -14,7 +14,7 @@ import torch
 from thunderlab.executors.fusion import loops
 from thunderlab.executors.fusion.loops import Apply, Constant, Index, Load, Reduce, Step, Store
 from thunderlab.executors.fusion.sizes import may_exceed
-from thunderlab.executors.references import STEPWISE
+from thunderlab.executors.kernel.reference import STEPWISE
 from thunderlab.executors.triton import expressions, indices
 from thunderlab.executors.triton.expressions import HALVES
 from thunderlab.executors.triton.sizes import HostSizes

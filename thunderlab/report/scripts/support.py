@@ -67,18 +67,7 @@ class CKernel:
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "kernel.so")
             compiler, *options = shlex.split(os.environ.get("CC") or "cc")
-            command = [
-                compiler,
-                *C_FLAGS,
-                "-march=native",
-                *options,
-                "-x",
-                "c",
-                "-",
-                "-o",
-                path,
-                "-lm",
-            ]
+            command = [compiler, *C_FLAGS, "-march=native", *options, "-xc", "-", "-o", path, "-lm"]
             subprocess.run(command, input=self.source.encode(), check=True, timeout=600)
             library = ctypes.CDLL(path)
         linked = ctypes.CDLL(None)  # A preloaded OpenMP is the one that torch uses.

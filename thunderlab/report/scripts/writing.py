@@ -133,11 +133,11 @@ class Script:
 
     def _kernel(self, kernel: Kernel) -> str:
         """Repeated layers share one."""
-        if id(kernel.run) in self._kernels:
-            return self._kernels[id(kernel.run)]
+        arguments = getattr(kernel.run, "c_arguments", None)
+        if (shared := id(arguments or kernel.run)) in self._kernels:
+            return self._kernels[shared]
         region = kernel.region
         name = self.function(dataclasses.replace(region, name=f"{kernel.name}_in_torch"))
-        arguments = getattr(kernel.run, "c_arguments", None)
         if arguments is None or self._hides_numbers:
             for language, text in () if self._hides_numbers else kernel.sources.items():
                 label = self._definitions.fresh(f"{kernel.name}_{language}")
@@ -154,7 +154,7 @@ class Script:
             self._blocks.append(
                 "\n".join([f"{name} = CKernel(", *(f"    {p}," for p in parts), ")"])
             )
-        self._kernels[id(kernel.run)] = name
+        self._kernels[shared] = name
         return name
 
     def text(

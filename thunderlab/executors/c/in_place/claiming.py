@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
-import functools
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from thunderlab.executors import native
 from thunderlab.executors.base import Context
-from thunderlab.executors.c.in_place.finding import Updates, find_updates
+from thunderlab.executors.c.in_place.finding import Update, find_updates
 from thunderlab.executors.c.in_place.recipes import Recipe, recipe_for, source_of
-from thunderlab.executors.fusion.launching import conform
+from thunderlab.executors.kernel.comparison import RegionCheck
+from thunderlab.executors.kernel.launcher import conform
+from thunderlab.executors.kernel.prebuilt import CountedReference, Prebuilt
+from thunderlab.executors.kernel.reference import Run, Tensors
+from thunderlab.executors.kernel.sampling import window_around
+from thunderlab.executors.kernel.validation import Trial, validated
+from thunderlab.executors.kernel.windows import Part, count, narrowed
 from thunderlab.ir import Decision, Kernel, Node, Rewriter, Trace, Value, emit, merge_origins
 from thunderlab.ops.state import WRITE
 
 _NAME = "c_update"
 _WORTH_THREADS = 1 << 15
 _MOST_LINES = 20_000
+_MAX_SAMPLE = 1 << 12  # elements of a tensor that the first run is tried on
 _ALIGNMENT = 64  # elements, so that threads share no cache line
 
 
@@ -30,8 +36,15 @@ def claim_updates(trace: Trace, context: Context, declines: Callable[[Node], str
     updates = find_updates(trace, declines, context.unfused)
     if not updates.parts:
         return trace
-    plan = _Plan(updates)
-    helpers, text = source_of(list(plan.recipes))
+    recipes: dict[Recipe, int] = {}
+    passes = []
+    for update in updates.parts:
+        recipe, tensors = recipe_for(update, updates.uniform)
+        passes.append(
+            _Pass(update, recipes.setdefault(recipe, len(recipes)), recipe.slots, tensors)
+        )
+    plan = _Plan(passes, {x: x.numel for each in passes for x in each.tensors})
+    helpers, text = source_of(list(recipes))
     if text.count("\n") > _MOST_LINES:
         return trace
     (library,) = native.build_all([helpers + text])
@@ -40,10 +53,12 @@ def claim_updates(trace: Trace, context: Context, declines: Callable[[Node], str
     members = {node for part in updates.parts for node in (*part.nodes, *part.ends)}
     nodes = tuple(node for node in trace.nodes if node in members)
     region = Trace(_NAME, tuple(plan.tensors), nodes, ())
-    run = _Launcher(library, plan, region)
-    kernel = Kernel(
-        _NAME, run, executor="c", region=region, sources={"c": text, "c helpers": helpers}
-    )
+    fallback, sources = CountedReference(region), {"c": text, "c helpers": helpers}
+    launcher = _Launcher(library, plan, region, fallback)
+    kernel = Kernel(_NAME, launcher, executor="c", region=region, sources=sources)
+    candidate = _Candidate(region, launcher, fallback, native.identity_of(library))
+    candidate.passes = passes
+    kernel.run = validated(candidate, kernel)
 
     needed, staying = set(trace.outputs), []
     for node in reversed(trace.nodes):
@@ -63,48 +78,57 @@ def claim_updates(trace: Trace, context: Context, declines: Callable[[Node], str
         return rewriter.finish()
 
 
-class _Plan:
-    """Holds a `struct plan` of driver.h at `address`."""
+@dataclasses.dataclass(frozen=True)
+class _Pass:
+    """An update, with its recipe's number and slots, and the tensors that the recipe takes."""
 
-    def __init__(self, updates: Updates) -> None:
-        self.recipes: dict[Recipe, int] = {}
+    update: Update
+    recipe: int
+    slots: int
+    tensors: Sequence[Value]
+
+    @property
+    def writes(self) -> list[Node]:
+        return [end for end in self.update.ends if end.op is WRITE]
+
+
+class _Plan:
+    """Holds a `struct plan` of driver.h at `address`. `sizes` are the tensors', in elements."""
+
+    def __init__(self, passes: Sequence[_Pass], sizes: Mapping[Value, int]) -> None:
         self.tensors: dict[Value, int] = {}
         self.elements = slots = 0
         rows, operands = array("l"), array("l")
         written = set()
-        for part in updates.parts:
-            recipe, tensors = recipe_for(part, updates.uniform)
-            targets = [end.args[0] for end in part.ends if end.op is WRITE]
-            size = targets[0].numel if targets else 0
-            number = self.recipes.setdefault(recipe, len(self.recipes))
-            rows.extend((number, len(operands), slots, self.elements, size))
-            operands.extend(self.tensors.setdefault(x, len(self.tensors)) for x in tensors)
+        for each in passes:
+            targets = [end.args[0] for end in each.writes]
+            size = sizes[targets[0]] if targets else 0
+            rows.extend((each.recipe, len(operands), slots, self.elements, size))
+            operands.extend(self.tensors.setdefault(x, len(self.tensors)) for x in each.tensors)
             written.update(targets)
-            slots += recipe.slots
+            slots += each.slots
             self.elements += size + -size % _ALIGNMENT
         self.written = [at for at, value in enumerate(self.tensors) if value in written]
         extents = array(
-            "l", (n for x in self.tensors for n in (x.tensor_type.nbytes, x in written))
+            "l", (n for x in self.tensors for n in (sizes[x] * x.dtype.itemsize, x in written))
         )
         self._tables = extents, rows, operands
-        counts = len(self.tensors), len(updates.parts), slots, self.elements
+        counts = len(self.tensors), len(passes), slots, self.elements
         self._struct = array("l", (*counts, *(table.buffer_info()[0] for table in self._tables)))
         self.address = self._struct.buffer_info()[0]
 
 
 class _Launcher:
-    def __init__(self, library: ctypes.CDLL, plan: _Plan, region: Trace) -> None:
-        self.plan = plan
+    def __init__(self, library: ctypes.CDLL, plan: _Plan, region: Trace, reference: Run) -> None:
+        self.plan, self.reference = plan, reference
         self.types = [value.tensor_type for value in region.inputs]
-        self.in_torch = functools.cache(region.to_callable)
         self.kernel = library["kernel"]
         self.kernel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int]
         self.are_as_last_time: Callable[..., bool] = lambda *tensors: False
 
-    def __call__(self, *tensors: torch.Tensor) -> None:
-        if not self.launch(tensors):
-            with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                self.in_torch()(*tensors)  # If a check failed, this says which.
+    def __call__(self, *tensors: torch.Tensor) -> Tensors:
+        # If a check failed, the reference says which.
+        return () if self.launch(tensors) else self.reference(*tensors)
 
     def launch(self, given: Sequence[torch.Tensor]) -> bool:
         plan = self.plan
@@ -129,6 +153,45 @@ class _Launcher:
                 *given, dynamic_dims_sizes=None, dynamic_dims_strides=None
             ).check
         return tensors
+
+
+class _Candidate(Prebuilt):
+    """A write cannot be taken back, so each recipe is first tried on copies of a few elements."""
+
+    passes: Sequence[_Pass]
+
+    def trial(self, run: Any, inputs: Tensors) -> Trial:
+        if run.conformed(inputs) is None:
+            return Trial(None, is_conclusive=False)
+        given = dict(zip(self.region.inputs, inputs, strict=True))
+        writing = [each for each in self.passes if each.writes]
+        writing.sort(key=lambda each: each.writes[0].args[0].numel)
+        largest = {each.recipe: each for each in writing}
+        conclusive = [self._try(each, run.kernel, given) for each in largest.values()]
+        return Trial(None, all(conclusive))
+
+    def _try(self, one: _Pass, kernel: Any, given: Mapping[Value, torch.Tensor]) -> bool:
+        shape = one.writes[0].args[0].shape
+        window = window_around([n // 2 for n in shape], shape, _MAX_SAMPLE)
+        if count(window) > _ALIGNMENT:  # An odd length reaches the code for a loop's last elements.
+            window = tuple(span[len(span) > 1 and len(span) % 2 == 0 :] for span in window)
+        copies = {
+            x: (narrowed(given[x], window) if x.shape == shape else given[x][(0,) * x.ndim]).clone(
+                memory_format=torch.contiguous_format
+            )
+            for x in one.tensors
+        }
+        plan = _Plan([one], {x: copy.numel() for x, copy in copies.items()})
+        pointers = array("L", (copies[x].data_ptr() for x in plan.tensors))
+        if kernel(plan.address, pointers.buffer_info()[0], torch.get_num_threads()):
+            return False
+        formula = Trace(_NAME, tuple(one.tensors), one.update.nodes, ())
+        check = RegionCheck(formula, [given[x] for x in one.tensors])
+        for target, source in (end.args[:2] for end in one.writes):
+            part = window if source.shape == shape else (range(1),) * source.ndim
+            (expected,) = check.sampler.evaluate(Part(source, part))
+            check.in_window(source, part, copies[target], expected.expand_as(copies[target]))
+        return check.is_conclusive
 
 
 def as_one_stage(first: Trace, second: Trace) -> Trace:

@@ -6,10 +6,12 @@ import torch
 import thunderlab
 from tests.gpu.support import assert_matches, kernels_of
 from thunderlab.executors import registry
-from thunderlab.executors.probation import Candidate, FamilyByOnes, ProbationExecutor
+from thunderlab.executors.kernel.buckets import BucketsByOnes
+from thunderlab.executors.kernel.executor import FusingExecutor
+from thunderlab.executors.kernel.validation import Candidate
 
 
-class Pretend(ProbationExecutor):
+class Pretend(FusingExecutor):
     """Its kernels are torch's operators, passed through `spoil`."""
 
     description = "for tests"
@@ -34,7 +36,7 @@ class Pretend(ProbationExecutor):
                 return [executor.spoil(result) for result in self.reference(*inputs)]
 
         return [
-            FamilyByOnes(r, lambda trace, _: Spoiled(trace)) if r.symbols else Spoiled(r.trace)
+            BucketsByOnes(r, lambda trace, _: Spoiled(trace)) if r.symbols else Spoiled(r.trace)
             for r in regions
         ]
 
@@ -69,7 +71,7 @@ def crash(result):
 def test_equal_kernels_are_judged_once(install):
     first, second = install(lambda x: x)
     assert [kernel.fault for kernel in kernels_of(run(), "nvfuser")] == [None, None]
-    assert (first.prepared, first.runs, second.runs) == (1, 7, 0)
+    assert (first.prepared, first.runs, second.runs) == (1, 6, 0)
 
 
 def test_a_failed_launch_falls_to_the_next_executor(install):
@@ -78,7 +80,7 @@ def test_a_failed_launch_falls_to_the_next_executor(install):
         fast = run()
     fault = "it failed to build or launch (RuntimeError: too many registers); triton runs it"
     assert [kernel.fault for kernel in kernels_of(fast, "nvfuser")] == [fault, fault]
-    assert (len(warned), first.runs, second.runs) == (1, 1, 7)
+    assert (len(warned), first.runs, second.runs) == (1, 1, 5)
 
 
 @pytest.mark.parametrize("spoil", [lambda x: x * 1.01, lambda x: x.T, lambda x: x * torch.nan])
@@ -94,7 +96,7 @@ def test_no_memory_for_the_comparison_does_not_fail_the_call(install, monkeypatc
         raise torch.OutOfMemoryError
 
     install(lambda x: x)
-    monkeypatch.setattr("thunderlab.executors.references.compare", exhausted)
+    monkeypatch.setattr("thunderlab.executors.kernel.comparison.compare", exhausted)
     with pytest.warns(RuntimeWarning, match="no memory to compare"):
         run()
 

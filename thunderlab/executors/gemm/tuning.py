@@ -1,4 +1,4 @@
-"""Finds the fastest way to run a class of problems, once for each machine and thread count."""
+"""Autotunes: finds who is fastest at a class of problems, once for a machine and thread count."""
 
 from __future__ import annotations
 
@@ -15,28 +15,28 @@ from thunderlab.executors import native
 from thunderlab.executors.gemm.jobs import Job, Sample, sources_of
 from thunderlab.executors.gemm.launching import source_of
 from thunderlab.executors.gemm.operands import Surroundings
+from thunderlab.executors.kernel.autotune import AutotuneRecord, fastest_of
 from thunderlab.ir import Builder, TensorType, Value, map_values
 from thunderlab.measure import time_calls
 
 # A sample is in the cache and its result is small, so it hides the time that the C kernels save
-# by prefetching and by writing to reused memory. A rival has to win by this factor.
-_HANDICAP = 1.15
+# by prefetching and by writing to reused memory. Another provider has to win by this factor.
+_MARGIN = 1.15
 _ROUNDS = 3
-_ROUNDS_OF_A_REMATCH = 12
+_ROUNDS_TO_CONFIRM = 12
 _MOST_PREEMPTIONS = 4
 
 
-class Way(enum.Enum):
+class Provider(enum.Enum):
     OWN = "thunderlab's C kernel"
     ONEDNN = "oneDNN"
     TORCH = "torch's own call"
 
 
-_Calls: TypeAlias = dict[Way, Callable[[], object]]
-_verdicts: dict[str, Way] = {}
+_Calls: TypeAlias = dict[Provider, Callable[[], object]]
 
 
-def fastest(job: Job, library: ctypes.CDLL | None, dimensions: Sequence[int]) -> Way:
+def fastest(job: Job, library: ctypes.CDLL | None, dimensions: Sequence[int]) -> Provider:
     """`library` is None where the C kernels cannot be built."""
     sample = job.sample(dimensions)
     with_onednn = job.onednn_kernel(sources_of([job])) is not None
@@ -47,19 +47,15 @@ def fastest(job: Job, library: ctypes.CDLL | None, dimensions: Sequence[int]) ->
         with_onednn,
     )
     kernels = "" if library is None else _version_of(job.library)
-    name = "gemm/" + native.cache.digest(native.machine_key(), kernels, repr((setting, sample)))
-    if name not in _verdicts:
-        stored = (native.cache.read(name) or b"").decode()
-        if stored in Way.__members__:
-            _verdicts[name] = Way[stored]
-        else:
-            calls = _candidates(type(job), sample, library)
-            if not with_onednn:
-                calls.pop(Way.ONEDNN, None)
-            _verdicts[name], is_reliable = _judge(calls)
-            if is_reliable:
-                native.cache.write(name, _verdicts[name].name.encode())
-    return _verdicts[name]
+    record = AutotuneRecord(native.machine_key(), kernels, repr((setting, sample)))
+    if (stored := record.recall()) is not None:
+        return Provider[stored]
+    calls = _candidates(type(job), sample, library)
+    if not with_onednn:
+        calls.pop(Provider.ONEDNN, None)
+    winner, is_reliable = _autotune(calls)
+    record.remember(winner.name, on_disk=is_reliable)
+    return winner
 
 
 @functools.cache
@@ -74,25 +70,27 @@ def _candidates(kind: type[Job], sample: Sample, library: ctypes.CDLL | None) ->
     job = kind(node, Surroundings())
     inputs = sources_of([job])
     tensors = {value: _filled(value.tensor_type) for value in inputs}
-    calls: _Calls = {Way.TORCH: functools.partial(node.op.run, *map_values(tensors.get, node.args))}
+    calls: _Calls = {
+        Provider.TORCH: functools.partial(node.op.run, *map_values(tensors.get, node.args))
+    }
     if library is not None:
-        calls[Way.OWN] = functools.partial(job.own_kernel(library, inputs), *tensors.values())
+        calls[Provider.OWN] = functools.partial(job.own_kernel(library, inputs), *tensors.values())
     if (onednn := job.onednn_kernel(inputs)) is not None:
-        calls[Way.ONEDNN] = functools.partial(onednn, *tensors.values())
+        calls[Provider.ONEDNN] = functools.partial(onednn, *tensors.values())
     return calls
 
 
-def _judge(calls: _Calls) -> tuple[Way, bool]:
+def _autotune(calls: _Calls) -> tuple[Provider, bool]:
     """The winner, and whether that verdict is fit to be kept for later runs."""
     if len(calls) == 1:
-        return Way.TORCH, True
-    if _race(calls, _ROUNDS) is Way.OWN:
-        return Way.OWN, True
+        return Provider.TORCH, True
+    if _timed_winner(calls, _ROUNDS) is Provider.OWN:
+        return Provider.OWN, True
     before = _preemptions()
-    winner = _race(calls, _ROUNDS_OF_A_REMATCH)
+    winner = _timed_winner(calls, _ROUNDS_TO_CONFIRM)
     # On a busy machine, whoever uses the fewest threads wins, however slow it is.
-    if winner is not Way.OWN and _preemptions() - before > _MOST_PREEMPTIONS:
-        return (Way.OWN if Way.OWN in calls else winner), False
+    if winner is not Provider.OWN and _preemptions() - before > _MOST_PREEMPTIONS:
+        return (Provider.OWN if Provider.OWN in calls else winner), False
     return winner, True
 
 
@@ -109,7 +107,7 @@ def _filled(type: TensorType) -> torch.Tensor:
     return empty.fill_(0.125)
 
 
-def _race(calls: _Calls, rounds: int) -> Way:
+def _timed_winner(calls: _Calls, rounds: int) -> Provider:
     with torch.autocast("cpu", enabled=False):
         timings = time_calls(calls, warmup=0, min_rounds=rounds, max_rounds=rounds)
-    return min(timings, key=lambda way: timings[way].best * (1 if way is Way.OWN else _HANDICAP))
+    return fastest_of({each: timings[each].best for each in calls}, Provider.OWN, _MARGIN)

@@ -1,0 +1,209 @@
+"""First-run validation: a new kernel has to agree with torch, or the next executor takes over.
+
+Compilers have bugs, and they meet devices and versions that our tests never met.
+"""
+
+from __future__ import annotations
+
+import functools
+import textwrap
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from thunderlab.executors.base import Context, Executor
+from thunderlab.executors.kernel.comparison import Mismatch, RegionCheck
+from thunderlab.executors.kernel.reference import Run, Tensors, in_torch
+from thunderlab.ir import Kernel, Trace
+
+# Inputs that give only zeros prove little, so this many calls are compared in the hope of others.
+_MAX_TRIALS = 8
+
+
+def summary(error: BaseException) -> str:
+    """The cause in one line, without the program or the C++ stack that a compiler adds."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    message = getattr(error, "error_message", None) or str(error)
+    cause = message.partition("Exception raised from")[0]
+    return f"{type(error).__name__}: {textwrap.shorten(cause, 500, placeholder=' ...')}"
+
+
+class Trial(NamedTuple):
+    """A comparison that passed. `results` is None if it was made on copies of the inputs."""
+
+    results: Sequence[Any] | None
+    is_conclusive: bool
+
+
+class Candidate:
+    """An executor's code for a region, until it is `approved` or has a `fault`.
+
+    Equal regions share it, and so its verdict.
+    """
+
+    may_fail_later = False  # It compiles anew for other sizes, or is the user's own code.
+    c_arguments: tuple[Any, ...] | None = None  # For a script that calls its C by itself.
+
+    def __init__(self, region: Trace) -> None:
+        self.region = region
+        self.sources: dict[str, str] = {}
+        self.approved: Run | None = None
+        self.fault: str | None = None
+        self._prepared: Run | None = None
+        self._trials = 0
+        self._lock = threading.RLock()
+
+    @functools.cached_property
+    def reference(self) -> Run:
+        return in_torch(self.region)
+
+    def prepare(self, inputs: Tensors) -> Run:
+        """Finish building, now that there are tensors to compile or tune for."""
+        raise NotImplementedError
+
+    def trial(self, run: Run, inputs: Tensors) -> Trial:
+        """Raises `Mismatch`."""
+        expected, results = self.reference(*inputs), run(*inputs)
+        check = RegionCheck(self.region, inputs)
+        check.in_full(results, expected)
+        return Trial(results, check.is_conclusive)
+
+    def recall(self) -> None:
+        """Take over a verdict that was reached elsewhere."""
+
+    def approve(self, run: Run, *, is_conclusive: bool) -> None:
+        self.approved = run
+
+    def reject(self, fault: str, *, is_wrong: bool) -> bool:
+        """Returns whether that is news. Unless it `is_wrong`, it only raised."""
+        self.fault, self.approved = fault, None
+        return True
+
+    def describe_failure(self, error: Exception) -> str:
+        when = "to build or launch" if self.approved is None else "at other sizes"
+        return f"it failed {when} ({summary(error)})"
+
+    def warn(self, kernel: Kernel) -> None:
+        message = f"thunderlab dropped {kernel.name}: {kernel.fault}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def validate(self, inputs: Tensors) -> tuple[Run | None, bool]:
+        """What serves this call, if the verdict does not say, and whether a new fault was found.
+
+        What torch itself raises on these inputs is passed on, and decides nothing.
+        """
+        with self._lock, torch.no_grad(), torch._C._DisableAutocast():
+            self.recall()
+            if self.approved is not None or self.fault is not None:
+                return None, False
+            try:
+                run = self._prepared = self._prepared or self.prepare(inputs)
+                results, is_conclusive = self.trial(run, inputs)
+            except Mismatch as mismatch:
+                return None, self.reject(str(mismatch), is_wrong=True)
+            except torch.OutOfMemoryError:
+                fault = "there was no memory to compare its first result with torch's"
+                return None, self.reject(fault, is_wrong=False)
+            except Exception as error:
+                results = self.reference(*inputs)
+                return lambda *_: results, self.reject(self.describe_failure(error), is_wrong=False)
+            self._trials += 1
+            if is_conclusive or self._trials >= _MAX_TRIALS:
+                self.approve(run, is_conclusive=is_conclusive)
+            return run if results is None else lambda *_: results, False
+
+
+class Specialized(Candidate):
+    """Stands for several candidates, of which each call selects one. Each has its own first run."""
+
+    def select(self, *inputs: Any) -> Hashable:
+        """A key for `member`. Every call asks, so it has to be quick."""
+        raise NotImplementedError
+
+    def member(self, key: Any) -> Candidate | None:
+        """None where torch has to run the region. By default, the key is the member."""
+        member: Candidate | None = key
+        return member
+
+    def dispatcher(self, runs: Mapping[Hashable, Run]) -> Run:
+        select = self.select
+        return lambda *inputs: runs[select(*inputs)](*inputs)
+
+
+def validated(candidate: Candidate, kernel: Kernel, following: Sequence[Executor] = ()) -> Run:
+    """What `kernel` has to call to run `candidate`. On a fault, `following` take its region."""
+    runs = _Runs(candidate, kernel, following)
+    run: Any = candidate.dispatcher(runs) if isinstance(candidate, Specialized) else runs[None]
+    if isinstance(run, functools.partial):  # The verdict is yet to come.
+        run = lambda *inputs: runs[None](*inputs)  # noqa: E731
+    if candidate.c_arguments is not None:
+        run.c_arguments = candidate.c_arguments
+    return run  # type: ignore[no-any-return]
+
+
+class _Runs(dict[Hashable, Run]):
+    """One kernel's function for each member of its candidate, replaced as verdicts are reached."""
+
+    def __init__(self, candidate: Candidate, kernel: Kernel, following: Sequence[Executor]) -> None:
+        self._candidate, self._kernel, self._following = candidate, kernel, following
+
+    def __missing__(self, key: Hashable) -> Run:
+        whole = self._candidate
+        member = whole.member(key) if isinstance(whole, Specialized) else whole
+        if member is None:
+            self[key] = whole.reference
+        else:
+            member.recall()
+            self[key] = functools.partial(self._first_run, key, member)
+            if member.approved is not None:
+                self._settle(key, member)
+        return self[key]
+
+    def _first_run(self, key: Hashable, member: Candidate, *inputs: torch.Tensor) -> Tensors:
+        is_new = member.approved is None and member.fault is None
+        # Comparing waits for the device, which the user's own graph capture forbids.
+        if is_new and self._is_on_cuda() and torch.cuda.is_current_stream_capturing():
+            return member.reference(*inputs)
+        run, is_news = member.validate(inputs)
+        self._settle(key, member)
+        if is_news:
+            member.warn(self._kernel)
+        return (run or self[key])(*inputs)
+
+    def _is_on_cuda(self) -> bool:
+        types = (value.type for value in self._kernel.region.outputs if value is not None)
+        return any(each is not None and each.device.type == "cuda" for each in types)
+
+    def _settle(self, key: Hashable, member: Candidate) -> None:
+        if member.fault is not None:
+            self[key] = self._replacement(member)
+        elif member.approved is not None:
+            watched: Callable[..., Any] = functools.partial(self._watched_run, key, member)
+            self[key] = watched if member.may_fail_later else member.approved
+
+    def _watched_run(self, key: Hashable, member: Candidate, *inputs: torch.Tensor) -> Tensors:
+        if (run := member.approved) is None:
+            return self._first_run(key, member, *inputs)
+        try:
+            return run(*inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            results = member.reference(*inputs)  # If torch raises too, the inputs are at fault.
+            is_news = member.reject(member.describe_failure(error), is_wrong=False)
+        self._settle(key, member)
+        if is_news:
+            member.warn(self._kernel)
+        return results
+
+    def _replacement(self, member: Candidate) -> Run:
+        trace = self._kernel.region
+        for position, executor in enumerate(self._following):
+            trace = executor.claim(trace, Context(following=(*self._following[position + 1 :],)))
+        heirs = dict.fromkeys(n.op.executor for n in trace.nodes if isinstance(n.op, Kernel))
+        self._kernel.fault = f"{member.fault}; {' and '.join(heirs) or 'torch'} runs it"
+        return in_torch(trace) if heirs else member.reference

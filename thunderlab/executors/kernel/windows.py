@@ -1,0 +1,332 @@
+"""For each operator, the windows of its operands from which a window of its result is computed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+import torch.nn.functional as F
+
+from thunderlab import ops
+from thunderlab.ir import Kind, Node, Operator, Value, concrete, dense_strides, map_values
+from thunderlab.ops.pooling import max_pool2d_forward
+from thunderlab.ops.quantised import int8_linear
+
+Window: TypeAlias = tuple[range, ...]  # Consecutive positions in each dimension.
+
+ATTENTIONS = (ops.attention, ops.attention_forward, ops.attention_backward)
+_SCORES_PER_ELEMENT = 4  # Torch seldom holds all the scores, so they count less against a limit.
+
+
+@dataclass(frozen=True)
+class Part:
+    value: Value
+    window: Window
+
+
+class Step(NamedTuple):
+    """`run(*args)`, with a tensor for each `Part`, gives `covers` of the result.
+
+    That is the window that was asked for, unless it says otherwise. `hidden` counts the elements
+    of any larger tensor that it makes on the way.
+    """
+
+    run: Callable[..., Any]
+    args: Sequence[Any]
+    covers: Window | None = None
+    hidden: int = 0
+
+
+def whole(value: Value) -> Window:
+    return tuple(map(range, concrete(value.shape)))
+
+
+def shape_of(window: Window) -> tuple[int, ...]:
+    return tuple(map(len, window))
+
+
+def count(window: Window) -> int:
+    return math.prod(shape_of(window))
+
+
+def narrowed(tensor: torch.Tensor, window: Window, within: Window | None = None) -> torch.Tensor:
+    """A view of `tensor`, which itself holds the window `within`, or else everything."""
+    for dim, span in enumerate(window):
+        if len(span) != tensor.shape[dim]:
+            tensor = tensor.narrow(
+                dim, span.start - (within[dim].start if within else 0), len(span)
+            )
+    return tensor
+
+
+def replaced(window: Window, dim: int, *spans: range) -> Window:
+    return (*window[:dim], *spans, *window[dim + 1 :])
+
+
+def step_for(value: Value, node: Node, window: Window) -> Step:
+    """`value` is an output of `node`, which is no reduction."""
+    args, position = concrete(node.args), node.outputs.index(value)
+    if node.op is ops.clone or node.op is ops.detach:
+        return Step(lambda x: x, [Part(args[0], window)])
+    if node.op.kind is Kind.POINTWISE:
+        return Step(node.op.run, [_broadcast(each, window) for each in args])
+    if node.op in _RULES:
+        step = _RULES[node.op](node, position, window, *args)
+    else:
+        step = Step(node.op.run, map_values(_entire, args), whole(value))
+    return step._replace(run=lambda *a: step.run(*a)[position]) if node.unpacks else step
+
+
+def _entire(value: Value) -> Part:
+    return Part(value, whole(value))
+
+
+def _broadcast(operand: Any, window: Window) -> Any:
+    if type(operand) is not Value:
+        return operand
+    pairs = zip(concrete(operand.shape), window[len(window) - operand.ndim :], strict=True)
+    return Part(operand, tuple(range(1) if size == 1 else span for size, span in pairs))
+
+
+def _leading(value: Value | None, *spans: range) -> Part | None:
+    """`spans` of the first dimensions, and all of the others."""
+    return None if value is None else Part(value, (*spans, *whole(value)[len(spans) :]))
+
+
+def _clipped(start: int, stop: int, size: int) -> range:
+    return range(min(max(start, 0), size), min(max(stop, 0), size))
+
+
+def _full(node: Node, _: int, window: Window, shape: Any, *rest: Any) -> Step:
+    return Step(node.op.run, [shape_of(window), *rest])
+
+
+def _iota(node: Node, _: int, window: Window, length: int, dtype: Any, device: Any) -> Step:
+    (span,) = window
+    return Step(lambda: torch.arange(span.start, span.stop, device=device).to(dtype), [])
+
+
+def _permute(node: Node, _: int, window: Window, x: Value, order: Sequence[int]) -> Step:
+    return Step(node.op.run, [Part(x, tuple(window[order.index(d)] for d in range(x.ndim))), order])
+
+
+def _expand(node: Node, _: int, window: Window, x: Value, shape: Any) -> Step:
+    return Step(node.op.run, [_broadcast(x, window), shape_of(window)])
+
+
+def _slice(node: Node, _: int, window: Window, x: Value, dim: int, *bounds: int) -> Step:
+    taken = range(*bounds)[window[dim].start : window[dim].stop]
+    span = range(taken[0], taken[-1] + 1)
+    return Step(node.op.run, [Part(x, replaced(window, dim, span)), dim, 0, len(span), taken.step])
+
+
+def _flip(node: Node, _: int, window: Window, x: Value, dims: Sequence[int]) -> Step:
+    pairs = enumerate(zip(concrete(x.shape), window, strict=True))
+    source = tuple(range(n - s.stop, n - s.start) if d in dims else s for d, (n, s) in pairs)
+    return Step(node.op.run, [Part(x, source), dims])
+
+
+def _cat(node: Node, _: int, window: Window, tensors: Sequence[Value], dim: int) -> Step:
+    parts, start, stop = [], window[dim].start, window[dim].stop
+    for x in tensors:
+        size = concrete(x.shape[dim])
+        if span := _clipped(start, stop, size):
+            parts.append(Part(x, replaced(window, dim, span)))
+        start, stop = start - size, stop - size
+    return Step(lambda *pieces: torch.cat(pieces, dim), parts)
+
+
+def _pad(node: Node, _: int, window: Window, x: Value, padding: Any, value: Any) -> Step:
+    source, margins = [], []
+    for span, size, (before, _after) in zip(window, concrete(x.shape), padding, strict=True):
+        source.append(inside := _clipped(span.start - before, span.stop - before, size))
+        first = inside.start + before - span.start
+        margins.append((first, len(span) - len(inside) - first))
+    if not all(source):
+        return Step(ops.full.run, [shape_of(window), value, x.dtype, x.device])
+    return Step(node.op.run, [Part(x, tuple(source)), margins, value])
+
+
+def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, slice]]:
+    """The shortest runs of dimensions that hold the same elements before and after a reshape."""
+    i = j = 0
+    while i < len(old) or j < len(new):
+        k, n = min(i + 1, len(old)), min(j + 1, len(new))
+        while (left := math.prod(old[i:k])) != (right := math.prod(new[j:n])):
+            k, n = (k + 1, n) if left < right else (k, n + 1)
+        yield slice(i, k), slice(j, n)
+        i, j = k, n
+
+
+def _reshape(node: Node, _: int, window: Window, x: Value, shape: Any) -> Step:
+    """Takes, of each run of dimensions, the consecutive elements that span the window."""
+    old, source, strides = concrete(x.shape), list[range](), list[int]()
+    offset = 0
+    for before, after in _groups(old, shape):
+        steps = dense_strides(shape[after])
+        first, last = (
+            sum(span[end] * step for span, step in zip(window[after], steps, strict=True))
+            for end in (0, -1)
+        )
+        start, length = 0, 1
+        for size, step in zip(old[before], dense_strides(old[before]), strict=True):
+            ends = first // step % size, last // step % size + 1
+            source.append(span := range(size) if length > 1 else range(*ends))
+            start, length = start + span.start * step, length * len(span)
+        strides = [*(stride * length for stride in strides), *steps]
+        offset = offset * length + first - start
+
+    def run(part: torch.Tensor) -> torch.Tensor:
+        dense = part.contiguous()
+        return dense.as_strided(shape_of(window), strides, int(dense.storage_offset()) + offset)
+
+    return Step(run, [Part(x, tuple(source))], hidden=count(tuple(source)))
+
+
+def _take(node: Node, _: int, window: Window, x: Value, dim: int, index: Value) -> Step:
+    end = dim + index.ndim
+    table = Part(x, (*window[:dim], whole(x)[dim], *window[end:]))
+    # Unlike `index_select`, indexing never copies the table.
+    return Step(lambda t, i: t[(slice(None),) * dim + (i,)], [table, Part(index, window[dim:end])])
+
+
+def _gather(node: Node, _: int, window: Window, x: Value, dim: int, index: Value) -> Step:
+    table = Part(x, replaced(window, dim, whole(x)[dim]))
+    return Step(node.op.run, [table, dim, Part(index, window)])
+
+
+def _linear(node: Node, _: int, window: Window, x: Value, weight: Value, bias: Any = None) -> Step:
+    *rows, outputs = window
+    return Step(node.op.run, [_leading(x, *rows), *(_leading(t, outputs) for t in (weight, bias))])
+
+
+def _matmul(node: Node, _: int, window: Window, a: Value, b: Value) -> Step:
+    (*batch, rows, columns), depth = window, whole(a)[-1]
+    parts = _broadcast(a, (*batch, rows, depth)), _broadcast(b, (*batch, depth, columns))
+    broadcast = count((*batch, depth)) * max(len(rows), len(columns))
+    return Step(node.op.run, parts, hidden=broadcast)
+
+
+def _embedding_backward(
+    node: Node, _: int, window: Window, grad: Value, index: Value, rows: int, padding: int
+) -> Step:
+    kept, columns = window
+
+    def run(grads: torch.Tensor, places: torch.Tensor) -> Any:
+        is_kept = (places >= kept.start) & (places < kept.stop) & (places != padding)
+        moved = torch.where(is_kept, places - kept.start, len(kept))
+        return node.op.run(grads, moved, len(kept) + 1, len(kept))[:-1]
+
+    return Step(run, [Part(grad, (*whole(grad)[:-1], columns)), _entire(index)])
+
+
+def _attention(node: Node, position: int, window: Window, *args: Any) -> Step:
+    """Takes whole heads: one batch entry's, and all the query heads that share a key head."""
+    *tensors, mask, causal, scale = args
+    query, key = tensors[1:3] if node.op is ops.attention_backward else tensors[:2]
+    result = node.outputs[position]
+    queries = keys = window[: query.ndim - 2]
+    if queries:
+        sharing, heads = len(whole(query)[-3]) // len(whole(key)[-3]), queries[-1]
+        if node.op is not ops.attention_backward or position == 0:
+            heads = range(heads.start // sharing, -(-heads.stop // sharing))
+        keys = (*queries[:-1], heads)
+        queries = (*queries[:-1], range(heads.start * sharing, heads.stop * sharing))
+    first_key = 2 if node.op is ops.attention_backward else 1
+    parts = [
+        _leading(x, *(keys if at - first_key in (0, 1) else queries))
+        for at, x in enumerate(tensors)
+    ]
+    scores = (*queries, whole(query)[-2], whole(key)[-2])
+    leading = keys if node.op is ops.attention_backward and position else queries
+    covers = (*leading, *whole(result)[len(leading) :])
+    args = (*parts, _broadcast(mask, scores), causal, scale)
+    return Step(node.op.run, args, covers, count(scores) // _SCORES_PER_ELEMENT)
+
+
+def _in_groups(span: range, size: int, other: int, groups: int) -> tuple[range, range, int]:
+    """Whole groups around `span` of `size` channels, their share of `other`, and their number."""
+    if groups == 1:
+        return span, range(other), 1
+    each, others = size // groups, other // groups
+    first, end = span.start // each, -(-span.stop // each)
+    return range(first * each, end * each), range(first * others, end * others), end - first
+
+
+def _convolution(
+    node: Node, _: int, window: Window, x: Value, weight: Value, bias: Any, *settings: Any
+) -> Step:
+    stride, padding, dilation, _transposed, unpadded, groups = settings
+    (images, filters, *pixels), shape, taps = window, concrete(x.shape), concrete(weight.shape)
+    filters, channels, groups = _in_groups(filters, taps[0], shape[1], groups)
+    source, margins = [], list[int]()
+    for at, span in enumerate(pixels):
+        start = span.start * stride[at] - padding[at]
+        stop = start + (len(span) - 1) * stride[at] + (taps[at + 2] - 1) * dilation[at] + 1
+        # At least one element, which negative margins cut off again if it is not needed.
+        first = min(max(start, 0), shape[at + 2] - 1)
+        source.append(range(first, max(min(stop, shape[at + 2]), first + 1)))
+        margins[:0] = first - start, stop - source[-1].stop
+
+    def run(part: torch.Tensor, *others: Any) -> Any:
+        grown = F.pad(part, [max(n, 0) for n in margins])
+        padded = F.pad(grown, [min(n, 0) for n in margins])
+        return node.op.run(padded, *others, stride, unpadded, dilation, False, unpadded, groups)
+
+    parts = Part(x, (images, channels, *source)), _leading(weight, filters), _leading(bias, filters)
+    return Step(run, parts, (images, filters, *pixels))
+
+
+def _convolution_backward(
+    node: Node, position: int, window: Window, grad: Value, x: Value, weight: Value, *rest: Any
+) -> Step:
+    (*settings, groups), needed = rest
+    filters, channels = len(whole(weight)[0]), len(whole(x)[1])
+    if is_for_x := needed[0] and position == 0:
+        images = window[0]
+        ins, outs, kept = _in_groups(window[1], channels, filters, groups)
+    else:
+        images = whole(x)[0]
+        outs, ins, kept = _in_groups(window[0], filters, channels, groups)
+        ins = window[1] if groups == 1 else ins
+    parts: Any = (
+        _leading(grad, images, outs),
+        _leading(x, images, ins),
+        _leading(weight, outs, ins if groups == 1 else whole(weight)[1]),
+    )
+
+    def run(*tensors: torch.Tensor) -> Any:
+        return node.op.run(*tensors, (*settings, kept), (is_for_x, not is_for_x)) * 2
+
+    return Step(run, parts, parts[1 if is_for_x else 2].window)
+
+
+def _max_pool(node: Node, position: int, window: Window, x: Value, *settings: Any) -> Step:
+    covers = (*window[:-2], *whole(node.outputs[position])[-2:])
+    return Step(node.op.run, [_leading(x, *window[:-2]), *settings], covers)
+
+
+_RULES: dict[Operator, Callable[..., Step]] = {
+    ops.full: _full,
+    ops.iota: _iota,
+    ops.permute: _permute,
+    ops.expand: _expand,
+    ops.slice: _slice,
+    ops.reshape: _reshape,
+    ops.flip: _flip,
+    ops.cat: _cat,
+    ops.pad: _pad,
+    ops.take: _take,
+    ops.gather: _gather,
+    ops.linear: _linear,
+    int8_linear: _linear,
+    ops.matmul: _matmul,
+    ops.embedding_backward: _embedding_backward,
+    ops.convolution: _convolution,
+    ops.convolution_backward: _convolution_backward,
+    max_pool2d_forward: _max_pool,
+    **dict.fromkeys(ATTENTIONS, _attention),
+}
