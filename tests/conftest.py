@@ -33,6 +33,9 @@ def faults(logged_faults):
 
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error:(?s).*a fault in thunderlab:RuntimeWarning")
+    # Torch answers for a dropped kernel, so a wrong one would otherwise pass every test.
+    for executor in ("c", "gemm"):
+        config.addinivalue_line("filterwarnings", f"error:thunderlab dropped {executor}_")
 
 
 def pytest_collection_modifyitems(items):

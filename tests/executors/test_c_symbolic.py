@@ -139,7 +139,7 @@ def test_an_input_in_another_layout_is_copied():
 
 def test_source_names_its_sizes_and_ignores_the_first_call(monkeypatch):
     def source(hint):
-        monkeypatch.setattr(c, "_kernels", {})
+        monkeypatch.setattr(c.EXECUTOR, "_candidates", type(c.EXECUTOR._candidates)())
         return kernels(symbolic(softmax, ("rows", "länge"), hint=hint)[0])[0].sources["c"]
 
     assert source(2) == source(5000)

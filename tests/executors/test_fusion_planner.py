@@ -168,7 +168,7 @@ def test_a_costly_broadcast_is_computed_once():
 def test_repeated_layers_share_a_kernel_and_signed_zeros_do_not():
     trace = traced(lambda a, b, c: (a * 0.0, b * 0.0, c * -0.0), *torch.ones(3, 5))
     first, second, third = kernels(fused(trace))
-    assert first.run is second.run is not third.run
+    assert first.sources is second.sources is not third.sources
 
 
 def test_a_long_trace_is_planned_into_bounded_regions():

@@ -156,7 +156,9 @@ def _tensor_error(
         special = ~(actual.isfinite() & expected.isfinite())
         unequal = special & (actual != expected) & ~(actual.isnan() & expected.isnan())
         if unequal.any():
-            example = f"{actual[unequal][0].item():.4g} for {expected[unequal][0].item():.4g}"
+            # The text goes into saved reports, which hold no tensor's values.
+            firsts = (each[unequal][0].item() for each in (actual, expected))
+            example = " for ".join("a number" if math.isfinite(x) else str(x) for x in firsts)
             differing = f"{int(unequal.sum())} of {count} elements"
             problem = f"{differing} differ in being NaN or infinite, such as {example}"
             return math.inf, math.inf, problem

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 
 from thunderlab.executors.native import buffers
-from thunderlab.ir import TensorType, current_sizes, surely_at_most, symbols_in, text_of
+from thunderlab.ir import TensorType, current_sizes, symbols_in, text_of
 from thunderlab.ops.layout import is_contiguous
 
 # Torch takes `data_ptr` for a write, which costs the int8 transform a pass over that weight.
@@ -75,9 +75,7 @@ class Launcher:
             tests += [
                 f"not {name}.is_contiguous()" if contiguous else f"{name}.stride() != {strides}"
             ]
-            # A conjugate's imaginary part holds negated numbers. Only a single one is contiguous.
-            if not (contiguous and surely_at_most(2, expected.numel)):
-                tests.append(f"{name}.is_neg()")
+            tests.append(f"{name}.is_neg()")  # as the imaginary part of a conjugate is
             self.lines += [
                 f"if {' or '.join(tests)}:",
                 f"    if (copy := conform({name}, {wanted})) is None:",
