@@ -1,5 +1,7 @@
 import copy
+import ctypes
 import gc
+import os
 import shutil
 import warnings
 
@@ -104,9 +106,9 @@ def fused_step(layer):
     torch.optim.AdamW([layer.weight], lr=0.1, fused=True).step()
 
 
-def one_element_and_a_hint(layer):
-    layer.weight.data[7, 7] = 3
-    torch.autograd.graph.increment_version(layer.weight)
+def fused_step_of_one_row(layer):
+    layer.weight.grad = torch.zeros_like(layer.weight).index_fill_(0, torch.tensor(7), 1)
+    torch.optim.SGD([layer.weight], lr=0.1, fused=True).step()
 
 
 CHANGES = {
@@ -117,7 +119,11 @@ CHANGES = {
     "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(96, 128))),
     "state dict": lambda layer: layer.load_state_dict(nn.Linear(128, 96).state_dict()),
     "fused optimizer": fused_step,
-    "hint": one_element_and_a_hint,
+    "one row by a fused optimizer": fused_step_of_one_row,
+    "one element through data": lambda layer: layer.weight.data[7, 7].fill_(3),
+    "one element through numpy": lambda layer: layer.weight.detach().numpy()[7, 7:8].fill(3),
+    "one element once shared": lambda layer: layer.share_memory().weight.data[7, 7].fill_(3),
+    "by a compiled update": lambda layer: thunderlab.jit(torch.Tensor.neg_)(layer.weight.data),
 }
 
 
@@ -134,15 +140,73 @@ def test_a_changed_weight_is_seen_at_once(change):
     assert thunderlab.cache_misses(fast) == 1
 
 
+def from_a_file(layer, folder):
+    torch.save(layer.state_dict(), folder / "weights.pt")
+    layer.load_state_dict(torch.load(folder / "weights.pt", mmap=True), assign=True)
+    return layer.weight.detach().numpy()
+
+
+def from_an_array(layer, folder):
+    array = layer.weight.detach().numpy().copy()
+    layer.weight.data = torch.from_numpy(array)
+    return array
+
+
+EARLIER_ALIASES = {
+    "data": lambda layer, _: layer.weight.data,
+    "numpy": lambda layer, _: layer.weight.detach().numpy(),
+    "dlpack": lambda layer, _: torch.from_dlpack(layer.weight.requires_grad_(False)),
+    "from numpy": from_an_array,
+    "mapped": from_a_file,
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("alias", EARLIER_ALIASES)
+@torch.no_grad()
+def test_a_write_through_an_earlier_alias_is_seen_at_once(alias, tmp_path):
+    layer, x = nn.Linear(128, 96), torch.randn(2, 128)
+    array, fast = EARLIER_ALIASES[alias](layer, tmp_path), int8(layer)
+    for row in (7, 50):
+        for _ in range(4):
+            fast(x)
+        array[row, 7] = 3
+        torch.testing.assert_close(fast(x), reference(layer, x))
+
+
+@pytest.mark.parametrize("is_mapped", [False, True])
+@torch.no_grad()
+def test_an_unchanged_weight_is_not_read(is_mapped, monkeypatch, tmp_path):
+    if is_mapped and not os.path.exists("/proc/self/pagemap"):
+        pytest.skip("there is no page table to read")
+    layer, index = nn.Linear(64, 96), torch.tensor([3, 5])
+    if is_mapped:
+        from_a_file(layer, tmp_path)
+
+    def tied(index):
+        return layer(nn.functional.embedding(index, layer.weight).tanh()) @ layer.weight
+
+    fast = int8(tied)
+    for _ in range(4):
+        before = fast(index)
+    with monkeypatch.context() as patched:
+        patched.setattr(int8_copies.Copies, "_matches", None)
+        patched.setattr(int8_copies, "_in_strips", None)
+        assert torch.equal(fast(index), before)
+    layer.weight.data[7, 7] = 3  # Both windows on it have to notice.
+    hidden = reference(layer, layer.weight[index].tanh())
+    torch.testing.assert_close(fast(index), hidden @ rounded(layer.weight.T).T)
+
+
 @pytest.mark.parametrize("place", [(0, 0), (300, 511), (516, 1030)])
 @torch.no_grad()
-def test_a_hidden_change_of_one_element_is_found_and_reported(place):
+def test_a_write_to_a_raw_address_is_found_and_reported(place):
     layer, x = nn.Linear(1031, 517), torch.randn(1031)
-    fast = int8(layer)
+    fast, element = int8(layer), ctypes.c_float.from_address(layer.weight[place].data_ptr())
     with warnings.catch_warnings(action="error"):
         for _ in range(300):
             fast(x)
-    layer.weight.data[place] *= -1
+    element.value *= -1
     with pytest.warns(RuntimeWarning, match="`weight` was changed") as caught:
         results = [fast(x) for _ in range(int8_copies.MOST_PAGES)]
     assert len(caught) == 1
@@ -154,7 +218,7 @@ def test_a_weight_made_in_inference_mode():
     layer, x = nn.Linear(64, 64), torch.randn(64)
     fast = int8(layer)
     fast(x)
-    layer.weight.mul_(3)
+    layer.weight[5, 5] = 3
     torch.testing.assert_close(fast(x), reference(layer, x))
 
 
@@ -213,7 +277,7 @@ def test_other_compilers_and_vector_widths(compiler, monkeypatch):
     for rows in (1,), (3,), (2, 201):
         test_the_kernel_multiplies_by_the_rounded_weight(rows, 801, 37)
         test_the_kernel_multiplies_by_the_rounded_weight(rows, 19, 333)
-    test_a_hidden_change_of_one_element_is_found_and_reported((516, 1030))
+    test_a_write_to_a_raw_address_is_found_and_reported((516, 1030))
 
 
 @pytest.mark.filterwarnings("error")

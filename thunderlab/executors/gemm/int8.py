@@ -13,6 +13,7 @@ import torch
 from thunderlab.executors import native
 from thunderlab.executors.gemm.int8_copies import PAGE_CHANGED, PROBE_CHANGED, Copies
 from thunderlab.executors.gemm.launching import workers_for
+from thunderlab.executors.kernel.launcher import READ_ADDRESS
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, Shape, Trace, Value, dense_strides
 from thunderlab.ops.quantised import int8_linear
@@ -44,6 +45,7 @@ def int8_kernel(nodes: Sequence[Node], library: ctypes.CDLL, inputs: Sequence[Va
     """`nodes` share their first argument."""
     entry, pack_addresses = library.int8_products, struct.Struct(f"{7 * len(nodes)}P").pack
     x_at, empty = inputs.index(nodes[0].args[0]), native.buffers.empty
+    read_address = getattr(torch.Tensor, READ_ADDRESS)
     products = [
         (Copies(library, _name_of(weight)), inputs.index(weight), [*inputs, None].index(bias))
         for _, weight, bias in (node.args for node in nodes)
@@ -63,7 +65,7 @@ def int8_kernel(nodes: Sequence[Node], library: ctypes.CDLL, inputs: Sequence[Va
                 held.append((packed, bias))
                 addresses += x.data_ptr(), packed.levels, packed.scales
                 addresses += 0 if bias is None else bias.data_ptr(), result.data_ptr()
-                addresses += packed.fingerprint, weight.data_ptr()
+                addresses += packed.fingerprint, read_address(weight)
             status = entry(plan, pack_addresses(*addresses), torch.get_num_threads())
             if not status:
                 break

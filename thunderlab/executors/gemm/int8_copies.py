@@ -1,4 +1,7 @@
-"""The int8 copies of weights: shared between kernels, and made again when a weight changes."""
+"""The int8 copies of weights: shared between kernels, and made again when a weight changes.
+
+Unless a `WriteWatch` proves a weight unchanged, all of it is compared with its copy's checksums.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +15,17 @@ from typing import NamedTuple
 import torch
 
 from thunderlab.capture.extents import span
+from thunderlab.executors.gemm.launching import workers_for
+from thunderlab.executors.gemm.write_watch import WriteWatch
+from thunderlab.executors.kernel.launcher import READ_ADDRESS
 from thunderlab.ops.quantised import quantise
 
 # As in int8.c.
 _STRIP, _PROBES = 16, 16
 PROBE_CHANGED, PAGE_CHANGED = 4, 8
 
-# Each use of a weight sums one page of it, so all of it is seen within this many uses.
+# No watch sees a write through a raw address that was taken earlier. So each use of a weight also
+# sums one page of it, and all of it is seen within this many uses.
 MOST_PAGES = 256
 _SMALLEST_PAGE = 4096
 _ELEMENTS_AT_ONCE = 1 << 18  # so that quantising needs no memory the size of the weight
@@ -31,13 +38,16 @@ class Packed(NamedTuple):
     scales: int
     fingerprint: int
     version: int | None
+    token: Hashable | None  # of the watch, from before the weight was last read
     memory: tuple[object, ...]
 
 
 class _Copy:
     """Of one window on a storage, which it must not keep alive."""
 
-    packed: Packed | None = None
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.watch = WriteWatch(storage)
+        self.packed: Packed | None = None
 
 
 _copies: weakref.WeakValueDictionary[Hashable, _Copy] = weakref.WeakValueDictionary()
@@ -48,6 +58,7 @@ class Copies:
 
     def __init__(self, library: ctypes.CDLL, name: str) -> None:
         self._take, self._name = library["take_fingerprint"], name
+        self._differs = library.compare_fingerprint
         self._take.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
         self._held: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, _Copy]]
         self._held = weakref.WeakKeyDictionary()
@@ -59,36 +70,45 @@ class Copies:
         try:
             copy = self._held[storage][window]
         except KeyError:
-            copy = _copies.setdefault((id(storage), window, weight.dtype), _Copy())
+            copy = _copies.setdefault((id(storage), window, weight.dtype), _Copy(storage))
             self._held.setdefault(storage, {})[window] = copy
         packed, version = copy.packed, None if weight.is_inference() else weight._version
         changes = (
             ctypes.c_int64.from_address(packed.fingerprint).value if is_suspect and packed else 0
         )
+        token = copy.watch.token(weight)
         if packed is not None and packed.version == version and not changes:
-            return packed
+            if token is not None and token == packed.token:
+                return packed
+            if self._matches(weight, packed):
+                copy.packed = packed = packed._replace(token=token)
+                return packed
         fingerprint = self._fingerprint(weight)
         levels, scales = _in_strips(weight)
         addresses = levels.data_ptr(), scales.data_ptr(), ctypes.addressof(fingerprint)
-        copy.packed = packed = Packed(*addresses, version, (levels, scales, fingerprint))
+        copy.packed = packed = Packed(*addresses, version, token, (levels, scales, fingerprint))
         if changes == PAGE_CHANGED:
             self._warn_of_late_notice()
         return packed
+
+    def _matches(self, weight: torch.Tensor, packed: Packed) -> bool:
+        plan = struct.pack("q", workers_for(weight.numel()))
+        addresses = struct.pack("2P", packed.fingerprint, getattr(weight, READ_ADDRESS)())
+        return not self._differs(plan, addresses, torch.get_num_threads())
 
     def _fingerprint(self, weight: torch.Tensor) -> ctypes.Array[ctypes.c_char]:
         size = span(weight)
         page_size = -(-size // (MOST_PAGES * _SMALLEST_PAGE)) * _SMALLEST_PAGE
         header = struct.pack("5q", 0, size, weight.element_size(), page_size, 0)
         room = ctypes.create_string_buffer(header, len(header) + 4 * _PROBES + 8 * MOST_PAGES)
-        self._take(room, weight.data_ptr())
+        self._take(room, getattr(weight, READ_ADDRESS)())
         return room
 
     def _warn_of_late_notice(self) -> None:
         warnings.warn(
-            f"part of the weight `{self._name}` was changed without torch's knowledge, as through "
-            f"`.data` or NumPy. Its int8 copy is renewed now, but up to {MOST_PAGES - 1} earlier "
-            "uses may have read the old one. After such a change, call "
-            "`torch.autograd.graph.increment_version(weight)`.",
+            f"part of the weight `{self._name}` was changed through a raw address that was taken "
+            f"earlier. Its int8 copy is renewed now, but up to {MOST_PAGES - 1} earlier uses may "
+            "have read the old one. Call `data_ptr()` anew for each such write.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -157,6 +157,17 @@ static int compare_probes(const Fingerprint *f, const char *weight) {
     return DONE;
 }
 
+// The tensors are the fingerprint and the weight.
+static int compare_all_pages(Team *team, i64 worker) {
+    const Fingerprint *f = (const Fingerprint *)team->tensors[0];
+    const i64 pages = divide_up(f->size, f->page_size), workers = team->workers;
+    for (i64 page = pages * worker / workers; page < pages * (worker + 1) / workers; page++)
+        if (f->sums[page] != page_sum(f, team->tensors[1], page)) return PAGE_CHANGED;
+    return DONE;
+}
+
+ENTRY_POINT(compare_fingerprint, compare_all_pages)
+
 static int compare_next_page(Fingerprint *f, const char *weight) {
     i64 page = __atomic_fetch_add(&f->turn, 1, __ATOMIC_RELAXED) % divide_up(f->size, f->page_size);
     return f->sums[page] == page_sum(f, weight, page) ? DONE : PAGE_CHANGED;
