@@ -62,7 +62,7 @@ def assert_only_live(fast, folder, secret):
         assert not re.findall(f".{{0,60}}{secret}.{{0,20}}", text)
 
 
-@pytest.mark.parametrize("text", [f"{WORD}", f'it\'s "{WORD}"\n/{WORD}.{WORD}] ' * 9])
+@pytest.mark.parametrize("text", [WORD, f"_{WORD}", f'it\'s "{WORD}"\n/{WORD}.{WORD}] ' * 9])
 def test_strings_stay_in_the_live_report(text, tmp_path, monkeypatch):
     def program(x, prompt, table, config, raw, **options):
         for key, weight in table.items():
@@ -79,14 +79,16 @@ def test_strings_stay_in_the_live_report(text, tmp_path, monkeypatch):
 
 
 def test_tensor_values_stay_in_the_live_report(tmp_path):
-    def program(x, ids, table):
+    def program(x, ids, table, rows):
         first, second = ids.tolist()
         y = (x * (first + 0.5)).sin() + torch.tensor([first, second]).sum() + table[second]
-        return y, first, f"{second}"
+        return y + rows[second], first, f"{second}"
 
     fast, x, table = thunderlab.jit(program, fallback=False), torch.randn(4), torch.randn(80000)
     for last in (1, 2):
-        fast(x, torch.tensor([NUMBER * 10 + last, NUMBER * 10 + 5]), table)
+        fast(
+            x, torch.tensor([NUMBER * 10 + last, NUMBER * 10 + 5]), table, {NUMBER * 10 + 5: x + 1}
+        )
     assert_only_live(fast, tmp_path, rf"(?<![\d.]){DIGITS}[1-6](?!\d)")
     assert runpy.run_path(str(tmp_path / "out.py"))["main"]()[0].shape == (4,)
 
@@ -116,3 +118,11 @@ def test_the_warning_of_too_many_compilations_quotes_no_string(monkeypatch):
             fast(torch.ones(2), WORD * count)
     assert WORD not in str(caught[0].message)
     assert WORD in fast._thunderlab.events[-1].message
+
+
+def test_a_lambda_does_not_bring_the_lines_around_it(tmp_path):
+    (path := tmp_path / "job.py").write_text(f"KEY = {WORD!r}\ndouble = lambda x: x * 2\n")
+    fast = thunderlab.jit(runpy.run_path(str(path))["double"], executors=["torch"])
+    fast(torch.ones(2))
+    (source,) = thunderlab.explore(fast).current()["sources"]
+    assert source["text"].strip() == "double = lambda x: x * 2"

@@ -6,14 +6,19 @@ A label may quote such a key, since `ir/redaction.py` finds it there. In an iden
 from __future__ import annotations
 
 import functools
+import re
 import types
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from thunderlab.ir.redaction import HIDDEN
 
 if TYPE_CHECKING:
     from thunderlab.capture.frames import Frame
+
+_MODULE_ATTRIBUTES = frozenset(dir(torch.nn.Module()))
 
 
 def _strings_in(item: Any) -> Iterator[str | bytes]:
@@ -35,11 +40,21 @@ class DataKeys:
     def __init__(self, frames: Sequence[Frame]) -> None:
         self._frames = frames
         self._subscripts: set[str] = set()
+        self.has_read_numbers = False  # From then on, an index may be a tensor's value.
 
     def is_spelled(self, key: Any) -> bool:
         return all(
             any(each in _spelled_by(frame.code) for frame in reversed(self._frames))
             for each in _strings_in(key)
+        )
+
+    def is_name(self, key: str, namespace: dict[str, Any]) -> bool:
+        """Whether an attribute belongs to the program's structure, unlike an entry of a config."""
+        return (
+            key in _MODULE_ATTRIBUTES
+            or (key.startswith("__") and key.endswith("__"))
+            or issubclass(type(dict.get(namespace, key)), torch.nn.Module | torch.Tensor)
+            or self.is_spelled(key)
         )
 
     def subscript(self, key: Any) -> str:
@@ -50,6 +65,8 @@ class DataKeys:
 
     def without(self, label: str) -> str:
         """`label` with none of them."""
+        if self.has_read_numbers:
+            label = re.sub(r"(?<!\.shape)\[-?\d+\]", f"[{HIDDEN}]", label)
         if "'" not in label or not self._subscripts:
             return label
         start = label.find("[")

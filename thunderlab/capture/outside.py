@@ -303,10 +303,8 @@ class Outside:
 
     def _label(self, source: Source, key: Any) -> str:
         keys = self.guards.keys
-        if source.is_namespace and type(key) is str:
-            is_part = issubclass(type(dict.get(source.value, key)), torch.nn.Module | torch.Tensor)
-            if is_part or key.startswith("_") or keys.is_spelled(key):
-                return f"{source.label}.{key}" if source.label else key
+        if source.is_namespace and type(key) is str and keys.is_name(key, source.value):
+            return f"{source.label}.{key}" if source.label else key
         return source.label + (keys.subscript(key) if is_constant(key) else "[...]")
 
     def item(self, mapping: dict[Any, Any], key: Any) -> Any:

@@ -175,6 +175,7 @@ class Tensors:
         with self.paused():
             found = tensor.tolist()
         value = self.value(tensor)
+        self.capture.guards.keys.has_read_numbers |= tensor.dtype is not torch.bool
         ops.state.check_value(value, found, self.capture.describe_read(value))
         return found
 

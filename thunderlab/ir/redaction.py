@@ -30,7 +30,7 @@ _ELEMENTS = re.compile(r", such as \S+ for [^\s;]*[^\s;.]")
 _OWN_QUOTE = '"'
 _OWN_WORDS = frozenset({
     "absent", "present", "changed", "another", "different", "one object", "some are one object",
-    "cpu", "cuda", "none", "mean", "sum", "tanh", "floor", "trunc", "constant", "",
+    "cpu", "cuda", "none", "mean", "sum", "tanh", "floor", "trunc", "constant", "__dict__", "",
 })  # fmt: skip
 
 

@@ -13,6 +13,7 @@ from thunderlab.report import schema
 
 _LONGEST_WHOLE_FILE = 80
 _LINES_OF_CONTEXT = 5
+_EXPRESSIONS = ("<lambda>", "<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 _ABSOLUTE_PATH = re.compile(r"""(?<![\w/\\])(?:/|[A-Za-z]:\\+)(?:[^\s/\\'"():]+[/\\]+)+""")
 
 
@@ -28,6 +29,8 @@ def without_local_paths(text: str) -> str:
 
 def _extent(line: ir.SourceLine, text: list[str]) -> tuple[int, int]:
     """The first and last line number of the function around `line`, or of its surroundings."""
+    if line.function in _EXPRESSIONS:  # The lines around are not its source, and may hold a key.
+        return line.line, line.line
     name = re.escape(line.function.rpartition(".")[2])
     definition = re.compile(rf"\s*(async\s+)?def\s+{name}\b")
     for start in reversed(range(min(line.line, len(text)))):
