@@ -18,6 +18,7 @@ import torch.utils.checkpoint
 from thunderlab.capture import attributes
 from thunderlab.capture.eager_saves import Moment
 from thunderlab.capture.ending import CaptureEnded, native
+from thunderlab.capture.output_rules import filters_mutated, warn_from
 from thunderlab.capture.tables import instead_of
 from thunderlab.capture.tensors import view_chain
 from thunderlab.ir import Kind
@@ -52,7 +53,7 @@ def may_be_stopped_early() -> bool:
 def _has_side_effects(capture: Capture, start: Moment, stop: Moment, *, since: Moment) -> bool:
     """Whether that stretch of the call changes something older than the moment `since`."""
     effects = capture.journal.effects[start.effects : stop.effects]
-    if any(getattr(effect.function, "__name__", "") != "warn_from" for effect in effects):
+    if any(effect.function not in (warn_from, filters_mutated) for effect in effects):
         return True
     nodes = capture.tensors.builder.nodes
     writes = [node for node in nodes[start.nodes : stop.nodes] if node.op.kind is Kind.WRITE]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
@@ -13,23 +13,26 @@ from thunderlab.ir import Kind, Node, Operator, TensorType, Value, concrete, den
 from thunderlab.ops.state import Box
 
 Gradient = torch.Tensor | None
-_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
-class Graph(NamedTuple):
+class Graph:
     """The autograd graph of one operation: the edges of its results and of its wanted arguments.
 
     Under saved-tensor hooks, each tensor that it saves is put in one of the `cells`. The compiled
     call hands those to the hooks later, once it is sure to succeed.
     """
 
-    results: list[GradientEdge | None]
-    leaves: list[GradientEdge]
-    cells: list[list[torch.Tensor]]
+    def __init__(
+        self,
+        results: list[GradientEdge | None],
+        leaves: list[GradientEdge],
+        cells: list[list[torch.Tensor]],
+    ) -> None:
+        self.results, self.leaves, self.cells = results, leaves, cells
 
 
 def _saving_into(cells: list[list[torch.Tensor]]) -> contextlib.AbstractContextManager[None]:
-    if _saved_tensor_hooks(False) is None:
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
         return contextlib.nullcontext()
 
     def pack(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -97,7 +100,7 @@ def record(node: Node, wanted: Sequence[Value]) -> tuple[Value, ...]:
 
 
 def _autograd_backward(graph: Graph, grads: Sequence[Gradient]) -> Sequence[Gradient]:
-    edges, leaves, _ = graph
+    edges, leaves = graph.results, graph.leaves
     pairs = [(e, g) for e, g in zip(edges, grads, strict=True) if e is not None and g is not None]
     if not pairs:
         return [None] * len(leaves)
