@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import thunderlab
+from tests.closeness import assert_gradients_close
 from tests.executors.gemm_support import force
 from tests.support import kernels
 
@@ -27,6 +28,10 @@ class TiedDecoder(nn.Module):
 
 def assert_trains_like_eager(model, make_input, tolerance, autocast=False):
     """Returns the operators that gemm's kernels replaced, forward and backward."""
+
+    def assert_close(ours, eager):
+        assert (ours - eager).norm() <= tolerance * eager.norm()
+
     reference, fast = copy.deepcopy(model), thunderlab.jit(model, fallback=False)
     for _ in range(2):
         x = make_input()
@@ -35,10 +40,8 @@ def assert_trains_like_eager(model, make_input, tolerance, autocast=False):
         grad = torch.randn_like(expected)
         grads = torch.autograd.grad(result, list(model.parameters()), grad)
         expected_grads = torch.autograd.grad(expected, list(reference.parameters()), grad)
-        assert (result - expected).norm() <= tolerance * expected.norm()
-        size = max(each.norm() for each in expected_grads)
-        for ours, theirs in zip(grads, expected_grads, strict=True):
-            assert (ours - theirs).norm() <= tolerance * size
+        assert_close(result, expected)
+        assert_gradients_close(grads, expected_grads, assert_close, noise=tolerance / 10)
         for parameter in (*model.parameters(), *reference.parameters()):
             parameter.data.mul_(0.9)
     ours = [*kernels(fast, "gemm"), *kernels(fast, "gemm", backward=True)]

@@ -5,9 +5,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import thunderlab
+from tests.closeness import assert_close_at_own_scale
 from tests.gpu.programs import language_model
 from thunderlab.ir import Kernel
-from thunderlab.measure import compare
+
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -46,9 +48,11 @@ def with_gradients(results, sources):
     return [*results, *torch.autograd.grad(roots, sources, seeds, allow_unused=True)]
 
 
-def assert_matches(actual, expected, **options):
-    found = compare(actual, expected, **options)
-    assert found.matches, found.description
+def assert_matches(actual, expected, precision=torch.float64):
+    """`precision` is the narrowest dtype on the way, if the results are wider."""
+    for ours, eager in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        tolerance = max(TOLERANCES.get(getattr(eager, "dtype", None), 0), TOLERANCES[precision])
+        assert_close_at_own_scale(ours, eager, tolerance)
 
 
 def check_program(program, device, executors, calls=2):

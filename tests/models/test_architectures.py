@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import thunderlab
+from tests.closeness import assert_gradients_close, peak_of
 from tests.models.architectures import ARCHITECTURES
 from tests.support import kernels
 from thunderlab.report.coverage import coverage
@@ -18,22 +19,23 @@ def step(model, inputs, seed):
     model.zero_grad()
     first = model(**inputs)[0]
     if first.requires_grad:
-        first.square().mean().backward()
+        # The mean square of a normalised output is constant, and would have no gradient.
+        first.backward(torch.randn_like(first, memory_format=torch.contiguous_format))
     grads = {name: p.grad for name, p in model.named_parameters()}
     return first, grads, dict(model.named_buffers())
 
 
-def assert_close_at_scale(actual, expected, scale):
-    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4 * scale)
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4 * peak_of(expected))
 
 
 def assert_same_step(fast, model, inputs, seed):
     with torch.set_grad_enabled(model.training):
         ours, theirs = step(fast, inputs, seed), step(model, inputs, seed)
-    assert_close_at_scale(ours[0], theirs[0], theirs[0].abs().max().item())
-    largest = max((g.abs().max().item() for g in theirs[1].values() if g is not None), default=0)
-    assert_close_at_scale(ours[1], theirs[1], largest)
-    assert_close_at_scale(ours[2], theirs[2], 1)
+    assert_close(ours[0], theirs[0])
+    assert ours[1].keys() == theirs[1].keys()
+    assert_gradients_close(ours[1].values(), theirs[1].values(), assert_close)
+    torch.testing.assert_close(ours[2], theirs[2], rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])

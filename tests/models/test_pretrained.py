@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import thunderlab
+from tests.closeness import assert_close_at_own_scale
 from tests.support import kernels
 
 NAME = "distilbert/distilgpt2"
@@ -23,5 +24,7 @@ def test_distilgpt2_logits_loss_and_gradients():
             grads = torch.autograd.grad(output.loss, list(each.parameters()))
             results.append((output.logits, output.loss, grads))
         torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+        for ours, eager in zip(results[0][2], results[1][2], strict=True):
+            assert_close_at_own_scale(ours, eager, 1e-3)
     assert thunderlab.cache_hits(fast) == 1
     assert kernels(fast) and kernels(fast, backward=True)

@@ -127,5 +127,7 @@ def assert_close(results, expected, inputs):
     lowest = max(TOLERANCES.get(t.dtype, 0) for t in (*inputs, *expected))
     for actual, wanted in zip(results, expected, strict=True):
         rtol = lowest if wanted.is_floating_point() else 0
-        scale = max(wanted.double().nan_to_num(0, 0, 0).abs().median().item(), 1)
+        sizes = wanted.double().nan_to_num(0, 0, 0).abs()
+        # Sparse results have no median to speak of, and a few large elements would swamp a mean.
+        scale = min(sizes.square().mean().sqrt().item(), max(sizes.median().item(), 1))
         torch.testing.assert_close(actual, wanted, rtol=rtol, atol=rtol * scale, equal_nan=True)

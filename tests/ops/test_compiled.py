@@ -25,7 +25,7 @@ def results_and_gradients(function, tensors, differentiate):
     live = [y for y in results if y.requires_grad]
     if not live or not differentiate:
         return results
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(1000)  # Seed 0 would repeat the inputs.
     seeds = [torch.randn(y.shape, generator=generator).to(y.dtype) for y in live]
     sources = [leaf for leaf in leaves if leaf.requires_grad]
     return [*results, *torch.autograd.grad(live, sources, seeds, materialize_grads=True)]

@@ -36,6 +36,13 @@ def test_results_and_gradients_are_eagers(sample, dtype):
     assert_gradients_agree(sample, trace, tensors)
 
 
+@pytest.mark.parametrize("size", [1e-6, 1e-2, 1e3])
+def test_the_comparison_refuses_zeros_for_a_result_of_any_size(size):
+    expected = [(torch.randn(3, 5) * size).bfloat16()]
+    with pytest.raises(AssertionError, match="not close"):
+        assert_close([torch.zeros_like(expected[0])], expected, expected)
+
+
 @pytest.mark.parametrize("sample", EXTREME)
 def test_infinities_and_nan_give_eagers_results(sample):
     tensors = sample.arguments_in(torch.float32)
