@@ -7,7 +7,7 @@ from torch.autograd import grad
 
 import thunderlab
 from tests.autograd.helpers import matches_eager
-from tests.transforms.helpers import agree, leaf
+from tests.transforms.helpers import agree, leaf, operators
 
 TORCH = {"executors": ["torch"]}
 WRITES = {"data": lambda x: x.data.add_(0.5), "versioned": lambda x: x.detach().mul_(3)}
@@ -46,6 +46,19 @@ def test_an_output_is_written_before_backward(write):
         return grad(loss, x)
 
     matches_eager(lambda: function, scenario, **TORCH)
+
+
+def test_a_parameter_that_eager_saves_is_written_through_data():
+    """Eager's formula for `x` reads the new weight, but what it computed from the old one stays."""
+
+    def scenario(function, round):
+        x, weight = leaf(8, 64), torch.nn.Parameter(torch.randn(64))
+        loss = function(x, weight)
+        weight.data.clamp_(-0.1, 0.1)
+        return grad(loss, (x, weight))
+
+    fast = matches_eager(lambda: lambda x, weight: (x * weight).tanh().sum(), scenario)
+    assert "tanh" in operators(thunderlab.last_backward_traces(fast)[0])
 
 
 def test_an_input_that_only_another_outputs_gradient_needs_is_written():

@@ -142,6 +142,7 @@ class SharedStages:
             stages.append(halves.forward)
             for part, slots in zip(halves.parts, self._readable, strict=True):
                 readable.update({at: readable.get(at, slots) & slots for at in part.saved})
+            readable.update(dict.fromkeys(halves.snapshots, frozenset()))
         stages.append(separate_outputs(stages[-1], self.declared, overwritten, readable))
         return Lowered(stages, halves)
 

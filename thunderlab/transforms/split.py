@@ -9,7 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from thunderlab import ops
 from thunderlab.ir import Kind, Node, Rewriter, Trace, Value, live_nodes, map_values
 from thunderlab.transforms.gradients import backward_origins
 from thunderlab.transforms.saving import Costs, values_to_save
@@ -34,6 +36,18 @@ class Split:
     forward: Trace
     backward: Trace
     parts: tuple[BackwardPart, ...]
+    snapshots: frozenset[int]  # The positions in the forward's outputs that have to be copies.
+
+
+class _Read(NamedTuple):
+    """A value as the backward pass reads it.
+
+    A gradient formula reads a parameter as it is by then, like eager's. But where eager saved an
+    intermediate, recomputing that needs a snapshot, in case of a write through `.data`.
+    """
+
+    value: Value
+    is_snapshot: bool = False
 
 
 def split(
@@ -80,8 +94,10 @@ def split(
     with Rewriter(joint, "forward") as rewriter:
         rewriter.nodes += [node for node in early_nodes if late.isdisjoint(node.outputs)]
         rewriter.log(late_nodes, [], "runs in the backward pass")
-        forward = rewriter.finish(inputs=inputs, outputs=[*outputs, *builder.positions])
-    return Split(forward, backward, tuple(builder.parts))
+        kept = [each.value for each in builder.positions]
+        forward = rewriter.finish(inputs=inputs, outputs=[*outputs, *kept])
+    snapshots = frozenset(at for each, at in builder.positions.items() if each.is_snapshot)
+    return Split(forward, backward, tuple(builder.parts), snapshots)
 
 
 def _reader_counts(
@@ -109,6 +125,10 @@ def _spreads(node: Node, late: set[Value]) -> bool:
     return True
 
 
+def _passes_on(node: Node) -> bool:
+    return node.op.kind is Kind.VIEW or node.op is ops.cast
+
+
 class _BackwardBuilder(Rewriter):
     def __init__(
         self,
@@ -121,7 +141,7 @@ class _BackwardBuilder(Rewriter):
         super().__init__(joint, "backward")
         self.parts: list[BackwardPart] = []
         self.gradients: list[Value | None] = []
-        self.positions: dict[Value, int] = {}
+        self.positions: dict[_Read, int] = {}
         self._saved, self._late, self._output_count = saved, late, output_count
         self._forward_nodes = forward_nodes
         self._order = {node: position for position, node in enumerate(joint.nodes)}
@@ -129,20 +149,20 @@ class _BackwardBuilder(Rewriter):
         self.log([n for n in joint.nodes if n in forward_nodes], [], "runs in the forward pass")
 
     def add_part(self, cotangents: Sequence[Value], gradients: Sequence[Value | None]) -> None:
-        own = {value: value for value in cotangents}
-        taken: list[Value] = []
+        own = {_Read(value): value for value in cotangents}
+        taken: list[_Read] = []
         first_node, first_output = len(self.nodes), len(self.gradients)
         wanted = [value for value in gradients if value is not None]
         # Recomputed values are made just before their first reader, so that they die young.
         for value in [*self._late_values_behind(wanted), *wanted]:
-            self._provide(value, own, taken)
-        self.gradients += [None if value is None else own[value] for value in gradients]
-        for value in taken:
-            self.positions.setdefault(value, self._output_count + len(self.positions))
+            self._provide(_Read(value), own, taken)
+        self.gradients += [None if value is None else own[_Read(value)] for value in gradients]
+        for read in taken:
+            self.positions.setdefault(read, self._output_count + len(self.positions))
         self.parts.append(
             BackwardPart(
-                tuple(self.positions[value] for value in taken),
-                tuple(own[value] for value in taken),
+                tuple(self.positions[read] for read in taken),
+                tuple(own[read] for read in taken),
                 tuple(cotangents),
                 tuple(self.nodes[first_node:]),
                 slice(first_output, len(self.gradients)),
@@ -159,26 +179,40 @@ class _BackwardBuilder(Rewriter):
                 pending += value.producer.inputs
         return [found[node] for node in sorted(found, key=self._order.__getitem__)]
 
-    def _provide(self, target: Value, own: dict[Value, Value], taken: list[Value]) -> None:
+    def _provide(self, target: _Read, own: dict[_Read, Value], taken: list[_Read]) -> None:
         pending = [target]
         while pending:
-            value = pending[-1]
-            node = value.producer
-            if value in own:
+            read = pending[-1]
+            value, node = read.value, read.value.producer
+            if read in own:
                 pending.pop()
             elif value in self._saved:
-                own[value] = Value(value.type, value.name)
-                taken.append(value)
+                own[read] = Value(value.type, value.name)
+                taken.append(read)
             else:
                 assert node is not None
-                if missing := [each for each in node.inputs if each not in own]:
+                reads = self._reads_of(node, read.is_snapshot)
+                if missing := [each for each in reads if each not in own]:
                     pending += reversed(missing)
-                else:
-                    for before, after in zip(
-                        node.outputs, self._copy(node, own).outputs, strict=True
-                    ):
-                        if before not in self._saved:
-                            own[before] = after
+                    continue
+                copy = self._copy(node, {each.value: own[each] for each in reads})
+                for before, after in zip(node.outputs, copy.outputs, strict=True):
+                    if before not in self._saved:
+                        own[_Read(before, read.is_snapshot)] = after
+
+    def _reads_of(self, node: Node, is_snapshot: bool) -> list[_Read]:
+        if not _passes_on(node):
+            # Checkpoints and budgets recompute products, from weights too large to copy.
+            is_plain = node.op.kind is Kind.POINTWISE and not any(
+                o.checkpoint for o in node.origins
+            )
+            is_snapshot = is_plain and node in self._forward_nodes
+        return [_Read(value, is_snapshot and self._is_parameter(value)) for value in node.inputs]
+
+    def _is_parameter(self, value: Value) -> bool:
+        while value not in self._saved and value.producer and _passes_on(value.producer):
+            value = value.producer.inputs[0]
+        return value.is_parameter
 
     def _copy(self, node: Node, own: dict[Value, Value]) -> Node:
         again = node in self._copied or self._late.isdisjoint(node.outputs)
