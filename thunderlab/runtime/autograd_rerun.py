@@ -94,10 +94,11 @@ class Kept:
 
     def __init__(self, tensors: list[Any], objects: list[Any], states: Any, received: Any) -> None:
         self._tensors: Any = tensors
+        self._task: int | None = None  # The backward pass for which the tensors were unpacked.
         self.objects, self.states, self.received = objects, states, received
 
     def save(self) -> None:
-        tensors, self._tensors, self._task = self._tensors, None, None
+        tensors, self._tensors = self._tensors, None
         try:
             self._keeper = _Keep.apply(_ANCHOR, tensors)
         except RuntimeError:
