@@ -1,4 +1,4 @@
-"""First-run validation of C kernels, with a compiler that miscompiles and with one that does not."""
+"""First-run validation of C kernels, with a miscompiling compiler and with a sound one."""
 
 import shutil
 import threading

@@ -7,7 +7,6 @@ is diverted, so closures, hooks, schedulers and the state's layout stay torch's 
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -67,8 +66,7 @@ def stays_native(module: torch.nn.Module, options: Options) -> bool:
 
 def _leave_room_to_capture(params: Sequence[torch.Tensor]) -> bool:
     """Capture keeps a copy of the parameters and the state, to undo its own step."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 0
-    return sum(each.nbytes for each in params) <= memory // _SHARE_OF_MEMORY
+    return sum(each.nbytes for each in params) <= native.memory_limit() // _SHARE_OF_MEMORY
 
 
 def _suits(params: Any, kwargs: dict[str, Any]) -> bool:

@@ -78,7 +78,7 @@ def _is_sole_holder(weight: torch.Tensor) -> bool:
     base = weight if weight._base is None else weight._base
     views, storage = int(base is not weight), weight.untyped_storage()
     tensors = torch._C._storage_Use_Count(storage._cdata) - 1
-    return bool(tensors == base._use_count() == 1 + views)
+    return bool(tensors == base._use_count() == 1 + views)  # type: ignore[attr-defined]
 
 
 def _privately_mapped_file(start: int, end: int) -> str | None:

@@ -29,7 +29,7 @@ Estimate: TypeAlias = tuple[torch.Tensor, ...]
 _MAX_ELEMENTS = 1 << 22  # in all the tensors of one evaluation together
 _MAX_CHUNK = 1 << 17  # of a long reduction's operand
 _MAX_WHOLE = 1 << 16  # A region with no larger value is compared in full.
-_MAX_WINDOW, _MIN_WINDOW = 1 << 12, 16
+_MAX_WINDOW, _MIN_WINDOW = 1 << 12, 2
 _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.add,
     "amax": torch.maximum,
@@ -48,7 +48,8 @@ class Sampler:
         self._makers = {value: node for node in region.nodes for value in node.outputs}
         self._at_hand = dict(zip(region.inputs, inputs, strict=True))
         self._reductions: dict[Part, Estimate] = {}
-        self._limit = _MAX_ELEMENTS // max(len(region.nodes), 1)
+        computed = sum(node.op.kind is not Kind.VIEW for node in region.nodes)
+        self._limit = _MAX_ELEMENTS // max(computed, 1)
         self._largest = max(count(whole(value)) for value in (*self._makers, *region.inputs))
         for node in region.nodes:
             if node.op is ops.constant:

@@ -169,6 +169,8 @@ class _Runs(dict[Hashable, Run]):
         if is_new and self._is_on_cuda() and torch.cuda.is_current_stream_capturing():
             return member.reference(*inputs)
         run, is_news = member.validate(inputs)
+        if is_news:
+            self.clear()  # Other members may be the same code.
         self._settle(key, member)
         if is_news:
             member.warn(self._kernel)

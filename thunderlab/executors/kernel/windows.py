@@ -18,7 +18,6 @@ from thunderlab.ops.quantised import int8_linear
 Window: TypeAlias = tuple[range, ...]  # Consecutive positions in each dimension.
 
 ATTENTIONS = (ops.attention, ops.attention_forward, ops.attention_backward)
-_SCORES_PER_ELEMENT = 4  # Torch seldom holds all the scores, so they count less against a limit.
 
 
 @dataclass(frozen=True)
@@ -244,7 +243,10 @@ def _attention(node: Node, position: int, window: Window, *args: Any) -> Step:
     leading = keys if node.op is ops.attention_backward and position else queries
     covers = (*leading, *whole(result)[len(leading) :])
     args = (*parts, _broadcast(mask, scores), causal, scale)
-    return Step(node.op.run, args, covers, count(scores) // _SCORES_PER_ELEMENT)
+    # Torch's flash kernel never holds the scores. They count all the same, to keep the work
+    # small, until the window is down to one key head.
+    is_flash = query.ndim == 4 and whole(query)[-1] == whole(tensors[first_key + 1])[-1]
+    return Step(node.op.run, args, covers, 0 if is_flash and count(keys) == 1 else count(scores))
 
 
 def _in_groups(span: range, size: int, other: int, groups: int) -> tuple[range, range, int]:

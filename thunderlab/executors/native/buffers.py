@@ -32,7 +32,7 @@ _CPU = torch.device("cpu")
 _STORAGE_HEAD_BYTES = 64  # of a `c10::StorageImpl`, within which its flags lie
 
 _use_count = torch._C._storage_Use_Count
-_slice_of = torch._C.StorageBase.__getitem__  # type: ignore[attr-defined]
+_slice_of = torch._C.StorageBase.__getitem__  # type: ignore[misc]
 # Inductor's allocation call, which skips the dispatcher.
 _unpooled: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
