@@ -13,6 +13,7 @@ LAYERS = [
     "transforms",
     "executors",
     "runtime",
+    "recording",
     "report",
     "jupyter",
 ]

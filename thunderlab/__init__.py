@@ -12,20 +12,26 @@ from thunderlab.executors.registry import resolve as _resolve
 from thunderlab.runtime.compiled import CompiledFunction as _CompiledFunction
 from thunderlab.runtime.compiled import Options as _Options
 from thunderlab.runtime.compiled import compiled_function as _compiled_function
+from thunderlab.runtime.compiled import family as _family
 from thunderlab.runtime.functional import GradientFunction as _GradientFunction
 from thunderlab.runtime.wrappers import wrap as _wrap
 from thunderlab.transforms.registry import resolve_transforms as _resolve_transforms
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
     from thunderlab.capture import Prologue
     from thunderlab.ir import Trace
     from thunderlab.report.examine import Examination
-    from thunderlab.report.explorer import Explorer, SavedReport
+    from thunderlab.report.explorer import Explorer
+    from thunderlab.report.run.comparison import ComparisonView
+    from thunderlab.report.views import Location, ReportView, SavedReport
     from thunderlab.runtime.records import Variant
 
 __all__ = [
     "cache_hits",
     "cache_misses",
+    "compare",
     "examine",
     "explore",
     "extend",
@@ -35,6 +41,7 @@ __all__ = [
     "last_prologue_traces",
     "last_traces",
     "load",
+    "record",
     "save_script",
     "set_executors",
     "set_transforms",
@@ -60,14 +67,60 @@ def jit(
     A size or number becomes a symbol once it has changed; with `dynamic=True` those of the
     arguments are symbols from the start, and with `dynamic=False` none ever is.
     """
-    if dynamic is not None and type(dynamic) is not bool:
-        raise TypeError(f"`dynamic` must be True, False or None, not {dynamic!r}")
     if not callable(fn_or_module):
         raise TypeError(f"jit takes a function or a module, not a {type(fn_or_module).__name__}")
-    options = _Options(
-        _resolve(executors), _resolve_transforms(transforms), fallback, check, dynamic
-    )
+    options = _options(executors, transforms, fallback, check, dynamic)
     return _wrap(fn_or_module, options)  # type: ignore[no-any-return]
+
+
+def _options(
+    executors: Iterable[str] | None,
+    transforms: Iterable[str | Callable[[Trace], Trace]],
+    fallback: bool,
+    check: bool,
+    dynamic: bool | None,
+) -> _Options:
+    if dynamic is not None and type(dynamic) is not bool:
+        raise TypeError(f"`dynamic` must be True, False or None, not {dynamic!r}")
+    if isinstance(executors, Iterable) and not isinstance(executors, str):
+        executors = tuple(executors)
+    chosen = _resolve(executors)
+    named = tuple(name for name in chosen if name in (executors or ()))
+    return _Options(chosen, _resolve_transforms(transforms), fallback, check, dynamic, named)
+
+
+def record(
+    *,
+    executors: Iterable[str] | None = None,
+    transforms: Iterable[str | Callable[[Trace], Trace]] = (),
+    fallback: bool = True,
+    check: bool = False,
+    dynamic: bool | None = None,
+    catch_nan: bool = False,
+) -> AbstractContextManager[Explorer]:
+    """`with record() as view:` compiles a block's module calls and optimizer steps, and records it.
+
+    The options are those of `jit`. With `catch_nan`, each check for NaN waits for the GPU, so that
+    the operation can be named as well as the step.
+    """
+    from thunderlab.report.run.block import RecordedBlock
+
+    _enable_display()
+    return RecordedBlock(_options(executors, transforms, fallback, check, dynamic), catch_nan)
+
+
+def compare(before: ReportView | Location, after: ReportView | Location) -> ComparisonView:
+    """Say whether the second run is faster, and what changed. Each is a view or a report's path.
+
+    It prints the answer, except in a notebook, where the result displays itself.
+    """
+    from thunderlab.report.run.comparison import ComparisonView, compare_reports
+    from thunderlab.report.views import exported_report
+
+    result = ComparisonView(compare_reports(exported_report(before), exported_report(after)))
+    if not _enable_display():
+        print(result)
+    return result
 
 
 def grad(
@@ -85,10 +138,6 @@ def grad(
     """
     fast = fn if hasattr(fn, "_thunderlab") and not options else jit(fn, **options)
     return _GradientFunction(fast, argnums, has_aux, create_graph)
-
-
-def _family(function: _CompiledFunction) -> list[_CompiledFunction]:
-    return [function, *(each for child in function.children for each in _family(child))]
 
 
 def _last_variant(fast: Any) -> Variant | None:
@@ -124,14 +173,20 @@ def cache_misses(fast: Any) -> int:
     return sum(each.misses for each in _compiled_function(fast).counted)
 
 
+def _switched(fast: Any) -> Explorer | _CompiledFunction:
+    """A cell's view switches all the functions of the cell."""
+    explorers = sys.modules.get("thunderlab.report.explorer")
+    return fast if explorers and isinstance(fast, explorers.Explorer) else _compiled_function(fast)
+
+
 def set_executors(fast: Any, executors: Iterable[str] | None) -> None:
     """Use these executors from now on, without capturing again."""
-    _compiled_function(fast).set_executors(executors)
+    _switched(fast).set_executors(executors)
 
 
 def set_transforms(fast: Any, transforms: Iterable[str | Callable[[Trace], Trace]]) -> None:
     """Apply these transforms from now on, without capturing again."""
-    _compiled_function(fast).set_transforms(transforms)
+    _switched(fast).set_transforms(transforms)
 
 
 def examine(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Examination:
@@ -143,10 +198,10 @@ def examine(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Examination
 
 def explore(fast: Any) -> Explorer:
     """The viewer of a compiled function. In a notebook it displays itself."""
-    from thunderlab.report import explorer
+    from thunderlab.report import subjects
 
     _enable_display()
-    return explorer.explore(fast)
+    return subjects.explore(fast)
 
 
 def save_script(
@@ -170,17 +225,19 @@ def save_script(
 
 def load(path: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> SavedReport:
     """Open a report that `explore(fast).save("name.json")` wrote, or several ranks' together."""
-    from thunderlab.report import explorer
+    from thunderlab.report import views
 
     _enable_display()
-    return explorer.load(path)
+    return views.load(path)
 
 
-def _enable_display() -> None:
-    if "IPython" in sys.modules:
-        from thunderlab.jupyter import enable_display
+def _enable_display() -> bool:
+    """Whether this is a notebook."""
+    if "IPython" not in sys.modules:
+        return False
+    from thunderlab.jupyter import enable_display
 
-        enable_display()
+    return enable_display() is not None
 
 
 def load_ipython_extension(ipython: Any) -> None:

@@ -11,8 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from thunderlab.ir import Kind
-from thunderlab.report.document import family
-from thunderlab.runtime.compiled import compiled_function
+from thunderlab.runtime.compiled import compiled_function, family
 
 VOCABULARY = 64
 

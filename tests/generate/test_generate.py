@@ -11,7 +11,6 @@ import transformers
 import thunderlab
 from tests.generate.tiny_models import prompts, tiny_model
 from tests.support import kernels
-from thunderlab.report.explorer import entries
 from thunderlab.runtime.compiled import live_functions
 
 TOKENS = 12
@@ -94,7 +93,7 @@ def test_prefill_and_decode_are_two_entries():
     fast = thunderlab.jit(model, fallback=False)
     fast.generate(**inputs, max_new_tokens=4)
     view, names = thunderlab.explore(fast), ["GPT2LMHeadModel decode", "GPT2LMHeadModel prefill"]
-    assert [entry.name for entry in entries(view.function)] == names
+    assert sorted({each.call.function.name for each in view.calls}) == names
     assert sorted(each.name for each in set(live_functions()) - before) == names
     assert view.current()["name"] == names[0]
     assert thunderlab.last_traces(fast)[0].outputs[0].shape[1] == 1
@@ -104,7 +103,7 @@ def test_prefill_and_decode_are_two_entries():
 
     with torch.no_grad():
         fast(**inputs)
-    assert [entry.name for entry in entries(view.function)] == ["GPT2LMHeadModel", *names[::-1]]
+    assert {each.call.function.name for each in view.calls} == {"GPT2LMHeadModel", *names}
     assert 5 in thunderlab.last_traces(fast)[0].outputs[0].shape
 
 
@@ -118,7 +117,10 @@ def test_a_function_that_calls_generate_has_its_phases_compiled():
     for _ in range(2):
         inputs = prompts(5)
         assert torch.equal(fast(inputs), answer(inputs))
-    assert len(entries(thunderlab.explore(fast).function)) == 2
+    assert {each["mode"] for each in thunderlab.explore(fast).current()["calls"]} == {
+        "prefill",
+        "decode",
+    }
     assert thunderlab.cache_hits(fast) >= 2 * TOKENS - 3 and kernels(fast)
 
 

@@ -63,5 +63,9 @@ def shell(monkeypatch, tmp_path):
 @pytest.fixture
 def session(shell, monkeypatch):
     session = Session(shell)
-    monkeypatch.setattr(display, "show", lambda functions: session.shown.extend(functions))
+
+    def show(view, measure):
+        session.shown += dict.fromkeys(call.function for call in view.subject.calls())
+
+    monkeypatch.setattr(display, "show", show)
     return session

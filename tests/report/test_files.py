@@ -113,13 +113,13 @@ def test_a_report_saved_again_by_an_editor_loads(view, saved, encoding):
         (lambda text: b"[" * 100_000, "nested too deeply"),
         (lambda text: b'{"traceEvents": []}', "not a thunderlab report"),
         (
-            lambda text: text.replace(b'"version":1', b'"version":2'),
-            "version 2 report, from a newer",
+            lambda text: text.replace(b'"version":2', b'"version":3'),
+            "version 3 report, from a newer",
         ),
-        (lambda text: text.replace(b'"stages":[', b'"steps":['), r"report\.stages is missing"),
+        (lambda text: text.replace(b'"stages":[', b'"steps":['), "missing required field `stages`"),
         (
             lambda text: text.replace(b'"cache_hits":0', b'"cache_hits":"0"'),
-            "whole number, not text",
+            "got `str` at `report.cache_hits`",
         ),
         (lambda text: text.replace(b'"source":0', b'"source":99'), "refers to source 99"),
         (lambda text: text.replace(b'"seconds":0.0,', b'"seconds":NaN,'), "should be finite"),

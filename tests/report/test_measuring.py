@@ -317,7 +317,7 @@ def difference(name, relative, note=""):
 def test_errors_that_rounding_explains_are_still_stated():
     loss, gradient = difference("output 0", 1e-7), difference("gradient of w", 3e-4, CANCELS)
     assert verdict.worst_error([gradient]) == 3e-4
-    detail = verdict._match_fact([loss, gradient])["detail"]
+    detail = verdict._match_fact([loss, gradient], None)["detail"]
     assert detail == f"2 tensors, relative error 1.0e-07, but for 1 where {CANCELS}"
 
 
@@ -325,7 +325,7 @@ def test_times_from_tritons_interpreter_are_called_so():
     report = copy.deepcopy(explored(lambda x: x.sin() * 2, randn(8, 8)).report)
     report["kernels"][0]["executor"] = "triton"
     assert "in Triton's interpreter" in verdict.facts(report, None, 0, "")[0]["detail"]
-    assert ["interpreter" in each["message"] for each in findings(report, ())] == [True]
+    assert ["interpreter" in each["message"] for each in findings(report, (), ())] == [True]
 
 
 def test_a_switch_names_only_the_executors_that_had_work():

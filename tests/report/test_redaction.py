@@ -14,7 +14,7 @@ import torch
 import thunderlab
 from thunderlab.ir.redaction import Redactor
 from thunderlab.jupyter import snapshot
-from thunderlab.jupyter.runs import Run
+from thunderlab.jupyter.entries import Entry, Output
 from thunderlab.report import charts
 from thunderlab.report.redaction import redacted, with_redactions
 
@@ -33,7 +33,8 @@ def unpacked(text):
 
 
 def ways_out(fast, folder):
-    view, run = thunderlab.explore(fast), Run(fast._thunderlab, None)
+    view, output = thunderlab.explore(fast), Output(None, None)
+    output.entries.append(run := Entry(view, output))
     for suffix in ("json", "dot"):
         view.save(folder / f"out.{suffix}")
         yield (folder / f"out.{suffix}").read_text()

@@ -10,6 +10,7 @@ from torch import nn
 
 import thunderlab
 from tests.support import kernels
+from thunderlab.ir import Sizes
 from thunderlab.ops.definition import Defined
 from thunderlab.report.scripts.definitions import Definitions
 
@@ -111,7 +112,7 @@ def test_every_operator_can_be_written_out():
     ours = [each for each in gc.get_objects() if type(each) is Defined]
     assert len(ours) > 100
     for op in ours:
-        definitions = Definitions()
+        definitions = Definitions(Sizes())
         expression = definitions.expression(op.run)
         lines = [f"import {name}" for name in ("torch", *definitions.imports)]
         exec("\n".join([*lines, *definitions.blocks, f"run = {expression}"]), scope := {})
@@ -151,14 +152,16 @@ def test_what_cannot_be_saved_is_named(compiled, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_symbolic_sizes_keep_their_values_at_capture(tmp_path):
+def test_symbolic_sizes_are_the_usual_ones(tmp_path):
     def function(x):
         y = (x * x.shape[0]).softmax(0).cumsum(1).flatten()
         return y.new_ones(y.shape[0] // 2).sum() * y.sin().sum()
 
     fast, x = thunderlab.jit(function, dynamic=True, fallback=False), torch.randn(7, 12)
-    fast(x.requires_grad_()).backward()
     fast(torch.randn(9, 5, requires_grad=True))
+    for _ in range(2):
+        fast(x.requires_grad_()).backward()
+    fast(torch.randn(3, 4, requires_grad=True))
     assert thunderlab.cache_misses(fast) == 1
     path = tmp_path / "script.py"
     torch.testing.assert_close(run_here(fast, path, real_inputs=True)[0], function(x))

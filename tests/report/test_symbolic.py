@@ -13,7 +13,6 @@ from tests.generate.tiny_models import prompts, tiny_model
 from tests.report.programs import Stack, facts, randn, text_of
 from thunderlab import extend
 from thunderlab.ir import symbols_in
-from thunderlab.report.explorer import entries
 
 
 def resized(function, *shapes, grad=False, **options):
@@ -83,8 +82,8 @@ def test_prefill_and_decode(family, cache, tmp_path):
     settings = {"max_new_tokens": 6, "cache_implementation": cache}
     for length in (5, 9):
         fast.generate(**prompts(length), **settings)
-    misses, phases = thunderlab.cache_misses(fast), entries(fast._thunderlab)
-    assert [phase.phase for phase in phases] == ["decode", "prefill"]
+    misses, phases = thunderlab.cache_misses(fast), thunderlab.explore(fast).calls
+    assert [each["mode"] for each in phases[0].current()["calls"]] == ["decode", "prefill"]
     for phase in phases:
         look_at_everything(phase, tmp_path)
     inputs = prompts(7)
@@ -92,8 +91,10 @@ def test_prefill_and_decode(family, cache, tmp_path):
     assert thunderlab.cache_misses(fast) == misses
 
 
-def test_bytes_are_those_at_the_sizes_of_the_capture():
-    fast, _ = resized(lambda x: (x * 2).tanh(), (4, 8), (6, 8), (100, 8), executors=["c"])
+def test_bytes_are_those_at_the_usual_sizes():
+    fast, _ = resized(
+        lambda x: (x * 2).tanh(), *[(n, 8) for n in (4, 9, 6, 6, 100)], executors=["c"]
+    )
     report = thunderlab.explore(fast).report
     assert [kernel["bytes"] for kernel in report["kernels"]] == [2 * 6 * 8 * 4]
     assert report["memory"]["peak"] == 2 * 6 * 8 * 4

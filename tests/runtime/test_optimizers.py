@@ -204,7 +204,7 @@ def test_the_viewer_of_a_training_step_shows_the_model():
     for x in training.batches[:3]:
         fast(x)
     assert optimizer_steps(fast)
-    assert thunderlab.explore(fast)._shown().name == "Sequential"
+    assert thunderlab.explore(fast).call.function.name == "Sequential"
 
 
 def test_nothing_is_left_diverted_or_alive():

@@ -6,115 +6,71 @@ import ast
 import builtins
 import contextlib
 import itertools
-import os
-import sys
-import weakref
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
-from types import FrameType
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from thunderlab.ir import SourceLine, hint
-from thunderlab.jupyter.cell_functions import CellFunction
+from thunderlab.ir import SourceLine
 from thunderlab.jupyter.cell_spans import (
     NO_WORK,
     Declined,
     Span,
     parameters_of,
     varying_items,
-    working_nodes,
 )
 from thunderlab.jupyter.cell_syntax import Site, has_operation, names_assigned, names_read, rewrite
-from thunderlab.jupyter.cell_values import callees, is_jitted, is_tensor_work, is_users_function
-from thunderlab.report.document import family
+from thunderlab.jupyter.cell_values import callees, is_tensor_work, is_users_function
+from thunderlab.recording.modules import ModuleCalls, ModuleCompiler
+from thunderlab.report.run.subject import RunSubject
 from thunderlab.runtime.compiled import CompiledFunction, Event, FallbackError, Options
 from thunderlab.runtime.interception import compiling_modules
-from thunderlab.runtime.optimizers import STEP_NAMES, stays_native
 
-_DATA_LOADING = os.path.dirname(torch.utils.data.__file__) + os.sep
 _numbers = itertools.count()
 
 
-class Cell:
+class Cell(ModuleCompiler):
     """What is kept from one run of the same text, with the same options, to the next."""
 
     def __init__(self, body: list[ast.stmt], options: Options) -> None:
+        super().__init__("cell", options)
+        self.written_options = options  # The viewer's switches change `options`.
         # A name for `builtins` that no program can spell, so the user's namespace needs none.
-        self.hook, self.options = f"@thunder{next(_numbers)}", options
+        self.hook = f"@thunder{next(_numbers)}"
         self.body, self.sites = rewrite(body, self.hook)
         self.spans: dict[object, Span] = {}
-        self.modules = CellFunction(
-            "cell", options
-        )  # Its children are the modules called natively.
 
-    def functions(self) -> list[CompiledFunction]:
-        """Those that the latest run called."""
-        return [*(span for span in self.spans.values() if span.run_calls), *self.modules.children]
-
-
-def callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _work(function: CompiledFunction) -> int:
-    return sum(
-        variant.calls * sum(hint(value.numel) for value in node.inputs if value.type)
-        for member in family(function)
-        for variant in member.variants
-        for node in working_nodes(variant.program.forward_stages[0])
-    )
+    def roots(self) -> list[CompiledFunction]:
+        return [*self.spans.values(), self.modules]
 
 
 class CellRun:
     """What the rewritten cell calls: `plain`, `declines` and `take`."""
 
-    def __init__(self, cell: Cell, filename: str, namespace: dict[str, Any] | None) -> None:
+    def __init__(
+        self, cell: Cell, filename: str, namespace: dict[str, Any] | None, catch_nan: bool
+    ) -> None:
         """Without a namespace, the cell's variables are not globals: only modules are compiled."""
         self.cell, self.filename = cell, filename
         self._namespace = {} if namespace is None else namespace
         self.plain = [namespace is None] * len(cell.sites)
-        self.refusals: list[Event] = []
         self._spans: dict[int, tuple[Span, list[int]]] = {}
-        self._ran: set[Span] = set()
         self._cuts: set[int] = set()  # Sites that no span may reach from an earlier one.
         self._done: set[int] = set()  # Statements that the latest span has run already.
         self._value: Any = None
-        self._seen_modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._plain_modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         for function in (*cell.spans.values(), cell.modules):
             function.start_run()
         vars(builtins)[cell.hook] = self
+        self._module_calls = ModuleCalls(cell)
+        self.subject = RunSubject(cell, catch_nan)
         self._interception = contextlib.ExitStack()
-        self._interception.enter_context(compiling_modules(self._call_module))
+        self._interception.enter_context(compiling_modules(self._module_calls))
 
-    def finish(self) -> list[CompiledFunction]:
-        """The functions that ran compiled, the one with the most work first and optimizers last."""
+    def finish(self, error: BaseException | None) -> None:
         self._interception.close()
         vars(builtins).pop(self.cell.hook, None)
-        ran: list[CompiledFunction] = [s for s in self.cell.spans.values() if s in self._ran]
-        for function in self.cell.modules.children:
-            if any(member.last for member in family(function)):
-                ran.append(function)
-            else:
-                self.refusals += function.events[-1:]
-        return sorted(
-            ran, key=lambda each: (each.name not in STEP_NAMES, _work(each)), reverse=True
-        )
-
-    def _call_module(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        if id(module) not in self._seen_modules:
-            self._seen_modules[id(module)] = module
-            loads_data = any(f.f_code.co_filename.startswith(_DATA_LOADING) for f in callers())
-            if loads_data or is_jitted(module) or stays_native(module, self.cell.options):
-                self._plain_modules[id(module)] = module
-        if id(module) in self._plain_modules or torch.utils.data.get_worker_info() is not None:
-            return module._call_impl(*args, **kwargs)
-        return self.cell.modules.call_module(module, args, kwargs)
+        self.subject.finish(error, self._namespace)
 
     def take(self) -> Any:
         value, self._value = self._value, None
@@ -144,7 +100,6 @@ class CellRun:
             except Declined as declined:
                 event, line = declined.event, declined.line
             else:
-                self._ran.add(span)
                 if isinstance(site.node, ast.expr):
                     self._value = result
                 else:
@@ -152,7 +107,7 @@ class CellRun:
                     self._done.update(numbers[1:])
                 return False
             del self._spans[number]
-            self._give_way(numbers, event, line, scope)
+            self._give_way(span.name, numbers, event, line, scope)
         return True
 
     def _plan(self, number: int, scope: Mapping[str, Any]) -> bool:
@@ -183,7 +138,12 @@ class CellRun:
         return True
 
     def _give_way(
-        self, numbers: list[int], event: Event | None, line: int | None, scope: Mapping[str, Any]
+        self,
+        name: str,
+        numbers: list[int],
+        event: Event | None,
+        line: int | None,
+        scope: Mapping[str, Any],
     ) -> None:
         """Split a span that was declined, or leave it to Python for the rest of this run."""
         __tracebackhide__ = True
@@ -205,14 +165,16 @@ class CellRun:
                     f"thunderlab does not compile line {sites[0].node.lineno}: {event.message}.\n"
                     f"  {where}: {where.text}\n{event.advice}"
                 )
-            self.refusals.append(Event(event.kind, event.message, where, advice=event.advice))
+            assert self.subject.recorder is not None
+            refusal = Event(event.kind, event.message, where, advice=event.advice)
+            self.subject.recorder.mark(name, refusal)
         # The parts of such a span would fare no better than the whole.
         end = sites[-1].end if is_idle or shapes_vary else numbers[0] + 1
         self.plain[numbers[0] : end] = [True] * (end - numbers[0])
         for site in sites if shapes_vary else ():
             for _, path in callees(site.node, scope):
                 if isinstance(path[-1], torch.nn.Module):
-                    self._plain_modules[id(path[-1])] = path[-1]
+                    self._module_calls.leave_native(path[-1])
 
 
 def _name(sites: list[Site], scope: Mapping[str, Any]) -> str:

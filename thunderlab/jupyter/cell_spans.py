@@ -17,8 +17,8 @@ import torch
 from thunderlab import ops
 from thunderlab.capture import Captured, Ended
 from thunderlab.ir import Kind, Names, Node, Trace, hint
-from thunderlab.jupyter.cell_functions import CellFunction
 from thunderlab.jupyter.cell_syntax import Site, names_assigned, names_read, placed
+from thunderlab.recording.reruns import CellFunction
 from thunderlab.runtime.compiled import Args, Event, Kwargs, Options
 from thunderlab.runtime.interception import overrides_autocast
 

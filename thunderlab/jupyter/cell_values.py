@@ -9,28 +9,22 @@ import ast
 import functools
 import inspect
 import itertools
-import os
-import sysconfig
 import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from thunderlab.recording.stacks import LIBRARY_FOLDERS
+from thunderlab.runtime.wrappers import is_jitted
+
 _UNKNOWN = object()
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    torch.__path__[0] + os.sep,
-    "<frozen",
-)
 _BUILTINS = (abs, divmod, enumerate, len, list, max, min, pow, range, slice, sum, tuple, zip)
 # The modules whose functions compute on tensors, by the start of their names.
 _ARITHMETIC = (
     "torch._C.", "torch._tensor.", "torch.functional.", "torch.nn.functional.", "torch._ops.",
     "torch.nn.attention.", "torch.utils.checkpoint.", "torch._jit_internal.", "math.", "einops.",
 )  # fmt: skip
-_JITTED = ("_thunderlab", "_torchdynamo_orig_callable", "_orig_mod")
 _COMPUTING = (
     torch.Tensor, torch.nn.Module,
     torch._ops.OpOverloadPacket, torch._ops.OpOverload, torch.library.CustomOpDef,
@@ -73,7 +67,7 @@ def _follow(parts: list[str], scope: Mapping[str, Any]) -> list[Any]:
 def is_users_function(value: Any) -> bool:
     if type(value) is not types.FunctionType:
         return False
-    if not value.__code__.co_filename.startswith(_LIBRARIES):
+    if not value.__code__.co_filename.startswith(LIBRARY_FOLDERS):
         return True
     wrapped = vars(value).get("__wrapped__")
     return wrapped is not value and is_users_function(wrapped)
@@ -109,11 +103,6 @@ def _enclosed(function: types.FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         if cell != types.CellType():
             yield cell.cell_contents
-
-
-def is_jitted(value: Any) -> bool:
-    """By `thunderlab.jit` or `torch.compile`."""
-    return callable(value) and any(_attribute(value, name) is not _UNKNOWN for name in _JITTED)
 
 
 def _is_tensor_code(path: list[Any]) -> bool:

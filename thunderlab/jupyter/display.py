@@ -1,66 +1,68 @@
-"""Shows compiled functions as a cell's output."""
+"""Shows a view as a cell's output."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from IPython import get_ipython
 from IPython.display import display
 
 from thunderlab.jupyter import snapshot
 from thunderlab.jupyter.hub import Hub
-from thunderlab.report.explorer import Explorer, SavedReport, entries, explorer_for
+from thunderlab.report.explorer import Explorer
 from thunderlab.report.summary import summary
-
-if TYPE_CHECKING:
-    from thunderlab.runtime.compiled import CompiledFunction
-
-# The others' reports are built when the user picks them.
-_MOST_REPORTS_AT_ONCE = 6
+from thunderlab.report.views import MAX_SAVED_CALLS, ReportView
 
 _hub: Hub | None = None
 
 
+class MeasuringStopped(KeyboardInterrupt):
+    """It stops the queued cells, like any interrupt. Its frames are all ours, so it hides them."""
+
+    def _render_traceback_(self) -> list[str]:
+        return ["thunderlab: measuring was stopped. The cell's own code had finished."]
+
+
 def enable_display() -> Hub | None:
-    """In a Jupyter kernel, make explorers display as the viewer and answer the sidebar."""
+    """In a Jupyter kernel, make views display as the viewer and answer the sidebar."""
     global _hub
     shell = get_ipython()
     if _hub is None and hasattr(shell, "kernel"):
         _hub = Hub(shell)
-        formatter = shell.display_formatter.ipython_display_formatter
-        formatter.for_type(Explorer, lambda explorer: show(entries(explorer.function)))
-        formatter.for_type(SavedReport, lambda saved: show([saved], measure=False))
+        shell.display_formatter.ipython_display_formatter.for_type(ReportView, show)
     return _hub
 
 
-def show(functions: Sequence[CompiledFunction | SavedReport], *, measure: bool = True) -> None:
-    """Display one viewer for `functions`, or a text summary of each outside a Jupyter kernel.
+def show(view: ReportView, *, measure: bool = True) -> None:
+    """Display the viewer, or a text summary outside a Jupyter kernel.
 
-    The viewer appears at once. Then, with `measure`, the first function is measured unless it has
-    been already; the user can cancel that, and a failure is shown rather than raised.
+    The viewer appears at once. Then, with `measure`, the main call is measured if that is due; the
+    user can cancel that, and a failure is shown rather than raised.
     """
-    hub = enable_display()
-    if hub is None:
-        for position, function in enumerate(functions):
-            explorer = function if isinstance(function, SavedReport) else explorer_for(function)
-            print(summary(explorer.report if measure and position == 0 else explorer.current()))
-        return
-    if not functions:
-        return
+    try:
+        if (hub := enable_display()) is not None:
+            _show_viewer(hub, view, measure)
+            return
+        is_due = isinstance(view, Explorer) and view.current()["measuring"]["state"] == "due"
+        print(summary(view.report if measure and is_due else view.current()))
+    except KeyboardInterrupt:
+        raise MeasuringStopped from None
+
+
+def _show_viewer(hub: Hub, view: ReportView, measure: bool) -> None:
     # Imported late: ipywidgets is slow to load, and only a kernel needs it.
     from thunderlab.jupyter.widget import ViewerWidget
 
-    runs = [hub.run_of(function) for function in functions]
-    for run in runs[:_MOST_REPORTS_AT_ONCE]:
-        hub.publish(run)
-    widget = ViewerWidget(hub, runs)
+    entries = hub.output_to_display(view).entries
+    for entry in entries[:MAX_SAVED_CALLS]:  # The others' reports are built when they are picked.
+        hub.publish(entry)
+    widget = ViewerWidget(hub, entries)
 
     def output() -> dict[str, Any]:
-        bundle = snapshot.mime_bundle(runs)
+        bundle = snapshot.mime_bundle(entries)
         return bundle | widget.refreshed(bundle["text/html"])
 
     handle = display(output(), raw=True, display_id=True)
-    if measure and runs[0].wants_measuring:
-        hub.perform(runs[0], {"action": "measure"})
+    if measure and entries[0].wants_measuring:
+        hub.perform(entries[0], {"action": "measure"})
         handle.update(output(), raw=True)

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import copy
 import keyword
 import shlex
 import sys
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -25,24 +26,35 @@ from IPython.core.magic_arguments import MagicArgumentParser
 from thunderlab.executors.registry import resolve
 from thunderlab.ir.redaction import Redactor
 from thunderlab.jupyter import display
-from thunderlab.jupyter.cell import Cell, CellRun, callers
+from thunderlab.jupyter.cell import Cell, CellRun
 from thunderlab.jupyter.cell_syntax import names_assigned, placed
-from thunderlab.report.document import family
-from thunderlab.report.explorer import explorer_for
+from thunderlab.recording.recorder import Recording
+from thunderlab.recording.stacks import callers
+from thunderlab.report.run.subject import RunSubject
 from thunderlab.runtime import replay
 from thunderlab.runtime.compiled import Options
 from thunderlab.transforms.registry import resolve_transforms
 
 if TYPE_CHECKING:
-    from IPython.core.interactiveshell import InteractiveShell
+    from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 
 _MAGIC = "%%thunder"
 _BEGIN = "@thunder"
 _MOST_CELLS = 64
+MAX_RUNS_OF_A_CELL = 10
 _OPTIONS = (
     "--executors NAME,NAME, --transforms NAME,NAME,"
-    " --name VARIABLE, --strict, --check and --dynamic"
+    " --name VARIABLE, --strict, --check, --dynamic and --catch-nan"
 )
+
+
+@dataclass(frozen=True)
+class _Line:
+    """What follows the magic's name."""
+
+    options: Options
+    name: str | None
+    catch_nan: bool
 
 
 class _Parser(MagicArgumentParser):
@@ -50,7 +62,7 @@ class _Parser(MagicArgumentParser):
         raise UsageError(f"{_MAGIC}: {message}. The options are {_OPTIONS}.")
 
 
-def _parse(line: str) -> tuple[Options, str | None]:
+def _parse(line: str) -> _Line:
     parser = _Parser(_MAGIC)
     parser.allow_abbrev = False
     parser.add_argument("--executors", nargs="+")
@@ -59,18 +71,19 @@ def _parse(line: str) -> tuple[Options, str | None]:
     parser.add_argument("--strict", action="store_true")
     parser.add_argument("--check", action="store_true")
     parser.add_argument("--dynamic", action="store_true", default=None)
+    parser.add_argument("--catch-nan", action="store_true")
     try:
         given = parser.parse_args(shlex.split(line, comments=True))
-        executors = resolve(given.executors and " ".join(given.executors).replace(",", " ").split())
+        named = given.executors and " ".join(given.executors).replace(",", " ").split()
+        executors = resolve(named)
         transforms = resolve_transforms(",".join(given.transforms))
     except ValueError as error:
         raise UsageError(f"{_MAGIC}: {error}") from None
     if given.name is not None and (not given.name.isidentifier() or keyword.iskeyword(given.name)):
         raise UsageError(f"{_MAGIC}: --name takes a variable's name, not {given.name!r}.")
-    options = Options(
-        executors, transforms, fallback=not given.strict, check=given.check, dynamic=given.dynamic
-    )
-    return options, given.name
+    flags = not given.strict, given.check, given.dynamic
+    options = Options(executors, transforms, *flags, named_executors=tuple(named or ()))
+    return _Line(options, given.name, given.catch_nan)
 
 
 @dataclass
@@ -78,13 +91,15 @@ class _Running:
     run: CellRun
     name: str | None
     depth: int
+    place: object  # What its history is kept under.
 
 
 class _ThreadState(threading.local):
     """A kernel's subshells run cells and widgets' messages on threads of their own."""
 
     def __init__(self) -> None:
-        self.rewritten: tuple[Cell, str | None] | None = None  # It is about to run.
+        self.rewritten: tuple[Cell, _Line] | None = None  # It is about to run.
+        self.cell_id: str | None = None
         self.running: list[_Running] = []
         self.depth = 0  # A cell can run others.
 
@@ -96,6 +111,7 @@ class _Magic:
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
         self._cells: OrderedDict[object, Cell] = OrderedDict()
+        self._history: OrderedDict[object, deque[RunSubject]] = OrderedDict()
         self._thread = _ThreadState()
 
     def __call__(self, lines: list[str]) -> list[str]:
@@ -126,11 +142,11 @@ class _Magic:
         if self._shell.ast_node_interactivity == "last_expr_or_assign":
             body += _echo(body[-1])
         begin = placed(ast.Expr(ast.Call(ast.Name(_BEGIN, ast.Load()), [], [])), first)
-        options, name = _parse(line.removeprefix(_MAGIC))
-        cell = self._cell_for(body, options)
+        given = _parse(line.removeprefix(_MAGIC))
+        cell = self._cell_for(body, given.options)
         # Other transformers may change it in place.
         tree.body = [begin, *(copy.deepcopy(cell.body) if cell.sites else body)]
-        self._thread.rewritten = cell, name
+        self._thread.rewritten = cell, given
         vars(builtins)[_BEGIN] = self._begin_in_caller
         return tree
 
@@ -139,35 +155,40 @@ class _Magic:
         """Run the cell with its tensor work compiled, and show what the compiler did.
 
         --executors c,torch  the back ends to use, in order of preference
+        --transforms int8    the transforms to apply, in order: autocast, int8, recompute or yours
         --name view          bind the viewer, which has the data as `view.report`, to a variable
+        --dynamic            make sizes and numbers symbols from the first call
         --strict             raise where tensor work cannot be compiled
         --check              raise if a new compilation's results differ from eager's
+        --catch-nan          wait for the GPU at each check, to find the first NaN's operation
         """
         __tracebackhide__ = True
-        options, name = _parse(line)
+        given = _parse(line)
         shell: Any = self._shell
         source = "\n" + shell.transform_cell(cell)
         filename = shell.compile.cache(f"{_MAGIC} {line}{source}", shell.execution_count)
         tree = shell.transform_ast(shell.compile.ast_parse(source, filename))
-        compiled = self._cell_for(tree.body, options)
+        compiled = self._cell_for(tree.body, given.options)
         body: list[Any] = list(compiled.body if compiled.sites else tree.body)
         last = body.pop().value if body and isinstance(body[-1], ast.Expr) else None
         codes = [shell.compile(ast.Module([node], []), filename, "exec") for node in body]
         if last is not None:
             codes.append(shell.compile(ast.Expression(last), filename, "eval"))
-        self._begin(compiled, name, filename, shell.user_ns is shell.user_global_ns)
-        value, succeeded = None, False
+        self._begin(compiled, given, filename, shell.user_ns is shell.user_global_ns)
+        value = None
         try:
             for code in codes:
                 value = eval(code, shell.user_global_ns, shell.user_ns)
-            succeeded = True
-        finally:
-            self._finish(succeeded)
+        except BaseException as error:
+            self._finish(error)
+            raise
+        self._finish(None)
         return value
 
     def _cell_for(self, body: list[ast.stmt], options: Options) -> Cell:
         try:
-            key = options, tuple(ast.dump(node, include_attributes=True) for node in body)
+            text = tuple(ast.dump(node, include_attributes=True) for node in body)
+            key = self._thread.cell_id, options, text
             self._cells[key] = cell = self._cells.pop(key, None) or Cell(body, options)
         except RecursionError:  # Python compiles expressions that nest deeper than we can walk.
             cell = Cell([], options)
@@ -177,47 +198,71 @@ class _Magic:
 
     def _begin_in_caller(self) -> None:
         if self._thread.rewritten is not None:  # `%%timeit` runs the cell again and again.
-            frame, (cell, name) = sys._getframe(1), self._thread.rewritten
+            frame, (cell, line) = sys._getframe(1), self._thread.rewritten
             self._thread.rewritten = None
-            self._begin(cell, name, frame.f_code.co_filename, frame.f_locals is frame.f_globals)
+            self._begin(cell, line, frame.f_code.co_filename, frame.f_locals is frame.f_globals)
 
-    def _begin(self, cell: Cell, name: str | None, filename: str, has_globals: bool) -> None:
-        run = CellRun(cell, filename, self._shell.user_ns if has_globals else None)
-        self._thread.running.append(_Running(run, name, self._thread.depth))
+    def _begin(self, cell: Cell, line: _Line, filename: str, has_globals: bool) -> None:
+        # A terminal gives no id, and there only the same text is the same cell.
+        place, previous, catch_nan = self._thread.cell_id or cell, None, line.catch_nan
+        if runs := self._history.get(place):
+            previous, earlier = runs[-1].supersede(), runs[-1].compiler
+            catch_nan, earlier.catches_next_nan = catch_nan or earlier.catches_next_nan, False
+            assert isinstance(earlier, Cell)
+            if earlier.written_options == cell.written_options and earlier.options != cell.options:
+                with contextlib.suppress(ValueError):  # A transform may have been unregistered.
+                    cell.set_up(earlier.options.executors, earlier.options.transforms)
+        run = CellRun(cell, filename, self._shell.user_ns if has_globals else None, catch_nan)
+        run.subject.previous = previous
+        self._thread.running.append(_Running(run, line.name, self._thread.depth, place))
 
     def cell_started(self) -> None:
         self._thread.depth += 1
+        self._thread.cell_id = None
+
+    def note_cell_id(self, info: ExecutionInfo) -> None:
+        self._thread.cell_id = info.cell_id
 
     def cell_ended(self) -> None:
-        running = self._thread.running
-        while running and running[-1].depth >= self._thread.depth:
-            if any(each.f_code.co_filename == running[-1].run.filename for each in callers()):
-                return  # It ran an empty cell, of which IPython announces only the end.
-            self._finish(self._shell.last_execution_succeeded)
+        running, result = self._thread.running, self._shell.last_execution_result
+        try:
+            while running and running[-1].depth >= self._thread.depth:
+                if any(each.f_code.co_filename == running[-1].run.filename for each in callers()):
+                    return  # It ran an empty cell, of which IPython announces only the end.
+                self._finish(result and result.error_in_exec)
+        except display.MeasuringStopped as stop:
+            # The kernel reads the result after this, and drops the queued cells if it failed.
+            if result is not None:
+                result.error_in_exec, self._shell.last_execution_succeeded = stop, False
+            print(*stop._render_traceback_(), file=sys.stderr)
         self._thread.depth = max(self._thread.depth - 1, 0)
 
-    def _finish(self, succeeded: bool) -> None:
+    def _finish(self, error: BaseException | None) -> None:
         ended = self._thread.running.pop()
-        functions = ended.run.finish()
-        for function in functions:
-            function.is_child = False
+        ended.run.finish(error)
+        subject = ended.run.subject
         if ended.name is not None:
-            self._shell.user_ns[ended.name] = explorer_for(functions[0]) if functions else None
-        self._free_old_replays()
-        if succeeded and functions:
-            display.show(functions)
-        elif succeeded:
-            print(_why_nothing(ended.run))
+            self._shell.user_ns[ended.name] = subject.main if subject.has_work else None
+        if subject.has_work:
+            runs = self._history.pop(ended.place, None) or deque(maxlen=MAX_RUNS_OF_A_CELL)
+            runs.append(subject)
+            self._history[ended.place] = runs
+        self._free_old_runs()
+        if error is None and not subject.recording.calls:
+            print(_why_nothing(subject.recording))
+        if subject.has_work:
+            display.show(subject.main, measure=error is None)
 
-    def _free_old_replays(self) -> None:
-        """Each edit of a cell leaves one behind, with its copies of the inputs."""
+    def _free_old_runs(self) -> None:
+        """Each cell's latest run keeps copies of its inputs."""
+        if len(self._history) > _MOST_CELLS:
+            self._history.popitem(last=False)
         total = 0
-        for age, cell in enumerate(reversed(self._cells.values())):
-            for function in cell.functions():
-                for variant in (v for member in family(function) for v in member.variants):
-                    total += variant.replay.nbytes
-                    if age and total > replay.MAX_BYTES:
-                        variant.replay.free()
+        for age, runs in enumerate(reversed(self._history.values())):
+            for call in runs[-1].all_calls():
+                total += call.usage.replay.nbytes
+                if age and total > replay.MAX_BYTES:
+                    call.usage.replay.free()
 
 
 def _echo(last: ast.stmt) -> list[ast.stmt]:
@@ -228,13 +273,14 @@ def _echo(last: ast.stmt) -> list[ast.stmt]:
     return []
 
 
-def _why_nothing(run: CellRun) -> str:
-    if not run.refusals:
+def _why_nothing(recording: Recording) -> str:
+    refusals = [mark.event for mark in recording.marks if mark.event]
+    if not refusals:
         return (
             "thunderlab: nothing was compiled, as the cell does no arithmetic on existing tensors."
         )
     lines = ["thunderlab: nothing was compiled."]
-    for event in dict.fromkeys(run.refusals):
+    for event in dict.fromkeys(refusals):
         where = f"`{event.line.text}`: " if event.line else ""
         lines.append(f"  {where}{Redactor([where]).prose(event.message)}. {event.advice}".rstrip())
     return "\n".join(lines)
@@ -247,5 +293,6 @@ def register(ipython: InteractiveShell) -> None:
     ipython.input_transformer_manager.line_transforms.insert(0, magic)
     ipython.ast_transformers.append(magic)  # type: ignore[arg-type]
     ipython.events.register("pre_execute", magic.cell_started)
+    ipython.events.register("pre_run_cell", magic.note_cell_id)
     ipython.events.register("post_execute", magic.cell_ended)
     ipython.register_magic_function(magic.thunder, "cell", "thunder")

@@ -7,7 +7,7 @@ import html
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from thunderlab.jupyter.runs import Run
+from thunderlab.jupyter.entries import Entry
 from thunderlab.report.html import packed
 from thunderlab.report.redaction import redacted_error
 from thunderlab.report.schema import Rank, Report, Stage
@@ -22,22 +22,21 @@ _RECENT_TRANSFERS = 200
 _NOTE = "To keep the notebook small, this saved result leaves out {}."
 
 
-def mime_bundle(runs: Sequence[Run]) -> dict[str, Any]:
+def mime_bundle(entries: Sequence[Entry]) -> dict[str, Any]:
     """The reports for the extension's renderer, and the first screen for everything else."""
-    entries, budget = [], _PACKED_BUDGET
-    for run in runs:
-        data = fitted(report, budget, packed(report)) if (report := run.saved_report) else None
+    saved, budget = [], _PACKED_BUDGET
+    for entry in entries:
+        data = fitted(report, budget, packed(report)) if (report := entry.saved_report) else None
         budget -= len(data or b"")
-        entries.append(
-            {"summary": run.summary(saved=True), "report": data and base64.b64encode(data).decode()}
-        )
-    reports = [run.saved_report for run in runs if run.saved_report]
-    errors = [redacted_error(run.error) for run in runs if run.error]
-    text = "\n\n".join([*map(summary, reports), *errors])
+        encoded = data and base64.b64encode(data).decode()
+        saved.append({"summary": entry.summary(saved=True), "report": encoded})
+    main = entries[0].saved_report
+    errors = [redacted_error(entry.error) for entry in entries if entry.error]
+    text = "\n\n".join([summary(main), *errors] if main else errors)
     return {
-        MIME_TYPE: {"runs": entries},
+        MIME_TYPE: {"runs": saved},
         "text/plain": text,
-        "text/html": f"<pre>{html.escape(text)}</pre>{_trace_html(reports[0]) if reports else ''}",
+        "text/html": f"<pre>{html.escape(text)}</pre>{_trace_html(main) if main else ''}",
     }
 
 

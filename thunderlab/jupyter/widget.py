@@ -8,8 +8,8 @@ from typing import Any
 import anywidget
 import traitlets
 
+from thunderlab.jupyter.entries import Entry
 from thunderlab.jupyter.hub import Hub
-from thunderlab.jupyter.runs import Run
 from thunderlab.report.html import built_file
 
 _MIME_TYPE = "application/vnd.jupyter.widget-view+json"
@@ -22,10 +22,10 @@ class ViewerWidget(anywidget.AnyWidget):
     runs: traitlets.List[dict[str, Any]] = traitlets.List().tag(sync=True)
     summary_html = traitlets.Unicode().tag(sync=True)
 
-    def __init__(self, hub: Hub, runs: Sequence[Run]) -> None:
-        super().__init__(runs=[run.summary(saved=True) for run in runs])
+    def __init__(self, hub: Hub, entries: Sequence[Entry]) -> None:
+        super().__init__(runs=[entry.summary(saved=True) for entry in entries])
         self._hub = hub
-        self._ids = {run.id for run in runs}
+        self._ids = {entry.id for entry in entries}
         self.on_msg(self._answer)
 
     def refreshed(self, summary_html: str) -> dict[str, Any]:

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 from thunderlab.ir import SourceLine
+from thunderlab.measure.phases import in_phase
 from thunderlab.ops import native_collectives
 from thunderlab.ops.opaque import tensors_in
 
@@ -68,7 +69,8 @@ class Exchange:
 
     def wait_for(self, work: Any) -> None:
         began = perf_counter()
-        work.wait()
+        with in_phase("waiting"):
+            work.wait()
         if self.is_on_host:  # A GPU's wait only queues.
             self.wait = began, perf_counter()
 

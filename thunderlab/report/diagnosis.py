@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -12,90 +10,18 @@ import torch
 
 from thunderlab.ir import Kernel, Kind, Node, Trace, Value
 from thunderlab.measure import Comparison, compare
-from thunderlab.ops.opaque import leaves, tensors_in
+from thunderlab.ops.opaque import tensors_in
 from thunderlab.report import schema
 from thunderlab.report.catalog import Catalog
-from thunderlab.report.numerics import MORE_EXACT, Widened, judge, judge_replay, largest_magnitude
+from thunderlab.report.flaws import Culprit, flaw_of, flawed_input, follow_flaws, place_of
+from thunderlab.report.numerics import MORE_EXACT, Widened, judge, judge_replay
 from thunderlab.report.rehearsal import Progress, Rehearsal, has_custom_backward, precision_of
 from thunderlab.report.stepping import Observer, results_of, run_trace
-from thunderlab.report.twins import trial_program
 from thunderlab.report.wording import counted
-from thunderlab.runtime.setups import Setup
-
-
-@dataclass(frozen=True)
-class _Culprit:
-    node: Node
-    phase: schema.Phase
-    what: str
-    # For a kernel, the operation inside it whose result is wrong.
-    part: Node | None = None
-
-
-def _place(node: Node, phase: schema.Phase) -> str:
-    origin = node.origins[0] if node.origins else None
-    text = f"{node.op.name} in the backward pass" if phase == "backward" else node.op.name
-    if origin is not None and origin.module:
-        text += f", in {origin.module}"
-    if origin is not None and origin.line is not None:
-        text += f" ({origin.line.place})"
-    return text
-
-
-def _flaw(item: Any) -> str:
-    if not isinstance(item, torch.Tensor) or not (item.is_floating_point() or item.is_complex()):
-        return ""
-    peak = largest_magnitude(item.detach())
-    return "NaN" if math.isnan(peak) else "infinity" if math.isinf(peak) else ""
-
-
-class _FlawTracker(Observer):
-    """Remembers, for each storage that holds NaN or infinity, the node where that began.
-
-    Infinities that the program spells out, as masks do, are not flaws until they turn into NaN.
-    """
-
-    def __init__(self) -> None:
-        self.culprits: list[_Culprit] = []
-        self._causes: dict[int, _Culprit] = {}
-
-    def cause_of(self, tensors: Sequence[torch.Tensor]) -> _Culprit | None:
-        causes = [self._causes.get(_address(tensor)) for tensor in tensors if _flaw(tensor)]
-        return min(filter(None, causes), key=self.culprits.index, default=None)
-
-    def call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        arguments = leaves([*args, *kwargs.values()])
-        returned = node.op.run(*args, **kwargs)
-        if node.op.kind is Kind.VIEW and self._shares_memory(returned, args[0]):
-            return returned
-        for tensor in tensors_in(args[0] if node.op.kind is Kind.WRITE else returned):
-            cause = None
-            if flaw := _flaw(tensor):
-                cause = self.cause_of(tensors_in(arguments))
-                spelled = {
-                    _flaw(torch.tensor(x, dtype=torch.float64))
-                    for x in arguments
-                    if isinstance(x, float)
-                }
-                if cause is None and spelled.union(map(_flaw, arguments)).isdisjoint({flaw, "NaN"}):
-                    self.culprits.append(cause := _Culprit(node, self.phase, flaw))
-            if cause is None:
-                self._causes.pop(_address(tensor), None)
-            else:
-                self._causes[_address(tensor)] = cause
-        return returned
-
-    @staticmethod
-    def _shares_memory(view: Any, base: Any) -> bool:
-        return isinstance(view, torch.Tensor) and _address(view) == _address(base)
-
-
-def _address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else id(tensor)
 
 
 class _Found(Exception):
-    def __init__(self, culprit: _Culprit) -> None:
+    def __init__(self, culprit: Culprit) -> None:
         self.culprit = culprit
 
 
@@ -106,7 +32,7 @@ class _KernelChecker(Observer):
         self.total, self.progress = total, progress
         self.checked = self.stepped = 0
         # The first kernel that differs only by skipping a rounding, which is no fault.
-        self.more_exact: _Culprit | None = None
+        self.more_exact: Culprit | None = None
 
     def call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.stepped += 1
@@ -128,7 +54,7 @@ class _KernelChecker(Observer):
         self.checked += 1
         for position, verdict in verdicts.items():
             if not verdict.matches and (output := region.outputs[int(position)]) is not None:
-                culprit = _Culprit(node, self.phase, verdict.description, output.producer)
+                culprit = Culprit(node, self.phase, verdict.description, output.producer)
                 if MORE_EXACT not in verdict.description:
                     raise _Found(culprit)
                 self.more_exact = self.more_exact or culprit
@@ -185,7 +111,7 @@ class _Diagnostician:
             if checker.more_exact is not None:
                 return self._blame_kernel(checker.more_exact)
             return self._blame_stage(*wrong)
-        flawed = [name for name, tensor in actual.items() if _flaw(tensor)]
+        flawed = [name for name, tensor in actual.items() if flaw_of(tensor)]
         del actual, expected
         if flawed:
             return self._blame_program(flawed[0])
@@ -197,7 +123,7 @@ class _Diagnostician:
             message += " The backward pass was not checked, as it would call your own code."
         return {"problem": "none", "message": message, "target": {}}
 
-    def _about(self, culprit: _Culprit, message: str) -> schema.Diagnosis:
+    def _about(self, culprit: Culprit, message: str) -> schema.Diagnosis:
         return {
             "problem": "nonfinite"
             if "NaN" in culprit.what or "infinit" in culprit.what
@@ -210,14 +136,15 @@ class _Diagnostician:
             "phase": culprit.phase,
         }
 
-    def _blame_kernel(self, culprit: _Culprit) -> schema.Diagnosis:
+    def _blame_kernel(self, culprit: Culprit) -> schema.Diagnosis:
         kernel = culprit.node.op
         assert isinstance(kernel, Kernel)
         charge = "rounds less than eager" if MORE_EXACT in culprit.what else "is at fault"
+        place = place_of(culprit.part or culprit.node, culprit.phase)
         diagnosis = self._about(
             culprit,
             f"The {kernel.executor} executor {charge}. On the same inputs, {kernel.name} differs "
-            f"from torch at {_place(culprit.part or culprit.node, culprit.phase)}: {culprit.what}.",
+            f"from torch at {place}: {culprit.what}.",
         )
         diagnosis["executor"] = kernel.executor
         for stage in self.forward if culprit.phase == "forward" else self.backward:
@@ -229,30 +156,19 @@ class _Diagnostician:
     def _blame_program(self, result: str) -> schema.Diagnosis:
         """Eager has the same flaw, so look for it among the operations that the user wrote."""
         self.progress("Looking for the first NaN", 0.5)
-        rehearsal, tracker = self.rehearsal, _FlawTracker()
-        rehearsal.reset()
-        if result.startswith("gradient"):
-            setup = Setup.of(["torch"], rehearsal.program.setup.transforms, ())
-            unfused = trial_program(rehearsal.program, setup)
-            plain = Rehearsal(unfused, rehearsal.originals, ())
-            _, results = plain.stepwise(tracker)
-        else:
-            results = [*run_trace(rehearsal.captured, rehearsal.inputs, tracker), *rehearsal.inputs]
-        cause = tracker.cause_of(tensors_in(results)) or next(iter(tracker.culprits), None)
+        rehearsal = self.rehearsal
+        flaws = follow_flaws(rehearsal, in_gradients=result.startswith("gradient"))
+        cause = flaws.cause or flaws.first
         if cause is not None:
-            place = _place(cause.node, cause.phase)
+            place = place_of(cause.node, cause.phase)
             message = f"The first {cause.what} comes from {place}, and reaches the {result}."
             diagnosis = self._about(cause, f"{message} Eager does the same.")
             return self._with_listed_node(diagnosis, cause.node)
-        rehearsal.reset()
-        for value, item in zip(rehearsal.captured.inputs, rehearsal.inputs, strict=True):
-            readers = rehearsal.captured.users().get(value) if _flaw(item) else None
-            if readers:
-                name, place = value.name or rehearsal.names[value], _place(readers[0], "forward")
-                message = (
-                    f"The input {name} already holds {_flaw(item)}. It is first read by {place}."
-                )
-                return self._about(_Culprit(readers[0], "forward", "NaN"), message)
+        if (found := flawed_input(rehearsal)) is not None:
+            value, _, reader = found
+            name, place = value.name or rehearsal.names[value], place_of(reader.node, "forward")
+            message = f"The input {name} already holds {reader.what}. It is first read by {place}."
+            return self._about(reader, message)
         message = f"The {result} holds an infinity or NaN that the program spells out, as in eager."
         return {"problem": "nonfinite", "message": message, "target": {}}
 
@@ -315,7 +231,7 @@ class _Diagnostician:
                     "target": {},
                 }
                 if culprit is not None:
-                    place = _place(culprit.node, culprit.phase)
+                    place = place_of(culprit.node, culprit.phase)
                     diagnosis = self._about(culprit, f"{message}: it first changes {place}.")
                 diagnosis["stage"] = self.positions[after]
                 return diagnosis
@@ -347,7 +263,7 @@ class _Diagnostician:
         )
         return _first_wrong(verdicts) is not None
 
-    def _first_changed_node(self, before: Trace, after: Trace) -> _Culprit | None:
+    def _first_changed_node(self, before: Trace, after: Trace) -> Culprit | None:
         old, new = _Recorder(), _Recorder()
         self._run_stage(before, old)
         self._run_stage(after, new)
@@ -363,7 +279,7 @@ class _Diagnostician:
             verdict = compare(actual, expected, precision=self.rehearsal.precision)
             if not verdict.matches:
                 is_gradient = any(origin.forward_node for origin in node.origins)
-                return _Culprit(node, "backward" if is_gradient else "forward", verdict.description)
+                return Culprit(node, "backward" if is_gradient else "forward", verdict.description)
         return None
 
 

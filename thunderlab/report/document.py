@@ -4,112 +4,28 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
-from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
 
 from thunderlab.executors.registry import default_executors
-from thunderlab.ir import Trace
 from thunderlab.report import communication, schema, structure, symbols, verdict
+from thunderlab.report.analysis import Analysis
 from thunderlab.report.catalog import Catalog, without_local_paths
-from thunderlab.report.coverage import coverage
-from thunderlab.report.extensions import Surveyor, Switch, described
+from thunderlab.report.extensions import Switch, described
 from thunderlab.report.findings import findings
-from thunderlab.report.rehearsal import NO_RESULTS, main_device, outside_effect
-from thunderlab.report.structure import Describer
+from thunderlab.report.rehearsal import NO_RESULTS, main_device
 from thunderlab.report.timing import describe_device
-from thunderlab.runtime.compiled import CompiledFunction, Options
+from thunderlab.runtime.compiled import CompiledFunction, Options, family
 from thunderlab.runtime.pipeline import Program
-from thunderlab.runtime.records import Event, Variant
-from thunderlab.runtime.replay import MAX_BYTES
+from thunderlab.runtime.records import Event
 from thunderlab.transforms.registry import name_of
 
 _MOST_EVENTS = 200
 
 
-@dataclass(frozen=True)
-class Measurements:
-    timings: schema.Timings
-    memory: schema.Memory
-    numerics: list[schema.Difference] | None
-    # The earlier program's time and this one's, taken in turns.
-    in_turns: tuple[schema.Spread, schema.Spread] | None
-
-
-@dataclass(frozen=True)
-class Earlier:
-    """The run that a toggle replaced."""
-
-    report: schema.Report
-    program: Program
-
-
-class Run:
-    """One program of one variant, and all that has been found out about it."""
-
-    def __init__(self, variant: Variant, sibling: Run | None, earlier: Earlier | None) -> None:
-        """`sibling` is an earlier run of the same variant."""
-        self.describer: Describer = sibling.describer if sibling else Describer()
-        self.surveyor: Surveyor = sibling.surveyor if sibling else Surveyor()
-        self.variant, self.program = variant, variant.program
-        describer, self.earlier = self.describer, earlier
-        self.forward, self.backward = self.program.forward_stages, self.program.backward_stages()
-        self.finals = [stages[-1] for stages in (self.forward, self.backward) if stages]
-        self.stages = [
-            _python_stage("prologue", variant.prologue, variant.capture_seconds),
-            *describer.stages("forward", self.forward),
-            *describer.stages("backward", self.backward),
-            _python_stage("epilogue", variant.epilogue, 0.0),
-        ]
-        self.decisions = structure.decisions([*self.forward, *self.backward])
-        self.coverage = coverage(self.forward)
-        self.measurements: Measurements | None = None
-        self.diagnosis: schema.Diagnosis | None = None
-        self.failure = ""
-
-    @property
-    def stage_positions(self) -> dict[Trace, int]:
-        return {trace: at for at, trace in enumerate([*self.forward, *self.backward], start=1)}
-
-    @property
-    def compile_seconds(self) -> float:
-        passes = sum(trace.seconds for trace in self.forward)
-        backward = sum(trace.seconds for trace in self.backward)
-        return self.variant.capture_seconds + max(self.program.seconds, passes) + backward
-
-    def kernel_state(self) -> list[tuple[int, str | None]]:
-        """A GPU kernel learns its sources, or its fault, when it first runs."""
-        kernels = (kernel for trace in self.finals for _, kernel in structure.kernel_nodes(trace))
-        return [(len(kernel.sources), kernel.fault) for kernel in kernels]
-
-    def obstacle(self) -> str:
-        """Why the program cannot be replayed, if so."""
-        if node := outside_effect(self.program):
-            return f"It calls {node.op.name}, whose effect must not happen an extra time."
-        if self.variant.replay.inputs() is None:
-            return (
-                "The inputs kept for replay are gone, so it cannot be measured: they were freed, "
-                f"or were over {MAX_BYTES >> 20} MiB and so were not copied."
-            )
-        return ""
-
-
-def _python_stage(phase: schema.Phase, code: object, seconds: float) -> schema.Stage:
-    text = without_local_paths(str(code))
-    return {"phase": phase, "name": phase, "seconds": seconds, "edits": [], "text": text}
-
-
-def family(function: CompiledFunction) -> list[CompiledFunction]:
-    """The function, and the modules that were compiled by themselves when it fell back."""
-    members = [function]
-    for member in members:
-        members += [child for child in member.children if child not in members]
-    return members
-
-
-def _event(event: Event, catalog: Catalog) -> schema.Event:
+def described_event(event: Event, catalog: Catalog) -> schema.Event:
     def text(item: Any) -> str:
         return "" if item is None else without_local_paths(str(item))
 
@@ -168,32 +84,28 @@ def _action(before: Program, after: Program) -> str:
 
 
 def _extensions(
-    switches: Sequence[Switch], options: Options, run: Run | None, listed: Container[int]
+    switches: Sequence[Switch], options: Options, analysis: Analysis | None, listed: Container[int]
 ) -> list[schema.Extension]:
-    if run is not None:
-        return [run.surveyor.describe(each, run.program, listed) for each in switches]
+    if analysis is not None:
+        return [analysis.surveyor.describe(each, analysis.program, listed) for each in switches]
     chosen = {"executor": options.executors, "transform": options.transforms}
     return [described(each, each.choice in chosen[each.kind]) for each in switches]
 
 
 def assemble(
-    function: CompiledFunction, shown: CompiledFunction, run: Run | None, switches: Sequence[Switch]
+    function: CompiledFunction,
+    options: Options,
+    analysis: Analysis | None,
+    switches: Sequence[Switch],
+    measuring: schema.Measuring,
+    complete: Callable[[schema.Report, Catalog], None],
 ) -> schema.Report:
-    """`run` belongs to `shown`, which is `function` or one of its family."""
-    catalog = run.describer.catalog if run else Catalog()
-    finals, stages = (run.finals, run.stages) if run else ([], [])
-    kernels = [kernel for trace in finals for kernel in run.describer.kernels(trace)] if run else []
-    graphs = [*(s["graph"] for s in stages if "graph" in s), *(k["region"] for k in kernels)]
-    listed = dict.fromkeys(node for graph in graphs for node in graph["nodes"])
+    """`analysis` is of `function` or one of its family. `complete` adds the calls and the run."""
+    catalog = analysis.describer.catalog if analysis else Catalog()
+    shown = analysis.call.function if analysis else function
     members = family(function)
-    events = [_event(event, catalog) for member in members for event in member.events]
-    measured = run.measurements if run else None
-    replay = run.variant.replay if run else None
-    device = main_device(run.forward[0]) if run else torch.device("cpu")
-    # Before the catalog's tables are copied, as these add lines to them.
-    constraints = run.variant.prologue.constraints if run else None
-    sizes = symbols.described(constraints, catalog) if constraints else None
-    exchanged = communication.described(members, finals, catalog)
+    events = [described_event(event, catalog) for member in members for event in member.events]
+    device = main_device(analysis.forward[0]) if analysis else torch.device("cpu")
     is_inside = shown is not function and not shown.phase
     report: schema.Report = {
         "format": schema.FORMAT,
@@ -202,41 +114,75 @@ def assemble(
         "environment": _environment(device),
         "verdict": [],
         "findings": [],
-        "sources": list(catalog.sources),
-        "lines": list(catalog.lines),
-        "modules": list(catalog.modules),
-        "origins": list(catalog.origins),
-        "nodes": [catalog.nodes[node] for node in listed],
-        "stages": stages,
-        "decisions": [each for each in run.decisions if each["node"] in listed] if run else [],
-        "kernels": kernels,
-        "executors": structure.executors(function.executors, finals),
-        "extensions": _extensions(switches, function.options, run, listed),
-        "unfused": sorted(filter(listed.__contains__, run.program.unfused)) if run else [],
-        "magic_line": _magic_line(function.options),
+        "sources": catalog.sources,
+        "lines": catalog.lines,
+        "modules": catalog.modules,
+        "origins": catalog.origins,
+        "nodes": [],
+        "stages": [],
+        "decisions": [],
+        "kernels": [],
+        "executors": structure.executors(options.executors, analysis.finals if analysis else []),
+        "extensions": _extensions(switches, options, None, ()),
+        "unfused": [],
+        "magic_line": _magic_line(options),
         "events": events[-_MOST_EVENTS:],
         "cache_hits": shown.hits,
         "cache_misses": shown.misses,
-        "replay_bytes": replay.nbytes if replay and replay.inputs() is not None else None,
-        "timings": measured.timings if measured else None,
-        "memory": measured.memory if measured else None,
-        "numerics": measured.numerics if measured else None,
-        "diagnosis": run.diagnosis if run else None,
+        "replay_bytes": None,
+        "timings": None,
+        "memory": None,
+        "numerics": None,
+        "diagnosis": None,
         "comparison": None,
+        "call": analysis.call.usage.id if analysis else None,
+        "calls": [],
+        "measuring": measuring,
+        "run": None,
+        "since_previous": None,
     }
-    if sizes is not None:
-        report["symbols"], report["constraints"] = sizes
-    if exchanged is not None:
+    finals = analysis.finals if analysis else []
+    if analysis is not None:
+        listed = _add_program(report, analysis)
+        report["extensions"] = _extensions(switches, options, analysis, listed)
+    if (exchanged := communication.described(members, finals, catalog)) is not None:
         report["communication"] = exchanged
-    if run is None:
+    complete(report, catalog)
+    # The catalog goes on growing for later reports.
+    report["sources"], report["lines"] = list(catalog.sources), list(catalog.lines)
+    report["modules"], report["origins"] = list(catalog.modules), list(catalog.origins)
+
+    if analysis is None:
         report["verdict"] = verdict.facts(report, None, 0.0, "")
     else:
-        obstacle = run.obstacle() or run.failure or (NO_RESULTS if measured else "")
-        report["verdict"] = verdict.facts(report, run.coverage, run.compile_seconds, obstacle)
+        obstacle = measuring["reason"] or (NO_RESULTS if analysis.measurements else "")
+        seconds = analysis.compile_seconds
+        report["verdict"] = verdict.facts(report, analysis.coverage, seconds, obstacle)
     random = {node.id for trace in finals for node in trace.nodes if node.op.random}
-    report["findings"] = findings(report, random)
-    if run and run.earlier:
-        action = _action(run.earlier.program, run.program)
-        in_turns = measured.in_turns if measured else None
-        report["comparison"] = verdict.comparison(run.earlier.report, report, action, in_turns)
+    report["findings"] = findings(report, random, options.named_executors)
+    if analysis and (earlier := analysis.earlier):
+        action = _action(earlier.program, analysis.program)
+        in_turns = analysis.measurements.in_turns if analysis.measurements else None
+        report["comparison"] = verdict.comparison(earlier.report, report, action, in_turns)
     return report
+
+
+def _add_program(report: schema.Report, analysis: Analysis) -> Container[int]:
+    """Returns the nodes that the report lists."""
+    describer, replay = analysis.describer, analysis.replay
+    stages = report["stages"] = analysis.stages
+    kernels = report["kernels"] = [k for trace in analysis.finals for k in describer.kernels(trace)]
+    graphs = [*(s["graph"] for s in stages if "graph" in s), *(k["region"] for k in kernels)]
+    listed = dict.fromkeys(node for graph in graphs for node in graph["nodes"])
+    report["nodes"] = [describer.catalog.nodes[node] for node in listed]
+    report["decisions"] = [each for each in analysis.decisions if each["node"] in listed]
+    report["unfused"] = sorted(filter(listed.__contains__, analysis.program.unfused))
+    report["replay_bytes"] = None if replay.inputs() is None else replay.nbytes
+    report["diagnosis"] = analysis.diagnosis
+    if (measured := analysis.measurements) is not None:
+        report["timings"], report["memory"] = measured.timings, measured.memory
+        report["numerics"] = measured.numerics
+    constraints = analysis.variant.prologue.constraints
+    if described := symbols.described(constraints, analysis.sizes, describer.catalog):
+        report["symbols"], report["constraints"] = described
+    return listed

@@ -13,9 +13,8 @@ from thunderlab.ir.redaction import Redactor
 from thunderlab.ops.collectives import Collective
 from thunderlab.ops.state import CUSTOM_GRADIENT
 from thunderlab.report.coverage import coverage
-from thunderlab.report.document import family
 from thunderlab.report.wording import counted
-from thunderlab.runtime.compiled import Options, compiled_function
+from thunderlab.runtime.compiled import Options, compiled_function, family
 from thunderlab.runtime.records import Event
 from thunderlab.runtime.wrappers import wrap
 from thunderlab.transforms.traced_backward import traced_backward

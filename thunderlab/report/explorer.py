@@ -1,250 +1,236 @@
-"""`explore` and `load`: a compiled function's report, and what can be done with it."""
+"""The live view of one compiled call: its report, and the measurements and switches behind it.
+
+Any thread may use it. `progress(label, fraction)` is called often, and cancels the work by raising.
+An action that cannot be done raises ValueError with words for the user.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import json
-import os
+import functools
 import threading
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from thunderlab.executors.registry import default_executors
 from thunderlab.ir import Kernel, Node
-from thunderlab.report import charts, communication, ranks, schema
+from thunderlab.recording.recorder import Call
+from thunderlab.report import communication, footprint, schema
+from thunderlab.report.analysis import Analysis, Earlier
 from thunderlab.report.coverage import operations
 from thunderlab.report.diagnosis import diagnose
-from thunderlab.report.document import Earlier, Run, assemble, family
+from thunderlab.report.document import assemble
 from thunderlab.report.extensions import Switch, switches
-from thunderlab.report.graph import as_svg, stage_graph
-from thunderlab.report.loading import read_report
 from thunderlab.report.measuring import measure
-from thunderlab.report.redaction import redacted
 from thunderlab.report.rehearsal import NO_RESULTS, Progress, Rehearsal, rehearsing
 from thunderlab.report.scripts import script_text
 from thunderlab.report.structure import kernel_nodes
-from thunderlab.report.summary import summary
 from thunderlab.report.twins import trial_program
+from thunderlab.report.views import ReportView
 from thunderlab.report.weighing import weigh
-from thunderlab.runtime.compiled import CompiledFunction, compiled_function
-from thunderlab.runtime.optimizers import STEP_NAMES
+from thunderlab.runtime.compiled import CompiledFunction, Options, family
+from thunderlab.runtime.pipeline import Program
 from thunderlab.transforms.registry import Choice, name_of
 
 if TYPE_CHECKING:
-    import graphviz
-    from plotly.graph_objects import Figure
+    from thunderlab.report.subjects import Subject
 
-Location = str | os.PathLike[str]
-
-_CHROME_TRACE = ".trace.json"
-_SUFFIXES = (".html", _CHROME_TRACE, ".json", ".svg", ".dot")
-_creating = threading.Lock()
-
-
-class ReportView:
-    """What a live report and a saved one both offer."""
-
-    function: CompiledFunction | None = None
-
-    def current(self) -> schema.Report:
-        """What is known now. It measures nothing."""
-        raise NotImplementedError
-
-    @property
-    def report(self) -> schema.Report:
-        """The data, as docs/report-format.md describes it."""
-        return self.current()
-
-    def graph(self, stage: int | str = -1, phase: str = "forward") -> graphviz.Digraph:
-        """A stage, by name or position, with each fused region as a cluster."""
-        return stage_graph(redacted(self.current()), phase, stage)
-
-    def timings(self, by: str = "kernel") -> Figure:
-        """Measured time by "kernel", "module" or "line"."""
-        return charts.timings_figure(redacted(self.report), by)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the viewer (.html), the report (.json), the final forward graph (.svg, .dot) or
-        a timeline for Perfetto (.trace.json).
-        """
-        path = Path(path).expanduser()
-        suffix = next(filter(path.name.lower().endswith, _SUFFIXES), None)
-        if suffix is None:
-            raise ValueError(
-                f"cannot save as {path.name!r}: end the name in {', '.join(_SUFFIXES)}"
-            )
-        path.write_bytes(self._exported(suffix))
-
-    def _exported(self, suffix: str) -> bytes:
-        if suffix == ".svg":
-            return as_svg(self.graph())
-        if suffix == ".dot":
-            text = self.graph().source
-        elif suffix == ".html":
-            from thunderlab.report.html import render_page
-
-            text = render_page(redacted(self.report))
-        else:
-            report = redacted(self.report)
-            document = charts.chrome_trace(report) if suffix == _CHROME_TRACE else report
-            text = json.dumps(document, allow_nan=False, separators=(",", ":"))
-        return text.encode("utf-8", errors="backslashreplace")
-
-    def __str__(self) -> str:
-        return summary(self.report)
-
-    def __repr__(self) -> str:
-        return summary(self.current())
-
-
-class SavedReport(ReportView):
-    def __init__(self, report: schema.Report) -> None:
-        self._report = report
-
-    def current(self) -> schema.Report:
-        return self._report
+SUPERSEDED = "Its cell has run again since, so this run stays as it is."
 
 
 def _unwatched(label: str, fraction: float) -> None:
     pass
 
 
-def _kernel_of(run: Run, node_id: int) -> tuple[Node, Kernel]:
-    for node, kernel in (pair for trace in run.finals for pair in kernel_nodes(trace)):
+def _kernel_of(analysis: Analysis, node_id: int) -> tuple[Node, Kernel]:
+    for node, kernel in (pair for trace in analysis.finals for pair in kernel_nodes(trace)):
         if node.id == node_id:
             return node, kernel
     raise ValueError(f"Node {node_id} is not a kernel of the current program.")
 
 
 class Explorer(ReportView):
-    """Follows the variant that a compiled function ran last.
+    """Describes `call`, or else whichever of the subject's calls has taken the most time."""
 
-    If the function runs natively, it follows the largest module that was compiled inside it.
-    """
-
-    function: CompiledFunction
-
-    def __init__(self, function: CompiledFunction) -> None:
-        self.function = function
-        # A replay refers to the weights weakly. Whoever keeps a view wants them to stay.
-        self.subject: object = None
+    def __init__(self, subject: Subject, call: Call | None = None) -> None:
+        self.subject, self._own_call = subject, call
         # Not the function's lock: the report stays readable while a measurement holds that.
         self._lock = threading.RLock()
-        self._run: Run | None = None
+        self._analysis: Analysis | None = None
         self._report: schema.Report | None = None
         self._state: object = None
-        # So that one which is not registered, or has settings, can be switched on again.
-        self._transforms_seen: dict[str, Choice] = {}
+        self._frozen: tuple[Options, Program | None] | None = None
+
+    @property
+    def call(self) -> Call | None:
+        return self._own_call or next(iter(self.subject.calls()), None)
+
+    @property
+    def calls(self) -> Sequence[Explorer]:
+        return self.subject.explorers()
+
+    @property
+    def function(self) -> CompiledFunction:
+        return self.subject.function_of(self.call)
 
     @property
     def _thunderlab(self) -> CompiledFunction:
         """So that `last_traces` and its like take an explorer, which is what the magic binds."""
         return self.function
 
-    def _shown(self) -> CompiledFunction:
-        if (latest := self.function.latest).last is not None:
-            return latest
+    @property
+    def is_frozen(self) -> bool:
+        return self._frozen is not None
 
-        def size(member: CompiledFunction) -> int:
-            if member.last is None:
-                return -1
-            is_optimizer = member.name in STEP_NAMES
-            return 0 if is_optimizer else len(member.last.program.forward_stages[0].nodes)
+    def freeze(self) -> None:
+        """From now on it describes what it does now, whatever becomes of the function."""
+        with self._lock:
+            if self._frozen is None:
+                call = self.call
+                self._frozen = self.function.options, call and call.variant.program
+                self._state = None
 
-        return max(family(self.function), key=size)
-
-    def _follow(self, shown: CompiledFunction) -> Run | None:
-        variant, run = shown.last, self._run
-        if variant is None:
-            return None
-        if run is None or run.variant is not variant:
-            return Run(variant, None, None)
-        if run.program is not variant.program:
+    def _follow(self, call: Call, program: Program) -> Analysis:
+        known = self._analysis
+        if known is None or known.replay is not call.usage.replay:
+            return Analysis(call, program, None, None)
+        if known.program is not program:
             assert self._report is not None
-            return Run(variant, run, Earlier(self._report, run.program))
-        if run.backward != run.program.backward_stages():
-            return Run(variant, run, run.earlier)
-        return run
+            return Analysis(call, program, known, Earlier(self._report, known.program))
+        if not self.is_frozen and known.backward != program.backward_stages():
+            return Analysis(call, program, known, known.earlier)
+        if known.calls_seen != call.usage.calls:
+            known.forget_results()
+        return known
 
     def _switches(self) -> list[Switch]:
-        self._transforms_seen |= {name_of(each): each for each in self.function.options.transforms}
-        return switches(self._transforms_seen)
+        seen = self.subject.transforms_seen
+        seen |= {name_of(each): each for each in self.function.options.transforms}
+        return switches(seen)
+
+    def _measuring(self, analysis: Analysis | None) -> schema.Measuring:
+        if analysis is None:
+            return {"state": "impossible", "reason": "Nothing was compiled."}
+        if analysis.measurements is not None:
+            return {"state": "done", "reason": ""}
+        if reason := SUPERSEDED if self.is_frozen else analysis.obstacle() or analysis.failure:
+            return {"state": "impossible", "reason": reason}
+        others = (each for each in self.subject.calls() if each.usage is not analysis.call.usage)
+        reason = footprint.excess(
+            analysis.program, analysis.sizes, self.subject.state_bytes(others)
+        )
+        return {"state": "on request" if reason else "due", "reason": reason}
 
     def current(self) -> schema.Report:
+        """The very same object until something changes."""
         with self._lock:
-            shown = self._shown()
-            run = self._follow(shown)
-            state: list[Any] = [run, shown.hits, shown.misses, self.function.options]
-            switches = self._switches()
+            if self.is_frozen and self._report is not None and self._state is not None:
+                return self._report
+            call, function = self.call, self.function
+            options, program = self._frozen or (function.options, call and call.variant.program)
+            analysis = self._follow(call, program) if call and program else None
+            members, switches = family(function), self._switches()
+            state: list[Any] = [analysis, options, self.subject.state()]
             state += [(each, each.record()) for each in switches]
-            state += [tuple(member.events) for member in family(self.function)]
-            if run is not None:
-                found = id(run.measurements), id(run.diagnosis), run.failure
-                state += [found, run.kernel_state(), run.obstacle(), run.surveyor.version]
-                state.append(run.variant.prologue.constraints.version)
-            state.append(communication.state(family(self.function)))
+            state += [(each.hits, each.misses, tuple(each.events)) for each in members]
+            if analysis is not None:
+                state += [id(analysis.measurements), id(analysis.diagnosis), analysis.failure]
+                state += [analysis.kernel_state(), analysis.obstacle(), analysis.surveyor.version]
+                state.append(analysis.variant.prologue.constraints.version)
+            state.append(communication.state(members))
             if self._report is None or state != self._state:
-                self._report = assemble(self.function, shown, run, switches)
-                self._run, self._state = run, state
+                complete = functools.partial(self.subject.complete, self is self.subject.main)
+                measuring = self._measuring(analysis)
+                self._report = assemble(function, options, analysis, switches, measuring, complete)
+                self._analysis, self._state = analysis, state
             return self._report
 
     @property
     def report(self) -> schema.Report:
         """The data, measured first if it can be. The verdict says why not."""
         with self.function.lock:
-            self.current()
-            run = self._run
-            if run is not None and not (run.measurements or run.failure or run.obstacle()):
+            if self.current()["measuring"]["state"] in ("due", "on request"):
                 try:
                     self.measure()
                 except ValueError as error:
-                    run.failure = str(error)
+                    self._current_analysis().failure = str(error)
             return self.current()
 
-    def _current_run(self) -> Run:
+    def _current_analysis(self) -> Analysis:
         self.current()
-        if self._run is None:
+        if self._analysis is None:
             raise ValueError(f"Nothing of {self.function.name} has been compiled.")
-        return self._run
+        return self._analysis
+
+    def _before_a_change(self) -> None:
+        if self.is_frozen:
+            raise ValueError(SUPERSEDED)
+        self.current()
 
     @contextlib.contextmanager
-    def _replaying(self, *, needs_results: bool = True) -> Iterator[tuple[Run, Rehearsal]]:
-        with self.function.lock, self._shown().lock:
-            run = self._current_run()
-            inputs = run.variant.replay.inputs()
-            if inputs is None or run.obstacle():
-                raise ValueError(run.obstacle())
-            if needs_results and run.variant.communicates:
+    def _replaying(self, *, needs_results: bool = True) -> Iterator[tuple[Analysis, Rehearsal]]:
+        self._before_a_change()
+        with self.function.lock, self._current_analysis().call.function.lock:
+            analysis = self._current_analysis()
+            inputs = analysis.replay.inputs()
+            if inputs is None or analysis.obstacle():
+                raise ValueError(analysis.obstacle())
+            if needs_results and analysis.variant.communicates:
                 raise ValueError(NO_RESULTS)
-            with rehearsing(run.program, inputs) as rehearsal:
-                yield run, rehearsal
+            with rehearsing(analysis.program, inputs) as rehearsal:
+                yield analysis, rehearsal
 
     def measure(self, progress: Progress | None = None) -> None:
-        """Measure time, memory and accuracy afresh. `progress` may raise to cancel."""
-        with self._replaying(needs_results=False) as (run, rehearsal):
-            run.measurements = measure(run, rehearsal, progress or _unwatched)
-            run.failure = ""
+        """Measure time, memory and accuracy afresh."""
+        with self._replaying(needs_results=False) as (analysis, rehearsal):
+            analysis.measurements = measure(analysis, rehearsal, progress or _unwatched)
+            analysis.failure = ""
+            self.subject.note_measured(analysis)
         self.current()
 
     def diagnose(self, progress: Progress | None = None) -> schema.Diagnosis:
-        """Find the first NaN, infinity or drift from eager, and what causes it."""
-        with self._replaying() as (run, rehearsal):
-            catalog, positions = run.describer.catalog, run.stage_positions
-            run.diagnosis = diagnose(rehearsal, catalog, positions, progress or _unwatched)
+        """The run's first NaN. Without one, a replay's first NaN or drift, and what causes it."""
+        if self.subject.has_nan and (recorded := self.current()["diagnosis"]) is not None:
+            return recorded
+        with self._replaying() as (analysis, rehearsal):
+            catalog, positions = analysis.describer.catalog, analysis.stage_positions
+            analysis.diagnosis = diagnose(rehearsal, catalog, positions, progress or _unwatched)
         self.current()
-        return run.diagnosis
+        return analysis.diagnosis
 
-    def set_executors(self, names: Iterable[str]) -> None:
-        self.current()
-        self.function.set_executors(names)
+    def set_executors(self, names: Iterable[str] | None) -> None:
+        """Recompiles without measuring. The program that it replaces becomes `comparison`."""
+        self._before_a_change()
+        self.subject.owner_of(self.call).set_executors(names)
 
-    def set_transforms(self, names: Iterable[str]) -> None:
-        """Those that are on already keep their order."""
-        self.current()
-        wanted, present = list(names), self.function.options.transforms
-        kept = [each for each in present if name_of(each) in wanted]
-        added = [name for name in wanted if name not in map(name_of, present)]
-        self.function.set_transforms([*kept, *(self._transforms_seen.get(n, n) for n in added)])
+    def set_transforms(self, transforms: Iterable[Choice]) -> None:
+        self._before_a_change()
+        self.subject.owner_of(self.call).set_transforms(transforms)
+
+    def switch(self, kind: str, name: str, on: bool) -> None:
+        """Turn one executor or transform on or off. An executor goes back to where it was."""
+        self._before_a_change()
+        options, subject = self.subject.owner_of(self.call).options, self.subject
+        if kind == "transform":
+            others = [each for each in options.transforms if name_of(each) != name]
+            if on != (len(others) < len(options.transforms)):
+                chosen = subject.transforms_seen.get(name, name)
+                self.set_transforms([*others, chosen] if on else others)
+            return
+        names = list(options.executors)
+        if name in names and not on:
+            if not set(names) < set(subject.executor_order):
+                subject.executor_order = tuple(names)
+            names.remove(name)
+        elif on and name not in names:
+            order = (
+                subject.executor_order if name in subject.executor_order else default_executors()
+            )
+            before = order[: order.index(name)] if name in order else ()
+            names.insert(sum(each in before for each in names), name)
+        else:
+            return
+        self.set_executors(names)
 
     def weigh(
         self, name: str, progress: Progress | None = None, *, kind: str | None = None
@@ -258,69 +244,40 @@ class Explorer(ReportView):
         if switch is None:
             valid = ", ".join(each.name for each in known)
             raise ValueError(f"{name!r} cannot be weighed; the valid names are {valid}.")
-        with self._replaying() as (run, present):
-            setup, is_on = run.program.setup, switch.is_on(run.program.setup)
-            program = trial_program(run.program, switch.set(setup, on=not is_on))
+        with self._replaying() as (analysis, present):
+            setup, is_on = analysis.program.setup, switch.is_on(analysis.program.setup)
+            program = trial_program(analysis.program, switch.set(setup, on=not is_on))
             with rehearsing(program, present.originals) as other:
                 off, on = (other, present) if is_on else (present, other)
                 effect = weigh(off, on, progress or _unwatched)
-            run.surveyor.remember(switch, setup, effect)
+            analysis.surveyor.remember(switch, setup, effect)
         self.current()
         return effect
 
     def unfuse(self, kernel_node: int) -> None:
         """Leave the operations of one kernel to torch."""
         with self.function.lock:
-            run = self._current_run()
-            inside = {node.id for node, _ in operations(_kernel_of(run, kernel_node)[1].region)}
-            self._set_unfused(run.program.unfused | inside)
+            analysis = self._current_analysis()
+            inside = {
+                node.id for node, _ in operations(_kernel_of(analysis, kernel_node)[1].region)
+            }
+            self._set_unfused(analysis.program.unfused | inside)
 
     def script(self, kernel_node: int) -> str:
         """A script that runs one kernel on made-up inputs, and needs only torch."""
-        run = self._current_run()
-        return script_text(run.program, _kernel_of(run, kernel_node)[0])
+        analysis = self._current_analysis()
+        return script_text(analysis.program, _kernel_of(analysis, kernel_node)[0], analysis.sizes)
 
     def fuse_again(self) -> None:
-        self.current()
         self._set_unfused(frozenset())
 
     def _set_unfused(self, nodes: frozenset[int]) -> None:
-        shown = self._shown()
+        self._before_a_change()
+        shown = self._current_analysis().call.function
         shown.set_executors(shown.executors, unfused=nodes)
 
     def free_replay(self) -> None:
         """Let go of the inputs kept for measuring. What has been measured stays."""
-        for member in family(self.function):
-            with member.lock:
-                for variant in member.variants:
-                    variant.replay.free()
-
-
-def entries(function: CompiledFunction) -> list[CompiledFunction]:
-    """What a viewer lists: after `generate`, its phases, with the latest first."""
-    phases = [child for child in function.children if child.phase]
-    listed = phases if phases and function.last is None else [function, *phases]
-    return sorted(listed, key=lambda each: each is not function.latest)
-
-
-def explorer_for(function: CompiledFunction) -> Explorer:
-    with _creating:
-        if function.explorer is None:
-            function.explorer = Explorer(function)
-        explorer: Explorer = function.explorer
-        return explorer
-
-
-def explore(fast: Any) -> Explorer:
-    """The viewer of a function or module that `jit` returned. Its `report` is the data."""
-    explorer = explorer_for(compiled_function(fast))
-    explorer.subject = fast
-    return explorer
-
-
-def load(paths: Location | Iterable[Location]) -> SavedReport:
-    """A report that was saved as JSON, or those of several ranks as one."""
-    if isinstance(paths, str | os.PathLike):
-        return SavedReport(read_report(Path(paths).expanduser()))
-    files = [Path(path).expanduser() for path in paths]
-    return SavedReport(ranks.together([(str(file), read_report(file)) for file in files]))
+        for call in self.subject.all_calls():
+            with call.function.lock:
+                call.usage.replay.free()

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 
 from thunderlab.report import schema, wording
+from thunderlab.report.run import verdict as run_verdict
 from thunderlab.report.timing import JITTER
 from thunderlab.report.verdict import is_interpreted, nonfinite_results, speed_against
 
@@ -15,11 +16,27 @@ _SMALL_NODE = 2e-5  # seconds: about what a few calls from Python cost
 _PRODUCTS = ("linear", "matmul")
 
 
-def findings(report: schema.Report, random: Container[int]) -> list[schema.Finding]:
-    """`random` holds the nodes that draw random numbers."""
-    costs = _costs(report, random)
-    found = itertools.chain(_faults(report), _captures(report), costs, _memory(report))
-    return list(itertools.islice(found, _MOST_FINDINGS))
+def findings(
+    report: schema.Report, random: Container[int], asked_for: Container[str]
+) -> list[schema.Finding]:
+    """Faults first, then by the size of the part of the run that they concern.
+
+    `random` holds the nodes that draw random numbers, and `asked_for` the executors that the user
+    named.
+    """
+    run = report["run"]
+    larger, smaller = run_verdict.part_findings(run, report) if run else ([], [])
+    found = itertools.chain(
+        run_verdict.nan_finding(run) if run else (),
+        _faults(report),
+        _unavailable(report, asked_for),
+        larger,
+        _captures(report),
+        _costs(report, random) if run is None or run_verdict.model_matters(run) else (),
+        smaller,
+        _memory(report),
+    )
+    return list(itertools.islice(found, _MOST_FINDINGS + (run is not None)))
 
 
 def _finding(
@@ -54,7 +71,9 @@ def _faults(report: schema.Report) -> Iterator[schema.Finding]:
             )
             step = "Torch runs the pattern meanwhile. Mend the kernel, and run its cell again."
             yield _finding("bad", message, step, "executors")
-    if diagnosis and diagnosis["problem"] != "none":
+    if (run := report["run"]) and run["first_nan"]:
+        pass  # The run's own finding says it.
+    elif diagnosis and diagnosis["problem"] != "none":
         step = "Look at the operation's inputs, at the line that it came from."
         if "executor" in diagnosis:
             step = f"Unfuse that region, or switch {diagnosis['executor']} off."
@@ -105,11 +124,19 @@ def _captures(report: schema.Report) -> Iterator[schema.Finding]:
     elif count > 1:
         message = f"It recompiled {count} times. The last: {latest['recompile']['message']}"
         yield of_event(latest["recompile"], message, "Keep that value the same between calls.")
+
+
+def _unavailable(report: schema.Report, asked_for: Container[str]) -> Iterator[schema.Finding]:
     for executor in report["executors"]:
-        needed = executor["name"] == "c" and report["environment"]["device"].startswith("cpu")
-        if needed and executor["enabled"] and executor["unavailable"]:
-            message = f"Nothing is fused on the CPU: {executor['unavailable']}"
+        name, reason = executor["name"], executor["unavailable"]
+        if not (executor["enabled"] and reason):
+            continue
+        if name == "c" and report["environment"]["device"].startswith("cpu"):
+            message = f"Nothing is fused on the CPU: {reason}"
             yield _finding("warning", message, "Install gcc or clang.", "executors")
+        elif name in asked_for:
+            message = f"You asked for {name}, which is unavailable: {reason}"
+            yield _finding("warning", message, "See what ran in its place.", "executors")
 
 
 def _costs(report: schema.Report, random: Container[int]) -> Iterator[schema.Finding]:

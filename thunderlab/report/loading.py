@@ -2,44 +2,30 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import math
 import os
-import types
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
+
+import msgspec
 
 from thunderlab.report import schema
 
 LARGEST_FILE = 256 * 2**20
-
-_Check: typing.TypeAlias = Callable[[Any], None]
-_JSON_NAMES = {
-    str: "text",
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    list: "a list",
-    dict: "an object",
-    type(None): "null",
-}
+_CHUNK = 2**16
 
 
 class _Damage(Exception):
-    def __init__(self, problem: str, place: str = "") -> None:
+    def __init__(self, problem: str, place: str) -> None:
         self.problem, self.place = problem, place
 
 
 def read_report(path: str | os.PathLike[str]) -> schema.Report:
     path = Path(path)
-    with path.open("rb") as file:
-        content = file.read(LARGEST_FILE + 1)
-    if len(content) > LARGEST_FILE:
-        raise ValueError(f"{path} is too large: a report has at most {LARGEST_FILE // 2**20} MiB")
-    document = _parse(path, content)
+    document = _parse(path, _read(path))
     if not isinstance(document, dict) or document.get("format") != schema.FORMAT:
         raise ValueError(f'{path} is not a thunderlab report: no "format": "{schema.FORMAT}"')
     version = document.get("version")
@@ -50,23 +36,43 @@ def read_report(path: str | os.PathLike[str]) -> schema.Report:
         )
     report = typing.cast(schema.Report, document)
     try:
-        _check_for(schema.Report)(report)
-        if report["version"] < 1:
-            raise _Damage(f"is {version}, and versions start at 1", ".version")
-        _check_references(report)
+        msgspec.convert(document, schema.Report)
+        _check_report(report)
+    except msgspec.ValidationError as error:
+        problem = str(error).replace(" - at `$", " at `report")
+        raise ValueError(f"{path} is damaged: {problem}") from None
     except _Damage as damage:
         raise ValueError(f"{path} is damaged: report{damage.place} {damage.problem}") from None
+    except RecursionError:
+        raise ValueError(f"{path} is damaged: its JSON is nested too deeply") from None
     return report
 
 
-def _parse(path: Path, content: bytes) -> Any:
-    start = content[:200].lstrip(b"\xef\xbb\xbf \t\r\n")
-    if not content.strip():
+def _read(path: Path) -> bytearray:
+    """In chunks: `read(n)` reserves n bytes, and a pipe does not know its size."""
+    content = bytearray()
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            content += chunk
+            if len(content) > LARGEST_FILE:
+                limit = f"{LARGEST_FILE // 2**20} MiB"
+                raise ValueError(f"{path} is too large: a report has at most {limit}")
+    return content
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise OverflowError(text)
+    return number
+
+
+def _parse(path: Path, content: bytearray) -> Any:
+    if not content or content.isspace():
         raise ValueError(f"{path} is empty")
-    if start.startswith(b"<"):
+    if content[:200].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
         raise ValueError(f"{path} is HTML or SVG: open it in a browser. load() reads .json reports")
     try:
-        return json.loads(content)
+        return json.loads(content, parse_float=_finite, parse_constant=_finite)
     except UnicodeDecodeError as error:
         problem = f"byte {error.start} is not {error.encoding.upper()} text"
     except json.JSONDecodeError as error:
@@ -75,73 +81,22 @@ def _parse(path: Path, content: bytes) -> Any:
         problem = "its JSON is cut short" if cut else f"invalid JSON at {place} ({error.msg})"
     except RecursionError:
         problem = "its JSON is nested too deeply"
+    except OverflowError as error:
+        problem = f"its numbers should be finite, and one is {error!s:.40}"
     except ValueError:
         problem = "a number in it has too many digits"
     raise ValueError(f"{path} is damaged: {problem}")
 
 
-def _check_within(place: str, check: _Check, item: Any) -> None:
-    try:
-        check(item)
-    except _Damage as damage:
-        raise _Damage(damage.problem, place + damage.place) from None
-
-
-def _require_type(item: Any, expected: type) -> None:
-    if type(item) is not expected and not (expected is float and type(item) is int):
-        found = item if type(item) is float else _JSON_NAMES[type(item)]
-        raise _Damage(f"should be {_JSON_NAMES[expected]}, not {found}")
-    if type(item) is float and not math.isfinite(item):
-        raise _Damage(f"should be finite, not {item}")
-
-
-@functools.cache
-def _check_for(annotation: Any) -> _Check:
-    """A function that raises `_Damage` unless its argument has this type of the schema."""
-    form, parts = typing.get_origin(annotation), typing.get_args(annotation)
-    if typing.is_typeddict(annotation):
-        return _check_for_record(annotation)
-    if form is None:
-        return lambda item: _require_type(item, annotation)
-    if form is Literal:
-
-        def check_choice(item: Any) -> None:
-            if item not in parts:
-                raise _Damage(f"should be one of {', '.join(parts)}, not {item!r:.40}")
-
-        return check_choice
-    if form in (types.UnionType, typing.Union):
-        (present,) = (_check_for(part) for part in parts if part is not type(None))
-        return lambda item: None if item is None else present(item)
-    check_member = _check_for(parts[-1])
-
-    def check_members(item: Any) -> None:
-        _require_type(item, form)
-        for key, member in item.items() if form is dict else enumerate(item):
-            _check_within(f"[{key!r}]", check_member, member)
-
-    return check_members
-
-
-def _check_for_record(record: Any) -> _Check:
-    checks = {name: _check_for(hint) for name, hint in typing.get_type_hints(record).items()}
-    # `__required_keys__` cannot see `NotRequired` in postponed annotations.
-    required = [
-        name
-        for name, hint in typing.get_type_hints(record, include_extras=True).items()
-        if record.__total__ and typing.get_origin(hint) is not typing.NotRequired
-    ]
-
-    def check_record(item: Any) -> None:
-        _require_type(item, dict)
-        for name in required:
-            if name not in item:
-                raise _Damage("is missing", f".{name}")
-        for name, check in checks.items():
-            if name in item:
-                _check_within(f".{name}", check, item[name])
-
-    return check_record
+def _check_report(report: schema.Report) -> None:
+    if report["version"] < 1:
+        raise _Damage(f"is {report['version']}, and versions start at 1", ".version")
+    _check_references(report)
+    for position, other in enumerate(report.get("others", ())):
+        try:
+            _check_report(other)
+        except _Damage as damage:
+            raise _Damage(damage.problem, f".others[{position}]{damage.place}") from None
 
 
 def _check_references(report: schema.Report) -> None:
@@ -151,6 +106,7 @@ def _check_references(report: schema.Report) -> None:
         "module": range(len(report["modules"])),
         "origin": range(len(report["origins"])),
         "node": {node["id"] for node in report["nodes"]},
+        "call": {call["id"] for call in report.get("calls", ())},
     }
 
     def require(place: str, table: str, references: Iterable[int | None]) -> None:
@@ -204,3 +160,13 @@ def _check_references(report: schema.Report) -> None:
     if memory := report["memory"]:
         require(".memory.steps", "node", (step["node"] for step in memory["steps"]))
         require(".memory", "line", (each["line"] for each in memory["at_peak"] + memory["saved"]))
+    require(".call", "call", [report.get("call")])
+    require(".findings", "call", (finding.get("call") for finding in report["findings"]))
+    if run := report.get("run"):
+        require(".run.events", "line", (event["line"] for event in run["events"]))
+        require(".run.hot_lines", "line", (each["line"] for each in run["hot_lines"]))
+        calls = (each["call"] for bar in run["timeline"] for each in bar["calls"])
+        require(".run.timeline", "call", calls)
+        if first_nan := run["first_nan"]:
+            require(".run.first_nan", "line", [first_nan["line"]])
+            require(".run.first_nan", "call", [first_nan["call"]])

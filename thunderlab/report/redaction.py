@@ -67,7 +67,11 @@ class _Search:
             place = (*path, key)
             if key in _NO_DATA or place == ("sources",):
                 continue
-            if isinstance(part, str):
+            if key == "others":
+                for position, other in enumerate(part):
+                    inner = _Search(other).within(other, ())
+                    yield from (((key, position, *at), content) for at, content in inner)
+            elif isinstance(part, str):
                 if (text := self._text(part, place, item)) != part:
                     yield place, text
             elif key == "symbols" and any(map(_is_read, part)):

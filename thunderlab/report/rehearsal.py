@@ -29,6 +29,7 @@ from thunderlab.ops.native_collectives import intercepting
 from thunderlab.ops.state import CUSTOM_GRADIENT, GRADIENT_HOOK, Box
 from thunderlab.report.reference import eager_reference
 from thunderlab.report.stepping import Observer, Schedule, Stepper, run_trace, schedule
+from thunderlab.runtime import usage
 from thunderlab.runtime.pipeline import Program
 from thunderlab.transforms.segments import Segment
 from thunderlab.transforms.split import BackwardPart
@@ -93,19 +94,43 @@ def _alone(program: Program) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def rehearsing(program: Program, inputs: Sequence[Any]) -> Iterator[Rehearsal]:
-    """Sets the modes that traces expect, and puts the random number generators back."""
+def _uncounted(program: Program) -> Iterator[None]:
+    """A replay's time is no part of the real calls'."""
+    backward, observer = program.backward, usage.thread.observer
+    counted = backward.usage if backward else None
+    try:
+        usage.thread.observer = None
+        if backward is not None:
+            backward.usage = None
+        yield
+    finally:
+        usage.thread.observer = observer
+        if backward is not None:
+            backward.usage = counted
+
+
+@contextlib.contextmanager
+def rehearsing(
+    program: Program, inputs: Sequence[Any], random_state: torch.Tensor | None = None
+) -> Iterator[Rehearsal]:
+    """Sets the modes that traces expect, and puts the random number generators back.
+
+    It draws from `random_state`, which is the CPU generator's, or else from the present one.
+    """
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     # A replay rebinds the sizes that depend on data, and a pending backward pass reads the call's.
     inputs = [copy.copy(each) if type(each) is Sizes else each for each in inputs]
     with (
         sizes_among(inputs),
         _alone(program),
+        _uncounted(program),
         torch.random.fork_rng(gpus, enabled=program.is_random),
         torch.inference_mode(False),
         torch.no_grad(),
         torch._C._DisableAutocast(),
     ):
+        if random_state is not None and program.is_random:
+            torch.set_rng_state(random_state)
         try:
             yield Rehearsal(program, inputs, gpus)
         except CheckFailed as failure:

@@ -1,31 +1,10 @@
 """The report: one tensor-free JSON document that every viewer renders.
 
+It describes one compiled call, and the recorded run that the call is a part of, if there is one.
 It holds only JSON types, no NaN or infinity, no tensor data and no local path. Times are seconds
 and sizes are bytes. `line`, `module`, `source` and `origin` fields are positions in the report's
 list of that name; `node` fields are `ir.Node.id`. `extension/viewer/schema.ts` mirrors this file.
 Saved notebooks hold it compressed, cut down if need be by `jupyter/snapshot.py`.
-
-The viewer drives one `report.explorer.Explorer` per compiled function, from any thread:
-
-    explorer_for(function: CompiledFunction) -> Explorer    the same one each time
-    .function                 the CompiledFunction
-    .current() -> Report      what is known now: measures nothing, and is the very same object
-                              until something changes (a new variant, an action below)
-    .report                   `current()`, measured first if it has not been
-    .save(path), .graph(), .timings()
-    .measure(progress)        fills timings, memory, numerics, verdict, findings and comparison
-    .diagnose(progress)       fills `diagnosis`
-    .set_executors(names)     recompiles the live function without measuring; the run that it
-    .unfuse(kernel_node_id)   replaces becomes `comparison`
-    .set_transforms(names)    likewise
-    .weigh(name, progress)    fills an extension's `effect`, and leaves the live function alone
-    .fuse_again()             undoes every `unfuse`
-    .free_replay()
-    .script(kernel_node_id)   the text of a script that runs that kernel
-
-`progress(label, fraction)` is optional. It is called often, and cancels the work by raising: the
-exception passes through and leaves the explorer usable. An action that cannot be done raises
-ValueError with words for the user.
 """
 
 from __future__ import annotations
@@ -33,13 +12,25 @@ from __future__ import annotations
 from typing import Literal, NotRequired, TypeAlias, TypedDict
 
 FORMAT = "thunderlab-report"
-VERSION = 1
+VERSION = 2
 
 Phase: TypeAlias = Literal["prologue", "forward", "backward", "epilogue"]
 Tone: TypeAlias = Literal["good", "neutral", "warning", "bad"]
 View: TypeAlias = Literal[
-    "time", "stages", "fusion", "executors", "transforms", "events", "numerics", "memory", "ranks"
+    "run",
+    "changes",
+    "time",
+    "stages",
+    "fusion",
+    "executors",
+    "transforms",
+    "events",
+    "numerics",
+    "memory",
+    "ranks",
 ]
+Part: TypeAlias = Literal["data", "compile", "forward", "backward", "optimizer", "waiting", "other"]
+Mode: TypeAlias = Literal["train", "forward", "eval", "prefill", "decode", "optimizer"]
 
 
 class Source(TypedDict):
@@ -269,6 +260,7 @@ class Diagnosis(TypedDict):
     phase: NotRequired[Phase]
     stage: NotRequired[int]  # position in `Report.stages` of the stage at fault
     executor: NotRequired[str]
+    step: NotRequired[int]  # of the recorded run, if it was found there and not in a replay
 
 
 class Event(TypedDict):
@@ -297,6 +289,7 @@ class Finding(TypedDict):
     next_step: str
     view: View
     target: Target
+    call: NotRequired[int]  # the id of the call to look at, if it is not this report's
 
 
 class Change(TypedDict):
@@ -367,7 +360,7 @@ class Symbol(TypedDict):
 
     name: str
     source: str  # "x.shape[1]"
-    value: int  # at capture, and so in every measurement unless it comes from data
+    value: int  # in the call that is measured, or at capture if it comes from data
     from_data: bool
     equals: NotRequired[str]  # the number or formula that stands for it in the traces
 
@@ -444,6 +437,141 @@ class Communication(TypedDict):
     note: str
 
 
+class CompiledCall(TypedDict):
+    """One compilation of one function, and the real calls that it served."""
+
+    id: int
+    name: str  # unique in its list
+    mode: Mode  # "forward": with gradients on, but no backward pass ran
+    sizes: str  # "x f32[32, 64], y i64[32]": its usual arguments, at which it is measured
+    calls: int
+    calls_at_sizes: int
+    seconds: float  # in all, forward and backward, without compiling
+
+
+class Seconds(TypedDict):
+    """Wall time on the recording thread, each moment counted once."""
+
+    data: float
+    compile: float
+    forward: float
+    backward: float
+    optimizer: float
+    waiting: float
+    other: float
+
+
+class CallTime(TypedDict):
+    call: int  # the id of a `CompiledCall`
+    calls: int
+    seconds: float
+
+
+class Steps(TypedDict):
+    """One bar of the timeline: a step, or several in a long run, added up.
+
+    A last bar with a `count` of 0 is what ran after the last step.
+    """
+
+    first: int
+    count: int
+    seconds: Seconds
+    longest: float  # of its steps
+    calls: list[CallTime]
+
+
+class RunEvent(TypedDict):
+    """A mark on the timeline. A fallback is marked where it first happens."""
+
+    step: int  # equal to `Run.steps` after the last step
+    kind: Literal["compile", "recompile", "fallback", "limit", "fault"]
+    function: str
+    message: str
+    advice: str
+    line: int | None
+
+
+class StepTime(TypedDict):
+    """The steps in which nothing was compiled."""
+
+    whole: Spread
+    parts: dict[str, Spread]  # by `Part`
+    count: int
+
+
+class Estimate(TypedDict):
+    """Not measured: a step's time, plus what replays say that its calls would add in eager."""
+
+    eager_step: float
+    payback_steps: int | None  # after which compiling has paid; None if it never does
+    note: str
+
+
+class HotLine(TypedDict):
+    """Where samples of the stack found the user's code. An estimate, not a timing."""
+
+    part: Part
+    line: int
+    share: float  # of that part's samples
+
+
+class FirstNan(TypedDict):
+    message: str
+    line: int | None
+    call: int | None  # the id of the call whose report has the diagnosis
+    can_catch: bool  # only the step is known: a rerun that waits for the GPU finds the rest
+
+
+class Run(TypedDict):
+    """What really ran in a cell or a `record` block."""
+
+    started: float  # Unix time
+    outcome: Literal["finished", "raised", "stopped"]
+    error: str  # the class of the exception
+    wall: float  # the sum of `seconds`
+    seconds: Seconds
+    compiled_seconds: float  # the part of forward, backward and optimizer that ran compiled
+    steps: int
+    step_ends_at: Literal["optimizer", "call"]
+    step: StepTime | None
+    estimate: Estimate | None
+    first_nan_step: int | None
+    first_nan: FirstNan | None
+    timeline: list[Steps]
+    events: list[RunEvent]
+    hot_lines: list[HotLine]
+    loader_workers: int | None  # the fewest of any DataLoader
+    verdict: list[Fact]  # wall time, share compiled, step time, compiling, NaN
+    switched_since: bool  # executors or transforms were switched after it was recorded
+    note: str  # how it was recorded, and what was not
+
+
+class ChangeGroup(TypedDict):
+    title: str  # "Time per step", "Modules", "Kernels", "Memory"
+    note: str  # what was compared, and its noise
+    changes: list[Change]
+
+
+class RunComparison(TypedDict):
+    """Two runs, or two reports."""
+
+    before: str
+    after: str
+    verdict: Literal["faster", "slower", "no detectable difference", "not measured"]
+    headline: Change
+    noise: str
+    groups: list[ChangeGroup]
+    kernels_gained: list[str]
+    kernels_lost: list[str]
+
+
+class Measuring(TypedDict):
+    """Whether the call has been replayed. "on request": it would take more memory than the run."""
+
+    state: Literal["done", "due", "on request", "impossible"]
+    reason: str
+
+
 class Report(TypedDict):
     format: str
     version: int
@@ -476,4 +604,11 @@ class Report(TypedDict):
     diagnosis: Diagnosis | None
     comparison: Comparison | None
     redacted: NotRequired[bool]  # strings or tensor values were left out, by `redaction.py`
+    # Version 1 has none of the next six.
+    call: NotRequired[int | None]  # the id of the call that the fields above describe
+    calls: NotRequired[list[CompiledCall]]  # most time first, and optimizers last
+    measuring: NotRequired[Measuring]
+    run: NotRequired[Run | None]  # only in the report of the run's main call
+    since_previous: NotRequired[RunComparison | None]  # against the cell's run before this one
+    others: NotRequired[list[Report]]  # in a saved file, the reports of further calls
     abridged: NotRequired[str]  # what was cut to keep a saved notebook small

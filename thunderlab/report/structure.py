@@ -33,17 +33,17 @@ def kernel_nodes(trace: ir.Trace) -> Iterator[tuple[ir.Node, ir.Kernel]]:
             yield from kernel_nodes(node.op.region)
 
 
-def _tensor(value: ir.Value, name: str) -> schema.Tensor:
-    size = 0 if value.type is None else ir.hint(value.type.nbytes)
-    return {"name": name, "type": str(value.type or "object"), "bytes": size}
-
-
 class Describer:
     """Serves all programs of one variant, so that a toggle reprints only the stages it changed."""
 
-    def __init__(self) -> None:
-        self.catalog = Catalog()
+    def __init__(self, sizes: ir.Sizes) -> None:
+        """Bytes are counted at `sizes`."""
+        self.catalog, self.sizes = Catalog(), sizes
         self._printed: weakref.WeakKeyDictionary[ir.Trace, _Printed] = weakref.WeakKeyDictionary()
+
+    def _tensor(self, value: ir.Value, name: str) -> schema.Tensor:
+        size = 0 if value.type is None else roofline.sized(value, self.sizes).nbytes
+        return {"name": name, "type": str(value.type or "object"), "bytes": size}
 
     def names(self, trace: ir.Trace) -> dict[ir.Value, str]:
         return self._print(trace).names
@@ -67,7 +67,7 @@ class Describer:
             for value in node.outputs:
                 makers[value] = node.id
         return {
-            "inputs": [_tensor(*pair) for pair in zip(trace.inputs, input_names, strict=True)],
+            "inputs": [self._tensor(*pair) for pair in zip(trace.inputs, input_names, strict=True)],
             "nodes": nodes,
             "reads": reads,
             "returns": list(dict.fromkeys(makers[v] for v in trace.outputs if v is not None)),
@@ -110,8 +110,8 @@ class Describer:
                 "name": kernel.name,
                 "executor": kernel.executor,
                 "region": self._graph(region, arguments),
-                "outputs": [_tensor(v, names.get(v) or v.name) for v in node.outputs],
-                "bytes": roofline.bytes_moved(node),
+                "outputs": [self._tensor(v, names.get(v) or v.name) for v in node.outputs],
+                "bytes": roofline.bytes_moved(node, self.sizes),
                 "sources": {key: without_local_paths(text) for key, text in kernel.sources.items()},
             }
             if kernel.fault:

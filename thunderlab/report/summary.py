@@ -6,8 +6,9 @@ import re
 from collections import defaultdict
 
 from thunderlab.ir import as_comment
-from thunderlab.report import schema, wording
+from thunderlab.report import calls, schema, wording
 from thunderlab.report.redaction import redacted
+from thunderlab.report.run.verdict import PART_NAMES, parts_of
 from thunderlab.report.verdict import NOT_MEASURED
 
 _COSTLIEST = 5
@@ -41,18 +42,61 @@ def costliest(report: schema.Report) -> list[tuple[str, float]]:
     return sorted(costs, key=lambda cost: -cost[1])[:_COSTLIEST]
 
 
+def module_costs(report: schema.Report) -> dict[str, float]:
+    """By names that do not depend on the number of layers."""
+    costs: dict[str, float] = defaultdict(float)
+    for share in report["timings"]["modules"] if report["timings"] else ():
+        if share["index"] is not None:
+            name = _LAYER_NUMBER.sub("*", wording.module_name(report, share["index"]))
+            costs[name] += share["forward"] + share["backward"]
+    return costs
+
+
+def _facts(facts: list[schema.Fact]) -> list[str]:
+    return [
+        f"  {fact['label']:<13}{fact['value']}" + (f": {fact['detail']}" if fact["detail"] else "")
+        for fact in facts
+    ]
+
+
+def _run(run: schema.Run) -> list[str]:
+    parts = sorted(parts_of(run).items(), key=lambda item: -item[1])
+    times = [f"{PART_NAMES[part]} {wording.duration(time)}" for part, time in parts if time]
+    facts = _facts(run["verdict"])
+    return [facts[0], f"  {'':<13}{', '.join(times)}", *facts[1:]]
+
+
+def _call(call: schema.CompiledCall) -> str:
+    text = f"{call['name']}: {wording.counted(call['calls'], 'call')}"
+    text += f" in {wording.duration(call['seconds'])}"
+    if call["sizes"]:
+        some = "" if call["calls_at_sizes"] == call["calls"] else f" {call['calls_at_sizes']}"
+        text += f",{some} at {call['sizes']}"
+    return text
+
+
 def summary(report: schema.Report) -> str:
     """Redacted, as what is printed stays in logs and notebooks."""
     report = redacted(report)
     lines = [f"thunderlab: {report['name']}"]
-    for fact in report["verdict"]:
-        detail = f": {fact['detail']}" if fact["detail"] else ""
-        lines.append(f"  {fact['label']:<13}{fact['value']}{detail}")
+    if run := report.get("run"):
+        lines += _run(run)
+    if change := report.get("since_previous"):
+        headline = change["headline"]
+        sides = f": {headline['before']} -> {headline['after']}"
+        sides = "" if change["verdict"] == NOT_MEASURED else sides
+        lines.append(f"  {'Since last':<13}{headline['difference']}{sides}")
+    if call := calls.described(report):
+        lines.append(_call(call))
+    if call or not run:
+        lines += _facts(report["verdict"])
     if symbols := report.get("symbols"):
         values = ", ".join(f"{each['name']} = {each['value']}" for each in symbols)
-        lines.append(f"  {'Symbols':<13}captured at {values}")
+        lines.append(f"  {'Symbols':<13}measured at {values}")
     if costs := costliest(report):
         lines += ["Costliest", *(f"  {wording.duration(time):>9}  {name}" for name, time in costs)]
+    if others := [each for each in report.get("calls", ()) if each is not call]:
+        lines += ["Other calls", *(f"  {_call(each)}" for each in others[:_COSTLIEST])]
     if earlier := report["comparison"]:
         lines.append(f"Since you {earlier['action']}")
         lines += [

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from thunderlab.ir import Constraints, Formula, Symbol, text_of
+from thunderlab.ir import Constraints, Formula, Sizes, Symbol, text_of
 from thunderlab.ir.constraints import Constraint
 from thunderlab.report import schema
 from thunderlab.report.catalog import Catalog, without_local_paths
 
 
-def _symbol(symbol: Symbol) -> schema.Symbol:
+def _symbol(symbol: Symbol, sizes: Sizes) -> schema.Symbol:
     entry: schema.Symbol = {
         "name": symbol.name,
         "source": without_local_paths(symbol.source),
-        "value": symbol.hint,
+        "value": sizes[symbol.name],
         "from_data": symbol.from_data,
     }
     if symbol in symbol.owner.solved:
@@ -33,7 +33,7 @@ def _is_spent(constraint: Constraint) -> bool:
 
 
 def described(
-    constraints: Constraints, catalog: Catalog
+    constraints: Constraints, sizes: Sizes, catalog: Catalog
 ) -> tuple[list[schema.Symbol], list[schema.Constraint]] | None:
     if not constraints.symbols:
         return None
@@ -43,4 +43,4 @@ def described(
         if not _is_spent(each)
     ]
     listed.sort(key=lambda each: (not each["pins"], each["line"] is None))
-    return [*map(_symbol, constraints.symbols)], listed
+    return [_symbol(each, sizes) for each in constraints.symbols], listed

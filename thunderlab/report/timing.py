@@ -177,6 +177,8 @@ def measure_time(
     if whole_calls and (step_seconds < _SLOW_STEP / 4 or earlier):
         calls["program"] = rehearsal.compiled
     if earlier is not None:
+        if earlier.backward is not None:
+            earlier.backward.usage = None  # No real call is left to count for.
         calls["earlier"] = lambda: rehearsal.compiled(earlier)
     clock = _Clock()
     if on_host:

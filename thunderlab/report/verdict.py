@@ -18,13 +18,13 @@ def speed_against(time: schema.Spread, other: schema.Spread) -> tuple[str, schem
     if overlap or abs(ratio - 1) < _SMALLEST_DIFFERENCE:
         return NO_DIFFERENCE, "neutral"
     return (
-        (f"{_times(ratio)} faster", "good")
+        (f"{times(ratio)} faster", "good")
         if ratio > 1
-        else (f"{_times(1 / ratio)} slower", "warning")
+        else (f"{times(1 / ratio)} slower", "warning")
     )
 
 
-def _times(ratio: float) -> str:
+def times(ratio: float) -> str:
     return f"{ratio:.{2 if ratio < 1.2 else 1}f}\N{MULTIPLICATION SIGN}"
 
 
@@ -56,16 +56,18 @@ def facts(
     """`obstacle` says why nothing can be measured, if so."""
 
     def unmeasured(label: str, view: schema.View) -> schema.Fact:
-        return _fact(label, NOT_MEASURED, obstacle, "neutral", view)
+        return fact(label, NOT_MEASURED, obstacle, "neutral", view)
 
     timings, numerics, memory = report["timings"], report["numerics"], report["memory"]
     kernels = wording.counted(len(report["kernels"]), "kernel")
     compiling = f"capture and passes, {kernels}"
     return [
         _time_fact(report, timings) if timings else unmeasured("Time", "time"),
-        _match_fact(numerics) if numerics is not None else unmeasured("Results", "numerics"),
+        _match_fact(numerics, report["diagnosis"])
+        if numerics is not None
+        else unmeasured("Results", "numerics"),
         _memory_fact(memory) if memory else unmeasured("Peak memory", "memory"),
-        _fact("Compile time", wording.duration(compile_seconds), compiling, "neutral", "stages"),
+        fact("Compile time", wording.duration(compile_seconds), compiling, "neutral", "stages"),
         _capture_fact(report, coverage),
         *([ranks_fact(report["communication"])] if "communication" in report else ()),
     ]
@@ -75,13 +77,13 @@ def ranks_fact(communication: schema.Communication) -> schema.Fact:
     if len(communication["ranks"]) == 1:
         waited = communication["ranks"][0]["waited"]
         value = NOT_MEASURED if waited is None else wording.duration(waited)
-        return _fact("Waiting", value, communication["message"], "neutral", "ranks")
+        return fact("Waiting", value, communication["message"], "neutral", "ranks")
     if (straggler := communication["straggler"]) is None:
-        return _fact("Straggler", "none found", communication["message"], "neutral", "ranks")
-    return _fact("Straggler", f"rank {straggler}", communication["message"], "warning", "ranks")
+        return fact("Straggler", "none found", communication["message"], "neutral", "ranks")
+    return fact("Straggler", f"rank {straggler}", communication["message"], "warning", "ranks")
 
 
-def _fact(label: str, value: str, detail: str, tone: schema.Tone, view: schema.View) -> schema.Fact:
+def fact(label: str, value: str, detail: str, tone: schema.Tone, view: schema.View) -> schema.Fact:
     return {"label": label, "value": value, "detail": detail, "tone": tone, "view": view}
 
 
@@ -95,7 +97,7 @@ def _time_fact(report: schema.Report, timings: schema.Timings) -> schema.Fact:
     trains = any(stage["phase"] == "backward" for stage in report["stages"])
     detail = wording.spread(timings["compiled"])
     if timings["eager"] is None:
-        return _fact(
+        return fact(
             "Time", wording.duration(timings["compiled"]["median"]), detail, "neutral", "time"
         )
     value, tone = speed_against(timings["compiled"], timings["eager"])
@@ -111,19 +113,22 @@ def _time_fact(report: schema.Report, timings: schema.Timings) -> schema.Fact:
     if value == NO_DIFFERENCE:
         close = 0.9 < timings["compiled"]["median"] / timings["eager"]["median"] < 1.1
         value = "same as eager" if close else "too noisy to tell"
-    return _fact("Time", value, detail, tone, "time")
+    return fact("Time", value, detail, tone, "time")
 
 
-def _match_fact(numerics: list[schema.Difference]) -> schema.Fact:
+def _match_fact(numerics: list[schema.Difference], found: schema.Diagnosis | None) -> schema.Fact:
     wrong = [each for each in numerics if not each["matches"]]
     if wrong:
         detail = f"{len(wrong)} of {len(numerics)}; {wrong[0]['name']}: {wrong[0]['note']}"
-        return _fact("Results", "differ from eager", detail, "bad", "numerics")
+        return fact("Results", "differ from eager", detail, "bad", "numerics")
     if nonfinite := nonfinite_results(numerics):
         detail = f"in {nonfinite[0]['name']}, as in eager"
-        return _fact("Results", "NaN or infinity", detail, "warning", "numerics")
+        return fact("Results", "NaN or infinity", detail, "warning", "numerics")
     detail = f"{wording.counted(len(numerics), 'tensor')}, {_accuracy(numerics)}"
-    return _fact("Results", "match eager", detail, "good", "numerics")
+    if found is not None and found["problem"] == "nonfinite":
+        detail = f"not on the replayed inputs, which match eager. {found['message']}"
+        return fact("Results", "NaN in the run", detail, "warning", "numerics")
+    return fact("Results", "match eager", detail, "good", "numerics")
 
 
 def nonfinite_results(numerics: list[schema.Difference]) -> list[schema.Difference]:
@@ -133,25 +138,23 @@ def nonfinite_results(numerics: list[schema.Difference]) -> list[schema.Differen
 def _memory_fact(memory: schema.Memory) -> schema.Fact:
     peak, eager = memory["peak"], memory["eager_peak"]
     if not eager:
-        return _fact("Peak memory", wording.size(peak), "", "neutral", "memory")
+        return fact("Peak memory", wording.size(peak), "", "neutral", "memory")
     tone: schema.Tone = "good" if peak < 0.9 * eager else "neutral"
     tone = "warning" if peak > 1.2 * eager else tone
-    return _fact("Peak memory", wording.size(peak), f"eager {wording.size(eager)}", tone, "memory")
+    return fact("Peak memory", wording.size(peak), f"eager {wording.size(eager)}", tone, "memory")
 
 
 def _capture_fact(report: schema.Report, coverage: Coverage | None) -> schema.Fact:
     stops = [event for event in report["events"] if event["kind"] in ("fallback", "limit")]
     if coverage is None:
         detail = stops[-1]["message"] if stops else "it has not been called yet"
-        return _fact("Captured", "nothing", detail, "warning" if stops else "neutral", "events")
+        return fact("Captured", "nothing", detail, "warning" if stops else "neutral", "events")
     detail = wording.counted(coverage.total, "operation")
     if coverage.fusible:
         detail += f"; {coverage.fused_share:.0%} of the {coverage.fusible} fusible ones are fused"
     if stops:
-        return _fact(
-            "Captured", "in part", f"{detail}; {stops[-1]['message']}", "warning", "events"
-        )
-    return _fact("Captured", "100%", detail, "good", "fusion")
+        return fact("Captured", "in part", f"{detail}; {stops[-1]['message']}", "warning", "events")
+    return fact("Captured", "100%", detail, "good", "fusion")
 
 
 def comparison(

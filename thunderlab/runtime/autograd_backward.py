@@ -10,10 +10,12 @@ from typing import Any
 
 from thunderlab.executors.base import Executor
 from thunderlab.ir import Node, Trace, Value
+from thunderlab.measure import phases
 from thunderlab.ops import activity
 from thunderlab.runtime.annotation import annotated
 from thunderlab.runtime.modes import call_plainly
 from thunderlab.runtime.stages import Lowered, SharedStages, claimed_stages
+from thunderlab.runtime.usage import Usage
 from thunderlab.transforms.free_values import free_values
 from thunderlab.transforms.prune_backward import Pattern, Patterns, absent_values
 
@@ -37,6 +39,7 @@ class Backward:
         self._stages: dict[Patterns, list[Trace]] = {}
         self._functions: list[dict[Pattern, SegmentFunction]] = [{} for _ in shared.segments]
         self._lock = threading.RLock()
+        self.usage: Usage | None = None  # Its time counts for the latest real forward call.
 
     def function(self, segment: int, pattern: Pattern) -> SegmentFunction:
         self._shared.patterns_seen[segment] = pattern
@@ -45,7 +48,7 @@ class Backward:
         if pattern not in known:
             if log is not None:
                 log.note_compiling()
-            with self._lock:
+            with self._lock, phases.compiling():
                 # Those that will follow are compiled with it, so their kernels build in parallel.
                 exits = self._shared.segments[segment].exits
                 expected = self._following({v for v, p in zip(exits, pattern, strict=True) if p})
@@ -53,9 +56,17 @@ class Backward:
                 self._compile(tuple(None if each in done else each for each, done in pairs))
                 if pattern not in known:
                     self._compile(tuple(pattern if f is known else None for f in self._functions))
+        timed = functools.partial(self._timed, known[pattern])
         if log is not None:
-            return functools.partial(log.run, self._shared.captured.name, None, known[pattern])
-        return known[pattern]
+            return functools.partial(log.run, self._shared.captured.name, None, timed)
+        return timed
+
+    def _timed(self, function: SegmentFunction, saved: list[Any]) -> tuple[Any, ...]:
+        started = phases.running_time()
+        gradients = function(saved)
+        if self.usage is not None:
+            self.usage.backward_seconds += phases.running_time() - started
+        return gradients
 
     def stages(self) -> list[Trace]:
         """For the cotangents last seen. Before any: for the scalar outputs, or else for all."""

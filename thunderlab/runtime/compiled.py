@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,9 +22,10 @@ from thunderlab.capture.session import MAX_NODES
 from thunderlab.ir import CheckFailed, symbols_in
 from thunderlab.ir.faults import log_fault
 from thunderlab.ir.redaction import Redactor
+from thunderlab.measure import phases
 from thunderlab.ops import activity, transfers
 from thunderlab.ops.collectives import communicates
-from thunderlab.runtime import generation, replay
+from thunderlab.runtime import causes, generation, replay, usage
 from thunderlab.runtime.checking import mismatch
 from thunderlab.runtime.checkpoints import Checkpoint, CompiledRun
 from thunderlab.runtime.handover import handing_over
@@ -43,6 +45,8 @@ MAX_FALLBACKS = 4
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+# A new variant with its inputs, held objects, outputs and sizes, and when it began to run.
+FirstRun = tuple[Variant, Sequence[Any], Any, Sequence[Any], usage.SizeKey, float]
 
 
 class FallbackError(RuntimeError):
@@ -60,6 +64,8 @@ class Options:
     fallback: bool = True
     check: bool = False
     dynamic: bool | None = None
+    # Those that the user asked for by name. The others may be unavailable without a word.
+    named_executors: tuple[str, ...] = field(default=(), compare=False)
 
 
 _live: weakref.WeakValueDictionary[int, CompiledFunction] = weakref.WeakValueDictionary()
@@ -73,6 +79,14 @@ def live_functions() -> list[CompiledFunction]:
 
 def all_functions() -> list[CompiledFunction]:
     return list(_live.values())
+
+
+def family(function: CompiledFunction) -> list[CompiledFunction]:
+    """The function, and the modules that were compiled by themselves when it fell back."""
+    members = [function]
+    for member in members:
+        members += [child for child in member.children if child not in members]
+    return members
 
 
 class CompiledFunction:
@@ -145,11 +159,14 @@ class CompiledFunction:
     def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         if not self.misses:
             self.log = activity.join()
+        run: Callable[..., Any] = self._call
+        if self.log is not None:
+            run = functools.partial(self.log.run, self.name, self.key, run)
         try:
-            if self.log is None:
-                result = self._call(function, args, kwargs)
+            if (observer := usage.thread.observer) is None:
+                result = run(function, args, kwargs)
             else:
-                result = self.log.run(self.name, self.key, self._call, function, args, kwargs)
+                result = observer.around_call(self, run, function, args, kwargs)
         except BaseException:
             transfers.settle(succeeded=False)
             raise
@@ -161,7 +178,7 @@ class CompiledFunction:
         checkpoint = top_saved_tensor_hooks(False) and Checkpoint.around(self.name)
         if checkpoint and checkpoint.is_recomputing:
             return self._recompute(checkpoint, function, args, kwargs)
-        tried, failure = self.variants, None
+        tried, failure, started = self.variants, None, phases.running_time()
         for variant in tried:
             try:
                 inputs, held = variant.prologue.run(function, args, kwargs)
@@ -169,6 +186,10 @@ class CompiledFunction:
                 continue
             if not variant.reusable:
                 continue
+            sizes, kept = usage.size_key(inputs), None
+            if variant.usage.wants_inputs(sizes):  # Before the call writes to them.
+                kept = variant.keep_inputs((function, args, kwargs), inputs)
+                started = phases.running_time()
             try:
                 if checkpoint:
                     outputs = checkpoint.run(variant, inputs, held, (function, args, kwargs))
@@ -176,16 +197,38 @@ class CompiledFunction:
                     outputs = variant.run(inputs, held)
             except Exception as error:
                 # The program may well handle this error itself, which a new capture will show.
-                failure = _failure_event(error)
+                failure = causes.failure_event(error)
                 self._history.note_failure(error)
                 continue
             self.hits += 1
-            variant.calls += 1
-            variant.replay.note_call(inputs)
+            if kept is None:
+                variant.usage.replay.note_call(inputs)
+            else:
+                variant.usage = variant.usage.with_inputs(kept, sizes)
             if variant is not self.last:
                 self._promote(variant)
-            return variant.epilogue.run(outputs, held)
+            return self._finish(variant, inputs, held, outputs, sizes, started)
         return self._miss(function, args, kwargs, tried, failure)
+
+    def _finish(
+        self,
+        variant: Variant,
+        inputs: Sequence[Any],
+        held: Any,
+        outputs: Sequence[Any],
+        sizes: usage.SizeKey,
+        started: float,
+    ) -> Any:
+        """Run the epilogue, and count the call."""
+        result = variant.epilogue.run(outputs, held)
+        seconds = phases.running_time() - started
+        variant.calls += 1
+        variant.usage.count(sizes, seconds)
+        if (backward := variant.program.backward) is not None:
+            backward.usage = variant.usage
+        if (observer := usage.thread.observer) is not None:
+            observer.served(self, variant, inputs, outputs, seconds)
+        return result
 
     def _recompute(self, checkpoint: Checkpoint, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """Run as the checkpoint's forward pass did, whatever has been compiled or set since."""
@@ -234,17 +277,16 @@ class CompiledFunction:
         if stop is not None:
             self.misses += 1
             return self._fall_back(stop, *call)
-        with self.lock:
+        with self.lock, phases.compiling():
             raced = not set(self.variants) <= set(tried)
             outcome = None if raced else self._compile(call, failure)
         if outcome is None:  # Another thread has compiled it meanwhile.
-            return self.call(*call)
+            return self._call(*call)
         if isinstance(outcome, Event):
             return self._fall_back(outcome, *call)
         if isinstance(outcome, Raised):
             return self._raise_as_eager(f"capture raised {outcome.error!r}", *call)
-        variant, outputs, held = outcome
-        return variant.epilogue.run(outputs, held)
+        return self._finish(*outcome)
 
     def _reason_not_to_capture(self, call: tuple[Any, Args, Kwargs]) -> Event | None:
         for ended in self._fallbacks:
@@ -263,8 +305,8 @@ class CompiledFunction:
             return self._give_up(Event("limit", message, affects_modules=True))
         is_small = self._total_nodes < SMALL_TOTAL_NODES
         if self._compilations >= (MAX_VARIANTS if is_small else MIN_VARIANTS):
-            causes = [event for event in self.events if event.kind == "recompile"]
-            cause = causes[-1] if causes else Event("recompile", "it writes under a lock")
+            earlier = [event for event in self.events if event.kind == "recompile"]
+            cause = earlier[-1] if earlier else Event("recompile", "it writes under a lock")
             message = (
                 f"it has been compiled {self._compilations} times, last because {cause.message}"
             )
@@ -292,7 +334,7 @@ class CompiledFunction:
 
     def _compile(
         self, call: tuple[Any, Args, Kwargs], failure: Event | None
-    ) -> tuple[Variant, Sequence[Any], Any] | Event | Raised:
+    ) -> FirstRun | Event | Raised:
         """Capture the call, compile it, and run the new program."""
         self.misses += 1
         if log := activity.join():
@@ -318,7 +360,7 @@ class CompiledFunction:
         if not self.options.check:
             captured.eager_outputs.clear()
         try:
-            return self._first_run(captured, call)
+            first = self._first_run(captured, call)
         except MismatchError:
             raise
         except Exception as error:
@@ -341,6 +383,9 @@ class CompiledFunction:
             self._fallbacks.append(ended)
             self._note(event)
             return event
+        if (observer := usage.thread.observer) is not None:
+            observer.compiled(self, cause)
+        return first
 
     def _why_guards_miss(self, call: tuple[Any, Args, Kwargs]) -> Event | None:
         if self.last is None:
@@ -350,9 +395,7 @@ class CompiledFunction:
         except Exception as miss:
             change = self.last.prologue.explain(miss)
             self._history.numbers |= self.last.prologue.changed_numbers(*call)
-            message = f"{change.subject} changed from {change.old} to {change.new}"
-            facts = change.line, change.subject, change.old, change.new
-            return Event("recompile", message, *facts, affects_modules=change.is_tensor)
+            return causes.guard_event(change, miss, self.last.replay.modes, call[0])
         return None
 
     def _program_of(self, captured: Captured) -> Program:
@@ -365,17 +408,17 @@ class CompiledFunction:
             fallback=self.options.fallback,
         )
 
-    def _first_run(
-        self, captured: Captured, call: tuple[Any, Args, Kwargs]
-    ) -> tuple[Variant, Sequence[Any], Any]:
+    def _first_run(self, captured: Captured, call: tuple[Any, Args, Kwargs]) -> FirstRun:
         inputs, held = captured.prologue.run(*call)
         program = self._program_of(captured)
         is_pure = not (
             captured.has_effects or program.written_inputs or communicates(captured.trace)
         )
         kept = replay.Replay(*call, inputs, is_pure=is_pure)
+        sizes = usage.size_key(inputs)
+        used = usage.Usage(kept, sizes)
         variant = Variant(
-            captured.prologue, program, captured.epilogue, captured.seconds, kept, captured.reusable
+            captured.prologue, program, captured.epilogue, captured.seconds, used, captured.reusable
         )
         variant.rewritten = captured.rewritten
         kept.variant = weakref.ref(variant)
@@ -384,24 +427,25 @@ class CompiledFunction:
         def run() -> Sequence[Any]:
             if self.options.check:
                 self._check(variant, inputs, captured)
-            if checkpoint:
-                return checkpoint.run(variant, inputs, held, call)
-            return variant.run(inputs, held)
+            with phases.running():
+                if checkpoint:
+                    return checkpoint.run(variant, inputs, held, call)
+                return variant.run(inputs, held)
 
+        started = phases.running_time()
         try:
             outputs = run()
         except CheckFailed:
             # Python depends on the last bits of a float, which fused kernels round differently.
             variant.program = program.with_executors(("torch",))
             outputs = run()
-        variant.calls = 1
         self._promote(variant)
         total = 0
         for each in self.variants:
             total += each.replay.nbytes
             if total > replay.MAX_BYTES:
                 each.replay.free()
-        return variant, outputs, held
+        return variant, inputs, held, outputs, sizes, started
 
     def _check(self, variant: Variant, inputs: Sequence[Any], captured: Captured) -> None:
         if found := mismatch(variant, inputs, captured):
@@ -410,6 +454,8 @@ class CompiledFunction:
     def _fall_back(self, event: Event, function: Any, args: Args, kwargs: Kwargs) -> Any:
         if checkpoint := Checkpoint.around(self.name):
             checkpoint.note_native(event)
+        if (observer := usage.thread.observer) is not None:
+            observer.fell_back(self, event, function)
         if event.at_wrapper:
             from thunderlab.runtime.sharded import ShardedModules
 
@@ -443,14 +489,6 @@ def _fallback_event(ended: Ended) -> Event:
     if ended.kind == "wrapper":
         return Event("fallback", ended.reason, ended.line, advice=ended.advice, at_wrapper=True)
     return Event(ended.kind, ended.reason, ended.line, advice=ended.advice)
-
-
-def _failure_event(error: Exception) -> Event:
-    if not isinstance(error, CheckFailed):
-        return Event("recompile", f"the compiled program raised {type(error).__name__}")
-    old, new = (capture.describe(each) for each in (error.expected, error.found))
-    message = f"{error.label} changed from {old} to {new}"
-    return Event("recompile", message, getattr(error.label, "line", None), error.label, old, new)
 
 
 def compiled_function(fast: Any) -> CompiledFunction:

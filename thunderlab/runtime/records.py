@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 
 from thunderlab.capture import GeneratedFunction, Prologue, default_generators
-from thunderlab.ir import SourceLine
+from thunderlab.ir import Sizes, SourceLine
 from thunderlab.ops import transfers
 from thunderlab.ops.collectives import communicates
 from thunderlab.runtime.pipeline import Program
+from thunderlab.runtime.replay import Replay
 from thunderlab.runtime.setups import Setup
-
-if TYPE_CHECKING:
-    from thunderlab.runtime.replay import Replay
+from thunderlab.runtime.usage import Usage
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,27 @@ class Variant:
     program: Program
     epilogue: GeneratedFunction
     capture_seconds: float
-    replay: Replay
+    usage: Usage
     reusable: bool = True
     # For each input that is written differentiably: its new value's position among the outputs,
     # and its own among what the prologue holds for the epilogue.
     rewritten: tuple[tuple[int, int], ...] = ()
     calls: int = 0
     previous_program: Program | None = None  # Kept, as a switch is often switched back.
+
+    @property
+    def replay(self) -> Replay:
+        return self.usage.replay
+
+    def sizes(self, replay: Replay | None = None) -> Sizes:
+        """The symbols' values in a replay of it. Those that come from data are the capture's."""
+        hints = {each.name: each.hint for each in self.prologue.constraints.symbols}
+        return Sizes(hints | (replay or self.replay).sizes)
+
+    def keep_inputs(self, call: tuple[Any, Any, Any], inputs: Sequence[Any]) -> Replay:
+        kept = Replay(*call, inputs, is_pure=self.replay.is_pure)
+        kept.variant = weakref.ref(self)
+        return kept
 
     @functools.cached_property
     def communicates(self) -> bool:

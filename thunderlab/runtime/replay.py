@@ -13,7 +13,7 @@ import torch
 from thunderlab.capture.atoms import is_constant
 from thunderlab.capture.extents import span
 from thunderlab.capture.torch_modes import current_modes
-from thunderlab.ir import Sizes, TensorType, hinted
+from thunderlab.ir import Sizes, TensorType, concrete, sizes_among
 from thunderlab.ops.state import Box
 from thunderlab.runtime.interception import compiling_modules
 
@@ -91,10 +91,14 @@ class Replay:
         tensors = [each for each in inputs if type(each) is torch.Tensor]
         copies, self.nbytes = _copies(tensors)
         arguments: set[int] = set()
-        self._modes = current_modes()
+        self.modes = current_modes()
         self._call: Getter | None = self._keep((function, args, kwargs), copies, arguments, 0)
         self.is_pure = is_pure
         self._argument_positions = [at for at, each in enumerate(inputs) if id(each) in arguments]
+        # What a user knows the call by: its tensor arguments, or else all that is no weight.
+        others = [at for at, each in enumerate(inputs) if type(each) is torch.Tensor]
+        self.data_positions = self._argument_positions or others
+        self.sizes = Sizes(sizes_among(inputs))
         self._latest: list[weakref.ref[torch.Tensor]] = []
         self._integers = {
             at: copies[id(each)]
@@ -136,10 +140,14 @@ class Replay:
             return
         pairs = zip(self._argument_positions, latest, strict=True)
         if any(each is None or each.shape != inputs[at].shape for at, each in pairs):
-            return  # A replay keeps the sizes of the capture.
-        with torch.inference_mode(self._modes[1]), torch.no_grad():
+            return  # A replay keeps its sizes.
+        with torch.inference_mode(self.modes[1]), torch.no_grad():
             for at, tensor in zip(self._argument_positions, latest, strict=True):
                 inputs[at].copy_(tensor)
+
+    @property
+    def is_freed(self) -> bool:
+        return self._inputs is None
 
     def free(self) -> None:
         self._inputs, self._call, self.nbytes, self._integers = None, None, 0, {}
@@ -156,14 +164,16 @@ class Replay:
         for at in self._integers.keys() & variant.program.written_inputs:
             inputs[at] = self._integers[at]  # A position in a cache may have run to its end since.
         for value, real in zip(variant.program.forward_stages[0].inputs, inputs, strict=True):
-            if value.type is not None and not hinted(value.type).agrees_with(TensorType.of(real)):
+            if value.type is not None and not concrete(value.type, self.sizes).agrees_with(
+                TensorType.of(real)
+            ):
                 return None  # `module.to` has changed a parameter in place.
         self._catch_up(inputs)
         return inputs
 
     @contextlib.contextmanager
     def _as_captured(self) -> Iterator[None]:
-        grad, inference, _, autocast, _ = self._modes
+        grad, inference, _, autocast, _ = self.modes
         with contextlib.ExitStack() as stack:
             stack.enter_context(compiling_modules(None))
             stack.enter_context(torch.inference_mode(inference))
@@ -192,7 +202,7 @@ class Replay:
         return self._in_modes(lambda: function(*args, **kwargs))
 
     def compiled_call(self) -> Callable[[], Any] | None:
-        """Its twin: guards, program and epilogue."""
+        """The same call compiled: guards, program and epilogue."""
         if (found := self._repeatable_call()) is None:
             return None
         variant, function, args, kwargs = found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
+import inspect
 from typing import Any
 
 import torch
@@ -118,3 +119,13 @@ def _instance(kind: Any, module: torch.nn.Module, compiled: CompiledFunction) ->
     object.__setattr__(wrapper, "_original", module)
     object.__setattr__(wrapper, "_thunderlab", compiled)
     return wrapper
+
+
+def is_jitted(value: Any) -> bool:
+    """By `thunderlab.jit` or `torch.compile`. Asking runs none of the value's code."""
+    marks = "_thunderlab", "_torchdynamo_orig_callable"
+    if issubclass(type(value), torch.nn.Module) and "_orig_mod" in vars(value).get("_modules", ()):
+        return True
+    return callable(value) and any(
+        inspect.getattr_static(value, n, None) is not None for n in marks
+    )

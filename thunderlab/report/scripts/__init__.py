@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from thunderlab.ir import Kernel, Node, Trace, Value
-from thunderlab.ir.sizes import hinted
+from thunderlab.ir.sizes import Sizes, concrete
 from thunderlab.report.rehearsal import Rehearsal, outside_effect, rehearsing
 from thunderlab.report.scripts.writing import Script, form_of
 from thunderlab.report.stepping import Observer
@@ -19,13 +19,15 @@ from thunderlab.runtime.records import Variant
 from thunderlab.transforms.autograd_operators import CALL_HOOK, CUSTOM_BACKWARD
 
 
-def script_text(program: Program, subject: Trace | Node, data: str | None = None) -> str:
+def script_text(
+    program: Program, subject: Trace | Node, sizes: Sizes, data: str | None = None
+) -> str:
     """`subject` is a stage of `program`, or a kernel's node. `data` names a file of inputs.
 
     A backward stage runs after the forward pass, which makes what it saved.
     """
     captured = program.forward_stages[0]
-    script, name = Script(captured, has_real_inputs=data is not None), captured.name
+    script, name = Script(captured, sizes, has_real_inputs=data is not None), captured.name
     if isinstance(subject, Node):
         assert isinstance(subject.op, Kernel)
         inputs = subject.op.region.inputs
@@ -43,7 +45,9 @@ def script_text(program: Program, subject: Trace | Node, data: str | None = None
         )
     forward = program.forward_stages[-1]
     saved = [f"saved[{position}]" for position in range(len(forward.outputs))]
-    arguments = program.backward_arguments(subject, saved, lambda v: f"made_up({form_of(v)})")
+    arguments = program.backward_arguments(
+        subject, saved, lambda v: f"made_up({form_of(v, sizes)})"
+    )
     body = [f"saved = {script.function(forward)}(*inputs)"]
     body += [f"outputs = {script.function(subject)}(", *(f"    {a}," for a in arguments), ")"]
     title = f"The backward stage '{subject.stage}' of {name}, with made-up output gradients."
@@ -57,7 +61,9 @@ def save_script(
     if path.suffix != ".py":
         raise ValueError(f"a script's name must end in .py, unlike {path.name!r}")
     data = path.with_suffix(".pt")
-    text = script_text(variant.program, subject, data.name if real_inputs else None)
+    text = script_text(
+        variant.program, subject, variant.sizes(), data.name if real_inputs else None
+    )
     if real_inputs:
         torch.save(_real_inputs(variant, subject), data)
     path.write_text(text, encoding="utf-8")
@@ -96,7 +102,10 @@ def _real_inputs(variant: Variant, subject: Trace | Node) -> list[Any]:
     tensors = [each.detach() if isinstance(each, torch.Tensor) else None for each in kept]
     # A joint trace takes the outputs' gradients as well.
     further = subject.inputs[len(kept) :] if subject in program.forward_stages else ()
-    return tensors + [torch.ones(hinted(v.shape), dtype=v.dtype, device=v.device) for v in further]
+    return tensors + [
+        torch.ones(concrete(v.shape, variant.sizes()), dtype=v.dtype, device=v.device)
+        for v in further
+    ]
 
 
 class _Reached(Exception):

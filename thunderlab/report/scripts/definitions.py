@@ -20,7 +20,16 @@ from typing import Any
 
 import torch
 
-from thunderlab.ir import Names, Operator, TensorType, Unknown, Value, concrete, current_sizes
+from thunderlab.ir import (
+    Names,
+    Operator,
+    Sizes,
+    TensorType,
+    Unknown,
+    Value,
+    concrete,
+    current_sizes,
+)
 from thunderlab.ir.formulas import Formula
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
@@ -39,12 +48,13 @@ class Definitions:
     The names that it defines begin with an underscore, so no local variable hides them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
         self.imports: set[str] = set()
         self.blocks: list[str] = []
         self._names = Names()
         self._known: dict[int, tuple[object, str]] = {}
-        # Every size in a script has the value that it had at capture.
+        # Every size in a script is a plain number.
         self.stand_in(concrete, "(lambda tree: tree)")
         self.stand_in(current_sizes, "dict")
 
@@ -64,7 +74,7 @@ class Definitions:
         if item is None or item is ... or kind in (bool, int, bytes, *_TORCH_CONSTANTS):
             return repr(item)
         if kind is Formula:
-            return repr(item.hint)
+            return repr(concrete(item, self.sizes))
         if kind is Unknown:
             return repr(item.symbol.hint)
         if isinstance(item, str):

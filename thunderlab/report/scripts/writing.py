@@ -15,7 +15,7 @@ import torch
 
 from thunderlab.executors.custom.operators import Matched, MatchedBackward
 from thunderlab.ir import Kernel, Kind, Node, Trace, Value, as_comment
-from thunderlab.ir.sizes import Sizes, concrete, hinted, read_sizes, symbols_in
+from thunderlab.ir.sizes import Sizes, concrete, read_sizes, symbols_in
 from thunderlab.ops.state import READ_SIZE
 from thunderlab.report.rehearsal import precision_of
 from thunderlab.report.scripts import support
@@ -40,8 +40,8 @@ def _support() -> tuple[set[str], str]:
     return set(map(ast.unparse, imports[1:-1])), "\n".join([flags, *rest]).strip()
 
 
-def form_of(value: Value) -> str:
-    kind = hinted(value.tensor_type)
+def form_of(value: Value, sizes: Sizes) -> str:
+    kind = concrete(value.tensor_type, sizes)
     return f"({kind.shape}, {kind.strides}, {kind.dtype}, {str(kind.device)!r})"
 
 
@@ -68,10 +68,11 @@ class Script:
     So do the user's strings, and the numbers that `captured` may have taken from tensors.
     """
 
-    def __init__(self, captured: Trace, has_real_inputs: bool) -> None:
+    def __init__(self, captured: Trace, sizes: Sizes, has_real_inputs: bool) -> None:
+        self._all_sizes = sizes
         self._has_real_inputs = has_real_inputs
         self._hides_numbers = not has_real_inputs and uses_numbers_read(captured)
-        self._definitions = Definitions()
+        self._definitions = Definitions(sizes)
         self._definitions.stand_in(read_sizes, "_read_sizes")
         self._taken = {*dir(builtins), *dir(support), *_OWN_NAMES}
         self._bound: dict[tuple[str, str], str] = {}  # By a trace's name and its expression.
@@ -85,7 +86,7 @@ class Script:
         if not self._has_real_inputs:
             nodes = [without_data(node, numbers=self._hides_numbers) for node in nodes]
         trace = dataclasses.replace(trace, nodes=tuple(nodes))
-        self._sizes |= {symbol.name: symbol.hint for symbol in symbols_in(list(trace.nodes))}
+        self._sizes |= {s.name: self._all_sizes[s.name] for s in symbols_in(list(trace.nodes))}
         kernels = {id(n.op.run): n.op for n in trace.nodes if isinstance(n.op, Kernel)}
         matches = {id(n.op.run): n.op for n in trace.nodes if isinstance(n.op, _MATCHES)}
         listing, names, bindings = trace.listing(), {}, []
@@ -145,7 +146,10 @@ class Script:
         else:
             source = kernel.sources.get("c helpers", "") + kernel.sources["c"]
             outputs = [value for value in region.outputs if value is not None]
-            forms = (", ".join(map(form_of, values)) for values in (region.inputs, outputs))
+            forms = (
+                ", ".join(form_of(v, self._all_sizes) for v in values)
+                for values in (region.inputs, outputs)
+            )
             tolerance = max(1e-4, 4 * torch.finfo(precision_of(region)).eps)
             parts = [repr(kernel.name), name, _long_string(source), "([{}], [{}])".format(*forms)]
             # Compilations share a built kernel, whose symbols hold the sizes of the first.
@@ -166,7 +170,7 @@ class Script:
         if self._sizes:
             imports.add("import operator")
         lines = [
-            f"    {'None' if value.type is None else form_of(value)},"
+            f"    {'None' if value.type is None else form_of(value, self._all_sizes)},"
             + (f"  # {as_comment(value.name)}" if value.name else "")
             for value in inputs
         ]

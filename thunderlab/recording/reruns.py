@@ -17,8 +17,9 @@ from thunderlab.capture.outside import real_dict
 from thunderlab.runtime import generation
 from thunderlab.runtime.compiled import Args, CompiledFunction, Event, Kwargs, Options
 from thunderlab.runtime.interception import overrides_autocast
+from thunderlab.runtime.optimizers import STEP_NAMES
 from thunderlab.runtime.records import Variant
-from thunderlab.runtime.replay import Replay
+from thunderlab.runtime.setups import Setup
 
 # Nobody asked for this very function to be compiled, so it gives up sooner than `jit`'s.
 _MOST_UNREPAID_COMPILATIONS = 4
@@ -28,7 +29,7 @@ _CALLS_THAT_ADOPT = 32  # Later calls try only when they miss, as trying runs th
 
 class CellFunction(CompiledFunction):
     def __init__(self, name: str, options: Options) -> None:
-        # The sidebar lists it only once a viewer has shown it.
+        # The sidebar lists its run, not the function.
         super().__init__(name, options, is_child=True)
         self.run_calls = self._run_hits = 0
         # The variants that this run has not adopted, with their calls before it.
@@ -40,11 +41,14 @@ class CellFunction(CompiledFunction):
     def children(self) -> list[CompiledFunction]:
         return [*super().children, *(each for each in self._module_functions if each.run_calls)]
 
-    def set_executors(self, names: Any, unfused: Any = None) -> None:
-        super().set_executors(names, unfused)
+    def set_up(self, setup: Setup) -> None:
+        """Also for the modules that this run has not called. Transforms leave optimizers alone."""
+        if self.name in STEP_NAMES:
+            setup = Setup.of(setup.executors, self.options.transforms, setup.unfused)
+        super().set_up(setup)
         for idle in self._module_functions:
             if not idle.run_calls:
-                idle.set_executors(self.executors, self.unfused)
+                idle.set_up(setup)
 
     def start_run(self) -> None:
         with self.lock:
@@ -95,24 +99,22 @@ class CellFunction(CompiledFunction):
 
     def _miss(self, function: Any, args: Args, kwargs: Kwargs, *attempt: Any) -> Any:  # type: ignore[override]
         if self._adopt(function, args, kwargs):
-            return super().call(function, args, kwargs)
+            return self._call(function, args, kwargs)
         return super()._miss(function, args, kwargs, *attempt)
 
     def _adopt(self, function: Any, args: Args, kwargs: Kwargs) -> bool:
-        """Point the earlier variants that fit this call at its classes and inputs."""
+        """Point the earlier variants that fit this call at its classes."""
         call, earlier = (function, args, kwargs), list(self._earlier)
         for variant in earlier:
             prologue, epilogue = variant.prologue, variant.epilogue
-            if (inputs := _inputs(prologue, call)) is None:
+            if _inputs(prologue, call) is None:
                 if not (redefined := _redefinitions(prologue, epilogue)):
                     continue
                 prologue, epilogue = _rebound(prologue, redefined), _rebound(epilogue, redefined)
-                if (inputs := _inputs(prologue, call)) is None:
+                if _inputs(prologue, call) is None:
                     continue
             with self.lock:
                 variant.prologue, variant.epilogue = prologue, epilogue
-                variant.replay = Replay(*call, inputs, is_pure=variant.replay.is_pure)
-                variant.replay.variant = weakref.ref(variant)
                 self._earlier.pop(variant, None)
         return len(self._earlier) < len(earlier)
 

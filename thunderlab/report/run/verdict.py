@@ -1,0 +1,201 @@
+"""The line of facts at the top of a run, and the findings about its largest parts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import cast
+
+from thunderlab.recording.nan_watch import Coverage
+from thunderlab.report import schema, wording
+from thunderlab.report.verdict import NOT_MEASURED, fact
+
+PART_NAMES: dict[schema.Part, str] = {
+    "data": "data loading",
+    "compile": "compiling",
+    "forward": "forward",
+    "backward": "backward",
+    "optimizer": "optimizer",
+    "waiting": "waiting",
+    "other": "other Python",
+}
+# A part is worth a finding from this share of the run, and this many seconds.
+_NOTABLE_SHARE, _NOTABLE_SECONDS = 0.2, 0.05
+
+
+def parts_of(run: schema.Run) -> Mapping[schema.Part, float]:
+    return cast(Mapping[schema.Part, float], run["seconds"])
+
+
+def _running_seconds(run: schema.Run) -> float:
+    return max(run["wall"] - run["seconds"]["compile"], 1e-9)
+
+
+def _percent(share: float) -> str:
+    """Never 0% for something, nor 100% for less than all."""
+    return "<1%" if 0 < share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{min(share, 1):.0%}"
+
+
+def facts(run: schema.Run, coverage: Coverage) -> list[schema.Fact]:
+    return [_wall(run), _step(run), _compiled(run), _compiling(run), _nan(run, coverage)]
+
+
+def _wall(run: schema.Run) -> schema.Fact:
+    parts = parts_of(run)
+    largest = max(parts, key=parts.__getitem__)
+    steps = wording.counted(run["steps"], "step")
+    endings = {"raised": f", then {run['error']}", "stopped": ", then it was stopped"}
+    share = _percent(parts[largest] / (run["wall"] or 1))
+    detail = f"{steps}{endings.get(run['outcome'], '')}; {share} {PART_NAMES[largest]}"
+    tone: schema.Tone = "neutral" if run["outcome"] == "finished" else "warning"
+    return fact("Run", wording.duration(run["wall"]), detail, tone, "run")
+
+
+def _step(run: schema.Run) -> schema.Fact:
+    if (step := run["step"]) is None:
+        detail = "it takes a second step, and one in which nothing is compiled"
+        return fact("Step", NOT_MEASURED, detail, "neutral", "run")
+    time = step["whole"]
+    detail = f"{wording.duration(time['low'])} to {wording.duration(time['high'])}"
+    if (estimate := run["estimate"]) is not None:
+        is_same = estimate["eager_step"] == time["median"]
+        eager = "the same" if is_same else f"about {wording.duration(estimate['eager_step'])}"
+        detail += f"; eager {eager}, estimated"
+    return fact("Step", wording.duration(time["median"]), detail, "neutral", "run")
+
+
+def _compiled(run: schema.Run) -> schema.Fact:
+    seconds, compiled = run["seconds"], run["compiled_seconds"]
+    model = seconds["forward"] + seconds["backward"] + seconds["optimizer"]
+    detail = f"of the time after compiling; {_percent(compiled / (model or 1))} of the model's"
+    stops = [each for each in run["events"] if each["kind"] not in ("compile", "recompile")]
+    if stops:
+        detail = f"{stops[0]['function']} fell back; {detail}"
+    share = _percent(compiled / _running_seconds(run))
+    return fact("Ran compiled", share, detail, "warning" if stops else "neutral", "run")
+
+
+def _compilations(run: schema.Run) -> list[schema.RunEvent]:
+    return [each for each in run["events"] if each["kind"] in ("compile", "recompile")]
+
+
+def _payback(run: schema.Run) -> str:
+    if (estimate := run["estimate"]) is None:
+        return ""
+    if estimate["payback_steps"] is None:
+        return "no gain over eager was measured to pay for it"
+    return f"pays off after an estimated {wording.counted(estimate['payback_steps'], 'step')}"
+
+
+def _compiling(run: schema.Run) -> schema.Fact:
+    seconds, count = run["seconds"]["compile"], len(_compilations(run))
+    if not seconds:
+        return fact("Compiling", "none", "", "neutral", "run")
+    detail = "; ".join(filter(None, [wording.counted(count, "compilation"), _payback(run)]))
+    return fact("Compiling", wording.duration(seconds), detail, "neutral", "run")
+
+
+def _nan(run: schema.Run, coverage: Coverage) -> schema.Fact:
+    if (found := run["first_nan"]) is not None:
+        value = "in a weight" if run["first_nan_step"] is None else f"step {run['first_nan_step']}"
+        return fact("First NaN", value, found["message"], "bad", "numerics")
+    if coverage.losses and coverage.scaled_loss:
+        detail = "in any loss; scaled gradients may overflow, and were not checked"
+        return fact("First NaN", "none seen", detail, "neutral", "numerics")
+    if coverage.losses and coverage.gradients:
+        if not coverage.sampled_gradients:
+            return fact("First NaN", "none", "in any loss or gradient", "good", "numerics")
+        if coverage.weights:
+            detail = "in any loss, in samples of the gradients, or in the final weights"
+            return fact("First NaN", "none", detail, "good", "numerics")
+    if coverage.losses or coverage.outputs:
+        where = "any loss, or samples of the gradients" if coverage.gradients else "any loss"
+        where = where if coverage.losses else "samples of the results; there was no backward pass"
+        return fact("First NaN", "none seen", f"in {where}", "neutral", "numerics")
+    return fact("First NaN", "not checked", "there was no backward pass", "neutral", "numerics")
+
+
+def nan_finding(run: schema.Run) -> Iterator[schema.Finding]:
+    if (found := run["first_nan"]) is not None:
+        step = "Look at that line, and at the batch of that step."
+        if found["can_catch"]:
+            step = "Run it again with --catch-nan, to find the operation and the line."
+        target: schema.Target = {} if found["line"] is None else {"line": found["line"]}
+        yield {
+            "tone": "bad",
+            "message": found["message"],
+            "next_step": step,
+            "view": "numerics",
+            "target": target,
+        }
+
+
+def model_matters(run: schema.Run) -> bool:
+    """Whether advice on the compiled calls could shorten the run."""
+    seconds = run["seconds"]
+    rest = _running_seconds(run) - seconds["forward"] - seconds["backward"]
+    return run["steps"] < 2 or rest < max(_NOTABLE_SECONDS, 0.75 * _running_seconds(run))
+
+
+def part_findings(
+    run: schema.Run, report: schema.Report
+) -> tuple[list[schema.Finding], list[schema.Finding]]:
+    """About the parts that took longer than the forward and backward passes, and about the rest.
+
+    Compiling is paid once, so it comes after a part that slows every step.
+    """
+    parts, running = parts_of(run), _running_seconds(run)
+    model = parts["forward"] + parts["backward"]
+    least = max(_NOTABLE_SECONDS, _NOTABLE_SHARE * running)
+    candidates: tuple[schema.Part, ...] = ("data", "optimizer", "waiting", "other")
+    notable = sorted((each for each in candidates if parts[each] >= least), key=lambda p: -parts[p])
+    before = [_about(each, run, report) for each in notable if parts[each] > model]
+    after = [_about(each, run, report) for each in notable if parts[each] <= model]
+    if run["steps"] > 1 and parts["compile"] > max(running, _NOTABLE_SECONDS):
+        before.append(_about("compile", run, report))
+    return before, after
+
+
+def _about(part: schema.Part, run: schema.Run, report: schema.Report) -> schema.Finding:
+    seconds, name = parts_of(run)[part], PART_NAMES[part]
+    name = "The optimizer" if part == "optimizer" else name[0].upper() + name[1:]
+    message = (
+        f"{name} takes {wording.duration(seconds)}, {_percent(seconds / run['wall'])} of the run"
+    )
+    target: schema.Target = {}
+    hot = next((each for each in run["hot_lines"] if each["part"] == part), None)
+    if hot is not None and hot["share"] >= 0.4:
+        target["line"] = line = hot["line"]
+        place, text = wording.line_place(report, line), wording.line_text(report, line)
+        message += (
+            f". Most samples of it are at {place}: {text}"
+            if hot["share"] > 0.5
+            else (f". Many samples of it are at {place}: {text}")
+        )
+    elif part == "compile" and (payback := _payback(run)):
+        message += f": {payback}." if payback.startswith("no") else f", and {payback}."
+    else:
+        message += "."
+    tone: schema.Tone = "warning" if part in ("data", "waiting") else "neutral"
+    return {
+        "tone": tone,
+        "message": message,
+        "next_step": _advice(part, run),
+        "view": "run",
+        "target": target,
+    }
+
+
+def _advice(part: schema.Part, run: schema.Run) -> str:
+    if part == "data":
+        if run["loader_workers"]:
+            return "The workers do not keep up: add more, or make each item cheaper to load."
+        return "Give the DataLoader num_workers, or make each item cheaper to load."
+    if part == "compile":
+        if any(each["kind"] == "recompile" for each in run["events"]):
+            return "See the recompiles on the timeline. Each is paid once."
+        return "It is paid once, so a longer run gains more."
+    if part == "optimizer":
+        return "Its cost is the same for any batch: use larger ones, or accumulate gradients."
+    if part == "waiting":
+        return "Wait less often, or see which rank or kernel is waited for."
+    return "No compiler speeds this up: move it out of the loop, or into a module."
