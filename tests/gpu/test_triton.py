@@ -79,6 +79,14 @@ def test_half_precision_sums_accumulate_in_float32():
     assert columns.eq(600).all() and rows.eq(400).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_constant_row_normalises_to_zero(dtype):
+    fast = jit(lambda x: (torch.layer_norm(x, (768,)), x.var(-1), x - x.mean(-1, keepdim=True)))
+    x = (torch.randn(6, 1) * 1e4).expand(6, 768).to(DEVICE, dtype, copy=True)
+    assert not any(result.any() for result in fast(x))
+    assert_ran_on(fast, "triton")
+
+
 def test_a_quotient_that_is_whole_is_not_floored_below_it():
     fast = jit(lambda x: (x * 7 / x).floor().bfloat16())
     assert fast(torch.arange(1.0, 3000.0, device=DEVICE)).eq(7).all()

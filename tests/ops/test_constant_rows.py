@@ -5,9 +5,16 @@ import torch
 import torch.nn.functional as F
 
 import thunderlab
-from tests.support import kernels
+from tests.support import assert_matches_eager, kernels
+
+
+def by_hand(x):
+    centred = x - x.mean(-1, keepdim=True)
+    return centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + 1e-5)
+
 
 NORMS = {
+    "by hand": by_hand,
     "layer": lambda x: F.layer_norm(x, x.shape[-1:]),
     "layer of planes": lambda x: F.layer_norm(x, x.shape[1:]),
     "group": lambda x: F.group_norm(x, 2),
@@ -69,3 +76,19 @@ def test_a_row_far_from_zero_normalises_as_in_float64():
         x = torch.randn(8, 768) + 1000
         # The mean itself is a float32, whose last place at 1000 is 6e-5.
         torch.testing.assert_close(fast(x), NORMS["layer"](x.double()).float(), rtol=0, atol=4e-5)
+
+
+def test_a_mean_taken_before_a_write_is_not_the_rows_own():
+    def shifted(x):
+        mean = x.mean(-1, keepdim=True)
+        return x.fill_(3) - mean
+
+    assert kernels(assert_matches_eager(shifted, (torch.randn(4, 9),), (torch.randn(4, 9),)))
+
+
+def test_a_norm_written_by_hand_keeps_eagers_gradient():
+    fast = thunderlab.jit(by_hand, fallback=False)
+    for _ in range(2):
+        x, seed = torch.randn(4, 33, requires_grad=True), torch.randn(4, 33)
+        torch.testing.assert_close(*(torch.autograd.grad(f(x), x, seed) for f in (fast, by_hand)))
+    assert len(kernels(fast)) == len(kernels(fast, backward=True)) == 1

@@ -138,17 +138,18 @@ def _spread(
 
 @composite(lambda x, dims, keep: torch.var_mean(x, dims, False, keep)[1], contiguous=True)
 @in_float32
-def mean_beside_spread(x: Value, dims: Axes, keepdim: bool) -> Any:
+def exact_mean(x: Value, dims: Axes, keepdim: bool) -> Any:
+    """A mean that gives a constant row's own value."""
     centre = ops.reshaped(average(x, dims), reduced_shape(x.shape, dims, keepdim))
     return where(_is_constant(x, dims, keepdim), amax(x, dims, keepdim), centre)
 
 
-mean_beside_spread.gradient("x")(_mean_gradient)
+exact_mean.gradient("x")(_mean_gradient)
 
 
 def _spread_and_mean(op: Defined, x: Value, dim: Dims = None, **options: Any) -> Any:
     spread = _spread(op, x, dim, **options)
-    return spread, mean_beside_spread(x, _float_axes(x, dim), options.get("keepdim", False))
+    return spread, exact_mean(x, _float_axes(x, dim), options.get("keepdim", False))
 
 
 spelled("var.correction")(functools.partial(_spread, var))

@@ -14,6 +14,7 @@ from thunderlab.transforms.callers_tensors import needing_copies, readable_slots
 from thunderlab.transforms.common_subexpressions import common_subexpressions
 from thunderlab.transforms.decompose import decompose
 from thunderlab.transforms.early_gradients import cut_into_buckets
+from thunderlab.transforms.exact_centring import centre_exactly
 from thunderlab.transforms.fold_constants import fold_constants
 from thunderlab.transforms.gradients import add_gradients
 from thunderlab.transforms.join_slice_writes import join_slice_writes
@@ -126,7 +127,10 @@ class SharedStages:
         return self._lowered[key]
 
     def _lower(self, fusible: Callable[[Node], bool]) -> Lowered:
-        stages = [*self.early, decompose(self.early[-1], fusible)]
+        stages = list(self.early)
+        if (centred := centre_exactly(stages[-1], fusible)) is not stages[-1]:
+            stages.append(centred)
+        stages.append(decompose(stages[-1], fusible))
         for step in (simplify, fold_constants, common_subexpressions):
             stages.append(step(stages[-1]))
         inputs = self.prepared.inputs
