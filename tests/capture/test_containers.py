@@ -113,6 +113,15 @@ def test_iterating_a_changed_set():
         assert fast(ours) == grown(theirs)
 
 
+def test_growing_a_set_while_iterating_over_it_raises():
+    def grown(members):
+        for each in members:
+            members.add(each + 100)
+
+    with pytest.raises(RuntimeError, match="changed size during iteration"):
+        jit(grown, fallback=True)({1, 2})
+
+
 def test_a_new_set_has_eagers_order():
     def made():
         members = set(range(100))
@@ -121,7 +130,9 @@ def test_a_new_set_has_eagers_order():
         first = set()
         first.add(7)
         first.add(15)
-        return members, first, first | {23}
+        shared = dict.fromkeys((15, 7, 1)).keys() & {7, 15}
+        shared.add(23)
+        return members, first, first | {23}, shared
 
     fast = jit(made)
     for _ in range(2):

@@ -6,7 +6,9 @@ program's own calls. Likewise it keeps the steps that built each set that the ca
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +48,7 @@ class Sets:
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
         self.copies: dict[int, set[Any]] = {}
+        self.iterators: list[Any] = []  # Over outside sets. They would not see a copy change.
         self._steps: dict[int, tuple[Any, list[Step]]] = {}
 
     def current(self, value: Any) -> Any:
@@ -53,6 +56,8 @@ class Sets:
 
     def copy_to_change(self, members: set[Any]) -> set[Any]:
         if id(members) not in self.copies:
+            if any(each is members for each in gc.get_referents(*self.iterators)):
+                raise CaptureEnded("the program changes a set while it iterates over it")
             self.capture.journal.note_change(members)
             self.copies[id(members)] = _exact_copy(members) or set(contents(members))
         return self.copies[id(members)]
@@ -64,11 +69,14 @@ class Sets:
         kept = (_exact_copy(value) or set(value)) if isinstance(value, set) else value
         return lambda: kept
 
-    def note_step(self, members: Any, method: Any, makers: list[Any], *, is_new: bool) -> None:
-        if is_new:
-            self._steps[id(members)] = members, []
-        elif id(members) not in self._steps:
-            self._steps[id(members)] = members, [(set, [])]
+    def note_made(self, members: Any, make: Any, makers: list[Any]) -> None:
+        self._steps[id(members)] = members, [(make, makers)]
+
+    def note_change(self, members: Any, method: Any, makers: list[Any]) -> None:
+        """Call it before the change."""
+        self.capture.journal.note_change(members)
+        if id(members) not in self._steps:
+            self.note_made(members, set, [self.maker(members)] if contents(members) else [])
         self._steps[id(members)][1].append((method, makers))
 
     def rebuilder(self, members: Any) -> Callable[[], Any] | None:
@@ -78,7 +86,11 @@ class Sets:
             return None  # The order of other objects depends on their addresses.
         if id(members) not in self._steps or list(set(items)) == items:
             return None
-        return self.maker(members)
+        rebuild = self.maker(members)
+        with contextlib.suppress(KeyError, TypeError):  # The program has caught a step's error.
+            if list(rebuild()) == items:
+                return rebuild
+        return None
 
 
 def _exact_copy(members: set[Any]) -> set[Any] | None:
@@ -129,15 +141,14 @@ def set_method(capture: Capture, method: Any, members: Any, *args: Any) -> Any:
         return _change_outside_set(capture, method, members, args, operands)
     if sets.current(members) is not members and name in ("__iter__", "__repr__", "__reduce__"):
         _require_known_order(capture, members)
-    is_step = name in _MUTATING or name not in ("__contains__", "__len__", "__iter__")
-    makers = [sets.maker(each) for each in operands] if is_step else []
+    current = sets.current(members)
     if name in _MUTATING:
-        capture.journal.note_change(members)
-    result = native(method, sets.current(members), *operands)
-    if name in _MUTATING:
-        sets.note_step(members, method, makers, is_new=False)
-    elif type(result) is set:
-        sets.note_step(result, method, [sets.maker(sets.current(members)), *makers], is_new=True)
+        sets.note_change(members, method, list(map(sets.maker, operands)))
+    result = native(method, current, *operands)
+    if type(result) is set and name not in _MUTATING:
+        sets.note_made(result, method, list(map(sets.maker, (current, *operands))))
+    elif name == "__iter__" and is_outside and current is members:
+        sets.iterators.append(result)
     return result
 
 
@@ -163,7 +174,7 @@ def _frozen(capture: Capture, operand: Any) -> Any:
     if type(operand) is not set:
         return operand
     make = capture.sets.maker(operand)
-    capture.sets.note_step(twin := make(), make, [], is_new=True)
+    capture.sets.note_made(twin := make(), make, [])
     return twin
 
 
