@@ -27,6 +27,9 @@ class FunctionWrapper:
         functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
         self._function, self._thunderlab = function, compiled
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
     def _recipe(self) -> tuple[Any, ...]:
         """A function that makes another from a copy of `_function`, and its further arguments."""
         raise NotImplementedError

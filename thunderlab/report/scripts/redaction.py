@@ -63,7 +63,7 @@ def without_data(node: Node, *, numbers: bool) -> Node:
     """`node` without the user's strings, and with `numbers` without those that may be data."""
     if node.op.kind in (Kind.KERNEL, Kind.FREE) or node.op.name == "check_shape":
         return node
-    overload = getattr(node.op, "overload", None)
+    overload = getattr(getattr(node.op, "recorded", node.op), "overload", None)
     takes_text = _TAKES_A_MESSAGE.search(node.op.name) or (
         node.op.kind in (Kind.OPAQUE, Kind.CHECK) and getattr(overload, "namespace", "") != "aten"
     )
