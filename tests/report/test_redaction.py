@@ -28,6 +28,9 @@ def tagged(x: torch.Tensor, tag: str) -> torch.Tensor:
     return x + len(tag)
 
 
+tagged.register_autograd(lambda ctx, grad: (grad, None))
+
+
 def unpacked(text):
     return gzip.decompress(base64.b64decode(text)).decode()
 
@@ -71,7 +74,7 @@ def test_strings_stay_in_the_live_report(text, tmp_path, monkeypatch):
         mode = os.environ["PLANTED"]
         return tagged(x, prompt).sin(), prompt + mode, {prompt: raw}, list(options.values())
 
-    fast, x = thunderlab.jit(program, fallback=False), torch.randn(4)
+    fast, x = thunderlab.jit(program, fallback=False), torch.randn(4, requires_grad=True)
     for each in (text, text + "2"):
         monkeypatch.setenv("PLANTED", each)
         config = types.SimpleNamespace(**{each: 2.5})

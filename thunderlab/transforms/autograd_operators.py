@@ -42,6 +42,15 @@ def _saving_into(cells: list[list[torch.Tensor]]) -> contextlib.AbstractContextM
     return saved_tensors_hooks(pack, lambda cell: cell[0])
 
 
+def _only_values(item: Any) -> Any:
+    """Where the tensors stand. A saved script copies this, so it holds no string or number."""
+    if type(item) in (tuple, list):
+        return type(item)(map(_only_values, item))
+    if type(item) is dict:
+        return {key: _only_values(each) for key, each in item.items()}
+    return item if type(item) is Value else None
+
+
 class Recording(Operator):
     """Runs a node under torch's autograd. Returns the node's results, and then their graph."""
 
@@ -61,7 +70,7 @@ class Recording(Operator):
         self._slots = [slots.get(value) for value in node.inputs]
         # Where in a node's `inputs` each argument that gets a gradient stands.
         self.wanted = [self._slots.index(slot) for slot in slots.values()]
-        self._template = node.args, node.kwargs
+        self._template = _only_values((node.args, node.kwargs))
 
     def _run(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         leaves: list[Any] = [None] * len(self.wanted)
