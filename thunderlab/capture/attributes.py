@@ -53,7 +53,7 @@ def optional(capture: Capture, owner: Any, name: str) -> Any:
 
 
 def claimed_class(capture: Capture, value: Any) -> Any:
-    """Its type, unless it is a proxy that gives another `__class__`, which `isinstance` believes."""
+    """Its type, unless it is a proxy with another `__class__`, which `isinstance` believes."""
     if any("__class__" in vars(base) for base in type(value).__mro__[:-1]):
         return get(capture, value, "__class__")
     return type(value)

@@ -162,7 +162,7 @@ def _written_by_handlers(logger: Any) -> list[Any]:
         for handler in logger.handlers:
             receivers += [handler, handler.emit, *handler.filters]
         logger = logger.parent if logger.propagate else None
-    found = []
+    found: list[Any] = []
     for each in receivers:
         each = getattr(each, "__func__", each)
         if type(each) is types.FunctionType:
