@@ -1,9 +1,13 @@
 /** Builds the viewer into thunderlab/static, and the plugin into extension/lib for jupyter-builder. */
 import { copyFileSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { resolve } from "node:path";
 import { gzipSync } from "node:zlib";
+import Ajv from "ajv";
+import standaloneCode from "ajv/dist/standalone/index.js";
 import { build } from "esbuild";
 
 const STATIC = "thunderlab/static";
+const SCHEMA = "extension/report.schema.json";
 const packages = new Set();
 
 /** Turns a style sheet and its imports into one string. */
@@ -23,12 +27,29 @@ const styleAsText = {
   },
 };
 
+/** Compiles the report's schema ahead of time, since saved pages forbid `eval`. */
+const validators = {
+  name: "validators",
+  setup(builder) {
+    builder.onResolve({ filter: /^thunderlab:validators$/ }, () => ({ path: resolve(SCHEMA) }));
+    builder.onLoad({ filter: /report\.schema\.json$/ }, ({ path }) => {
+      const ajv = new Ajv({ code: { source: true, esm: true }, inlineRefs: false });
+      ajv.addSchema(JSON.parse(readFileSync(path, "utf8")), "report");
+      const contents = standaloneCode(ajv, {
+        isReport: "report#/definitions/Report",
+        isComparison: "report#/definitions/RunComparison",
+      });
+      return { contents, loader: "js" };
+    });
+  },
+};
+
 const common = {
   bundle: true,
   format: "esm",
   target: "es2022",
   loader: { ".html": "text", ".gz": "binary" },
-  plugins: [styleAsText],
+  plugins: [styleAsText, validators],
 };
 
 async function bundled(entry, more = {}) {

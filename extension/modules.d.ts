@@ -15,6 +15,15 @@ declare module "*.gz" {
   export default bytes;
 }
 
+declare module "thunderlab:validators" {
+  export interface Validator<Valid> {
+    (data: unknown): data is Valid;
+    errors?: import("ajv").ErrorObject[] | null;
+  }
+  export const isReport: Validator<import("./report.schema").Report>;
+  export const isComparison: Validator<import("./report.schema").RunComparison>;
+}
+
 /** The bundled text of `viewer/graph/worker.ts`. */
 declare const LAYOUT_WORKER: string;
 

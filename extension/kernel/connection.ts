@@ -1,17 +1,30 @@
 /** The front end's half of the protocol in `thunderlab/jupyter/hub.py`, over any channel. */
-import { Run, type Command, type Progress, type Summary } from "./run";
+import type { RunComparison } from "../viewer/schema";
+import { Entry, type Command, type Progress, type Summary, type Switch } from "./entry";
 
 export type Request = { action: "runs" } | (Command & { id: string });
+
+/** An output's data, by MIME type. */
+export type Bundle = Record<string, unknown>;
 
 export type Update =
   | { type: "runs"; runs: Summary[] }
   | { type: "report"; summary: Summary }
   | { type: "script"; id: string; token: string; text: string }
-  | { type: "status"; id: string; progress: Progress | null; error: string };
+  | { type: "comparison"; id: string; token: string; comparison: RunComparison }
+  | { type: "status"; id: string; progress: Progress | null; error: string; pending: Switch[] }
+  | { type: "output"; id: string; data: Bundle };
 
 /** What a cell's output holds. */
 export interface Snapshot {
   runs: { summary: Summary; report: string | null }[];
+}
+
+interface Observer {
+  /** The list of entries, or a summary in it, has changed. */
+  changed?: () => void;
+  /** The output whose main entry is `id` has more to save. */
+  store?: (id: string, data: Bundle) => void;
 }
 
 export function bytesOf(buffer: ArrayBuffer | ArrayBufferView): Uint8Array<ArrayBuffer> {
@@ -21,14 +34,21 @@ export function bytesOf(buffer: ArrayBuffer | ArrayBufferView): Uint8Array<Array
 }
 
 export class Connection {
-  private readonly runs = new Map<string, Run>();
+  private readonly entries = new Map<string, Entry>();
   private send: ((request: Request) => void) | null = null;
 
-  constructor(private readonly changed: () => void = () => undefined) {}
+  constructor(private readonly observer: Observer = {}) {}
 
-  /** The runs that the kernel holds now. */
-  get live(): Run[] {
-    return [...this.runs.values()].filter((run) => run.send);
+  /** The entries that the kernel holds now. */
+  get live(): Entry[] {
+    return [...this.entries.values()].filter((entry) => entry.send);
+  }
+
+  /** `entry`, then the other calls of its output that this page knows. */
+  groupOf(entry: Entry): Entry[] {
+    const { group } = entry.summary;
+    const isSibling = (other: Entry) => other !== entry && other.summary.group === group;
+    return [entry, ...(group ? [...this.entries.values()].filter(isSibling) : [])];
   }
 
   open(send: (request: Request) => void): void {
@@ -41,56 +61,71 @@ export class Connection {
     this.list([]);
   }
 
-  restore(snapshot: Snapshot): Run[] {
+  restore(snapshot: Snapshot): Entry[] {
     return snapshot.runs.map(({ summary, report }) => {
-      const run = this.run(summary);
-      if (report !== null) run.offer(report, summary.revision);
-      return run;
+      const entry = this.entry(summary);
+      if (report !== null) entry.offer(report, summary.revision);
+      return entry;
     });
   }
 
-  run(summary: Summary): Run {
-    const run = this.runs.get(summary.id) ?? new Run(summary);
-    this.runs.set(summary.id, run);
-    if (summary.revision > run.summary.revision) run.summary = summary;
-    return run;
+  entry(summary: Summary): Entry {
+    let entry = this.entries.get(summary.id);
+    if (!entry) {
+      this.entries.set(summary.id, (entry = new Entry(summary)));
+      const main = this.groupOf(entry).find((other) => other.summary.main && other.send);
+      if (main) this.attach(entry, main);
+    }
+    if (summary.revision > entry.summary.revision) entry.summary = summary;
+    return entry;
   }
 
   receive(update: Update, buffers: (ArrayBuffer | ArrayBufferView)[] = []): void {
-    if (update.type === "runs") {
-      this.list(update.runs);
-    } else if (update.type === "report") {
-      const run = this.revive(update.summary);
-      if (buffers[0]) run.offer(bytesOf(buffers[0]), update.summary.revision);
-      this.changed();
-    } else if (update.type === "script") {
-      const awaited = this.runs.get(update.id)?.awaitedScripts;
-      awaited?.get(update.token)?.(update.text);
-      awaited?.delete(update.token);
+    if (update.type === "runs") return this.list(update.runs);
+    if (update.type === "output") return this.observer.store?.(update.id, update.data);
+    if (update.type === "report") {
+      const entry = this.revive(update.summary);
+      if (buffers[0]) entry.offer(bytesOf(buffers[0]), update.summary.revision);
+      return this.observer.changed?.();
+    }
+    const entry = this.entries.get(update.id);
+    if (!entry) return;
+    if (update.type === "status") {
+      [entry.progress, entry.error] = [update.progress, update.error];
+      for (const member of this.groupOf(entry)) {
+        member.pending = update.pending;
+        member.announce("status");
+      }
     } else {
-      const run = this.runs.get(update.id);
-      if (!run) return;
-      [run.progress, run.error] = [update.progress, update.error];
-      run.announce("status");
+      const answer = update.type === "script" ? update.text : update.comparison;
+      entry.awaited.get(update.token)?.(answer as never);
+      entry.awaited.delete(update.token);
     }
   }
 
-  private revive(summary: Summary): Run {
-    const run = this.run(summary);
-    [run.summary, run.error] = [summary, summary.error];
-    run.send = (command) => this.send?.({ ...command, id: summary.id });
-    run.announce("status");
-    return run;
+  /** The kernel lists an output's main entry, and the other calls share its fate. */
+  private attach(entry: Entry, main: Entry): void {
+    entry.summary = { ...entry.summary, superseded: main.summary.superseded };
+    entry.send = (command) => this.send?.({ ...command, id: entry.summary.id });
+    entry.announce("status");
+  }
+
+  private revive(summary: Summary): Entry {
+    const entry = this.entry(summary);
+    [entry.summary, entry.error] = [summary, summary.error];
+    for (const member of summary.main ? this.groupOf(entry) : [entry]) this.attach(member, entry);
+    return entry;
   }
 
   private list(summaries: Summary[]): void {
-    const listed = new Set(summaries.map((summary) => summary.id));
-    for (const run of this.live) {
-      if (listed.has(run.summary.id)) continue;
-      run.send = run.progress = null;
-      run.announce("status");
+    const listed = new Set(summaries.map(({ id, group }) => group ?? id));
+    for (const entry of this.live) {
+      if (listed.has(entry.summary.group ?? entry.summary.id)) continue;
+      [entry.send, entry.progress, entry.pending] = [null, null, []];
+      entry.announce("status");
     }
-    for (const summary of summaries) void this.revive(summary).refresh();
-    this.changed();
+    for (const summary of summaries) this.revive(summary);
+    for (const entry of this.live) void entry.refresh();
+    this.observer.changed?.();
   }
 }

@@ -4,7 +4,7 @@
  */
 import type { Request, Update } from "./connection";
 import { importViewer, type Viewer } from "./loader";
-import type { Summary } from "./run";
+import type { Summary } from "./entry";
 
 type Listener = (message: Update | { type: "bundle" }, buffers: DataView<ArrayBuffer>[]) => void;
 
@@ -35,8 +35,8 @@ function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
     listener = (message, buffers) => {
       if (message.type !== "bundle") connection.receive(message, buffers);
     };
-    const runs = model.get("runs").map((summary) => connection.run(summary));
-    unmount = viewer.mount(el, runs, { place: "cell" });
+    const entries = model.get("runs").map((summary) => connection.entry(summary));
+    unmount = viewer.mount(el, entries, { place: "cell" });
     connection.open((request) => model.send(request));
   }
 

@@ -4,41 +4,18 @@ import {
   type JupyterFrontEnd,
   type JupyterFrontEndPlugin,
 } from "@jupyterlab/application";
-import { ICommandPalette, MainAreaWidget } from "@jupyterlab/apputils";
+import { ICommandPalette } from "@jupyterlab/apputils";
 import { INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
-import { LabIcon } from "@jupyterlab/ui-components";
-import type { Run } from "../kernel/run";
-import type { Choices } from "../viewer/context";
+import type { Entry } from "../kernel/entry";
+import { cardsOf } from "./cards";
+import { icon } from "./icon";
 import { Link } from "./link";
-import { outputFactory, ReportFileFactory, ViewerWidget } from "./outputs";
-import { entriesOf, Sidebar } from "./sidebar";
+import { outputFactory, ReportFileFactory } from "./outputs";
+import { Sidebar } from "./sidebar";
+import { Tabs } from "./tabs";
 
 /** Lower wins. The widget in the same output has -10. */
 const OUTPUT_RANK = -20;
-
-const icon = new LabIcon({
-  name: "thunderlab:bolt",
-  svgstr:
-    '<svg xmlns="http://www.w3.org/2000/svg" width="16" viewBox="0 0 24 24">' +
-    '<path class="jp-icon3" fill="#616161" d="M14.5 1.5 4 14h6.5L9 22.5 20 9.5h-6.8z"/></svg>',
-});
-
-function tabOpener(app: JupyterFrontEnd): (run: Run, choices?: Partial<Choices>) => void {
-  const tabs = new WeakMap<Run, MainAreaWidget<ViewerWidget>>();
-  return (run, choices) => {
-    let tab = tabs.get(run);
-    if (!tab || tab.isDisposed) {
-      tabs.set(run, (tab = new MainAreaWidget({ content: new ViewerWidget() })));
-      tab.title.label = run.summary.name;
-      tab.title.icon = icon;
-      app.shell.add(tab, "main");
-    }
-    const { content } = tab;
-    void content.display((viewer) => viewer.mount(content.node, [run], { place: "page", choices }));
-    if (run.summary.verdict.length === 0) run.command({ action: "measure" });
-    app.shell.activateById(tab.id);
-  };
-}
 
 function registerReportFiles({ docRegistry }: JupyterFrontEnd): void {
   const name = "thunderlab report";
@@ -54,20 +31,24 @@ function activate(
   restorer: ILayoutRestorer | null,
   palette: ICommandPalette | null,
 ): void {
-  const openTab = tabOpener(app);
+  const tabs = new Tabs(app);
   const links = new WeakMap<NotebookPanel, Link>();
   const linkOf = (notebook: NotebookPanel) => {
-    let link = links.get(notebook);
-    if (!link) {
-      links.set(notebook, (link = new Link(notebook)));
-      notebook.content.rendermime.addFactory(outputFactory(link.connection, openTab), OUTPUT_RANK);
-    }
+    const known = links.get(notebook);
+    if (known) return known;
+    const link = new Link(notebook);
+    links.set(notebook, link);
+    const factory = outputFactory(link.connection, {
+      openLarge: (entry, choices) => tabs.open(link, entry, choices),
+      rerun: link.rerun,
+    });
+    notebook.content.rendermime.addFactory(factory, OUTPUT_RANK);
     return link;
   };
   notebooks.forEach(linkOf);
   notebooks.widgetAdded.connect((_, notebook) => linkOf(notebook));
 
-  const sidebar = new Sidebar((run, view) => openTab(run, view && { view }));
+  const sidebar = new Sidebar(tabs);
   sidebar.id = "thunderlab-sidebar";
   sidebar.title.icon = icon;
   sidebar.title.caption = "thunderlab";
@@ -78,28 +59,32 @@ function activate(
   );
   registerReportFiles(app);
 
-  const activeRun = () => {
-    const { currentWidget: notebook, activeCell } = notebooks;
-    const entries = notebook ? entriesOf(linkOf(notebook)) : [];
-    return entries.find(({ cell }) => cell && cell === activeCell?.model)?.run;
-  };
   const add = (command: string, label: string, execute: () => void, isEnabled = () => true) => {
     app.commands.addCommand(`thunderlab:${command}`, { label, execute, isEnabled });
     palette?.addItem({ command: `thunderlab:${command}`, category: "thunderlab" });
   };
-  const addForRun = (command: string, label: string, act: (run: Run) => void) => {
-    const execute = () => {
-      const run = activeRun();
-      if (run) act(run);
-    };
-    add(command, label, execute, () => activeRun() !== undefined);
+  const active = (): [Link, Entry] | undefined => {
+    const { currentWidget: notebook, activeCell } = notebooks;
+    if (!notebook || !activeCell) return undefined;
+    const link = linkOf(notebook);
+    const card = cardsOf(link).find(({ cell }) => cell === activeCell.model);
+    return card && [link, card.current];
   };
-  add("sidebar", "Show Compiled Functions", () => app.shell.activateById(sidebar.id));
-  addForRun("open", "Open This Cell's Result in a Tab", openTab);
-  addForRun("measure", "Measure This Cell Again", (run) => run.command({ action: "measure" }));
-  addForRun("diagnose", "Find the First NaN or Drift in This Cell", (run) => {
-    openTab(run, { view: "numerics" });
-    run.command({ action: "diagnose" });
+  const addForCell = (command: string, label: string, act: (link: Link, entry: Entry) => void) => {
+    const execute = () => {
+      const found = active();
+      if (found) act(...found);
+    };
+    add(command, label, execute, () => active() !== undefined);
+  };
+  add("sidebar", "Show Runs and Compiled Functions", () => app.shell.activateById(sidebar.id));
+  addForCell("open", "Open This Cell's Result in a Tab", (link, entry) => tabs.open(link, entry));
+  addForCell("measure", "Measure This Cell Again", (_, entry) =>
+    entry.command({ action: "measure" }),
+  );
+  addForCell("diagnose", "Find the First NaN or Drift in This Cell", (link, entry) => {
+    tabs.open(link, entry, { view: "numerics" });
+    entry.command({ action: "diagnose" });
   });
 }
 

@@ -1,17 +1,28 @@
 /** A notebook's connection to the hub in its kernel, across reloads and restarts. */
-import type { NotebookPanel } from "@jupyterlab/notebook";
+import type { CodeCellModel } from "@jupyterlab/cells";
+import { NotebookActions, type NotebookPanel } from "@jupyterlab/notebook";
+import type { IOutputModel } from "@jupyterlab/rendermime";
 import { CommsOverSubshells, type Kernel } from "@jupyterlab/services";
 import type { CommHandler } from "@jupyterlab/services/lib/kernel/comm";
 import { Signal } from "@lumino/signaling";
-import { Connection, type Update } from "../kernel/connection";
+import { Connection, type Bundle, type Snapshot, type Update } from "../kernel/connection";
+import type { Entry } from "../kernel/entry";
+import { MIME_TYPE } from "./outputs";
 import { loadViewer } from "./viewer";
 
 const UPDATES = "thunderlab.updates";
 const COMMANDS = "thunderlab.commands";
 
+function outputsOf({ outputs }: CodeCellModel): IOutputModel[] {
+  return Array.from({ length: outputs.length }, (_, i) => outputs.get(i));
+}
+
 export class Link {
   readonly changed = new Signal<this, void>(this);
-  readonly connection = new Connection(() => this.changed.emit());
+  readonly connection = new Connection({
+    changed: () => this.changed.emit(),
+    store: (id, data) => this.store(id, data),
+  });
 
   constructor(readonly notebook: NotebookPanel) {
     const { sessionContext } = notebook;
@@ -24,6 +35,48 @@ export class Link {
       Signal.clearData(this);
     });
     void this.follow();
+  }
+
+  get cells(): CodeCellModel[] {
+    const all = [...(this.notebook.model?.cells ?? [])];
+    return all.filter((cell) => cell.type === "code") as CodeCellModel[];
+  }
+
+  /** The main entry of each of a cell's outputs. */
+  shownIn(cell: CodeCellModel): Entry[] {
+    return outputsOf(cell).flatMap((output) => this.mainOf(output) ?? []);
+  }
+
+  goTo(cell: CodeCellModel): void {
+    const { content } = this.notebook;
+    const index = content.widgets.findIndex((widget) => widget.model === cell);
+    content.activeCellIndex = index;
+    void content.scrollToItem(index);
+  }
+
+  readonly rerun = (entry: Entry): void => {
+    const { content, sessionContext } = this.notebook;
+    const cell = content.widgets.find(({ model }) => model.id === entry.summary.cell);
+    if (cell) return void NotebookActions.runCells(content, [cell], sessionContext);
+    entry.error = "The cell of this run is no longer in the notebook.";
+    entry.announce("status");
+  };
+
+  private mainOf({ data }: IOutputModel): Entry | undefined {
+    if (!(MIME_TYPE in data)) return undefined;
+    try {
+      return this.connection.restore(data[MIME_TYPE] as unknown as Snapshot)[0];
+    } catch {
+      return undefined; // The cell itself says that its output is damaged.
+    }
+  }
+
+  /** So that what was measured after the cell ended is saved with the notebook. */
+  private store(id: string, data: Bundle): void {
+    for (const output of this.cells.flatMap(outputsOf)) {
+      if (this.mainOf(output)?.summary.id !== id) continue;
+      output.setData({ data: { ...output.data, ...data } as IOutputModel["data"] });
+    }
   }
 
   private async follow(): Promise<void> {

@@ -9,6 +9,9 @@ import type { Options } from "../viewer/shell";
 import { loadViewer } from "./viewer";
 
 export const MIME_TYPE = "application/vnd.thunderlab.report+json";
+const COMPARISON_MIME_TYPE = "application/vnd.thunderlab.comparison+json";
+
+type Actions = Pick<Options, "openLarge" | "rerun">;
 
 export class ViewerWidget extends Widget {
   private unmount: (() => void) | undefined;
@@ -35,13 +38,13 @@ class Output extends ViewerWidget implements IRenderMime.IRenderer {
 
   constructor(
     private readonly connection: Connection,
-    private readonly openLarge: Options["openLarge"],
+    private readonly actions: Actions,
   ) {
     super();
   }
 
   renderModel(model: IRenderMime.IMimeModel): Promise<void> {
-    const { connection, openLarge, node } = this;
+    const { connection, actions, node } = this;
     const snapshot = model.data[MIME_TYPE] as unknown as Snapshot;
     // The kernel updates an output once it has measured, which must not reset what is in view.
     const ids = JSON.stringify(snapshot, ["runs", "summary", "id"]);
@@ -51,20 +54,29 @@ class Output extends ViewerWidget implements IRenderMime.IRenderer {
     }
     this.shown = ids;
     return this.display((viewer) =>
-      viewer.mount(node, connection.restore(snapshot), { place: "cell", openLarge }),
+      viewer.mount(node, connection.restore(snapshot), { place: "cell", ...actions }),
+    );
+  }
+}
+
+class ComparisonOutput extends ViewerWidget implements IRenderMime.IRenderer {
+  renderModel({ data }: IRenderMime.IMimeModel): Promise<void> {
+    return this.display((viewer) =>
+      viewer.mountComparison(this.node, data[COMPARISON_MIME_TYPE], "cell"),
     );
   }
 }
 
 export function outputFactory(
   connection: Connection,
-  openLarge: Options["openLarge"],
+  actions: Actions,
 ): IRenderMime.IRendererFactory {
   // Safe in untrusted notebooks: a report is validated data, and is never run or read as markup.
   return {
     safe: true,
-    mimeTypes: [MIME_TYPE],
-    createRenderer: () => new Output(connection, openLarge),
+    mimeTypes: [MIME_TYPE, COMPARISON_MIME_TYPE],
+    createRenderer: ({ mimeType }) =>
+      mimeType === MIME_TYPE ? new Output(connection, actions) : new ComparisonOutput(),
   };
 }
 

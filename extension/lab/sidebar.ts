@@ -1,50 +1,27 @@
-/** The active notebook's compiled functions: those in its kernel, and those in its outputs. */
-import type { CodeCellModel } from "@jupyterlab/cells";
+/** A card for each cell that compiled something, with its history of runs. */
 import { Widget } from "@lumino/widgets";
-import type { Snapshot } from "../kernel/connection";
-import type { Run } from "../kernel/run";
-import type { ViewName } from "../viewer/context";
+import type { Entry } from "../kernel/entry";
 import { attrs, button, el, fill, note } from "../viewer/dom";
+import { clock, runName } from "../viewer/format";
 import { Status } from "../viewer/status";
-import { usableSwitches, verdictLine } from "../viewer/switches";
+import { headerSwitches, verdictLine, type Owner } from "../viewer/switches";
 import { addStyle } from "../viewer/theme";
+import { cardsOf, type Card } from "./cards";
 import type { Link } from "./link";
-import { MIME_TYPE } from "./outputs";
+import type { Tabs } from "./tabs";
 
-export interface Entry {
-  run: Run;
-  cell: CodeCellModel | undefined;
-}
-
-function savedRuns(link: Link, cell: CodeCellModel): Run[] {
-  const outputs = Array.from({ length: cell.outputs.length }, (_, i) => cell.outputs.get(i));
-  return outputs.flatMap(({ data }) => {
-    try {
-      return MIME_TYPE in data
-        ? link.connection.restore(data[MIME_TYPE] as unknown as Snapshot)
-        : [];
-    } catch {
-      return []; // The cell itself says that its output is damaged.
-    }
-  });
-}
-
-export function entriesOf(link: Link): Entry[] {
-  const all = [...(link.notebook.model?.cells ?? [])];
-  const cells = all.filter((cell) => cell.type === "code") as CodeCellModel[];
-  const shown = cells.flatMap((cell) => savedRuns(link, cell).map((run) => ({ run, cell })));
-  const others = link.connection.live
-    .filter((run) => !shown.some((entry) => entry.run === run))
-    .map((run) => ({ run, cell: cells.find((cell) => cell.id === run.summary.cell) }));
-  const position = ({ cell }: Entry) => (cell ? cells.indexOf(cell) : cells.length);
-  return [...shown, ...others].sort((a, b) => position(a) - position(b));
+function labelOf({ summary }: Entry): string {
+  return summary.started && summary.execution_count ? runName(summary) : summary.name;
 }
 
 export class Sidebar extends Widget {
   private link: Link | undefined;
   private stops: (() => void)[] = [];
+  /** Up to two entries to compare, in the order of picking. */
+  private picked: Entry[] = [];
+  private activeCard: Card["cell"];
 
-  constructor(private readonly open: (run: Run, view?: ViewName) => void) {
+  constructor(private readonly tabs: Tabs) {
     super({ node: el("div", "root sidebar") });
     addStyle(this.node);
   }
@@ -59,6 +36,7 @@ export class Sidebar extends Widget {
           ]
         : [];
     for (const signal of signals(this.link)) signal.disconnect(this.refresh);
+    if (link !== this.link) this.picked = [];
     this.link = link;
     for (const signal of signals(link)) signal.connect(this.refresh);
     this.update();
@@ -73,8 +51,11 @@ export class Sidebar extends Widget {
   protected override onUpdateRequest(): void {
     if (!this.isVisible) return;
     for (const stop of this.stops.splice(0)) stop();
-    const { link } = this;
-    const cards = link ? entriesOf(link).map((entry) => this.card(link, entry)) : [];
+    const { link, node } = this;
+    const focus = node.querySelector<HTMLElement>(":focus")?.dataset.focus;
+    const cards = link ? cardsOf(link) : [];
+    const comparable = cards.flatMap(({ history }) => history).filter(({ send }) => send);
+    this.picked = this.picked.filter((entry) => comparable.includes(entry));
     const help = link
       ? note(
           "Nothing is compiled yet. Run ",
@@ -83,47 +64,108 @@ export class Sidebar extends Widget {
           el("code", "", "%%thunder"),
           ".",
         )
-      : note("Open a notebook to see its compiled functions.");
+      : note("Open a notebook to see its runs.");
     fill(
-      this.node,
+      node,
       el("div", "heading", link?.notebook.title.label ?? "thunderlab"),
-      ...cards,
+      ...(link ? cards.map((card) => this.card(link, card, comparable.length > 1)) : []),
       cards.length === 0 && help,
+      comparable.length > 1 && this.compareBar(),
     );
-    this.node.querySelector('[aria-current="true"]')?.scrollIntoView({ block: "nearest" });
+    const controls = [...node.querySelectorAll<HTMLElement>("[data-focus]")];
+    controls.find(({ dataset }) => dataset.focus === focus)?.focus({ preventScroll: true });
+    // Only when the user moves to another cell: they may have scrolled to pick a run.
+    const active = cards.find(
+      ({ cell }) => cell === link?.notebook.content.activeCell?.model,
+    )?.cell;
+    if (active !== this.activeCard) {
+      node.querySelector('[aria-current="true"]')?.scrollIntoView({ block: "nearest" });
+    }
+    this.activeCard = active;
   }
 
-  private card({ notebook }: Link, { run, cell }: Entry): HTMLElement {
-    const { name, verdict, executors, transforms = [] } = run.summary;
-    const showCell = () => {
-      const index = notebook.content.widgets.findIndex((widget) => widget.model === cell);
-      notebook.content.activeCellIndex = index;
-      void notebook.content.scrollToItem(index);
+  private ownerFor(entry: Entry): Owner {
+    const onStatus = (listener: () => void) => {
+      listener();
+      this.stops.push(entry.listen((notice) => notice === "status" && listener()));
     };
-    const switches = usableSwitches(run, executors, transforms);
-    for (const control of switches) control.disabled = !run.send;
-    const status = new Status(run);
-    this.stops.push(run.listen((change) => change === "status" && status.update()));
+    return { entry, onStatus };
+  }
+
+  private card(link: Link, { cell, current, history }: Card, canCompare: boolean): HTMLElement {
+    const { id, name, verdict, executors, transforms = [] } = current.summary;
+    const [owner, status] = [this.ownerFor(current), new Status(current)];
+    owner.onStatus(() => status.update());
+    const switches = el("div", "row", ...headerSwitches(owner, executors, transforms));
+    for (const { dataset } of switches.querySelectorAll("button")) dataset.focus += id;
+    const place = cell
+      ? button("link nowrap", () => link.goTo(cell), `cell [${cell.executionCount ?? " "}]`)
+      : el("span", "faint nowrap", "deleted cell");
+    const hasHistory = history.length > 1 || (canCompare && current.send);
     const card = el(
       "div",
       "card",
-      el("b", "name", name),
-      verdictLine(verdict, (fact) => this.open(run, fact.view)),
-      switches.length > 0 && el("div", "row", ...switches),
+      el("div", "row spread", el("b", "name", name), place),
+      verdictLine(verdict, ({ view }) => this.tabs.open(link, current, { view })),
+      switches,
       el(
         "div",
-        "row spread",
-        button("button", () => this.open(run), verdict.length ? "Open" : "Measure and open"),
-        cell && button("link", showCell, `cell [${cell.executionCount ?? " "}]`),
+        "row",
+        button(
+          "button",
+          () => this.tabs.open(link, current),
+          verdict.length ? "Open" : "Measure and open",
+        ),
       ),
       status.progress,
       status.notices,
       cell?.isDirty &&
-        !run.staleness &&
+        !current.staleness &&
         el("div", "banner stale", "The cell was edited since it ran."),
+      hasHistory && el("div", "history", ...history.map((entry) => this.historyRow(link, entry))),
     );
     return attrs(card, {
-      "aria-current": cell !== undefined && cell === notebook.content.activeCell?.model,
+      "aria-current": cell !== undefined && cell === link.notebook.content.activeCell?.model,
     });
+  }
+
+  private historyRow(link: Link, entry: Entry): HTMLElement {
+    const { id, name, started, change } = entry.summary;
+    const label = labelOf(entry);
+    const box = attrs(el("input"), {
+      type: "checkbox",
+      "aria-label": `Pick ${label} to compare`,
+      "data-focus": `pick ${id}`,
+    });
+    [box.checked, box.disabled] = [this.picked.includes(entry), !entry.send];
+    box.addEventListener("change", () => {
+      const others = this.picked.filter((other) => other !== entry);
+      this.picked = box.checked ? [...others.slice(-1), entry] : others;
+      this.update();
+    });
+    const open = button("link clip", () => this.tabs.open(link, entry), label);
+    const outcome = change
+      ? attrs(el("span", `clip toned ${change.tone}`, change.difference), {
+          title: `${change.label}, against the run before: ${change.before} → ${change.after}`,
+        })
+      : el("span", "clip faint", started ? clock(started) : "");
+    const title = started ? `${name}, ${clock(started)}` : name;
+    return el("div", "history-row", box, attrs(open, { title }), outcome);
+  }
+
+  private compareBar(): HTMLElement {
+    const [before, after] = this.picked.toSorted(({ summary: a }, { summary: b }) =>
+      a.started && b.started ? a.started - b.started : 0,
+    );
+    if (!before || !after) return el("div", "compare-bar", note("Tick two runs to compare them."));
+    const label = `Compare ${labelOf(before)} with ${labelOf(after)}`;
+    const status = new Status(after);
+    const error = el("div", "toned bad");
+    this.ownerFor(after).onStatus(() => {
+      status.update();
+      error.textContent = after.error;
+    });
+    const compare = button("button primary clip", () => this.tabs.compare(before, after), label);
+    return el("div", "compare-bar", compare, status.progress, error);
   }
 }

@@ -123,7 +123,7 @@ export function codeView(context: Context, rows: Row[], mostRows?: number): HTML
   }
 
   function reveal(): void {
-    const { node } = context.host.run.selection;
+    const { node } = context.host.entry.selection;
     const exact = node === undefined ? -1 : rows.findIndex((row) => row.target?.node === node);
     const current = rows[cursor];
     if (!current || !isLit(current)) cursor = exact >= 0 ? exact : rows.findIndex(isLit);

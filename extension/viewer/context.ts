@@ -1,14 +1,24 @@
 /** What every view is given: the report, the one selection, and the kernel's actions. */
-import type { Command, Run } from "../kernel/run";
+import type { Command, Entry } from "../kernel/entry";
+import type { Calls } from "./calls";
 import { attrs, button, el, note, type Child } from "./dom";
 import { isLit, type Highlight, type Lookup } from "./lookup";
-import type { Phase, Report, Target } from "./schema";
+import type { Fact, Phase, Report, Target } from "./schema";
 
-export type ViewName = Report["verdict"][number]["view"] | "overview" | "source";
+export type ViewName = Fact["view"] | "overview" | "source";
+
+/** The other views describe a replay of one call. */
+export function isRunView(view: ViewName): boolean {
+  return view === "run" || view === "changes";
+}
 
 /** What the user has chosen to look at. It outlives a report, and goes into an exported page. */
 export interface Choices {
   view: ViewName;
+  /** By id. Null is the main one. */
+  call: number | null;
+  /** A position in the run's timeline. */
+  step: number | null;
   phase: Phase;
   /** The stage by phase and name, since a toggle moves it. Null follows the last one. */
   stage: string | null;
@@ -19,11 +29,14 @@ export interface Choices {
 }
 
 export interface Host {
-  run: Run;
+  entry: Entry;
+  calls: Calls;
   lookup: Lookup;
   choices: Choices;
   highlight: Highlight;
   show: (view: ViewName) => void;
+  open: (entry: Entry, view: ViewName) => void;
+  rerun: ((main: Entry) => void) | undefined;
 }
 
 /** The life of one drawn part. Redrawing a part disposes of its context and of those inside. */
@@ -53,7 +66,17 @@ export class Context {
   }
 
   onSelection(listener: () => void): void {
-    this.onDispose(this.host.run.listen((change) => change === "selection" && listener()));
+    this.onDispose(this.host.entry.listen((notice) => notice === "selection" && listener()));
+  }
+
+  /** Calls `listener` now, and whenever the kernel's side of the entry changes. */
+  onStatus(listener: () => void): void {
+    listener();
+    this.onDispose(this.host.entry.listen((notice) => notice === "status" && listener()));
+  }
+
+  get entry(): Entry {
+    return this.host.entry;
   }
 
   /** Draws into `container` now, and again on each call of the result. */
@@ -70,9 +93,9 @@ export class Context {
 
   /** With Shift held, a second node joins the first. */
   select(target: Target, event?: { shiftKey: boolean }): void {
-    const first = this.host.run.selection.node;
+    const first = this.host.entry.selection.node;
     const pairs = event?.shiftKey && first !== undefined && target.node !== undefined;
-    this.host.run.select(pairs ? { node: first, other: target.node } : target);
+    this.host.entry.select(pairs ? { node: first, other: target.node } : target);
   }
 
   isLit(target: Target): boolean {
@@ -99,32 +122,30 @@ export class Context {
     return attrs(link, { title: this.lookup.lineText(line) });
   }
 
-  /** Keeps `control` disabled while no kernel holds the function. */
+  /** Keeps `control` disabled while no kernel can work on the call. */
   needsKernel<Control extends HTMLButtonElement>(control: Control): Control {
-    const { run } = this.host;
     const { disabled, title } = control;
-    const update = () => {
-      control.disabled = disabled || !run.send;
-      control.title = run.send ? title : "This needs the kernel that compiled the function.";
-    };
-    update();
-    this.onDispose(run.listen((change) => change === "status" && update()));
+    this.onStatus(() => {
+      const { obstacle } = this.entry;
+      control.disabled = disabled || obstacle !== null;
+      control.title = obstacle ?? title;
+    });
     return control;
   }
 
   action(label: string, command: Command, classes = "button"): HTMLButtonElement {
-    return this.needsKernel(button(classes, () => this.host.run.command(command), label));
+    return this.needsKernel(button(classes, () => this.host.entry.command(command), label));
   }
 
   /** Stands in for a measurement that the report lacks. */
-  unmeasured(what: string): HTMLElement {
-    if (this.report.stages.length === 0) return note("Nothing was compiled.");
-    if (this.report.replay_bytes === null) {
-      return note(`${what} cannot be measured: the replay inputs are gone.`);
-    }
-    const fact = this.report.verdict.find(({ view }) => view === this.choices.view);
-    if (fact?.value === "not measured" && fact.detail) return note(fact.detail);
-    const measure = this.action("Measure", { action: "measure" });
+  unmeasured(what: string, view: ViewName): HTMLElement {
+    const { stages, replay_bytes: held, measuring, verdict } = this.report;
+    if (stages.length === 0) return note("Nothing was compiled.");
+    if (held === null) return note(`${what} cannot be measured: the replay inputs are gone.`);
+    if (measuring?.state === "impossible") return note(measuring.reason);
+    // A replay was made and left this out. The fact that stands for it says why.
+    if (measuring?.state === "done") return note(verdict.find((f) => f.view === view)?.detail);
+    const measure = measuring?.state === "due" && this.action("Measure", { action: "measure" });
     return el("div", "row", note(`${what} has not been measured yet.`), measure);
   }
 }

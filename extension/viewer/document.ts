@@ -1,9 +1,9 @@
 /** Reads reports, which may come from anywhere, and packs them. */
-import * as v from "valibot";
-import { reportSchema, type Report } from "./schema";
+import { isComparison, isReport, type Validator } from "thunderlab:validators";
+import type { Report, RunComparison } from "./schema";
 
 const FORMAT = "thunderlab-report";
-const VERSION = 1;
+const VERSION = 2;
 const LARGEST_MB = 256;
 
 function checkSize(bytes: number): void {
@@ -19,6 +19,9 @@ export function messageOf(error: unknown): string {
 function danglingReference(report: Report): string | undefined {
   const nodes = new Set(report.nodes.map((node) => node.id));
   const graphs = [...report.stages.map((s) => s.graph), ...report.kernels.map((k) => k.region)];
+  const calls = new Set(report.calls?.map((call) => call.id));
+  const isCall = (id?: number | null) => id === undefined || id === null || calls.has(id);
+  const { timeline = [], events = [], hot_lines: hot = [], first_nan: nan } = report.run ?? {};
   const checks: Record<string, boolean> = {
     lines: report.lines.every((line) => line.source in report.sources),
     modules: report.modules.every((m, i) => m.parent === null || (m.parent >= 0 && m.parent < i)),
@@ -29,8 +32,41 @@ function danglingReference(report: Report): string | undefined {
     ),
     nodes: report.nodes.every((node) => node.origins.every((origin) => origin in report.origins)),
     graphs: graphs.every((graph) => graph?.nodes.every((id) => nodes.has(id)) ?? true),
+    findings: report.findings.every(({ call }) => isCall(call)),
+    steps:
+      [...events, ...hot, ...(nan ? [nan] : [])].every(
+        ({ line }) => line === null || line in report.lines,
+      ) &&
+      timeline.every((bar) => bar.calls.every(({ call }) => isCall(call))) &&
+      isCall(nan?.call),
   };
-  return Object.keys(checks).find((list) => !checks[list]);
+  const broken = Object.keys(checks).find((list) => !checks[list]);
+  return broken ?? report.others?.map(danglingReference).find(Boolean);
+}
+
+function validated<Valid>(isValid: Validator<Valid>, data: unknown, noun: string): Valid {
+  if (isValid(data)) return data;
+  // A field that may be null also fails for not being null. The deepest error is the real one.
+  const [error] = (isValid.errors ?? [])
+    .filter(({ params }) => params.type !== "null")
+    .sort((a, b) => b.instancePath.length - a.instancePath.length);
+  const place = error?.instancePath.slice(1).replaceAll("/", ".");
+  throw new Error(`This ${noun} is damaged${place ? ` at ${place}` : ""}: it ${error?.message}.`);
+}
+
+export function parseComparison(data: unknown): RunComparison {
+  return validated(isComparison, data, "comparison");
+}
+
+/** Fills in the fields for what version 1 says only in its prose. */
+function upgrade(report: Report): void {
+  for (const result of report.numerics ?? []) {
+    result.finite ??= !result.note.includes("NaN or infinity");
+  }
+  const reason = report.verdict.find(({ view }) => view === "time")?.detail ?? "";
+  report.measuring ??= report.timings
+    ? { state: "done", reason: "" }
+    : { state: reason ? "impossible" : "due", reason };
 }
 
 /** Throws an error whose message names what is wrong with the text. */
@@ -49,14 +85,11 @@ export function parseReport(text: string): Report {
         "Upgrade thunderlab to open it.",
     );
   }
-  const result = v.safeParse(reportSchema, data, { abortEarly: true });
-  if (!result.success) {
-    const [issue] = result.issues;
-    throw new Error(`This report is damaged at ${v.getDotPath(issue) ?? ""}: ${issue.message}.`);
-  }
-  const broken = danglingReference(result.output);
+  const report = validated(isReport, data, "report");
+  const broken = danglingReference(report);
   if (broken) throw new Error(`This report is damaged: its ${broken} refer to missing entries.`);
-  return result.output;
+  if (report.version === 1) upgrade(report);
+  return report;
 }
 
 /** Gzipped bytes, or their base64. */

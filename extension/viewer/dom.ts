@@ -99,7 +99,7 @@ export function tabs<Key extends string>(
       mark(key);
       choose(key);
     };
-    return attrs(button("tab", pick, label), { role: "tab" });
+    return attrs(button("tab", pick, label), { role: "tab", "data-focus": `${classes} ${key}` });
   });
   mark(current);
   return ownKeys(attrs(el("div", classes, ...buttons), { role: "tablist" }), (key) => {

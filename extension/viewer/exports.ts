@@ -13,12 +13,12 @@ import type { Report, Timings } from "./schema";
 import { marksOf } from "./views/ranks";
 import { chosenPosition } from "./views/stages";
 
-async function htmlPage({ report, choices, host }: Context): Promise<string> {
+async function htmlPage({ choices, host }: Context): Promise<string> {
   const ownSource = await (await fetch(import.meta.url)).text();
   const parts: Record<string, string> = {
     viewer: await pack(ownSource),
-    report: await pack(JSON.stringify(report)),
-    state: await pack(JSON.stringify({ choices, selection: host.run.selection })),
+    report: await pack(JSON.stringify(await host.calls.document())),
+    state: await pack(JSON.stringify({ choices, selection: host.entry.selection })),
   };
   return page.replace(/\{\{(\w+)\}\}/g, (_, name: string) => parts[name] ?? "");
 }
@@ -60,7 +60,11 @@ function chromeTrace({ report, lookup }: Context): string {
 
 const FORMATS: [string, string, (context: Context) => string | Promise<string>][] = [
   ["Offline page (HTML)", "html", htmlPage],
-  ["Report (JSON)", "thunderlab.json", ({ report }) => JSON.stringify(report)],
+  [
+    "Report (JSON)",
+    "thunderlab.json",
+    async ({ host }) => JSON.stringify(await host.calls.document()),
+  ],
   ["Graph (SVG)", "svg", (context) => layOut(dot(context))],
   ["Graph (DOT)", "dot", dot],
   ["Chrome trace, for Perfetto", "trace.json", chromeTrace],
@@ -73,11 +77,11 @@ function download(name: string, text: string): void {
 }
 
 export function saveScript({ host, lookup }: Context, node: number): void {
-  host.run.askForScript(node, (text) => download(`${lookup.nodeName(node)}.py`, text));
+  host.entry.askForScript(node, (text) => download(`${lookup.nodeName(node)}.py`, text));
 }
 
 export function exportMenu(context: Context): HTMLElement {
-  const { run } = context.host;
+  const { entry } = context;
   const stem = context.report.name.replace(/[^\p{L}\p{N}_-]+/gu, "_") || "report";
   const options = FORMATS.map(([label, suffix, make]) => {
     const save = async () => {
@@ -86,8 +90,8 @@ export function exportMenu(context: Context): HTMLElement {
         const lookup = new Lookup(redacted(context.report));
         download(`${stem}.${suffix}`, await make(new Context({ ...context.host, lookup })));
       } catch (error) {
-        run.error = messageOf(error);
-        run.announce("status");
+        entry.error = messageOf(error);
+        entry.announce("status");
       }
     };
     return button("option", () => void save(), label);

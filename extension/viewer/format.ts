@@ -53,3 +53,15 @@ export function shortenStart(text: string, length: number): string {
 export function sum(values: number[]): number {
   return values.reduce((total, value) => total + value, 0);
 }
+
+/** The time of day, with the date unless that is today. */
+export function clock(unixTime: number): string {
+  const moment = new Date(unixTime * 1000);
+  const isToday = moment.toDateString() === new Date().toDateString();
+  const dateStyle = isToday ? undefined : "medium";
+  return moment.toLocaleString(undefined, { dateStyle, timeStyle: "medium" });
+}
+
+export function runName({ execution_count: number }: { execution_count?: number | null }): string {
+  return number ? `Run [${number}]` : "Run";
+}

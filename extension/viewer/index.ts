@@ -1,10 +1,12 @@
 /** The viewer bundle: what a cell, JupyterLab and a saved page can mount. */
-import { Run } from "../kernel/run";
+import { Entry } from "../kernel/entry";
+import { Calls } from "./calls";
 import { loadPlotly } from "./charts";
-import type { Choices } from "./context";
-import { messageOf, parseReport, unpack } from "./document";
+import { isRunView, type Choices } from "./context";
+import { messageOf, parseComparison, parseReport, unpack } from "./document";
 import { attrs, el, fill } from "./dom";
 import { layOut, startWorker } from "./graph/layout";
+import { comparisonPage } from "./run/changes";
 import type { Target } from "./schema";
 import { Shell, type Options } from "./shell";
 import { addStyle } from "./theme";
@@ -17,8 +19,8 @@ export function warmUp(): void {
 }
 
 /** Returns its cleanup. */
-export function mount(element: HTMLElement, runs: Run[], options: Options): () => void {
-  const [first, ...rest] = runs;
+export function mount(element: HTMLElement, entries: Entry[], options: Options): () => void {
+  const [first, ...rest] = entries;
   if (!first) return () => undefined;
   startWorker();
   addStyle(element);
@@ -26,6 +28,24 @@ export function mount(element: HTMLElement, runs: Run[], options: Options): () =
   fill(element, root);
   const shell = new Shell(root, [first, ...rest], options);
   return () => shell.dispose();
+}
+
+function showError(element: HTMLElement, error: unknown): void {
+  addStyle(element);
+  const banner = attrs(el("div", "banner error", messageOf(error)), { role: "alert" });
+  fill(element, el("div", "root", banner));
+}
+
+/** Shows a comparison of two runs, or why it cannot be shown. */
+export function mountComparison(element: HTMLElement, data: unknown, place: Options["place"]) {
+  try {
+    const page = el("div", "main", comparisonPage(parseComparison(data)));
+    addStyle(element);
+    fill(element, el("div", `root viewer on-run in-${place}`, el("div", "body", page)));
+  } catch (error) {
+    showError(element, error);
+  }
+  return () => undefined;
 }
 
 interface State {
@@ -36,15 +56,13 @@ interface State {
 /** Shows a report's JSON, or why it cannot be shown. */
 export function mountText(element: HTMLElement, text: string, state: State = {}): () => void {
   try {
-    const run = Run.ofReport(parseReport(text));
-    run.selection = state.selection ?? {};
-    return mount(element, [run], { place: "page", choices: state.choices });
+    const { choices, selection = {} } = state;
+    const calls = new Calls([Entry.ofReport(parseReport(text))]);
+    const onRun = isRunView(choices?.view ?? "run");
+    ((onRun ? undefined : calls.entry(choices?.call ?? null)) ?? calls.main).selection = selection;
+    return mount(element, calls.entries, { place: "page", choices });
   } catch (error) {
-    addStyle(element);
-    fill(
-      element,
-      el("div", "root", attrs(el("div", "banner error", messageOf(error)), { role: "alert" })),
-    );
+    showError(element, error);
     return () => undefined;
   }
 }

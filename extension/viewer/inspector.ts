@@ -1,6 +1,6 @@
 /** Everything that the report says about the selection. */
 import { codeView, plainRows, sourceRows } from "./code";
-import type { Context } from "./context";
+import { isRunView, type Context } from "./context";
 import {
   attrs,
   button,
@@ -178,7 +178,7 @@ function nodeDetails(context: Context, id: number): Child[] {
 
 function details(context: Context): [string, Child[]] {
   const { lookup, report } = context;
-  const { node, other, line, module } = context.host.run.selection;
+  const { node, other, line, module } = context.host.entry.selection;
   if (node !== undefined && other !== undefined) {
     const operands = [node, other].map((id) =>
       el("div", "clip", context.nodeLink(id), " ", el("span", "faint", lookup.place(id))),
@@ -211,11 +211,12 @@ function details(context: Context): [string, Child[]] {
 }
 
 export function inspector(context: Context): HTMLElement {
-  const { node, line, module } = context.host.run.selection;
+  const { node, line, module } = context.host.entry.selection;
   if ((node ?? line ?? module) === undefined) return attrs(el("div"), { hidden: true });
   const [title, parts] = details(context);
   const close = iconButton("✕", "Clear the selection", () => context.select({}));
-  const { choices } = context;
+  const { choices, report, host } = context;
+  const call = report.timings && host.calls.described(report.call);
   const widen = iconButton("↔", "Widen or narrow this panel", () => {
     choices.wideInspector = panel.classList.toggle("tl-wide");
   });
@@ -224,6 +225,7 @@ export function inspector(context: Context): HTMLElement {
     "aside",
     choices.wideInspector ? "inspector wide" : "inspector",
     heading,
+    isRunView(choices.view) && call && note(`Times here are from a replay of ${call.name}.`),
     ...parts,
   );
   return attrs(panel, { "aria-label": "Selection" });

@@ -6,7 +6,7 @@ import type { Target } from "./schema";
 
 const MOST_RESULTS = 30;
 
-interface Entry {
+interface Hit {
   target: Target;
   label: string;
   detail: string;
@@ -14,19 +14,19 @@ interface Entry {
   words: string;
 }
 
-const indexes = new WeakMap<Lookup, Entry[]>();
+const indexes = new WeakMap<Lookup, Hit[]>();
 
-function buildIndex(lookup: Lookup): Entry[] {
+function buildIndex(lookup: Lookup): Hit[] {
   const { report } = lookup;
-  const entry = (target: Target, label: string, detail: string, more = "") => {
+  const hit = (target: Target, label: string, detail: string, more = "") => {
     return { target, label, detail, words: `${label} ${detail} ${more}`.toLowerCase() };
   };
-  const nodes = new Map<number, Entry>();
+  const nodes = new Map<number, Hit>();
   const add = (node: number, statement: string) => {
     if (nodes.has(node)) return;
     const names = /^\s*([\w, ]+)[:=]/.exec(statement)?.[1];
     const phase = lookup.nodes.get(node)?.forward ? "backward · " : "";
-    nodes.set(node, entry({ node }, lookup.nodeName(node), phase + lookup.place(node), names));
+    nodes.set(node, hit({ node }, lookup.nodeName(node), phase + lookup.place(node), names));
   };
   const captured = report.stages.find((stage) => stage.graph);
   for (const stage of [captured, lookup.finalStage("forward"), lookup.finalStage("backward")]) {
@@ -35,23 +35,23 @@ function buildIndex(lookup: Lookup): Entry[] {
   }
   for (const kernel of report.kernels) for (const node of kernel.region.nodes) add(node, "");
   return [
-    ...report.modules.map((m, module) => entry({ module }, lookup.moduleName(module), m.type)),
+    ...report.modules.map((m, module) => hit({ module }, lookup.moduleName(module), m.type)),
     ...nodes.values(),
-    ...report.lines.map((_, line) => entry({ line }, lookup.lineText(line), lookup.lineName(line))),
+    ...report.lines.map((_, line) => hit({ line }, lookup.lineText(line), lookup.lineName(line))),
   ];
 }
 
-function matches(lookup: Lookup, query: string, nodesOnly: boolean): Entry[] {
+function matches(lookup: Lookup, query: string, nodesOnly: boolean): Hit[] {
   const index = indexes.get(lookup) ?? buildIndex(lookup);
   indexes.set(lookup, index);
   const words = query.toLowerCase().trim().split(/\s+/);
-  const rank = ({ label }: Entry) => {
+  const rank = ({ label }: Hit) => {
     const name = label.toLowerCase();
     return words.includes(name) ? 0 : words.some((word) => name.includes(word)) ? 1 : 2;
   };
   return index
-    .filter((entry) => !nodesOnly || entry.target.node !== undefined)
-    .filter((entry) => words.every((word) => entry.words.includes(word)))
+    .filter((hit) => !nodesOnly || hit.target.node !== undefined)
+    .filter((hit) => words.every((word) => hit.words.includes(word)))
     .sort((a, b) => rank(a) - rank(b))
     .slice(0, MOST_RESULTS);
 }
@@ -78,12 +78,12 @@ export function searchBox(
   };
   input.addEventListener("input", () => {
     if (!input.value.trim()) return close();
-    options = matches(context.lookup, input.value, nodesOnly).map((entry) => {
+    options = matches(context.lookup, input.value, nodesOnly).map((hit) => {
       const pick = () => {
         close();
-        choose(entry.target, input);
+        choose(hit.target, input);
       };
-      const parts = [el("span", "mono clip", entry.label), el("span", "faint clip", entry.detail)];
+      const parts = [el("span", "mono clip", hit.label), el("span", "faint clip", hit.detail)];
       return attrs(button("option", pick, ...parts), { role: "option", tabindex: -1 });
     });
     fill(menu, ...options, options.length === 0 && note("Nothing matches."));

@@ -1,15 +1,20 @@
 /** One viewer: the header, the tabs, the current view and the inspector. */
-import type { Run } from "../kernel/run";
-import { Context, type Choices, type Host, type ViewName } from "./context";
+import type { Entry, Notice } from "../kernel/entry";
+import { banners } from "./banners";
+import { Calls } from "./calls";
+import { Context, isRunView, type Choices, type Host, type ViewName } from "./context";
 import { messageOf } from "./document";
 import { attrs, button, el, fill, note, tabs } from "./dom";
 import { exportMenu } from "./exports";
+import { clock, count, runName } from "./format";
 import { inspector } from "./inspector";
 import { Lookup } from "./lookup";
-import type { Report } from "./schema";
+import { changesView } from "./run/changes";
+import { runView } from "./run/screen";
+import type { CompiledCall, Report } from "./schema";
 import { searchBox } from "./search";
 import { Status } from "./status";
-import { transformsOf, usableSwitches, verdictLine } from "./switches";
+import { headerSwitches, transformsOf, verdictLine } from "./switches";
 import { eventsView } from "./views/events";
 import { executorsView } from "./views/executors";
 import { transformsView } from "./views/extensions";
@@ -26,10 +31,14 @@ export interface Options {
   /** In a cell the viewer has a height of its own. Elsewhere it fills its element. */
   place: "cell" | "page";
   choices?: Partial<Choices>;
-  openLarge?: (run: Run, choices: Choices) => void;
+  openLarge?: (main: Entry, choices: Choices) => void;
+  /** Runs the entry's cell again, where the front end can. */
+  rerun?: (main: Entry) => void;
 }
 
 const VIEWS: Record<ViewName, [string, (context: Context) => HTMLElement]> = {
+  run: ["Run", runView],
+  changes: ["Changes", changesView],
   overview: ["Overview", overview],
   time: ["Time", timeView],
   source: ["Source", sourceView],
@@ -44,7 +53,9 @@ const VIEWS: Record<ViewName, [string, (context: Context) => HTMLElement]> = {
 };
 
 const FIRST_CHOICES: Choices = {
-  view: "overview",
+  view: "run",
+  call: null,
+  step: null,
   phase: "forward",
   stage: null,
   stageAs: "code",
@@ -55,41 +66,44 @@ const FIRST_CHOICES: Choices = {
 
 const lookups = new WeakMap<Report, Lookup>();
 
-/** What the last toggle changed, wherever the user is looking. */
-function comparisonBanner({ report: { comparison }, host }: Context): HTMLElement | null {
-  if (!comparison) return null;
-  const changes = comparison.changes.map(({ label, difference, tone }) =>
-    el(
-      "span",
-      "nowrap",
-      el("span", "faint", `${label}: `),
-      el("span", `toned ${tone}`, difference),
-    ),
+function sizesNote({ mode, sizes, calls, calls_at_sizes: usual }: CompiledCall): HTMLElement {
+  const share = usual === calls ? count(calls, "call") : `${usual} of ${count(calls, "call")}`;
+  return el(
+    "span",
+    "sizes",
+    el("span", "tag", mode),
+    el("span", "faint", sizes ? " replayed at " : " replayed"),
+    el("span", "mono", sizes),
+    calls > 0 && el("span", "faint", sizes ? `, as in ${share}` : `, after ${share}`),
   );
-  const compare = button("link", () => host.show("executors"), "Compare");
-  return el("div", "banner compared", el("b", "", `You ${comparison.action}`), ...changes, compare);
 }
 
 export class Shell {
-  private run: Run;
+  private readonly calls: Calls;
   private readonly choices: Choices;
+  /** The call that every view but the run's describes. */
+  private call: Entry;
   private status: Status;
   private context: Context | null = null;
-  private stopViewing: () => void;
+  private readonly stopViewingMain: () => void;
+  private stopViewingCall: (() => void) | undefined;
   private hasOpened = false;
 
   constructor(
     private readonly root: HTMLElement,
-    private readonly runs: [Run, ...Run[]],
+    entries: [Entry, ...Entry[]],
     private readonly options: Options,
   ) {
     this.choices = { ...FIRST_CHOICES, ...options.choices };
-    [this.run] = runs;
-    this.status = new Status(this.run);
-    this.stopViewing = this.view();
+    this.calls = new Calls(entries);
+    this.call = this.calls.main;
+    this.status = new Status(this.call);
+    this.stopViewingMain = this.view(this.call);
+    if (this.choices.call !== null) this.choose(this.calls.entry(this.choices.call) ?? this.call);
+    this.draw();
     root.addEventListener("keydown", (event) => {
       if (event.target instanceof HTMLInputElement) return;
-      if (event.key === "Escape") this.run.select({});
+      if (event.key === "Escape") this.shown.select({});
       if (event.key !== "/") return;
       event.preventDefault();
       root.querySelector("input")?.focus();
@@ -97,123 +111,193 @@ export class Shell {
   }
 
   dispose(): void {
-    this.stopViewing();
+    this.stopViewingMain();
+    this.stopViewingCall?.();
     this.context?.dispose();
   }
 
-  private view(): () => void {
-    const stop = this.run.view((change) => {
-      const host = this.context?.host;
-      if (change === "report") this.draw();
-      else if (change === "status") this.status.update();
-      else if (host) host.highlight = host.lookup.highlight(this.run.selection);
-    });
-    this.draw();
-    return stop;
+  private get shown(): Entry {
+    return isRunView(this.choices.view) ? this.calls.main : this.call;
   }
 
-  private title(): HTMLElement {
-    if (this.runs.length === 1) return el("b", "name clip", this.run.summary.name);
-    const options = this.runs.map(
-      (run) => new Option(run.summary.name, "", false, run === this.run),
-    );
-    const chooser = attrs(el("select", "name input", ...options), { "aria-label": "Function" });
-    chooser.addEventListener("change", () => {
-      this.dispose();
-      this.run = this.runs[chooser.selectedIndex] ?? this.run;
-      this.stopViewing = this.view();
-      // A detail beside "not measured" says why it cannot be.
-      const time = this.run.summary.verdict.find(({ view }) => view === "time");
-      const isDue = !time || (time.value === "not measured" && !time.detail);
-      if (isDue) this.run.command({ action: "measure" });
+  private view(entry: Entry): () => void {
+    return entry.view((notice: Notice) => {
+      const host = this.context?.host;
+      if (entry !== this.shown) return;
+      if (notice === "report") this.draw();
+      else if (notice === "status") this.status.update();
+      else if (host) host.highlight = host.lookup.highlight(entry.selection);
     });
-    return chooser;
+  }
+
+  private choose(entry: Entry): void {
+    if (entry === this.call) return;
+    this.stopViewingCall?.();
+    this.stopViewingCall = entry === this.calls.main ? undefined : this.view(entry);
+    [this.call, this.choices.call] = [entry, entry.summary.call ?? null];
+    entry.measureIfDue();
+  }
+
+  private readonly open = (entry: Entry, view: ViewName): void => {
+    if (!isRunView(view)) this.choose(entry);
+    this.choices.view = view;
+    this.draw();
+  };
+
+  private views(): ViewName[] {
+    const { run, since_previous: changes, calls } = this.calls.main.report ?? {};
+    const isOffered = (view: ViewName) => {
+      if (view === "run") return run;
+      if (view === "changes") return changes;
+      if (view === "ranks") return this.call.report?.communication?.ranks.length;
+      const isEmpty = run && calls?.length === 0;
+      return !isEmpty || ["events", "executors", this.choices.view].includes(view);
+    };
+    return (Object.keys(VIEWS) as ViewName[]).filter(isOffered);
+  }
+
+  private settleView(main: Report): void {
+    const { choices } = this;
+    const hasRanks = (main.communication?.ranks.length ?? 0) > 1;
+    if (hasRanks && !this.hasOpened && !this.options.choices?.view) choices.view = "ranks";
+    this.hasOpened = true;
+    if (!this.views().includes(choices.view)) choices.view = "overview";
   }
 
   private draw(): void {
-    const { run, root } = this;
-    const focusedSwitch = root.querySelector(".tl-header .tl-switch:focus")?.textContent;
+    const { root } = this;
+    const focus = root.querySelector<HTMLElement>(":focus");
     this.context?.dispose();
-    this.status = new Status(run);
+    this.context = null;
+    if (this.calls.main.report) this.settleView(this.calls.main.report);
+    const entry = this.shown;
+    this.status = new Status(entry);
+    root.classList.toggle("tl-on-run", isRunView(this.choices.view));
     try {
-      if (run.report) fill(root, ...this.parts(run.report));
-      else
-        fill(
-          root,
-          el("div", "header", this.title(), this.status.progress),
-          this.status.notices,
-          verdictLine(run.summary.verdict, () => undefined),
-        );
+      fill(root, ...(entry.report ? this.parts(entry, entry.report) : this.placeholder(entry)));
     } catch (error) {
       fill(root, el("div", "banner error", `This report cannot be shown: ${messageOf(error)}`));
     }
-    const switches = root.querySelectorAll<HTMLElement>(".tl-header .tl-switch");
-    [...switches]
-      .find((control) => control.textContent === focusedSwitch)
-      ?.focus({ preventScroll: true });
+    if (!focus) return;
+    const controls = [...root.querySelectorAll<HTMLElement>("[data-focus]")];
+    const successor = controls.find(({ dataset }) => dataset.focus === focus.dataset.focus);
+    (successor ?? root).focus({ preventScroll: true });
   }
 
-  private parts(report: Report): (HTMLElement | null)[] {
-    const { run, choices } = this;
-    const lookup = lookups.get(report) ?? new Lookup(report);
-    lookups.set(report, lookup);
-    const { node, other } = run.selection;
-    if ([node, other].some((id) => id !== undefined && !lookup.nodes.has(id))) run.selection = {};
-    const ranks = report.communication?.ranks.length ?? 0;
-    if (ranks > 1 && !this.hasOpened && !this.options.choices?.view) choices.view = "ranks";
-    if (ranks === 0 && choices.view === "ranks") choices.view = "overview";
-    this.hasOpened = true;
-    const views = (Object.keys(VIEWS) as ViewName[]).filter((name) => name !== "ranks" || ranks);
-    const show = (view: ViewName) => {
-      choices.view = view;
-      drawTabs();
-      drawView();
-    };
-    const host: Host = { run, lookup, choices, highlight: lookup.highlight(run.selection), show };
-    const context = (this.context = new Context(host));
-
-    const [tabBar, main, side] = [el("div", "tab-bar"), el("div", "main"), el("div", "side")];
-    const drawTabs = context.slot(tabBar, () => {
-      const labels = views.map((name): [ViewName, string] => {
-        const events =
-          name === "events" && report.events.length ? ` (${report.events.length})` : "";
-        return [name, VIEWS[name][0] + events];
-      });
-      return tabs("tabs", labels, choices.view, (view) => {
-        choices.view = view;
-        drawView();
-      });
-    });
-    context.onSelection(context.slot(side, inspector));
-    const drawView = context.slot(main, (inner) => VIEWS[choices.view][1](inner));
+  private placeholder(entry: Entry): (HTMLElement | false)[] {
+    const isOther = entry !== this.calls.main;
     return [
-      this.header(context),
-      verdictLine(report.verdict, (fact) => show(fact.view)),
+      el("div", "header", this.title(), this.status.progress),
+      isOther && this.callBar(),
       this.status.notices,
-      comparisonBanner(context),
-      tabBar,
-      el("div", "body", main, side),
-      report.abridged === undefined ? null : el("div", "banner", note(report.abridged)),
+      verdictLine(entry.summary.verdict, () => undefined),
+      isOther && !entry.send && el("div", "banner", note("This call's report was not saved.")),
     ];
   }
 
-  private header(context: Context): HTMLElement {
-    const { run, choices, options } = this;
-    const { report } = context;
-    const switches = usableSwitches(run, report.executors, transformsOf(report)).map((s) =>
-      context.needsKernel(s),
+  private parts(entry: Entry, report: Report): (HTMLElement | false | null)[] {
+    const { choices, calls, open } = this;
+    const lookup = lookups.get(report) ?? new Lookup(report);
+    lookups.set(report, lookup);
+    const { node, other } = entry.selection;
+    if ([node, other].some((id) => id !== undefined && !lookup.nodes.has(id))) entry.selection = {};
+    const onRun = isRunView(choices.view);
+    const turnTo = (view: ViewName, call: Entry) => {
+      if (isRunView(view) !== onRun) return open(call, view);
+      choices.view = view;
+      drawView();
+    };
+    const show = (view: ViewName) => {
+      turnTo(view, entry);
+      drawTabs();
+    };
+    const { rerun } = this.options;
+    const highlight = lookup.highlight(entry.selection);
+    const host: Host = { entry, calls, lookup, choices, highlight, show, open, rerun };
+    const context = (this.context = new Context(host));
+
+    const [tabBar, main, side] = [el("div", "tab-bar"), el("div", "main"), el("div", "side")];
+    const drawTabs = context.slot(tabBar, () =>
+      tabs("tabs", this.labels(), choices.view, (view) => turnTo(view, this.call)),
     );
+    context.onSelection(context.slot(side, inspector));
+    const drawView = context.slot(main, (inner) => VIEWS[choices.view][1](inner));
+    const facts = onRun ? (report.run?.verdict ?? []) : report.verdict;
+    return [
+      this.header(context),
+      tabBar,
+      !onRun && this.callBar(),
+      verdictLine(facts, (fact) => show(fact.view)),
+      this.status.notices,
+      ...banners(context),
+      el("div", "body", main, side),
+      report.abridged !== undefined && el("div", "banner", note(report.abridged)),
+    ];
+  }
+
+  private labels(): [ViewName, string][] {
+    const events = this.call.report?.events.length;
+    return this.views().map((name) => [
+      name,
+      VIEWS[name][0] + (name === "events" && events ? ` (${events})` : ""),
+    ]);
+  }
+
+  private title(): HTMLElement {
+    const { report, summary } = this.calls.main;
+    if (!report?.run) return this.chooser();
+    const name = el("b", "name", runName(summary));
+    return el("span", "nowrap", name, el("span", "faint started", clock(report.run.started)));
+  }
+
+  private chooser(): HTMLElement {
+    const { entries } = this.calls;
+    const nameOf = ({ summary }: Entry) => this.calls.described(summary.call)?.name ?? summary.name;
+    if (entries.length === 1) return el("b", "name clip", nameOf(this.call));
+    const options = entries.map(
+      (each) => new Option(nameOf(each), undefined, false, each === this.call),
+    );
+    const chooser = el("select", "name input", ...options);
+    chooser.addEventListener("change", () =>
+      this.open(entries[chooser.selectedIndex] ?? this.call, this.choices.view),
+    );
+    return attrs(chooser, { "aria-label": "Function call", "data-focus": "call" });
+  }
+
+  /** Says which call, at which sizes, the figures below it describe. */
+  private callBar(): HTMLElement | false {
+    const hasRun = Boolean(this.calls.main.report?.run);
+    const { report, summary } = this.call;
+    const described =
+      report?.calls?.find(({ id }) => id === report.call) ?? this.calls.described(summary.call);
+    if (!hasRun && !described) return false;
+    const back = button("link nowrap", () => this.open(this.call, "run"), "← Run");
+    return el(
+      "div",
+      "call-bar",
+      hasRun && attrs(back, { "aria-label": "Back to the run" }),
+      hasRun && this.chooser(),
+      described && sizesNote(described),
+    );
+  }
+
+  private header(context: Context): HTMLElement {
+    const { choices, options, calls } = this;
+    const { report, host } = context;
     const { openLarge } = options;
-    const large = openLarge && button("button", () => openLarge(run, choices), "Open in a tab");
+    const large =
+      openLarge && button("button", () => openLarge(calls.main, choices), "Open in a tab");
+    const search = searchBox(context, "Search", false, (target) => {
+      context.select(target);
+      if (isRunView(choices.view)) host.show("overview");
+    });
     return el(
       "div",
       "header",
       this.title(),
-      el("div", "row", ...switches),
+      el("div", "row", ...headerSwitches(context, report.executors, transformsOf(report))),
       el("div", "grow", this.status.progress),
-      searchBox(context, "Search", false, (target) => context.select(target)),
-      exportMenu(context),
-      large,
+      el("div", "tools", search, large, exportMenu(context)),
     );
   }
 }

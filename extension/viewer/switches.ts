@@ -1,65 +1,74 @@
 /** Switches and the verdict line, which the viewer and the sidebar share. */
-import type { Run } from "../kernel/run";
+import type { Entry, Switch } from "../kernel/entry";
 import { attrs, button, el } from "./dom";
 import type { Executor, Extension, Fact, Report, Transform } from "./schema";
+
+/** A view's context, or a card of the sidebar. */
+export interface Owner {
+  entry: Entry;
+  onStatus(listener: () => void): void;
+}
 
 export function enabledNames(switches: Transform[]): string[] {
   return switches.filter(({ enabled }) => enabled).map(({ name }) => name);
 }
 
-/** Where each executor was when it was switched off, so that it goes back there. */
-const places = new WeakMap<Run, Map<string, number>>();
-
-function toggled(run: Run, executors: Executor[], name: string): string[] {
-  const names = enabledNames(executors);
-  const known = places.get(run) ?? new Map<string, number>();
-  places.set(run, known);
-  if (!names.includes(name)) {
-    return names.toSpliced(Math.min(known.get(name) ?? 0, names.length - 1), 0, name);
-  }
-  known.set(name, names.indexOf(name));
-  return names.filter((other) => other !== name);
-}
-
-export function executorSwitch(run: Run, executors: Executor[], executor: Executor) {
-  const { name, enabled, unavailable, description } = executor;
-  const toggle = () =>
-    run.command({ action: "set_executors", names: toggled(run, executors, name) });
-  const control = button("switch", toggle, el("span", "track"), name);
-  control.disabled = unavailable !== null || name === "torch";
+/** It shows what was last asked for, and is busy until that is in effect. */
+function toggle(owner: Owner, kind: Switch["kind"], item: Transform, locked: string | null) {
+  const { entry } = owner;
+  const { name } = item;
+  const pending = () => entry.pending.findLast((each) => each.kind === kind && each.name === name);
+  const isOn = () => {
+    // A summary arrives before its report is unpacked.
+    const known = kind === "executor" ? entry.summary.executors : entry.summary.transforms;
+    return pending()?.on ?? (known?.find((each) => each.name === name) ?? item).enabled;
+  };
+  const flip = () => entry.command({ action: "switch", kind, name, on: !isOn() });
+  const control = button(`switch ${kind}`, flip, el("span", "track"), name);
+  owner.onStatus(() => {
+    control.disabled = (locked ?? entry.obstacle) !== null;
+    attrs(control, {
+      "aria-checked": locked === null ? isOn() : item.enabled,
+      "aria-busy": pending() !== undefined,
+      title: locked ?? entry.obstacle ?? (pending() ? "Not yet in effect" : item.description),
+    });
+  });
   return attrs(control, {
     role: "switch",
-    "data-executor": name,
-    "aria-checked": enabled && unavailable === null,
-    title: unavailable ?? description,
+    [`data-${kind}`]: name,
+    "data-focus": `${kind} ${name}`,
   });
+}
+
+export function executorSwitch(owner: Owner, executor: Executor): HTMLButtonElement {
+  const { name, unavailable, description } = executor;
+  if (unavailable === null) {
+    return toggle(owner, "executor", executor, name === "torch" ? description : null);
+  }
+  return toggle(owner, "executor", { ...executor, enabled: false }, `Unavailable: ${unavailable}`);
 }
 
 export function transformsOf({ extensions = [] }: Report): Extension[] {
   return extensions.filter(({ kind }) => kind === "transform");
 }
 
-export function transformSwitch(run: Run, transforms: Transform[], transform: Transform) {
-  const { name, enabled, description } = transform;
-  const others = enabledNames(transforms).filter((other) => other !== name);
-  const names = enabled ? others : [...others, name];
-  const toggle = () => run.command({ action: "set_transforms", names });
-  return attrs(button("switch transform", toggle, el("span", "track"), name), {
-    role: "switch",
-    "data-transform": name,
-    "aria-checked": enabled,
-    title: `A transform. ${description}`,
-  });
+export function transformSwitch(owner: Owner, transform: Transform): HTMLButtonElement {
+  const description = `A transform. ${transform.description}`;
+  return toggle(owner, "transform", { ...transform, description }, null);
 }
 
 /** The switches worth a place in a header, in an order that a toggle does not change. */
-export function usableSwitches(run: Run, executors: Executor[], transforms: Transform[]) {
-  const usable = executors
-    .filter((executor) => executor.unavailable === null && executor.name !== "torch")
+export function headerSwitches(owner: Owner, executors: Executor[], transforms: Transform[]) {
+  const shown = executors
+    .filter(({ name, unavailable, requested }) => name !== "torch" && (!unavailable || requested))
     .toSorted((a, b) => a.name.localeCompare(b.name));
   return [
-    ...usable.map((executor) => executorSwitch(run, executors, executor)),
-    ...transforms.map((transform) => transformSwitch(run, transforms, transform)),
+    ...shown.map((executor) => {
+      const control = executorSwitch(owner, executor);
+      if (!executor.unavailable) return control;
+      return el("span", "nowrap", control, el("span", "toned warning", " unavailable"));
+    }),
+    ...transforms.map((transform) => transformSwitch(owner, transform)),
   ];
 }
 

@@ -138,6 +138,7 @@ class Executor(TypedDict):
     enabled: bool
     unavailable: str | None
     claimed: int  # operations that it runs in the final stages
+    requested: NotRequired[bool]  # it is unavailable, and was asked for by name
 
 
 class Spread(TypedDict):
@@ -241,6 +242,7 @@ class Difference(TypedDict):
     absolute: float | None
     relative: float | None
     note: str
+    finite: NotRequired[bool]  # it holds no NaN or infinity; absent in version 1
 
 
 class Target(TypedDict, total=False):

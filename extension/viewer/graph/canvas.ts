@@ -51,7 +51,7 @@ class Canvas {
   /** Unfolds down to the selection. */
   private reveal(): void {
     const { tree, open } = sightOf(this.context, this.graph);
-    const { node, module } = this.context.host.run.selection;
+    const { node, module } = this.context.host.entry.selection;
     const exact = ({ target }: Item) =>
       node !== undefined
         ? target?.node === node
@@ -70,7 +70,7 @@ class Canvas {
   }
 
   private light(): void {
-    const { node, module } = this.context.host.run.selection;
+    const { node, module } = this.context.host.entry.selection;
     for (const [box, item] of this.boxes) {
       const chosen = item.target && item.target.node === node && item.target.module === module;
       const lit = box.classList.contains("cluster") ? chosen : this.isLit(item);

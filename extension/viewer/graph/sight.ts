@@ -1,5 +1,5 @@
 /** What is unfolded and in view. It survives other views, new measurements and toggles. */
-import type { Run } from "../../kernel/run";
+import type { Entry } from "../../kernel/entry";
 import type { Context } from "../context";
 import type { Graph } from "../schema";
 import { buildTree, firstSight, type Item } from "./folding";
@@ -17,14 +17,14 @@ interface Memory {
   modules: Set<string>;
 }
 
-const memories = new WeakMap<Run, Memory>();
+const memories = new WeakMap<Entry, Memory>();
 
-function memoryOf({ host: { run } }: Context): Memory {
-  const memory = memories.get(run) ?? {
+function memoryOf({ host: { entry } }: Context): Memory {
+  const memory = memories.get(entry) ?? {
     sights: new Map<string, Sight>(),
     modules: new Set<string>(),
   };
-  memories.set(run, memory);
+  memories.set(entry, memory);
   return memory;
 }
 
@@ -50,5 +50,5 @@ export function toggle(context: Context, graph: Graph, { key, kind }: Item): voi
 }
 
 export function forget(context: Context): void {
-  memories.delete(context.host.run);
+  memories.delete(context.host.entry);
 }

@@ -3,9 +3,10 @@ import { codeView, plainRows, traceRows } from "../code";
 import type { Context } from "../context";
 import { copyButton, el, iconButton, note, section, table } from "../dom";
 import { count } from "../format";
+import { changesTable } from "../run/changes";
 import type { Executor } from "../schema";
 import { enabledNames, executorSwitch } from "../switches";
-import { changesTable, ownExecutors } from "./extensions";
+import { ownExecutors } from "./extensions";
 
 function orderButtons(context: Context, executor: Executor): HTMLElement | null {
   const { executors } = context.report;
@@ -16,7 +17,7 @@ function orderButtons(context: Context, executor: Executor): HTMLElement | null 
     const swap = { [executor.name]: names[to], [names[to] ?? ""]: executor.name };
     const moved = enabledNames(executors).map((name) => swap[name] ?? name);
     const control = iconButton(symbol, `Move ${executor.name} ${word}`, () =>
-      context.host.run.command({ action: "set_executors", names: moved }),
+      context.host.entry.command({ action: "set_executors", names: moved }),
     );
     control.disabled = !(to in names);
     return context.needsKernel(control);
@@ -42,12 +43,12 @@ function comparison(context: Context): HTMLElement | null {
 }
 
 export function executorsView(context: Context): HTMLElement {
-  const { report, host } = context;
+  const { report } = context;
   const usableFirst = report.executors.toSorted(
     (a, b) => Number(a.unavailable !== null) - Number(b.unavailable !== null),
   );
   const rows = table(["Executor", "", ">Operations", ""], usableFirst, (executor) => [
-    context.needsKernel(executorSwitch(host.run, report.executors, executor)),
+    executorSwitch(context, executor),
     orderButtons(context, executor),
     executor.enabled && executor.unavailable === null ? String(executor.claimed) : "",
     executor.unavailable === null

@@ -2,20 +2,10 @@
 import type { Context } from "../context";
 import { attrs, button, el, note, section, table, type Child } from "../dom";
 import { count } from "../format";
-import type { Change, Extension } from "../schema";
+import { changesTable } from "../run/changes";
+import type { Extension, Place } from "../schema";
 import { executorSwitch, transformSwitch, transformsOf } from "../switches";
 import { chooseStage } from "./stages";
-
-type Place = NonNullable<Extension["matches"]>[number];
-
-export function changesTable(headings: [string, string], changes: Change[]): HTMLElement {
-  return table(["", ...headings, "Difference"], changes, (change) => [
-    change.label,
-    change.before,
-    change.after,
-    el("b", `toned ${change.tone}`, change.difference),
-  ]);
-}
 
 /** The same reason recurs in each layer, so there is one row for each reason. */
 function places(context: Context, what: string, found: Place[]): HTMLElement | false {
@@ -57,7 +47,7 @@ function card(context: Context, extension: Extension, control: HTMLButtonElement
   const heading = el(
     "div",
     "row",
-    context.needsKernel(control),
+    control,
     found && el("b", "nowrap", found),
     el("span", "grow faint", extension.description),
     stageLink(context, extension),
@@ -81,7 +71,7 @@ export function ownExecutors(context: Context): HTMLElement | false {
   const cards = extensions.flatMap((extension) => {
     const executor = executors.find(({ name }) => name === extension.name);
     if (extension.kind !== "executor" || !executor) return [];
-    return [card(context, extension, executorSwitch(context.host.run, executors, executor))];
+    return [card(context, extension, executorSwitch(context, executor))];
   });
   return cards.length > 0 && section("Your executors", ...cards);
 }
@@ -89,7 +79,7 @@ export function ownExecutors(context: Context): HTMLElement | false {
 export function transformsView(context: Context): HTMLElement {
   const transforms = transformsOf(context.report);
   const cards = transforms.map((transform) =>
-    card(context, transform, transformSwitch(context.host.run, transforms, transform)),
+    card(context, transform, transformSwitch(context, transform)),
   );
   const help = "Measuring runs the function with and without one, and switches nothing.";
   return el(

@@ -8,7 +8,7 @@ import { searchBox } from "../search";
 function pairPicker(context: Context): HTMLElement {
   const pick = (role: "node" | "other", label: string) =>
     searchBox(context, label, true, ({ node }, input) => {
-      const { selection } = context.host.run;
+      const { selection } = context.host.entry;
       input.value = node === undefined ? "" : context.lookup.nodeName(node);
       context.select({ node: selection.node ?? node, other: selection.other, [role]: node });
     });

@@ -73,7 +73,8 @@ function replayInputs(context: Context): HTMLElement {
 
 export function memoryView(context: Context): HTMLElement {
   const { memory } = context.report;
-  if (!memory) return el("div", "page", context.unmeasured("Memory"), replayInputs(context));
+  if (!memory)
+    return el("div", "page", context.unmeasured("Memory", "memory"), replayInputs(context));
   return el(
     "div",
     "page",

@@ -1,10 +1,10 @@
 /** Where is the first NaN or drift from eager? */
 import type { Context } from "../context";
 import { button, el, note, section, table } from "../dom";
-import type { Report } from "../schema";
+import type { Diagnosis, Difference } from "../schema";
 import { chooseStage } from "./stages";
 
-function diagnosis(context: Context, found: NonNullable<Report["diagnosis"]>): HTMLElement {
+function diagnosis(context: Context, found: Diagnosis): HTMLElement {
   const { lookup, report } = context;
   const { node, line, module } = found.target;
   const position = found.stage ?? -1;
@@ -15,6 +15,7 @@ function diagnosis(context: Context, found: NonNullable<Report["diagnosis"]>): H
   };
   const stage = report.stages[position];
   const facts = Object.entries({
+    Step: found.step !== undefined && String(found.step),
     Operation: node !== undefined && context.nodeLink(node),
     Line: context.lineLink(line),
     Module: module !== undefined && context.pick("link", { module }, lookup.moduleName(module)),
@@ -37,10 +38,9 @@ function errorText(error: number | null): string {
   return error === null ? "not finite" : error === 0 ? "0" : error.toExponential(1);
 }
 
-function outcome({ matches, note }: NonNullable<Report["numerics"]>[number]): HTMLElement {
+function outcome({ matches, finite }: Difference): HTMLElement {
   if (!matches) return el("b", "toned bad", "differs");
-  const isFinite = !note.includes("NaN or infinity");
-  return isFinite ? el("span", "toned good", "matches") : el("b", "toned warning", "as in eager");
+  return finite ? el("span", "toned good", "matches") : el("b", "toned warning", "as in eager");
 }
 
 export function numericsView(context: Context): HTMLElement {
@@ -67,6 +67,6 @@ export function numericsView(context: Context): HTMLElement {
     report.replay_bytes !== null &&
       el("div", "row", find, note("Replays every stage, operation by operation.")),
     report.diagnosis && diagnosis(context, report.diagnosis),
-    section("Against eager", rows ?? context.unmeasured("The match")),
+    section("Against eager", rows ?? context.unmeasured("The match", "numerics")),
   );
 }

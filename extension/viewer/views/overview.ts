@@ -1,10 +1,11 @@
-/** The first screen: where the time goes, what to do next, and the graph. */
-import type { Context } from "../context";
+/** A call's first screen: where its time goes, what to do next, and the graph. */
+import { isRunView, type Context } from "../context";
 import { attrs, button, el, note, section, tabs } from "../dom";
 import { percent, shortenStart, sum, time } from "../format";
 import { graphView } from "../graph/canvas";
 import { append } from "../lookup";
-import type { Report, Target } from "../schema";
+import type { Target } from "../schema";
+import { findingRow } from "./findings";
 import { symbolsInBrief } from "./symbols";
 
 function costRow(context: Context, target: Target, label: string, hint: string, seconds: number) {
@@ -50,7 +51,7 @@ function costliest(context: Context, by: "modules" | "lines"): HTMLElement {
 
 function costs(context: Context): HTMLElement {
   const { report, choices } = context;
-  if (!report.timings) return section("Costliest", context.unmeasured("Time"));
+  if (!report.timings) return section("Costliest", context.unmeasured("Time", "time"));
   if (report.modules.length < 2) return section("Costliest lines", costliest(context, "lines"));
   const body = el("div");
   const redraw = context.slot(body, (inner) => costliest(inner, choices.costliest));
@@ -65,18 +66,12 @@ function costs(context: Context): HTMLElement {
   return el("section", "section", el("div", "heading row", "Costliest", chooser), body);
 }
 
-function finding(context: Context, found: Report["findings"][number]): HTMLElement {
-  const follow = () => {
-    context.select(found.target);
-    context.host.show(found.view);
-  };
-  const next = button("link", follow, found.next_step);
-  return el("div", `finding ${found.tone}`, el("div", "", found.message), next);
-}
-
 export function overview(context: Context): HTMLElement {
   const { report, lookup, choices } = context;
-  const findings = report.findings.slice(0, 3).map((found) => finding(context, found));
+  const findings = report.findings
+    .filter(({ view, call = report.call }) => !isRunView(view) && call === report.call)
+    .slice(0, 3)
+    .map((finding) => findingRow(context, finding));
   const symbols = symbolsInBrief(context);
   const summary = el(
     "div",

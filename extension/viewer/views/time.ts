@@ -191,7 +191,7 @@ const LABELS: [Choices["timeBy"], string][] = [
 export function timeView(context: Context): HTMLElement {
   const { report, choices } = context;
   const { timings } = report;
-  if (!timings) return el("div", "page", context.unmeasured("Time"));
+  if (!timings) return el("div", "page", context.unmeasured("Time", "time"));
   const body = el("div");
   const redraw = context.slot(body, (inner) => CHARTS[choices.timeBy](inner, timings));
   const chooser = tabs("segments", LABELS, choices.timeBy, (by) => {
