@@ -295,7 +295,7 @@ export class Shell {
       "div",
       "header",
       this.title(),
-      el("div", "row", ...headerSwitches(context, report.executors, transformsOf(report))),
+      el("div", "row switches", ...headerSwitches(context, report.executors, transformsOf(report))),
       el("div", "grow", this.status.progress),
       el("div", "tools", search, large, exportMenu(context)),
     );

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.browser.lab import Lab, chromium, jupyterlab
+from thunderlab.report.html import render_page
 
 SETUP = """
     %load_ext thunderlab
@@ -21,6 +22,24 @@ def server(tmp_path_factory):
 def browser():
     with chromium() as launched:
         yield launched
+
+
+@pytest.fixture
+def open_page(browser, tmp_path):
+    """Shows a report as an offline page. The test fails if the viewer throws."""
+    page = browser.new_page()
+    errors = []
+    page.on("pageerror", errors.append)
+
+    def show(report):
+        path = tmp_path / "report.html"
+        path.write_text(render_page(report), encoding="utf-8")
+        page.goto(path.as_uri())
+        return page.locator("body")
+
+    yield show
+    page.close()
+    assert errors == []
 
 
 @pytest.fixture(scope="module")

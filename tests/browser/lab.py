@@ -43,10 +43,13 @@ class Server:
 
 
 @contextmanager
-def jupyterlab(folder):
-    """A server on a free local port, with all its state inside `folder`."""
+def jupyterlab(folder, launcher=None):
+    """A server on a free local port, with all its state inside `folder`.
+
+    A `launcher` script, which chooses the server's root itself, starts it in place of Python.
+    """
     root = folder / "root"
-    root.mkdir()
+    root.mkdir(exist_ok=True)
     environment = os.environ | {name: str(folder / name) for name in _FOLDERS}
     for plugin, values in _SETTINGS.items():
         path = folder / "JUPYTERLAB_SETTINGS_DIR" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
@@ -60,7 +63,6 @@ def jupyterlab(folder):
         "ServerApp.ip": "127.0.0.1",
         "ServerApp.port": port,
         "ServerApp.port_retries": 0,
-        "ServerApp.root_dir": root,
         "ServerApp.allow_root": True,
         "IdentityProvider.token": server.token,
         "LabApp.open_browser": False,
@@ -69,7 +71,8 @@ def jupyterlab(folder):
         "LabApp.check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
         "LabApp.extension_manager": "readonly",
     }
-    command = [sys.executable, "-m", "jupyterlab", *(f"--{k}={v}" for k, v in options.items())]
+    plain = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={root}"]
+    command = [*([launcher] if launcher else plain), *(f"--{k}={v}" for k, v in options.items())]
     log = folder / "server.log"
     with log.open("w") as output:
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
@@ -180,8 +183,30 @@ class Lab:
         )
         return self.cell(index)
 
-    def finish(self, cell):
+    def rerun(self, cell, old="", new=""):
+        """Run a cell again, after replacing a text in it."""
+        cell.evaluate(
+            f"""(node, [old, replacement]) => {{
+                const notebook = {_PANEL}.content;
+                notebook.activeCellIndex = notebook.widgets.findIndex(cell => cell.node === node);
+                const cell = notebook.activeCell.model.sharedModel;
+                if (!cell.source.includes(old)) throw new Error(`The cell lacks ${{old}}`);
+                if (old) cell.source = cell.source.replace(old, replacement);
+                window.running = jupyterapp.commands.execute("notebook:run-cell");
+            }}""",
+            [old, new],
+        )
+        return self.finish(cell)
+
+    def saved(self):
+        self.command("docmanager:save")
+        return nbformat.read(self.server.root / self.name, as_version=4)
+
+    def wait_for_cell(self):
         self.page.evaluate("running.then(() => 0)")
+
+    def finish(self, cell):
+        self.wait_for_cell()
         tracebacks = cell.locator(".jp-OutputArea-output", has_text="Traceback (most recent call")
         assert not tracebacks.count(), tracebacks.first.inner_text()
         return cell
@@ -215,6 +240,8 @@ class Viewer:
         self.main = self.root.locator(".tl-main")
         self.inspector = self.root.locator(".tl-inspector")
         self.regions = self.root.locator(".tl-viewport .tl-kernel-box")
+        self.steps = self.root.get_by_role("listbox", name="Steps").get_by_role("option")
+        self.call_bar = self.root.locator(".tl-call-bar")
         expect(self.main).to_be_visible()
 
     def tab(self, *names):
@@ -230,6 +257,17 @@ class Viewer:
 
     def fact(self, label):
         return self.root.locator(".tl-fact", has=self.root.page.get_by_text(label, exact=True))
+
+    def call(self, mode):
+        return self.main.locator(
+            ".tl-call-list tr", has=self.root.page.get_by_text(mode, exact=True)
+        )
+
+    def seconds(self, part):
+        """Of the whole run, as its legend gives them."""
+        figure = self.main.locator(f'[data-part="{part}"] .tl-part-time').first
+        number, unit = figure.inner_text().split()
+        return float(number) * {"s": 1, "ms": 1e-3, "µs": 1e-6}[unit]
 
     def line(self, text):
         return self.main.locator(".tl-line", has_text=text).first

@@ -3,6 +3,7 @@
 import copy
 import gzip
 import json
+import re
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from playwright.sync_api import expect
 import thunderlab
 from tests.browser.lab import Viewer
 from thunderlab.jupyter.snapshot import fitted
-from thunderlab.report.html import packed, render_page
+from thunderlab.report.html import packed
 from thunderlab.report.schema import VERSION
 
 
@@ -27,23 +28,6 @@ def measured():
 @pytest.fixture
 def report(measured):
     return copy.deepcopy(measured)
-
-
-@pytest.fixture
-def open_page(browser, tmp_path):
-    page = browser.new_page()
-    errors = []
-    page.on("pageerror", errors.append)
-
-    def show(report):
-        path = tmp_path / "report.html"
-        path.write_text(render_page(report), encoding="utf-8")
-        page.goto(path.as_uri())
-        return page.locator("body")
-
-    yield show
-    page.close()
-    assert errors == []
 
 
 def test_gpu_lanes(report, open_page):
@@ -71,12 +55,13 @@ def test_gpu_lanes(report, open_page):
     [
         ({"version": VERSION + 1}, "newer than this viewer"),
         ({"format": "something else"}, "not a thunderlab report"),
-        ({"stages": [{"phase": 3}]}, "damaged at stages.0.phase"),
+        ({"lines": [{"source": 0, "number": "3"}]}, "damaged at lines.0.number: .* integer"),
+        ({"memory": {"peak": 1}}, "damaged at memory: it must have required property"),
         ({"modules": [{"path": "", "type": "Loop", "parent": 0}]}, "modules refer to missing"),
     ],
 )
 def test_bad_report_gets_a_message_naming_the_cause(report, open_page, damage, message):
-    expect(open_page(report | damage).get_by_role("alert")).to_contain_text(message)
+    expect(open_page(report | damage).get_by_role("alert")).to_contain_text(re.compile(message))
 
 
 @pytest.mark.slow

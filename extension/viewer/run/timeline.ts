@@ -7,7 +7,7 @@ import { segments, total } from "./parts";
 
 /** A step that is this many times the usual is cut off, so that it does not flatten the rest. */
 const TALLEST = 3;
-const HEADROOM = 1.15;
+const ROUND_NUMBERS = [1, 1.2, 1.5, 2, 3, 4, 5, 6, 8, 10];
 /** As a share of the width, between the labels of bars that are cut off. */
 const LABEL_ROOM = 0.14;
 const MAX_TICKS = 6;
@@ -22,7 +22,9 @@ function ceiling({ timeline, estimate }: Run): number {
   const heights = (steady.length ? steady : timeline).map(height).sort((a, b) => a - b);
   const usual = heights[Math.ceil(0.75 * (heights.length - 1))] ?? 0;
   const fitting = [...heights, estimate?.eager_step ?? 0].filter((h) => h <= TALLEST * usual);
-  return Math.max(...fitting) * HEADROOM || 1;
+  const tallest = Math.max(...fitting) || 1;
+  const power = 10 ** Math.floor(Math.log10(tallest));
+  return power * (ROUND_NUMBERS.find((factor) => factor * power > tallest) ?? 10);
 }
 
 function level(classes: string, share: number, label: string): HTMLElement {
@@ -50,21 +52,22 @@ export function timeline(
     const kinds = kindsOf(marks.filter((_, i) => positions[i] === position));
     const isCut = height(bar) > top;
     const stack = el("span", isCut ? "step-stack cut" : "step-stack", ...segments(bar.seconds));
-    stack.style.height = `${100 * Math.min(height(bar) / top, 1)}%`;
     const isLabelled = isCut && position - labelled >= LABEL_ROOM * run.timeline.length;
     if (isLabelled) labelled = position;
     const figure = time(height(bar)) + (bar.count > 1 ? " each" : "");
     const label = [`${barName(bar)}: ${figure}`, ...kinds.map((kind) => MARKS[kind].label)];
+    const isNearEnd = position > run.timeline.length - 1 - stride / 2 && stride > 1;
+    const hasTick = position % stride === 0 && !isNearEnd;
+    const tick = bar.count === 0 ? "after" : hasTick && bar.first.toLocaleString("en");
     const element = button(
       bar.count ? "step" : "step after",
       () => choose(position === chosen ? null : position),
       stack,
       kinds[0] && symbol(kinds[0]),
       isLabelled && el("span", "cut-label", time(height(bar))),
-      bar.count > 0 &&
-        position % stride === 0 &&
-        el("span", "tick", bar.first.toLocaleString("en")),
+      tick && el("span", "tick", tick),
     );
+    element.style.setProperty("--height", `${100 * Math.min(height(bar) / top, 1)}%`);
     const text = label.join(", ");
     const focus = `step ${position}`;
     return attrs(element, { role: "option", title: text, "aria-label": text, "data-focus": focus });
