@@ -49,8 +49,10 @@ function sampledLines(context: Context, run: Run): HTMLElement | false {
 }
 
 export function runView(context: Context): HTMLElement {
-  const { run, findings } = context.report;
+  const { run } = context.report;
   if (!run) return note("No run was recorded.");
+  // The first NaN has a panel of its own.
+  const findings = context.report.findings.filter((f) => f.message !== run.first_nan?.message);
   const steps = stepsSection(context, run);
   const rows = list(findings, (finding) => findingRow(context, finding), 2);
   return el(
