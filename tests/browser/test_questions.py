@@ -63,6 +63,7 @@ def test_cell_shows_a_region_that_a_switch_removes_and_the_sidebar_lists(lab):
             return torch.tanh(x * 2 + 1) * torch.sigmoid(x)
         y = activate(torch.randn(512, 512))
     """)
+    view.button("activate").click()
     region = view.root.locator(".tl-viewport .cluster.tl-kernel-box")
     expect(region).to_contain_text("c_fusion_0")
     expect(view.fact("Results")).to_contain_text("match eager")
@@ -87,7 +88,9 @@ def test_cell_shows_a_region_that_a_switch_removes_and_the_sidebar_lists(lab):
     expect(region).to_be_visible()
     view.settle()
     card.get_by_role("button", name="Open").click()
-    expect(Viewer(lab.main_area()).regions).to_contain_text("c_fusion_0")
+    opened = Viewer(lab.main_area())
+    opened.tab("Overview")
+    expect(opened.regions).to_contain_text("c_fusion_0")
 
 
 def test_text_that_looks_like_markup_shows_as_typed(lab):
