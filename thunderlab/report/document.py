@@ -122,7 +122,9 @@ def assemble(
         "stages": [],
         "decisions": [],
         "kernels": [],
-        "executors": structure.executors(options.executors, analysis.finals if analysis else []),
+        "executors": structure.executors(
+            options.executors, options.named_executors, analysis.finals if analysis else []
+        ),
         "extensions": _extensions(switches, options, None, ()),
         "unfused": [],
         "magic_line": _magic_line(options),
@@ -159,7 +161,7 @@ def assemble(
         seconds = analysis.compile_seconds
         report["verdict"] = verdict.facts(report, analysis.coverage, seconds, obstacle)
     random = {node.id for trace in finals for node in trace.nodes if node.op.random}
-    report["findings"] = findings(report, random, options.named_executors)
+    report["findings"] = findings(report, random)
     if analysis and (earlier := analysis.earlier):
         action = _action(earlier.program, analysis.program)
         in_turns = analysis.measurements.in_turns if analysis.measurements else None

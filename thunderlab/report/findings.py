@@ -16,20 +16,17 @@ _SMALL_NODE = 2e-5  # seconds: about what a few calls from Python cost
 _PRODUCTS = ("linear", "matmul")
 
 
-def findings(
-    report: schema.Report, random: Container[int], asked_for: Container[str]
-) -> list[schema.Finding]:
+def findings(report: schema.Report, random: Container[int]) -> list[schema.Finding]:
     """Faults first, then by the size of the part of the run that they concern.
 
-    `random` holds the nodes that draw random numbers, and `asked_for` the executors that the user
-    named.
+    `random` holds the nodes that draw random numbers.
     """
     run = report["run"]
     larger, smaller = run_verdict.part_findings(run, report) if run else ([], [])
     found = itertools.chain(
         run_verdict.nan_finding(run) if run else (),
         _faults(report),
-        _unavailable(report, asked_for),
+        _unavailable(report),
         larger,
         _captures(report),
         _costs(report, random) if run is None or run_verdict.model_matters(run) else (),
@@ -126,7 +123,7 @@ def _captures(report: schema.Report) -> Iterator[schema.Finding]:
         yield of_event(latest["recompile"], message, "Keep that value the same between calls.")
 
 
-def _unavailable(report: schema.Report, asked_for: Container[str]) -> Iterator[schema.Finding]:
+def _unavailable(report: schema.Report) -> Iterator[schema.Finding]:
     for executor in report["executors"]:
         name, reason = executor["name"], executor["unavailable"]
         if not (executor["enabled"] and reason):
@@ -134,7 +131,7 @@ def _unavailable(report: schema.Report, asked_for: Container[str]) -> Iterator[s
         if name == "c" and report["environment"]["device"].startswith("cpu"):
             message = f"Nothing is fused on the CPU: {reason}"
             yield _finding("warning", message, "Install gcc or clang.", "executors")
-        elif name in asked_for:
+        elif executor["requested"]:
             message = f"You asked for {name}, which is unavailable: {reason}"
             yield _finding("warning", message, "See what ran in its place.", "executors")
 

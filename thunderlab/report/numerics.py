@@ -100,7 +100,8 @@ def differences(
     for name, verdict in judge_replay(rehearsal, actual, expected).items():
         finite = math.isfinite(verdict.error)
         notes = [] if verdict.matches else [verdict.description]
-        if name in actual and not math.isfinite(largest_magnitude(actual[name])):
+        holds_finite = name not in actual or math.isfinite(largest_magnitude(actual[name]))
+        if not holds_finite:
             notes.append(NONFINITE)
         absolute = verdict.largest_difference
         if finite and verdict.error:
@@ -114,6 +115,7 @@ def differences(
                 "absolute": absolute if math.isfinite(absolute) else None,
                 "relative": verdict.error if finite else None,
                 "note": "; ".join(notes),
+                "finite": holds_finite,
             }
         )
     return found

@@ -138,7 +138,7 @@ class Executor(TypedDict):
     enabled: bool
     unavailable: str | None
     claimed: int  # operations that it runs in the final stages
-    requested: NotRequired[bool]  # it is unavailable, and was asked for by name
+    requested: NotRequired[bool]  # the user asked for it by name; absent in version 1
 
 
 class Spread(TypedDict):

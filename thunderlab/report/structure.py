@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from thunderlab import ir
@@ -134,7 +134,9 @@ def decisions(traces: Sequence[ir.Trace]) -> list[schema.Decision]:
     return found
 
 
-def executors(enabled: Sequence[str], finals: Sequence[ir.Trace]) -> list[schema.Executor]:
+def executors(
+    enabled: Sequence[str], named: Container[str], finals: Sequence[ir.Trace]
+) -> list[schema.Executor]:
     claimed = Counter(
         getattr(kernel and kernel.op, "executor", "torch")
         for trace in finals
@@ -154,6 +156,7 @@ def executors(enabled: Sequence[str], finals: Sequence[ir.Trace]) -> list[schema
             "enabled": name in enabled,
             "unavailable": without_local_paths(known[name].unavailable_reason() or "") or None,
             "claimed": claimed[name],
+            "requested": name in named,
         }
         for name in dict.fromkeys([*enabled, *known])
     ]
