@@ -33,6 +33,8 @@ export interface Summary {
   superseded?: boolean;
   measuring?: Measuring;
   change?: Change | null;
+  /** If `verdict` is the run's: the main call against eager, once that is measured. */
+  replay?: Fact[];
 }
 
 export interface Progress {

@@ -93,7 +93,8 @@ export class Sidebar extends Widget {
   }
 
   private card(link: Link, { cell, current, history }: Card, canCompare: boolean): HTMLElement {
-    const { id, name, verdict, executors, transforms = [] } = current.summary;
+    const { id, name, verdict, executors, transforms = [], replay = [] } = current.summary;
+    const replayed = replay.map((fact) => ({ ...fact, label: `${fact.label}, replayed` }));
     const [owner, status] = [this.ownerFor(current), new Status(current)];
     owner.onStatus(() => status.update());
     const switches = el("div", "row", ...headerSwitches(owner, executors, transforms));
@@ -106,7 +107,7 @@ export class Sidebar extends Widget {
       "div",
       "card",
       el("div", "row spread", el("b", "name", name), place),
-      verdictLine(verdict, ({ view }) => this.tabs.open(link, current, { view })),
+      verdictLine([...verdict, ...replayed], ({ view }) => this.tabs.open(link, current, { view })),
       switches,
       el(
         "div",

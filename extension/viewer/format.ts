@@ -11,7 +11,7 @@ export function timeUnit(seconds: number): [string, number] {
 
 export function time(seconds: number): string {
   const [unit, scale] = timeUnit(seconds);
-  return `${threeDigits(seconds * scale)} ${unit}`;
+  return `${Number(threeDigits(seconds * scale))} ${unit}`;
 }
 
 export function spread({ median, low, high }: Spread): string {

@@ -6,12 +6,13 @@ import { Context, isRunView, type Choices, type Host, type ViewName } from "./co
 import { messageOf } from "./document";
 import { attrs, button, el, fill, note, tabs } from "./dom";
 import { exportMenu } from "./exports";
-import { clock, count, runName } from "./format";
+import { clock, runName } from "./format";
 import { inspector } from "./inspector";
 import { Lookup } from "./lookup";
+import { sizesNote } from "./run/call_list";
 import { changesView } from "./run/changes";
 import { runView } from "./run/screen";
-import type { CompiledCall, Report } from "./schema";
+import type { Report } from "./schema";
 import { searchBox } from "./search";
 import { Status } from "./status";
 import { headerSwitches, transformsOf, verdictLine } from "./switches";
@@ -65,18 +66,6 @@ const FIRST_CHOICES: Choices = {
 };
 
 const lookups = new WeakMap<Report, Lookup>();
-
-function sizesNote({ mode, sizes, calls, calls_at_sizes: usual }: CompiledCall): HTMLElement {
-  const share = usual === calls ? count(calls, "call") : `${usual} of ${count(calls, "call")}`;
-  return el(
-    "span",
-    "sizes",
-    el("span", "tag", mode),
-    el("span", "faint", sizes ? " replayed at " : " replayed"),
-    el("span", "mono", sizes),
-    calls > 0 && el("span", "faint", sizes ? `, as in ${share}` : `, after ${share}`),
-  );
-}
 
 export class Shell {
   private readonly calls: Calls;

@@ -32,7 +32,7 @@ def test_the_run_comes_first_and_leads_to_a_step_then_a_call_and_back(report, op
     heights = [bar.bounding_box()["height"] for bar in view.main.locator(".tl-step-stack").all()]
     assert heights[0] / 3 < heights[1] == pytest.approx(heights[20] / 2, abs=1)
     expect(view.steps.first).to_contain_text("3.01 s")
-    expect(view.main).to_contain_text("eager, estimated: 16.0 ms")
+    expect(view.main).to_contain_text("eager, estimated: 16 ms")
     expect(view.main.locator(".tl-sampled")).to_contain_text("estimates, not timings")
     expect(view.call("train")).to_have_text("modeltrainx f32[32, 64]40200 ms")
 
@@ -53,7 +53,7 @@ def test_the_run_comes_first_and_leads_to_a_step_then_a_call_and_back(report, op
     expect(rest).to_be_visible()
 
     expect(view.main.locator(".tl-since-previous")).to_contain_text("twice as fast")
-    view.button("See what changed").click()
+    view.button("Details").click()
     expect(view.main.locator("tr", has_text="Data loading")).to_contain_text("18.5 ms6.00 ms")
     for text in ("Steps vary by 10%.", "<b>relu</b>", "layer_norm, gelu"):
         expect(view.main).to_contain_text(text)

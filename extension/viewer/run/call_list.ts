@@ -1,13 +1,48 @@
 /** The run's compiled calls, each a way into the views of its replay. */
 import type { Context } from "../context";
 import { attrs, button, el, table } from "../dom";
-import { time } from "../format";
+import { count, time } from "../format";
 import type { CompiledCall } from "../schema";
+import { verdictLine } from "../switches";
 
 export function callLink({ host }: Context, call: number): HTMLElement {
   const [name, entry] = [host.calls.described(call)?.name, host.calls.entry(call)];
   if (!entry) return attrs(el("span", "", name), { title: "This call's report was not saved." });
   return button("link", () => host.open(entry, "overview"), name);
+}
+
+export function sizesNote({
+  mode,
+  sizes,
+  calls,
+  calls_at_sizes: usual,
+}: CompiledCall): HTMLElement {
+  const share =
+    usual === calls
+      ? calls === 1
+        ? "its one call"
+        : `all ${count(calls, "call")}`
+      : `${usual} of ${count(calls, "call")}`;
+  return el(
+    "span",
+    "sizes",
+    el("span", "tag", mode),
+    el("span", "faint", sizes ? " replayed at " : " replayed"),
+    el("span", "mono", sizes),
+    calls > 0 && sizes && el("span", "faint", `, as in ${share}`),
+  );
+}
+
+/** The costliest call against eager, which the run itself cannot tell. */
+export function replayInBrief({ report, host }: Context): HTMLElement | false {
+  const call = host.calls.described(report.call);
+  if (!call) return false;
+  return el(
+    "section",
+    "section replay",
+    el("div", "row", el("b", "", call.name), sizesNote(call)),
+    verdictLine(report.verdict, ({ view }) => host.open(host.entry, view)),
+  );
 }
 
 export function callList(context: Context): HTMLElement | false {
@@ -16,16 +51,16 @@ export function callList(context: Context): HTMLElement | false {
     id,
     mode,
     sizes,
-    calls: count,
+    calls: times,
     calls_at_sizes: usual,
     seconds,
   }: CompiledCall) => [
     callLink(context, id),
     el("span", "tag", mode),
     attrs(el("span", "mono faint clip", sizes), {
-      title: `${sizes}, in ${usual} of its ${count} calls`,
+      title: `${sizes}, in ${usual} of its ${times} calls`,
     }),
-    count.toLocaleString("en"),
+    times.toLocaleString("en"),
     time(seconds),
   ];
   const rows = table(["Compiled call", "Mode", "Usual sizes", ">Calls", ">Time"], calls, cells, 6);

@@ -14,7 +14,7 @@ export function changesTable(headings: [string, string], changes: Change[]): HTM
 }
 
 function figures({ label, before, after }: Change): HTMLElement {
-  return el("span", "", el("span", "faint", `${label}: `), `${before} → ${after}`);
+  return el("span", "figures", el("span", "faint", `${label}: `), `${before} → ${after}`);
 }
 
 /** One line for the first screen. */
@@ -24,9 +24,13 @@ export function changeInBrief({ report, host }: Context): HTMLElement | null {
   return el(
     "div",
     `since-previous ${headline.tone}`,
-    el("span", "", "Since the run before: ", el("b", "toned", headline.difference)),
-    figures(headline),
-    button("link", () => host.show("changes"), "See what changed"),
+    el(
+      "div",
+      "row",
+      el("span", "", "Since the run before: ", el("b", "toned", headline.difference)),
+      figures(headline),
+    ),
+    button("link nowrap", () => host.show("changes"), "Details"),
   );
 }
 

@@ -2,10 +2,10 @@
 import { coloured } from "../code";
 import type { Context } from "../context";
 import { button, el, list, note, section, table } from "../dom";
-import { percent, time } from "../format";
+import { percent } from "../format";
 import type { HotLine, Run } from "../schema";
 import { findingRow } from "../views/findings";
-import { callList } from "./call_list";
+import { callList, replayInBrief } from "./call_list";
 import { changeInBrief } from "./changes";
 import { breakdown, PARTS, swatch } from "./parts";
 import { catchButton } from "./rerun";
@@ -31,7 +31,7 @@ function firstNan(context: Context, run: Run, showStep: (step: number) => void) 
       "row",
       nan.can_catch && catchButton(context),
       entry && button("link", () => open(entry, "numerics"), "Show the operation"),
-      step !== null && button("link", () => showStep(step), `Show step ${step}`),
+      step !== null && run.steps > 1 && button("link", () => showStep(step), `Show step ${step}`),
     ),
   );
 }
@@ -60,10 +60,11 @@ export function runView(context: Context): HTMLElement {
     "page run",
     firstNan(context, run, steps.showStep),
     changeInBrief(context),
-    section(`Where the ${time(run.wall)} went`, breakdown(run.seconds)),
+    section("Where the time went", breakdown(run.seconds)),
     findings.length > 0 && el("section", "section findings", rows),
-    run.timeline.length > 0 && steps.element,
+    steps.element,
     callList(context),
+    replayInBrief(context),
     sampledLines(context, run),
     el(
       "details",

@@ -1,14 +1,14 @@
 /** The timeline, and under it the chosen step: its parts, its events and its calls. */
 import type { Context } from "../context";
-import { attrs, button, el, iconButton, list, note, table } from "../dom";
-import { count, spread, time } from "../format";
+import { attrs, button, el, iconButton, list, note, table, type Child } from "../dom";
+import { time } from "../format";
 import type { Run, Steps } from "../schema";
 import { callLink } from "./call_list";
 import { barName, barOf, kindsOf, MARKS, marksOf, symbol, type Mark } from "./marks";
 import { breakdown, total } from "./parts";
 import { timeline } from "./timeline";
 
-function markRow(context: Context, mark: Mark, place: HTMLElement | false): HTMLElement {
+function markRow(context: Context, mark: Mark, place: Child): HTMLElement {
   const { label, tone } = MARKS[mark.kind];
   const line = context.lineLink(mark.line);
   return el(
@@ -59,18 +59,21 @@ function stepDetails(context: Context, run: Run, bar: Steps, close: () => void):
 }
 
 /** With no step chosen: what went wrong, and where. The first NaN has its own place above. */
-function notableEvents(context: Context, run: Run, choose: (position: number) => void) {
+function notableEvents(context: Context, run: Run, choose?: (position: number) => void) {
   const marks = run.events.filter(({ kind }) => kind !== "compile");
   const place = ({ step }: Mark) => {
     const name = step < run.steps ? `Step ${step.toLocaleString("en")}` : "After the last step";
-    return el(
-      "span",
-      "",
-      button("link", () => choose(barOf(run, step)), name),
-      ", ",
+    return (
+      choose &&
+      el(
+        "span",
+        "",
+        button("link", () => choose(barOf(run, step)), name),
+        ", ",
+      )
     );
   };
-  return list(marks, (mark) => markRow(context, mark, place(mark)), 3);
+  return marks.length > 0 && list(marks, (mark) => markRow(context, mark, place(mark)), 3);
 }
 
 function key(run: Run): HTMLElement {
@@ -99,17 +102,14 @@ export function stepsSection(context: Context, run: Run) {
     const bar = run.timeline[choices.step ?? -1];
     return bar
       ? stepDetails(inner, run, bar, () => choose(null))
-      : notableEvents(inner, run, choose);
+      : el("div", "", notableEvents(inner, run, choose));
   });
-  const usual = run.step && `usually ${spread(run.step.whole)}`;
-  const heading = el(
-    "div",
-    "heading row",
-    count(run.steps, "step"),
-    usual && el("span", "plain", usual),
-    key(run),
-  );
-  const element = el("section", "section", heading, plot.element, details);
+  const heading = el("div", "heading row", "Time per step", key(run));
+  // One step would only repeat the bar above it.
+  const element =
+    run.steps > 1
+      ? el("section", "section", heading, plot.element, details)
+      : notableEvents(context, run);
   const showStep = (step: number) => {
     choose(barOf(run, step));
     details.scrollIntoView({ block: "nearest" });
