@@ -159,6 +159,8 @@ def apply_function(
         if isinstance(each, torch.Tensor) and not is_dirty and any(each is arg for arg in args):
             with torch.no_grad():
                 results[at] = each.detach() if each.requires_grad else each.view_as(each)
+            if any(each is marked for marked in ctx.non_differentiable):
+                ctx.non_differentiable += (results[at],)
     if torch.is_grad_enabled() and any(needs_grad):
         _attach_backward(capture, function, ctx, args, results)
     return tuple(results) if isinstance(result, tuple) else results[0]
