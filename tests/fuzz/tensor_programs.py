@@ -3,14 +3,17 @@
     python -m tests.fuzz.tensor_programs --minutes 20 [--executors c,torch] [--resize]
 
 It compares results, their strides and aliasing, what became of the inputs, the random state, and
-first and second derivatives. A failing program is cut down and printed with its seed. Programs that
-capture refuses for a stated limit are counted by their reason. With `--resize`, shapes change from
-call to call, and a call that eager refuses has to be refused too.
+first and second derivatives. Data holds ties, constant rows and zeros. Some programs run inside a
+checkpoint or a copied module, and those of half types and Python numbers must be exact. A failing
+program is cut down and printed with its seed. Programs that capture refuses for a stated limit are
+counted by their reason. With `--resize`, shapes change from call to call, and a call that eager
+refuses has to be refused too.
 """
 
 import argparse
 import collections
 import dataclasses
+import functools
 import itertools
 import random
 import re
@@ -24,11 +27,17 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import thunderlab
-from tests.fuzz.tensor_statements import random_statement, resizable_statement
+from tests.fuzz.surroundings import SURROUNDINGS
+from tests.fuzz.tensor_statements import (
+    random_statement,
+    resizable_statement,
+    statement_with_a_number,
+)
 from thunderlab.runtime.compiled import FallbackError
 
 SIZES = (1, 2, 3, 3, 4, 5, 7, 8, 17, 33)
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+HALF_TYPES = torch.bfloat16, torch.float16
 LARGEST = 40_000
 
 
@@ -41,6 +50,8 @@ class Case:
     statements: tuple[str, ...]
     outputs: tuple[str, ...]
     resize: bool = False
+    surroundings: str = "plain"
+    is_exact: bool = False
 
     def source(self):
         names = [f"x{position}" for position in range(len(self.inputs))]
@@ -74,8 +85,14 @@ def data_source(seed, device, resized=list):
     """Multiples of a quarter, so that ties and exact zeros are common."""
     generator = torch.Generator().manual_seed(seed)
 
+    rng = random.Random(seed)
+
     def data(shape, dtype):
-        whole = torch.randint(-8, 9, resized(shape), generator=generator)
+        whole, roll = torch.randint(-8, 9, resized(shape), generator=generator), rng.random()
+        if roll < 0.1 and whole.ndim:
+            whole = whole[..., :1].expand_as(whole).clone()  # constant rows
+        elif roll < 0.2:
+            whole = whole * (whole > rng.choice((4, 8)))  # mostly zeros, or all
         numbers = (
             whole / 4 if dtype.is_floating_point else whole > 0 if dtype is torch.bool else whole
         )
@@ -120,20 +137,37 @@ def random_case(seed, resize=False):
     halves = rng.random() < 0.2
     inputs = random_inputs(rng, halves, training=rng.random() < 0.6)
     case = Case(seed, inputs, (), tuple(f"x{position}" for position in range(len(inputs))), resize)
+    draw = resizable_statement if resize else random_statement
+    if rng.random() < 0.1:
+        shape, half = [rng.choice(SIZES), rng.choice((5, 64, 130))], rng.choice(HALF_TYPES)
+        inputs = tuple(f"data({shape}, {half}) * {factor}" for factor in (1.2, 0.7))
+        case = Case(seed, inputs, (), ("x0", "x1"), resize, is_exact=True)
+        draw = statement_with_a_number
     tensors, length = _variables(case), rng.choice((3, 6, 10, 16, 24))
     for _ in range(length * 4):
         name = f"t{len(case.statements)}"
-        statement = (resizable_statement if resize else random_statement)(
-            rng, tensors, name, halves
-        )
+        statement = draw(rng, tensors, name, halves)
         made = (name,) if statement.startswith(f"{name} = ") else ()
-        longer = Case(seed, inputs, (*case.statements, statement), case.outputs + made, resize)
+        longer = dataclasses.replace(
+            case, statements=(*case.statements, statement), outputs=case.outputs + made
+        )
         if statement != "pass" and (found := _variables(longer)):
             case, tensors = longer, found
         if len(case.statements) == length:
             break
     outputs = [case.outputs[-1], *rng.choices(case.outputs, k=rng.randint(0, 3))]
-    return dataclasses.replace(case, outputs=tuple(outputs))
+    surroundings = rng.choice(["plain", "plain", *SURROUNDINGS])
+    if surroundings == "checkpointed" and _writes_to_an_input(case):
+        surroundings = "plain"  # How much of the write a recomputation repeats is not defined.
+    return dataclasses.replace(case, outputs=tuple(outputs), surroundings=surroundings)
+
+
+def _writes_to_an_input(case):
+    make_inputs, program = case.load()
+    inputs = make_inputs(data_source(0, "cpu"))
+    versions = [each._version for each in inputs]
+    program(*inputs)
+    return versions != [each._version for each in inputs]
 
 
 def _variables(case):
@@ -167,13 +201,18 @@ def inputs_for(case, call, device):
     return next(draw for draw in draws if all(each.numel() <= most for each in draw))
 
 
+def surrounded(case, program, compile=lambda function: function):
+    """What was compiled, and the call that `observe` takes."""
+    return SURROUNDINGS[case.surroundings](program, compile)
+
+
 def observe(case, function, call, device):
     """All that a caller can see of one call, by name."""
     rng = random.Random(case.seed * 7 + call)
     inputs = inputs_for(case, call, device)
     data = data_source(case.seed * 13 + call, device)
     torch.manual_seed(call)
-    outputs = function(*inputs)
+    outputs = function(inputs, lambda: inputs_for(case, call + 1, device))
     everything = [*inputs, *outputs]
     storages = [t.untyped_storage().data_ptr() if t.numel() else None for t in everything]
     seen = {
@@ -228,6 +267,7 @@ class Jitter(TorchDispatchMode):
             and not func.is_view
             and "empty" not in func.__name__
             and 0 not in result.stride()
+            and not result._is_zerotensor()
         ):
             size = 2 * max(torch.finfo(result.dtype).eps, self.precision)
             noise = (torch.rand(result.shape, generator=self.generator) * 2 - 1).to(result.device)
@@ -256,6 +296,8 @@ def difference(case, actual, expected, rerun):
             continue
         if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
             return f"{name}: {found.dtype}{found.shape} instead of {wanted.dtype}{wanted.shape}"
+        if case.is_exact and not ((found == wanted) | (found.isnan() & wanted.isnan())).all():
+            return f"{name}: not bit for bit, off by {distance(found, wanted):.3g}"
         allowed = 0.0
         if wanted.is_floating_point():
             allowed = TOLERANCES[coarsest] * max(distance(torch.zeros_like(wanted), wanted), 1)
@@ -283,11 +325,13 @@ def check(case, executors=None, device="cpu", tally=None):
     """What is wrong with the compiled case in words, or None."""
     tally = collections.Counter() if tally is None else tally
     dynamic = True if case.resize and case.seed % 2 else None
-    fast = thunderlab.jit(case.load()[1], executors=executors, fallback=False, dynamic=dynamic)
+    jit = functools.partial(thunderlab.jit, executors=executors, fallback=False, dynamic=dynamic)
+    fast, compiled_call = surrounded(case, case.load()[1], jit)
+    tally[case.surroundings] += 1
     for call in range(7 if case.resize else 3):
 
         def eager(call=call):
-            return observe(case, case.load()[1], call, device)
+            return observe(case, surrounded(case, case.load()[1])[1], call, device)
 
         try:
             expected = eager()
@@ -298,7 +342,7 @@ def check(case, executors=None, device="cpu", tally=None):
             continue
         misses = thunderlab.cache_misses(fast)
         try:
-            actual = observe(case, fast, call, device)
+            actual = observe(case, compiled_call, call, device)
         except Exception as error:
             if isinstance(error, FallbackError) and error.__cause__ is None:
                 tally[re.sub("`.*?`", "_", str(error).splitlines()[0].partition(": ")[2])] += 1
@@ -340,7 +384,7 @@ def fuzz(seeds, executors=None, device="cpu", tally=None, resize=False):
                 continue
             case = shrink(case, lambda each: check(each, executors, device))
             problem = check(case, executors, device)
-        yield f"seed {seed}: {problem}\n{case.source()}"
+        yield f"seed {seed}: {problem}\n# {case.surroundings}\n{case.source()}"
 
 
 def main():

@@ -16,6 +16,15 @@ UNARY = (
     *("{}.tril()", "{}.squeeze()", "{}.float()", "{}.double()", "{}.bool()", "{}.sum()"),
     *("{}.clamp(-9, 9).long()", "{}.clamp(-9, 9).int()", "{}.diagonal(0, -2, -1)", "{}.mT"),
 )
+# Results and gradients at ties and bounds, branches on data, and sums that must stay exact.
+UNARY += (
+    *("{}.clamp(-1, 1)", "F.hardtanh({})", "F.relu6({} * 4)", "F.threshold({}, 0.5, 2)"),
+    *("F.hardswish({} * 2)", "F.elu({})", "{}.clamp(max=0.5)", "{}.norm()", "{}.max()"),
+    *("{0}.sin() if {0}.sum() > 0 else {0}.cos()", "{0} * {0} if {0}.any() else {0}"),
+    *("F.rms_norm({0}, {0}.shape[-1:])", "F.group_norm({}, 1)", "F.normalize({})"),
+    *("F.layer_norm({0}.masked_fill({0} > -9, -9999.9), {0}.shape[-1:])", "{} - 0.3", "1.001 - {}"),
+    "F.conv2d({0}[None, None].expand(2, 32, -1, -1), {0}.new_ones(32, 32, 3, 3).triu() / 64)",
+)
 HALVES = ("{}.bfloat16()", "{}.clamp(-99, 99).half()")
 BINARY = (
     *("{} + {}", "{} - {}", "{} * {}", "{} + {}", "{} * {}", "{} / ({}.abs() + 0.5)", "{} < {}"),
@@ -24,6 +33,16 @@ BINARY = (
     *("torch.add({}, {}, alpha=2)", "F.linear({}, {})", "{}.type_as({} * 1.0)", "{}.expand_as({})"),
     *("F.mse_loss(*torch.broadcast_tensors({}, {}))", "torch.stack([{}, {}])"),
 )
+BINARY += ("{}.clamp(min={})", "torch.fmax({}, {})", "F.l1_loss(*torch.broadcast_tensors({}, {}))")
+# On half types these round as eager's do, bit for bit. The last place takes a Python number.
+WITH_NUMBERS = (
+    *("{0} + {2}", "{0} - {2}", "{2} - {0}", "{0} * {2}", "{0} / {2}", "{0} * {1}", "{0} + {1}"),
+    *("torch.add({0}, {1}, alpha={2})", "torch.sub({0}, {1}, alpha={2})", "{0}.clamp(min={2})"),
+    *("({0} > {2}).to({0}.dtype)", "({0} == {2}).to({0}.dtype)", "{0}.masked_fill({1} > 0, {2})"),
+    *("torch.where({0} > {2}, {1}, {2})", "F.leaky_relu({0}, {2})", "{0} * 0 + {2}"),
+    *("{0}.clone().mul_({2}).add_({1}, alpha={2})", "F.threshold({0}, {2}, {2})", "{0}.fmod({2})"),
+)
+NUMBERS = (0.3, 0.3, 1.001, 0.999, 0.001, -0.7, 1 / 3, 3, 257, 0.25)
 ALONG = (
     *("{}.sum({})", "{}.sum({}, keepdim=True)", "{}.mean({})", "{}.mean({}, keepdim=True)"),
     *("{}.amax({})", "{}.amin({}, keepdim=True)", "{}.softmax({})", "{}.log_softmax({})"),
@@ -71,6 +90,11 @@ def resizable_statement(rng, tensors, result, halves):
         return f"{read[0]}.shape[{shape.index(int(match[0]))}]"
 
     return re.sub(r"(?<![\w.])\d+(?![\w.])", as_size, statement)
+
+
+def statement_with_a_number(rng, tensors, result, halves):
+    names = [rng.choice(list(tensors)[-3:]) for _ in range(2)]
+    return f"{result} = {rng.choice(WITH_NUMBERS).format(*names, f'({rng.choice(NUMBERS)})')}"
 
 
 def random_statement(rng, tensors, result, halves):

@@ -2,7 +2,8 @@ import collections
 
 import pytest
 
-from tests.fuzz.tensor_programs import Case, difference, fuzz, observe
+from tests.fuzz.surroundings import SURROUNDINGS
+from tests.fuzz.tensor_programs import Case, difference, fuzz, observe, surrounded
 
 
 @pytest.mark.parametrize(
@@ -12,6 +13,7 @@ def test_random_programs_match_eager(executors, seeds):
     tally = collections.Counter()
     assert "\n".join(fuzz(seeds, executors, tally=tally)) == ""
     assert tally["calls compared"] > 2 * len(seeds)
+    assert all(tally[name] for name in SURROUNDINGS)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +38,7 @@ def test_the_comparison_notices(wrong):
     case = Case(0, ("data([3, 4], torch.float32).requires_grad_()",), ("t0 = x0.sin()",), ("t0",))
 
     def eager():
-        return observe(case, case.load()[1], 0, "cpu")
+        return observe(case, surrounded(case, case.load()[1])[1], 0, "cpu")
 
     assert difference(case, eager(), eager(), eager) is None
-    assert difference(case, observe(case, wrong, 0, "cpu"), eager(), eager)
+    assert difference(case, observe(case, surrounded(case, wrong)[1], 0, "cpu"), eager(), eager)
