@@ -1,4 +1,7 @@
-"""What a training loop does around a call. `compile` is the identity for eager."""
+"""What a training loop does around a call. `compile` is the identity for eager.
+
+Each returns what it compiled, and a call. `inputs_of(n)` makes the inputs of the n-th next call.
+"""
 
 import copy
 
@@ -8,17 +11,17 @@ from torch.utils.checkpoint import checkpoint
 
 def plain(program, compile):
     fast = compile(program)
-    return fast, lambda inputs, other_inputs: fast(*inputs)
+    return fast, lambda inputs, inputs_of: fast(*inputs)
 
 
 def checkpointed(program, compile):
     """Another call comes between the forward pass and its recomputation, and may compile anew."""
     fast = compile(program)
 
-    def call(inputs, other_inputs):
+    def call(inputs, inputs_of):
         outputs = checkpoint(fast, *inputs, use_reentrant=False)
         try:
-            fast(*other_inputs())
+            fast(*inputs_of(1))
         except (RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
             if type(error).__module__.startswith("thunderlab"):
                 raise
@@ -27,14 +30,28 @@ def checkpointed(program, compile):
     return fast, call
 
 
+def _unsaved(program, inputs):
+    """The positions of the inputs that eager's backward pass does not read."""
+    saved = set()
+
+    def pack(tensor):
+        saved.add(tensor.untyped_storage().data_ptr())
+        return tensor.detach()
+
+    with torch.random.fork_rng(), torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
+        program(*inputs)
+    return [at for at, each in enumerate(inputs) if each.untyped_storage().data_ptr() not in saved]
+
+
 def overwritten(program, compile):
-    """The inputs change before the backward pass, in a way that autograd does not notice."""
+    """Inputs change before the backward pass, in a way that autograd does not notice."""
     fast = compile(program)
 
-    def call(inputs, other_inputs):
+    def call(inputs, inputs_of):
+        free = [inputs[at] for at in _unsaved(program, inputs_of(0))]
         outputs = fast(*inputs)
-        for each in inputs:
-            if each.requires_grad and each.is_contiguous():
+        for each in free:
+            if each.is_floating_point() and each.is_contiguous():
                 each.data.add_(0.25)
         return outputs
 
@@ -56,7 +73,7 @@ def copied(program, compile):
     original = Holder(program, compile)
     twin = copy.deepcopy(original)
 
-    def call(inputs, other_inputs):
+    def call(inputs, inputs_of):
         original.shift.fill_(1)
         twin.shift.fill_(inputs[0].numel() + 2)
         return twin(*inputs)

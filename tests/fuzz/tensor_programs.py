@@ -212,7 +212,7 @@ def observe(case, function, call, device):
     inputs = inputs_for(case, call, device)
     data = data_source(case.seed * 13 + call, device)
     torch.manual_seed(call)
-    outputs = function(inputs, lambda: inputs_for(case, call + 1, device))
+    outputs = function(inputs, lambda later: inputs_for(case, call + later, device))
     everything = [*inputs, *outputs]
     storages = [t.untyped_storage().data_ptr() if t.numel() else None for t in everything]
     seen = {
