@@ -72,7 +72,7 @@ def main() -> None:
             statistics.quantiles(added, n=4),
         )
         print(
-            f"{build.__name__:<12} step {step * 1e3:6.2f} ms, recording adds {middle * 1e6:5.0f} µs "
+            f"{build.__name__:<12} step {step * 1e3:6.2f} ms, adds {middle * 1e6:5.0f} µs "
             f"({middle / step:.1%}; quartiles {low * 1e6:.0f} to {high * 1e6:.0f} µs)"
         )
 

@@ -1,3 +1,5 @@
+import contextlib
+
 import torch
 from torch import nn
 
@@ -20,7 +22,7 @@ def test_products_and_their_gradients_round_as_under_torch_autocast():
 
     def network(x, lowered=False):
         for layer in model:
-            with torch.autocast("cpu", enabled=lowered):
+            with torch.autocast("cpu") if lowered else contextlib.nullcontext():
                 x = layer(x)
             x = x.float().tanh()
         return x
