@@ -72,6 +72,19 @@ def test_results_stay_valid_after_later_calls(device):
     assert replays(fast) == [4]
 
 
+def test_asking_for_deterministic_algorithms_drops_the_recording(device):
+    fast, x = jit(chain), torch.randn(5, 3, device=device)
+    for _ in range(4):
+        fast(x)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_matches(fast(x), chain(x))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    (kernel,) = kernels_of(fast, "cudagraphs")
+    assert kernel.run._recording is None
+
+
 def test_training_sees_each_update_of_the_weights(device):
     model = network(device)
     fast, parameters = jit(model), list(model.parameters())
