@@ -187,3 +187,15 @@ def test_cuda_keeps_a_varying_number_in_float32(monkeypatch):
         if call:  # The first call's number is a constant, which takes the CPU's rule.
             assert not differences("abc", actual, [each.bfloat16() for each in expected])
     assert thunderlab.cache_misses(fast) == 2
+
+
+def test_kernels_round_a_symbolic_size_as_eager_does():
+    def beside_its_length(x, y):
+        return all_of(OPERATORS | FACTORS)(x, y, len(x) + 1)
+
+    fast = thunderlab.jit(beside_its_length, dynamic=True, fallback=False)
+    for length in (256, 320, 512):
+        x, y = (torch.randn(2, length) * 200).bfloat16().unbind()
+        x, y = x.clone(), y.clone()
+        assert not differences(OPERATORS | FACTORS, fast(x, y), beside_its_length(x, y))
+    assert kernels(fast) and thunderlab.cache_misses(fast) == 1

@@ -79,7 +79,8 @@ def add_scaled(a: Operand, b: Operand, alpha: Scalar) -> Any:
     tensors = [each for each in (a, b) if isinstance(each, Value)]
     dtype, device = tensors[0].dtype, tensors[0].device
     if rounds_addends(device):
-        a, b, alpha = (x if isinstance(x, Value) else rounded_to(dtype, x) for x in (a, b, alpha))
+        a, b = (x if isinstance(x, Value) else rounded_to(dtype, x) for x in (a, b))
+        alpha = rounded_to(dtype, alpha)
     if rounds_scaled_addend(device, *(each.shape for each in tensors)):
         return a + b * alpha  # type: ignore[operator]
     return convert(widened(a) + widened(b) * alpha, dtype)

@@ -19,7 +19,7 @@ def _gradient_at(bound: Any) -> float:
     """What eager passes to a zero that is clamped at `bound`, which is zero too."""
     x = torch.zeros((), device="cpu", requires_grad=True)
     # Calling the node itself spares autograd's engine, which would start a thread for each GPU.
-    grads = x.clamp(bound, None).grad_fn(torch.ones_like(x))  # type: ignore[misc]
+    grads = x.clamp(bound, None).grad_fn(torch.ones_like(x))  # type: ignore[misc, operator]
     return (grads[0] if isinstance(grads, tuple) else grads).item()  # type: ignore[no-any-return]
 
 

@@ -138,6 +138,10 @@ def _zero(g: Value, *_: object) -> Value:
     return ops.zeros_like(g)
 
 
+def _cubed(x: Value) -> Any:
+    return ops.power(x, 3)
+
+
 neg = _unary("neg", lambda g, y, x: -g)
 abs_ = _unary("abs", lambda g, y, x: g * sign(x))
 sign: Defined = _unary("sign", _zero)
@@ -146,7 +150,7 @@ expm1 = _unary("expm1", lambda g, y, x: g * (y + 1))
 log = _unary("log", lambda g, y, x: g / x)
 log1p = _unary("log1p", lambda g, y, x: g / (x + 1))
 sqrt = _unary("sqrt", lambda g, y, x: g / (y * 2))
-rsqrt = _unary("rsqrt", lambda g, y, x: g * -0.5 * ops.power(y, 3))
+rsqrt = _unary("rsqrt", lambda g, y, x: g * -0.5 * _cubed(y))
 sin = _unary("sin", lambda g, y, x: g * cos(x))
 cos: Defined = _unary("cos", lambda g, y, x: g * -sin(x))
 tanh = _unary("tanh", wide(lambda g, y, x: g * (1 - y * y)))
