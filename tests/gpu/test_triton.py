@@ -79,10 +79,10 @@ def test_half_precision_sums_accumulate_in_float32():
     assert columns.eq(600).all() and rows.eq(400).all()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_a_constant_row_normalises_to_zero(dtype):
     fast = jit(lambda x: (torch.layer_norm(x, (768,)), x.var(-1), x - x.mean(-1, keepdim=True)))
-    x = (torch.randn(6, 1) * 1e4).expand(6, 768).to(DEVICE, dtype, copy=True)
+    x = (torch.randn(6, 1, dtype=torch.float64) * 1e4).expand(6, 768).to(DEVICE, dtype, copy=True)
     assert not any(result.any() for result in fast(x))
     assert_ran_on(fast, "triton")
 

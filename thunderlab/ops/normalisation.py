@@ -17,7 +17,7 @@ from thunderlab.ops.definition import Defined, Gradients, composite, require, sp
 from thunderlab.ops.layout import agree
 from thunderlab.ops.pointwise import in_float32, widened
 from thunderlab.ops.reductions import Axes
-from thunderlab.ops.statistics import average, count_over, mean, moments
+from thunderlab.ops.statistics import average, count_over, exact_mean, moments, var
 
 
 class _Grouping(NamedTuple):
@@ -173,12 +173,6 @@ def frozen_batch_norm(
     return y if bias is None else y + _beside(bias, x, channels)
 
 
-@composite(lambda x, dims: torch.var(x, dims, keepdim=True), contiguous=True)
-def batch_variance(x: Value, dims: Axes) -> Any:
-    """From the sums that `batch_norm` takes anyway."""
-    return moments(x, dims)[1] / (count_over(x, dims) - 1)
-
-
 def _move_towards(running: Value, current: Value, momentum: float) -> None:
     current = ops.reshape(current, running.shape)
     blend = current * momentum + ops.convert(running, current.dtype) * (1 - momentum)
@@ -204,7 +198,7 @@ def _batch_norm(
     require(count_over(x, dims) > 1)
     result = batch_norm(x, weight, bias, eps)
     if running_mean is not None:
-        _move_towards(running_mean, mean(widened(x), dims, True), momentum)
+        _move_towards(running_mean, exact_mean(widened(x), dims, True), momentum)
     if running_var is not None:
-        _move_towards(running_var, batch_variance(widened(x), dims), momentum)
+        _move_towards(running_var, var(widened(x), dims, 1, True), momentum)
     return result

@@ -69,34 +69,33 @@ def _global_average(x: Value, output_size: Sequence[int]) -> Any:
 def moments(x: Value, dims: Axes) -> tuple[Value, Value]:
     """The mean and the summed squares around it, which for a constant row are its value and 0.
 
-    A rounded sum misses the mean by a few units in the last place, which dividing by the deviation
-    would blow up. So the pass that sums the squares also measures that error.
+    A plain sum misses the mean by a few units in the last place, and dividing by the deviation
+    would blow that up.
     """
-    rough = average(x, dims)
-    centred = x - rough
-    excess, squares = sum_(centred, dims, True), sum_(centred * centred, dims, True)
+    # On a CPU a wider sum is cheaper than a second one. Most GPUs are slow at it.
+    is_wide = x.dtype is torch.float32 and x.device.type == "cpu"
+    centre = ops.convert(average(ops.cast(x, torch.float64) if is_wide else x, dims), x.dtype)
+    squares = sum_((centred := x - centre) * centred, dims, True)
+    if is_wide:
+        return centre, squares
+    # The pass that sums the squares measures the error too.
+    excess = sum_(centred, dims, True)
     error = excess / count_over(x, dims)
     corrected = squares - error * excess
     is_noise = corrected < squares * (4 * torch.finfo(x.dtype).eps)
-    return rough + error, where(is_noise, 0, corrected)
-
-
-def _is_constant(x: Value, dims: Axes, keepdim: bool) -> Any:
-    """Eager's running mean is exact for such a row, even one whose sum would overflow."""
-    return ops.eq(amax(x, dims, keepdim) - amin(x, dims, keepdim), 0)
+    return where(ops.ne(error, error), centre, centre + error), where(is_noise, 0, corrected)
 
 
 def _variance(x: Value, dims: Axes, correction: Scalar, keepdim: bool) -> Any:
     # Two passes: the mean of the squares, less the square of the mean, cancels.
-    centred = x - average(x, dims)
-    squares = where(_is_constant(x, dims, keepdim), 0, sum_(centred * centred, dims, keepdim))
+    squares = ops.reshaped(moments(x, dims)[1], reduced_shape(x.shape, dims, keepdim))
     return squares / (count_over(x, dims) - correction)
 
 
 def _variance_gradient(grad: Value, x: Value, dims: Axes, correction: Scalar) -> Any:
     count, grad = count_over(x, dims) - correction, aligned(grad, x, dims)
     scale = grad * 2 / count if is_symbolic(count) else grad * (2 / count)
-    return scale * (x - average(x, dims))
+    return scale * (x - moments(x, dims)[0])
 
 
 @composite(lambda x, dims, n, keep: torch.var(x, dims, correction=n, keepdim=keep), contiguous=True)
@@ -140,8 +139,10 @@ def _spread(
 @in_float32
 def exact_mean(x: Value, dims: Axes, keepdim: bool) -> Any:
     """A mean that gives a constant row's own value."""
-    centre = ops.reshaped(average(x, dims), reduced_shape(x.shape, dims, keepdim))
-    return where(_is_constant(x, dims, keepdim), amax(x, dims, keepdim), centre)
+    centre = moments(x, dims)[0]
+    if keepdim:
+        return centre
+    return ops.clone(ops.reshape(centre, reduced_shape(x.shape, dims, keepdim)))
 
 
 exact_mean.gradient("x")(_mean_gradient)

@@ -192,6 +192,24 @@ INLINE float sum_of(const float *x, long count) {
     return ((a[0] + a[4]) + (a[2] + a[6])) + ((a[1] + a[5]) + (a[3] + a[7])) + rest;
 }
 
+/* In doubles, which hold the sum of equal floats exactly. The order is fixed too. */
+INLINE double wide_sum_of(const float *x, long count) {
+    double a[32] = {0}, rest = 0.0;
+    long i = 0;
+    for (; i + 32 <= count; i += 32) {
+#pragma omp simd
+        for (int k = 0; k < 32; k++) a[k] += x[i + k];
+    }
+    for (; i + 8 <= count; i += 8) {
+#pragma omp simd
+        for (int k = 0; k < 8; k++) a[k] += x[i + k];
+    }
+#pragma omp simd
+    for (int k = 0; k < 8; k++) a[k] = (a[k] + a[k + 8]) + (a[k + 16] + a[k + 24]);
+    for (; i < count; i++) rest += x[i];
+    return ((a[0] + a[4]) + (a[2] + a[6])) + ((a[1] + a[5]) + (a[3] + a[7])) + rest;
+}
+
 /* Maps a float's bits to an int in the same order, and back. Compilers vectorise an int's maximum. */
 INLINE int ordered(int bits) { return bits ^ ((bits >> 31) & 0x7fffffff); }
 

@@ -67,6 +67,7 @@ class _Sum:
     dtype: torch.dtype
     form: _Form
     carry: Carry | None = None
+    is_wide: bool = False  # `value` is a float, and each addition is of doubles
 
 
 def row_major(axes: Sequence[Axis]) -> Index:
@@ -230,6 +231,8 @@ class Passes:
             return _Sum(step.operand, step.op, f"{name}[{self.lane}]", dtype, "lanes", carry)
         name = f"{step.op}{next(self.numbers)}"
         self.code.line(f"{VALUE_TYPES[dtype]} {name} = {empty};")
+        if not plan.across_rows and (narrow := _float_in_wide_sum(step)):
+            return _Sum(narrow, step.op, name, dtype, "folded", is_wide=True)
         return _Sum(step.operand, step.op, name, dtype, "single" if plan.across_rows else "folded")
 
     def outcomes(self, stores: list[Store], checks: list[Step]) -> tuple[list[Result], list[_Sum]]:
@@ -348,9 +351,10 @@ class Passes:
         if each.form == "folded" and each.value.dtype is torch.float32:
             call = f"extreme_of(&{element}, {self.count}, {int(each.op == 'amax')})"
             call = f"sum_of(&{element}, {self.count})" if each.op == "sum" else call
+            part = f"double part = wide_{call};" if each.is_wide else f"float part = {call};"
             with code.block():
                 code.line(f"long {counter} = {self.start};")
-                code.line(f"float part = {call};")
+                code.line(part)
                 code.line(self.adding(each).statement("part"))
             return
         end = "stop" if self.blocked else self.plan.block
@@ -367,6 +371,14 @@ class Passes:
                 code.line("#pragma omp simd reduction(+ : part)")
             code.line(f"{head} {expressions.combined(each.op, each.dtype, 'part', element)}")
             code.line(self.adding(each).statement("part"))
+
+
+def _float_in_wide_sum(step: Reduce) -> Step | None:
+    """The float32 that a float64 sum widens. Staging it takes half the room, or none."""
+    x = step.operand
+    is_cast = step.op == "sum" and isinstance(x, Apply) and x.op == "cast"
+    widens = is_cast and (x.reads[0].dtype, x.dtype) == (torch.float32, torch.float64)
+    return x.reads[0] if widens else None
 
 
 def _assigning(step: Step, target: str) -> Result:
