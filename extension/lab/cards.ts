@@ -1,6 +1,7 @@
 /** A notebook's results, gathered by cell: those in its outputs, and those in its kernel. */
 import type { CodeCellModel } from "@jupyterlab/cells";
 import type { Entry } from "../kernel/entry";
+import { runName } from "../viewer/format";
 import type { Link } from "./link";
 
 export interface Card {
@@ -9,6 +10,10 @@ export interface Card {
   current: Entry;
   /** All of the cell's runs and functions, the newest first. */
   history: Entry[];
+}
+
+export function labelOf({ summary }: Entry): string {
+  return summary.started && summary.execution_count ? runName(summary) : summary.name;
 }
 
 export function cardsOf(link: Link): Card[] {

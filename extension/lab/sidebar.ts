@@ -2,17 +2,13 @@
 import { Widget } from "@lumino/widgets";
 import type { Entry } from "../kernel/entry";
 import { attrs, button, el, fill, note } from "../viewer/dom";
-import { clock, runName } from "../viewer/format";
+import { clock } from "../viewer/format";
 import { Status } from "../viewer/status";
 import { headerSwitches, verdictLine, type Owner } from "../viewer/switches";
 import { addStyle } from "../viewer/theme";
-import { cardsOf, type Card } from "./cards";
+import { cardsOf, labelOf, type Card } from "./cards";
 import type { Link } from "./link";
 import type { Tabs } from "./tabs";
-
-function labelOf({ summary }: Entry): string {
-  return summary.started && summary.execution_count ? runName(summary) : summary.name;
-}
 
 export class Sidebar extends Widget {
   private link: Link | undefined;

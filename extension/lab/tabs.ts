@@ -4,6 +4,7 @@ import { MainAreaWidget } from "@jupyterlab/apputils";
 import type { Entry } from "../kernel/entry";
 import type { Choices } from "../viewer/context";
 import { runName } from "../viewer/format";
+import { labelOf } from "./cards";
 import { icon } from "./icon";
 import type { Link } from "./link";
 import { ViewerWidget } from "./outputs";
@@ -32,7 +33,7 @@ export class Tabs {
 
   compare(before: Entry, after: Entry): void {
     after.askForComparison(before, (comparison) => {
-      const { content, id } = this.add("Changes");
+      const { content, id } = this.add(`${labelOf(before)} → ${labelOf(after)}`);
       void content.display((viewer) => viewer.mountComparison(content.node, comparison, "page"));
       this.app.shell.activateById(id);
     });

@@ -63,7 +63,7 @@ def test_cell_shows_a_region_that_a_switch_removes_and_the_sidebar_lists(lab):
             return torch.tanh(x * 2 + 1) * torch.sigmoid(x)
         y = activate(torch.randn(512, 512))
     """)
-    view.button("activate").click()
+    view.call("eval").get_by_role("button").click()
     region = view.root.locator(".tl-viewport .cluster.tl-kernel-box")
     expect(region).to_contain_text("c_fusion_0")
     expect(view.fact("Results")).to_contain_text("match eager")

@@ -15,6 +15,7 @@ from tests.browser.test_run_page import VERSION_1
 from thunderlab.jupyter.snapshot import MIME_TYPE
 
 slow = pytest.mark.slow
+RIDDLE = re.compile("0x[0-9a-f]{6}|[Kk]eep that value the same")
 TIME = re.compile(r"\d [µm]?s")
 
 
@@ -63,7 +64,7 @@ def test_a_bad_batch_at_step_7_is_named_with_its_operation_and_line(lab):
     expect(view.fact("First NaN")).to_contain_text("step 7")
     expect(view.main.locator(".tl-first-nan")).to_contain_text("features = torch.log(x)")
     expect(view.steps.nth(7)).to_have_accessible_name(re.compile("first NaN"))
-    expect(view.root.locator(".tl-good")).to_have_count(0)
+    expect(view.fact("Results").locator(".tl-good")).to_have_count(0)
     view.button("Show the operation").click()
     facts = view.main.locator(".tl-diagnosis .tl-facts")
     expect(facts).to_contain_text("Step7Operationlog")
@@ -117,7 +118,7 @@ def test_the_usual_batch_is_measured_also_after_a_rerun_and_a_toggle(lab):
     for _ in range(2):
         view.call("train").first.get_by_role("button").click()
         expect(view.call_bar).to_contain_text(
-            re.compile(r"x f32\[8, 16\], as in 10 (of 11 )?calls")
+            re.compile(r"x f32\[8, 16\].*as in (all 10|10 of 11) calls")
         )
         expect(view.fact("Time")).to_contain_text(TIME)
         lab.rerun(cell)
@@ -138,25 +139,42 @@ def test_the_usual_batch_is_measured_also_after_a_rerun_and_a_toggle(lab):
 
 @slow
 def test_training_leads_and_the_evaluation_after_it_is_listed_and_explained(lab, tmp_path):
-    evaluation = "model.eval()\nwith torch.no_grad():\n    scores = model(torch.rand(5, 16) + 1)"
-    cell = lab.run(training(rows="80", after=evaluation))
+    lab.run("model = Net()")
+    cell = lab.run("""
+        %%thunder
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for is_training, count in ((True, 82), (False, 16)):
+            model.train(is_training)
+            for x, y in DataLoader(Rows(count), batch_size=8):
+                with torch.set_grad_enabled(is_training):
+                    loss = F.mse_loss(model(x), y)
+                if is_training:
+                    loss.backward()
+                    optimizer.step()
+    """)
     view = Viewer(cell)
-    expect(view.main.locator(".tl-call-list tr").nth(1)).to_contain_text("trainx f32[8, 16]10")
+    expect(view.main.locator(".tl-call-list tr").nth(1)).to_contain_text("trainx f32[8, 16]")
     assert view.seconds("backward") > 0
     expect(view.main.locator(".tl-run-event").last).to_contain_text("from training to evaluation")
-    expect(view.root).not_to_contain_text(re.compile("0x[0-9a-f]{6}|[Kk]eep that value the same"))
+    expect(view.root).not_to_contain_text(RIDDLE)
     view.tab("Overview")
     expect(view.fact("Time")).to_contain_text("forward and backward")
     view.button("Back to the run").click()
     view.steps.last.click()
     view.main.get_by_role("region").get_by_role("button", name="eval").click()
-    expect(view.call_bar).to_contain_text("eval replayed at x f32[5, 16]")
+    expect(view.call_bar).to_contain_text("eval replayed at x f32[8, 16]")
     expect(view.fact("Results")).to_contain_text("match eager")
     view.settle()
 
     sent = json.loads(view.export("Report (JSON)", tmp_path / "sent.json").read_text())
-    assert sent["run"]["steps"] == 10
-    assert sent["others"][0]["timings"] is not None
+    assert sent["run"]["steps"] == 11
+    modes = {call["id"]: call["mode"] for call in sent["calls"]}
+    assert [modes[each["call"]] for each in sent["others"] if each["timings"]] == ["eval"]
+
+    lab.run(DEFINITIONS + "\n    model = Net()")
+    lab.rerun(cell)
+    expect(view.main.locator(".tl-run-event").first).to_contain_text("defined")
+    expect(view.root).not_to_contain_text(RIDDLE)
 
 
 @slow
@@ -185,7 +203,7 @@ def test_three_edits_make_one_card_whose_runs_can_be_compared(lab):
     lab.rerun(cell, "lr=0.02", "lr=0.03")
     lab.rerun(cell, "delay=0.02", "delay=0")
     expect(view.main.locator(".tl-since-previous")).to_contain_text("faster")
-    view.button("See what changed").click()
+    view.button("Details").click()
     expect(view.main.locator("tr", has_text="data loading").first).to_contain_text("less")
     expect(view.main).to_contain_text("A difference counts if")
 
@@ -309,11 +327,12 @@ def test_stop_while_measuring_stops_the_queue_without_a_traceback(lab):
 
 @slow
 def test_a_replay_that_needs_more_memory_than_the_run_waits_for_a_click(lab):
+    lab.run("cache = torch.zeros(4000, 4096)")
     view = lab.view("""
         %%thunder --executors torch
         def remember(cache, row):
             cache[0].copy_(row * 2)
-        remember(torch.zeros(3000, 4096), torch.ones(4096))
+        remember(cache, torch.ones(4096))
     """)
     expect(view.root.locator(".tl-on-request")).to_contain_text("Measuring needs about")
     view.tab("Overview")

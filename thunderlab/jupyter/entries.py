@@ -141,6 +141,7 @@ class Entry:
             "change": change and change["headline"],
             "error": redacted_error(self.error) if saved else self.error,
             "verdict": (run or report).get("verdict", []),
+            "replay": report["verdict"][:2] if run and report["timings"] else [],
             "executors": report.get("executors", []),
             "transforms": [
                 {key: each[key] for key in ("name", "description", "enabled")}

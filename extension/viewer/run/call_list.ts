@@ -58,7 +58,7 @@ export function callList(context: Context): HTMLElement | false {
     callLink(context, id),
     el("span", "tag", mode),
     attrs(el("span", "mono faint clip", sizes), {
-      title: `${sizes}, in ${usual} of its ${times} calls`,
+      title: sizes && `${sizes}, in ${usual} of its ${times} calls`,
     }),
     times.toLocaleString("en"),
     time(seconds),

@@ -129,11 +129,23 @@ def nan_finding(run: schema.Run) -> Iterator[schema.Finding]:
         }
 
 
+def _set_up_seconds(run: schema.Run) -> float:
+    """Other Python before the loop and after it, such as building a model or an import."""
+    if (step := run["step"]) is None:
+        return 0.0
+    ends = (bar for bar in run["timeline"] if bar["first"] == 0 or bar["count"] == 0)
+    return max(sum(bar["seconds"]["other"] for bar in ends) - step["parts"]["other"]["median"], 0.0)
+
+
+def _is_set_up(part: schema.Part, run: schema.Run) -> bool:
+    return part == "other" and _set_up_seconds(run) > run["seconds"]["other"] / 2
+
+
 def model_matters(run: schema.Run) -> bool:
     """Whether advice on the compiled calls could shorten the run."""
-    seconds = run["seconds"]
-    rest = _running_seconds(run) - seconds["forward"] - seconds["backward"]
-    return run["steps"] < 2 or rest < max(_NOTABLE_SECONDS, 0.75 * _running_seconds(run))
+    seconds, looping = run["seconds"], _running_seconds(run) - _set_up_seconds(run)
+    rest = looping - seconds["forward"] - seconds["backward"]
+    return run["steps"] < 2 or rest < max(_NOTABLE_SECONDS, 0.75 * looping)
 
 
 def part_findings(
@@ -141,13 +153,14 @@ def part_findings(
 ) -> tuple[list[schema.Finding], list[schema.Finding]]:
     """About the parts that took longer than the forward and backward passes, and about the rest.
 
-    Compiling is paid once, so it comes after a part that slows every step.
+    Setting up and compiling are paid once, so they come after a part that slows every step.
     """
     parts, running = parts_of(run), _running_seconds(run)
     model = parts["forward"] + parts["backward"]
-    least = max(_NOTABLE_SECONDS, _NOTABLE_SHARE * running)
+    least = max(_NOTABLE_SECONDS, _NOTABLE_SHARE * (running - _set_up_seconds(run)))
     candidates: tuple[schema.Part, ...] = ("data", "optimizer", "waiting", "other")
-    notable = sorted((each for each in candidates if parts[each] >= least), key=lambda p: -parts[p])
+    notable = [each for each in candidates if parts[each] >= least]
+    notable.sort(key=lambda each: (_is_set_up(each, run), -parts[each]))
     before = [_about(each, run, report) for each in notable if parts[each] > model]
     after = [_about(each, run, report) for each in notable if parts[each] <= model]
     if run["steps"] > 1 and parts["compile"] > max(running, _NOTABLE_SECONDS):
@@ -198,4 +211,6 @@ def _advice(part: schema.Part, run: schema.Run) -> str:
         return "Its cost is the same for any batch: use larger ones, or accumulate gradients."
     if part == "waiting":
         return "Wait less often, or see which rank or kernel is waited for."
+    if _is_set_up(part, run):
+        return "Most of it is before the loop or after it, so it is paid once."
     return "No compiler speeds this up: move it out of the loop, or into a module."
