@@ -32,7 +32,7 @@ from cpu_workloads import WORKLOADS, Workload
 
 import thunderlab
 from thunderlab.executors.native import buffers
-from thunderlab.measure import time_calls
+from thunderlab.util.timer import time_calls
 
 # Freezing turns weights into constants. It is a global setting of Inductor's, so it comes last.
 CONTENDERS = ("thunderlab", "no-gemm", "inductor", "inductor-frozen")

@@ -25,7 +25,7 @@ from torch.distributed.run import main as torchrun
 from torch.nn.parallel import DistributedDataParallel
 
 import thunderlab
-from thunderlab.measure import time_calls
+from thunderlab.util.timer import time_calls
 
 _CHECKED_STEPS = 3
 

@@ -26,7 +26,7 @@ from cpu import machine
 
 import thunderlab
 from thunderlab.executors import native
-from thunderlab.measure import time_calls
+from thunderlab.util.timer import time_calls
 
 MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 CONTENDERS = ("thunderlab", "torch.compile")

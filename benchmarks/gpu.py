@@ -26,7 +26,7 @@ sys.path.insert(0, str(ROOT))
 
 import thunderlab  # noqa: E402
 from thunderlab.executors.registry import default_executors  # noqa: E402
-from thunderlab.measure import compare  # noqa: E402
+from thunderlab.util.closeness import compare  # noqa: E402
 
 # Llama 2 7B's sizes, on a batch of 4 sequences of 2,048 tokens.
 BATCH, LENGTH, HIDDEN, INTERMEDIATE, HEADS, VOCABULARY = 4, 2048, 4096, 11008, 32, 32000

@@ -22,7 +22,7 @@ import torch
 from cpu import machine
 
 import thunderlab
-from thunderlab.measure import time_calls
+from thunderlab.util.timer import time_calls
 
 Shapes = list[tuple[int, ...]]
 

@@ -22,13 +22,13 @@ import transformers
 from cpu import machine, relative_error
 
 import thunderlab
-from thunderlab.measure import time_calls
+from thunderlab.util.timer import time_calls
 
 _VOCABULARY = 4000
 _BATCHES, _LENGTHS = range(1, 7), range(2, 200)
 _TIMED_PAIRS = ((1, 16), (2, 37), (4, 128), (3, 301))
 _LARGEST_ERROR = 1e-4
-_MOST_COMPILATIONS = 4
+_MAX_COMPILATIONS = 4
 _SLOWEST_RATIO = 1.15
 
 Inputs = dict[str, torch.Tensor]
@@ -112,7 +112,7 @@ def measure(name: str, options: argparse.Namespace) -> bool:
     times = "  ".join(f"{pair}: {each:.2f}" for pair, each in ratios.items())
     print(f"{name:12} {compilations} compilations, error {error:.0e} | {times}", flush=True)
     is_quick = max(ratios.values()) <= _SLOWEST_RATIO
-    return error < _LARGEST_ERROR and compilations <= _MOST_COMPILATIONS and is_quick
+    return error < _LARGEST_ERROR and compilations <= _MAX_COMPILATIONS and is_quick
 
 
 def main() -> int:

@@ -17,7 +17,7 @@ from cpu_workloads import WORKLOADS
 
 import thunderlab
 from thunderlab.extend import Autocast, Recompute, Transform
-from thunderlab.measure import time_calls
+from thunderlab.util.timer import time_calls
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Chapters of the language reference that ships with Python.

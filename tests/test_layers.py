@@ -7,9 +7,11 @@ import thunderlab
 
 LAYERS = [
     "ir",
-    "measure",
+    "util",
     "ops",
     "capture",
+    "passes",
+    "autodiff",
     "transforms",
     "executors",
     "runtime",

@@ -13,7 +13,7 @@ from thunderlab.runtime.compiled import CompiledFunction as _CompiledFunction
 from thunderlab.runtime.compiled import Options as _Options
 from thunderlab.runtime.compiled import compiled_function as _compiled_function
 from thunderlab.runtime.compiled import family as _family
-from thunderlab.runtime.functional import GradientFunction as _GradientFunction
+from thunderlab.runtime.grad import GradientFunction as _GradientFunction
 from thunderlab.runtime.wrappers import wrap as _wrap
 from thunderlab.transforms.registry import resolve_transforms as _resolve_transforms
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from thunderlab.report.explorer import Explorer
     from thunderlab.report.run.comparison import ComparisonView
     from thunderlab.report.views import Location, ReportView, SavedReport
-    from thunderlab.runtime.records import Variant
+    from thunderlab.runtime.cache_entry import CacheEntry
 
 __all__ = [
     "cache_hits",
@@ -140,27 +140,27 @@ def grad(
     return _GradientFunction(fast, argnums, has_aux, create_graph)
 
 
-def _last_variant(fast: Any) -> Variant | None:
+def _last_cache_entry(fast: Any) -> CacheEntry | None:
     members = _family(_compiled_function(fast).latest)
     return next((member.last for member in members if member.last is not None), None)
 
 
 def last_traces(fast: Any) -> list[Trace]:
     """The stages of the latest call's forward pass, the final one last. Empty before any call."""
-    variant = _last_variant(fast)
-    return [] if variant is None else list(variant.program.forward_stages)
+    cache_entry = _last_cache_entry(fast)
+    return [] if cache_entry is None else list(cache_entry.program.forward_stages)
 
 
 def last_backward_traces(fast: Any) -> list[Trace]:
     """The stages of the latest call's backward pass. Empty if it has none."""
-    variant = _last_variant(fast)
-    return [] if variant is None else list(variant.program.backward_stages())
+    cache_entry = _last_cache_entry(fast)
+    return [] if cache_entry is None else list(cache_entry.program.backward_stages())
 
 
 def last_prologue_traces(fast: Any) -> list[Prologue]:
     """The program that checks the latest call's guards and fetches its tensors."""
-    variant = _last_variant(fast)
-    return [] if variant is None else [variant.prologue]
+    cache_entry = _last_cache_entry(fast)
+    return [] if cache_entry is None else [cache_entry.prologue]
 
 
 def cache_hits(fast: Any) -> int:
@@ -218,9 +218,9 @@ def save_script(
     """
     from thunderlab.report import scripts
 
-    if (variant := _last_variant(fast)) is None:
+    if (cache_entry := _last_cache_entry(fast)) is None:
         raise ValueError("nothing has been compiled yet; call the function first")
-    scripts.save_script(variant, path, of, real_inputs)
+    scripts.save_script(cache_entry, path, of, real_inputs)
 
 
 def load(path: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> SavedReport:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from thunderlab.executors.base import Executor
+from thunderlab.passes.patterns import matching as _patterns
+from thunderlab.passes.patterns.inlining import inline
 from thunderlab.runtime import registration as _registration
-from thunderlab.transforms import patterns as _patterns
 from thunderlab.transforms import rules as _rules
 from thunderlab.transforms.autocast import Autocast
 from thunderlab.transforms.base import Transform
-from thunderlab.transforms.inlining import inline
 from thunderlab.transforms.int8 import Int8
 from thunderlab.transforms.recompute import Recompute
 

@@ -1,4 +1,4 @@
-/** The front end's half of the protocol in `thunderlab/jupyter/hub.py`, over any channel. */
+/** The front end's half of the protocol in `thunderlab/jupyter/comm/hub.py`, over any channel. */
 import type { RunComparison } from "../viewer/schema";
 import { Entry, type Command, type Progress, type Summary, type Switch } from "./entry";
 

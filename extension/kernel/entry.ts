@@ -11,7 +11,7 @@ import type {
   Transform,
 } from "../viewer/schema";
 
-/** `thunderlab/jupyter/hub.py` writes summaries and carries out commands. */
+/** `thunderlab/jupyter/comm/hub.py` writes summaries and carries out commands. */
 export interface Summary {
   id: string;
   name: string;

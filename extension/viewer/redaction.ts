@@ -1,4 +1,4 @@
-/** What an export leaves out. `thunderlab/report/redaction.py` decides, and the kernel sends it. */
+/** What an export leaves out. `thunderlab/report/export/redaction.py` decides, and the kernel sends it. */
 import type { Report } from "./schema";
 
 type Part = Record<string | number, unknown>;

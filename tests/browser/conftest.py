@@ -1,7 +1,7 @@
 import pytest
 
 from tests.browser.lab import Lab, chromium, jupyterlab
-from thunderlab.report.html import render_page
+from thunderlab.report.export.html import render_page
 
 SETUP = """
     %load_ext thunderlab

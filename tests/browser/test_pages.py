@@ -11,8 +11,8 @@ from playwright.sync_api import expect
 
 import thunderlab
 from tests.browser.lab import Viewer
-from thunderlab.jupyter.snapshot import fitted
-from thunderlab.report.html import packed
+from thunderlab.jupyter.comm.snapshot import fitted
+from thunderlab.report.export.html import packed
 from thunderlab.report.schema import VERSION
 
 

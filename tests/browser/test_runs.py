@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from tests.browser.lab import Viewer
 from tests.browser.loops import DEFINITIONS, training
 from tests.browser.test_run_page import VERSION_1
-from thunderlab.jupyter.snapshot import MIME_TYPE
+from thunderlab.jupyter.comm.snapshot import MIME_TYPE
 
 slow = pytest.mark.slow
 RIDDLE = re.compile("0x[0-9a-f]{6}|[Kk]eep that value the same")

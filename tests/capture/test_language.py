@@ -284,7 +284,7 @@ def test_recursion_needs_no_native_stack():
 
 
 def test_an_interpreter_fault_is_not_caught_by_the_program(monkeypatch, faults):
-    from thunderlab.capture.frames import OPCODES
+    from thunderlab.capture.vm.frames import OPCODES
 
     def careful(x):
         try:

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import thunderlab
 from tests.support import assert_matches_eager, assert_same
-from thunderlab.capture.backend_flags import flag_state, set_flag_state
+from thunderlab.capture.guards.backend_flags import flag_state, set_flag_state
 from thunderlab.runtime.compiled import FallbackError
 
 

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import thunderlab
-from thunderlab.ops.collectives import WAIT, communication
+from thunderlab.distributed.collectives import WAIT, communication
 
 # Generous, since ranks compile while others wait, and the machine may be busy.
 SECONDS = 300

@@ -8,7 +8,7 @@ import torch.distributed._functional_collectives as functional
 import thunderlab
 from tests.distributed.support import collectives_in, on_ranks
 from tests.support import assert_matches_eager, assert_same, kernels
-from thunderlab.ops.collectives import WAIT, communication
+from thunderlab.distributed.collectives import WAIT, communication
 
 
 def all_reduce(x):

@@ -107,7 +107,7 @@ def overlaps(order):
     model.register_comm_hook(None, send)
     for step in range(2):  # DDP settles its buckets after the first step.
         model(sample(step)).sum().backward()
-    backward = thunderlab._last_variant(fast).program.backward
+    backward = thunderlab._last_cache_entry(fast).program.backward
     for known in backward._functions:
         known.update({pattern: noted(function) for pattern, function in known.items()})
     events.clear()

@@ -17,7 +17,7 @@ import thunderlab
 from tests.distributed.support import Ranks, collectives_in, on_ranks
 from tests.distributed.test_collectives import Copied, Summed, own_data, tensor_parallel
 from tests.support import assert_same, kernels
-from thunderlab.runtime.received import MAX_BYTES
+from thunderlab.distributed.received import MAX_BYTES
 
 
 def issued():

@@ -111,9 +111,9 @@ def layer_compilations(**options):
     fast = jit(sharded(llama(num_hidden_layers=3, **options)))
     assert_close(train(fast, 2), train(sharded(llama(num_hidden_layers=3, **options)), 2))
     layers = [each for each in functions(fast) if "Layer" in each.name]
-    variants = [variant for each in layers for variant in each.variants]
-    assert len({variant.program for variant in variants}) == 1
-    return [variant.calls for variant in variants]
+    cache_entries = [cache_entry for each in layers for cache_entry in each.cache_entries]
+    assert len({cache_entry.program for cache_entry in cache_entries}) == 1
+    return [cache_entry.calls for cache_entry in cache_entries]
 
 
 def test_identical_layers_share_a_compilation():
@@ -227,7 +227,7 @@ def measures_a_resharded_layer():
     fast = jit(sharded(llama()))
     train(fast, 1)
     (layers,) = (each for each in functions(fast) if "Layer" in each.name)
-    assert layers.last.replay.inputs() is None
+    assert layers.last.example_inputs.inputs() is None
 
 
 def test_freed_parameters_are_not_replayed():

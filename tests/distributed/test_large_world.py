@@ -8,7 +8,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import thunderlab
 from tests.support import kernels
-from thunderlab.ops.collectives import WAIT, communication
+from thunderlab.distributed.collectives import WAIT, communication
 
 WIDTH, ROWS = 8, 2
 _BEFORE_CHOICES = ("captured", "gradients", "decompose")

@@ -89,10 +89,10 @@ def fused_calls(fast):
         return any(n.op.kind is Kind.KERNEL and n.op.executor == "c" for n in trace.nodes)
 
     return sum(
-        variant.calls
+        cache_entry.calls
         for function in functions(fast)
-        for variant in function.variants
-        if any(variant.program.shared.patterns_seen)
-        and is_fused(variant.program.forward_stages[-1])
-        and is_fused(variant.program.backward_stages()[-1])
+        for cache_entry in function.cache_entries
+        if any(cache_entry.program.shared.patterns_seen)
+        and is_fused(cache_entry.program.forward_stages[-1])
+        and is_fused(cache_entry.program.backward_stages()[-1])
     )

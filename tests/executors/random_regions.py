@@ -26,7 +26,7 @@ DTYPES = (torch.float32,) * 6 + (
 )  # fmt: skip
 SIZES = (1, 2, 2, 3, 4, 4, 5, 6, 8, 12, 17, 32, 37, 70)
 LONG_SIZES = (130, 512, 2100, 4099)
-MOST_ELEMENTS = 200_000
+MAX_ELEMENTS = 200_000
 
 
 class RandomTrace:
@@ -39,7 +39,7 @@ class RandomTrace:
         shape = self.random.choices(self.sizes, k=self.random.choice((0, 1, 2, 2, 2, 3, 3, 3, 4)))
         if shape and self.random.random() < 0.4:
             shape[self.random.randrange(len(shape))] = self.random.choice(self.long_sizes)
-        while hint(math.prod(shape)) > MOST_ELEMENTS:
+        while hint(math.prod(shape)) > MAX_ELEMENTS:
             shape.remove(min(shape, key=hint))
         self.values.append(self.input(shape, self.random.choice(DTYPES)))
         moves = [getattr(self, name) for name in sorted(dir(self)) if name.startswith("move_")]
@@ -49,7 +49,7 @@ class RandomTrace:
             x = self.random.choice(self.values[-3:] if self.random.random() < 0.7 else self.values)
             with Builder() as builder:
                 result = self.random.choice(moves)(x)
-            fits = result is not None and hint(result.numel) <= MOST_ELEMENTS
+            fits = result is not None and hint(result.numel) <= MAX_ELEMENTS
             if fits and self.run(builder.nodes):
                 nodes += builder.nodes
                 self.values.append(result)

@@ -2,9 +2,9 @@
 
 import math
 
-from tests.executors.random_regions import CPU, MOST_ELEMENTS, RandomTrace
+from tests.executors.random_regions import CPU, MAX_ELEMENTS, RandomTrace
 from thunderlab import ops
-from thunderlab.ir import Constraints, Sizes, concrete, divides, hint
+from thunderlab.ir import ShapeEnv, Sizes, concrete, divides, hint
 
 VALUES = (1, 1, 2, 3, 4, 5, 7, 8, 16, 19, 33, 70)
 LONG_VALUES = (1, 9, 130, 512, 2100, 4099, 17000)
@@ -12,11 +12,11 @@ LONG_VALUES = (1, 9, 130, 512, 2100, 4099, 17000)
 
 class SymbolicTrace(RandomTrace):
     def __init__(self, seed, steps=14):
-        self.constraints = Constraints()
+        self.shape_env = ShapeEnv()
         hints = Sizes(a=5 + seed % 3, b=11, c=13 + seed % 4, long=(23, 301)[seed % 2], shift=-2)
-        a, b, c, long = (self.constraints.symbol(n, hints[n], low=1) for n in list(hints)[:4])
-        self.shift = self.constraints.symbol("shift", hints["shift"])
-        self.constraints.close()
+        a, b, c, long = (self.shape_env.symbol(n, hints[n], low=1) for n in list(hints)[:4])
+        self.shift = self.shape_env.symbol("shift", hints["shift"])
+        self.shape_env.close()
         self.atoms = a, b, c, long
         self.sizes = (1, 2, 3, a, a, b, b, c, 4, 8, 32, 37, 4 * a, a + b, (c + 1) // 2)
         self.long_sizes = (long, long, 2 * long, 2100)
@@ -29,10 +29,10 @@ class SymbolicTrace(RandomTrace):
         for _ in range(40):
             sizes = Sizes({name: self.random.choice(VALUES) for name in "abc"})
             sizes.update(long=self.random.choice(LONG_VALUES), shift=self.random.randint(-7, 7))
-            if not self.constraints.hold(sizes):
+            if not self.shape_env.hold(sizes):
                 continue
             with sizes:
-                if all(0 < each.numel <= 2 * MOST_ELEMENTS for each in concrete(types)):
+                if all(0 < each.numel <= 2 * MAX_ELEMENTS for each in concrete(types)):
                     for value in self.inputs:
                         self.draw(value)
                     if self.run(self.trace.nodes):

@@ -8,7 +8,7 @@ from tests.executors.symbolic_regions import SymbolicTrace
 from thunderlab import ops
 from thunderlab.executors import c
 from thunderlab.executors.kernel.prebuilt import CountedReference
-from thunderlab.ir import Builder, Constraints, Sizes, TensorType, Trace, Value
+from thunderlab.ir import Builder, ShapeEnv, Sizes, TensorType, Trace, Value
 
 CPU = torch.device("cpu")
 
@@ -29,9 +29,9 @@ def handed_to_torch(monkeypatch):
 
 def check_seed(seed, steps=14):
     program = SymbolicTrace(seed, steps)
-    version = program.constraints.version
+    version = program.shape_env.version
     result = fused(program.trace)
-    assert program.constraints.version == version
+    assert program.shape_env.version == version
     assert not [d for d in result.decisions if "failed to build" in d.reason]
     run, launches = result.to_callable(), 0
     for _ in range(5):
@@ -60,18 +60,18 @@ def test_many_random_regions(first):
 
 def symbolic(function, *shapes, dtype=torch.float32, hint=3):
     """A fused trace and the plain one. Names in shapes are symbols, as is a last argument."""
-    constraints = Constraints()
+    shape_env = ShapeEnv()
     names = dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, str))
-    symbols = {name: constraints.symbol(name, hint, low=0) for name in names}
-    number = constraints.symbol("number", hint)
-    constraints.close()
+    symbols = {name: shape_env.symbol(name, hint, low=0) for name in names}
+    number = shape_env.symbol("number", hint)
+    shape_env.close()
     shapes = [[symbols.get(size, size) for size in shape] for shape in shapes]
     inputs = tuple(Value(TensorType.dense(shape, dtype, CPU)) for shape in shapes)
     with Builder() as builder:
         results = function(*inputs, number)
     trace = Trace("example", inputs, tuple(builder.nodes), tuple(results))
-    version, result = constraints.version, fused(trace)
-    assert constraints.version == version
+    version, result = shape_env.version, fused(trace)
+    assert shape_env.version == version
     assert len(result.nodes) == len(kernels(result))
     return result, trace
 

@@ -79,7 +79,7 @@ def test_a_full_disk_leaves_nothing_behind(source, tmp_path, monkeypatch):
 
 
 def test_the_cache_drops_what_was_used_longest_ago(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_MOST_BYTES", 64 * 4096)
+    monkeypatch.setattr(cache, "_MAX_BYTES", 64 * 4096)
     folder = tmp_path / "cache" / "native"
     folder.mkdir(parents=True)
     foreign, abandoned = folder / "notes.so", folder / f"{cache.digest('draft')}.so.x1.part"
@@ -99,7 +99,7 @@ def test_the_cache_drops_what_was_used_longest_ago(source, tmp_path, monkeypatch
 
 def test_a_loaded_library_outlives_its_entry(source, tmp_path, monkeypatch):
     library = native.build(source)
-    monkeypatch.setattr(cache, "_MOST_BYTES", 4096)
+    monkeypatch.setattr(cache, "_MAX_BYTES", 4096)
     monkeypatch.setattr(cache, "_room", {})
     cache.write(f"autotune/{cache.digest('verdict')}", b"OWN")
     assert not list((tmp_path / "cache").rglob("*.so"))

@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from tests.executors.gemm_support import traced
+from tests.executors.gemm.support import traced
+from tests.executors.gemm.test_convolution import random_problem
 from tests.executors.random_regions import RandomTrace
-from tests.executors.test_gemm_convolution import random_problem
 from thunderlab import ops
 from thunderlab.executors.kernel import sampling
 from thunderlab.executors.kernel.intervals import IntervalSampler, contains

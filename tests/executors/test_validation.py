@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import thunderlab
 from tests.executors.fusing import one_kernel
-from tests.executors.gemm_support import claimed, force, kernels_of
+from tests.executors.gemm.support import claimed, force, kernels_of
 from tests.support import kernels
 from thunderlab import ops
 from thunderlab.executors import c

@@ -8,8 +8,8 @@ import thunderlab
 from tests.gpu.programs import BF16, F32, normal
 from tests.gpu.support import check_program, check_sizes, needs_gpu
 from thunderlab import ops
+from thunderlab.passes import pad_matmuls as alignment
 from thunderlab.runtime import stages
-from thunderlab.transforms import align_products as alignment
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])

@@ -196,7 +196,7 @@ def test_sizes_that_recur_get_a_graph_each_and_others_none(device):
 
 
 def test_graphs_are_bounded_and_an_idle_one_gives_way(device, monkeypatch):
-    monkeypatch.setattr(by_size, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(by_size, "MAX_GRAPHS", 2)
     monkeypatch.setattr(by_size, "_IDLE_CALLS", 10)
     fast = jit(chain, dynamic=True)
     assert graphs_after(fast, [3, 4, 5] * 8, device) == {3: 5, 4: 5}

@@ -6,8 +6,8 @@ import torch
 import thunderlab
 from tests.gpu.support import assert_matches, needs_gpu
 from thunderlab.ir import Kind
+from thunderlab.passes.gather_checks import gather_checks
 from thunderlab.runtime import pipeline
-from thunderlab.transforms.gather_checks import gather_checks
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])

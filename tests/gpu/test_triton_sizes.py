@@ -91,7 +91,7 @@ def test_language_models(family):
 
 def check_seed(seed):
     program = SymbolicTrace(seed)
-    version = program.constraints.version
+    version = program.shape_env.version
     fused = EXECUTOR.claim(program.trace, Context())
     run, launches = fused.to_callable(), 0
     for _ in range(3):
@@ -104,7 +104,7 @@ def check_seed(seed):
             expected = program.tensors[value]
             error = 1e-5 * max(1, expected.abs().max().item()) if value in program.inexact else 0
             torch.testing.assert_close(tensor, expected, rtol=0, atol=error)
-    assert program.constraints.version == version
+    assert program.shape_env.version == version
     assert [kernel.fault for kernel in kernels_in(fused) if kernel.fault] == []
     assert [d.reason for d in fused.decisions if "its region (" in d.reason] == []
     return launches

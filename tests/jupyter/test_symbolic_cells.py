@@ -1,7 +1,7 @@
 """The magic's viewer on a cell whose sizes are symbols."""
 
-from tests.magic.conftest import shell  # noqa: F401
-from thunderlab.report import timing
+from tests.jupyter.conftest import shell  # noqa: F401
+from thunderlab.report.profile import timing
 
 
 def test_the_viewer_measures_and_later_sizes_still_hit(shell, capsys, monkeypatch):  # noqa: F811

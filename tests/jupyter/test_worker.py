@@ -1,6 +1,6 @@
 import threading
 
-from thunderlab.jupyter.worker import Worker
+from thunderlab.jupyter.comm.worker import Worker
 
 PATIENCE = 30
 

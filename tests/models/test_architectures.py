@@ -7,7 +7,7 @@ import thunderlab
 from tests.closeness import assert_gradients_close, peak_of
 from tests.models.architectures import ARCHITECTURES
 from tests.support import kernels
-from thunderlab.report.coverage import coverage
+from thunderlab.report.document.coverage import coverage
 
 QUICK = ("gpt2", "llama")
 NAMES = [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in ARCHITECTURES]

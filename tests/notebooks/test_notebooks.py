@@ -16,7 +16,7 @@ import pytest
 import torch
 from nbclient import NotebookClient
 
-from thunderlab.jupyter.snapshot import MIME_TYPE
+from thunderlab.jupyter.comm.snapshot import MIME_TYPE
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.ipynb"))

@@ -8,7 +8,7 @@ import thunderlab
 from tests.ops.harness import backward_of, in_primitives, record
 from tests.support import kernels
 from thunderlab import ops
-from thunderlab.capture import number_operands
+from thunderlab.capture.tracing import number_operands
 from thunderlab.ir import Builder, TensorType, Trace, Value
 
 HALVES = [pytest.param(torch.bfloat16, id="bfloat16"), pytest.param(torch.float16, id="float16")]

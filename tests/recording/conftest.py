@@ -1,6 +1,6 @@
 import pytest
 
-from thunderlab.report import timing
+from thunderlab.report.profile import timing
 
 
 @pytest.fixture(autouse=True)

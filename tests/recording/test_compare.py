@@ -8,7 +8,7 @@ from torch import nn
 
 import thunderlab
 from tests.recording.loops import Net, Rows, train
-from thunderlab.measure import phases
+from thunderlab.util import phases
 
 
 @pytest.fixture

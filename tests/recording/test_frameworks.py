@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import thunderlab
 from tests.recording.loops import Net, Rows
-from thunderlab.measure import phases
+from thunderlab.util import phases
 
 pytestmark = pytest.mark.slow
 

@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader
 import thunderlab
 from tests.recording.loops import Net, Rows, fact, line_text, train
 from tests.support import assert_same, kernels
-from thunderlab.measure import phases
 from thunderlab.recording import timeline
+from thunderlab.util import phases
 
 PARTS = ["data", "compile", "forward", "backward", "optimizer", "waiting", "other"]
 

@@ -4,7 +4,7 @@ from torch.utils.data import DataLoader
 
 import thunderlab
 from tests.recording.loops import Net, Rows
-from thunderlab.measure import phases
+from thunderlab.util import phases
 
 
 def test_a_slow_loader_comes_before_a_longer_set_up(monkeypatch):

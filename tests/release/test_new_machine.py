@@ -21,7 +21,7 @@ OPENS_JUPYTERLAB, RUNS_THE_TESTS = commands("README.md")
 # A command that starts so gets these further arguments, which shorten its run.
 SHORTER = {
     "python -m tests.fuzz.": "--minutes 0.02",
-    "python -m tests.dynamic.resized_operators": "-k '^softmax$'",
+    "python -m tests.fuzz.resized_operators": "-k '^softmax$'",
     "python benchmarks/cpu.py": "-k softmax --contenders thunderlab --rounds 1",
     "python benchmarks/generate.py": "--contenders thunderlab --tokens 2 --rounds 1",
     "pytest tests/browser": "-k test_cell_shows_a_region",

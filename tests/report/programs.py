@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import thunderlab
-from thunderlab.report import wording
+from thunderlab.report.document import wording
 
 
 class Block(nn.Module):

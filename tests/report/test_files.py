@@ -9,8 +9,8 @@ import torch
 
 import thunderlab
 from tests.report.programs import Stack, explored, randn
-from thunderlab.report import loading
-from thunderlab.report.catalog import without_local_paths
+from thunderlab.report.document.catalog import without_local_paths
+from thunderlab.report.export import loading
 
 ODD_NAME = '<script>"größe" \\N &amp;</script>'
 

@@ -10,11 +10,12 @@ import thunderlab
 from tests.gpu.test_cudagraphs import PretendRecorder
 from tests.report.programs import Stack, explored, facts, node_of, randn, text_of
 from thunderlab.executors import cudagraphs
-from thunderlab.measure.attribution import Span
-from thunderlab.report import timing, verdict
-from thunderlab.report.findings import findings
-from thunderlab.report.numerics import CANCELS
-from thunderlab.report.verdict import speed_against
+from thunderlab.report.document import verdict
+from thunderlab.report.document.findings import findings
+from thunderlab.report.document.verdict import speed_against
+from thunderlab.report.profile import timing
+from thunderlab.report.profile.attribution import Span
+from thunderlab.report.profile.numerics import CANCELS
 
 
 def total(shares):

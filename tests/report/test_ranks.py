@@ -17,11 +17,12 @@ from torch.nn.parallel import DistributedDataParallel
 import thunderlab
 from tests.distributed.support import Ranks, on_ranks
 from tests.report.programs import facts, node_of, text_of
-from thunderlab.jupyter import snapshot
-from thunderlab.ops import activity, native_collectives
-from thunderlab.report import ranks, timing
-from thunderlab.report.html import packed
-from thunderlab.report.periods import Periods
+from thunderlab.distributed import activity, native_collectives
+from thunderlab.jupyter.comm import snapshot
+from thunderlab.report.export.html import packed
+from thunderlab.report.profile import timing
+from thunderlab.report.ranks import merging
+from thunderlab.report.ranks.periods import Periods
 
 DELAY, STEPS = 0.1, 5
 
@@ -304,7 +305,7 @@ def planted(template, number, world_size, transfers):
 def test_who_is_blamed(paths, logs, straggler, held_up):
     template = thunderlab.load(paths[0]).report
     reports = [planted(template, at, 3, log) for at, log in enumerate(logs)]
-    found = ranks.together(reports)["communication"]
+    found = merging.together(reports)["communication"]
     assert found["straggler"] == straggler
     assert [rank["held_up"] for rank in found["ranks"]] == held_up
     assert ("Only 2 of the 3 ranks" in found["message"]) == (len(logs) == 2)
@@ -325,7 +326,7 @@ def test_with_the_log_off_the_collectives_are_listed_without_times():
     (row,) = reports[0]["communication"]["ranks"][0]["collectives"]
     assert (row["kind"], row["bytes"], row["count"], row["wait"]) == ("all_reduce", 512, 0, None)
     assert facts(reports[0])["Waiting"]["value"] == "not measured"
-    together = ranks.together([("", report) for report in reports])["communication"]
+    together = merging.together([("", report) for report in reports])["communication"]
     assert together["straggler"] is None and "No wait was measured" in together["message"]
 
 

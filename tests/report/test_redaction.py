@@ -13,10 +13,10 @@ import torch
 
 import thunderlab
 from thunderlab.ir.redaction import Redactor
-from thunderlab.jupyter import snapshot
-from thunderlab.jupyter.entries import Entry, Output
-from thunderlab.report import charts
-from thunderlab.report.redaction import redacted, with_redactions
+from thunderlab.jupyter.comm import snapshot
+from thunderlab.jupyter.comm.entries import Entry, Output
+from thunderlab.report.export import charts
+from thunderlab.report.export.redaction import redacted, with_redactions
 
 # Built, not spelled: a report holds the source.
 WORD, DIGITS = "zq" + "xv", str(7000 + 341)
@@ -115,7 +115,7 @@ def test_an_errors_message_is_left_out():
 
 
 def test_the_warning_of_too_many_compilations_quotes_no_string(monkeypatch):
-    monkeypatch.setattr("thunderlab.runtime.compiled.MAX_VARIANTS", 2)
+    monkeypatch.setattr("thunderlab.runtime.compiled.MAX_CACHE_ENTRIES", 2)
     fast = thunderlab.jit(lambda x, prompt: x * len(prompt), executors=["torch"])
     with pytest.warns(RuntimeWarning, match="prompt changed") as caught:
         for count in range(1, 4):

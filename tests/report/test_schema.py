@@ -11,7 +11,7 @@ import pytest
 
 import thunderlab
 from tests.browser.planted import with_run
-from thunderlab.jupyter.snapshot import MIME_TYPE
+from thunderlab.jupyter.comm.snapshot import MIME_TYPE
 
 VERSION_1 = Path(__file__).parent / "version_1"
 OLD_REPORT = VERSION_1 / "report.json"

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import thunderlab
 from tests.extend.conftest import forgetting_extensions  # noqa: F401
-from tests.generate.tiny_models import prompts, tiny_model
+from tests.integrations.tiny_models import prompts, tiny_model
 from tests.report.programs import Stack, facts, randn, text_of
 from thunderlab import extend
 from thunderlab.ir import symbols_in

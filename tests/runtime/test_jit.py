@@ -50,7 +50,7 @@ def test_measuring_replays_the_latest_arguments_that_are_still_alive():
     fast = thunderlab.jit(chain)
     fast(torch.zeros(2))
     fast(torch.ones(2))
-    replay = fast._thunderlab.last.replay
+    replay = fast._thunderlab.last.example_inputs
     assert replay.inputs()[0].tolist() == [0, 0]
     fast(batch := torch.full((2,), 2.0))
     assert replay.inputs()[0].tolist() == [2, 2] and replay.inputs()[0] is not batch
@@ -157,7 +157,7 @@ def test_a_checkpoint_in_native_code_recomputes_what_it_ran():
 
 
 def test_past_the_recompile_limit_it_runs_natively_with_one_warning(monkeypatch):
-    monkeypatch.setattr(compiled, "MAX_VARIANTS", 3)
+    monkeypatch.setattr(compiled, "MAX_CACHE_ENTRIES", 3)
     fast = thunderlab.jit(chain, executors=["torch"], dynamic=False)
     with pytest.warns(RuntimeWarning, match="compiled 3 times, last because x changed") as caught:
         for size in (1, 2, 3, 4, 5, 1):

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import thunderlab
-from thunderlab.capture.frames import OPCODES
+from thunderlab.capture.vm.frames import OPCODES
 from thunderlab.ir import symbols_in
-from thunderlab.runtime import autograd_backward, pipeline
+from thunderlab.runtime import pipeline
+from thunderlab.runtime.autograd import lazy_backward
 
 
 def program(x, calls):
@@ -70,7 +71,7 @@ def test_a_compilation_that_fails_on_symbols_is_made_without(monkeypatch, faults
 
 
 def test_a_capture_that_raises_where_eager_does_not(monkeypatch):
-    from thunderlab.capture.ending import native
+    from thunderlab.capture.fallback import native
 
     monkeypatch.setitem(OPCODES, "UNARY_NEGATIVE", lambda *_: native(planted))
     with pytest.warns(RuntimeWarning, match="capture raised ZeroDivisionError"):
@@ -78,12 +79,12 @@ def test_a_capture_that_raises_where_eager_does_not(monkeypatch):
 
 
 def test_a_fault_in_compiling_the_backward_pass(monkeypatch):
-    claim = autograd_backward.claimed_stages
+    claim = lazy_backward.claimed_stages
 
     def fragile(trace, executors, *rest):
         return (planted if len(executors) > 1 else claim)(trace, executors, *rest)
 
-    monkeypatch.setattr(autograd_backward, "claimed_stages", fragile)
+    monkeypatch.setattr(lazy_backward, "claimed_stages", fragile)
     x = torch.randn(5, requires_grad=True)
     with pytest.warns(RuntimeWarning, match="so torch runs it"):
         thunderlab.jit(program)(x, []).sum().backward()

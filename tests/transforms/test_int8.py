@@ -208,7 +208,7 @@ def test_a_write_to_a_raw_address_is_found_and_reported(place):
             fast(x)
     element.value *= -1
     with pytest.warns(RuntimeWarning, match="`weight` was changed") as caught:
-        results = [fast(x) for _ in range(int8_copies.MOST_PAGES)]
+        results = [fast(x) for _ in range(int8_copies.MAX_PAGES)]
     assert len(caught) == 1
     torch.testing.assert_close(results[-1], reference(layer, x))
 

@@ -11,27 +11,31 @@ from thunderlab.capture.session import (
 
 # isort: split
 # These register their instructions and rules.
-from thunderlab.capture import (  # noqa: F401
-    builtin_rules,
-    cache_rules,
-    dynamo_functions,
-    foreach_rules,
-    generation_rules,
-    iteration_rules,
-    library_rules,
-    matching,
-    method_rules,
-    module_hooks,
-    opcodes,
-    operator_rules,
-    profiler_rules,
+from thunderlab.capture.automatic_dynamic import History
+from thunderlab.capture.effects.rng import default_generators
+from thunderlab.capture.guards.prologue import Prologue, describe
+from thunderlab.capture.rules import (
+    builtin_rules,  # noqa: F401
+    cache_rules,  # noqa: F401
+    foreach_rules,  # noqa: F401
+    iteration_rules,  # noqa: F401
+    library_rules,  # noqa: F401
+    method_rules,  # noqa: F401
+    module_hooks,  # noqa: F401
+    operator_rules,  # noqa: F401
+    profiler_rules,  # noqa: F401
 )
-from thunderlab.capture.decoder import NEWEST_PYTHON
-from thunderlab.capture.eager_saves import Differentiation
-from thunderlab.capture.generated import GeneratedFunction
-from thunderlab.capture.generators import default_generators
-from thunderlab.capture.guards import Prologue, describe
-from thunderlab.capture.history import History
+from thunderlab.capture.tracing.eager_saves import Differentiation
+from thunderlab.capture.vm import (
+    matching,  # noqa: F401
+    opcodes,  # noqa: F401
+)
+from thunderlab.capture.vm.decoder import NEWEST_PYTHON
+from thunderlab.integrations import (
+    dynamo_functions,  # noqa: F401
+    generation_rules,  # noqa: F401
+)
+from thunderlab.util.generated_code import GeneratedFunction
 
 __all__ = [
     "NEWEST_PYTHON",

@@ -6,7 +6,6 @@ import contextlib
 import contextvars
 import copy
 import inspect
-import os
 import sys
 import threading
 import time
@@ -18,50 +17,50 @@ from typing import Any
 
 import torch
 
-from thunderlab.capture import attributes, calls
-from thunderlab.capture.arguments import guard_by_value
-from thunderlab.capture.atoms import MISSING, TENSORS
-from thunderlab.capture.backend_flags import BackendFlags
-from thunderlab.capture.checkpoint_rules import guard_early_stop
-from thunderlab.capture.eager_saves import Differentiation, SaveTracker
-from thunderlab.capture.ending import CaptureEnded, Ending, is_program_error, native
-from thunderlab.capture.epilogue import EpilogueWriter
-from thunderlab.capture.extents import Overlaps
-from thunderlab.capture.frames import Frame, fault, run
-from thunderlab.capture.generated import GeneratedFunction
-from thunderlab.capture.generators import Generators
-from thunderlab.capture.guards import GuardWriter, Prologue
-from thunderlab.capture.history import History
-from thunderlab.capture.inference_blocks import exit_open_blocks
-from thunderlab.capture.journal import Journal
-from thunderlab.capture.keys import DataKeys
-from thunderlab.capture.numbers import Numbers, plain
-from thunderlab.capture.output_rules import require_unread_logs
-from thunderlab.capture.outside import Outside
-from thunderlab.capture.recorder import Recorder
-from thunderlab.capture.sets import Sets
-from thunderlab.capture.settling import settle
-from thunderlab.capture.shadows import NeedsShadows, Shadows
-from thunderlab.capture.sizes import SymbolicSizes
-from thunderlab.capture.special_methods import SpecialMethods
-from thunderlab.capture.symbolic_calls import SymbolicCalls
-from thunderlab.capture.tables import instead_of
-from thunderlab.capture.tensors import Tensors, view_chain
-from thunderlab.capture.torch_modes import (
+from thunderlab import _torch
+from thunderlab.capture.automatic_dynamic import History
+from thunderlab.capture.effects.epilogue import EpilogueWriter
+from thunderlab.capture.effects.rng import Generators
+from thunderlab.capture.effects.shadows import NeedsShadows, Shadows
+from thunderlab.capture.effects.side_effects import Journal
+from thunderlab.capture.fallback import CaptureEnded, Ending, is_program_error, native
+from thunderlab.capture.guards.backend_flags import BackendFlags
+from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.guards.native_arguments import guard_by_value
+from thunderlab.capture.guards.private_keys import DataKeys
+from thunderlab.capture.guards.prologue import GuardWriter, Prologue
+from thunderlab.capture.guards.sources import Outside
+from thunderlab.capture.guards.torch_modes import (
     autocast_nesting,
     current_modes,
     guard_modes,
     require_same_autocast,
 )
+from thunderlab.capture.rules.checkpoint_rules import guard_early_stop
+from thunderlab.capture.rules.output_rules import require_unread_logs
+from thunderlab.capture.rules.sets import Sets
+from thunderlab.capture.tracing.dispatch_mode import Recorder
+from thunderlab.capture.tracing.dynamic_shapes import SymbolicSizes
+from thunderlab.capture.tracing.eager_saves import Differentiation, SaveTracker
+from thunderlab.capture.tracing.inference_blocks import exit_open_blocks
+from thunderlab.capture.tracing.numbers import Numbers, plain
+from thunderlab.capture.tracing.symbolic_calls import SymbolicCalls
+from thunderlab.capture.tracing.tensors import Tensors, view_chain
+from thunderlab.capture.vm import attributes, calls
+from thunderlab.capture.vm.atoms import MISSING, TENSORS
+from thunderlab.capture.vm.frames import Frame, fault, run
+from thunderlab.capture.vm.rule_tables import instead_of
+from thunderlab.capture.vm.special_methods import SpecialMethods
 from thunderlab.ir import Origin, SourceLine, Trace, Value, building_line
 from thunderlab.ir.faults import log_fault
 from thunderlab.ops.state import Box
+from thunderlab.util.extents import Overlaps
+from thunderlab.util.generated_code import GeneratedFunction
+from thunderlab.util.paths import OUR_FOLDER, TORCH_FOLDER
 
 MAX_NODES = 200_000
-_INTERNAL = tuple(
-    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
-)
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_INTERNAL = TORCH_FOLDER, OUR_FOLDER
+_MODULE_CALL = _torch.call_impl.__code__
 
 # For a function that a tool generated: the origin of each of its lines in the user's program.
 generated_origins: weakref.WeakKeyDictionary[types.CodeType, dict[int, Origin]]
@@ -164,7 +163,7 @@ class Capture:
         self.shadows = Shadows(self) if with_shadows else None
         self.dtensors: Any = None
         if "torch.distributed.tensor" in sys.modules:  # Importing it takes a second.
-            from thunderlab.capture.dtensor import DTensors
+            from thunderlab.distributed.dtensor import DTensors
 
             self.dtensors = DTensors(self)
 
@@ -365,7 +364,7 @@ class Capture:
             advice = "Call `wait()` on its handle inside the compiled function."
             raise CaptureEnded("the call returns with a collective under way", advice)
         if grad_mode != modes[0]:
-            self.journal.defer(torch._C._set_grad_enabled, grad_mode)
+            self.journal.defer(_torch.set_grad_enabled, grad_mode)
         changed = tuple(others) != modes[1:]
         if changed or self.held_locks:
             what = "a torch mode changed" if changed else "a lock held"
@@ -388,7 +387,7 @@ class Capture:
 
     def release(self) -> None:
         """Break the cycles, so that the user's tensors are freed without the garbage collector."""
-        self.sizes.constraints.close(building_line)
+        self.sizes.shape_env.close(building_line)
         for part in (
             self.guards,
             self.outside,
@@ -462,7 +461,7 @@ def capture_call(
                 failed = type(outcome) is Raised or getattr(outcome, "kind", "") == "fault"
                 if isinstance(capture.ended, NeedsShadows) and not with_shadows:
                     with_shadows = True
-                elif failed and capture.sizes.constraints.symbols and with_symbols:
+                elif failed and capture.sizes.shape_env.symbols and with_symbols:
                     with_symbols = False  # The symbols may be to blame.
                 else:
                     history.layouts = attempt.layouts
@@ -500,12 +499,12 @@ def _capture(
         if ended.kind == "fault":
             log_fault(ended.reason, ended.__cause__ or error)
         ended.__traceback__ = ended.__cause__ = ended.__context__ = None  # They hold the frames.
-        prologue = capture.guards.finish([], [], capture.sizes.constraints)
+        prologue = capture.guards.finish([], [], capture.sizes.shape_env)
         return Ended(ended.kind, ended.reason, ended.advice, ended.line, prologue, ended.entry_line)
     globals_read, globals_written = capture.outside.globals_used(function)
     return Captured(
         capture.guards.finish(
-            tensors.input_expressions(), list(writer.held), capture.sizes.constraints
+            tensors.input_expressions(), list(writer.held), capture.sizes.shape_env
         ),
         tensors.finish(name, outputs),
         epilogue,

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 
 from thunderlab.executors.base import Executor
-from thunderlab.transforms.extensions import DEFAULT, Registry
+from thunderlab.util.registry import DEFAULT, Registry
 
 NAMES = ("gemm", "c", "nvfuser", "triton", "inductor", "cudagraphs", "torch")
 _DEFAULT = ("gemm", "c", "nvfuser", "triton", "torch")

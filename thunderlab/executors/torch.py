@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from thunderlab.distributed.collectives import communication
 from thunderlab.executors.base import Context, Executor
 from thunderlab.ir import Decision, Kind, Rewriter, Trace
-from thunderlab.ops.collectives import communication
 
 _REASONS = {
     Kind.VIEW: "a view copies nothing",

@@ -1,10 +1,24 @@
 """Values, nodes and traces; printing, validation and the rewrite driver."""
 
 from thunderlab.ir.building import Builder, building_line, emit
-from thunderlab.ir.constraints import Constraint, Constraints
-from thunderlab.ir.formulas import (
-    Formula,
+from thunderlab.ir.nodes import FREE, CheckFailed, Kernel, Kind, Node, Operator
+from thunderlab.ir.origins import Origin, SourceLine, merge_origins, short_file_name
+from thunderlab.ir.printing import Listing, Names, as_comment
+from thunderlab.ir.rewriting import Rewriter, Rule, live_nodes, rewired, rewrite
+from thunderlab.ir.symbolic.bindings import (
+    Sizes,
+    Unknown,
+    concrete,
+    current_sizes,
+    for_each_size,
+    hinted,
+    map_exprs,
+    sizes_among,
+    symbols_in,
+)
+from thunderlab.ir.symbolic.expressions import (
     Symbol,
+    SymExpr,
     divides,
     equal_for_good,
     greatest,
@@ -16,21 +30,7 @@ from thunderlab.ir.formulas import (
     surely_equal,
     text_of,
 )
-from thunderlab.ir.nodes import FREE, CheckFailed, Kernel, Kind, Node, Operator
-from thunderlab.ir.origins import Origin, SourceLine, merge_origins, short_file_name
-from thunderlab.ir.printing import Listing, Names, as_comment
-from thunderlab.ir.rewriting import Rewriter, Rule, live_nodes, rewired, rewrite
-from thunderlab.ir.sizes import (
-    Sizes,
-    Unknown,
-    concrete,
-    current_sizes,
-    for_each_size,
-    hinted,
-    map_formulas,
-    sizes_among,
-    symbols_in,
-)
+from thunderlab.ir.symbolic.shape_env import Constraint, ShapeEnv
 from thunderlab.ir.trace import Decision, Edit, Trace
 from thunderlab.ir.validation import CAPTURED, InvalidTrace, is_validating, validate
 from thunderlab.ir.values import (
@@ -52,11 +52,9 @@ __all__ = [
     "Builder",
     "CheckFailed",
     "Constraint",
-    "Constraints",
     "Decision",
     "Dim",
     "Edit",
-    "Formula",
     "InvalidTrace",
     "Kernel",
     "Kind",
@@ -69,8 +67,10 @@ __all__ = [
     "Rule",
     "Scalar",
     "Shape",
+    "ShapeEnv",
     "Sizes",
     "SourceLine",
+    "SymExpr",
     "Symbol",
     "TensorType",
     "Trace",
@@ -93,7 +93,7 @@ __all__ = [
     "is_validating",
     "least",
     "live_nodes",
-    "map_formulas",
+    "map_exprs",
     "map_values",
     "merge_origins",
     "rewired",

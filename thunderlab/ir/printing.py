@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunderlab.ir.formulas import Formula, Symbol, text_of
 from thunderlab.ir.nodes import Kind, Node
 from thunderlab.ir.origins import SourceLine
-from thunderlab.ir.sizes import read_sizes
+from thunderlab.ir.symbolic.bindings import read_sizes
+from thunderlab.ir.symbolic.expressions import Symbol, SymExpr, text_of
 from thunderlab.ir.values import Value
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ class _Printer:
         kind = type(item)
         if kind is Value:
             return self.value_names[item]
-        if kind is Formula:
+        if kind is SymExpr:
             for symbol in item.symbols:
                 if symbol not in self.symbol_names:
                     self.symbol_names[symbol] = self.names.fresh(symbol.name)

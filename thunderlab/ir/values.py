@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
-from thunderlab.ir.formulas import Formula, hint
+from thunderlab.ir.symbolic.expressions import SymExpr, hint
 
 if TYPE_CHECKING:
     from thunderlab.ir.nodes import Node
 
-Dim: TypeAlias = int  # or a Formula, which stands in for one
+Dim: TypeAlias = int  # or a SymExpr, which stands in for one
 Shape: TypeAlias = tuple[Dim, ...]
 Scalar: TypeAlias = bool | int | float
 
@@ -73,7 +73,7 @@ class TensorType:
 
     @property
     def is_symbolic(self) -> bool:
-        return Formula in map(type, self.shape + self.strides)
+        return SymExpr in map(type, self.shape + self.strides)
 
     def agrees_with(self, other: TensorType) -> bool:
         """Equal in everything but layout."""

@@ -7,10 +7,10 @@ from typing import Any
 from IPython import get_ipython
 from IPython.display import display
 
-from thunderlab.jupyter import snapshot
-from thunderlab.jupyter.hub import Hub
+from thunderlab.jupyter.comm import snapshot
+from thunderlab.jupyter.comm.hub import Hub
 from thunderlab.report.explorer import Explorer
-from thunderlab.report.summary import summary
+from thunderlab.report.export.summary import summary
 from thunderlab.report.views import MAX_SAVED_CALLS, ReportView
 
 _hub: Hub | None = None
@@ -51,7 +51,7 @@ def show(view: ReportView, *, measure: bool = True) -> None:
 
 def _show_viewer(hub: Hub, view: ReportView, measure: bool) -> None:
     # Imported late: ipywidgets is slow to load, and only a kernel needs it.
-    from thunderlab.jupyter.widget import ViewerWidget
+    from thunderlab.jupyter.comm.widget import ViewerWidget
 
     entries = hub.output_to_display(view).entries
     for entry in entries[:MAX_SAVED_CALLS]:  # The others' reports are built when they are picked.

@@ -26,12 +26,12 @@ from IPython.core.magic_arguments import MagicArgumentParser
 from thunderlab.executors.registry import resolve
 from thunderlab.ir.redaction import Redactor
 from thunderlab.jupyter import display
-from thunderlab.jupyter.cell import Cell, CellRun
-from thunderlab.jupyter.cell_syntax import names_assigned, placed
+from thunderlab.jupyter.cell.cell_run import Cell, CellRun
+from thunderlab.jupyter.cell.syntax import names_assigned, placed
 from thunderlab.recording.recorder import Recording
 from thunderlab.recording.stacks import callers
 from thunderlab.report.run.subject import RunSubject
-from thunderlab.runtime import replay
+from thunderlab.runtime import example_inputs
 from thunderlab.runtime.compiled import Options
 from thunderlab.transforms.registry import resolve_transforms
 
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 _MAGIC = "%%thunder"
 _BEGIN = "@thunder"
-_MOST_CELLS = 64
+_MAX_CELLS = 64
 MAX_RUNS_OF_A_CELL = 10
 _OPTIONS = (
     "--executors NAME,NAME, --transforms NAME,NAME,"
@@ -192,7 +192,7 @@ class _Magic:
             self._cells[key] = cell = self._cells.pop(key, None) or Cell(body, options)
         except RecursionError:  # Python compiles expressions that nest deeper than we can walk.
             cell = Cell([], options)
-        if len(self._cells) > _MOST_CELLS:
+        if len(self._cells) > _MAX_CELLS:
             self._cells.popitem(last=False)
         return cell
 
@@ -255,14 +255,14 @@ class _Magic:
 
     def _free_old_runs(self) -> None:
         """Each cell's latest run keeps copies of its inputs."""
-        if len(self._history) > _MOST_CELLS:
+        if len(self._history) > _MAX_CELLS:
             self._history.popitem(last=False)
         total = 0
         for age, runs in enumerate(reversed(self._history.values())):
             for call in runs[-1].all_calls():
-                total += call.usage.replay.nbytes
-                if age and total > replay.MAX_BYTES:
-                    call.usage.replay.free()
+                total += call.usage.example_inputs.nbytes
+                if age and total > example_inputs.MAX_BYTES:
+                    call.usage.example_inputs.free()
 
 
 def _echo(last: ast.stmt) -> list[ast.stmt]:

@@ -18,6 +18,7 @@ from thunderlab.ops.indexing import (
     take_backward,
 )
 from thunderlab.ops.losses import cross_entropy
+from thunderlab.ops.matmuls import linear, matmul
 from thunderlab.ops.movement import cat, flip, pad, slice_scatter, spread, tril, triu
 from thunderlab.ops.normalisation import batch_norm, group_norm, layer_norm, rms_norm
 from thunderlab.ops.pointwise import abs_ as abs
@@ -63,7 +64,6 @@ from thunderlab.ops.pointwise import (
 from thunderlab.ops.pointwise import pow_ as pow
 from thunderlab.ops.pointwise import round_ as round
 from thunderlab.ops.powers import power
-from thunderlab.ops.products import linear, matmul
 from thunderlab.ops.reductions import amax, amin, sum_to_shape
 from thunderlab.ops.reductions import sum_ as sum
 from thunderlab.ops.sdpa import (

@@ -11,7 +11,7 @@ from thunderlab import ops
 from thunderlab.ir import Kind, TensorType, Value, dense_strides
 from thunderlab.ops.definition import primitive
 from thunderlab.ops.layout import dense_like
-from thunderlab.ops.products import linear
+from thunderlab.ops.matmuls import linear
 
 
 def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from thunderlab import ops
+from thunderlab import _torch, ops
 from thunderlab.ir import Kind, Node, TensorType, Value
 from thunderlab.ops.definition import Gradients, primitive, require, spelled
 from thunderlab.ops.layout import agree, broadcast_shapes, dense_like, strides_in_format, with_size
@@ -122,7 +122,7 @@ def _unit_stride(x: Any) -> Any:
 
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float) -> Any:
     q, k, v, mask = map(_unit_stride, (q, k, v, mask))
-    return torch._scaled_dot_product_flash_attention_for_cpu(
+    return _torch.scaled_dot_product_flash_attention_for_cpu(
         q, k, v, 0.0, causal, attn_mask=mask, scale=scale
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from thunderlab import ops
+from thunderlab import _torch, ops
 from thunderlab.ir import Value
 from thunderlab.ops.definition import Defined, composite, require, spelled
 from thunderlab.ops.layout import axis_of
@@ -40,7 +40,7 @@ def safe_softmax(x: Value, dim: int) -> Any:
 
 
 @composite(
-    lambda grad, y, dim: torch._softmax_backward_data(grad, y, dim, y.dtype), contiguous=True
+    lambda grad, y, dim: _torch.softmax_backward_data(grad, y, dim, y.dtype), contiguous=True
 )
 @in_float32
 def softmax_backward(grad: Value, y: Value, dim: int) -> Any:
@@ -61,7 +61,7 @@ def log_softmax(x: Value, dim: int) -> Any:
 
 
 @composite(
-    lambda grad, y, dim: torch._log_softmax_backward_data(grad, y, dim, y.dtype), contiguous=True
+    lambda grad, y, dim: _torch.log_softmax_backward_data(grad, y, dim, y.dtype), contiguous=True
 )
 @in_float32
 def log_softmax_backward(grad: Value, y: Value, dim: int) -> Any:

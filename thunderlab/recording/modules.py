@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from thunderlab.integrations.optimizers import GroupStep, stays_native
 from thunderlab.recording.reruns import CellFunction
 from thunderlab.recording.stacks import callers
 from thunderlab.runtime import usage
 from thunderlab.runtime.compiled import Args, CompiledFunction, Kwargs, Options
-from thunderlab.runtime.optimizers import GroupStep, stays_native
 from thunderlab.runtime.setups import Setup
 from thunderlab.runtime.wrappers import is_jitted
 from thunderlab.transforms.registry import Choice

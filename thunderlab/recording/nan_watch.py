@@ -13,10 +13,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from thunderlab import _torch
 from thunderlab.ir import Node, SourceLine
 from thunderlab.recording.stacks import users_line
+from thunderlab.runtime.cache_entry import CacheEntry
 from thunderlab.runtime.pipeline import Program
-from thunderlab.runtime.records import Variant
 
 # Gradients are read whole up to this many elements, and more for each second since the last check.
 MIN_CHECKED_ELEMENTS, CHECKED_ELEMENTS_PER_SECOND = 2**17, 2**24
@@ -130,7 +131,7 @@ def _total(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """Finite only if they all are. Small ones are joined first, as each operation costs a call."""
     small = [each for each in tensors if each.numel() <= MAX_SAMPLED_ELEMENTS]
     sums = [each.sum().float() for each in tensors if each.numel() > MAX_SAMPLED_ELEMENTS]
-    return torch._utils._flatten_dense_tensors([*small, *sums]).sum(dtype=torch.float32)
+    return _torch.flatten_dense_tensors([*small, *sums]).sum(dtype=torch.float32)
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -154,13 +155,13 @@ class NanWatch:
         self._pending: weakref.WeakSet[PendingCall] = weakref.WeakSet()
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._device_steps: dict[torch.device, torch.Tensor] = {}
-        self._first_node = torch.autograd._get_sequence_nr()
+        self._first_node = _torch.get_sequence_nr()
         self._checked_at = perf_counter()
 
     def _is_off(self) -> bool:
         return (
             self.found is not None
-            or torch._C._are_functorch_transforms_active()
+            or _torch.are_functorch_transforms_active()
             or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
         )
 
@@ -168,20 +169,20 @@ class NanWatch:
         return not self._may_block and would_block(tensor)
 
     def called(
-        self, step: int, variant: Variant, inputs: Any, outputs: Any, random_state: Any
+        self, step: int, cache_entry: CacheEntry, inputs: Any, outputs: Any, random_state: Any
     ) -> None:
         if self.found is not None:
             return
-        program = variant.program
+        program = cache_entry.program
         if (known := self._outputs.get(program)) is None:
             floats = [at for at, each in enumerate(outputs) if _readable(each) is not None]
             floats.sort(key=lambda at: (outputs[at].ndim > 0, not outputs[at].requires_grad))
             known = self._outputs[program] = _Outputs(floats)
         call = PendingCall(
-            variant.usage.id, program, inputs, random_state, users_line(sys._getframe(1))
+            cache_entry.usage.id, program, inputs, random_state, users_line(sys._getframe(1))
         )
         # Under saved-tensor hooks, holding the inputs would undo the user's saving of memory.
-        if program.backward and not torch._C._autograd._top_saved_tensors_default_hooks(True):
+        if program.backward and not _torch.top_saved_tensors_default_hooks(True):
             self._pending.add(call)
             for at in known.floats:
                 if (node := outputs[at].grad_fn) is not None:
@@ -229,7 +230,7 @@ class NanWatch:
             leaves = {id(each): each for each in (*self._weights(), *_leaves(calls))}
             self._check_gradients(step, roots, [(each, each.grad) for each in leaves.values()])
         finally:
-            if torch._C._current_graph_task_id() == -1 and returned is None:
+            if _torch.current_graph_task_id() == -1 and returned is None:
                 for call in calls:
                     call.inputs = ()
                 self._pending.clear()
@@ -289,7 +290,7 @@ class NanWatch:
         if device not in self._device_steps:
             self._device_steps[device] = torch.full((), -1, device=device)
         first = self._device_steps[device]
-        largest = torch.stack([each.float() for each in torch._foreach_norm(group, math.inf)])
+        largest = torch.stack([each.float() for each in _torch.foreach_norm(group, math.inf)])
         self._device_steps[device] = first.masked_fill(
             ~largest.isfinite().all() & (first < 0), step
         )

@@ -13,19 +13,19 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from thunderlab.distributed import activity
+from thunderlab.integrations.optimizers import STEP_NAMES
 from thunderlab.ir import SourceLine
-from thunderlab.measure import phases
-from thunderlab.measure.phases import Phase, PhaseClock
-from thunderlab.ops import activity
 from thunderlab.recording import patches
 from thunderlab.recording.nan_watch import Cause, Coverage, FirstNan, NanWatch, Sighting
 from thunderlab.recording.stacks import StackSampler, callers
 from thunderlab.recording.timeline import CallTimes, Timeline
 from thunderlab.runtime import usage
+from thunderlab.runtime.cache_entry import CacheEntry, Event
 from thunderlab.runtime.compiled import Args, CompiledFunction, Kwargs
-from thunderlab.runtime.optimizers import STEP_NAMES
-from thunderlab.runtime.records import Event, Variant
 from thunderlab.runtime.usage import Usage
+from thunderlab.util import phases
+from thunderlab.util.phases import Phase, PhaseClock
 
 MAX_MARKS = 200
 MAX_CALLS = 4096
@@ -35,7 +35,7 @@ class Call(NamedTuple):
     """A compilation, and the real calls of it that are being looked at."""
 
     function: CompiledFunction
-    variant: Variant
+    cache_entry: CacheEntry
     usage: Usage
 
 
@@ -216,24 +216,26 @@ class Recorder:
     def around_call(self, function: CompiledFunction, call: Callable[..., Any], *args: Any) -> Any:
         if function.name in STEP_NAMES:
             return call(*args)
-        is_random = not function.variants or any(v.program.is_random for v in function.variants)
+        is_random = not function.cache_entries or any(
+            v.program.is_random for v in function.cache_entries
+        )
         self._random_state = torch.get_rng_state() if is_random else None
         return self.around_module(call, *args)
 
     def served(
         self,
         function: CompiledFunction,
-        variant: Variant,
+        cache_entry: CacheEntry,
         inputs: Any,
         outputs: Any,
         seconds: float,
     ) -> None:
-        stack, key = self._clock.stack, variant.usage.id
+        stack, key = self._clock.stack, cache_entry.usage.id
         if key not in self._calls and len(self._calls) < MAX_CALLS:
-            self._calls[key] = Call(function, variant, variant.usage)
-            if variant.program.backward is not None:
-                self._backward_seconds[variant.usage] = 0.0
-            if function.name in STEP_NAMES or _applies_gradients(variant, inputs):
+            self._calls[key] = Call(function, cache_entry, cache_entry.usage)
+            if cache_entry.program.backward is not None:
+                self._backward_seconds[cache_entry.usage] = 0.0
+            if function.name in STEP_NAMES or _applies_gradients(cache_entry, inputs):
                 self._optimizer_calls.add(key)
         self._charge(key, 1, seconds)
         if stack[-1] == "forward":
@@ -241,7 +243,7 @@ class Recorder:
                 stack[-1] = "optimizer"  # A captured step calls no hook.
             else:
                 step = self._timeline.steps
-                self._watch.called(step, variant, inputs, outputs, self._random_state)
+                self._watch.called(step, cache_entry, inputs, outputs, self._random_state)
 
     def _charge(self, key: int, calls: int, seconds: float) -> None:
         if self._clock.stack[-1] != "data":
@@ -330,8 +332,8 @@ class Recorder:
             self._end_optimizer_step()
 
 
-def _applies_gradients(variant: Variant, inputs: Any) -> bool:
+def _applies_gradients(cache_entry: CacheEntry, inputs: Any) -> bool:
     """Whether the call writes to a weight whose gradient it reads."""
     given = {id(each) for each in inputs if each is not None}
-    written = (inputs[at] for at in variant.program.written_inputs)
+    written = (inputs[at] for at in cache_entry.program.written_inputs)
     return any(isinstance(each, torch.nn.Parameter) and id(each.grad) in given for each in written)

@@ -12,18 +12,18 @@ from typing import Any
 import torch
 
 from thunderlab.capture import GeneratedFunction
-from thunderlab.capture.atoms import is_constant, same
-from thunderlab.capture.outside import real_dict
-from thunderlab.runtime import generation
+from thunderlab.capture.guards.sources import real_dict
+from thunderlab.capture.vm.atoms import is_constant, same
+from thunderlab.integrations import generation
+from thunderlab.integrations.optimizers import STEP_NAMES
+from thunderlab.runtime.cache_entry import CacheEntry
 from thunderlab.runtime.compiled import Args, CompiledFunction, Event, Kwargs, Options
 from thunderlab.runtime.interception import overrides_autocast
-from thunderlab.runtime.optimizers import STEP_NAMES
-from thunderlab.runtime.records import Variant
 from thunderlab.runtime.setups import Setup
 
 # Nobody asked for this very function to be compiled, so it gives up sooner than `jit`'s.
-_MOST_UNREPAID_COMPILATIONS = 4
-_IDLE_VARIANTS_KEPT = 4
+_MAX_UNREPAID_COMPILATIONS = 4
+_IDLE_CACHE_ENTRIES_KEPT = 4
 _CALLS_THAT_ADOPT = 32  # Later calls try only when they miss, as trying runs the guards again.
 
 
@@ -33,7 +33,7 @@ class CellFunction(CompiledFunction):
         super().__init__(name, options, is_child=True)
         self.run_calls = self._run_hits = 0
         # The variants that this run has not adopted, with their calls before it.
-        self._earlier: dict[Variant, int] = {}
+        self._earlier: dict[CacheEntry, int] = {}
         self._modules: dict[object, tuple[weakref.ref[Any], CellFunction]] = {}
         self._module_functions: list[CellFunction] = []
 
@@ -52,9 +52,11 @@ class CellFunction(CompiledFunction):
 
     def start_run(self) -> None:
         with self.lock:
-            idle = sum(self._earlier.get(each) == each.calls for each in self.variants)
-            self.variants = self.variants[: len(self.variants) - idle + _IDLE_VARIANTS_KEPT]
-            self._earlier = {variant: variant.calls for variant in self.variants}
+            idle = sum(self._earlier.get(each) == each.calls for each in self.cache_entries)
+            self.cache_entries = self.cache_entries[
+                : len(self.cache_entries) - idle + _IDLE_CACHE_ENTRIES_KEPT
+            ]
+            self._earlier = {cache_entry: cache_entry.calls for cache_entry in self.cache_entries}
             self._fallbacks = self._fallbacks[-2:]
             self.run_calls = self._run_hits = self._compilations = self._total_nodes = 0
             self._modules.clear()
@@ -105,8 +107,8 @@ class CellFunction(CompiledFunction):
     def _adopt(self, function: Any, args: Args, kwargs: Kwargs) -> bool:
         """Point the earlier variants that fit this call at its classes."""
         call, earlier = (function, args, kwargs), list(self._earlier)
-        for variant in earlier:
-            prologue, epilogue = variant.prologue, variant.epilogue
+        for cache_entry in earlier:
+            prologue, epilogue = cache_entry.prologue, cache_entry.epilogue
             if _inputs(prologue, call) is None:
                 if not (redefined := _redefinitions(prologue, epilogue)):
                     continue
@@ -114,14 +116,14 @@ class CellFunction(CompiledFunction):
                 if _inputs(prologue, call) is None:
                     continue
             with self.lock:
-                variant.prologue, variant.epilogue = prologue, epilogue
-                self._earlier.pop(variant, None)
+                cache_entry.prologue, cache_entry.epilogue = prologue, epilogue
+                self._earlier.pop(cache_entry, None)
         return len(self._earlier) < len(earlier)
 
     def _reason_not_to_capture(self, call: tuple[Any, Args, Kwargs]) -> Event | None:
         if (reason := super()._reason_not_to_capture(call)) is not None:
             return reason
-        if self._compilations - self._run_hits < _MOST_UNREPAID_COMPILATIONS:
+        if self._compilations - self._run_hits < _MAX_UNREPAID_COMPILATIONS:
             return None
         causes = [event for event in self.events if event.kind == "recompile"]
         cause = causes[-1] if causes else Event("recompile", "it writes under a lock")

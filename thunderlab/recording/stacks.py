@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import sysconfig
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from types import FrameType
 
-import torch
-
 from thunderlab.ir import SourceLine
-from thunderlab.measure.phases import Phase, PhaseClock
+from thunderlab.util.paths import LIBRARY_FOLDERS
+from thunderlab.util.phases import Phase, PhaseClock
 
 SAMPLE_INTERVAL = 0.025
-LIBRARY_FOLDERS = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    torch.__path__[0] + os.sep,
-    "<frozen",
-)
 
 
 def callers() -> Iterator[FrameType]:
@@ -36,7 +27,7 @@ def users_line(frame: FrameType | None) -> SourceLine | None:
     while frame is not None:
         code = frame.f_code
         filename = code.co_filename
-        if not filename.startswith(LIBRARY_FOLDERS) and not filename.startswith("<thunderlab"):
+        if not filename.startswith(LIBRARY_FOLDERS):
             return SourceLine(filename, frame.f_lineno or code.co_firstlineno, code.co_qualname)
         frame = frame.f_back
     return None

@@ -6,7 +6,7 @@ import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from thunderlab.measure.phases import PHASES, Phase
+from thunderlab.util.phases import PHASES, Phase
 
 MAX_BARS = 256
 MAX_SAMPLED_STEPS = 2048

@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from thunderlab.autodiff.traced_backward import traced_backward
+from thunderlab.distributed.collectives import Collective
 from thunderlab.executors.registry import resolve
 from thunderlab.ir import Node, as_comment, short_file_name
 from thunderlab.ir.redaction import Redactor
-from thunderlab.ops.collectives import Collective
 from thunderlab.ops.state import CUSTOM_GRADIENT
-from thunderlab.report.coverage import coverage
-from thunderlab.report.wording import counted
+from thunderlab.report.document.coverage import coverage
+from thunderlab.report.document.wording import counted
+from thunderlab.runtime.cache_entry import Event
 from thunderlab.runtime.compiled import Options, compiled_function, family
-from thunderlab.runtime.records import Event
 from thunderlab.runtime.wrappers import wrap
-from thunderlab.transforms.traced_backward import traced_backward
 
 _FATES = {
     "fused": "in fused kernels",
@@ -128,9 +128,11 @@ def examine(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Examination
     fusible = fused = 0
     nodes: list[Node] = []
     for member in members:
-        for variant in filter(None, [member.last] if member is function else member.variants):
-            nodes += variant.program.forward_stages[0].nodes
-            found = coverage(variant.program.forward_stages)
+        for cache_entry in filter(
+            None, [member.last] if member is function else member.cache_entries
+        ):
+            nodes += cache_entry.program.forward_stages[0].nodes
+            found = coverage(cache_entry.program.forward_stages)
             fusible, fused = fusible + found.fusible, fused + found.fusible_fused
             for node, fate in found.fates.items():
                 operations.setdefault(node.op.name, Counter())[fate] += 1

@@ -15,19 +15,21 @@ from typing import TYPE_CHECKING, Any
 from thunderlab.executors.registry import default_executors
 from thunderlab.ir import Kernel, Node
 from thunderlab.recording.recorder import Call
-from thunderlab.report import communication, footprint, schema
-from thunderlab.report.analysis import Analysis, Earlier
-from thunderlab.report.coverage import operations
-from thunderlab.report.diagnosis import diagnose
-from thunderlab.report.document import assemble
-from thunderlab.report.extensions import Switch, switches
-from thunderlab.report.measuring import measure
-from thunderlab.report.rehearsal import NO_RESULTS, Progress, Rehearsal, rehearsing
+from thunderlab.report import schema
+from thunderlab.report.document.analysis import Analysis, Earlier
+from thunderlab.report.document.assembly import assemble
+from thunderlab.report.document.coverage import operations
+from thunderlab.report.document.extensions import Switch, switches
+from thunderlab.report.document.structure import kernel_nodes
+from thunderlab.report.profile import footprint
+from thunderlab.report.profile.diagnosis import diagnose
+from thunderlab.report.profile.measuring import measure
+from thunderlab.report.profile.profiling_run import NO_RESULTS, ProfilingRun, Progress, profiling
+from thunderlab.report.profile.trial_traces import trial_program
+from thunderlab.report.profile.weighing import weigh
+from thunderlab.report.ranks import communication
 from thunderlab.report.scripts import script_text
-from thunderlab.report.structure import kernel_nodes
-from thunderlab.report.twins import trial_program
 from thunderlab.report.views import ReportView
-from thunderlab.report.weighing import weigh
 from thunderlab.runtime.compiled import CompiledFunction, Options, family
 from thunderlab.runtime.pipeline import Program
 from thunderlab.transforms.registry import Choice, name_of
@@ -87,12 +89,12 @@ class Explorer(ReportView):
         with self._lock:
             if self._frozen is None:
                 call = self.call
-                self._frozen = self.function.options, call and call.variant.program
+                self._frozen = self.function.options, call and call.cache_entry.program
                 self._state = None
 
     def _follow(self, call: Call, program: Program) -> Analysis:
         known = self._analysis
-        if known is None or known.replay is not call.usage.replay:
+        if known is None or known.example_inputs is not call.usage.example_inputs:
             return Analysis(call, program, None, None)
         if known.program is not program:
             assert self._report is not None
@@ -127,7 +129,7 @@ class Explorer(ReportView):
             if self.is_frozen and self._report is not None and self._state is not None:
                 return self._report
             call, function = self.call, self.function
-            options, program = self._frozen or (function.options, call and call.variant.program)
+            options, program = self._frozen or (function.options, call and call.cache_entry.program)
             analysis = self._follow(call, program) if call and program else None
             members, switches = family(function), self._switches()
             state: list[Any] = [analysis, options, self.subject.state()]
@@ -136,7 +138,7 @@ class Explorer(ReportView):
             if analysis is not None:
                 state += [id(analysis.measurements), id(analysis.diagnosis), analysis.failure]
                 state += [analysis.kernel_state(), analysis.obstacle(), analysis.surveyor.version]
-                state.append(analysis.variant.prologue.constraints.version)
+                state.append(analysis.cache_entry.prologue.shape_env.version)
             state.append(communication.state(members))
             if self._report is None or state != self._state:
                 complete = functools.partial(self.subject.complete, self is self.subject.main)
@@ -168,22 +170,22 @@ class Explorer(ReportView):
         self.current()
 
     @contextlib.contextmanager
-    def _replaying(self, *, needs_results: bool = True) -> Iterator[tuple[Analysis, Rehearsal]]:
+    def _replaying(self, *, needs_results: bool = True) -> Iterator[tuple[Analysis, ProfilingRun]]:
         self._before_a_change()
         with self.function.lock, self._current_analysis().call.function.lock:
             analysis = self._current_analysis()
-            inputs = analysis.replay.inputs()
+            inputs = analysis.example_inputs.inputs()
             if inputs is None or analysis.obstacle():
                 raise ValueError(analysis.obstacle())
-            if needs_results and analysis.variant.communicates:
+            if needs_results and analysis.cache_entry.communicates:
                 raise ValueError(NO_RESULTS)
-            with rehearsing(analysis.program, inputs) as rehearsal:
-                yield analysis, rehearsal
+            with profiling(analysis.program, inputs) as profiling_run:
+                yield analysis, profiling_run
 
     def measure(self, progress: Progress | None = None) -> None:
         """Measure time, memory and accuracy afresh."""
-        with self._replaying(needs_results=False) as (analysis, rehearsal):
-            analysis.measurements = measure(analysis, rehearsal, progress or _unwatched)
+        with self._replaying(needs_results=False) as (analysis, profiling_run):
+            analysis.measurements = measure(analysis, profiling_run, progress or _unwatched)
             analysis.failure = ""
             self.subject.note_measured(analysis)
         self.current()
@@ -192,9 +194,9 @@ class Explorer(ReportView):
         """The run's first NaN. Without one, a replay's first NaN or drift, and what causes it."""
         if self.subject.has_nan and (recorded := self.current()["diagnosis"]) is not None:
             return recorded
-        with self._replaying() as (analysis, rehearsal):
+        with self._replaying() as (analysis, profiling_run):
             catalog, positions = analysis.describer.catalog, analysis.stage_positions
-            analysis.diagnosis = diagnose(rehearsal, catalog, positions, progress or _unwatched)
+            analysis.diagnosis = diagnose(profiling_run, catalog, positions, progress or _unwatched)
         self.current()
         return analysis.diagnosis
 
@@ -247,7 +249,7 @@ class Explorer(ReportView):
         with self._replaying() as (analysis, present):
             setup, is_on = analysis.program.setup, switch.is_on(analysis.program.setup)
             program = trial_program(analysis.program, switch.set(setup, on=not is_on))
-            with rehearsing(program, present.originals) as other:
+            with profiling(program, present.originals) as other:
                 off, on = (other, present) if is_on else (present, other)
                 effect = weigh(off, on, progress or _unwatched)
             analysis.surveyor.remember(switch, setup, effect)
@@ -280,4 +282,4 @@ class Explorer(ReportView):
         """Let go of the inputs kept for measuring. What has been measured stays."""
         for call in self.subject.all_calls():
             with call.function.lock:
-                call.usage.replay.free()
+                call.usage.example_inputs.free()

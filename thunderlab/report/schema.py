@@ -4,7 +4,7 @@ It describes one compiled call, and the recorded run that the call is a part of,
 It holds only JSON types, no NaN or infinity, no tensor data and no local path. Times are seconds
 and sizes are bytes. `line`, `module`, `source` and `origin` fields are positions in the report's
 list of that name; `node` fields are `ir.Node.id`. `extension/viewer/schema.ts` mirrors this file.
-Saved notebooks hold it compressed, cut down if need be by `jupyter/snapshot.py`.
+Saved notebooks hold it compressed, cut down if need be by `jupyter/comm/snapshot.py`.
 """
 
 from __future__ import annotations

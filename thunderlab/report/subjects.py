@@ -6,13 +6,15 @@ import threading
 from collections.abc import Container, Iterable
 from typing import Any, Protocol
 
+from thunderlab.integrations.optimizers import STEP_NAMES
 from thunderlab.recording.recorder import Call
-from thunderlab.report import calls, footprint, schema
-from thunderlab.report.analysis import Analysis
-from thunderlab.report.catalog import Catalog
+from thunderlab.report import schema
+from thunderlab.report.document import calls
+from thunderlab.report.document.analysis import Analysis
+from thunderlab.report.document.catalog import Catalog
 from thunderlab.report.explorer import Explorer
+from thunderlab.report.profile import footprint
 from thunderlab.runtime.compiled import CompiledFunction, Options, compiled_function, family
-from thunderlab.runtime.optimizers import STEP_NAMES
 from thunderlab.transforms.registry import Choice
 
 _creating = threading.Lock()
@@ -74,7 +76,7 @@ class Subject:
         """Of the optimizers' state, which is about half of what their steps read."""
         steps = (each for each in among if each.usage.id in self.optimizer_calls())
         sizes = (
-            footprint.input_bytes(each.variant.program, calls.sizes_of(each)) for each in steps
+            footprint.input_bytes(each.cache_entry.program, calls.sizes_of(each)) for each in steps
         )
         return max(sizes, default=0) // 2
 
@@ -94,7 +96,9 @@ class FunctionSubject(Subject):
 
     def all_calls(self) -> list[Call]:
         members = family(self._function)
-        return [Call(member, each, each.usage) for member in members for each in member.variants]
+        return [
+            Call(member, each, each.usage) for member in members for each in member.cache_entries
+        ]
 
     def calls(self) -> list[Call]:
         """A first call is left out of the ranking, so the latest of several new ones leads."""
@@ -106,7 +110,7 @@ class FunctionSubject(Subject):
                 return (usage.seconds - usage.first_seconds) if usage.calls > 1 else 0.0
 
             def tie_break(call: Call) -> object:
-                work, is_latest = calls.elements_read(call), call.variant is call.function.last
+                work, is_latest = calls.elements_read(call), call.cache_entry is call.function.last
                 return (call.usage.calls - 1) * work, is_latest, call.function is latest, work
 
             order = calls.ranked(

@@ -8,11 +8,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from thunderlab.report import charts, ranks, schema
-from thunderlab.report.graph import as_svg, stage_graph
-from thunderlab.report.loading import read_report
-from thunderlab.report.redaction import redacted
-from thunderlab.report.summary import summary
+from thunderlab.report import schema
+from thunderlab.report.export import charts
+from thunderlab.report.export.graph import as_svg, stage_graph
+from thunderlab.report.export.loading import read_report
+from thunderlab.report.export.redaction import redacted
+from thunderlab.report.export.summary import summary
+from thunderlab.report.ranks import merging
 
 if TYPE_CHECKING:
     import graphviz
@@ -68,7 +70,7 @@ class ReportView:
         if suffix == ".dot":
             text = self.graph().source
         elif suffix == ".html":
-            from thunderlab.report.html import render_page
+            from thunderlab.report.export.html import render_page
 
             text = render_page(self._document())
         else:
@@ -107,7 +109,7 @@ def load(paths: Location | Iterable[Location]) -> SavedReport:
     if isinstance(paths, str | os.PathLike):
         return SavedReport(read_report(Path(paths).expanduser()))
     files = [Path(path).expanduser() for path in paths]
-    return SavedReport(ranks.together([(str(file), read_report(file)) for file in files]))
+    return SavedReport(merging.together([(str(file), read_report(file)) for file in files]))
 
 
 def exported_report(source: ReportView | Location) -> schema.Report:

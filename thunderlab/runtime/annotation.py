@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from thunderlab.distributed.collectives import Collective, communicates
 from thunderlab.ir import Kind, Node, Rewriter, Trace, Value, map_values
-from thunderlab.ops.collectives import Collective, communicates
 
 
 def _label(node: Node) -> str:

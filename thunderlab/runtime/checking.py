@@ -8,46 +8,48 @@ from typing import Any
 import torch
 
 from thunderlab.capture import Captured
+from thunderlab.distributed import transfers
 from thunderlab.ir import CheckFailed
-from thunderlab.measure import compare
-from thunderlab.ops import transfers
-from thunderlab.runtime.checkpoints import unseen_by_hooks
+from thunderlab.runtime.autograd.checkpoints import unseen_by_hooks
+from thunderlab.runtime.cache_entry import CacheEntry, generator_states, restore_generators
 from thunderlab.runtime.pipeline import Program
-from thunderlab.runtime.records import Variant, generator_states, restore_generators
 from thunderlab.runtime.setups import Setup
 from thunderlab.transforms.registry import transform_for
+from thunderlab.util.closeness import compare
 
 
-def mismatch(variant: Variant, inputs: Sequence[Any], captured: Captured) -> str | None:
+def mismatch(cache_entry: CacheEntry, inputs: Sequence[Any], captured: Captured) -> str | None:
     """How the program differs from what it should give, if it does. Nothing changes.
 
     Rounding that was asked for is no difference. So the program without it must give eager's
     results, and the program with it those of the same transformed trace in torch.
     """
-    program = variant.program
+    program = cache_entry.program
     chosen = program.setup.transforms
     exact = [each for each in chosen if not getattr(transform_for(each), "rounds", False)]
     if len(exact) == len(chosen):
         return _difference(
-            program, _trial(variant, program, inputs), captured.eager_outputs, "eager"
+            program, _trial(cache_entry, program, inputs), captured.eager_outputs, "eager"
         )
     plain = program.with_setup(Setup.of(program.executors, exact, program.unfused))
-    if found := _difference(plain, _trial(variant, plain, inputs), captured.eager_outputs, "eager"):
+    if found := _difference(
+        plain, _trial(cache_entry, plain, inputs), captured.eager_outputs, "eager"
+    ):
         return found
-    ours = _trial(variant, program, inputs)
+    ours = _trial(cache_entry, program, inputs)
     try:
-        expected = _trial(variant, program.with_executors(("torch",)), inputs)
+        expected = _trial(cache_entry, program.with_executors(("torch",)), inputs)
     except CheckFailed:  # Torch's rounding takes another branch, so there is nothing to compare.
         return None
     return _difference(program, ours, expected, "its transformed trace in torch")
 
 
-def _trial(variant: Variant, program: Program, inputs: Sequence[Any]) -> Sequence[Any]:
+def _trial(cache_entry: CacheEntry, program: Program, inputs: Sequence[Any]) -> Sequence[Any]:
     written, states = program.written_inputs, generator_states(inputs)
     copies = [each.detach().clone() if at in written else each for at, each in enumerate(inputs)]
     try:
         with transfers.attempt(is_trial=True), unseen_by_hooks():
-            return variant.run(copies, (), program)
+            return cache_entry.run(copies, (), program)
     finally:
         restore_generators(states)
 

@@ -16,37 +16,38 @@ import torch
 
 from thunderlab import capture
 from thunderlab.capture import Captured, Ended, History, Raised, capture_call
-from thunderlab.capture.checkpoint_rules import top_saved_tensor_hooks
-from thunderlab.capture.ending import REPORT_IT
+from thunderlab.capture.fallback import REPORT_IT
+from thunderlab.capture.rules.checkpoint_rules import top_saved_tensor_hooks
 from thunderlab.capture.session import MAX_NODES
+from thunderlab.distributed import activity, transfers
+from thunderlab.distributed.collectives import communicates
+from thunderlab.distributed.handover import handing_over
+from thunderlab.integrations import generation
+from thunderlab.integrations.optimizers import stays_native
 from thunderlab.ir import CheckFailed, symbols_in
 from thunderlab.ir.faults import log_fault
 from thunderlab.ir.redaction import Redactor
-from thunderlab.measure import phases
-from thunderlab.ops import activity, transfers
-from thunderlab.ops.collectives import communicates
-from thunderlab.runtime import causes, generation, replay, usage
+from thunderlab.runtime import example_inputs, recompile_reasons, usage
+from thunderlab.runtime.autograd.checkpoints import Checkpoint, CompiledRun
+from thunderlab.runtime.cache_entry import CacheEntry, Event
 from thunderlab.runtime.checking import mismatch
-from thunderlab.runtime.checkpoints import Checkpoint, CompiledRun
-from thunderlab.runtime.handover import handing_over
 from thunderlab.runtime.interception import compiling_modules, overrides_autocast
-from thunderlab.runtime.optimizers import stays_native
 from thunderlab.runtime.pipeline import Program
-from thunderlab.runtime.records import Event, Variant
 from thunderlab.runtime.setups import Setup
 from thunderlab.transforms.registry import Choice
+from thunderlab.util import phases
 
 if TYPE_CHECKING:
-    from thunderlab.runtime.sharded import ShardedModules
+    from thunderlab.distributed.sharded import ShardedModules
 
 # A function always gets MIN_VARIANTS compilations, and more while they stay small in total.
-MIN_VARIANTS, MAX_VARIANTS, SMALL_TOTAL_NODES = 8, 64, 4000
+MIN_CACHE_ENTRIES, MAX_CACHE_ENTRIES, SMALL_TOTAL_NODES = 8, 64, 4000
 MAX_FALLBACKS = 4
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 # A new variant with its inputs, held objects, outputs and sizes, and when it began to run.
-FirstRun = tuple[Variant, Sequence[Any], Any, Sequence[Any], usage.SizeKey, float]
+FirstRun = tuple[CacheEntry, Sequence[Any], Any, Sequence[Any], usage.SizeKey, float]
 
 
 class FallbackError(RuntimeError):
@@ -97,8 +98,8 @@ class CompiledFunction:
     def __init__(self, name: str, options: Options, *, is_child: bool = False) -> None:
         self.name, self.options, self.is_child = name, options, is_child
         self.key = next(_keys)
-        self.variants: tuple[Variant, ...] = ()  # The latest used comes first.
-        self.last: Variant | None = None
+        self.cache_entries: tuple[CacheEntry, ...] = ()  # The latest used comes first.
+        self.last: CacheEntry | None = None
         self.hits = self.misses = 0
         self.events: list[Event] = []
         self.unfused: frozenset[int] = frozenset()
@@ -148,9 +149,9 @@ class CompiledFunction:
     def set_up(self, setup: Setup) -> None:
         """Recompile every variant from its last shared stage. If that fails, nothing changes."""
         with self.lock:
-            programs = [each.program_for(setup) for each in self.variants]
-            for variant, program in zip(self.variants, programs, strict=True):
-                variant.previous_program, variant.program = variant.program, program
+            programs = [each.program_for(setup) for each in self.cache_entries]
+            for cache_entry, program in zip(self.cache_entries, programs, strict=True):
+                cache_entry.previous_program, cache_entry.program = cache_entry.program, program
             chosen = replace(self.options, executors=setup.executors, transforms=setup.transforms)
             self.options, self.unfused = chosen, setup.unfused
         for child in self.children:
@@ -178,41 +179,41 @@ class CompiledFunction:
         checkpoint = top_saved_tensor_hooks(False) and Checkpoint.around(self.name)
         if checkpoint and checkpoint.is_recomputing:
             return self._recompute(checkpoint, function, args, kwargs)
-        tried, failure, started = self.variants, None, phases.running_time()
-        for variant in tried:
+        tried, failure, started = self.cache_entries, None, phases.running_time()
+        for cache_entry in tried:
             try:
-                inputs, held = variant.prologue.run(function, args, kwargs)
+                inputs, held = cache_entry.prologue.run(function, args, kwargs)
             except Exception:
                 continue
-            if not variant.reusable:
+            if not cache_entry.reusable:
                 continue
             sizes, kept = usage.size_key(inputs), None
-            if variant.usage.wants_inputs(sizes):  # Before the call writes to them.
-                kept = variant.keep_inputs((function, args, kwargs), inputs)
+            if cache_entry.usage.wants_inputs(sizes):  # Before the call writes to them.
+                kept = cache_entry.keep_inputs((function, args, kwargs), inputs)
                 started = phases.running_time()
             try:
                 if checkpoint:
-                    outputs = checkpoint.run(variant, inputs, held, (function, args, kwargs))
+                    outputs = checkpoint.run(cache_entry, inputs, held, (function, args, kwargs))
                 else:
-                    outputs = variant.run(inputs, held)
+                    outputs = cache_entry.run(inputs, held)
             except Exception as error:
                 # The program may well handle this error itself, which a new capture will show.
-                failure = causes.failure_event(error)
+                failure = recompile_reasons.failure_event(error)
                 self._history.note_failure(error)
                 continue
             self.hits += 1
             if kept is None:
-                variant.usage.replay.note_call(inputs)
+                cache_entry.usage.example_inputs.note_call(inputs)
             else:
-                variant.usage = variant.usage.with_inputs(kept, sizes)
-            if variant is not self.last:
-                self._promote(variant)
-            return self._finish(variant, inputs, held, outputs, sizes, started)
+                cache_entry.usage = cache_entry.usage.with_inputs(kept, sizes)
+            if cache_entry is not self.last:
+                self._promote(cache_entry)
+            return self._finish(cache_entry, inputs, held, outputs, sizes, started)
         return self._miss(function, args, kwargs, tried, failure)
 
     def _finish(
         self,
-        variant: Variant,
+        cache_entry: CacheEntry,
         inputs: Sequence[Any],
         held: Any,
         outputs: Sequence[Any],
@@ -220,14 +221,14 @@ class CompiledFunction:
         started: float,
     ) -> Any:
         """Run the epilogue, and count the call."""
-        result = variant.epilogue.run(outputs, held)
+        result = cache_entry.epilogue.run(outputs, held)
         seconds = phases.running_time() - started
-        variant.calls += 1
-        variant.usage.count(sizes, seconds)
-        if (backward := variant.program.backward) is not None:
-            backward.usage = variant.usage
+        cache_entry.calls += 1
+        cache_entry.usage.count(sizes, seconds)
+        if (backward := cache_entry.program.backward) is not None:
+            backward.usage = cache_entry.usage
         if (observer := usage.thread.observer) is not None:
-            observer.served(self, variant, inputs, outputs, seconds)
+            observer.served(self, cache_entry, inputs, outputs, seconds)
         return result
 
     def _recompute(self, checkpoint: Checkpoint, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -235,7 +236,7 @@ class CompiledFunction:
         before = checkpoint.take()
         if isinstance(before, CompiledRun):
             self.hits += 1
-            before.variant.calls += 1
+            before.cache_entry.calls += 1
             with checkpoint.stopping_afterwards():
                 return before.again((function, args, kwargs))
         if before is not None:
@@ -243,10 +244,13 @@ class CompiledFunction:
         with compiling_modules(None):
             return function(*args, **kwargs)
 
-    def _promote(self, variant: Variant) -> None:
+    def _promote(self, cache_entry: CacheEntry) -> None:
         with self.lock:
-            self.last = variant
-            self.variants = (variant, *(each for each in self.variants if each is not variant))
+            self.last = cache_entry
+            self.cache_entries = (
+                cache_entry,
+                *(each for each in self.cache_entries if each is not cache_entry),
+            )
 
     def call_module(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """Call a module that is compiled by itself, as one of this function's children."""
@@ -269,7 +273,7 @@ class CompiledFunction:
         function: Any,
         args: Args,
         kwargs: Kwargs,
-        tried: Sequence[Variant],
+        tried: Sequence[CacheEntry],
         failure: Event | None,
     ) -> Any:
         call = function, args, kwargs
@@ -278,7 +282,7 @@ class CompiledFunction:
             self.misses += 1
             return self._fall_back(stop, *call)
         with self.lock, phases.compiling():
-            raced = not set(self.variants) <= set(tried)
+            raced = not set(self.cache_entries) <= set(tried)
             outcome = None if raced else self._compile(call, failure)
         if outcome is None:  # Another thread has compiled it meanwhile.
             return self._call(*call)
@@ -304,7 +308,7 @@ class CompiledFunction:
             message = f"thunderlab knows Python up to {version} only"
             return self._give_up(Event("limit", message, affects_modules=True))
         is_small = self._total_nodes < SMALL_TOTAL_NODES
-        if self._compilations >= (MAX_VARIANTS if is_small else MIN_VARIANTS):
+        if self._compilations >= (MAX_CACHE_ENTRIES if is_small else MIN_CACHE_ENTRIES):
             earlier = [event for event in self.events if event.kind == "recompile"]
             cause = earlier[-1] if earlier else Event("recompile", "it writes under a lock")
             message = (
@@ -395,7 +399,9 @@ class CompiledFunction:
         except Exception as miss:
             change = self.last.prologue.explain(miss)
             self._history.numbers |= self.last.prologue.changed_numbers(*call)
-            return causes.guard_event(change, miss, self.last.replay.modes, call[0])
+            return recompile_reasons.guard_event(
+                change, miss, self.last.example_inputs.modes, call[0]
+            )
         return None
 
     def _program_of(self, captured: Captured) -> Program:
@@ -414,41 +420,41 @@ class CompiledFunction:
         is_pure = not (
             captured.has_effects or program.written_inputs or communicates(captured.trace)
         )
-        kept = replay.Replay(*call, inputs, is_pure=is_pure)
+        kept = example_inputs.ExampleInputs(*call, inputs, is_pure=is_pure)
         sizes = usage.size_key(inputs)
         used = usage.Usage(kept, sizes)
-        variant = Variant(
+        cache_entry = CacheEntry(
             captured.prologue, program, captured.epilogue, captured.seconds, used, captured.reusable
         )
-        variant.rewritten = captured.rewritten
-        kept.variant = weakref.ref(variant)
+        cache_entry.rewritten = captured.rewritten
+        kept.cache_entry = weakref.ref(cache_entry)
         checkpoint = Checkpoint.around(self.name)
 
         def run() -> Sequence[Any]:
             if self.options.check:
-                self._check(variant, inputs, captured)
+                self._check(cache_entry, inputs, captured)
             with phases.running():
                 if checkpoint:
-                    return checkpoint.run(variant, inputs, held, call)
-                return variant.run(inputs, held)
+                    return checkpoint.run(cache_entry, inputs, held, call)
+                return cache_entry.run(inputs, held)
 
         started = phases.running_time()
         try:
             outputs = run()
         except CheckFailed:
             # Python depends on the last bits of a float, which fused kernels round differently.
-            variant.program = program.with_executors(("torch",))
+            cache_entry.program = program.with_executors(("torch",))
             outputs = run()
-        self._promote(variant)
+        self._promote(cache_entry)
         total = 0
-        for each in self.variants:
-            total += each.replay.nbytes
-            if total > replay.MAX_BYTES:
-                each.replay.free()
-        return variant, inputs, held, outputs, sizes, started
+        for each in self.cache_entries:
+            total += each.example_inputs.nbytes
+            if total > example_inputs.MAX_BYTES:
+                each.example_inputs.free()
+        return cache_entry, inputs, held, outputs, sizes, started
 
-    def _check(self, variant: Variant, inputs: Sequence[Any], captured: Captured) -> None:
-        if found := mismatch(variant, inputs, captured):
+    def _check(self, cache_entry: CacheEntry, inputs: Sequence[Any], captured: Captured) -> None:
+        if found := mismatch(cache_entry, inputs, captured):
             raise MismatchError(f"compiled with {', '.join(self.executors)}, `{self.name}` {found}")
 
     def _fall_back(self, event: Event, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -457,7 +463,7 @@ class CompiledFunction:
         if (observer := usage.thread.observer) is not None:
             observer.fell_back(self, event, function)
         if event.at_wrapper:
-            from thunderlab.runtime.sharded import ShardedModules
+            from thunderlab.distributed.sharded import ShardedModules
 
             self._sharded = self._sharded or ShardedModules()
             return self._sharded.run_around(self, function, args, kwargs)
@@ -495,7 +501,7 @@ def compiled_function(fast: Any) -> CompiledFunction:
     """The record behind what `jit` returned."""
     found = fast if isinstance(fast, CompiledFunction) else getattr(fast, "_thunderlab", None)
     if not isinstance(found, CompiledFunction):
-        from thunderlab.runtime.dynamo import compiled_graph
+        from thunderlab.integrations.dynamo import compiled_graph
 
         found = compiled_graph(fast)
     if found is None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunderlab.capture.torch_modes import autocast_nesting
-from thunderlab.runtime.optimizers import divert_optimizers
+from thunderlab import _torch
+from thunderlab.capture.guards.torch_modes import autocast_nesting
+from thunderlab.integrations.optimizers import divert_optimizers
 from thunderlab.transforms.registry import name_of
+from thunderlab.util.paths import OUR_FOLDER
 
 if TYPE_CHECKING:
     from thunderlab.runtime.compiled import Options
@@ -29,7 +30,6 @@ class _ThreadState(threading.local):
     checkpoints: tuple[Any, bool] | None = None
 
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _state = _ThreadState()
 _lock = threading.Lock()
 _users = 0
@@ -43,7 +43,7 @@ def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
         traceback = traceback.tb_next
     is_at_end = True
     for entry in reversed(entries):
-        is_ours = entry.tb_frame.f_code.co_filename.startswith(_PACKAGE)
+        is_ours = entry.tb_frame.f_code.co_filename.startswith(OUR_FOLDER)
         is_at_end &= is_ours
         if is_at_end or not is_ours:
             entry.tb_next, traceback = traceback, entry
@@ -73,7 +73,7 @@ class _Diversion:
 
 
 def _pack_hook() -> Any:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    hooks = _torch.top_saved_tensors_default_hooks(True)
     return None if hooks is None else hooks[0]
 
 
@@ -86,7 +86,7 @@ def overrides_autocast(options: Options) -> bool:
         bool(options.transforms)
         and any(name_of(each) == "autocast" for each in options.transforms)
         and autocast_nesting() > 0
-        and not torch._C._is_any_autocast_enabled()
+        and not _torch.is_any_autocast_enabled()
         and _pack_hook() is None
     )
 

@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
-_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
-_autocast_enabled = torch._C._is_any_autocast_enabled
+from thunderlab import _torch
+
+_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, _torch.set_grad_enabled
+_autocast_enabled = _torch.is_any_autocast_enabled
 
 
 def call_plainly(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     # Spelled out, as the context managers would cost several microseconds a call.
     if _autocast_enabled():
-        with torch._C._DisableAutocast():
+        with _torch.DisableAutocast():
             return call_plainly(function, arguments)
     if not _grad_enabled():
         return function(*arguments)

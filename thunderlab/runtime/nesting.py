@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.capture.ending import CaptureEnded
-from thunderlab.capture.tables import instead_of
+from thunderlab.capture.fallback import CaptureEnded
+from thunderlab.capture.vm.rule_tables import instead_of
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture

@@ -10,16 +10,16 @@ from typing import Any
 
 from thunderlab.capture import Differentiation
 from thunderlab.ir import Trace, Value, sizes_among, symbols_in
+from thunderlab.passes.free_values import free_values
+from thunderlab.passes.functionalization.functionalize import Overlaps
+from thunderlab.passes.gather_checks import gather_checks
+from thunderlab.passes.lay_out_outputs import lay_out_outputs
 from thunderlab.runtime.annotation import annotated
-from thunderlab.runtime.autograd import Training
-from thunderlab.runtime.autograd_backward import Backward
+from thunderlab.runtime.autograd.function import Training
+from thunderlab.runtime.autograd.lazy_backward import Backward
 from thunderlab.runtime.modes import call_plainly
 from thunderlab.runtime.setups import Setup
 from thunderlab.runtime.stages import SharedStages, claimed_stages
-from thunderlab.transforms.free_values import free_values
-from thunderlab.transforms.gather_checks import gather_checks
-from thunderlab.transforms.lay_out_outputs import lay_out_outputs
-from thunderlab.transforms.pure_values import Overlaps
 from thunderlab.transforms.registry import Choice
 
 

@@ -5,32 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from thunderlab.autodiff.callers_tensors import needing_copies, readable_slots
+from thunderlab.autodiff.joint_graph import add_gradients
+from thunderlab.autodiff.output_hooks import without_output_hooks
+from thunderlab.autodiff.partitioner import Split, split
+from thunderlab.autodiff.prepare_gradients import prepare_gradients
+from thunderlab.autodiff.prune_backward import Pattern, Patterns, prune_backward
+from thunderlab.autodiff.segments import Segment, find_segments
 from thunderlab.capture import Differentiation
+from thunderlab.distributed.passes.early_gradients import cut_into_buckets
+from thunderlab.distributed.passes.overlap_collectives import overlap_collectives
 from thunderlab.executors.base import Context, Executor
 from thunderlab.ir import Node, Rewriter, Trace, Value, validate
-from thunderlab.transforms.aliasing import written_inputs
-from thunderlab.transforms.align_products import align_products
-from thunderlab.transforms.callers_tensors import needing_copies, readable_slots
-from thunderlab.transforms.common_subexpressions import common_subexpressions
-from thunderlab.transforms.decompose import decompose
-from thunderlab.transforms.early_gradients import cut_into_buckets
-from thunderlab.transforms.exact_centring import centre_exactly
-from thunderlab.transforms.fold_constants import fold_constants
-from thunderlab.transforms.gradients import add_gradients
-from thunderlab.transforms.join_slice_writes import join_slice_writes
-from thunderlab.transforms.markers import as_autograd_sees
-from thunderlab.transforms.narrow_masks import narrow_masks
-from thunderlab.transforms.output_hooks import without_output_hooks
-from thunderlab.transforms.overlap_collectives import overlap_collectives
-from thunderlab.transforms.prepare_gradients import prepare_gradients
-from thunderlab.transforms.prune_backward import Pattern, Patterns, prune_backward
-from thunderlab.transforms.pure_values import Overlaps, pure_values
+from thunderlab.passes.aliasing import written_inputs
+from thunderlab.passes.cse import common_subexpressions
+from thunderlab.passes.decompose import decompose
+from thunderlab.passes.exact_centring import centre_exactly
+from thunderlab.passes.fold_constants import fold_constants
+from thunderlab.passes.functionalization.functionalize import Overlaps, functionalize
+from thunderlab.passes.functionalization.join_slice_writes import join_slice_writes
+from thunderlab.passes.functionalization.markers import as_autograd_sees
+from thunderlab.passes.narrow_masks import narrow_masks
+from thunderlab.passes.pad_matmuls import align_products
+from thunderlab.passes.separate_outputs import separate_gradients, separate_outputs
+from thunderlab.passes.simplify import simplify
 from thunderlab.transforms.recompute import saving_policy
 from thunderlab.transforms.registry import name_of
-from thunderlab.transforms.segments import Segment, find_segments
-from thunderlab.transforms.separate_outputs import separate_gradients, separate_outputs
-from thunderlab.transforms.simplify import simplify
-from thunderlab.transforms.split import Split, split
 
 Transform = Callable[[Trace], Trace]
 
@@ -59,7 +59,7 @@ class SharedStages:
         in_place = not training and all(getattr(t, "keeps_order", False) for t in transforms)
         self.early = [
             captured,
-            pure_values(captured, overlaps, training=training, in_place=in_place),
+            functionalize(captured, overlaps, training=training, in_place=in_place),
         ]
         if (joined := join_slice_writes(self.early[-1])) is not self.early[-1]:
             self.early.append(joined)

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 from thunderlab.ir import Sizes
 
 if TYPE_CHECKING:
+    from thunderlab.runtime.cache_entry import CacheEntry, Event
     from thunderlab.runtime.compiled import CompiledFunction
-    from thunderlab.runtime.records import Event, Variant
-    from thunderlab.runtime.replay import Replay
+    from thunderlab.runtime.example_inputs import ExampleInputs
 
 MAX_COUNTED_SIZES = 256
 # Other sizes must be this much more common before the inputs are copied again.
@@ -35,7 +35,7 @@ class CallObserver(Protocol):
     def served(
         self,
         function: CompiledFunction,
-        variant: Variant,
+        cache_entry: CacheEntry,
         inputs: Any,
         outputs: Any,
         seconds: float,
@@ -67,14 +67,14 @@ def size_key(inputs: Sequence[Any]) -> SizeKey:
 class Usage:
     """A variant's calls within one recorded run, or else since the last such run.
 
-    `replay` holds the inputs of a call at the most common sizes. Seconds leave out compiling.
+    `example_inputs` are those of a call at the most common sizes. Seconds leave out compiling.
     """
 
-    def __init__(self, replay: Replay, sizes: SizeKey) -> None:
+    def __init__(self, example_inputs: ExampleInputs, sizes: SizeKey) -> None:
         self.id = next(_ids)
         self.observer = thread.observer
         self.is_closed = False  # Its run has ended.
-        self.replay, self._replay_sizes = replay, sizes
+        self.example_inputs, self._example_sizes = example_inputs, sizes
         self.calls = 0
         self.forward_seconds = self.first_seconds = self.backward_seconds = 0.0
         self._counts: dict[SizeKey, int] = {}
@@ -85,7 +85,7 @@ class Usage:
 
     @property
     def calls_at_sizes(self) -> int:
-        return self._counts.get(self._replay_sizes, 0) if self._replay_sizes else self.calls
+        return self._counts.get(self._example_sizes, 0) if self._example_sizes else self.calls
 
     def _is_over(self) -> bool:
         observer = thread.observer
@@ -98,18 +98,18 @@ class Usage:
         """Whether a call starts a new usage, or makes `sizes` the usual ones. Larger win a tie."""
         if self._is_over():
             return True
-        if sizes == self._replay_sizes or self.replay.is_freed:
+        if sizes == self._example_sizes or self.example_inputs.is_freed:
             return False
         count, kept = self._counts.get(sizes, 0) + 1, self.calls_at_sizes
         if count == kept:
-            return math.prod(sizes) >= 2 * math.prod(self._replay_sizes) > 0
+            return math.prod(sizes) >= 2 * math.prod(self._example_sizes) > 0
         return count > kept * _MARGIN
 
-    def with_inputs(self, replay: Replay, sizes: SizeKey) -> Usage:
+    def with_inputs(self, example_inputs: ExampleInputs, sizes: SizeKey) -> Usage:
         """The usage that the call counts for whose inputs were wanted."""
         if self._is_over():
-            return Usage(replay, sizes)
-        self.replay, self._replay_sizes = replay, sizes
+            return Usage(example_inputs, sizes)
+        self.example_inputs, self._example_sizes = example_inputs, sizes
         return self
 
     def count(self, sizes: SizeKey, seconds: float) -> None:
@@ -122,5 +122,5 @@ class Usage:
             counts[sizes] = counts.get(sizes, 0) + 1
             if len(counts) > MAX_COUNTED_SIZES:
                 common = sorted(counts, key=counts.__getitem__)[-MAX_COUNTED_SIZES // 2 :]
-                kept = (*common, self._replay_sizes)
+                kept = (*common, self._example_sizes)
                 self._counts = {key: counts[key] for key in kept if key in counts}

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from thunderlab.capture import is_capturing
-from thunderlab.runtime import generation
+from thunderlab.distributed.sharded import share_fsdp_state
+from thunderlab.integrations import generation
 from thunderlab.runtime.compiled import CompiledFunction, Options
 from thunderlab.runtime.function_wrappers import JittedFunction, wrap_function
 from thunderlab.runtime.nesting import before_inlining, combined
-from thunderlab.runtime.sharded import share_fsdp_state
 
 
 def wrap(function: Any, options: Options) -> Any:

@@ -1,1 +1,1 @@
-"""Trace to trace, one pass a file."""
+"""The transforms that a user may switch on."""

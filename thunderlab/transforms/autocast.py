@@ -8,7 +8,7 @@ import torch
 
 from thunderlab import ops
 from thunderlab.ir import Node, Value, map_values
-from thunderlab.ir.formulas import hint
+from thunderlab.ir.symbolic.expressions import hint
 from thunderlab.transforms.rules import NodeRule
 
 # Shorter sums gain nothing, and are often exact by design: rotary embeddings multiply positions so.

@@ -14,7 +14,7 @@ from thunderlab.transforms.rules import NodeRule
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _VIEWS = (ops.permute, ops.slice, ops.detach)
 # A smaller weight stays in the cache, so rounding it would gain nothing.
-_FEWEST_ELEMENTS = 4096
+_MIN_ELEMENTS = 4096
 
 
 class Int8(NodeRule):
@@ -35,7 +35,7 @@ def _with_int8_weight(node: Node) -> Any:
     else:
         return None
     weight = _as_stored(matrix)
-    if weight is None or x.dtype not in _FLOATS or weight.numel < _FEWEST_ELEMENTS:
+    if weight is None or x.dtype not in _FLOATS or weight.numel < _MIN_ELEMENTS:
         return None
     return int8_linear(x, weight, bias)
 

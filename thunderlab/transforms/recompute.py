@@ -12,11 +12,11 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 
 from thunderlab import ops
+from thunderlab.autodiff.rematerialization import Costs, values_to_save
 from thunderlab.ir import Kind, Node, Trace, Value
-from thunderlab.ir.formulas import hint
-from thunderlab.transforms.aliasing import Owners
+from thunderlab.ir.symbolic.expressions import hint
+from thunderlab.passes.aliasing import Owners
 from thunderlab.transforms.base import Transform
-from thunderlab.transforms.saving import Costs, values_to_save
 
 # Rough times, in the units of `Costs`.
 _PER_BYTE_MOVED, _PER_MULTIPLY_ADD = 8, 2

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from thunderlab.ir import Trace
 from thunderlab.transforms.base import Transform
-from thunderlab.transforms.extensions import Registry
+from thunderlab.util.registry import Registry
 
 # A registered transform is held by name, so that a new definition takes its place.
 Choice: TypeAlias = str | Callable[[Trace], Trace]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from thunderlab.ir import Decision, Node, Rewriter, Rule, Trace, Value, map_values, rewrite
+from thunderlab.passes.patterns.matching import Match, Pattern, Search
 from thunderlab.transforms.base import Transform
-from thunderlab.transforms.patterns import Match, Pattern, Search
 
 
 def _require_same_types(name: str, old: tuple[Value, ...], new: Any) -> list[Value]:

@@ -12,7 +12,7 @@ import torch
 from thunderlab import ops
 from thunderlab.executors.base import Context
 from thunderlab.executors.triton import TritonExecutor
-from thunderlab.ir import Builder, Constraints, Sizes, TensorType, Trace, Value
+from thunderlab.ir import Builder, ShapeEnv, Sizes, TensorType, Trace, Value
 
 STREAM, SHAPE = 0x5EA, (2048, 1024)
 
@@ -103,9 +103,9 @@ run, _ = prepared(lambda x: ops.sum(x, (0,), False), x)
 (*_, first_input, parts), (*_, final_output, parts_again) = launch(2), launch(1)
 assert (first_input, final_output, parts) == (x.data_ptr(), result.data_ptr(), parts_again)
 
-constraints = Constraints()
-shape = [constraints.symbol(name, 5, low=1) for name in ("rows", "columns")]
-constraints.close()
+shape_env = ShapeEnv()
+shape = [shape_env.symbol(name, 5, low=1) for name in ("rows", "columns")]
+shape_env.close()
 family, runs, before = candidate_for(row_sums, shape), {}, count.value
 sizes = (ctypes.c_int32 * 16).in_dll(driver, "sizes")
 for rows, columns in ((5, 5), (1, 1), (32, 16), (777, 31), (300, 2000)):

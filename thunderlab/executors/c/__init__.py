@@ -15,13 +15,13 @@ from thunderlab.executors.c.in_place.claiming import as_one_stage, claim_updates
 from thunderlab.executors.c.launcher import make_launcher
 from thunderlab.executors.c.writer import write
 from thunderlab.executors.fusion import Region, lower
-from thunderlab.executors.fusion.sizes import may_exceed
+from thunderlab.executors.fusion.size_symbols import may_exceed
 from thunderlab.executors.kernel.executor import FusingExecutor
 from thunderlab.executors.kernel.prebuilt import CountedReference, prebuilt
 from thunderlab.executors.kernel.validation import Candidate
-from thunderlab.ir import Formula, Kind, Node, Trace
+from thunderlab.ir import Kind, Node, SymExpr, Trace
 
-_MOST_SCALAR_CALLS = 2048
+_MAX_SCALAR_CALLS = 2048
 
 
 def _declines(node: Node) -> str | None:
@@ -36,7 +36,7 @@ def _declines(node: Node) -> str | None:
     if not expressions.supports(name, dtype):
         return f"there is no C for {name} on {dtype}"
     calls_libm = name in expressions.POLYNOMIALS and dtype is torch.float64
-    if calls_libm and may_exceed(node.output.numel, _MOST_SCALAR_CALLS):
+    if calls_libm and may_exceed(node.output.numel, _MAX_SCALAR_CALLS):
         return f"torch has a vectorised {name} on {dtype}, and C's is not"
     return None
 
@@ -56,7 +56,7 @@ def _build(regions: Sequence[Region]) -> list[Candidate | str]:
         candidate.sources["c"] = source.text
         if source.helpers:
             candidate.sources["c helpers"] = source.helpers
-        sizes = [nest.sizes.original(Formula({(symbol,): 1})) for symbol in nest.sizes.names]
+        sizes = [nest.sizes.original(SymExpr({(symbol,): 1})) for symbol in nest.sizes.names]
         candidate.c_arguments = source.scratch_bytes, tuple(sizes)
         built.append(candidate)
     return built
@@ -90,8 +90,7 @@ class CExecutor(FusingExecutor):
             return False
         # The parts of a large float64 composite would be split by the functions declined above.
         is_large_double = any(
-            x.dtype is torch.float64 and may_exceed(x.numel, _MOST_SCALAR_CALLS)
-            for x in node.inputs
+            x.dtype is torch.float64 and may_exceed(x.numel, _MAX_SCALAR_CALLS) for x in node.inputs
         )
         return node.op.kind is not Kind.COMPOSITE or not is_large_double
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from thunderlab.executors.c.sweeps import Code
+from thunderlab.executors.c.inner_loops import Code
 
 SHORT_SUM = 128
 

@@ -17,9 +17,9 @@ import torch
 from thunderlab.executors.c import expressions
 from thunderlab.executors.c.carrying import SHORT_SUM, Carry, carry_back, carry_over
 from thunderlab.executors.c.expressions import MEMORY_TYPES, POLYNOMIALS, VALUE_TYPES
+from thunderlab.executors.c.inner_loops import Result, Sweeps, never_overlaps
 from thunderlab.executors.c.schedule import Schedule
-from thunderlab.executors.c.sizes import blocks_in
-from thunderlab.executors.c.sweeps import Result, Sweeps, never_overlaps
+from thunderlab.executors.c.size_expressions import blocks_in
 from thunderlab.executors.fusion.loops import (
     Apply,
     Axis,
@@ -32,11 +32,11 @@ from thunderlab.executors.fusion.loops import (
     Store,
     points,
 )
-from thunderlab.executors.fusion.sizes import may_exceed, typical
+from thunderlab.executors.fusion.size_symbols import may_exceed, typical
 from thunderlab.ir import dense_strides, divides, is_symbolic
 
 CACHE_LINE = 64
-_MOST_KEPT_BYTES = 256 << 10  # on a thread's stack
+_MAX_KEPT_BYTES = 256 << 10  # on a thread's stack
 
 _Form: TypeAlias = Literal["lanes", "folded", "single"]
 
@@ -277,7 +277,7 @@ class Passes:
             size = length * max(step.dtype.itemsize, 4)
             if is_symbolic(length):
                 name = self.array_in_room(step.dtype, size)
-            elif self.kept_bytes + size <= _MOST_KEPT_BYTES:
+            elif self.kept_bytes + size <= _MAX_KEPT_BYTES:
                 self.kept_bytes += size
                 name = self.array("kept", step.dtype, length)
             else:

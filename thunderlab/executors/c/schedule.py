@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import torch
 
-from thunderlab.executors.c.sizes import SizeVariables, blocks_in
+from thunderlab.executors.c.size_expressions import SizeVariables, blocks_in
 from thunderlab.executors.c.unrolling import unrolled
 from thunderlab.executors.fusion.indices import Steps, index_of
 from thunderlab.executors.fusion.loops import Axis, Divide, Index, LoopNest, Reduce, Step, points
 from thunderlab.executors.fusion.ordering import accesses
-from thunderlab.executors.fusion.sizes import may_exceed, typical
+from thunderlab.executors.fusion.size_symbols import may_exceed, typical
 from thunderlab.executors.fusion.substitution import Substitution
 from thunderlab.ir import is_symbolic
 
@@ -24,10 +24,10 @@ _LANES = 16
 _SHORTEST_OPEN_BLOCK = 64  # a loop of unknown length costs more to enter
 _PAGE = 1024  # floats
 _ENOUGH_UNITS = 8
-_FEWEST_TASKS = 4
-_MOST_TASKS = 64
+_MIN_TASKS = 4
+_MAX_TASKS = 64
 _ROWS_PER_TASK = 32
-_MOST_PARTIALS = 1 << 18
+_MAX_PARTIALS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -112,10 +112,10 @@ def _tasks(nest: LoopNest, units: int) -> int | None:
     columns = sum(1 if s.per_row else points(nest.inner) for s in nest.stores if s.total)
     if not columns:
         return None
-    wanted = min(_MOST_PARTIALS // columns, _MOST_TASKS)
+    wanted = min(_MAX_PARTIALS // columns, _MAX_TASKS)
     if not is_symbolic(rows := points(nest.outer)):
         wanted = min(wanted, rows // _ROWS_PER_TASK)
-    tasks = 1 << (max(wanted, _FEWEST_TASKS).bit_length() - 1)
+    tasks = 1 << (max(wanted, _MIN_TASKS).bit_length() - 1)
     return tasks if may_exceed(units, tasks) else units
 
 
@@ -129,7 +129,7 @@ def tasks_in_c(plan: Schedule, sizes: SizeVariables) -> str:
     if plan.tasks == 1 or not is_symbolic(points(nest.outer + nest.inner)):
         return tasks
     if plan.tasks:
-        wanted = f"larger({sizes.text(points(nest.outer))} / {_ROWS_PER_TASK}, {_FEWEST_TASKS})"
+        wanted = f"larger({sizes.text(points(nest.outer))} / {_ROWS_PER_TASK}, {_MIN_TASKS})"
         tasks = f"smaller(power_of_two_in({wanted}), {tasks})"
     return f"{_worth_threads(nest, sizes)} ? smaller({tasks}, {sizes.text(plan.units)}) : 1"
 

@@ -12,18 +12,18 @@ from collections.abc import Iterable
 from thunderlab.executors.c.expressions import COMBINERS
 from thunderlab.executors.fusion.indices import Steps, index_of
 from thunderlab.executors.fusion.loops import Axis, Combine, Index, LoopNest, Reduce, Step, points
-from thunderlab.executors.fusion.sizes import may_exceed
+from thunderlab.executors.fusion.size_symbols import may_exceed
 from thunderlab.executors.fusion.substitution import Substitution, with_live_steps
 
 _LONGEST = 4
-_MOST_STEPS = 400
-_FEWEST_POINTS = 2048
+_MAX_STEPS = 400
+_MIN_POINTS = 2048
 
 
 def unrolled(nest: LoopNest) -> LoopNest:
-    while may_exceed(points(nest.outer + nest.inner), _FEWEST_POINTS - 1):
+    while may_exceed(points(nest.outer + nest.inner), _MIN_POINTS - 1):
         fastest = (nest.inner or nest.outer)[-1]
-        if may_exceed(fastest.size, _LONGEST) or fastest.size * len(nest.steps) > _MOST_STEPS:
+        if may_exceed(fastest.size, _LONGEST) or fastest.size * len(nest.steps) > _MAX_STEPS:
             break
         nest = _without(nest, fastest)
     return nest

@@ -14,10 +14,10 @@ from thunderlab.executors import native
 from thunderlab.executors.c import expressions
 from thunderlab.executors.c.carrying import Carry
 from thunderlab.executors.c.expressions import MEMORY_TYPES, VALUE_TYPES
+from thunderlab.executors.c.inner_loops import Code, Sweeps
 from thunderlab.executors.c.passes import CACHE_LINE, Passes, Total, row_major, running_dtype
 from thunderlab.executors.c.schedule import Schedule, schedule, tasks_in_c
-from thunderlab.executors.c.sizes import SizeVariables
-from thunderlab.executors.c.sweeps import Code, Sweeps
+from thunderlab.executors.c.size_expressions import SizeVariables
 from thunderlab.executors.fusion.loops import Apply, Constant, LoopNest, Step, points
 from thunderlab.ir import is_symbolic
 

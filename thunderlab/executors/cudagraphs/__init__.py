@@ -10,13 +10,13 @@ import torch
 
 from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.cudagraphs.by_size import GraphsBySize, symbols_read_by
+from thunderlab.executors.cudagraphs.partitions import Stretch, find_stretches, refusal
 from thunderlab.executors.cudagraphs.recording import Recorder
 from thunderlab.executors.cudagraphs.replay import GraphedRegion
-from thunderlab.executors.cudagraphs.stretches import Stretch, find_stretches, refusal
 from thunderlab.executors.kernel.reference import Run, result_types
 from thunderlab.executors.kernel.validation import summary
 from thunderlab.ir import Decision, Kernel, Kind, Node, Rewriter, Trace, Value, emit, map_values
-from thunderlab.transforms.free_values import free_values
+from thunderlab.passes.free_values import free_values
 
 
 def _seen_by_the_user(trace: Trace, context: Context) -> set[Value | None]:

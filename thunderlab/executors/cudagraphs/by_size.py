@@ -14,10 +14,10 @@ from thunderlab.executors.cudagraphs.replay import GraphedRegion
 from thunderlab.executors.kernel.reference import Run, Tensors, as_results
 from thunderlab.ir import Kernel, Node, TensorType, current_sizes, symbols_in
 
-MOST_GRAPHS = 8
+MAX_GRAPHS = 8
 # Sizes get a graph at this sighting. That call notes where the inputs are, and the next records.
 _SIGHTINGS = 3
-_MOST_COUNTED = 256
+_MAX_COUNTED = 256
 # A graph gives way to other sizes after this many calls without it.
 _IDLE_CALLS = 1024
 
@@ -70,12 +70,12 @@ class GraphsBySize:
         return graph(*inputs)
 
     def _admitted(self, key: Hashable) -> GraphedRegion | None:
-        if key not in self._sightings and len(self._sightings) >= _MOST_COUNTED:
+        if key not in self._sightings and len(self._sightings) >= _MAX_COUNTED:
             self._sightings.clear()
         self._sightings[key] += 1
         if self._sightings[key] < _SIGHTINGS:
             return None
-        if len(self.graphs) >= MOST_GRAPHS:
+        if len(self.graphs) >= MAX_GRAPHS:
             oldest = min(self._last_used, key=self._last_used.__getitem__)
             if self._calls - self._last_used[oldest] <= _IDLE_CALLS:
                 return None

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from thunderlab import _torch
 from thunderlab.executors.cudagraphs.recording import Recorder
 from thunderlab.executors.kernel.autotune import is_deterministic
 from thunderlab.executors.kernel.reference import Tensors, as_results
@@ -17,19 +18,19 @@ from thunderlab.ir import TensorType
 # Kernels are built in the first call. A backward pass sees its inputs settle in the third.
 _PLAIN_CALLS = 2
 # An input whose move has spoiled this many recordings is copied from then on.
-_MOST_MOVES = 2
-_MOST_RECORDINGS = 12
+_MAX_MOVES = 2
+_MAX_RECORDINGS = 12
 
 Place = tuple[int, tuple[int, ...]]
 
 
 def _holders(storage: torch.UntypedStorage) -> int:
-    return torch._C._storage_Use_Count(storage._cdata)
+    return _torch.storage_Use_Count(storage._cdata)
 
 
 def _copy_all(targets: Tensors, sources: Tensors) -> None:
     if targets:
-        torch._foreach_copy_(list(targets), list(sources))
+        _torch.foreach_copy_(list(targets), list(sources))
 
 
 @dataclass
@@ -73,7 +74,7 @@ class GraphedRegion:
         self._previous: list[Place] = []
         self._moves: Counter[int] = Counter()
         self._plain_calls_left = plain_calls
-        self._recordings_left = _MOST_RECORDINGS
+        self._recordings_left = _MAX_RECORDINGS
         self._was_deterministic = is_deterministic()
         self.replays = 0
 
@@ -109,7 +110,7 @@ class GraphedRegion:
             steady = {
                 i: place
                 for i, place in enumerate(places)
-                if place == previous[i] and self._moves[i] < _MOST_MOVES
+                if place == previous[i] and self._moves[i] < _MAX_MOVES
             }
             try:
                 self._recording = self._record(self._recorder, inputs, steady)

@@ -28,7 +28,7 @@ from thunderlab.executors.kernel.comparison import (
 from thunderlab.executors.kernel.reference import Run, Tensors, as_results, storage_address
 from thunderlab.executors.kernel.validation import Candidate, Specialized, Trial, summary
 from thunderlab.ir import CheckFailed, Kernel, TensorType, Trace, for_each_size
-from thunderlab.measure import Comparison, compare
+from thunderlab.util.closeness import Comparison, compare
 
 # A kernel may be this many times as far from the exact result as torch is.
 _ROUNDING_FACTOR = 2.0

@@ -13,7 +13,7 @@ from thunderlab.executors.custom.candidates import MatchCandidate, UserKernel
 from thunderlab.executors.custom.operators import Matched, MatchedBackward
 from thunderlab.executors.kernel.validation import validated
 from thunderlab.ir import Decision, Kernel, Node, Operator, Rewriter, Trace, Value, emit
-from thunderlab.transforms.patterns import Match, Pattern, positional_parameters
+from thunderlab.passes.patterns.matching import Match, Pattern, positional_parameters
 from thunderlab.transforms.rules import PatternRule
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from thunderlab import ops
+from thunderlab.autodiff.segments import gradient_sources
 from thunderlab.ir import (
     Kind,
     Node,
@@ -22,10 +23,9 @@ from thunderlab.ir import (
     map_values,
 )
 from thunderlab.ops.definition import Defined
-from thunderlab.transforms.inlining import emit_trace
-from thunderlab.transforms.markers import carries_gradient, with_gradient_of
-from thunderlab.transforms.patterns import Match
-from thunderlab.transforms.segments import gradient_sources
+from thunderlab.passes.functionalization.markers import carries_gradient, with_gradient_of
+from thunderlab.passes.patterns.inlining import emit_trace
+from thunderlab.passes.patterns.matching import Match
 
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from thunderlab.executors.fusion.sizes import is_one, may_exceed, same, typical
+from thunderlab.executors.fusion.size_symbols import is_one, may_exceed, same, typical
 from thunderlab.executors.fusion.spans import (
     Placement,
     Spans,
@@ -21,9 +21,9 @@ from thunderlab.executors.fusion.spans import (
 from thunderlab.ir import Kind, Node, Shape, Value, is_symbolic
 
 # Larger kernels take long to build, and run out of registers.
-_MOST_EVALUATIONS = 320
-_MOST_OUTPUTS = 12
-_MOST_REPEATS = 4
+_MAX_EVALUATIONS = 320
+_MAX_OUTPUTS = 12
+_MAX_REPEATS = 4
 _WORTH_THREADS = 1 << 15
 _NARROW_ROW = 8192
 _MANY_ROWS = 256
@@ -128,12 +128,12 @@ class Group:
 
         `per_row` says that it is computed from a reduction's result, and no larger.
         """
-        too_long = self.evaluations + len(placements) > _MOST_EVALUATIONS
-        if too_long or (stored and len(self.outputs) >= _MOST_OUTPUTS):
+        too_long = self.evaluations + len(placements) > _MAX_EVALUATIONS
+        if too_long or (stored and len(self.outputs) >= _MAX_OUTPUTS):
             return FULL
         if is_reduction(node):
             return self._admit_reduction(node, placements)
-        if len(placements) > _MOST_REPEATS:
+        if len(placements) > _MAX_REPEATS:
             return f"its result is read at {len(placements)} positions, and would be recomputed"
         if not per_row and node.op.name in COSTLY and self._repeats(node, placements):
             return "its result is broadcast, and is cheaper to compute once"
@@ -155,7 +155,7 @@ class Group:
         points = extent(self.spans)
         if not may_exceed(points, _WORTH_THREADS - 1):
             return False
-        if typical(points) * len(placements) < _MOST_REPEATS * typical(node.output.numel):
+        if typical(points) * len(placements) < _MAX_REPEATS * typical(node.output.numel):
             return False
         fastest = refined(self.spans)[-1]
         return any(span is fastest or span.shifted for p in placements for span in flatten(p))
@@ -230,6 +230,6 @@ class Group:
         return (
             self.epoch == other.epoch
             and (not times or max(self.needed, other.needed) < min(times))
-            and self.evaluations + other.evaluations <= _MOST_EVALUATIONS
-            and len(self.outputs) + len(other.outputs) <= _MOST_OUTPUTS
+            and self.evaluations + other.evaluations <= _MAX_EVALUATIONS
+            and len(self.outputs) + len(other.outputs) <= _MAX_OUTPUTS
         )

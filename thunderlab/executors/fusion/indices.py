@@ -17,7 +17,7 @@ from thunderlab.executors.fusion.loops import (
     Index,
     Step,
 )
-from thunderlab.executors.fusion.sizes import is_negative, typical
+from thunderlab.executors.fusion.size_symbols import is_negative, typical
 from thunderlab.ir import Scalar, TensorType, divides, surely_at_most
 
 AnyStep = TypeVar("AnyStep", bound=Step)

@@ -11,7 +11,7 @@ all the inner axes, so what reads it needs a later pass over the row: `depth` co
 Without inner axes the nest is pointwise. Views are gone: they became index arithmetic. Axes come
 in memory order, the fastest last, and none has size 1.
 
-Any size, factor, offset, divisor or limit may be a `Formula` in the symbols of `sizes`. Such an
+Any size, factor, offset, divisor or limit may be a `SymExpr` in the symbols of `sizes`. Such an
 axis may have a single point at run time. The inner axes of a nest with totals are never symbolic,
 unless the totals are `per_row`.
 """
@@ -25,7 +25,7 @@ from typing import Literal, TypeAlias
 
 import torch
 
-from thunderlab.executors.fusion.sizes import KernelSizes
+from thunderlab.executors.fusion.size_symbols import KernelSizes
 from thunderlab.ir import Scalar, TensorType
 
 Combine: TypeAlias = Literal["sum", "amax", "amin"]

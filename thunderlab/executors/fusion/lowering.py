@@ -31,7 +31,7 @@ from thunderlab.executors.fusion.loops import (
 )
 from thunderlab.executors.fusion.ordering import arranged
 from thunderlab.executors.fusion.regions import Region
-from thunderlab.executors.fusion.sizes import KernelSizes, is_one, typical
+from thunderlab.executors.fusion.size_symbols import KernelSizes, is_one, typical
 from thunderlab.executors.fusion.spans import Placement, flatten, refined
 from thunderlab.ir import (
     Kind,

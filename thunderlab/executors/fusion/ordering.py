@@ -6,7 +6,7 @@ import functools
 
 from thunderlab.executors.fusion.indices import ZERO, Steps, index_of
 from thunderlab.executors.fusion.loops import Axis, Index, IndexStep, Load, LoopNest, Step, points
-from thunderlab.executors.fusion.sizes import typical
+from thunderlab.executors.fusion.size_symbols import typical
 from thunderlab.executors.fusion.substitution import Substitution, with_live_steps
 
 

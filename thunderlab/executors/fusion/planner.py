@@ -13,14 +13,14 @@ from dataclasses import dataclass, field
 
 from thunderlab import ops
 from thunderlab.executors.fusion.groups import COSTLY, Group, is_reduction
-from thunderlab.executors.fusion.sizes import is_one, same, typical
+from thunderlab.executors.fusion.size_symbols import is_one, same, typical
 from thunderlab.executors.fusion.spans import Placement, extent, flatten, operand_placements
 from thunderlab.ir import Kernel, Kind, Node, Trace, Value, hints
 from thunderlab.ops.layout import view_strides
 
-_MOST_PARTS = 24
+_MAX_PARTS = 24
 _MERGE_ATTEMPTS = 4
-_MOST_COPIES = 3
+_MAX_COPIES = 3
 _VIEWS = (ops.reshape, ops.permute, ops.expand, ops.slice, ops.detach)
 _GENERATED = (ops.full, ops.iota)
 _INDEXING = frozenset((*_VIEWS, *_GENERATED, ops.cat, ops.pad, ops.flip, ops.take, ops.gather))
@@ -87,8 +87,8 @@ def _why_not_fusible(node: Node, policy: Policy, unfused: Container[int]) -> str
         return "it has an empty tensor"
     if node.inputs and not _sizes_line_up(node):
         return "its sizes are equal only under a constraint, so its loops cannot be lined up"
-    if len(node.inputs) > _MOST_PARTS:
-        return f"it joins more than {_MOST_PARTS} tensors"
+    if len(node.inputs) > _MAX_PARTS:
+        return f"it joins more than {_MAX_PARTS} tensors"
     return policy.declines(node)
 
 
@@ -211,7 +211,7 @@ class _Planner:
         value = node.output
         if node.op.kind is not Kind.POINTWISE or node.op.name in COSTLY or node.op is ops.clone:
             return False
-        if value in self.needed or value in self.row_values or len(readers) > _MOST_COPIES:
+        if value in self.needed or value in self.row_values or len(readers) > _MAX_COPIES:
             return False
         large = [x for x in set(node.inputs) if typical(x.numel) * 8 > typical(value.numel)]
         read = sum(typical(x.tensor_type.nbytes) for x in large)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from thunderlab import ops
-from thunderlab.executors.fusion.sizes import is_one, same
+from thunderlab.executors.fusion.size_symbols import is_one, same
 from thunderlab.ir import Kind, Node, Shape, Value, divides
 
 

@@ -18,7 +18,7 @@ from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, Value, concrete, hinted, surely_equal
 from thunderlab.ops.layout import is_channels_last, is_contiguous
 
-_MOST_TAPS = 1024
+_MAX_TAPS = 1024
 _LONGEST_ROW = 1 << 24  # the kernel counts along a row in 32 bits
 
 
@@ -118,7 +118,7 @@ class ConvolutionJob(Job):
         )
         self.format = torch.contiguous_format if is_row_major else torch.channels_last
         rows = [(size, _LONGEST_ROW) for size in (x.shape[-1], stride[-1], padding[-1])]
-        self.limits = ((math.prod(geometry.taps), _MOST_TAPS), *rows)
+        self.limits = ((math.prod(geometry.taps), _MAX_TAPS), *rows)
         is_dense = all(_is_dense(result, geometry.channels_last) for result in node.outputs)
         require(is_dense, "its result has an unusual layout")
         self.node = node

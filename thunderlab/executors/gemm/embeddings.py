@@ -16,13 +16,13 @@ import torch
 from thunderlab import ops
 from thunderlab.executors.gemm.jobs import sources_of
 from thunderlab.executors.gemm.launching import allocator_of, launcher, workers_for
-from thunderlab.executors.gemm.products import ProductJob
+from thunderlab.executors.gemm.matmul import ProductJob
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Kind, Node, Trace, Value, surely_at_most
 from thunderlab.ops.layout import is_contiguous
 
 # A smaller table costs no page faults, so there is nothing to gain.
-LEAST_TABLE_BYTES = 1 << 20
+MIN_TABLE_BYTES = 1 << 20
 
 
 @dataclass
@@ -49,7 +49,7 @@ def is_large_table_gradient(node: Node) -> bool:
         return False
     table = node.output.tensor_type
     is_plain = table.device.type == "cpu" and table.dtype is torch.float32
-    is_small = surely_at_most(table.nbytes + 1, LEAST_TABLE_BYTES)
+    is_small = surely_at_most(table.nbytes + 1, MIN_TABLE_BYTES)
     return is_plain and is_contiguous(table.shape, table.strides) and not is_small
 
 

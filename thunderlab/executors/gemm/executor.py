@@ -21,9 +21,9 @@ from thunderlab.executors.gemm.embeddings import (
 )
 from thunderlab.executors.gemm.int8 import is_int8_product
 from thunderlab.executors.gemm.jobs import Job, Unsuitable, require, sources_of
+from thunderlab.executors.gemm.matmul import ProductJob, products_kernel
 from thunderlab.executors.gemm.operands import Surroundings
 from thunderlab.executors.gemm.pooling import MaxPoolJob
-from thunderlab.executors.gemm.products import ProductJob, products_kernel
 from thunderlab.executors.gemm.tuning import Provider
 from thunderlab.executors.kernel.autotune import is_deterministic
 from thunderlab.executors.kernel.prebuilt import CountedReference, prebuilt
@@ -47,8 +47,8 @@ from thunderlab.ir import (
 from thunderlab.ops.pooling import max_pool2d_forward
 
 # With fewer multiply-adds, the call costs more than the arithmetic.
-LEAST_WORK = 1 << 16
-_MOST_IN_ONE_CALL = 4
+MIN_WORK = 1 << 16
+_MAX_IN_ONE_CALL = 4
 
 _JOBS: dict[Operator, type[Job]] = {
     ops.linear: ProductJob,
@@ -111,7 +111,7 @@ def _find_jobs(trace: Trace, context: Context, declined: dict[Node, str]) -> Ite
             is_empty = any(surely_equal(value.numel, 0) for value in node.inputs)
             require(not is_empty, "an operand is empty")
             job = _JOBS[node.op](node, around)
-            is_small = surely_at_most(job.work + 1, LEAST_WORK)
+            is_small = surely_at_most(job.work + 1, MIN_WORK)
             require(not is_small, "it is too small for any kernel to beat torch's call")
             is_long = any(surely_at_most(limit + 1, size) for size, limit in job.limits)
             require(not is_long, "its window, rows or images are too large")
@@ -219,7 +219,7 @@ def _sharing_an_input(trace: Trace, jobs: Sequence[ProductJob]) -> list[list[Pro
         start = position[group[0].node]
         producers = [source.producer for source in sources_of([job])]
         return (
-            len(group) < _MOST_IN_ONE_CALL
+            len(group) < _MAX_IN_ONE_CALL
             and job.shares_input_with(group[0])
             and effects_so_far[start] == effects_so_far[position[job.node]]
             and all(
@@ -250,7 +250,7 @@ def _run_of(claim: _Claim, kernel: Kernel) -> Run:
         identity = native.identity_of(claim.library) + _signature(region)
         run = validated(prebuilt(region, run, CountedReference(region), identity), kernel)
         if claim.is_tuned_by_call:
-            run = dispatching.by_size(run, claim.jobs, claim.library, region, LEAST_WORK)
+            run = dispatching.by_size(run, claim.jobs, claim.library, region, MIN_WORK)
     if is_int8_product(claim.anchor):  # It is not timed, and reads layouts from its tensors.
         return run
     return dispatching.guarded(run, claim.jobs, region)

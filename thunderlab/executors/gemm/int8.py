@@ -18,7 +18,7 @@ from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, Shape, Trace, Value, dense_strides
 from thunderlab.ops.quantised import int8_linear
 
-_MOST_IN_ONE_CALL = 4
+_MAX_IN_ONE_CALL = 4
 
 
 def is_int8_product(node: Node) -> bool:
@@ -37,7 +37,7 @@ def sharing_an_input(trace: Trace, nodes: Container[Node]) -> list[list[Node]]:
             if not (is_open and is_ready and x is groups[-1][0].args[0]):
                 groups.append([])
             groups[-1].append(node)
-            is_open = len(groups[-1]) < _MOST_IN_ONE_CALL
+            is_open = len(groups[-1]) < _MAX_IN_ONE_CALL
     return groups
 
 

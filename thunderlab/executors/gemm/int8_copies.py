@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 import torch
 
-from thunderlab.capture.extents import span
 from thunderlab.executors.gemm.launching import workers_for
 from thunderlab.executors.gemm.write_watch import WriteWatch
 from thunderlab.executors.kernel.launcher import READ_ADDRESS
 from thunderlab.ops.quantised import quantise
+from thunderlab.util.extents import span
 
 # As in int8.c.
 _STRIP, _PROBES = 16, 16
@@ -26,7 +26,7 @@ PROBE_CHANGED, PAGE_CHANGED = 4, 8
 
 # No watch sees a write through a raw address that was taken earlier. So each use of a weight also
 # sums one page of it, and all of it is seen within this many uses.
-MOST_PAGES = 256
+MAX_PAGES = 256
 _SMALLEST_PAGE = 4096
 _ELEMENTS_AT_ONCE = 1 << 18  # so that quantising needs no memory the size of the weight
 
@@ -98,16 +98,16 @@ class Copies:
 
     def _fingerprint(self, weight: torch.Tensor) -> ctypes.Array[ctypes.c_char]:
         size = span(weight)
-        page_size = -(-size // (MOST_PAGES * _SMALLEST_PAGE)) * _SMALLEST_PAGE
+        page_size = -(-size // (MAX_PAGES * _SMALLEST_PAGE)) * _SMALLEST_PAGE
         header = struct.pack("5q", 0, size, weight.element_size(), page_size, 0)
-        room = ctypes.create_string_buffer(header, len(header) + 4 * _PROBES + 8 * MOST_PAGES)
+        room = ctypes.create_string_buffer(header, len(header) + 4 * _PROBES + 8 * MAX_PAGES)
         self._take(room, getattr(weight, READ_ADDRESS)())
         return room
 
     def _warn_of_late_notice(self) -> None:
         warnings.warn(
             f"part of the weight `{self._name}` was changed through a raw address that was taken "
-            f"earlier. Its int8 copy is renewed now, but up to {MOST_PAGES - 1} earlier uses may "
+            f"earlier. Its int8 copy is renewed now, but up to {MAX_PAGES - 1} earlier uses may "
             "have read the old one. Call `data_ptr()` anew for each such write.",
             RuntimeWarning,
             stacklevel=2,

@@ -17,14 +17,14 @@ from thunderlab.executors.gemm.launching import source_of
 from thunderlab.executors.gemm.operands import Surroundings
 from thunderlab.executors.kernel.autotune import AutotuneRecord, fastest_of
 from thunderlab.ir import Builder, TensorType, Value, map_values
-from thunderlab.measure import time_calls
+from thunderlab.util.timer import time_calls
 
 # A sample is in the cache and its result is small, so it hides the time that the C kernels save
 # by prefetching and by writing to reused memory. Another provider has to win by this factor.
 _MARGIN = 1.15
 _ROUNDS = 3
 _ROUNDS_TO_CONFIRM = 12
-_MOST_PREEMPTIONS = 4
+_MAX_PREEMPTIONS = 4
 
 
 class Provider(enum.Enum):
@@ -89,7 +89,7 @@ def _autotune(calls: _Calls) -> tuple[Provider, bool]:
     before = _preemptions()
     winner = _timed_winner(calls, _ROUNDS_TO_CONFIRM)
     # On a busy machine, whoever uses the fewest threads wins, however slow it is.
-    if winner is not Provider.OWN and _preemptions() - before > _MOST_PREEMPTIONS:
+    if winner is not Provider.OWN and _preemptions() - before > _MAX_PREEMPTIONS:
         return (Provider.OWN if Provider.OWN in calls else winner), False
     return winner, True
 

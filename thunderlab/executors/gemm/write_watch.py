@@ -17,14 +17,15 @@ from collections.abc import Hashable
 
 import torch
 
-from thunderlab.capture.extents import span
+from thunderlab import _torch
 from thunderlab.executors.kernel.launcher import READ_ADDRESS
+from thunderlab.util.extents import span
 
 # The top byte of an entry in /proc/self/pagemap, for a page that is present and is a file's.
 _FILE_PAGE = 0xA0
 _FILE_PAGES = bytes(byte for byte in range(256) if byte & _FILE_PAGE == _FILE_PAGE)
 
-_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_is_marked = _torch.is_cow_tensor
 
 
 class _Mark:
@@ -55,7 +56,7 @@ class WriteWatch:
                 mark.token = None
                 if _is_sole_holder(weight):
                     try:
-                        torch._lazy_clone(weight)  # The clone dies at once, and the mark stays.
+                        _torch.lazy_clone(weight)  # The clone dies at once, and the mark stays.
                         mark.token = object()
                     except RuntimeError:
                         mark.is_refused = True
@@ -77,7 +78,7 @@ def _is_sole_holder(weight: torch.Tensor) -> bool:
     """Another tensor on its storage may be behind an array, which has its address already."""
     base = weight if weight._base is None else weight._base
     views, storage = int(base is not weight), weight.untyped_storage()
-    tensors = torch._C._storage_Use_Count(storage._cdata) - 1
+    tensors = _torch.storage_Use_Count(storage._cdata) - 1
     return bool(tensors == base._use_count() == 1 + views)  # type: ignore[attr-defined]
 
 

@@ -16,7 +16,7 @@ from thunderlab.executors.kernel.reference import Run, Tensors, as_results, resu
 from thunderlab.executors.kernel.validation import Candidate
 from thunderlab.ir import Node, Symbol, Trace, current_sizes, for_each_size, symbols_in, text_of
 from thunderlab.ir.printing import print_trace
-from thunderlab.ir.sizes import read_sizes
+from thunderlab.ir.symbolic.bindings import read_sizes
 
 
 def _taking_sizes(region: Trace, names: dict[Symbol, str]) -> Run:
@@ -45,7 +45,7 @@ class _Compiled(Candidate):
     def prepare(self, inputs: Tensors) -> Run:
         from unittest import mock
 
-        from torch._inductor.graph import GraphLowering
+        from thunderlab._torch import GraphLowering
 
         names = {s: f"symbol{n}" for n, s in enumerate(symbols_in(self.region.nodes))}
         function = _taking_sizes(self.region, names) if names else self.region.to_callable()

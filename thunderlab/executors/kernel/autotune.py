@@ -9,13 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-import torch
-
+from thunderlab import _torch
 from thunderlab.executors.native import cache
 
 Choice = TypeVar("Choice")
 
-is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
+is_deterministic: Callable[[], bool] = _torch.get_deterministic_algorithms
 _choices: dict[str, str] = {}
 
 

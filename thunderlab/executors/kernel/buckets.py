@@ -8,7 +8,7 @@ from typing import Any
 from thunderlab.executors.fusion import Region
 from thunderlab.executors.kernel.reference import Run, Tensors
 from thunderlab.executors.kernel.validation import Candidate, Specialized
-from thunderlab.ir import Formula, Trace, concrete, for_each_size, is_symbolic
+from thunderlab.ir import SymExpr, Trace, concrete, for_each_size, is_symbolic
 
 
 class ShapeBuckets(Specialized):
@@ -18,7 +18,7 @@ class ShapeBuckets(Specialized):
         super().__init__(region.trace)
         self.symbols = sorted(region.symbols, key=lambda symbol: symbol.name)
         self.members: dict[Hashable, Candidate] = {}
-        self._current = for_each_size([Formula({(s,): 1}) for s in self.symbols], self._member_for)
+        self._current = for_each_size([SymExpr({(s,): 1}) for s in self.symbols], self._member_for)
 
     def select(self, *inputs: Any) -> Candidate | None:
         return self._current()

@@ -14,7 +14,7 @@ from thunderlab.executors.kernel.reference import Tensors
 from thunderlab.executors.kernel.sampling import Sampler
 from thunderlab.executors.kernel.windows import Part, Window, narrowed
 from thunderlab.ir import TensorType, Trace, Value, concrete
-from thunderlab.measure import Comparison, compare, tolerance_for
+from thunderlab.util.closeness import Comparison, compare, tolerance_for
 
 # Masks are often -1e4 or -1e9, and a trial's other data may halve them.
 _MASK_BELOW = -4e3

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import torch
 
+from thunderlab import _torch
 from thunderlab.executors.native import buffers
 from thunderlab.ir import TensorType, current_sizes, symbols_in, text_of
 from thunderlab.ops.layout import is_contiguous
@@ -91,7 +92,7 @@ class Launcher:
         if type.device.type == "cpu":
             self.bound["empty"] = buffers.empty
         else:  # Inductor's allocation call: it skips the dispatcher, and imports nothing.
-            self.bound["empty"] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+            self.bound["empty"] = _torch.empty_strided_cuda
         self.lines.append(f"{name} = empty({', '.join(self._layout(name, type))})")
 
     def _layout(self, name: str, type: TensorType) -> tuple[str, str, str]:

@@ -11,7 +11,7 @@ from thunderlab.executors.kernel.launcher import Launcher, SizeExpressions
 from thunderlab.executors.kernel.reference import Run, Tensors, in_torch
 from thunderlab.executors.kernel.validation import Candidate, Specialized, Trial
 from thunderlab.executors.native import cache
-from thunderlab.ir import Formula, Trace, symbols_in
+from thunderlab.ir import SymExpr, Trace, symbols_in
 
 # Short and long loops are different code, so each range of sizes has a first run of its own:
 # 1, up to 15, up to 127, up to 1,023, and more.
@@ -93,5 +93,5 @@ def prebuilt(region: Trace, run: Run, fallback: CountedReference, identity: str)
     shapes = [value.shape for node in region.nodes for value in (*node.inputs, *node.outputs)]
     if not (symbols := symbols_in(shapes)):
         return Prebuilt(region, run, fallback, identity)
-    size = math.prod(Formula({(symbol,): 1}) for symbol in symbols)
+    size = math.prod(SymExpr({(symbol,): 1}) for symbol in symbols)
     return _BySize(region, size, lambda bucket: Prebuilt(region, run, fallback, identity, bucket))

@@ -9,9 +9,10 @@ from typing import TypeAlias
 
 import torch
 
+from thunderlab import _torch
 from thunderlab.executors.kernel.launcher import READ_ADDRESS
 from thunderlab.ir import TensorType, Trace, dense_strides, for_each_size
-from thunderlab.transforms.free_values import free_values
+from thunderlab.passes.free_values import free_values
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
 Run: TypeAlias = Callable[..., Tensors]
@@ -60,7 +61,7 @@ def in_torch(region: Trace) -> Run:
 
     def reference(*inputs: torch.Tensor) -> Tensors:
         run, types = prepared()
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), _torch.DisableAutocast():
             return as_results(run(*inputs), types(), inputs)
 
     return reference

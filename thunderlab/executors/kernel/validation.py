@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from thunderlab import _torch
 from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.kernel.comparison import Mismatch, RegionCheck
 from thunderlab.executors.kernel.reference import Run, Tensors, in_torch
@@ -96,7 +97,7 @@ class Candidate:
 
         What torch itself raises on these inputs is passed on, and decides nothing.
         """
-        with self._lock, torch.no_grad(), torch._C._DisableAutocast():
+        with self._lock, torch.no_grad(), _torch.DisableAutocast():
             self.recall()
             if self.approved is not None or self.fault is not None:
                 return None, False

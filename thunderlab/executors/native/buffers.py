@@ -19,6 +19,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from thunderlab import _torch
 from thunderlab.executors.native.memory import memory_limit
 
 _SMALLEST_POOLED = 128 << 10  # below this, malloc reuses memory by itself
@@ -31,10 +32,10 @@ _LOOSEST_FIT = 2  # a result that is kept pins at most this many times its size
 _CPU = torch.device("cpu")
 _STORAGE_HEAD_BYTES = 64  # of a `c10::StorageImpl`, within which its flags lie
 
-_use_count = torch._C._storage_Use_Count
-_slice_of = torch._C.StorageBase.__getitem__  # type: ignore[misc]
+_use_count = _torch.storage_Use_Count
+_slice_of = _torch.StorageBase.__getitem__  # type: ignore[misc]
 # Inductor's allocation call, which skips the dispatcher.
-_unpooled: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_unpooled: Callable[..., torch.Tensor] = _torch.empty_strided_cpu
 
 
 @functools.cache

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_MOST_BYTES = 512 << 20
+_MAX_BYTES = 512 << 20
 _TRIMS_PER_TURNOVER = 16
 _DISK_BLOCK = 4096
 _ABANDONED_AFTER = 24 * 3600  # seconds, for a draft whose writer was killed
@@ -60,8 +60,8 @@ def write(name: str, content: bytes) -> None:
     root = directory()
     path, size = root / name, _on_disk(len(content) + _CHECKSUM_BYTES)
     if _room.get(root, 0) < size:
-        _room[root] = max(_MOST_BYTES // _TRIMS_PER_TURNOVER, size)
-        _trim(root, _MOST_BYTES - _room[root])
+        _room[root] = max(_MAX_BYTES // _TRIMS_PER_TURNOVER, size)
+        _trim(root, _MAX_BYTES - _room[root])
     _room[root] -= size
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

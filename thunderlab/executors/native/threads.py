@@ -11,7 +11,7 @@ import ctypes
 import functools
 import os
 
-import torch
+from thunderlab import _torch
 
 PARALLEL_FOR = """\
 /* Filled in on loading, from the OpenMP runtime that torch uses. */
@@ -49,7 +49,7 @@ def _addresses() -> list[int | None]:
     """Empty where torch has no such runtime. Kernels then run on one thread."""
     # In the order in which the loader binds torch's own calls: a preloaded runtime comes first.
     # A lookup in a library also searches those that it links.
-    for scope in (None, torch._C.__file__):
+    for scope in (None, _torch.C.__file__):
         with contextlib.suppress(OSError, AttributeError):
             found = ctypes.CDLL(scope)
             return [ctypes.cast(found[name], ctypes.c_void_p).value for name in _ENTRY_POINTS]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunderlab import ops
-from thunderlab.executors.fusion.sizes import is_one, same
+from thunderlab.executors.fusion.size_symbols import is_one, same
 from thunderlab.executors.kernel.reference import STEPWISE
 from thunderlab.ir import Kind, Node, Operator, Scalar, Shape, Trace, Value, hint, is_symbolic
 
@@ -22,7 +22,7 @@ _DTYPES = {
     torch.bool: "Bool",
 }
 _HALVES = (torch.float16, torch.bfloat16)
-_MOST_DIMENSIONS = 8
+_MAX_DIMENSIONS = 8
 
 _SAME_NAME = (
     *(ops.neg, ops.abs, ops.exp, ops.expm1, ops.log, ops.log1p, ops.sqrt, ops.rsqrt, ops.sin),
@@ -252,8 +252,8 @@ def tensors_refusal(node: Node) -> str | None:
             return f"nvFuser does not compute in {value.dtype}"
         if same(value.numel, 0):
             return "a tensor is empty"
-        if value.ndim > _MOST_DIMENSIONS:
-            return f"nvFuser takes at most {_MOST_DIMENSIONS} dimensions"
+        if value.ndim > _MAX_DIMENSIONS:
+            return f"nvFuser takes at most {_MAX_DIMENSIONS} dimensions"
     return None
 
 

@@ -21,7 +21,7 @@ from thunderlab.executors.kernel.validation import Candidate, Specialized, summa
 from thunderlab.executors.triton import compiling, indices, tuning
 from thunderlab.executors.triton.forms import Form, Forms
 from thunderlab.executors.triton.launching import launcher
-from thunderlab.executors.triton.sizes import HostSizes
+from thunderlab.executors.triton.size_arguments import HostSizes
 from thunderlab.executors.triton.splitting import schedules
 from thunderlab.executors.triton.writer import HEADER, KernelSource, write_kernel
 from thunderlab.ir import Kind, TensorType, Trace

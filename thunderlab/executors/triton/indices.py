@@ -17,7 +17,7 @@ from thunderlab.executors.fusion.loops import (
     Step,
     points,
 )
-from thunderlab.executors.fusion.sizes import may_exceed
+from thunderlab.executors.fusion.size_symbols import may_exceed
 from thunderlab.executors.triton.tiling import Span, Tiling, Work
 from thunderlab.ir import TensorType, is_symbolic, surely_at_most
 

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from thunderlab.executors.fusion.sizes import is_one
+from thunderlab import _torch
+from thunderlab.executors.fusion.size_symbols import is_one
 from thunderlab.executors.kernel.launcher import Launcher
 from thunderlab.executors.kernel.reference import Run, Tensors
 from thunderlab.executors.triton.compiling import load
-from thunderlab.executors.triton.sizes import HostSizes
+from thunderlab.executors.triton.size_arguments import HostSizes
 from thunderlab.executors.triton.writer import KernelSource
 from thunderlab.ir import TensorType
 
@@ -69,11 +70,11 @@ def launcher(
     lines, bound = launch.lines, launch.bound
     if device.type == "cuda":
         if torch.cuda.device_count() > 1:
-            bound["current_device"] = torch._C._cuda_getDevice
+            bound["current_device"] = _torch.cuda_getDevice
             bound["on_device"] = functools.partial(_on_device, device.index)
             lines.append(f"if current_device() != {device.index}:")
             lines.append(f"    return on_device(launch, {launch.parameters})")
-        bound["current_stream"] = torch._C._cuda_getCurrentRawStream
+        bound["current_stream"] = _torch.cuda_getCurrentRawStream
         lines.append(f"stream = current_stream({device.index})")
 
     launch.conform_inputs(inputs, check_types=any(each.is_symbolic for each in inputs.values()))

@@ -13,7 +13,7 @@ import torch
 from thunderlab.executors.fusion.loops import Axis, Index, Load, LoopNest, Reduce, Step, Store
 from thunderlab.executors.triton.expressions import held_as
 from thunderlab.executors.triton.forms import Form
-from thunderlab.executors.triton.sizes import HostSizes
+from thunderlab.executors.triton.size_arguments import HostSizes
 from thunderlab.executors.triton.tiling import ONE_BLOCK_EACH, Span, Tiling, Work, tilings, work_of
 from thunderlab.ir import TensorType, dense_strides, is_symbolic
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 import triton
 
+from thunderlab import _torch
 from thunderlab.executors.kernel.autotune import AutotuneRecord, fastest_of
 from thunderlab.executors.kernel.reference import Run, Tensors
 
@@ -31,7 +32,7 @@ def fastest(runs: Sequence[Run], inputs: Tensors, device: torch.device) -> int:
         for _ in range(_ROUNDS):
             for run, pairs in zip(runs, events, strict=True):
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-                torch.cuda._sleep(_HEAD_START_CYCLES)
+                _torch.sleep(_HEAD_START_CYCLES)
                 filler.zero_()
                 start.record()
                 run(*inputs)

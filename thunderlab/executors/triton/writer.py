@@ -13,14 +13,14 @@ import torch
 
 from thunderlab.executors.fusion import loops
 from thunderlab.executors.fusion.loops import Apply, Constant, Index, Load, Reduce, Step, Store
-from thunderlab.executors.fusion.sizes import may_exceed
+from thunderlab.executors.fusion.size_symbols import may_exceed
 from thunderlab.executors.kernel.reference import STEPWISE
 from thunderlab.executors.triton import expressions, indices
 from thunderlab.executors.triton.expressions import HALVES
-from thunderlab.executors.triton.sizes import HostSizes
+from thunderlab.executors.triton.size_arguments import HostSizes
 from thunderlab.executors.triton.tiling import Span, Tiling, Work
 from thunderlab.ir import TensorType, divides, is_symbolic
-from thunderlab.ir.formulas import terms_of
+from thunderlab.ir.symbolic.expressions import terms_of
 
 HEADER = """\
 import triton

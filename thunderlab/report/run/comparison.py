@@ -9,10 +9,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from thunderlab.ir import as_comment
-from thunderlab.report import calls, schema, wording
+from thunderlab.report import schema
+from thunderlab.report.document import calls, wording
+from thunderlab.report.document.verdict import (
+    NO_DIFFERENCE,
+    NOT_MEASURED,
+    change,
+    size_change,
+    times,
+)
+from thunderlab.report.export.summary import module_costs
 from thunderlab.report.run.verdict import PART_NAMES, parts_of
-from thunderlab.report.summary import module_costs
-from thunderlab.report.verdict import NO_DIFFERENCE, NOT_MEASURED, change, size_change, times
 
 MIME_TYPE = "application/vnd.thunderlab.comparison+json"
 MIN_STEPS = 3

@@ -7,16 +7,17 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
-from thunderlab.measure import Timing
-from thunderlab.measure.phases import PHASES
 from thunderlab.recording.nan_watch import FirstNan
 from thunderlab.recording.recorder import Mark, Recording
 from thunderlab.recording.timeline import Bar, Timeline
-from thunderlab.report import schema, wording
-from thunderlab.report.catalog import Catalog, without_local_paths
+from thunderlab.report import schema
+from thunderlab.report.document import wording
+from thunderlab.report.document.catalog import Catalog, without_local_paths
+from thunderlab.report.document.verdict import NO_DIFFERENCE, speed_against
+from thunderlab.report.profile.timing import spread_of
 from thunderlab.report.run import verdict
-from thunderlab.report.timing import spread_of
-from thunderlab.report.verdict import NO_DIFFERENCE, speed_against
+from thunderlab.util.phases import PHASES
+from thunderlab.util.timer import Timing
 
 MIN_SAMPLES = 4
 MAX_HOT_LINES = 3

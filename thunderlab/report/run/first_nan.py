@@ -15,8 +15,8 @@ import torch
 
 from thunderlab.ir import SourceLine
 from thunderlab.recording.nan_watch import Cause, PendingCall, Sighting, pending_call
-from thunderlab.report.flaws import Culprit, flaw_of, flawed_input, follow_flaws, place_of
-from thunderlab.report.rehearsal import Rehearsal, outside_effect, rehearsing
+from thunderlab.report.profile.flaws import Culprit, flaw_of, flawed_input, follow_flaws, place_of
+from thunderlab.report.profile.profiling_run import ProfilingRun, outside_effect, profiling
 from thunderlab.runtime.interception import compiling_modules
 
 _LINES_SEARCHED = 30
@@ -72,16 +72,16 @@ def _graph(roots: Sequence[torch.Tensor]) -> list[Any]:
 
 
 def _in_call(call: PendingCall, calls: Sequence[PendingCall], in_gradients: bool) -> Cause | None:
-    with rehearsing(call.program, call.inputs, call.random_state) as rehearsal:
-        if rehearsal.communicates:
+    with profiling(call.program, call.inputs, call.random_state) as profiling_run:
+        if profiling_run.communicates:
             return None
-        flaws = follow_flaws(rehearsal, in_gradients=in_gradients)
+        flaws = follow_flaws(profiling_run, in_gradients=in_gradients)
         if not flaws.results:
             return None
-        given = flawed_input(rehearsal)
+        given = flawed_input(profiling_run)
         # Masks hold minus infinity on purpose.
         if given and (given[2].what == "NaN" or (not in_gradients and given[1].isposinf().any())):
-            return _from_input(call, rehearsal, calls, *given)
+            return _from_input(call, profiling_run, calls, *given)
         if (cause := flaws.cause) is None:
             return None
         message = f"The first {cause.what} comes from {place_of(cause.node, cause.phase)}."
@@ -90,13 +90,13 @@ def _in_call(call: PendingCall, calls: Sequence[PendingCall], in_gradients: bool
 
 def _from_input(
     call: PendingCall,
-    rehearsal: Rehearsal,
+    profiling_run: ProfilingRun,
     calls: Sequence[PendingCall],
     value: Any,
     item: torch.Tensor,
     reader: Culprit,
 ) -> Cause:
-    name, place = value.name or rehearsal.names[value], place_of(reader.node, "forward")
+    name, place = value.name or profiling_run.names[value], place_of(reader.node, "forward")
     if isinstance(item, torch.nn.Parameter):
         message = (
             f"The weight {name} already holds {reader.what}, from its initialiser or an earlier "

@@ -8,10 +8,11 @@ from typing import Any
 
 from thunderlab.recording.modules import ModuleCompiler
 from thunderlab.recording.recorder import Call, Recorder, Recording
-from thunderlab.report import calls, schema
-from thunderlab.report.analysis import Analysis
-from thunderlab.report.catalog import Catalog
-from thunderlab.report.document import described_event
+from thunderlab.report import schema
+from thunderlab.report.document import calls
+from thunderlab.report.document.analysis import Analysis
+from thunderlab.report.document.assembly import described_event
+from thunderlab.report.document.catalog import Catalog
 from thunderlab.report.run import description
 from thunderlab.report.run.comparison import compare_reports
 from thunderlab.report.run.first_nan import explain
@@ -45,7 +46,7 @@ class RunSubject(Subject):
             lambda call: call.usage.calls * calls.elements_read(call),
             recording.optimizer_calls,
         )
-        self._setups = {call.usage.id: call.variant.program.setup for call in self._calls}
+        self._setups = {call.usage.id: call.cache_entry.program.setup for call in self._calls}
         roots: list[tuple[CompiledFunction, Owner]]
         roots = [(each, each) for each in all_functions() if not each.is_child and not each.phase]
         called = {call.function for call in self._calls}
@@ -70,10 +71,10 @@ class RunSubject(Subject):
         report = self.main.current()
         for call in self.recording.calls:
             if (
-                call.usage is not call.variant.usage
+                call.usage is not call.cache_entry.usage
                 or self._owners.get(call.function) is self.compiler
             ):
-                call.usage.replay.free()
+                call.usage.example_inputs.free()
         return self._as_recorded or report
 
     def all_calls(self) -> list[Call]:
@@ -92,7 +93,7 @@ class RunSubject(Subject):
         return self._owners.get(call.function, call.function) if call else self.compiler
 
     def _is_switched(self, call: Call) -> bool:
-        return call.variant.program.setup != self._setups[call.usage.id]
+        return call.cache_entry.program.setup != self._setups[call.usage.id]
 
     def state(self) -> object:
         return dict(self._replays), any(map(self._is_switched, self._calls))

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import cast
 
 from thunderlab.recording.nan_watch import Coverage
-from thunderlab.report import schema, wording
-from thunderlab.report.verdict import NOT_MEASURED, fact
+from thunderlab.report import schema
+from thunderlab.report.document import wording
+from thunderlab.report.document.verdict import NOT_MEASURED, fact
 
 PART_NAMES: dict[schema.Part, str] = {
     "data": "data loading",

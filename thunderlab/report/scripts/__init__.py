@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from thunderlab.ir import Kernel, Node, Trace, Value
-from thunderlab.ir.sizes import Sizes, concrete
-from thunderlab.report.rehearsal import Rehearsal, outside_effect, rehearsing
+from thunderlab.ir.interpreter import Observer
+from thunderlab.ir.symbolic.bindings import Sizes, concrete
+from thunderlab.ops.autograd_operators import CALL_HOOK, CUSTOM_BACKWARD
+from thunderlab.report.profile.profiling_run import ProfilingRun, outside_effect, profiling
 from thunderlab.report.scripts.writing import Script, form_of
-from thunderlab.report.stepping import Observer
+from thunderlab.runtime.cache_entry import CacheEntry
 from thunderlab.runtime.pipeline import Program
-from thunderlab.runtime.records import Variant
-from thunderlab.transforms.autograd_operators import CALL_HOOK, CUSTOM_BACKWARD
 
 
 def script_text(
@@ -55,17 +55,17 @@ def script_text(
 
 
 def save_script(
-    variant: Variant, path: str | os.PathLike[str], of: Trace | str | None, real_inputs: bool
+    cache_entry: CacheEntry, path: str | os.PathLike[str], of: Trace | str | None, real_inputs: bool
 ) -> None:
-    path, subject = Path(path), _subject(variant.program, of)
+    path, subject = Path(path), _subject(cache_entry.program, of)
     if path.suffix != ".py":
         raise ValueError(f"a script's name must end in .py, unlike {path.name!r}")
     data = path.with_suffix(".pt")
     text = script_text(
-        variant.program, subject, variant.sizes(), data.name if real_inputs else None
+        cache_entry.program, subject, cache_entry.sizes(), data.name if real_inputs else None
     )
     if real_inputs:
-        torch.save(_real_inputs(variant, subject), data)
+        torch.save(_real_inputs(cache_entry, subject), data)
     path.write_text(text, encoding="utf-8")
 
 
@@ -88,22 +88,22 @@ def _subject(program: Program, of: Trace | str | None) -> Trace | Node:
     raise ValueError(f"no kernel is named {of!r}; there are: {', '.join(kernels) or 'none'}")
 
 
-def _real_inputs(variant: Variant, subject: Trace | Node) -> list[Any]:
-    program, kept = variant.program, variant.replay.inputs()
+def _real_inputs(cache_entry: CacheEntry, subject: Trace | Node) -> list[Any]:
+    program, kept = cache_entry.program, cache_entry.example_inputs.inputs()
     if kept is None:
         raise ValueError("the call's inputs are no longer kept; call the function again")
     if isinstance(subject, Node):
         if effect := outside_effect(program):
             raise ValueError(f"finding a kernel's inputs would run {effect.op.name} again")
-        if variant.communicates:
+        if cache_entry.communicates:
             raise ValueError("finding a kernel's inputs would need the other ranks")
-        with rehearsing(program, kept) as rehearsal:
-            return _arguments_of(subject, rehearsal)
+        with profiling(program, kept) as profiling_run:
+            return _arguments_of(subject, profiling_run)
     tensors = [each.detach() if isinstance(each, torch.Tensor) else None for each in kept]
     # A joint trace takes the outputs' gradients as well.
     further = subject.inputs[len(kept) :] if subject in program.forward_stages else ()
     return tensors + [
-        torch.ones(concrete(v.shape, variant.sizes()), dtype=v.dtype, device=v.device)
+        torch.ones(concrete(v.shape, cache_entry.sizes()), dtype=v.dtype, device=v.device)
         for v in further
     ]
 
@@ -112,7 +112,7 @@ class _Reached(Exception):
     """Holds the arguments of the node that was looked for."""
 
 
-def _arguments_of(wanted: Node, rehearsal: Rehearsal) -> list[Any]:
+def _arguments_of(wanted: Node, profiling_run: ProfilingRun) -> list[Any]:
     class Watcher(Observer):
         def call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             if node is wanted:
@@ -120,9 +120,9 @@ def _arguments_of(wanted: Node, rehearsal: Rehearsal) -> list[Any]:
             return super().call(node, args, kwargs)
 
     try:
-        rehearsal.stepwise(Watcher())
+        profiling_run.stepwise(Watcher())
     except _Reached as reached:
         return [each.detach() for each in reached.args]
     finally:
-        rehearsal.reset()
+        profiling_run.reset()
     raise ValueError(f"a replay does not reach {wanted.op.name}, so its real inputs are unknown")

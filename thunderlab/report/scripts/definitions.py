@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from thunderlab import _torch
 from thunderlab.ir import (
     Names,
     Operator,
@@ -30,12 +31,12 @@ from thunderlab.ir import (
     concrete,
     current_sizes,
 )
-from thunderlab.ir.formulas import Formula
+from thunderlab.ir.symbolic.expressions import SymExpr
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _TORCH_HOMES = ("torch", "torch.nn.functional", "torch.Tensor", "torch.autograd")
 # A script holds no instance of these that matters, but copied code tests for them.
-_TESTED_FOR = (Value, Formula, Unknown)
+_TESTED_FOR = (Value, SymExpr, Unknown)
 
 
 class NotPortable(ValueError):
@@ -73,7 +74,7 @@ class Definitions:
         kind = type(item)
         if item is None or item is ... or kind in (bool, int, bytes, *_TORCH_CONSTANTS):
             return repr(item)
-        if kind is Formula:
+        if kind is SymExpr:
             return repr(concrete(item, self.sizes))
         if kind is Unknown:
             return repr(item.symbol.hint)
@@ -111,9 +112,9 @@ class Definitions:
         return f"{self.expression(Value)}()" if kind is Value else None
 
     def _imported(self, item: Any) -> str | None:
-        if isinstance(item, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if isinstance(item, _torch.OpOverload | _torch.OpOverloadPacket):
             return f"torch.ops.{item}"
-        if isinstance(item, torch._ops._OpNamespace):
+        if isinstance(item, _torch.OpNamespace):
             return f"torch.ops.{item.name}"
         if isinstance(item, types.ModuleType):
             return self._module(item.__name__)
@@ -123,6 +124,7 @@ class Definitions:
             paths.append((module, getattr(item, "__qualname__", name)))
         if owner := getattr(item, "__objclass__", None):
             paths.append((owner.__module__, f"{owner.__qualname__}.{name}"))
+        paths += [tuple(path.rsplit(".", 1)) for path in _torch.PATHS.values()]  # type: ignore[misc]
         for home, path in paths:
             root, *steps = f"{home}.{path}".split(".")
             found: Any = sys.modules.get(root)

@@ -15,9 +15,9 @@ import torch
 
 from thunderlab.executors.custom.operators import Matched, MatchedBackward
 from thunderlab.ir import Kernel, Kind, Node, Trace, Value, as_comment
-from thunderlab.ir.sizes import Sizes, concrete, read_sizes, symbols_in
+from thunderlab.ir.symbolic.bindings import Sizes, concrete, read_sizes, symbols_in
 from thunderlab.ops.state import READ_SIZE
-from thunderlab.report.rehearsal import precision_of
+from thunderlab.report.profile.profiling_run import precision_of
 from thunderlab.report.scripts import support
 from thunderlab.report.scripts.definitions import Definitions, NotPortable
 from thunderlab.report.scripts.redaction import uses_numbers_read, without_data

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from thunderlab import _torch
 from thunderlab.executors import native
 from thunderlab.executors.base import Context
 from thunderlab.executors.c.in_place.finding import Update, find_updates
-from thunderlab.executors.c.in_place.recipes import Recipe, recipe_for, source_of
+from thunderlab.executors.c.in_place.templates import Recipe, recipe_for, source_of
 from thunderlab.executors.kernel.comparison import RegionCheck
 from thunderlab.executors.kernel.launcher import conform
 from thunderlab.executors.kernel.prebuilt import CountedReference, Prebuilt
@@ -26,7 +27,7 @@ from thunderlab.ops.state import WRITE
 
 _NAME = "c_update"
 _WORTH_THREADS = 1 << 15
-_MOST_LINES = 20_000
+_MAX_LINES = 20_000
 _MAX_SAMPLE = 1 << 12  # elements of a tensor that the first run is tried on
 _ALIGNMENT = 64  # elements, so that threads share no cache line
 
@@ -45,7 +46,7 @@ def claim_updates(trace: Trace, context: Context, declines: Callable[[Node], str
         )
     plan = _Plan(passes, {x: x.numel for each in passes for x in each.tensors})
     helpers, text = source_of(list(recipes))
-    if text.count("\n") > _MOST_LINES:
+    if text.count("\n") > _MAX_LINES:
         return trace
     (library,) = native.build_all([helpers + text])
     if isinstance(library, native.BuildError):
@@ -139,7 +140,7 @@ class _Launcher:
         threads = torch.get_num_threads() if plan.elements > _WORTH_THREADS else 1
         if self.kernel(plan.address, pointers.buffer_info()[0], threads):
             return False
-        torch._C._increment_version([tensors[at] for at in plan.written])
+        _torch.increment_version([tensors[at] for at in plan.written])
         return True
 
     def conformed(self, given: Sequence[torch.Tensor]) -> Sequence[torch.Tensor] | None:
@@ -149,7 +150,7 @@ class _Launcher:
         if any(tensors[at] is not given[at] for at in self.plan.written):
             return None
         if all(ours is theirs for ours, theirs in zip(tensors, given, strict=True)):
-            self.are_as_last_time = torch._C._dynamo.guards.TensorGuards(  # type: ignore[attr-defined]
+            self.are_as_last_time = _torch.TensorGuards(
                 *given, dynamic_dims_sizes=None, dynamic_dims_strides=None
             ).check
         return tensors

@@ -15,10 +15,10 @@ import torch
 from thunderlab import ops
 from thunderlab.ir import Kind, Node, Trace, Value, dense_strides
 from thunderlab.ops.state import CHECK_VALUE, WRITE
-from thunderlab.transforms.aliasing import Owners, same_layout
+from thunderlab.passes.aliasing import Owners, same_layout
 
-_MOST_NODES = 320
-_MOST_WRITES = 12
+_MAX_NODES = 320
+_MAX_WRITES = 12
 _FREE = (ops.detach, ops.reshape, ops.expand, ops.full, ops.constant)
 _CAN_FAIL = ("sin", "cos")  # a kernel leaves large angles to torch
 # A check is not put off past these, which may be slow or fail on the branch that was not taken.
@@ -195,7 +195,7 @@ class _Finder:
         return list(found)
 
     def update(self, ends: list[Node], inside: set[Node]) -> Update:
-        return Update(tuple(self.cone(ends, inside, _MOST_NODES)), tuple(ends))
+        return Update(tuple(self.cone(ends, inside, _MAX_NODES)), tuple(ends))
 
     def refused(self, updates: list[Update]) -> set[Node]:
         """The ends of mere copies, of too large a pass, and of writes to what a view shows."""
@@ -209,7 +209,7 @@ class _Finder:
             for update in updates
             for end in update.ends
             if end.args[0] in viewed
-            or len(update.nodes) > _MOST_NODES
-            or len(update.ends) > _MOST_WRITES
+            or len(update.nodes) > _MAX_NODES
+            or len(update.ends) > _MAX_WRITES
             or all(node.op.kind is Kind.VIEW for node in update.nodes)
         }

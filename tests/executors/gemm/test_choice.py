@@ -1,0 +1,152 @@
+import itertools
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.executors.gemm.support import assert_near, claimed, force, kernels_of, traced
+from thunderlab import ops
+from thunderlab.executors.base import Context
+from thunderlab.executors.gemm import EXECUTOR, launching, tuning
+from thunderlab.executors.gemm.tuning import Provider
+from thunderlab.executors.kernel import autotune
+from thunderlab.executors.native import BuildError
+from thunderlab.util.timer import Timing
+
+
+@pytest.fixture
+def races(monkeypatch, tmp_path):
+    """An empty store of verdicts, and a clock by which `races.seconds` decides each race."""
+
+    class Races:
+        count = 0
+        seconds = dict.fromkeys(Provider, 1.0)
+
+    def time_calls(calls, **options):
+        Races.count += 1
+        for call in calls.values():
+            call()
+        return {way: Timing((Races.seconds[way],)) for way in calls}
+
+    launching.build(["matmul", "attention", "convolution"])
+    monkeypatch.setenv("THUNDERLAB_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(autotune, "_choices", {})
+    monkeypatch.setattr(tuning, "time_calls", time_calls)
+    monkeypatch.setattr(tuning, "_preemptions", lambda: 0)
+    return Races
+
+
+def decision_on_linear(m=64, n=64, k=64, dtype=torch.float32):
+    operands = torch.empty(m, k, dtype=dtype), torch.empty(n, k, dtype=dtype)
+    (decision,) = claimed(ops.linear, *operands).decisions
+    return decision
+
+
+@pytest.mark.parametrize(
+    "winner, verdict, words",
+    [
+        (Provider.OWN, "claimed", "C kernel"),
+        (Provider.ONEDNN, "claimed", "oneDNN"),
+        (Provider.TORCH, "declined", "no faster than torch"),
+    ],
+)
+def test_the_fastest_is_chosen_and_remembered_on_disk(races, winner, verdict, words):
+    if winner is Provider.ONEDNN and not torch.backends.mkldnn.is_available():
+        pytest.skip("torch lacks oneDNN")
+    races.seconds[winner] = 0.5
+    first = decision_on_linear()
+    assert first.verdict == verdict and words in first.reason
+    autotune._choices.clear()
+    races.count, races.seconds[winner] = 0, 9.0
+    assert decision_on_linear().reason == first.reason
+    assert races.count == 0
+
+
+def test_a_defeat_on_a_busy_machine_is_neither_believed_nor_stored(races, monkeypatch, tmp_path):
+    monkeypatch.setattr(tuning, "_preemptions", itertools.count(step=100).__next__)
+    races.seconds[Provider.TORCH] = 0.5
+    assert decision_on_linear().verdict == "claimed"
+    assert not (tmp_path / "autotune").exists()
+
+
+def test_a_damaged_verdict_is_measured_again(races, tmp_path):
+    decision_on_linear()
+    (stored,) = (tmp_path / "autotune").iterdir()
+    stored.write_bytes(b"\xff" * 50)
+    autotune._choices.clear()
+    assert decision_on_linear().verdict == "claimed"
+    assert races.count == 2
+
+
+def test_large_shapes_share_one_race_and_decoding_has_its_own(races):
+    for sizes in [(1024, 3072, 768), (2000, 50257, 1100), (4096, 512, 4096)]:
+        decision_on_linear(*sizes)
+    assert races.count == 1
+    decision_on_linear(1, 3072, 768)
+    assert races.count == 2
+
+
+def test_measuring_leaves_the_random_numbers_alone(races):
+    def step(x, weight):
+        settings = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1)
+        y = ops.convolution(x, weight, None, *settings)
+        result, totals = ops.attention_forward(y, y, y, None, True, 0.5)
+        grads = ops.attention_backward(y, y, y, y, result, totals, None, True, 0.5)
+        return (
+            ops.matmul(y, y),
+            grads,
+            ops.convolution_backward(y, x, weight, settings, (True, True)),
+        )
+
+    before = torch.get_rng_state()
+    with torch.autocast("cpu"):
+        trace = claimed(step, torch.empty(2, 8, 32, 32), torch.empty(8, 8, 3, 3))
+    assert len(kernels_of(trace)) == races.count == 5
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_refusals_give_their_reason_and_measure_nothing(races):
+    assert "too small" in decision_on_linear(2, 16, 16).reason
+    assert "float64" in decision_on_linear(dtype=torch.float64).reason
+    trace = traced(ops.linear, torch.empty(64, 64), torch.empty(64, 64))
+    (decision,) = EXECUTOR.claim(trace, Context(unfused=frozenset([trace.nodes[0].id]))).decisions
+    assert decision.verdict == "declined" and "out of fusion" in decision.reason
+    assert races.count == 0
+
+
+def test_without_a_compiler_or_onednn_torch_runs_it(races, monkeypatch):
+    monkeypatch.setattr(launching, "build", lambda names: dict.fromkeys(names, BuildError("no cc")))
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    decision = decision_on_linear()
+    assert decision.verdict == "declined" and "no cc" in decision.reason
+
+
+def test_a_real_race_gives_a_right_result():
+    x, weight = torch.randn(50, 70), torch.randn(90, 70)
+    trace = claimed(ops.linear, x, weight)
+    assert "measured" in trace.decisions[0].reason
+    assert_near(trace.to_callable()(x, weight)[0], x.double() @ weight.double().T)
+
+
+def test_a_kernels_region_is_its_reference(monkeypatch):
+    force(monkeypatch)
+    a, b = torch.randn(5, 7), torch.randn(5, 9)
+    (kernel,) = kernels_of(claimed(lambda a, b: ops.matmul(ops.permute(a, (1, 0)), b), a, b))
+    assert [node.op for node in kernel.region.nodes] == [ops.permute, ops.matmul]
+    assert_near(kernel.run(a, b)[0], kernel.region.to_callable()(a.double(), b.double())[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "compiler", ["clang", "gcc -march=haswell", "clang -march=haswell", "gcc -march=x86-64"]
+)
+def test_other_compilers_and_vector_widths(compiler, monkeypatch, request):
+    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if not shutil.which(compiler.split()[0]) or ("-march" in compiler and not has_avx2):
+        pytest.skip(f"{compiler} cannot be used here")
+    monkeypatch.setenv("CC", compiler)
+    names = ("products", "attention", "convolution")
+    files = [request.path.with_name(f"test_gemm_{name}.py") for name in names]
+    subprocess.run([sys.executable, "-m", "pytest", "-q", "-x", *files], check=True)

@@ -1,0 +1,101 @@
+"""The private names of torch that thunderlab uses. A new torch is checked against this file.
+
+Each is an attribute here, without its underscore: `_torch.set_grad_enabled`. The tables map the
+module or class that holds some to their names. `tests/test_private_torch.py` resolves them all.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from typing import Any
+
+# Every build has these, so they are bound on import.
+ALWAYS = {
+    "torch": """
+        _C _debug_has_internal_overlap _foreach_copy_ _foreach_norm _lazy_clone
+        _log_softmax_backward_data _scaled_dot_product_flash_attention_for_cpu
+        _softmax_backward_data _tensor_classes
+    """,
+    "torch.Tensor": "_make_wrapper_subclass",
+    "torch._C": """
+        DispatchKey DispatchKeySet StorageBase TensorBase _DisableAutocast _ForceDispatchKeyGuard
+        _InferenceMode _SDPBackend _are_functorch_transforms_active _autograd _current_autograd_node
+        _current_graph_task_id _disabled_torch_function_impl _dispatch_has_kernel_for_dispatch_key
+        _dispatch_tls_local_exclude_set _dispatch_tls_local_include_set
+        _get_deterministic_algorithms _get_deterministic_algorithms_warn_only
+        _get_deterministic_fill_uninitialized_memory _get_fp32_precision_getter
+        _get_function_stack_at _has_storage _increment_version _is_any_autocast_enabled
+        _is_cow_tensor _is_tracing _len_torch_dispatch_stack _len_torch_function_stack
+        _pop_torch_function_stack _push_on_torch_function_stack _set_fp32_precision_setter
+        _set_grad_enabled _set_sdp_priority_order _should_allow_numbers_as_tensors
+        _storage_Use_Count
+    """,
+    "torch._C._autograd": """
+        _get_current_graph_task_keep_graph _top_saved_tensors_default_hooks
+        _unsafe_set_version_counter
+    """,
+    "torch._C._dynamo": "eval_frame",
+    "torch._C._dynamo.guards": "TensorGuards _empty_strided_cpu _empty_strided_cuda",
+    "torch._guards": "TracingContext",
+    "torch._ops": "OpOverload OpOverloadPacket _OpNamespace",
+    "torch._utils": "_flatten_dense_tensors",
+    "torch.autograd": "_get_sequence_nr _profiler_enabled",
+    "torch.autograd.Variable": "_execution_engine",
+    "torch.cuda": "_CudaDeviceProperties _sleep",
+    "torch.library": "_scoped_library",
+    "torch.nn.Module": "_call_impl",
+    "torch.utils": "_device _pytree",
+    "torch.utils._device": "DeviceContext",
+    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
+    "torch.utils._pytree": "tree_flatten tree_leaves tree_unflatten",
+    "torch.utils.checkpoint": "_StopRecomputationError",
+}
+# Bound on first use: they are slow to import, or need a build with `torch.distributed`.
+ON_DEMAND = {
+    "torch._C": "_distributed_c10d",
+    "torch._C._distributed_c10d": "_resolve_process_group",
+    "torch._inductor.graph": "GraphLowering",
+    "torch.distributed._functional_collectives": "AsyncCollectiveTensor",
+    "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
+    "torch.distributed.tensor._random": "is_rng_supported_mesh",
+    "torch.distributed.tensor._redistribute": "_gen_transform_infos",
+}
+CUDA_ONLY = {
+    "torch._C": """
+        _cuda_getCurrentRawStream _cuda_getDevice _cuda_get_cudnn_benchmark_limit
+        _cuda_set_cudnn_benchmark_limit
+    """,
+}
+# Not bound here: code reads these from its own objects, patches them, or matches them as strings.
+MEMBERS = {
+    "torch.Tensor": "_backward_hooks _base _is_view _is_zerotensor _use_count _version",
+    "torch.UntypedStorage": "_cdata",
+    "torch.nn.Module": "_compiled_call_impl _wrapped_call_impl",
+    "torch.autograd": "_engine_run_backward",
+    "torch.autograd.forward_ad": "_current_level",
+    "torch.autograd.graph.Node": "_sequence_nr",
+    "torch.utils.checkpoint": "_CheckpointFrame _allowed_determinism_checks_to_fns",
+    "torch.utils.data.dataloader": "_BaseDataLoaderIter",
+}
+
+
+def paths(table: dict[str, str]) -> list[str]:
+    return [f"{owner}.{name}" for owner, names in table.items() for name in names.split()]
+
+
+def _bound_name(path: str) -> str:
+    return path.rpartition(".")[2].lstrip("_")
+
+
+PATHS = {_bound_name(p): p for table in (ALWAYS, ON_DEMAND, CUDA_ONLY) for p in paths(table)}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in PATHS:
+        raise AttributeError(f"`{name}` is not listed in {__name__}")
+    found = globals()[name] = pkgutil.resolve_name(PATHS[name])
+    return found
+
+
+for _path in paths(ALWAYS):
+    __getattr__(_bound_name(_path))

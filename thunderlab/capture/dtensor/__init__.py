@@ -1,9 +1,0 @@
-"""DTensor, traced down to its local tensors and collectives.
-
-This package is imported only once the program has imported `torch.distributed.tensor`.
-"""
-
-from thunderlab.capture.dtensor import rules  # noqa: F401
-from thunderlab.capture.dtensor.operators import DTensors
-
-__all__ = ["DTensors"]

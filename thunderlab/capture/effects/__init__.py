@@ -1,0 +1,1 @@
+"""Side effects: undone after capture, and replayed by the epilogue."""

@@ -1,0 +1,305 @@
+"""The epilogue: it rebuilds the objects that the call made, and replays its writes."""
+
+from __future__ import annotations
+
+import functools
+import types
+import weakref
+from collections import defaultdict, deque
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunderlab import _torch, ops
+from thunderlab.capture.effects.side_effects import put_cell, put_contents
+from thunderlab.capture.fallback import CaptureEnded, visible_attributes
+from thunderlab.capture.guards.sources import attribute_or_missing, cell_contents, contents
+from thunderlab.capture.rules.autograd_rules import HookHandle
+from thunderlab.capture.tracing.inference_blocks import as_inference_tensor
+from thunderlab.capture.tracing.numbers import VARYING, plain
+from thunderlab.capture.tracing.tensors import view_chain
+from thunderlab.capture.tracing.torch_size import VaryingShape
+from thunderlab.capture.vm.atoms import (
+    ATOMS,
+    MISSING,
+    c_base,
+    declared_slots,
+    is_constant,
+    is_pinned,
+)
+from thunderlab.capture.vm.calls import FILLED_LATER
+from thunderlab.ir import SymExpr, Value, text_of
+from thunderlab.ops.opaque import leaves
+from thunderlab.util.generated_code import GeneratedFunction, Scope, as_tuple
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+_FUNCTION_ATTRIBUTES = (
+    "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__",
+)  # fmt: skip
+
+
+class _SharingMemory(torch.autograd.Function):
+    """A custom function's result that is a view of its input, as eager's is."""
+
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, aliased: torch.Tensor) -> torch.Tensor:
+        return aliased.view_as(aliased)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return grad, None
+
+
+def view_without_grad(view: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.no_grad():
+        return view(*args, **kwargs)
+
+
+class EpilogueWriter:
+    """`epilogue(outputs, held)` takes the trace's outputs and what the prologue kept for it."""
+
+    def __init__(self, capture: Capture) -> None:
+        self.capture = capture
+        self.scope = Scope()
+        self.outputs: dict[Value, str] = {}
+        self.held: dict[str, str] = {}
+        self.rewritten: list[tuple[int, int]] = []  # Pairs of positions in those two.
+        self._lines: list[str] = []
+        self._built: dict[int, tuple[Any, str]] = {}
+        self._views: dict[tuple[Value, bool], str] = {}
+
+    def finish(self, result: Any) -> GeneratedFunction:
+        self._finish_writes()
+        returned = self.build(result)
+        effects = []
+        for box, (function, *args) in self.capture.boxes:
+            parts = [
+                *map(self.scope.constant, (functools.partial, function)),
+                *map(self.build, args),
+            ]
+            effects.append(f"{self.hold(box)}.content = {parts[0]}({', '.join(parts[1:])})")
+        effects += [self._call(*effect) for effect in self.capture.journal.effects]
+        groups = (self.outputs, "outputs"), (self.held, "held")
+        unpack = [f"{as_tuple(list(names.values()))} = {whole}" for names, whole in groups if names]
+        body = "".join(f"    {line}\n" for line in (*unpack, *self._lines, *effects))
+        text = f"def epilogue(outputs, held):\n{body}    return {returned}\n"
+        return GeneratedFunction("epilogue", text, self.scope.namespace)
+
+    def _finish_writes(self) -> None:
+        tensors = self.capture.tensors
+        for value in tensors.rewritten:
+            new = self.outputs[value] = self.scope.names.fresh(value.name)
+            target = self.hold(tensors.name_of(value))
+            self.rewritten.append((len(self.outputs) - 1, list(self.held.values()).index(target)))
+            # A program with a backward pass makes the copy itself, among its autograd nodes.
+            self._lines.append(f"if {new} is not {target}: {target}.copy_({new})")
+        if tensors.unversioned:
+            columns = zip(*tensors.unversioned, strict=True)
+            arguments = ", ".join(as_tuple(list(map(self.hold, names))) for names in columns)
+            put_back = _torch.unsafe_set_version_counter
+            self._lines.append(f"{self.scope.constant(put_back, 'set_versions')}({arguments})")
+
+    def hold(self, prologue_name: str) -> str:
+        if prologue_name not in self.held:
+            self.held[prologue_name] = self.scope.names.fresh(prologue_name)
+        return self.held[prologue_name]
+
+    def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> str:
+        arguments = [self.build(each) for each in args]
+        arguments += [f"**{{{key!r}: {self.build(each)}}}" for key, each in kwargs.items()]
+        return f"{self.scope.constant(function)}({', '.join(arguments)})"
+
+    def _assign(self, value: Any, expression: str) -> str:
+        name = self.scope.names.fresh(type(value).__name__.lower())
+        self._lines.append(f"{name} = {expression}")
+        self._built[id(value)] = value, name
+        return name
+
+    def build(self, value: Any) -> str:
+        """An expression for the object as it stands at the end of the call."""
+        kind, outside = type(value), self.capture.outside
+        if self._is_address(value):
+            return self._address(value)
+        if kind in ATOMS:
+            return self.scope.constant(value)
+        if kind is Value:
+            return self._view(value, with_grad=True)
+        if kind is SymExpr:
+            return self._size(value)
+        if kind is VaryingShape:
+            return self._call(torch.Size, (list(value),), {})
+        if source := outside.source(value):
+            return self.hold(source.name)
+        if id(value) in self._built:
+            return self._built[id(value)][1]
+        if kind in VARYING:
+            if value.pinned:
+                return self.scope.constant(plain(value))
+            if value.size is not None:
+                return self._size(value.size)
+            return self.hold(value.name) if value.name else f"{self.build(value.tensor)}.item()"
+        if issubclass(kind, torch.Tensor):
+            return self._tensor(value)
+        if outside.is_local_class(value) or outside.is_local_class(kind):
+            raise CaptureEnded("a class that the call defines outlives the call")
+        if is_pinned(value):
+            return self.scope.constant(value)
+        return self._object(value)
+
+    def _size(self, size: SymExpr) -> str:
+        sizes = self.hold(self.capture.guards.sizes)
+        return f"({text_of(size, {each: f'{sizes}[{each.name!r}]' for each in size.symbols})})"
+
+    def _is_address(self, value: Any) -> bool:
+        return type(value) is int and value in self.capture.outside.addresses
+
+    def _address(self, number: int) -> str:
+        owner = self.capture.outside.addresses[number]
+        if number != id(owner):
+            raise CaptureEnded("the hash of an object outlives the call")
+        return f"id({self.build(owner)})"
+
+    def _tensor(self, tensor: torch.Tensor) -> str:
+        tensors, dtensors = self.capture.tensors, self.capture.dtensors
+        if dtensors and dtensors.holds(tensor):
+            return self._assign(tensor, self._call(*dtensors.rebuilding(tensor)))
+        value = tensors.value(tensor)
+        # A view made under `no_grad` claims to require a gradient, but passes none on.
+        implicit = tensor.requires_grad and not set(view_chain(value)).isdisjoint(
+            tensors.implicit_detaches
+        )
+        name = self._assign(tensor, self._view(value, with_grad=not implicit))
+        self._fill_attributes(tensor, name)
+        return name
+
+    def _view(self, value: Value, *, with_grad: bool) -> str:
+        """Only bases leave the trace. Views are made again here, so that they really alias."""
+        tensors, node = self.capture.tensors, value.producer
+        if value in tensors.inputs:
+            return self.hold(tensors.name_of(value))
+        if (value, with_grad) in self._views:
+            return self._views[value, with_grad]
+        if value in tensors.new_leaves:
+            raise CaptureEnded("a tensor that the call makes require a gradient outlives the call")
+        assert node is not None
+        if view_chain(value)[-1] is value:
+            name = self.outputs.setdefault(value, self.scope.names.fresh(value.name))
+            if value in tensors.inference:
+                expression = f"{self.scope.constant(as_inference_tensor)}({name})"
+            elif value in tensors.stands_for:
+                share = self.scope.constant(_SharingMemory.apply, "sharing_memory")
+                expression = f"{share}({name}, {self.build(tensors.stands_for[value])})"
+            else:
+                return name
+        elif node.op is ops.detach and not with_grad:
+            return self._view(node.args[0], with_grad=False)
+        else:
+            arguments = [self._view(node.args[0], with_grad=with_grad)]
+            arguments += [self.build(each) for each in node.args[1:]]
+            arguments += [f"{key}={self.build(each)}" for key, each in node.kwargs.items()]
+            function = self.scope.constant(node.op.run, node.op.name)
+            if not with_grad:
+                function, arguments = self.scope.constant(view_without_grad), [function, *arguments]
+            expression = f"{function}({', '.join(arguments)})"
+        name = self._views[value, with_grad] = self.scope.names.fresh(value.name or "view")
+        self._lines.append(f"{name} = {expression}")
+        return name
+
+    def _object(self, value: Any) -> str:
+        kind = type(value)
+        if is_constant(value) and kind is tuple and not any(map(self._is_address, leaves(value))):
+            return (
+                repr(value)
+                if all(type(item) is int for item in value)
+                else self.scope.constant(value)
+            )
+        if kind is tuple:
+            return self._assign(value, as_tuple([self.build(item) for item in value]))
+        if kind is types.FunctionType:
+            return self._function(value)
+        if kind is types.CellType:
+            name = self._assign(value, self._call(types.CellType, (), {}))
+            self._lines.append(self._call(put_cell, (value, cell_contents(value)), {}))
+            return name
+        if kind is set and (rebuild := self.capture.sets.rebuilder(value)):
+            return self._assign(value, f"{self.scope.constant(rebuild, 'rebuild_set')}()")
+        if (parts := self._constructor_arguments(value)) is not None:
+            name = self._assign(value, self._call(*parts))
+        else:
+            name = self._empty_then_filled(value)
+        self._fill_attributes(value, name)
+        return name
+
+    def _constructor_arguments(self, value: Any) -> tuple[Any, Any, dict[str, Any]] | None:
+        """How to make an immutable object."""
+        kind, base = type(value), c_base(type(value))
+        if kind is slice:
+            return slice, (value.start, value.stop, value.step), {}
+        if kind is types.MethodType:
+            return kind, (value.__func__, value.__self__), {}
+        if kind is types.BuiltinFunctionType and is_constant(value.__self__):
+            return getattr, (value.__self__, value.__name__), {}
+        if kind is functools.partial:
+            return kind, (value.func, *value.args), value.keywords
+        if kind is weakref.ref:
+            if value() is None:
+                raise CaptureEnded("a dead weak reference outlives the call")
+            return kind, (value(),), {}
+        if issubclass(base, tuple | frozenset):
+            return base.__new__, (kind, contents(value)), {}
+        if base in (int, float, str, bytes):
+            return base.__new__, (kind, *base.__getnewargs__(value)), {}  # type: ignore[attr-defined]
+        return None
+
+    def _empty_then_filled(self, value: Any) -> str:
+        kind, base = type(value), c_base(type(value))
+        if kind is HookHandle or not (base in FILLED_LATER or issubclass(base, BaseException)):
+            raise CaptureEnded(f"a `{kind.__name__}` object that the call makes outlives the call")
+        literal = "[]" if kind is list else "{}" if kind is dict else None
+        name = self._assign(value, literal or self._call(base.__new__, (kind,), {}))
+        if base is defaultdict:
+            self._lines.append(f"{name}.default_factory = {self.build(value.default_factory)}")
+        elif base is deque:
+            self._lines.append(self._call(deque.__init__, (value, (), value.maxlen), {}))
+        elif issubclass(base, BaseException):
+            self._lines.append(self._call(base.__init__, (value, *value.args), {}))
+            self._lines.append(f"{name}.__cause__ = {self.build(value.__cause__)}")
+        if not isinstance(value, dict | list | set | deque) or not (items := contents(value)):
+            return name
+        if kind is dict:
+            pairs = ", ".join(f"{self.build(key)}: {self.build(item)}" for key, item in items)
+            self._lines.append(f"{name}.update({{{pairs}}})")
+        elif kind is list:
+            self._lines.append(f"{name} += [{', '.join(map(self.build, items))}]")
+        else:
+            self._lines.append(self._call(put_contents, (value, items), {}))
+        return name
+
+    def _function(self, function: types.FunctionType) -> str:
+        # The cells come first and are filled last, since one may hold the function itself.
+        cells = function.__closure__ or ()
+        outside = self.capture.outside
+        new = [cell for cell in cells if not outside.knows(cell) and id(cell) not in self._built]
+        for cell in new:
+            self._assign(cell, self._call(types.CellType, (), {}))
+        code, names = map(self.scope.constant, (function.__code__, function.__globals__))
+        make = self.scope.constant(types.FunctionType)
+        name = self._assign(function, f"{make}({code}, {names}, None, None, {self.build(cells)})")
+        for cell in new:
+            self._lines.append(self._call(put_cell, (cell, cell_contents(cell)), {}))
+        for attribute in _FUNCTION_ATTRIBUTES:
+            self._lines.append(f"{name}.{attribute} = {self.build(getattr(function, attribute))}")
+        self._fill_attributes(function, name)
+        return name
+
+    def _fill_attributes(self, value: Any, name: str) -> None:
+        kind = type(value)
+        if kind.__dictoffset__ and (state := visible_attributes(value)):
+            pairs = ", ".join(f"{self.build(k)}: {self.build(v)}" for k, v in state.items())
+            self._lines.append(f"object.__getattribute__({name}, '__dict__').update({{{pairs}}})")
+        for slot in declared_slots(kind):
+            if (item := attribute_or_missing(slot, value)) is not MISSING:
+                setter = self.scope.constant(slot, f"{slot.__name__}_slot")
+                self._lines.append(f"{setter}.__set__({name}, {self.build(item)})")

@@ -1,0 +1,98 @@
+"""Random number generators: put back after capture, and driven by nodes in the trace."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunderlab.capture.fallback import CaptureEnded, native
+from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.vm.rule_tables import calls_of, instead_of, methods_of
+from thunderlab.ir import TensorType, Value, emit
+from thunderlab.ops.opaque import generator_call
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+
+def default_generators() -> tuple[torch.Generator, ...]:
+    return (torch.default_generator, *torch.cuda.default_generators)
+
+
+def _new_generator(device: torch.device) -> tuple[torch.Generator]:
+    return (torch.Generator(device),)
+
+
+class Generators:
+    def __init__(self, capture: Capture) -> None:
+        self.capture = capture
+        self.values: dict[int, tuple[torch.Generator, Value]] = {}
+        self._defaults_saved = False
+
+    def before_draw(self) -> None:
+        """Only a capture that draws puts the generators back: other threads may be using them."""
+        if not self._defaults_saved:
+            self._defaults_saved = True
+            for generator in default_generators():
+                self._save(generator)
+
+    def _save(self, generator: torch.Generator) -> None:
+        with self.capture.tensors.paused():
+            self.capture.journal.on_undo(generator.set_state, generator.get_state())
+
+    def value(self, generator: torch.Generator) -> Value:
+        key = generator._cdata  # type: ignore[attr-defined]
+        if key not in self.values:
+            sources = self.capture.outside.sources.values()
+            source = next(
+                (s for s in sources if type(s.value) is torch.Generator and s.value._cdata == key),  # type: ignore[attr-defined]
+                None,
+            )
+            if source is None:
+                raise CaptureEnded("a random number generator comes from C code")
+            self.capture.outside.slot(source.value, vars(torch.Generator)["device"])
+            self._save(generator)
+            value = self.capture.tensors.add_input(source.value, source.name, source.label)
+            self.values[key] = generator, value
+        return self.values[key][1]
+
+
+@calls_of(torch.Generator)
+def make_generator(capture: Capture, _: Any, device: Any = "cpu") -> torch.Generator:
+    generator: torch.Generator = native(torch.Generator, device)
+    capture.tensors.builder.origins = capture.origins()
+    (value,) = emit(generator_call(_new_generator, "generator"), (generator.device,), [None])
+    capture.generators.values[generator._cdata] = generator, value  # type: ignore[attr-defined]
+    return generator
+
+
+@methods_of(torch.Generator)
+def generator_method(capture: Capture, method: Any, generator: Any, *args: Any) -> Any:
+    name, tensors = method.__name__, capture.tensors
+    if name not in ("get_state", "set_state", "manual_seed"):
+        raise CaptureEnded(f"the program calls `Generator.{name}`")
+    settle(capture, args, "data")
+    operands = [
+        tensors.value(each) if isinstance(each, torch.Tensor) else capture.numbers.pin(each)
+        for each in args
+    ]
+    operands.insert(0, capture.generators.value(generator))
+    with tensors.paused():
+        result = native(method, generator, *args)
+    tensors.builder.origins = capture.origins()
+    state = TensorType.of(result) if name == "get_state" else None
+    value = emit(generator_call(method, name), operands, state)
+    if state is not None:
+        tensors.bind(result, value)
+    return result
+
+
+@instead_of("torch.random", "manual_seed")
+def seed_everything(capture: Capture, function: Any, seed: Any) -> torch.Generator:
+    seed = capture.numbers.pin(capture.call(int, (seed,)))
+    capture.generators.before_draw()
+    generator = capture.run_for_good(function, seed)
+    capture.tensors.builder.origins = capture.origins()
+    emit(generator_call(function, "manual_seed"), (seed,), None)
+    return capture.outside.read(generator, capture.outside.constant(generator), "default generator")  # type: ignore[no-any-return]

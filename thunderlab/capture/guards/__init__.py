@@ -1,0 +1,1 @@
+"""Guards: what a compilation has read from outside, and the prologue that checks it."""

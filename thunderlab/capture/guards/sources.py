@@ -1,0 +1,498 @@
+"""Reading objects that existed before the call: every read leaves a guard.
+
+The interpreter holds plain objects. One counts as being from outside if it is registered here,
+under the name by which the prologue fetches it; any other was made during the call.
+"""
+
+from __future__ import annotations
+
+import gc
+import types
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunderlab.capture.fallback import CaptureEnded, native
+from thunderlab.capture.guards.prologue import are_floats, describe
+from thunderlab.capture.tracing.numbers import VARYING
+from thunderlab.capture.vm.atoms import (
+    ATOMS,
+    MISSING,
+    c_base,
+    is_constant,
+    is_immutable_class,
+    is_pinned,
+)
+from thunderlab.util.generated_code import as_tuple
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+CONTAINERS = (dict, list, set, deque)
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_MAX_ITEMS = 20_000
+_LOWEST_ADDRESS = 2**32
+
+
+@dataclass(slots=True)
+class Source:
+    """An outside object. `label` is what the user would call it."""
+
+    value: Any
+    name: str
+    label: str
+    is_namespace: bool = False  # Its keys are attribute or variable names.
+    reads: dict[Any, Any] = field(default_factory=dict)
+    written: set[Any] = field(default_factory=set)
+    original: Any = None  # Its contents before the first write.
+    length_seen: bool = False
+    keys_seen: bool = False
+    seen_whole: bool = False
+
+
+def contents(container: Any) -> list[Any]:
+    """A container's items (pairs, for a dict), whatever methods its class overrides."""
+    if isinstance(container, dict):
+        return list((OrderedDict if isinstance(container, OrderedDict) else dict).items(container))  # type: ignore[arg-type]
+    base = next(
+        kind for kind in (list, tuple, set, frozenset, deque) if isinstance(container, kind)
+    )
+    return list(base.__iter__(container))  # type: ignore[attr-defined]
+
+
+def keys_of(mapping: Any) -> list[Any]:
+    return [key for key, _ in contents(mapping)]
+
+
+def real_dict(proxy: types.MappingProxyType[Any, Any]) -> Any:
+    return gc.get_referents(proxy)[0]
+
+
+def cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def attribute_or_missing(descriptor: Any, owner: Any) -> Any:
+    try:
+        return descriptor.__get__(owner)
+    except AttributeError:
+        return MISSING
+
+
+class Outside:
+    def __init__(self, capture: Capture) -> None:
+        self.capture = capture
+        self.guards = capture.guards
+        self.constant = self.guards.scope.constant
+        self.sources: dict[int, Source] = {}
+        self.local_classes: set[type] = set()
+        self.addresses: dict[int, Any] = {}  # What the program has seen the `id` of.
+        self._possible_addresses: list[Any] = []
+        self._compared: dict[int, Source] = {}
+        self._lookups: dict[tuple[type, str], Any] = {}
+
+    def knows(self, value: Any) -> bool:
+        return id(value) in self.sources
+
+    def source(self, value: Any) -> Source | None:
+        return self.sources.get(id(value))
+
+    def has_changed(self, value: Any) -> bool:
+        """Whether the call has written to this outside object's items or attributes."""
+        source = self.source(value)
+        if source is None:
+            return False
+        names = source.reads.get("__dict__") if not isinstance(value, dict) else None
+        is_written = bool(source.written) or source.original is not None
+        return is_written or (names is not None and self.has_changed(names))
+
+    def pin(self, value: Any, label: str) -> Any:
+        """Register a namespace that generated code can refer to directly."""
+        if id(value) not in self.sources:
+            name = self.constant(value, f"{label or 'global'}_names")
+            self.sources[id(value)] = Source(value, name, label, is_namespace=True)
+        return value
+
+    def read(self, value: Any, expression: str, label: str, *, may_vary: bool = False) -> Any:
+        """Guard that `expression` gives something like `value`, and return what stands for it."""
+        if type(value) in VARYING:  # Only a trial meets one, which the capture around it has left.
+            raise CaptureEnded("it reads a number that varies from call to call")
+        if may_vary and type(value) in (int, float) and self.capture.sizes.number_varies(label):
+            number = self.capture.numbers.from_outside(value, expression, label)
+            self._note_possible_addresses(number)
+            return number
+        if may_vary and are_floats(value) and self.capture.sizes.number_varies(label):
+            name = self.guards.fetch(expression, label)
+            self.guards.has_type(name, tuple, label)
+            self.guards.equals(f"len({name})", len(value), f"len({label})")
+            vary = self.capture.numbers.from_outside
+            return tuple(vary(x, f"{name}[{at}]", f"{label}[{at}]") for at, x in enumerate(value))
+        if is_constant(value):
+            self._note_possible_addresses(value)
+            self.guards.equals(expression, value, label)
+        elif type(value) is types.CodeType:  # Running a `def` again makes new but equal code.
+            name = self.constant(value)
+            condition = f"(found := {expression}) is not {name} and found != {name}"
+            self.guards.reject(condition, label, "its first definition", "'another'")
+        elif is_pinned(value):
+            self.guards.is_object(expression, self.constant(value), label, value)
+        elif source := self.sources.get(id(value)):
+            self.guards.is_object(expression, source.name, label, value)
+        else:
+            self._register(value, self.guards.fetch(expression, label), label)
+        return value
+
+    def _register(self, value: Any, name: str, label: str) -> None:
+        kind = type(value)
+        source = self.sources[id(value)] = Source(value, name, label)
+        source.is_namespace = label.endswith(_MODULE_TABLES)
+        if source.is_namespace:
+            source.label = label.rpartition(".")[0]
+        if issubclass(kind, torch.Tensor):
+            self.capture.tensors.admit(value, name, label)
+            return
+        self.guards.has_type(name, kind, label)
+        if issubclass(kind, tuple | frozenset):
+            self.touch(value)
+        elif kind is types.FunctionType:
+            self.c_attribute(value, "__code__")
+        elif issubclass(kind, deque):
+            self.c_attribute(value, "maxlen")
+        elif kind is slice:
+            for part in ("start", "stop", "step"):
+                self.c_attribute(value, part)
+        elif (base := c_base(kind)) in (int, float, str, bytes):
+            plain = f"{self.constant(base.__getnewargs__)}({name})"  # type: ignore[attr-defined]
+            self.guards.equals(plain, base.__getnewargs__(value), label)  # type: ignore[attr-defined]
+
+    def expression(self, value: Any) -> str | None:
+        """How the prologue can name this object, unless the call made it."""
+        value = self.capture.numbers.pin(value)
+        if type(value) is int and value in self.addresses:
+            owner = self.source(self.addresses[value])
+            return f"id({owner.name})" if owner else None
+        if source := self.source(value):
+            return source.name
+        if type(value) is tuple:
+            items = [self.expression(item) for item in value]
+            return None if None in items else as_tuple(items)  # type: ignore[arg-type]
+        if is_constant(value) or (is_pinned(value) and not self.is_local_class(value)):
+            return self.constant(value)
+        return None
+
+    def is_local_class(self, value: Any) -> bool:
+        return isinstance(value, type) and value in self.local_classes
+
+    def _once(self, source: Source, key: Any, value: Any, expression: str, label: str) -> Any:
+        if key not in source.reads:
+            source.reads[key] = self.read(value, expression, label, may_vary=True)
+        return source.reads[key]
+
+    # Attributes that C code stores
+
+    def c_attribute(self, owner: Any, name: str) -> Any:
+        """An attribute, named by the interpreter, that is read without running Python."""
+        value, source = getattr(owner, name), self.source(owner)
+        if source is None or name in source.written:
+            return value
+        return self._once(source, name, value, f"{source.name}.{name}", f"{source.label}.{name}")
+
+    def slot(self, owner: Any, descriptor: Any) -> Any:
+        """What a C descriptor gives, or MISSING."""
+        value, name = native(attribute_or_missing, descriptor, owner), descriptor.__name__
+        source = self.source(owner)
+        if source is None or name in source.written:
+            return value
+        arguments = f"{self.constant(descriptor, f'{name}_slot')}, {source.name}"
+        expression = f"{self.constant(attribute_or_missing)}({arguments})"
+        return self._once(source, name, value, expression, f"{source.label}.{name}")
+
+    def namespace(self, owner: Any) -> dict[str, Any]:
+        """An object's own `__dict__`."""
+        getter = c_base(type(owner)).__getattribute__
+        if isinstance(owner, type):
+            names = real_dict(type.__dict__["__dict__"].__get__(owner))
+            return names if owner in self.local_classes else self.pin(names, owner.__name__)  # type: ignore[no-any-return]
+        names = getter(owner, "__dict__")  # type: ignore[call-arg]
+        source = self.source(owner)
+        if source is None:
+            if is_pinned(owner):
+                self.pin(names, str(names.get("__name__", type(owner).__name__)))
+        elif "__dict__" not in source.reads:
+            direct = type(owner).__getattribute__ is getter
+            call = f"{self.constant(getter, 'get_attribute')}({source.name}, '__dict__')"
+            expression = f"{source.name}.__dict__" if direct else call
+            source.reads["__dict__"] = names
+            if known := self.source(names):
+                self.guards.is_object(expression, known.name, source.label, names)
+            else:
+                name = self.guards.fetch(expression, f"{source.label} dict")
+                self.sources[id(names)] = Source(names, name, source.label, is_namespace=True)
+        return names  # type: ignore[no-any-return]
+
+    def globals_of(self, function: types.FunctionType) -> dict[str, Any]:
+        names = self.pin(function.__globals__, "")
+        if (source := self.source(function)) and "__globals__" not in source.reads:
+            source.reads["__globals__"] = names
+            expected = self.sources[id(names)].name
+            self.guards.is_object(f"{source.name}.__globals__", expected, source.label, names)
+        return names  # type: ignore[no-any-return]
+
+    def globals_used(self, function: Any) -> tuple[frozenset[Any], frozenset[Any]]:
+        """The names in the function's globals that any code looked up, and those that it set."""
+        source = self.source(function.__globals__) if type(function) is types.FunctionType else None
+        if source is None:
+            return frozenset(), frozenset()
+        read = {key[1] if type(key) is tuple else key for key in source.reads}
+        if source.keys_seen:
+            read.update(source.value)
+        return frozenset(read), frozenset(source.written)
+
+    def closure_of(self, function: types.FunctionType) -> list[types.CellType]:
+        cells, source = list(function.__closure__ or ()), self.source(function)
+        for index, cell in enumerate(cells if source else ()):
+            assert source is not None
+            expression, label = (
+                f"{source.name}.__closure__[{index}]",
+                function.__code__.co_freevars[index],
+            )
+            if known := self.source(cell):
+                if ("cell", index) not in source.reads:
+                    self.guards.is_object(expression, known.name, label, cell)
+            else:
+                self.sources[id(cell)] = Source(
+                    cell, self.guards.fetch(expression, f"{label} cell"), label
+                )
+            source.reads["cell", index] = cell
+        return cells
+
+    def cell_contents(self, cell: types.CellType) -> Any:
+        value, source = cell_contents(cell), self.source(cell)
+        if source is None or source.written:
+            return value
+        expression = f"{source.name}.cell_contents"
+        if value is MISSING:
+            expression = f"{self.constant(cell_contents)}({source.name})"
+        return self._once(source, "contents", value, expression, source.label)
+
+    def lookup(self, kind: type, name: str, after: type | None = None) -> Any:
+        """A class attribute, along the method resolution order (from past `after`, for `super`)."""
+        if after is None and (kind, name) in self._lookups:
+            return self._lookups[kind, name]
+        order, found = kind.__mro__, MISSING
+        for base in order if after is None else order[order.index(after) + 1 :]:
+            if is_immutable_class(base):
+                found = vars(base).get(name, MISSING)
+            else:
+                found = self.item(self.namespace(base), name)
+            if found is not MISSING:
+                break
+        if after is None:
+            self._lookups[kind, name] = found
+        return found
+
+    def forget_lookups(self) -> None:
+        self._lookups.clear()
+
+    # Containers
+
+    def _label(self, source: Source, key: Any) -> str:
+        keys = self.guards.keys
+        if source.is_namespace and type(key) is str and keys.is_name(key, source.value):
+            return f"{source.label}.{key}" if source.label else key
+        return source.label + (keys.subscript(key) if is_constant(key) else "[...]")
+
+    def item(self, mapping: dict[Any, Any], key: Any) -> Any:
+        """A dict's value, or MISSING."""
+        value, source = native(dict.get, mapping, key, MISSING), self.sources.get(id(mapping))
+        if source is None or key in source.written:
+            return value
+        if key in source.reads:
+            return source.reads[key]
+        text = self.expression(key)
+        if text is None or value is MISSING:
+            self.contains(mapping, key)
+            return value
+        self.guards.withdraw(source.reads.get((MISSING, key)))
+        expression = self._item_expression(source, text)
+        return self._once(source, key, value, expression, self._label(source, key))
+
+    def _item_expression(self, source: Source, key: str) -> str:
+        if type(source.value) in (dict, OrderedDict):
+            return f"{source.name}[{key}]"
+        return f"dict.get({source.name}, {key}, {self.constant(MISSING)})"
+
+    def contains(self, container: Any, key: Any) -> bool:
+        """Whether a dict or a set holds the key."""
+        base: Any = dict if isinstance(container, dict) else set
+        present, source = native(base.__contains__, container, key), self.source(container)
+        if source is None or key in source.written or key in source.reads:
+            return present  # type: ignore[no-any-return]
+        if (text := self.expression(key)) is None:
+            self.touch(container)
+        elif (MISSING, key) not in source.reads:
+            test = f"{text} in {source.name}"
+            if type(container) not in (dict, OrderedDict, set):
+                test = f"{base.__name__}.__contains__({source.name}, {text})"
+            old, new = ("present", "'absent'") if present else ("absent", "'present'")
+            line = self.guards.reject("not " * present + test, self._label(source, key), old, new)
+            source.reads[MISSING, key] = line
+        return present  # type: ignore[no-any-return]
+
+    def forget_absence(self, mapping: dict[Any, Any], key: Any) -> None:
+        """Withdraw the guard that the key is absent: native code has added it for good."""
+        if source := self.source(mapping):
+            self.guards.withdraw(source.reads.pop((MISSING, key), None))
+
+    def length(self, container: Any) -> int:
+        base: Any = next(kind for kind in CONTAINERS if isinstance(container, kind))
+        source = self.source(container)
+        if source is not None and source.original is not None and base in (dict, set):
+            self.touch(container, values=False)
+        elif source is not None:
+            count = len(source.original) if source.original is not None else base.__len__(container)
+            size = f"{self.constant(base.__len__, 'length')}({source.name})"
+            if type(container) is c_base(type(container)):
+                size = f"len({source.name})"
+            condition = (
+                source.name if count == 0 and size.startswith("len(") else f"{size} != {count}"
+            )
+            self.guards.reject(condition, f"len({source.label})", str(count), size)
+            source.length_seen = True
+        return base.__len__(container)  # type: ignore[no-any-return]
+
+    def element(self, sequence: list[Any], index: int) -> Any:
+        source = self.source(sequence)
+        if source is None or source.seen_whole or type(sequence) is not list:
+            self.touch(sequence)
+            return native(list.__getitem__, sequence, index)
+        if not -len(sequence) <= index < len(sequence):
+            self.length(sequence)
+        elif source.original is not None:  # Items have only been appended or replaced.
+            if 0 < -index <= len(sequence) - len(source.original):
+                return sequence[index]
+            index %= self.length(sequence)
+            if index in source.written or index >= len(source.original):
+                return sequence[index]
+        value, label = native(list.__getitem__, sequence, index), f"{source.label}[{index}]"
+        return self._once(source, index, value, f"{source.name}[{index}]", label)
+
+    def touch(self, container: Any, *, values: bool = True) -> None:
+        """Guard all that a container holds, before C code looks inside."""
+        source = self.sources.get(id(container))
+        if source is None or source.seen_whole:
+            return
+        items = contents(container) if source.original is None else source.original
+        if len(items) > _MAX_ITEMS:
+            raise CaptureEnded(f"the call reads all {len(items):,} items of `{source.label}`")
+        if not isinstance(container, dict):
+            self._read_all(items, f"{self.constant(contents)}({source.name})", source)
+            source.seen_whole = True
+            return
+        if not source.keys_seen:
+            source.keys_seen = source.length_seen = True
+            self._read_all(
+                [key for key, _ in items], f"{self.constant(keys_of)}({source.name})", source
+            )
+        if values:
+            source.seen_whole = True
+            for key, value in items:
+                if key not in source.written and source.reads.get(key, MISSING) is not value:
+                    expression = self._item_expression(source, str(self.expression(key)))
+                    self.read(value, expression, self._label(source, key))
+
+    def _read_all(self, items: list[Any], expression: str, source: Source) -> None:
+        kind, subject = type(source.value), f"the contents of {source.label or 'the globals'}"
+        if kind in (dict, OrderedDict, list):
+            expression = f"list({source.name})"
+        if all(type(item) is str for item in items):
+            condition = f"(found := {expression}) != {self.constant(items, 'names')}"
+            self.guards.reject(condition, subject, describe(items), "found")
+        elif all(type(item) in ATOMS for item in items):
+            self._note_possible_addresses(tuple(items))
+            self.guards.equals(expression, items, subject)
+        else:
+            name = source.name if kind in (list, tuple) else self.guards.fetch(expression, subject)
+            size = f"len({name})"
+            self.guards.reject(
+                f"{size} != {len(items)}", f"len({source.label})", str(len(items)), size
+            )
+            for index, item in enumerate(items):
+                self.read(item, f"{name}[{index}]", f"{source.label}[{index}]")
+
+    # Identity
+
+    def identical(self, left: Any, right: Any) -> bool:
+        if isinstance(left, int) and isinstance(right, int):  # CPython shares the small ones.
+            left, right = map(self.capture.numbers.pin, (left, right))
+        if left is right:
+            return True
+        if (
+            type(left) is type(right)
+            and (one := self.source(left))
+            and (other := self.source(right))
+        ):
+            subject = f"{one.label} and {other.label}"
+            self.guards.reject(f"{one.name} is {other.name}", subject, "distinct", "'one object'")
+        return False
+
+    def note_identity_matters(self, value: Any) -> None:
+        """C code hashes or compares it, so it must stay distinct from other such objects."""
+        if source := self.source(value):
+            self._compared[id(value)] = source
+
+    def _note_possible_addresses(self, value: Any) -> None:
+        if type(value) in (tuple, frozenset):
+            for item in value:
+                self._note_possible_addresses(item)
+        elif isinstance(value, int) and value > _LOWEST_ADDRESS:
+            self._possible_addresses.append(value)
+
+    def guard_addresses(self) -> None:
+        """The program may have compared an `id` with one that it kept from earlier."""
+        sources = [source for each in self.addresses.values() if (source := self.source(each))]
+        if not sources or not self._possible_addresses:
+            return
+        kept = frozenset(map(self.capture.numbers.pin, self._possible_addresses))
+        for source in sources:
+            address, subject = id(source.value), f"id({source.label})"
+            if address in kept:
+                self.guards.reject(f"id({source.name}) != {address}", subject, "one kept earlier")
+            else:
+                self.guards.reject(f"id({source.name}) in {self.constant(kept)}", subject, "new")
+
+    def guard_distinctness(self) -> None:
+        """Objects that capture found distinct must stay so wherever it could make a difference."""
+        groups = [list(self._compared.values())]
+        written = [
+            source
+            for source in self.sources.values()
+            if source.written or source.original is not None
+        ]
+        for kind in {type(source.value) for source in written}:
+            writers = [source for source in written if type(source.value) is kind]
+            keys = set().union(*(source.written for source in writers))
+            keys |= {(MISSING, key) for key in keys}
+            selective = issubclass(kind, dict) and all(not s.seen_whole for s in writers)
+            groups.append([
+                source
+                for source in self.sources.values()
+                if type(source.value) is kind
+                and (
+                    not selective
+                    or source.original is not None
+                    or source.length_seen
+                    or not keys.isdisjoint(source.reads)
+                )
+            ])  # fmt: skip
+        for group in groups:
+            if len(group) > 1:
+                addresses = ", ".join(f"id({source.name})" for source in group)
+                subject = ", ".join(source.label for source in group[:3])
+                condition = f"len({{{addresses}}}) != {len(group)}"
+                self.guards.reject(condition, subject, "distinct objects", "'some are one object'")

@@ -1,0 +1,180 @@
+"""Functions under `functools.lru_cache`.
+
+A hit is a read: the prologue checks that the entry is still there, and never runs the function.
+A miss has to run it natively, for good and once. So it is first tried in a capture of its own, to
+see that running it now, ahead of the compiled program, changes nothing that the call could tell.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunderlab.capture.effects import side_effects
+from thunderlab.capture.fallback import CaptureEnded, is_program_error, native
+from thunderlab.capture.guards.sources import Source
+from thunderlab.capture.rules.output_rules import is_output
+from thunderlab.capture.tracing.numbers import plain
+from thunderlab.capture.vm import calls
+from thunderlab.capture.vm.atoms import MISSING
+from thunderlab.capture.vm.rule_tables import methods_of
+from thunderlab.distributed.collectives import communication
+from thunderlab.ops.opaque import tensors_in
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+_ADVICE = "Call it once outside the compiled function: what is in the cache can be compiled."
+_WRITES = {
+    side_effects.put_item, side_effects.put_contents, side_effects.put_slot, side_effects.put_cell,
+    side_effects.put_class_attribute, list.__setitem__, list.append, deque.append, set.add,
+}  # fmt: skip
+
+
+def _internals(cached: Any) -> list[Any]:
+    """The dict of entries, the function, and the mark that precedes the keywords in a key."""
+    parts = gc.get_referents(cached)
+    at = len(parts) - 1
+    while type(parts[at]) is not object:
+        at -= 1
+    return parts[at - 2 : at + 1]
+
+
+def _key(mark: Any, typed: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """As CPython makes it."""
+    if not typed and not kwargs:
+        return args[0] if len(args) == 1 and type(args[0]) in (int, str) else args
+    keywords = [mark, *(part for pair in kwargs.items() for part in pair)] if kwargs else []
+    kinds = map(type, (*args, *kwargs.values())) if typed else ()
+    return (*args, *keywords, *kinds)
+
+
+def cache_entry(cached: Any, typed: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """What the cache holds for these arguments, or MISSING."""
+    entries, _, mark = _internals(cached)
+    return cached(*args, **kwargs) if _key(mark, typed, args, kwargs) in entries else MISSING
+
+
+def is_void(cached: Any, typed: bool, /, *args: Any, **kwargs: Any) -> bool:
+    entry = cache_entry(cached, typed, *args, **kwargs)
+    return entry is None or entry is MISSING
+
+
+@methods_of(type(functools.cache(print)))
+def call_cached(capture: Capture, method: Any, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if method.__name__ != "__call__":
+        raise calls.unknown_c_code(method)
+    outside, name = capture.outside, getattr(cached, "__name__", "a partial")
+    source, arguments = outside.source(cached), capture.spell_arguments(args, kwargs)
+    args, kwargs = tuple(map(plain, args)), {key: plain(each) for key, each in kwargs.items()}
+    (entries, function, mark), parameters = _internals(cached), cached.cache_parameters()
+    key = _key(mark, parameters["typed"], args, kwargs)
+    is_hit = native(entries.__contains__, key)
+    if capture.trial_entries is not None:
+        return _within_trial(capture, cached, key, is_hit, args, kwargs)
+    if source is None or arguments is None:
+        raise CaptureEnded(f"the cached function `{name}` is new, or is given a new object")
+    question = f"({source.name}, {parameters['typed']!r}, {arguments})"
+    lookup, label = outside.constant(cache_entry) + question, f"{name}()"
+    used = capture.cache_keys.setdefault(id(cached), set())
+    used.add(key)
+    if parameters["maxsize"] is not None and len(used) > parameters["maxsize"]:
+        raise CaptureEnded(f"the call uses more entries than the cache of `{name}` holds")
+    if not is_hit:
+        try:
+            must_wait = _try_out(capture, function, args, kwargs)
+        except CaptureEnded as ended:
+            outside.read(MISSING, lookup, label)  # Once it has an entry, the call is captured.
+            raise CaptureEnded(f"the cached function `{name}` {ended.reason}", _ADVICE) from None
+        if must_wait:
+            capture.guards.equals(outside.constant(is_void) + question, True, label)
+            capture.journal.defer(run_for_its_output, cached, *args, **kwargs)
+            return None
+    return outside.read(capture.run_unrecorded(cached, *args, **kwargs), lookup, label)
+
+
+def run_for_its_output(cached: Any, /, *args: Any, **kwargs: Any) -> None:
+    cached(*args, **kwargs)
+
+
+def _within_trial(
+    trial: Capture, cached: Any, key: Any, is_hit: bool, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """A trial leaves the caches as they are, and its guards are never run."""
+    assert trial.trial_entries is not None
+    if is_hit:
+        return trial.outside.read(trial.run_unrecorded(cached, *args, **kwargs), "None", "entry")
+    if (id(cached), key) not in trial.trial_entries:
+        function = trial.outside.read(_internals(cached)[1], "None", "function")
+        trial.trial_entries[id(cached), key] = trial.call(function, args, kwargs)
+    return trial.trial_entries[id(cached), key]
+
+
+def _try_out(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether it has to wait for the epilogue, behind earlier output. Raises if it cannot run."""
+    for tensor in tensors_in((*args, *kwargs.values())):
+        label = capture.outside.sources[id(tensor)].label
+        if label.partition("[")[0] in capture.sizes.arguments:
+            raise CaptureEnded("takes a tensor that is new on each call")
+    with capture.tensors.paused(), capture.trial() as trial:
+        try:
+            result = trial.interpret(function, args, kwargs)
+        except CaptureEnded as ended:
+            raise CaptureEnded(f"cannot be captured: {ended.reason}") from None
+        except Exception as error:
+            if not is_program_error(error):
+                raise
+            raise CaptureEnded(f"raises {type(error).__name__}") from None
+        _require_no_tensor_effects(capture, trial)
+        effects = trial.journal.effects
+        writes = [each for each in effects if not is_output(each)]
+        if any(each.function not in _WRITES for each in writes):
+            raise CaptureEnded("has an effect outside its result")
+        if writes and not all(map(is_output, capture.journal.effects)):
+            raise CaptureEnded("changes objects, as the call has before it")
+        if not capture.sets.copies.keys().isdisjoint(trial.outside.sources):
+            raise CaptureEnded("reads a set that the call has changed")
+        for written in trial.outside.sources.values():
+            if (seen := capture.outside.source(written.value)) and _conflict(written, seen):
+                raise CaptureEnded(f"changes `{seen.label or 'a global'}`, which the call uses")
+        is_behind = any(
+            is_output(each) or each.function is run_for_its_output
+            for each in capture.journal.effects
+        )
+        if len(writes) == len(effects) or not is_behind:
+            return False
+        if result is not None or writes or trial.tensors.inputs:
+            raise CaptureEnded("prints, logs or warns after the call has")
+        return True
+
+
+def _require_no_tensor_effects(capture: Capture, trial: Capture) -> None:
+    if any(node.op.random for node in trial.tensors.builder.nodes):
+        raise CaptureEnded("draws random numbers")
+    if any(map(communication, trial.tensors.builder.nodes)):
+        raise CaptureEnded("communicates")
+    if trial.tensors.versions:
+        raise CaptureEnded("writes to a tensor")
+    # Its result might share memory, or autograd's history, with what capture is about to put back.
+    if capture.tensors.versions and any(each is not None for each in trial.tensors.inputs.values()):
+        raise CaptureEnded("reads a tensor after the call has written to one")
+    if any(
+        isinstance(each.value, torch.Tensor)
+        and capture.tensors.known_value(each.value) is not None
+        and not capture.outside.knows(each.value)
+        for each in trial.outside.sources.values()
+    ):
+        raise CaptureEnded("reads a tensor that the call has made")
+
+
+def _conflict(written: Source, seen: Source) -> bool:
+    """Whether the call has already read what the function writes."""
+    if not written.written and written.original is None:
+        return False
+    if seen.length_seen or seen.seen_whole or (seen.reads and isinstance(seen.value, list)):
+        return True
+    return any(key in seen.reads or (MISSING, key) in seen.reads for key in written.written)

@@ -1,0 +1,263 @@
+"""What the C methods of dicts, lists, tuples and deques read and write."""
+
+from __future__ import annotations
+
+import types
+from collections import OrderedDict, defaultdict, deque
+from typing import TYPE_CHECKING, Any
+
+from thunderlab.capture.fallback import CaptureEnded, native, program_error
+from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.guards.sources import contents, real_dict
+from thunderlab.capture.tracing.numbers import VARYING
+from thunderlab.capture.vm import attributes, protocols
+from thunderlab.capture.vm.atoms import ATOMS, MISSING
+from thunderlab.capture.vm.rule_tables import methods_of
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+_COMPARING = {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__hash__"}
+_SEARCHING = {"index", "count", "remove"}
+_MUTATING = {
+    "__delitem__", "__iadd__", "__imul__", "__init__", "__ior__", "__setitem__", "appendleft",
+    "clear", "extend", "extendleft", "insert", "move_to_end", "pop", "popitem", "popleft", "remove",
+    "reverse", "rotate", "sort", "update",
+}  # fmt: skip
+_VIEWS = [
+    type(getattr(kind(), view)())
+    for kind in (dict, OrderedDict)
+    for view in ("keys", "values", "items")
+]
+
+
+def settled_key(capture: Capture, key: Any) -> Any:
+    if type(key) in VARYING:
+        return capture.numbers.pin(key)
+    settle(capture, key, "compared")
+    return key
+
+
+def _index(capture: Capture, index: Any) -> Any:
+    if type(index) is slice:
+        parts = index.start, index.stop, index.step
+        return slice(*(part if part is None else _index(capture, part) for part in parts))
+    if type(index) in ATOMS or capture.outside.lookup(type(index), "__index__") is MISSING:
+        return index
+    return capture.numbers.pin(protocols.special(capture, index, "__index__"))
+
+
+def store(capture: Capture, mapping: Any, key: Any, value: Any, *, unique: bool = False) -> None:
+    key = settled_key(capture, key)
+    if unique and native(dict.__contains__, mapping, key):
+        raise program_error(TypeError(f"got multiple values for keyword argument '{key}'"))
+    capture.journal.set_item(mapping, key, value)
+
+
+def mapping_items(capture: Capture, mapping: Any) -> list[tuple[Any, Any]]:
+    """The pairs that `**mapping` gives."""
+    kind = type(mapping)
+    if issubclass(kind, dict) and capture.outside.lookup(kind, "__iter__") is dict.__iter__:
+        capture.outside.touch(mapping, values=False)
+        return [(key, capture.outside.item(mapping, key)) for key, _ in contents(mapping)]
+    keys = attributes.optional(capture, mapping, "keys")
+    if keys is MISSING:
+        raise program_error(TypeError(f"'{kind.__name__}' object is not a mapping"))
+    names = protocols.collect(capture, capture.call(keys, ()))
+    return [(key, protocols.get_item(capture, mapping, key)) for key in names]
+
+
+def _whole(capture: Capture, method: Any, container: Any, *args: Any, **kwargs: Any) -> Any:
+    """A method that has no finer rule: it may read or change the whole container."""
+    name = method.__name__
+    if name in _COMPARING or name in _SEARCHING:
+        settle(capture, (container, *args), "compared")
+    elif name == "__repr__":
+        settle(capture, container, "text")
+    if name in _MUTATING:
+        return capture.journal.mutate(method, container, *args, **kwargs)
+    capture.outside.touch(container)
+    return native(method, container, *args, **kwargs)
+
+
+def _update(capture: Capture, method: Any, mapping: Any, /, *others: Any, **kwargs: Any) -> None:
+    pairs: list[Any] = []
+    for other in others:
+        if attributes.optional(capture, other, "keys") is not MISSING:
+            pairs += mapping_items(capture, other)
+        else:
+            pairs += [protocols.collect(capture, p) for p in protocols.collect(capture, other)]
+    if len(others) > 1 or any(len(pair) != 2 for pair in pairs):
+        native(dict, *[pairs] * len(others))
+    for key, value in (*pairs, *kwargs.items()):
+        _store_as(capture, method, mapping, key, value)
+
+
+def _store_as(capture: Capture, method: Any, mapping: Any, key: Any, value: Any) -> None:
+    """OrderedDict's methods go through a subclass's `__setitem__`, and dict's do not."""
+    if method.__objclass__ is OrderedDict:
+        protocols.special(capture, mapping, "__setitem__", key, value)
+    else:
+        store(capture, mapping, key, value)
+
+
+@methods_of(dict, OrderedDict, defaultdict)
+def dict_method(capture: Capture, method: Any, mapping: Any, /, *args: Any, **kwargs: Any) -> Any:
+    outside, name = capture.outside, method.__name__
+    if name in ("__getitem__", "get", "pop", "setdefault", "__delitem__"):
+        return _by_key(capture, method, mapping, *args, *kwargs.values())
+    match name:
+        case "__contains__":
+            return outside.contains(mapping, settled_key(capture, *args))
+        case "__setitem__":
+            return store(capture, mapping, *args)
+        case "__len__":
+            return outside.length(mapping)
+        case "keys" | "__iter__" | "__reversed__":
+            outside.touch(mapping, values=False)
+            return native(method, mapping, *args)
+        case "__missing__":
+            factory = outside.c_attribute(mapping, "default_factory")
+            if factory is None:
+                return native(method, mapping, *args)
+            value = capture.call(factory, ())
+            protocols.special(capture, mapping, "__setitem__", *args, value)
+            return value
+        case "__init__" | "update" | "__ior__":
+            if method.__objclass__ is defaultdict and name == "__init__":
+                native(method, mapping, *args[:1])
+                args = args[1:]
+            _update(capture, method, mapping, *args, **kwargs)
+            return mapping if name == "__ior__" else None
+        case "__or__" | "__ror__":
+            outside.touch(*args)
+        case "move_to_end":
+            args = (settled_key(capture, args[0]), *args[1:])
+    return _whole(capture, method, mapping, *args, **kwargs)
+
+
+def _by_key(capture: Capture, method: Any, mapping: Any, key: Any, default: Any = MISSING) -> Any:
+    name, key = method.__name__, settled_key(capture, key)
+    if name == "__delitem__":
+        value = None if capture.outside.contains(mapping, key) else MISSING
+    else:
+        value = capture.outside.item(mapping, key)
+    if value is not MISSING:
+        if name in ("pop", "__delitem__"):
+            capture.journal.set_item(mapping, key, MISSING)
+        return value
+    if name in ("get", "setdefault") and default is MISSING:
+        default = None
+    if name == "setdefault":
+        _store_as(capture, method, mapping, key, default)
+    elif name == "__getitem__":
+        missing = attributes.special_method(capture, mapping, "__missing__")
+        if missing is not MISSING:
+            return capture.call(missing, (key,))
+    if default is MISSING:
+        raise program_error(KeyError(key))
+    return default
+
+
+@methods_of(types.MappingProxyType)
+def proxy_method(capture: Capture, method: Any, proxy: Any, *args: Any) -> Any:
+    mapping = real_dict(proxy)
+    if source := capture.outside.source(proxy):
+        expression = f"{capture.outside.constant(real_dict)}({source.name})"
+        capture.outside.read(mapping, expression, source.label)
+    return capture.call(attributes.get(capture, mapping, method.__name__), args)
+
+
+@methods_of(*_VIEWS)
+def view_method(capture: Capture, method: Any, view: Any, *args: Any) -> Any:
+    if capture.outside.knows(view):
+        raise CaptureEnded("the program reads a dict view that it did not create")
+    if args:
+        compares_values = "keys" not in type(view).__name__
+        settle(capture, (view, *args) if compares_values else args, "compared")
+    elif method.__name__ == "__repr__":
+        settle(capture, view, "text")
+    return native(method, view, *args)
+
+
+def holds_varying(items: Any) -> bool:
+    return isinstance(items, tuple | list) and not VARYING.isdisjoint(map(type, contents(items)))
+
+
+def _are_equal(capture: Capture, left: Any, right: Any) -> bool:
+    """Item by item, so that two shapes are compared and not pinned."""
+    capture.outside.touch(left)
+    capture.outside.touch(right)
+    left, right = contents(left), contents(right)
+    pairs = zip(left, right, strict=False)
+    return len(left) == len(right) and all(protocols.equal(capture, *pair) for pair in pairs)
+
+
+@methods_of(list, tuple, deque)
+def sequence_method(capture: Capture, method: Any, items: Any, *args: Any, **kwargs: Any) -> Any:
+    outside, name = capture.outside, method.__name__
+    match name:
+        case "__len__" if not isinstance(items, tuple):
+            return outside.length(items)
+        case "__eq__" | "__ne__" if isinstance(args[0], method.__objclass__) and (
+            holds_varying(items) or holds_varying(*args)
+        ):
+            return _are_equal(capture, items, *args) == (name == "__eq__")
+        case "append":
+            return capture.journal.add(method, items, *args)
+        case "__contains__":
+            outside.touch(items)
+            return any(protocols.equal(capture, item, *args) for item in contents(items))
+        case "__getitem__" | "__setitem__" | "__delitem__" | "insert" | "pop" | "rotate" if args:
+            index = _index(capture, args[0])
+            if name == "__getitem__" and type(index) is int and isinstance(items, list):
+                return outside.element(items, index)
+            if name == "__setitem__" and type(index) is int and type(items) is list:
+                return capture.journal.set_element(items, index, args[1])
+            args = (index, *args[1:])
+            if name == "__setitem__" and type(index) is slice:
+                args = (index, protocols.collect(capture, args[1]))
+        case "__mul__" | "__rmul__" | "__imul__":
+            args = (_index(capture, *args),)
+        case "__add__":
+            outside.touch(*args)
+        case "extend" | "__iadd__":
+            for item in protocols.collect(capture, *args):
+                capture.journal.add(method.__objclass__.append, items, item)
+            return items if name == "__iadd__" else None
+        case "__init__" | "extendleft":
+            args = (protocols.collect(capture, args[0]), *args[1:]) if args else ()
+            settle(capture, (args[1:], kwargs), "data")
+        case "sort":
+            kwargs = ordering_options(capture, kwargs)
+    return _whole(capture, method, items, *args, **kwargs)
+
+
+class _Ordered:
+    """A sort key whose comparisons are interpreted."""
+
+    def __init__(self, capture: Capture, value: Any) -> None:
+        self.capture, self.value = capture, value
+
+    def __lt__(self, other: _Ordered) -> bool:
+        return self._holds("<", other)
+
+    def __gt__(self, other: _Ordered) -> bool:
+        return self._holds(">", other)
+
+    def _holds(self, symbol: str, other: _Ordered) -> bool:
+        outcome = protocols.compare(self.capture, symbol, self.value, other.value)
+        return protocols.truth(self.capture, outcome)
+
+
+def ordering_options(capture: Capture, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The keywords for `sort`, `sorted`, `min` or `max`."""
+    key = kwargs.get("key")
+
+    def ordered(item: Any) -> _Ordered:
+        return _Ordered(capture, item if key is None else capture.call(key, (item,)))
+
+    options = kwargs | {"key": ordered}
+    if "reverse" in options:
+        options["reverse"] = protocols.truth(capture, options["reverse"])
+    return options

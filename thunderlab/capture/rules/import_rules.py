@@ -1,0 +1,85 @@
+"""Imports run natively and stay done. The prologue checks that they would give the same again."""
+
+from __future__ import annotations
+
+import builtins
+import importlib.util
+import sys
+from typing import TYPE_CHECKING, Any
+
+from thunderlab.capture.fallback import CaptureEnded
+from thunderlab.capture.vm.atoms import MISSING
+from thunderlab.capture.vm.rule_tables import calls_of, instead_of
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+
+def _guard_entry(capture: Capture, name: str) -> None:
+    """A test may put a stand-in into `sys.modules`, or None to make the import fail."""
+    outside, modules = capture.outside, capture.outside.source(sys.modules)
+    if modules is None or name not in modules.written:
+        entry = sys.modules.get(name, MISSING)
+        ask = (
+            f"{outside.constant(sys.modules, 'modules')}.get({name!r}, {outside.constant(MISSING)})"
+        )
+        capture.guards.is_object(ask, outside.constant(entry), f"sys.modules[{name!r}]", entry)
+
+
+def _guard_failure(capture: Capture, name: str) -> None:
+    _guard_entry(capture, name)
+    capture.outside.touch(capture.outside.item(capture.outside.namespace(sys), "path"))
+
+
+def _imported(capture: Capture, name: str, function: Any, *args: Any) -> Any:
+    try:
+        module = capture.run_for_good(function, *args)
+    except ImportError:
+        _guard_failure(capture, name)
+        raise
+    _guard_entry(capture, name)
+    return module
+
+
+@calls_of(builtins.__import__)
+def import_statement(
+    capture: Capture,
+    function: Any,
+    /,
+    name: str,
+    globals: Any = None,
+    locals: Any = None,
+    fromlist: Any = (),
+    level: int = 0,
+) -> Any:
+    if level:  # Of the globals, a relative import reads only the name of their package.
+        package = capture.outside.item(globals, "__package__")
+        if type(package) is not str or not fromlist:
+            raise CaptureEnded("the program makes a relative import that names no package")
+        name = capture.run_for_good(importlib.util.resolve_name, "." * level + name, package)
+    return _imported(capture, name, function, name, None, None, fromlist)
+
+
+@instead_of("importlib", "import_module")
+def import_module(capture: Capture, function: Any, name: str, package: Any = None) -> Any:
+    if not isinstance(name, str) or (name.startswith(".") and not package):
+        return capture.run_for_good(function, name, package)  # It raises.
+    full_name = capture.run_for_good(importlib.util.resolve_name, name, package)
+    return _imported(capture, full_name, function, name, package)
+
+
+@instead_of("importlib.util", "find_spec")
+def find_spec(capture: Capture, function: Any, name: str, package: Any = None) -> Any:
+    """A package that is installed stays so, but a missing one may be put on the path."""
+    spec = None
+    try:
+        spec = capture.run_for_good(function, name, package)
+    finally:
+        if spec is None and isinstance(name, str):
+            _guard_failure(capture, name)
+    return spec
+
+
+@instead_of("importlib.metadata", "version", "packages_distributions")
+def what_is_installed(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return capture.run_for_good(function, *args, **kwargs)

@@ -1,0 +1,133 @@
+"""The built-in functions and `itertools` classes that iterate."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import sys
+from typing import TYPE_CHECKING, Any
+
+from thunderlab.capture.fallback import native
+from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.rules.builtin_rules import as_number, interpreted
+from thunderlab.capture.rules.containers import ordering_options
+from thunderlab.capture.rules.sets import in_any_order
+from thunderlab.capture.vm import attributes, protocols
+from thunderlab.capture.vm.atoms import ATOMS, MISSING
+from thunderlab.capture.vm.rule_tables import calls_of
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+
+@calls_of(iter)
+def iterator(capture: Capture, function: Any, source: Any, *sentinel: Any) -> Any:
+    if not sentinel:
+        return protocols.iterator(capture, source)
+    settle(capture, sentinel, "compared")
+    return native(iter, interpreted(capture, source), *sentinel)
+
+
+@calls_of(next)
+def advance(capture: Capture, function: Any, source: Any, default: Any = MISSING) -> Any:
+    try:
+        return protocols.advance(capture, source)
+    except StopIteration:
+        if default is MISSING:
+            raise
+        return default
+
+
+@calls_of(reversed)
+def backwards(capture: Capture, function: Any, sequence: Any) -> Any:
+    method = attributes.special_method(capture, sequence, "__reversed__")
+    if method is not MISSING:
+        return capture.call(method, ())
+    if capture.outside.lookup(type(sequence), "__getitem__") is MISSING:
+        return native(reversed, sequence)
+    positions = reversed(range(capture.call(len, (sequence,))))
+    return (protocols.get_item(capture, sequence, position) for position in positions)
+
+
+# The role of each argument: Iterable, Function, Predicate, Object or Number. The last repeats.
+_ITERATOR_TOOLS = {
+    zip: "I", enumerate: "IN", map: "FI", filter: "PI", functools.reduce: "FIO",
+    itertools.chain: "I", itertools.compress: "I", itertools.count: "N", itertools.cycle: "I",
+    itertools.combinations: "IN", itertools.combinations_with_replacement: "IN",
+    itertools.dropwhile: "PI", itertools.filterfalse: "PI", itertools.islice: "IN",
+    itertools.pairwise: "I", itertools.permutations: "IN", itertools.product: "I",
+    itertools.repeat: "ON", itertools.takewhile: "PI", itertools.tee: "IN",
+    itertools.zip_longest: "I",
+}  # fmt: skip
+if sys.version_info >= (3, 12):
+    _ITERATOR_TOOLS[itertools.batched] = "IN"
+
+
+@calls_of(*_ITERATOR_TOOLS)
+def iterator_tool(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def prepare(role: str, value: Any) -> Any:
+        if role == "N":
+            settle(capture, value := as_number(capture, value), "data")
+        elif role == "P":
+            test = interpreted(capture, value) or (lambda item: item)
+            return lambda item: protocols.truth(capture, test(item))
+        elif role != "O":
+            return (protocols.iterate if role == "I" else interpreted)(capture, value)
+        return value
+
+    roles = _ITERATOR_TOOLS[function]
+    args = tuple(prepare(roles[min(at, len(roles) - 1)], each) for at, each in enumerate(args))
+    keyword_roles = {"iterable": "I", "fillvalue": "O", "initial": "O", "object": "O"}
+    kwargs = {key: prepare(keyword_roles.get(key, "N"), each) for key, each in kwargs.items()}
+    return native(function, *args, **kwargs)
+
+
+@calls_of(itertools.chain.from_iterable)
+def flatten(capture: Capture, function: Any, groups: Any) -> Any:
+    return function(protocols.iterate(capture, each) for each in protocols.iterate(capture, groups))
+
+
+@calls_of(itertools.starmap)
+def star_map(capture: Capture, _: Any, function: Any, rows: Any) -> Any:
+    items = (protocols.collect(capture, row) for row in protocols.iterate(capture, rows))
+    return itertools.starmap(interpreted(capture, function), items)
+
+
+@calls_of(itertools.accumulate)
+def accumulate(
+    capture: Capture, _: Any, iterable: Any, func: Any = None, initial: Any = None
+) -> Any:
+    combine = interpreted(capture, func or operator.add)
+    return itertools.accumulate(protocols.iterate(capture, iterable), combine, initial=initial)
+
+
+@calls_of(itertools.groupby)
+def group(capture: Capture, _: Any, iterable: Any, key: Any = None) -> Any:
+    def settled_key(item: Any) -> Any:
+        settle(capture, value := item if key is None else capture.call(key, (item,)), "compared")
+        return value
+
+    return itertools.groupby(protocols.iterate(capture, iterable), settled_key)
+
+
+@calls_of(any, all)
+def quantify(capture: Capture, function: Any, items: Any) -> Any:
+    outcomes = map(functools.partial(protocols.truth, capture), protocols.iterate(capture, items))
+    return native(function, outcomes)
+
+
+@calls_of(sum)
+def total(capture: Capture, function: Any, items: Any, start: Any = 0) -> Any:
+    items = protocols.collect(capture, items)
+    if isinstance(start, str) or all(type(item) in ATOMS for item in (start, *items)):
+        return native(sum, items, start)  # CPython sums floats with compensation.
+    return functools.reduce(functools.partial(protocols.binary, capture, "+"), items, start)
+
+
+@calls_of(sorted, min, max)
+def order(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1:
+        gather = protocols.collect if kwargs.get("key") else in_any_order  # Ties keep their order.
+        args = (gather(capture, args[0]),)
+    return native(function, *args, **ordering_options(capture, kwargs))

@@ -1,0 +1,64 @@
+"""A module's full backward hooks and backward pre-hooks.
+
+Torch hangs them on the autograd nodes of two identity functions, around the module's inputs and
+outputs. A trace has no such nodes, so here the identity's own backward calls what torch hung on it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunderlab.capture.vm.rule_tables import instead_of
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+
+class _Node:
+    """Stands for the identity's `grad_fn`."""
+
+    def register_hook(self, hook: Callable[..., Any]) -> None:
+        self.hook = hook
+
+
+class _HookedIdentity(torch.autograd.Function):
+    """Only ever interpreted, but for its backward."""
+
+    @staticmethod
+    def forward(ctx: Any, node: _Node, *tensors: torch.Tensor) -> Any:
+        ctx.node = node
+        ctx.forms = [(tuple(each.shape), each.dtype, each.device) for each in tensors]
+        ctx.set_materialize_grads(False)  # The hook on the outputs sees None for an unused one.
+        return tuple([each for each in tensors if each.requires_grad])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
+        remaining = iter(grads)
+        arrived = [next(remaining) if needed else None for needed in ctx.needs_input_grad[1:]]
+        passed_on = [
+            torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
+            for grad, (shape, dtype, device) in zip(arrived, ctx.forms, strict=True)
+        ]
+        changed = ctx.node.hook(tuple(passed_on), tuple(arrived))
+        return None, *(passed_on if changed is None else changed)
+
+
+def _through_identity(register: Callable[[_Node], None], args: Any) -> Any:
+    positions = [at for at, each in enumerate(args) if isinstance(each, torch.Tensor)]
+    differentiable = [at for at in positions if args[at].requires_grad]
+    if not (differentiable and torch.is_grad_enabled()):
+        return args, None
+    node, items = _Node(), list(args)
+    register(node)
+    results = _HookedIdentity.apply(node, *[args[at] for at in positions])
+    for at, result in zip(differentiable, results, strict=True):
+        items[at] = result
+    return tuple(items) if type(args) is tuple else type(args)(*items), positions
+
+
+@instead_of("torch.utils.hooks", "BackwardHook._apply_on_tensors")
+def apply_on_tensors(capture: Capture, _: Any, hooks: Any, register: Any, args: Any) -> Any:
+    return capture.call(_through_identity, (register, args))

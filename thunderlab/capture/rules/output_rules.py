@@ -1,0 +1,267 @@
+"""`print`, logging and warnings: worded when the program makes them, and sent by the epilogue."""
+
+from __future__ import annotations
+
+import _warnings
+import io
+import logging
+import operator
+import sys
+import types
+import warnings
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunderlab.capture.effects.side_effects import Effect
+from thunderlab.capture.fallback import CaptureEnded, is_program_error, native, program_error
+from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.guards.sources import cell_contents, contents
+from thunderlab.capture.rules.containers import mapping_items
+from thunderlab.capture.tracing.numbers import VARYING
+from thunderlab.capture.vm.atoms import is_constant
+from thunderlab.capture.vm.rule_tables import calls_of, instead_of
+from thunderlab.util.paths import GENERATED_CODE, OUR_FOLDER
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+    from thunderlab.capture.vm.frames import Frame
+
+_OWN_FILES = OUR_FOLDER, GENERATED_CODE
+
+
+def is_output(effect: Effect) -> bool:
+    return effect.function in (print, log_from, warn_from, filters_mutated)
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    return type(value) is torch.Tensor and not value.requires_grad  # Else it shows its `grad_fn`.
+
+
+def _printable(capture: Capture, value: Any) -> Any:
+    """Text as of now, since the object may change before the epilogue prints it."""
+    if _is_plain_tensor(value):
+        return value.clone()
+    return value if type(value) in VARYING else capture.call(str, (value,))
+
+
+@calls_of(print)
+def print_later(capture: Capture, function: Any, /, *values: Any, **options: Any) -> None:
+    file = options.get("file")
+    is_stream = isinstance(file, io.IOBase) and type(file.write) is not types.MethodType
+    if not (is_stream or any(file is s for s in (None, sys.stdout, sys.stderr))):
+        raise CaptureEnded(f"the program prints to a `{type(file).__name__}`, which it may read")
+    settle(capture, {key: each for key, each in options.items() if key != "file"}, "data")
+    native(print, **options | {"file": io.StringIO()})  # The program may catch a bad option.
+    capture.journal.defer(print, *(_printable(capture, value) for value in values), **options)
+
+
+# Where a message comes from
+
+
+Place = tuple[dict[str, Any], str, int, str]  # A frame's globals, file, line and function.
+
+
+def place_of(where: Place | int) -> Place:
+    """A number counts frames from the compiled function's caller, who may differ on each call."""
+    if not isinstance(where, int):
+        return where
+    frame: Any = sys._getframe()
+    while frame.f_code.co_name not in ("prologue", "epilogue", "capture_call"):
+        frame = frame.f_back
+    while frame is not None:
+        code = frame.f_code
+        if not code.co_filename.startswith(_OWN_FILES) and (where := where - 1) < 0:
+            return frame.f_globals, code.co_filename, frame.f_lineno, code.co_name
+        frame = frame.f_back
+    return vars(sys), "sys", 1, "(unknown function)"
+
+
+def _where(frames: list[Frame], stacklevel: int) -> Any:
+    if (beyond := max(stacklevel, 1) - len(frames)) > 0:
+        return beyond - 1
+    frame = frames[-max(stacklevel, 1)]
+    return frame.globals, frame.code.co_filename, frame.instruction.line, frame.code.co_name
+
+
+# Logging
+
+
+def _copy_of(capture: Capture, value: Any, depth: int = 0) -> Any:
+    """A copy that later changes cannot reach. Raises LookupError for anything but plain data."""
+    kind = type(value)
+    if is_constant(value) or kind in VARYING:
+        return value
+    if _is_plain_tensor(value):
+        return value.clone()
+    if kind not in (tuple, list, dict) or depth > 8:
+        raise LookupError
+    capture.outside.touch(value)
+    return kind([_copy_of(capture, each, depth + 1) for each in contents(value)])
+
+
+def _message_now(message: Any, args: Any) -> str:
+    """Interpreted."""
+    if len(args) == 1 and isinstance(args[0], dict) and args[0]:
+        args = args[0]
+    return str(message) % args if args else str(message)
+
+
+def log_from(where: Any, logger: Any, level: int, message: Any, args: Any, extra: Any) -> None:
+    _, filename, line, function = place_of(where)
+    facts = level, filename, line, message, args, None, function, extra
+    logger.handle(logger.makeRecord(logger.name, *facts))
+
+
+@instead_of("logging", "Logger._log")
+def log_later(
+    capture: Capture,
+    _: Any,
+    logger: Any,
+    level: int,
+    message: Any,
+    args: Any,
+    exc_info: Any = None,
+    extra: Any = None,
+    stack_info: bool = False,
+    stacklevel: int = 1,
+) -> None:
+    if exc_info or stack_info:
+        raise CaptureEnded("the program logs an exception or its stack")
+    try:
+        extra = extra and _copy_of(capture, dict(mapping_items(capture, extra)))
+    except LookupError:
+        raise CaptureEnded("the program logs an object as `extra`, which may change") from None
+    try:
+        message, args = _copy_of(capture, (message, args))
+    except LookupError:
+        try:
+            message, args = capture.call(_message_now, (message, args)), ()
+        except Exception as error:  # A handler would report it, and go on.
+            if is_program_error(error):
+                raise CaptureEnded("the program logs a message that cannot be formatted") from None
+            raise
+    frames = [each for each in capture.frames if each.code.co_filename != logging.__file__]
+    where = _where(frames, stacklevel)
+    capture.journal.defer(log_from, where, logger, level, message, args, extra)
+
+
+@instead_of(
+    "logging", "Logger.setLevel", "Logger.addHandler", "Logger.removeHandler", "disable",
+    "basicConfig",
+)  # fmt: skip
+def configure_logging(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> None:
+    raise CaptureEnded(f"the program configures logging, with `{function.__name__}`")
+
+
+def _written_by_handlers(logger: Any) -> list[Any]:
+    """Where a logger's handlers and filters would keep what they are given."""
+    receivers = list(logger.filters)
+    while logger is not None:
+        for handler in logger.handlers:
+            receivers += [handler, handler.emit, *handler.filters]
+        logger = logger.parent if logger.propagate else None
+    found: list[Any] = []
+    for each in receivers:
+        each = getattr(each, "__func__", each)
+        if type(each) is types.FunctionType:
+            found += map(cell_contents, each.__closure__ or ())
+            found += map(each.__globals__.get, each.__code__.co_names)
+        else:
+            state = getattr(each, "__dict__", {})
+            found += [getattr(each, "__self__", None), state, *state.values()]
+    return [each for each in found if isinstance(each, list | dict | set | deque)]
+
+
+def require_unread_logs(capture: Capture) -> None:
+    """Handlers run only in the epilogue, so the call must not look at what they keep."""
+    loggers = {each.args[1] for each in capture.journal.effects if each.function is log_from}
+    for store in (store for logger in loggers for store in _written_by_handlers(logger)):
+        source = capture.outside.source(store)
+        if source and (source.reads or source.length_seen or source.seen_whole):
+            raise CaptureEnded(
+                f"the program logs, and reads `{source.label}`, which a handler uses"
+            )
+
+
+# Warnings
+
+
+def warn_from(where: Any, message: Any, category: Any) -> None:
+    namespace, filename, line, _ = place_of(where)
+    registry = namespace.setdefault("__warningregistry__", {})
+    module = namespace.get("__name__", "<string>")
+    warnings.warn_explicit(message, category, filename, line, module, registry)
+
+
+def _matches(pattern: Any, text: str) -> bool:
+    return pattern is None or (pattern == text if type(pattern) is str else pattern.match(text))
+
+
+def is_error(where: Any, text: str, category: type) -> bool:
+    """Whether the filters turn this warning into an exception."""
+    filters: Any = warnings.filters
+    default: str = warnings.defaultaction  # type: ignore[attr-defined]
+    if default != "error" and "error" not in map(operator.itemgetter(0), filters):
+        return False
+    namespace, _, line, _ = place_of(where)
+    for action, message, kind, module, at in filters:
+        is_from_there = _matches(module, namespace.get("__name__", "<string>")) and at in (0, line)
+        if is_from_there and issubclass(category, kind) and _matches(message, text):
+            return bool(action == "error")
+    return default == "error"
+
+
+def _has_set(capture: Capture, name: str) -> bool:
+    """Whether this attribute of `warnings` is, by now, the call's own."""
+    names = vars(warnings)
+    source = capture.outside.source(names)
+    if source is None or source.original is None:
+        return False
+    return names[name] is not dict(source.original)[name]
+
+
+@calls_of(warnings.warn)
+def warn_later(
+    capture: Capture,
+    function: Any,
+    message: Any,
+    category: Any = None,
+    stacklevel: int = 1,
+    **ignored: Any,
+) -> None:
+    if _has_set(capture, "_showwarnmsg_impl") or _has_set(capture, "showwarning"):
+        raise CaptureEnded("the program records its own warnings")
+    category = type(message) if isinstance(message, Warning) else category or UserWarning
+    if not (isinstance(category, type) and issubclass(category, Warning)):
+        native(function, "", category)  # It raises.
+    text, outside = capture.call(str, (message,)), capture.outside
+    where = _where(capture.frames, capture.numbers.pin(stacklevel))
+    raises = is_error(where, text, category)
+    # Filters that the call has copied or changed are guarded already.
+    if not (_has_set(capture, "filters") or outside.has_changed(warnings.filters)):
+        arguments = ", ".join(map(outside.constant, (where, text, category)))
+        subject = f"whether a {category.__name__} is an error"
+        capture.guards.equals(f"{outside.constant(is_error)}({arguments})", raises, subject)
+    elif isinstance(where, int) and any(each[0] == "error" for each in warnings.filters):
+        raise CaptureEnded("the program filters a warning that it blames on its caller")
+    if not isinstance(message, Warning):
+        message = capture.call(category, (message,)) if raises else text
+    if raises:
+        raise program_error(message)
+    capture.journal.defer(warn_from, where, message, category)
+
+
+def filters_mutated() -> None:
+    warnings._filters_mutated()  # type: ignore[attr-defined]
+
+
+@calls_of(*(getattr(_warnings, name) for name in dir(_warnings) if "filters_mutated" in name))
+def filters_changed(capture: Capture, function: Any) -> None:
+    capture.journal.defer(filters_mutated)
+
+
+@calls_of(*(getattr(_warnings, name) for name in dir(_warnings) if name.endswith("e_lock")))
+def lock_filters(capture: Capture, function: Any) -> None:
+    """Python 3.14 takes and releases this lock around writes that the epilogue replays."""

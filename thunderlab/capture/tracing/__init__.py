@@ -1,0 +1,1 @@
+"""Turns the operators that torch dispatches into a trace, with symbolic sizes and numbers."""

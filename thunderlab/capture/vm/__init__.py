@@ -1,0 +1,1 @@
+"""The bytecode interpreter, which runs the function on its real objects."""

@@ -1,0 +1,77 @@
+"""The user's `__hash__`, `__eq__`, `__repr__` and the like, when C code is about to call them.
+
+They then run natively, so they are interpreted first, which guards all that they read. One that has
+effects would have them too often, and ends the capture.
+"""
+
+from __future__ import annotations
+
+import itertools
+import types
+from typing import TYPE_CHECKING, Any
+
+from thunderlab.capture.fallback import CaptureEnded, is_program_error
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+# Their methods read only the object's own state, or pass the question on to its parts.
+_TRUSTED = {"torch", "enum", "typing", "packaging", "dataclasses", "reprlib"}
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__gt__", "__le__", "__ge__")
+_MAX_PARTNERS = 8
+
+
+class SpecialMethods:
+    def __init__(self, capture: Capture) -> None:
+        self.capture = capture
+        self._running: set[tuple[int, str]] = set()
+        self._by_hash: dict[Any, dict[int, Any]] = {}  # The keys that a dict or set may compare.
+
+    def guard_text(self, value: Any) -> None:
+        for name in ("__repr__", "__str__"):
+            self._interpret(name, value)
+
+    def guard_comparisons(self, objects: list[Any], others: list[Any]) -> None:
+        """`objects` have special methods, and may meet each other or any of `others`."""
+        kinds = list({type(each): each for each in (*others, *objects)}.values())
+        for at, value in enumerate(objects):
+            number = self._interpret("__hash__", value)
+            alike = self._by_hash.setdefault(number, {}) if type(number) is int else {}
+            alike[id(value)] = value
+            near = objects[max(at - _MAX_PARTNERS, 0) : at + _MAX_PARTNERS]
+            partners = {id(each): each for each in (*near, *kinds, *others[:_MAX_PARTNERS])}
+            for name, other in itertools.product(_COMPARISONS, partners.values()):
+                self._interpret(name, value, other)
+            for other in [each for key, each in alike.items() if key not in partners]:
+                self._interpret("__eq__", other, value)
+
+    def _interpret(self, name: str, value: Any, *args: Any) -> Any:
+        method, key = self.capture.outside.lookup(type(value), name), (id(value), name)
+        if type(method) is not types.FunctionType or key in self._running:
+            return None
+        if str(method.__globals__.get("__name__")).partition(".")[0] in _TRUSTED:
+            return None
+        self._running.add(key)
+        try:
+            result, written, has_effects = self._call(method, (value, *args))
+            if written or has_effects:  # A method that only fills a cache is quiet the second time.
+                result, again, has_effects = self._call(method, (value, *args))
+                if has_effects or not written.keys().isdisjoint(again):
+                    kind = type(value).__name__
+                    raise CaptureEnded(f"C code would call `{kind}.{name}`, which has effects")
+        finally:
+            self._running.discard(key)
+        return self.capture.numbers.pin(result)
+
+    def _call(self, method: Any, args: tuple[Any, ...]) -> tuple[Any, dict[int, Any], bool]:
+        journal, result = self.capture.journal, None
+        effects, outer = len(journal.effects), journal.watched
+        written = journal.watched = {}
+        try:
+            result = self.capture.call(method, args)
+        except Exception as error:  # If C code gets to call it with these, it raises again.
+            if not is_program_error(error):
+                raise
+        finally:
+            journal.watched = outer
+        return result, written, len(journal.effects) > effects

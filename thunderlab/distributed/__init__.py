@@ -1,0 +1,1 @@
+"""Collectives, DTensor, DDP and FSDP2, plugged into the core."""

@@ -1,0 +1,1 @@
+"""Capture rules for `torch.distributed` and its wrappers."""

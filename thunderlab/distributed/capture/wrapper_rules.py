@@ -1,0 +1,47 @@
+"""DDP and FSDP2 swap parameters and queue communication, so capture stops where they take over."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from thunderlab.capture.fallback import CaptureEnded
+from thunderlab.capture.vm.rule_tables import instead_of
+
+if TYPE_CHECKING:
+    from thunderlab.capture.session import Capture
+
+_ADVICE = "Nothing need change: the modules inside are compiled."
+_DEFAULT_BUCKET_BYTES = 25 * 2**20
+
+
+@instead_of("torch.nn.parallel.distributed", "DistributedDataParallel.forward")
+def enters_ddp(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    raise CaptureEnded("`DistributedDataParallel` runs natively", _ADVICE, kind="wrapper")
+
+
+@instead_of("torch.distributed.fsdp._fully_shard._fsdp_common", "_dynamo_disable.<locals>.wrapper")
+@instead_of("torch.distributed.fsdp._fully_shard._fsdp_state", "FSDPState._pre_forward")
+def enters_fsdp(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    raise CaptureEnded("the hooks of `fully_shard` run natively", _ADVICE, kind="wrapper")
+
+
+def gradient_bucket_bytes() -> int | None:
+    """How many bytes of gradients are worth sending at once, or None without other processes."""
+    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
+        return None
+    if (wrapper := DistributedDataParallel._active_ddp_module) is None:
+        return _DEFAULT_BUCKET_BYTES  # Other wrappers hook the parameters too, and say nothing.
+    # DDP's first bucket holds 1 MiB, and the cuts do not line up with the later ones.
+    return min(wrapper.bucket_bytes_cap, 2**20)
+
+
+def guard_gradient_buckets(capture: Capture) -> None:
+    """A backward pass that was compiled outside DDP would hand over its gradients too late."""
+    if torch.is_grad_enabled() and (size := gradient_bucket_bytes()) is not None:
+        ask = capture.guards.scope.constant(gradient_bucket_bytes)
+        subject = "the size of a gradient bucket"
+        # A larger one will do: a checkpoint runs the call again after DDP's `forward` is over.
+        capture.guards.reject(f"(found := {ask}() or {size}) < {size}", subject, str(size), "found")

@@ -1,0 +1,170 @@
+"""An operator on DTensors becomes redistributions and the same operator on local tensors.
+
+Torch's sharding propagation chooses the placements, as it does in eager.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from thunderlab._torch import DTensorSpec, TensorMeta, is_rng_supported_mesh, pytree
+from thunderlab.capture.fallback import CaptureEnded, native
+from thunderlab.capture.tracing.schemas import decompose, schema_of
+from thunderlab.capture.tracing.symbolic_calls import map_leaves
+from thunderlab.distributed.dtensor.local_tensors import LocalTensors, Part, is_differentiated
+from thunderlab.distributed.dtensor.redistribution import (
+    Placements,
+    chunk_size,
+    gradient_placements,
+    placed,
+    require_linear,
+)
+from thunderlab.distributed.dtensor.whole_operators import WHOLE_OPERATORS, Plan
+from thunderlab.ir import dense_strides
+from thunderlab.ops.opaque import tensors_in
+
+aten = torch.ops.aten
+
+
+class DTensors(LocalTensors):
+    def dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = map_leaves(self._waited, (tuple(args), kwargs))
+        self.capture.sizes.pin(args, kwargs)
+        args, kwargs = self.capture.sizes.plain((args, kwargs))
+        operands = [t for t in tensors_in((*args, *kwargs.values())) if type(t) is DTensor]
+        if not operands:
+            return func(*args, **kwargs)
+        schema, dispatcher = schema_of(func), DTensor._op_dispatcher
+        if (rule := WHOLE_OPERATORS.get(func)) and (plan := rule(*args, **kwargs)):
+            return self._whole(func, args, kwargs, plan)
+        if schema.is_composite:
+            return native(decompose, func, args, kwargs)
+        if (
+            func in dispatcher._custom_op_handlers
+            or not any("Tensor" in str(each.type) for each in func._schema.returns)
+            or any(type(each) is DTensor for each in tensors_in(tuple(kwargs.values())))
+            or (schema.is_random and self._has_own_generator(operands[0].device_mesh))
+            or schema.changes_metadata
+        ):
+            raise CaptureEnded(f"the program calls `{func}` on a DTensor")
+        if schema.written and self.capture.outside.knows(args[0]):
+            raise CaptureEnded("the program writes to a DTensor from outside")
+        return self._propagated(func, args, kwargs)
+
+    def _waited(self, tensor: Any) -> Any:
+        is_pending = self.holds(tensor) and type(tensor) is not DTensor
+        return self.arrived(tensor) if is_pending else tensor
+
+    def _has_own_generator(self, mesh: Any) -> bool:
+        return mesh.device_type != "cpu" and is_rng_supported_mesh(mesh)
+
+    def _operand(self, tensor: Any, spec: DTensorSpec, results: Placements) -> torch.Tensor:
+        """The local tensor for an operator whose results are placed so."""
+        require_linear(spec.placements)
+        gradients = tuple(
+            Partial() if own.is_replicate() and not result.is_replicate() else usual
+            for own, usual, result in zip(
+                spec.placements, gradient_placements(spec.placements), results, strict=True
+            )
+        )
+        return self.read(tensor, spec, gradients)
+
+    def _whole(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], plan: Plan) -> Any:
+        operands = iter(plan.operands)
+        local = func(
+            *(
+                self._operand(each, placed(each._spec, next(operands)), plan.result)
+                if type(each) is DTensor
+                else each
+                for each in args
+            ),
+            **kwargs,
+        )
+        return self._result(local, args[0].device_mesh, plan.result, plan.shape)
+
+    def _result(self, local: Any, mesh: Any, placements: Placements, shape: Any) -> DTensor:
+        meta = TensorMeta(torch.Size(shape), dense_strides(shape, local.stride()), local.dtype)
+        return self.wrap(Part(local, DTensorSpec(mesh, placements, tensor_meta=meta)))
+
+    def _propagated(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dispatcher = DTensor._op_dispatcher
+        try:
+            with self.capture.tensors.paused():
+                info: Any = dispatcher.unwrap_to_op_info(func, args, kwargs)
+                dispatcher.sharding_propagator.propagate(info)
+        except Exception as error:
+            raise CaptureEnded(f"DTensor cannot shard `{func}`: {error!r}") from None
+        sharding, tree = info.output_sharding, info.args_tree_spec
+        flat = pytree.tree_leaves(args) if tree else list(args)
+        wanted, local_func = list(info.flat_args_schema), func
+        if sharding.needs_redistribute:
+            suggested = sharding.redistribute_schema
+            local_func = suggested.op
+            wanted = pytree.tree_leaves(suggested.args_schema) if tree else suggested.args_schema
+            if sharding.use_val_from_redistribute_schema:
+                kept = [old if isinstance(old, torch.Tensor) else None for old in flat]
+                kept += [None] * (len(wanted) - len(kept))
+                flat = [new if old is None else old for old, new in zip(kept, wanted, strict=True)]
+        specs = [each for each in pytree.tree_leaves(sharding.output_spec) if each is not None]
+        if func is aten.embedding.default and Shard(0) in wanted[0].placements:
+            return self._lookup(wanted, specs[0], *args, **kwargs)
+        replicated = {tuple(each.is_replicate() for each in spec.placements) for spec in specs}
+        if not specs or (len(replicated) > 1 and any(map(is_differentiated, tensors_in(flat)))):
+            raise CaptureEnded(f"the results of `{func}` are sharded in several ways")
+
+        for at, (each, spec) in enumerate(zip(flat, wanted, strict=False)):
+            if isinstance(each, torch.Tensor):
+                if type(each) is not DTensor:  # Torch has taken it as replicated.
+                    each = self.wrap(Part(each, info.flat_args_schema[at]))
+                flat[at] = self._operand(each, spec, specs[0].placements)
+        local_args = pytree.tree_unflatten(flat, tree) if tree else flat
+        if schema_of(func).written:
+            return self._write(local_func, args[0], specs[0], local_args, kwargs)
+        results = local_func(*local_args, **kwargs)
+        if isinstance(results, torch.Tensor):
+            return self.wrap(Part(results, specs[0]))
+        pairs = zip(results, sharding.output_spec, strict=True)
+        return type(results)(None if t is None else self.wrap(Part(t, spec)) for t, spec in pairs)
+
+    def _write(self, func: Any, target: Any, spec: DTensorSpec, args: Any, kwargs: Any) -> Any:
+        stays = type(target) is DTensor and spec.placements == target.placements
+        if not stays or args[0] is not self.part(target).local:
+            raise CaptureEnded(f"`{func}` changes how a DTensor is placed")
+        if func(*args, **kwargs).requires_grad and not target.requires_grad:
+            raise CaptureEnded(f"`{func}` makes a DTensor require a gradient")
+        return target
+
+    def _lookup(
+        self,
+        wanted: Sequence[Any],
+        result: DTensorSpec,
+        table: Any,
+        index: Any,
+        padding_idx: int = -1,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+    ) -> DTensor:
+        """An embedding whose rows are sharded: each rank gives zeros for the others' rows."""
+        mesh, rows = result.mesh, wanted[0].placements
+        if rows.count(Shard(0)) > 1 or scale_grad_by_freq or sparse or type(index) is not DTensor:
+            raise CaptureEnded("the program uses a sharded embedding with unusual options")
+        dim = rows.index(Shard(0))
+        first = mesh.get_local_rank(dim) * chunk_size(table.shape[0], mesh.size(dim))
+
+        def on_dim(placements: Placements, placement: Any) -> Placements:
+            return (*placements[:dim], placement, *placements[dim + 1 :])
+
+        placements = on_dim(result.placements, Partial())
+        own = self._operand(table, wanted[0], placements)
+        everywhere = placed(index._spec, on_dim(wanted[1].placements, Replicate()))
+        shifted = self._operand(index, everywhere, placements) - first
+        foreign = (shifted < 0) | (shifted >= len(own))
+        padding = padding_idx - first if 0 <= padding_idx - first < len(own) else -1
+        found = aten.embedding.default(own, shifted.masked_fill(foreign, 0), padding)
+        return self._result(
+            found.masked_fill(foreign[..., None], 0), mesh, placements, result.shape
+        )

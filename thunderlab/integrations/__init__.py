@@ -1,0 +1,1 @@
+"""Other libraries, plugged into the core: `generate`, optimizers and Dynamo."""

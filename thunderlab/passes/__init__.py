@@ -1,0 +1,1 @@
+"""Trace to trace, one pass a file."""

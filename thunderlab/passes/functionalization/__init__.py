@@ -1,0 +1,1 @@
+"""Replaces mutation with new values."""

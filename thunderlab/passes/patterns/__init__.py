@@ -1,0 +1,1 @@
+"""Finds a pattern written in ordinary PyTorch in a trace."""

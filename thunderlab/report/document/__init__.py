@@ -1,0 +1,1 @@
+"""Assembles the report: its tables, verdict and findings."""

@@ -1,0 +1,110 @@
+"""A report's timings as a Plotly figure and as a Chrome trace."""
+
+from __future__ import annotations
+
+import html
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+from thunderlab.report import schema
+from thunderlab.report.document import wording
+from thunderlab.report.ranks import merging
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+_MAX_BARS = 25
+_SERIES = {"forward": "#2563eb", "backward": "#f59e0b", "overhead": "#94a3b8"}
+
+
+def _timings(report: schema.Report) -> schema.Timings:
+    if report["timings"] is None:
+        raise ValueError(f"the report of {report['name']} holds no timings")
+    return report["timings"]
+
+
+def _bars(report: schema.Report, by: str) -> list[tuple[str, dict[str, float]]]:
+    timings = _timings(report)
+    bars: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    if by == "kernel":
+        names = {node["id"]: node["op"] for node in report["nodes"]}
+        for time in timings["nodes"]:
+            bars[names[time["node"]]][time["phase"]] += time["seconds"]
+    elif by in ("module", "line"):
+        describe = wording.module_name if by == "module" else wording.line_place
+        for share in timings["modules"] if by == "module" else timings["lines"]:
+            name = f"no {by}" if share["index"] is None else describe(report, share["index"])
+            bars[name]["forward"] += share["forward"]
+            bars[name]["backward"] += share["backward"]
+    else:
+        raise ValueError(f'by must be "kernel", "module" or "line", not {by!r}')
+    ranked = sorted(bars.items(), key=lambda bar: -sum(bar[1].values()))
+    shown, rest = ranked[:_MAX_BARS], ranked[_MAX_BARS:]
+    if rest:
+        together = {series: sum(parts[series] for _, parts in rest) for series in _SERIES}
+        shown.append((wording.counted(len(rest), "other"), together))
+    return shown + [(each["label"], {"overhead": each["seconds"]}) for each in timings["remainder"]]
+
+
+def timings_figure(report: schema.Report, by: str) -> Figure:
+    from plotly import graph_objects
+
+    timings, bars = _timings(report), _bars(report, by)
+    figure = graph_objects.Figure()
+    for series, colour in _SERIES.items():
+        milliseconds = [parts.get(series, 0.0) * 1e3 for _, parts in bars]
+        if any(milliseconds):
+            labels = [html.escape(name, quote=False) for name, _ in bars]
+            figure.add_bar(
+                x=milliseconds, y=labels, name=series, orientation="h", marker_color=colour
+            )
+    title = f"{report['name']}: {wording.spread(timings['compiled'])}"
+    if timings["eager"]:
+        title += f", eager {wording.spread(timings['eager'])}"
+    figure.update_layout(
+        title=html.escape(title, quote=False),
+        barmode="stack",
+        template="plotly_white",
+        height=200 + 22 * len(bars),
+        xaxis={"title": f"ms on {html.escape(timings['device'])}"},
+        yaxis={"autorange": "reversed", "type": "category"},
+    )
+    return figure
+
+
+def chrome_trace(report: schema.Report) -> dict[str, Any]:
+    """The timeline in the form that Perfetto and chrome://tracing open."""
+    nodes = {node["id"]: node for node in report["nodes"]}
+
+    def place(node: schema.Node | None) -> dict[str, str]:
+        if node is None or not node["origins"]:
+            return {}
+        origin, details = report["origins"][node["origins"][0]], {}
+        if origin["stack"]:
+            details["line"] = wording.line_place(report, origin["stack"][-1])
+        if origin["module"] is not None:
+            details["module"] = wording.module_name(report, origin["module"])
+        return details
+
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": report["name"]}}
+    ]
+    lanes = merging.lanes(report["communication"]) if "communication" in report else []
+    if len(lanes) < 2 and (report["timings"] or not lanes):
+        lanes = _timings(report)["lanes"]
+    for number, lane in enumerate(lanes, start=1):
+        thread = {"pid": 1, "tid": number}
+        events.append({"ph": "M", "name": "thread_name", "args": {"name": lane["name"]}, **thread})
+        events += [
+            {
+                "ph": "X",
+                "name": span["name"],
+                "cat": lane["kind"],
+                "ts": span["start"] * 1e6,
+                "dur": span["seconds"] * 1e6,
+                "args": place(nodes.get(span["node"]) if "node" in span else None),
+                **thread,
+            }
+            for span in lane["spans"]
+        ]
+    return {"traceEvents": events, "displayTimeUnit": "ms"}

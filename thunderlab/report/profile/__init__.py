@@ -1,0 +1,1 @@
+"""Profiles a compiled call on example inputs: time, memory and numerics."""

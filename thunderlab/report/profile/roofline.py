@@ -1,0 +1,89 @@
+"""The work that a node does, and the most that this machine was seen to do in a second."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+
+from thunderlab.ir import Kernel, Kind, Node, Sizes, TensorType, Value, concrete, hinted
+from thunderlab.report import schema
+from thunderlab.util.timer import time_calls
+
+_PROBE_BYTES = {"cpu": 32 * 2**20, "cuda": 256 * 2**20}
+_PROBE_SIDE = {"cpu": 512, "cuda": 4096}
+_ATTENTION_PRODUCTS = {"attention": 2, "attention_forward": 2, "attention_backward": 5}
+_COPYING = (Kind.VIEW, Kind.MOVEMENT, Kind.FACTORY, Kind.CHECK, Kind.WRITE, Kind.FREE)
+
+
+def sized(value: Value, sizes: Sizes | None) -> TensorType:
+    """Its type in plain numbers: at `sizes`, or else at those of the capture."""
+    return hinted(value.tensor_type) if sizes is None else concrete(value.tensor_type, sizes)
+
+
+def _distinct_bytes(tensor: TensorType) -> int:
+    sizes = (size for size, stride in zip(tensor.shape, tensor.strides, strict=True) if stride)
+    return math.prod(sizes) * tensor.dtype.itemsize
+
+
+def bytes_moved(node: Node, sizes: Sizes | None = None) -> int:
+    """Each input read once and each output written once. A lookup reads only what it returns."""
+    if node.op.kind is Kind.VIEW:
+        return 0
+    inner = node.op.region.nodes if isinstance(node.op, Kernel) else (node,)
+    inputs = node.op.region.inputs if isinstance(node.op, Kernel) else node.inputs
+    read = {value: _distinct_bytes(sized(value, sizes)) for value in inputs if value.type}
+    for part in inner:
+        if part.op.name in ("take", "gather", "embedding", "slice") and part.inputs:
+            table = max(part.inputs, key=lambda value: sized(value, sizes).numel)
+            if table in read and sum(table in other.inputs for other in inner) == 1:
+                read[table] = min(read[table], sized(part.output, sizes).nbytes)
+    return sum(read.values()) + sum(sized(v, sizes).nbytes for v in node.outputs if v.type)
+
+
+def flops(node: Node, sizes: Sizes | None = None) -> int:
+    """Two for each multiply-add of a product, and one for each element of other arithmetic."""
+    if isinstance(node.op, Kernel):
+        return sum(flops(part, sizes) for part in node.op.region.nodes)
+    tensors = [sized(value, sizes) for value in node.inputs if value.type]
+    results = [sized(value, sizes) for value in node.outputs if value.type]
+    if node.op.kind in _COPYING or not results:
+        return 0
+    if node.op.kind is Kind.LIBRARY:
+        name = node.op.name
+        if name in ("linear", "matmul"):
+            return 2 * results[0].numel * tensors[0].shape[-1]
+        if name == "convolution":
+            return 2 * results[0].numel * math.prod(tensors[1].shape[1:])
+        if name == "convolution_backward":
+            return 2 * len(results) * tensors[0].numel * math.prod(tensors[2].shape[1:])
+        if name in _ATTENTION_PRODUCTS:
+            return 2 * _ATTENTION_PRODUCTS[name] * tensors[0].numel * tensors[2].shape[-2]
+    return max(value.numel for value in (*tensors, *results))
+
+
+@functools.cache
+def _probe(device: torch.device, dtype: torch.dtype, threads: int) -> tuple[float, float]:
+    count = _PROBE_BYTES.get(device.type, _PROBE_BYTES["cpu"])
+    # Half precision can be a hundred times slower on a CPU without instructions for it.
+    side = 256 if device.type == "cpu" and dtype.itemsize < 4 else _PROBE_SIDE.get(device.type, 512)
+    source, target = torch.ones(2, count // 4, dtype=torch.float32, device=device)
+    left, right, product = torch.ones(3, side, side, dtype=dtype, device=device)
+    calls = {
+        "copy": lambda: target.copy_(source),
+        "product": lambda: torch.mm(left, right, out=product),
+    }
+    timings = time_calls(calls, device=device, budget=0.05)
+    return 2 * count / timings["copy"].best, 2 * side**3 / timings["product"].best
+
+
+def measure_limits(
+    device: torch.device, dtype: torch.dtype, fastest_product: float
+) -> schema.Roofline | None:
+    """The speed of a large copy, and of torch's matmul or the run's own `fastest_product`."""
+    try:
+        bandwidth, arithmetic = _probe(device, dtype, torch.get_num_threads())
+    except torch.OutOfMemoryError:
+        return None
+    return {"bytes_per_second": bandwidth, "flops_per_second": max(arithmetic, fastest_product)}

@@ -1,0 +1,1 @@
+"""Collectives in a report, and several ranks side by side."""

@@ -1,0 +1,1 @@
+"""Ties compiled programs into torch's autograd engine."""

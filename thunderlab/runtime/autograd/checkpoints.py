@@ -1,0 +1,159 @@
+"""A compiled call inside a non-reentrant checkpoint, which runs it again in the backward pass.
+
+The checkpoint pairs saved tensors by their order alone, and each program saves its own choice. So
+the forward pass notes how each call ran, and the recomputation follows that note, not the cache.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import CheckpointError
+
+from thunderlab._torch import StopRecomputationError, tree_leaves
+from thunderlab.capture.rules.checkpoint_rules import enclosing_checkpoint
+from thunderlab.ir import CheckFailed
+from thunderlab.ops.state import Box
+from thunderlab.runtime.cache_entry import CacheEntry, Event, generator_states, restore_generators
+from thunderlab.runtime.interception import compiling_modules
+
+Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
+
+
+def unseen_by_hooks() -> saved_tensors_hooks:
+    """For a run whose autograd graph is thrown away, which the caller's hooks must not count."""
+    return saved_tensors_hooks(lambda _: None, lambda _: _)
+
+
+def _tensor_arguments(call: Call) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(call[1:]) if isinstance(each, torch.Tensor)]
+
+
+class CompiledRun:
+    """How a call ran in the forward pass. It keeps no argument alive, as those are recomputed."""
+
+    def __init__(self, cache_entry: CacheEntry, inputs: Sequence[Any], call: Call) -> None:
+        self.cache_entry, self.program = cache_entry, cache_entry.program
+        arguments = {id(each): at for at, each in enumerate(_tensor_arguments(call))}
+        self._arguments: dict[int, tuple[int, torch.Size]] = {}
+        self._others: dict[int, Any] = {}
+        for at, each in enumerate(inputs):
+            if id(each) in arguments:
+                self._arguments[at] = arguments[id(each)], each.shape
+            elif at in self.program.shared.overwritten:
+                self._others[at] = each.detach().clone()
+            elif isinstance(each, torch.Tensor):
+                # A graph would lead back to the checkpoint, in a cycle that cannot be collected.
+                self._others[at] = each if each.is_leaf else each.detach()
+            else:
+                self._others[at] = Box() if type(each) is Box else each
+
+    def again(self, call: Call) -> Any:
+        """Do what the call would do now, but save what the forward pass saved."""
+        if (fetched := self._fetch(call)) is not None:
+            try:
+                outputs = self.cache_entry.run(*fetched, program=self.program)
+            except CheckFailed:
+                pass
+            else:
+                return self.cache_entry.epilogue.run(outputs, fetched[1])
+        # State has changed since, as when the forward pass filled a cache.
+        self._save_as_before(call)
+        function, args, kwargs = call
+        with compiling_modules(None), saved_tensors_hooks(torch.Tensor.detach, lambda each: each):
+            return function(*args, **kwargs)
+
+    def _fetch(self, call: Call) -> tuple[Sequence[Any], Sequence[Any]] | None:
+        """What the prologue gives, if the guards hold and the varying numbers are as they were."""
+        try:
+            inputs, held = self.cache_entry.prologue.run(*call)
+        except Exception:
+            return None
+        for at, before in self._others.items():
+            is_number = type(before) is torch.Tensor and not before.ndim and before.is_cpu
+            is_state = at in self.program.shared.overwritten
+            if is_number and not is_state and not torch.equal(before, inputs[at]):
+                return None
+        return (inputs, held) if self.cache_entry.reusable else None
+
+    def _save_as_before(self, call: Call) -> None:
+        program, arguments = self.program, _tensor_arguments(call)
+        if program.backward is None:
+            return
+        name, found = program.shared.captured.name, dict(self._others)
+        for at, (position, shape) in self._arguments.items():
+            if position >= len(arguments) or arguments[position].shape != shape:
+                raise CheckpointError(f"the recomputation gives `{name}` other tensors than before")
+            found[at] = arguments[position]
+        inputs = [found[at] for at in range(len(found))]
+        for at, is_differentiable in enumerate(program.differentiation.inputs):
+            if at in program.shared.overwritten:
+                inputs[at] = inputs[at].detach().clone()
+            if is_differentiable:
+                inputs[at] = inputs[at].detach().requires_grad_()
+        states = generator_states(inputs)
+        try:
+            self.cache_entry.run(inputs, program=program)
+        except CheckFailed as error:
+            message = f"in the recomputation of `{name}`, {error.label} is not what it was before"
+            raise CheckpointError(message) from None
+        finally:
+            restore_generators(states)
+
+
+class Checkpoint:
+    """The checkpoint around a call of the function `name`, as that call begins."""
+
+    def __init__(self, frame: Any, recomputation: Any, name: str) -> None:
+        self.is_recomputing = recomputation is not None
+        self._frame, self._recomputation = frame, recomputation
+        notes = vars(frame).setdefault("thunderlab_notes", {})
+        # Calls that only the forward pass makes, to fill a cache, leave the others' places alone.
+        place = name, self._saved_so_far()
+        self._runs, self._taken = notes.setdefault(place, ([], collections.Counter()))
+
+    @staticmethod
+    def around(name: str) -> Checkpoint | None:
+        frame, recomputation = enclosing_checkpoint()
+        return None if frame is None else Checkpoint(frame, recomputation, name)
+
+    def _saved_so_far(self) -> int:
+        if self.is_recomputing:
+            return int(self._frame.recomp_counter[self._recomputation])
+        return len(self._frame.weak_holders)
+
+    def note_native(self, reason: Event | None) -> None:
+        if not self.is_recomputing:
+            self._runs.append(reason)
+
+    def run(
+        self, cache_entry: CacheEntry, inputs: Sequence[Any], held: Any, call: Call
+    ) -> Sequence[Any]:
+        """Run the variant in the forward pass. If it fails, it has saved nothing."""
+        run = CompiledRun(cache_entry, inputs, call)
+        outputs = cache_entry.run(inputs, held, program=run.program)
+        self._runs.append(run)
+        return outputs
+
+    def take(self) -> CompiledRun | Event | None:
+        """How the forward pass ran this call: compiled, as a fallback, or else plainly."""
+        turn = self._taken[self._recomputation]
+        self._taken[self._recomputation] += 1
+        return self._runs[turn] if turn < len(self._runs) else None
+
+    @contextlib.contextmanager
+    def stopping_afterwards(self) -> Iterator[None]:
+        """A compiled call's side effects follow its saves, so an early stop has to wait."""
+        frame, before = self._frame, self._saved_so_far()
+        stops_early, frame.early_stop = frame.early_stop, False
+        try:
+            yield
+        finally:
+            frame.early_stop = stops_early
+        if stops_early and before < self._saved_so_far() >= len(frame.weak_holders):
+            raise StopRecomputationError

@@ -1,0 +1,172 @@
+"""Ties a compiled forward and backward pass into torch's autograd.
+
+The forward pass runs first, as a whole. Then each segment gets an autograd node. A value that only
+crosses from one segment to another is there as a stand-in without memory, to carry its gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from thunderlab import _torch
+from thunderlab.ir import Value, for_each_size, sizes_among
+from thunderlab.ops.autograd_operators import Graph
+from thunderlab.ops.state import GRADIENT_HOOK
+from thunderlab.runtime.autograd.lazy_backward import Backward
+from thunderlab.runtime.autograd.recompute import Rerun, graph_anchor, stand_in
+from thunderlab.runtime.modes import call_plainly
+from thunderlab.runtime.stages import SharedStages
+
+_keeps_graph = _torch.get_current_graph_task_keep_graph
+
+
+class _Link:
+    """What one segment's autograd node needs to know, as positions in the call's lists."""
+
+    def __init__(
+        self, index: int, training: Training, shared: SharedStages, slots: dict[Value, int]
+    ) -> None:
+        segment, part = shared.segments[index], training.backward.split.parts[index]
+        self.index, self.backward, self.rerun = index, training.backward, training.rerun
+        self.entries = [slots[value] for value in segment.entries]
+        self.exits = [slots[value] for value in segment.exits]
+        kinds = [value.type is not None for value in part.saved_inputs]
+        self.tensors = [p for p, tensor in zip(part.saved, kinds, strict=True) if tensor]
+        self.objects = [(at, p) for at, p in enumerate(part.saved) if not kinds[at]]
+        # A second derivative reaches these exits, which eager saves too.
+        own = shared.differentiation.saved_results
+        self.saved_exits = [
+            at for at, v in enumerate(segment.exits) if shared.results.get(v) in own
+        ]
+        # As in eager, a part of the graph that saves nothing can be run any number of times.
+        graphs = [training.backward.split.forward.outputs[p] for _, p in self.objects]
+        self.has_graphs = any(value is not None and value.producer for value in graphs)
+        self.holds = bool(self.tensors or self.saved_exits) or self.has_graphs
+        inner = [value for value in segment.entries if value.producer is not None]
+        self.crossings = {value: slots[value] for value in inner} if self.holds else {}
+
+
+def _cells(objects: Sequence[Any]) -> list[list[torch.Tensor]]:
+    return [cell for each in objects if type(each) is Graph for cell in each.cells]
+
+
+class Compiled(torch.autograd.Function):
+    """One segment's autograd node."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *entries: torch.Tensor) -> tuple[Any, ...]:
+        link, results, tied, ctx.kept, ctx.anchors, ctx.sizes = call
+        ctx.link = link
+        ctx.set_materialize_grads(False)
+        ctx.objects = [results[position] for _, position in link.objects]
+        # New tensors over the same memory: a saved one must not come to point at its own node.
+        exits = tuple([tied[slot].detach() for slot in link.exits])
+        saved = [results[position] for position in link.tensors]
+        if link.saved_exits:
+            saved += [exits[at] for at in link.saved_exits]
+        if link.has_graphs:
+            saved += [cell.pop() for cell in _cells(ctx.objects)]
+        ctx.save_for_backward(*saved)
+        return exits
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if ctx.sizes is None:
+            return Compiled.gradients(ctx, grads)
+        with ctx.sizes:
+            return Compiled.gradients(ctx, grads)
+
+    @staticmethod
+    def gradients(ctx: Any, grads: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
+        link, kept, objects = ctx.link, ctx.kept, ctx.objects
+        pattern = tuple([grad is not None for grad in grads])
+        if not any(pattern):
+            return (None,) * (1 + len(link.entries))
+        saved = list(ctx.saved_tensors) if link.holds else []
+        if not _keeps_graph():
+            ctx.kept = None
+            if link.holds:
+                ctx.objects = None
+                ctx.maybe_clear_saved_tensors()
+
+        extra = saved[len(link.tensors) :]
+        del saved[len(link.tensors) :]
+        if torch.is_grad_enabled():
+            if kept is None:
+                raise RuntimeError("Trying to backward through the graph a second time")
+            crossings = {value: anchor.unpack() for value, anchor in ctx.anchors.items()}
+            exits = dict(zip(link.saved_exits, extra, strict=False))
+            return None, *link.rerun.gradients(link.index, kept, grads, crossings, exits)
+        link.rerun.note_plain_backward()
+        function = link.backward.function(link.index, pattern)
+        if ctx.sizes is not None and not ctx.sizes.still_fit():
+            return None, *link.rerun.gradients(link.index, kept, grads, {}, {})
+        cells = _cells(objects) if link.has_graphs else ()
+        for cell in reversed(cells):
+            cell.append(extra.pop())
+        for number, (at, _) in enumerate(link.objects):
+            saved.insert(at, objects[number])
+        saved += grads
+        del kept, objects, extra
+        try:
+            return None, *call_plainly(function, (saved,))
+        finally:
+            for cell in cells:
+                cell.clear()
+
+
+class Training:
+    """Calls `forward` under autograd."""
+
+    def __init__(
+        self,
+        shared: SharedStages,
+        forward: Callable[..., tuple[Any, ...]],
+        backward: Backward,
+    ) -> None:
+        self._forward, self.backward, self.rerun = forward, backward, Rerun(shared)
+        trace, self._hooks = shared.prepared, shared.output_hooks
+        self._output_count = count = len(trace.outputs)
+
+        # A call's `tied` list holds the inputs, the outputs and then the stand-ins.
+        slots = {value: position for position, value in enumerate(trace.inputs)}
+        self._outputs = slice(len(slots), len(slots) + count)
+        slots.update((value, self._outputs.start + at) for value, at in shared.results.items())
+        hidden = [v for segment in shared.segments for v in segment.exits if v not in slots]
+        slots.update((value, slot) for slot, value in enumerate(hidden, self._outputs.stop))
+        self._stand_ins = for_each_size(
+            [value.tensor_type for value in hidden], lambda forms: list(map(stand_in, forms))
+        )
+        self._links = [_Link(i, self, shared, slots) for i in range(len(shared.segments))]
+
+    def run(self, *inputs: Any, into: Mapping[int, torch.Tensor] | None = None) -> Sequence[Any]:
+        """An output is copied `into` a tensor of the caller's, if that is given for its position.
+
+        That tensor then takes its place, so it gets the gradients of the call's later uses too.
+        """
+        if not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return self.run(*inputs, into=into)
+        kept = self.rerun.keep(inputs)
+        results = call_plainly(self._forward, inputs)
+        # No check can fail any more, so from here on the caller's hooks may see what is saved.
+        kept.save()
+
+        tied = [*inputs, *results[: self._output_count], *self._stand_ins()]
+        sizes = sizes_among(inputs) or None
+        for link in self._links:
+            entries = [tied[slot] for slot in link.entries]
+            anchors = link.crossings and {
+                v: graph_anchor(tied[s]) for v, s in link.crossings.items()
+            }
+            exits = Compiled.apply((link, results, tied, kept, anchors, sizes), *entries)
+            for slot, tensor in zip(link.exits, exits, strict=True):
+                target = into.get(slot - self._outputs.start) if into else None
+                tied[slot] = tensor if target is None else target.copy_(tensor)
+        outputs = tied[self._outputs]
+        for position, holder in self._hooks:
+            GRADIENT_HOOK.run(outputs[position], inputs[holder])
+        return outputs

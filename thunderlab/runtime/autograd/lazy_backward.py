@@ -1,0 +1,145 @@
+"""Compiles the backward pass when it is first run, for the cotangents that are present."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from thunderlab.autodiff.prune_backward import Pattern, Patterns, absent_values
+from thunderlab.distributed import activity
+from thunderlab.executors.base import Executor
+from thunderlab.ir import Node, Trace, Value
+from thunderlab.passes.free_values import free_values
+from thunderlab.runtime.annotation import annotated
+from thunderlab.runtime.modes import call_plainly
+from thunderlab.runtime.stages import Lowered, SharedStages, claimed_stages
+from thunderlab.runtime.usage import Usage
+from thunderlab.util import phases
+
+# Takes a list of a segment's saved values and cotangents, and empties it.
+SegmentFunction = Callable[[list[Any]], tuple[Any, ...]]
+
+
+class Backward:
+    def __init__(
+        self,
+        shared: SharedStages,
+        lowered: Lowered,
+        executors: Sequence[Executor],
+        unfused: frozenset[int],
+        fallback: bool,
+    ) -> None:
+        assert lowered.split is not None
+        self.split = lowered.split
+        self._shared, self._lowered = shared, lowered
+        self._executors, self._unfused, self._fallback = executors, unfused, fallback
+        self._stages: dict[Patterns, list[Trace]] = {}
+        self._functions: list[dict[Pattern, SegmentFunction]] = [{} for _ in shared.segments]
+        self._lock = threading.RLock()
+        self.usage: Usage | None = None  # Its time counts for the latest real forward call.
+
+    def function(self, segment: int, pattern: Pattern) -> SegmentFunction:
+        self._shared.patterns_seen[segment] = pattern
+        known = self._functions[segment]
+        log = activity.current
+        if pattern not in known:
+            if log is not None:
+                log.note_compiling()
+            with self._lock, phases.compiling():
+                # Those that will follow are compiled with it, so their kernels build in parallel.
+                exits = self._shared.segments[segment].exits
+                expected = self._following({v for v, p in zip(exits, pattern, strict=True) if p})
+                pairs = zip(expected, self._functions, strict=True)
+                self._compile(tuple(None if each in done else each for each, done in pairs))
+                if pattern not in known:
+                    self._compile(tuple(pattern if f is known else None for f in self._functions))
+        timed = functools.partial(self._timed, known[pattern])
+        if log is not None:
+            return functools.partial(log.run, self._shared.captured.name, None, timed)
+        return timed
+
+    def _timed(self, function: SegmentFunction, saved: list[Any]) -> tuple[Any, ...]:
+        started = phases.running_time()
+        gradients = function(saved)
+        if self.usage is not None:
+            self.usage.backward_seconds += phases.running_time() - started
+        return gradients
+
+    def stages(self) -> list[Trace]:
+        """For the cotangents last seen. Before any: for the scalar outputs, or else for all."""
+        shared = self._shared
+        patterns = tuple(shared.patterns_seen)
+        if not any(patterns):
+            tensors = set(shared.results)
+            patterns = self._following({value for value in tensors if not value.ndim} or tensors)
+        with self._lock:
+            return self._compile(patterns)
+
+    def _following(self, seeded: set[Value]) -> Patterns:
+        """What each segment will be given, if only these values get a gradient from outside."""
+        present, patterns = set(seeded), []
+        for segment, part in zip(self._shared.segments[::-1], self.split.parts[::-1], strict=True):
+            pattern = tuple(value in present for value in segment.exits)
+            patterns.append(pattern if any(pattern) else None)
+            if any(pattern):
+                absent = {None, *absent_values(part, pattern)}
+                pairs = zip(segment.entries, self.split.backward.outputs[part.outputs], strict=True)
+                present.update(entry for entry, gradient in pairs if gradient not in absent)
+        return tuple(reversed(patterns))
+
+    def _claimed(self, trace: Trace) -> list[Trace]:
+        try:
+            return claimed_stages(trace, self._executors, self._unfused)
+        except Exception as error:
+            # The forward pass has run, so it is too late to run the call natively.
+            if not self._fallback:
+                raise
+            warnings.warn(
+                f"compiling the backward pass of `{self._shared.captured.name}` raised {error!r}, "
+                "so torch runs it. This is a fault in thunderlab. Please report it.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return claimed_stages(trace, self._executors[-1:], self._unfused)
+
+    def _compile(self, patterns: Patterns) -> list[Trace]:
+        if patterns in self._stages or not any(patterns):
+            return self._stages.get(patterns, [])
+        stages = list(self._shared.pruned(self._lowered, patterns))
+        stages += call_plainly(self._claimed, (stages[-1],))
+        claimed = stages[-1]
+        stages.append(free_values(claimed, inputs=True))
+
+        order = {node: position for position, node in enumerate(claimed.nodes)}
+        for part, pattern, known in zip(self.split.parts, patterns, self._functions, strict=True):
+            if pattern is None or pattern in known:
+                continue
+            inputs, outputs = (*part.saved_inputs, *part.cotangents), claimed.outputs[part.outputs]
+            if len(patterns) == 1:
+                own = stages[-1]
+            elif (nodes := _nodes_between(inputs, outputs)) is not None:
+                in_order = tuple(sorted(nodes, key=order.__getitem__))
+                own = free_values(Trace(claimed.name, inputs, in_order, outputs), inputs=True)
+            else:
+                continue  # a kernel spans several segments, so this one is compiled by itself
+            known[pattern] = annotated(own).to_callable(consume=True)
+        self._stages[patterns] = stages
+        return stages
+
+
+def _nodes_between(inputs: Sequence[Value], outputs: Sequence[Value | None]) -> set[Node] | None:
+    """The nodes that compute `outputs`, or None if they need more than `inputs`."""
+    nodes: set[Node] = set()
+    given, pending = set(inputs), [value for value in outputs if value is not None]
+    while pending:
+        value = pending.pop()
+        if value.producer is None:
+            if value not in given:
+                return None
+        elif value.producer not in nodes:
+            nodes.add(value.producer)
+            pending += value.producer.inputs
+    return nodes

@@ -1,0 +1,233 @@
+"""Gradients by running the forward pass again in torch.
+
+That serves `create_graph`, and sizes for which the compiled backward pass turns out not to hold.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from thunderlab import _torch, ops
+from thunderlab.autodiff.recompute_trace import rerun_trace
+from thunderlab.distributed.received import Received
+from thunderlab.ir import Node, TensorType, Value, concrete, hint, rewrite
+from thunderlab.ops.sdpa import attention_by_products, attention_forward
+from thunderlab.passes.free_values import free_values
+from thunderlab.runtime.stages import SharedStages
+
+# A rerun reads inputs that eager does not save, so it is only safe with copies of them. Few
+# programs ever rerun: one that has always makes the copies, and others only within these limits.
+MAX_UNPROVEN_CALLS, MAX_UNPROVEN_BYTES = 4, 16 * 2**20
+
+_autograd: Any = _torch.autograd
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, device="cpu", dtype=torch.float32, requires_grad=True)
+
+
+class _Keep(torch.autograd.Function):
+    """Saves tensors as autograd does, hooks included, on a node that is never run. They are only
+    unpacked for a rerun, so no other backward pass minds if the user has changed them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, tensors: list[torch.Tensor | None]) -> torch.Tensor:
+        ctx.save_for_backward(*tensors)
+        return anchor.detach()
+
+
+def stand_in(form: TensorType) -> torch.Tensor:
+    """A tensor of this type that takes no memory, and whose elements mean nothing."""
+    shape = concrete(form.shape)
+    with torch.inference_mode(False):
+        return torch.empty((), dtype=form.dtype, device=form.device).expand(shape).detach()
+
+
+def graph_anchor(tensor: torch.Tensor) -> Any:
+    """Its `unpack` gives a stand-in at the tensor's present place in the autograd graph."""
+    _autograd._push_saved_tensors_default_hooks(TensorType.of, stand_in)
+    try:
+        return _autograd._make_saved_tensor(tensor, is_output=False)
+    finally:
+        _autograd._pop_saved_tensors_default_hooks()
+
+
+class _Redirect(torch.autograd.Function):
+    """Passes a rerun's entries through, and hands the real exits what their reruns were given.
+
+    The gradient of `exp` is computed from its result. A second derivative must reach the result
+    that the user holds, and go on from there, rather than through the rerun's twin of it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, taken: list[Any], *tensors: torch.Tensor) -> Any:
+        ctx.taken = taken
+        ctx.set_materialize_grads(False)
+        return tuple(entry.detach() for entry in tensors[len(taken) :])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
+        taken, ctx.taken[:] = tuple(ctx.taken), [None] * len(ctx.taken)
+        return None, *taken, *grads
+
+
+def _take_gradient(twin: torch.Tensor, taken: list[Any], index: int) -> None:
+    position = twin.output_nr
+
+    def take(grads: tuple[Any, ...]) -> tuple[Any, ...]:
+        taken[index] = grads[position]
+        return *grads[:position], None, *grads[position + 1 :]
+
+    if twin.grad_fn is not None:
+        twin.grad_fn.register_prehook(take)
+
+
+class Kept:
+    """What a rerun needs of one call."""
+
+    __slots__ = ("_keeper", "_task", "_tensors", "objects", "received", "states")
+
+    def __init__(self, tensors: list[Any], objects: list[Any], states: Any, received: Any) -> None:
+        self._tensors: Any = tensors
+        self._task: int | None = None  # The backward pass for which the tensors were unpacked.
+        self.objects, self.states, self.received = objects, states, received
+
+    def save(self) -> None:
+        tensors, self._tensors = self._tensors, None
+        try:
+            self._keeper = _Keep.apply(_ANCHOR, tensors)
+        except RuntimeError:
+            if not any(t is not None and t.is_inference() for t in tensors):
+                raise
+            savable = [t.clone() if t is not None and t.is_inference() else t for t in tensors]
+            self._keeper = _Keep.apply(_ANCHOR, savable)
+
+    def inputs(self) -> Sequence[Any]:
+        """A checkpoint lets a backward pass unpack a tensor only once, so its segments share."""
+        if self._task != (task := _torch.current_graph_task_id()):
+            self._tensors, self._task = self._keeper.grad_fn.saved_tensors, task
+        return self._tensors  # type: ignore[no-any-return]
+
+
+class Rerun:
+    """Runs the segments of one program again."""
+
+    def __init__(self, shared: SharedStages) -> None:
+        self._shared = shared
+        trace = shared.prepared
+        self._objects = [p for p, value in enumerate(trace.inputs) if value.type is None]
+        self._positions = {value: position for position, value in enumerate(trace.inputs)}
+        drawn = (value for node in trace.nodes if node.op.random for value in node.outputs)
+        self._devices = {value.device for value in drawn if value.type is not None}
+        self._received = Received(trace)
+        self._functions: dict[tuple[int, bool], Callable[..., tuple[Any, ...]]] = {}
+        safe = {*self._objects, *shared.overwritten, *shared.differentiation.saved}
+        unsafe = [(at, v.tensor_type) for at, v in enumerate(trace.inputs) if at not in safe]
+        self._unsafe = [at for at, _ in unsafe]
+        sizes = sorted((hint(form.nbytes), at) for at, form in unsafe)
+        totals = itertools.accumulate(size for size, _ in sizes)
+        pairs = zip(sizes, totals, strict=True)
+        self._copied = [at for (_, at), total in pairs if total <= MAX_UNPROVEN_BYTES]
+        self._copying_calls: float = MAX_UNPROVEN_CALLS
+
+    def note_plain_backward(self) -> None:
+        if self._copying_calls < math.inf:
+            self._copying_calls = 0
+
+    def keep(self, inputs: Sequence[Any]) -> Kept:
+        """To be taken before the forward pass runs, and saved after it."""
+        tensors = list(inputs)
+        for position in self._objects:
+            tensors[position] = None
+        for position in self._shared.overwritten:
+            tensors[position] = tensors[position].clone()
+        if self._copying_calls > 0:
+            self._copying_calls -= 1
+            for position in self._copied:
+                tensors[position] = tensors[position].clone()
+        objects = [inputs[position] for position in self._objects]
+        states = []
+        if self._shared.is_random:
+            generators = [each for each in objects if isinstance(each, torch.Generator)]
+            generators += [_default_generator(device) for device in self._devices]
+            states = [(generator, generator.get_state()) for generator in generators]
+        return Kept(tensors, objects, states, self._received.keep())
+
+    def gradients(
+        self,
+        index: int,
+        kept: Kept,
+        grads: Sequence[torch.Tensor | None],
+        crossings: Mapping[Value, torch.Tensor],
+        saved_exits: Mapping[int, torch.Tensor],
+    ) -> Sequence[torch.Tensor | None]:
+        """The last two are tied into the user's graph: entries that earlier segments made, and the
+        exits that eager's gradients are computed from, by position.
+        """
+        segment = self._shared.segments[index]
+        self._copied, self._copying_calls = self._unsafe, math.inf
+        create_graph = torch.is_grad_enabled()
+        if (key := (index, create_graph)) not in self._functions:
+            trace = rerun_trace(self._shared.prepared, segment)
+            if create_graph:
+                trace = rewrite(trace, {attention_forward: _twice_differentiable}, name=trace.stage)
+            self._functions[key] = free_values(trace).to_callable()
+        inputs = kept.inputs()
+        arguments = [None if tensor is None else tensor.detach() for tensor in inputs]
+        for position, content in zip(self._objects, kept.objects, strict=True):
+            arguments[position] = content
+        anchors = [
+            inputs[self._positions[value]]
+            if value in self._positions
+            else crossings.get(value, stand_in(value.tensor_type).requires_grad_())
+            for value in segment.entries
+        ]
+        taken = [None] * len(saved_exits)
+        if saved_exits:
+            anchors = _Redirect.apply(taken, *saved_exits.values(), *anchors)
+
+        with _torch.DisableAutocast():
+            drawing, receiving = _drawing_from(kept.states), self._received.again(kept.received)
+            with torch.enable_grad(), drawing, receiving:
+                results = self._functions[key](*arguments, *anchors)
+            exits, entries = results[: len(grads)], results[len(grads) :]
+            pairs = zip(exits, grads, strict=True)
+            seeded = [(out, grad) for out, grad in pairs if grad is not None and out.requires_grad]
+            if not seeded:
+                return [None] * len(entries)
+            roots, cotangents = zip(*seeded, strict=True)
+            gradients = torch.autograd.grad(
+                roots, entries, cotangents, create_graph=create_graph, allow_unused=True
+            )
+        for number, position in enumerate(saved_exits):
+            _take_gradient(exits[position], taken, number)
+        return gradients
+
+
+def _twice_differentiable(node: Node) -> tuple[Value, Value]:
+    """Torch's flash kernel is not, and whether eager takes it can hang on a stride of size 1."""
+    totals = node.outputs[1]  # Only the compiled backward pass reads them.
+    return attention_by_products(*node.args), ops.full(totals.shape, 0, totals.dtype, totals.device)
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator
+
+
+@contextmanager
+def _drawing_from(states: Sequence[tuple[torch.Generator, torch.Tensor]]) -> Iterator[None]:
+    present = [(generator, generator.get_state()) for generator, _ in states]
+    try:
+        for generator, state in states:
+            generator.set_state(state)
+        yield
+    finally:
+        for generator, state in present:
+            generator.set_state(state)

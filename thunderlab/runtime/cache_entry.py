@@ -1,0 +1,108 @@
+"""What a compiled function keeps about its compilations."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from thunderlab.capture import GeneratedFunction, Prologue, default_generators
+from thunderlab.distributed import transfers
+from thunderlab.distributed.collectives import communicates
+from thunderlab.ir import Sizes, SourceLine
+from thunderlab.runtime.example_inputs import ExampleInputs
+from thunderlab.runtime.pipeline import Program
+from thunderlab.runtime.setups import Setup
+from thunderlab.runtime.usage import Usage
+
+
+@dataclass(frozen=True)
+class Event:
+    """Why a call was compiled again, or was not compiled."""
+
+    kind: Literal["recompile", "fallback", "limit", "fault"]
+    message: str
+    line: SourceLine | None = None
+    guard: str = ""
+    old: str = ""
+    new: str = ""
+    advice: str = ""
+    affects_modules: bool = False  # Compiling the modules inside by themselves would not help.
+    at_wrapper: bool = False  # It met DDP, FSDP2 or an inner `jit`, whose callers run natively.
+
+
+@dataclass(eq=False)
+class CacheEntry:
+    """One compilation, valid for the calls that its prologue and its value checks accept."""
+
+    prologue: Prologue
+    program: Program
+    epilogue: GeneratedFunction
+    capture_seconds: float
+    usage: Usage
+    reusable: bool = True
+    # For each input that is written differentiably: its new value's position among the outputs,
+    # and its own among what the prologue holds for the epilogue.
+    rewritten: tuple[tuple[int, int], ...] = ()
+    calls: int = 0
+    previous_program: Program | None = None  # Kept, as a switch is often switched back.
+
+    @property
+    def example_inputs(self) -> ExampleInputs:
+        return self.usage.example_inputs
+
+    def sizes(self, example_inputs: ExampleInputs | None = None) -> Sizes:
+        """The symbols' values in a replay of it. Those that come from data are the capture's."""
+        hints = {each.name: each.hint for each in self.prologue.shape_env.symbols}
+        return Sizes(hints | (example_inputs or self.example_inputs).sizes)
+
+    def keep_inputs(self, call: tuple[Any, Any, Any], inputs: Sequence[Any]) -> ExampleInputs:
+        kept = ExampleInputs(*call, inputs, is_pure=self.example_inputs.is_pure)
+        kept.cache_entry = weakref.ref(self)
+        return kept
+
+    @functools.cached_property
+    def communicates(self) -> bool:
+        return communicates(self.program.shared.captured)
+
+    def program_for(self, setup: Setup) -> Program:
+        previous = self.previous_program
+        if previous is not None and previous.setup == setup:
+            return previous
+        return self.program.with_setup(setup)
+
+    def run(
+        self, inputs: Sequence[Any], held: Sequence[Any] = (), program: Program | None = None
+    ) -> Sequence[Any]:
+        """The outputs of its program, or of an earlier one. If it raises, nothing has changed."""
+        program = program or self.program
+        run = program.run
+        if self.rewritten and held and program.backward is not None:
+            run = functools.partial(run, into={output: held[at] for output, at in self.rewritten})
+        if not self.communicates:
+            return _drawing_once(run, inputs) if program.is_random else run(*inputs)
+        with transfers.attempt():
+            return _drawing_once(run, inputs) if program.is_random else run(*inputs)
+
+
+def _drawing_once(run: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Sequence[Any]:
+    states = generator_states(inputs)
+    try:
+        return run(*inputs)
+    except BaseException:
+        restore_generators(states)
+        raise
+
+
+def generator_states(inputs: Sequence[Any]) -> list[tuple[torch.Generator, torch.Tensor]]:
+    own = (each for each in inputs if type(each) is torch.Generator)
+    return [(generator, generator.get_state()) for generator in (*default_generators(), *own)]
+
+
+def restore_generators(states: list[tuple[torch.Generator, torch.Tensor]]) -> None:
+    for generator, state in states:
+        generator.set_state(state)
