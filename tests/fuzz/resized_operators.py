@@ -16,7 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import thunderlab
-from thunderlab.capture.fallback import CaptureEnded
+from thunderlab.capture.fallback import GraphBreak
 from thunderlab.runtime.compiled import FallbackError
 
 # Their results are not a function of their arguments, or other sizes crash torch itself.
@@ -82,7 +82,7 @@ def problem_with(operator, sample, executors, tally):
             actual = outcome(fast, arguments)
         except FallbackError as error:
             return None if error.__cause__ is None else f"at {shapes}: {error}"
-        except CaptureEnded as fault:
+        except GraphBreak as fault:
             return f"at {shapes}: {fault}"
         tally["calls"] += 1
         tally["hits"] += thunderlab.cache_hits(fast) - hits

@@ -2,7 +2,7 @@
 
 from thunderlab.capture.session import (
     Captured,
-    Ended,
+    EagerFallback,
     Raised,
     capture_call,
     generated_origins,
@@ -11,7 +11,7 @@ from thunderlab.capture.session import (
 
 # isort: split
 # These register their instructions and rules.
-from thunderlab.capture.automatic_dynamic import History
+from thunderlab.capture.automatic_dynamic import AutomaticDynamic
 from thunderlab.capture.effects.rng import default_generators
 from thunderlab.capture.guards.prologue import Prologue, describe
 from thunderlab.capture.rules import (
@@ -39,11 +39,11 @@ from thunderlab.util.generated_code import GeneratedFunction
 
 __all__ = [
     "NEWEST_PYTHON",
+    "AutomaticDynamic",
     "Captured",
     "Differentiation",
-    "Ended",
+    "EagerFallback",
     "GeneratedFunction",
-    "History",
     "Prologue",
     "Raised",
     "capture_call",

@@ -21,7 +21,7 @@ class Layout:
 
 
 @dataclass
-class History:
+class AutomaticDynamic:
     """`dynamic` is `jit`'s argument. Inputs and numbers go by their labels."""
 
     dynamic: bool | None = None

@@ -8,21 +8,21 @@ from typing import Any, Literal, TypeVar
 from thunderlab.ir import SourceLine
 
 Error = TypeVar("Error", bound=BaseException)
-Ending = Literal["fallback", "limit", "fault", "wrapper"]
+BreakKind = Literal["fallback", "limit", "fault", "wrapper"]
 
 REPORT_IT = "This is a fault in thunderlab. Please report it."
 MOVE_IT_OUT = "Move this out of the compiled function, or compile the parts around it."
 _MARK = "__raised_by_the_program__"
 
 
-class CaptureEnded(BaseException):
+class GraphBreak(BaseException):
     """The program does something that a trace cannot stand for.
 
     Not an `Exception`, so that nothing between here and the top of the capture swallows it.
     """
 
     def __init__(
-        self, reason: str, advice: str = MOVE_IT_OUT, *, kind: Ending = "fallback"
+        self, reason: str, advice: str = MOVE_IT_OUT, *, kind: BreakKind = "fallback"
     ) -> None:
         super().__init__(reason)
         self.reason = reason
@@ -58,7 +58,7 @@ def native(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Do for real something that the program asked for."""
     try:
         return function(*args, **kwargs)
-    except (CaptureEnded, KeyboardInterrupt, RecursionError, MemoryError):
+    except (GraphBreak, KeyboardInterrupt, RecursionError, MemoryError):
         raise
     except BaseException as error:
         program_error(error)

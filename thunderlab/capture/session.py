@@ -18,18 +18,18 @@ from typing import Any
 import torch
 
 from thunderlab import _torch
-from thunderlab.capture.automatic_dynamic import History
+from thunderlab.capture.automatic_dynamic import AutomaticDynamic
 from thunderlab.capture.effects.epilogue import EpilogueWriter
 from thunderlab.capture.effects.rng import Generators
 from thunderlab.capture.effects.shadows import NeedsShadows, Shadows
-from thunderlab.capture.effects.side_effects import Journal
-from thunderlab.capture.fallback import CaptureEnded, Ending, is_program_error, native
+from thunderlab.capture.effects.side_effects import SideEffects
+from thunderlab.capture.fallback import BreakKind, GraphBreak, is_program_error, native
 from thunderlab.capture.guards.backend_flags import BackendFlags
-from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.guards.native_arguments import guard_by_value
 from thunderlab.capture.guards.private_keys import DataKeys
 from thunderlab.capture.guards.prologue import GuardWriter, Prologue
-from thunderlab.capture.guards.sources import Outside
+from thunderlab.capture.guards.sources import GuardedSources
 from thunderlab.capture.guards.torch_modes import (
     autocast_nesting,
     current_modes,
@@ -39,7 +39,7 @@ from thunderlab.capture.guards.torch_modes import (
 from thunderlab.capture.rules.checkpoint_rules import guard_early_stop
 from thunderlab.capture.rules.output_rules import require_unread_logs
 from thunderlab.capture.rules.sets import Sets
-from thunderlab.capture.tracing.dispatch_mode import Recorder
+from thunderlab.capture.tracing.dispatch_mode import TracingMode
 from thunderlab.capture.tracing.dynamic_shapes import SymbolicSizes
 from thunderlab.capture.tracing.eager_saves import Differentiation, SaveTracker
 from thunderlab.capture.tracing.inference_blocks import exit_open_blocks
@@ -106,10 +106,10 @@ class Captured:
 
 
 @dataclass
-class Ended:
+class EagerFallback:
     """Capture stopped early. The prologue tells which calls would stop at the same place."""
 
-    kind: Ending
+    kind: BreakKind
     reason: str
     advice: str
     line: SourceLine | None
@@ -126,7 +126,12 @@ class Raised:
 
 class Capture:
     def __init__(
-        self, history: History, max_nodes: int, *, with_shadows: bool, with_symbols: bool
+        self,
+        automatic_dynamic: AutomaticDynamic,
+        max_nodes: int,
+        *,
+        with_shadows: bool,
+        with_symbols: bool,
     ) -> None:
         self.max_nodes = max_nodes
         self.function: Any = None  # What is being captured.
@@ -134,8 +139,8 @@ class Capture:
         self.tensor_free_steps = self.operators_seen = 0
         self.definition: SourceLine | None = None  # Stands for where the arguments are read.
         self.is_live = True
-        self.ended: CaptureEnded | None = None
-        self.doomed: CaptureEnded | None = None
+        self.graph_break: GraphBreak | None = None
+        self.pending_break: GraphBreak | None = None
         self.held_locks: list[Any] = []
         self.took_a_lock = False
         self.in_flight: dict[Any, Any] = {}  # The collectives that have not been waited for.
@@ -144,12 +149,12 @@ class Capture:
         self.context_depth: dict[contextvars.ContextVar[Any], int] = {}
         self.boxes: list[tuple[str, tuple[Any, ...]]] = []
         self.guards = GuardWriter(self.current_line, DataKeys(self.frames))
-        self.outside = Outside(self)
-        self.journal = Journal(self.outside)
+        self.sources = GuardedSources(self)
+        self.side_effects = SideEffects(self.sources)
         self.tensors = Tensors(self)
         self.saves = SaveTracker(self)
         self.numbers = Numbers(self)
-        self.sizes = SymbolicSizes(self, history, enabled=with_symbols)
+        self.sizes = SymbolicSizes(self, automatic_dynamic, enabled=with_symbols)
         self.symbolic = SymbolicCalls(self)
         self.generators = Generators(self)
         self.sets = Sets(self)
@@ -184,14 +189,14 @@ class Capture:
     def run_for_good(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call natively something whose answer depends only on the values of its arguments."""
         if not guard_by_value(self, (args, kwargs)):
-            raise CaptureEnded(f"`{function.__name__}` is given an object that cannot be guarded")
+            raise GraphBreak(f"`{function.__name__}` is given an object that cannot be guarded")
         return self.run_unrecorded(function, *args, **kwargs)
 
     def spell_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """The arguments as the prologue would pass them, unless the call has made one of them."""
         values = (*args, *kwargs.values())
-        settle(self, values, "compared", asked_again=True)
-        names = [self.outside.expression(each) for each in values]
+        guard_deeply(self, values, "compared", asked_again=True)
+        names = [self.sources.expression(each) for each in values]
         if None in names or not all(map(str.isidentifier, kwargs)):
             return None
         keywords = [""] * len(args) + [f"{key}=" for key in kwargs]
@@ -203,31 +208,31 @@ class Capture:
         Returns MISSING, without calling, if the prologue could not ask the same question: the call
         has made or changed an argument.
         """
-        outside = self.outside
+        sources = self.sources
         arguments = self.spell_arguments(args, kwargs)
-        if arguments is None or any(map(outside.has_changed, (*args, *kwargs.values()))):
+        if arguments is None or any(map(sources.has_changed, (*args, *kwargs.values()))):
             return MISSING
-        callee = outside.expression(function) or outside.constant(function)
+        callee = sources.expression(function) or sources.constant(function)
         label = f"{function.__name__}()"
         try:
             result = self.run_unrecorded(function, *map(plain, args), **kwargs)
         except Exception as error:  # The program may catch it.
-            attempt = f"{outside.constant(error_of)}({callee}, {arguments})"
-            outside.read(type(error), attempt, f"the error of {label}")
+            attempt = f"{sources.constant(error_of)}({callee}, {arguments})"
+            sources.read(type(error), attempt, f"the error of {label}")
             raise
-        return outside.read(result, f"{callee}({arguments})", label)
+        return sources.read(result, f"{callee}({arguments})", label)
 
     def ask(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As `ask_again`, but a question that the prologue could not ask ends the capture."""
         if (answer := self.ask_again(function, args, kwargs)) is MISSING:
             name = function.__name__
-            raise CaptureEnded(f"`{name}` is given an object that the call has made or changed")
+            raise GraphBreak(f"`{name}` is given an object that the call has made or changed")
         return answer
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[Capture]:
         """Another capture, from the state that this one has reached. All that it does is undone."""
-        trial = Capture(History(), self.max_nodes, with_shadows=False, with_symbols=False)
+        trial = Capture(AutomaticDynamic(), self.max_nodes, with_shadows=False, with_symbols=False)
         trial.trial_entries = {}
         try:
             yield trial
@@ -235,18 +240,21 @@ class Capture:
             trial.undo()
             trial.release()
 
-    def end(self, ended: CaptureEnded) -> CaptureEnded:
+    def end(self, graph_break: GraphBreak) -> GraphBreak:
         """Remember the first ending, in case C code or a finaliser swallows the exception."""
-        if self.ended is None:
-            self.ended, ended.line = ended, ended.line or self.current_line()
-            ended.entry_line = self.frames[0].instruction.line if self.frames else None
-        return ended
+        if self.graph_break is None:
+            self.graph_break, graph_break.line = (
+                graph_break,
+                graph_break.line or self.current_line(),
+            )
+            graph_break.entry_line = self.frames[0].instruction.line if self.frames else None
+        return graph_break
 
-    def doom(self, reason: str) -> None:
+    def break_at_return(self, reason: str) -> None:
         """End the capture at its finish, unless the program raises first."""
-        if self.doomed is None:
-            self.doomed = CaptureEnded(reason)
-            self.doomed.line = self.current_line()
+        if self.pending_break is None:
+            self.pending_break = GraphBreak(reason)
+            self.pending_break.line = self.current_line()
 
     def handled_exception(self) -> BaseException | None:
         handling = (frame.handling for frame in reversed(self.frames))
@@ -270,12 +278,12 @@ class Capture:
         """Guard a fact about the outside tensor, if any, that this one is or is a view of."""
         value = self.tensors.known_value(tensor)
         real = tensor if value is None else self.tensors.inputs.get(view_chain(value)[-1])
-        if real is not None and (source := self.outside.source(real)):
+        if real is not None and (source := self.sources.source(real)):
             if self.shadows and not fact.endswith("()"):
                 self.shadows.refuse(real, f"reads `{fact}` of a tensor")
             found = getattr(real, fact.removesuffix("()"))
             found = found() if fact.endswith("()") else found
-            self.outside.read(found, f"{source.name}.{fact}", f"{source.label}.{fact}")
+            self.sources.read(found, f"{source.name}.{fact}", f"{source.label}.{fact}")
 
     # Where the program is
 
@@ -296,7 +304,7 @@ class Capture:
         for frame in self.frames:
             if frame.code is _MODULE_CALL:
                 module = frame.slots[0].cell_contents
-                label = source.label if (source := self.outside.source(module)) else ""
+                label = source.label if (source := self.sources.source(module)) else ""
                 path = "" if label == "self" else label.removeprefix("self.")
                 modules.append((path, type(module).__name__))
         in_autocast = autocast_nesting() > self._autocast_nesting
@@ -317,7 +325,7 @@ class Capture:
 
     def interpret(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         guard_modes(self)
-        modes, read = current_modes(), self.outside.read
+        modes, read = current_modes(), self.sources.read
         self.function = described = function
         if type(function) is types.MethodType:
             read(function.__self__, "function.__self__", "self")
@@ -331,7 +339,7 @@ class Capture:
         read(function, "function", "self" if isinstance(function, torch.nn.Module) else "function")
         self.guards.equals("len(args)", len(args), "the number of positional arguments")
         self.guards.reject(
-            f"(found := tuple(kwargs)) != {self.outside.constant(tuple(kwargs), 'keywords')}"
+            f"(found := tuple(kwargs)) != {self.sources.constant(tuple(kwargs), 'keywords')}"
             if kwargs
             else "found := tuple(kwargs)",
             "the keyword arguments",
@@ -353,45 +361,45 @@ class Capture:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.tensors.builder)
             stack.enter_context(self.tensors.dispatch_keys(with_autograd=False))
-            stack.enter_context(Recorder(self))
+            stack.enter_context(TracingMode(self))
             stack.callback(exit_open_blocks, self)
             result = self.call(function, args, kwargs)
             with self.tensors.paused():
                 grad_mode, *others = current_modes()
-        if self.ended or self.doomed:
-            raise self.ended or self.doomed  # type: ignore[misc]
+        if self.graph_break or self.pending_break:
+            raise self.graph_break or self.pending_break  # type: ignore[misc]
         if self.in_flight:
             advice = "Call `wait()` on its handle inside the compiled function."
-            raise CaptureEnded("the call returns with a collective under way", advice)
+            raise GraphBreak("the call returns with a collective under way", advice)
         if grad_mode != modes[0]:
-            self.journal.defer(_torch.set_grad_enabled, grad_mode)
+            self.side_effects.defer(_torch.set_grad_enabled, grad_mode)
         changed = tuple(others) != modes[1:]
         if changed or self.held_locks:
             what = "a torch mode changed" if changed else "a lock held"
-            raise CaptureEnded(f"the call returns with {what}")
+            raise GraphBreak(f"the call returns with {what}")
         if self.open_ranges:
-            raise CaptureEnded("the call returns inside a profiler range")
+            raise GraphBreak("the call returns inside a profiler range")
         require_same_autocast(self)
         require_unread_logs(self)
         self.flags.finish()
         for variable, depth in self.context_depth.items():
             if depth:
-                self.journal.defer(contextvars.ContextVar.set, variable, variable.get(MISSING))
+                self.side_effects.defer(contextvars.ContextVar.set, variable, variable.get(MISSING))
         return result
 
     def undo(self) -> None:
         self.is_live = False
         while self.held_locks:
             self.held_locks.pop().release()
-        self.journal.undo()
+        self.side_effects.undo()
 
     def release(self) -> None:
         """Break the cycles, so that the user's tensors are freed without the garbage collector."""
         self.sizes.shape_env.close(building_line)
         for part in (
             self.guards,
-            self.outside,
-            self.journal,
+            self.sources,
+            self.side_effects,
             self.tensors,
             self.saves,
             self.numbers,
@@ -438,19 +446,20 @@ def capture_call(
     kwargs: dict[str, Any],
     *,
     name: str,
-    history: History | None = None,
+    automatic_dynamic: AutomaticDynamic | None = None,
     max_nodes: int = MAX_NODES,
-) -> Captured | Ended | Raised:
+) -> Captured | EagerFallback | Raised:
     """Whatever the outcome, the user's objects, tensors and generators are as they were before.
 
-    `history` says which sizes and numbers should not be specialised on, and learns from the call.
+        # These hold the frames.
+    `automatic_dynamic` says which sizes and numbers should not be specialised on, and learns from the call.
     """
     global _capturing_thread
-    history = history or History()
+    automatic_dynamic = automatic_dynamic or AutomaticDynamic()
     with_shadows, with_symbols = False, True
     with _lock:
         while True:
-            attempt = copy.deepcopy(history)
+            attempt = copy.deepcopy(automatic_dynamic)
             capture = Capture(
                 attempt, max_nodes, with_shadows=with_shadows, with_symbols=with_symbols
             )
@@ -459,12 +468,12 @@ def capture_call(
                 context = contextvars.copy_context()
                 outcome = context.run(_capture, capture, function, args, kwargs, name)
                 failed = type(outcome) is Raised or getattr(outcome, "kind", "") == "fault"
-                if isinstance(capture.ended, NeedsShadows) and not with_shadows:
+                if isinstance(capture.graph_break, NeedsShadows) and not with_shadows:
                     with_shadows = True
                 elif failed and capture.sizes.shape_env.symbols and with_symbols:
                     with_symbols = False  # The symbols may be to blame.
                 else:
-                    history.layouts = attempt.layouts
+                    automatic_dynamic.layouts = attempt.layouts
                     return outcome
             finally:
                 _capturing_thread = None
@@ -473,35 +482,46 @@ def capture_call(
 
 def _capture(
     capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str
-) -> Captured | Ended | Raised:
+) -> Captured | EagerFallback | Raised:
     started, tensors, writer = time.perf_counter(), capture.tensors, EpilogueWriter(capture)
     try:
         try:
             result = capture.interpret(function, args, kwargs)
             guard_early_stop(capture)
-            capture.outside.guard_addresses()
+            capture.sources.guard_addresses()
             tensors.keep_versions()
             epilogue = writer.finish(result)
             outputs = list(writer.outputs)
             eager_outputs = tensors.real_tensors(outputs)
         finally:
             capture.undo()
-        capture.outside.guard_distinctness()
+        capture.sources.guard_distinctness()
         overlaps = tensors.guard_overlaps()
         tensors.finish_sizes(outputs)
         differentiation = capture.saves.finish(outputs)
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        if capture.ended is None and is_program_error(error):
+        if capture.graph_break is None and is_program_error(error):
             return Raised(error.with_traceback(None))
-        ended = capture.ended or (error if isinstance(error, CaptureEnded) else fault(error))
-        if ended.kind == "fault":
-            log_fault(ended.reason, ended.__cause__ or error)
-        ended.__traceback__ = ended.__cause__ = ended.__context__ = None  # They hold the frames.
+        graph_break = capture.graph_break or (
+            error if isinstance(error, GraphBreak) else fault(error)
+        )
+        if graph_break.kind == "fault":
+            log_fault(graph_break.reason, graph_break.__cause__ or error)
+        graph_break.__traceback__ = graph_break.__cause__ = graph_break.__context__ = (
+            None  # They hold the frames.
+        )
         prologue = capture.guards.finish([], [], capture.sizes.shape_env)
-        return Ended(ended.kind, ended.reason, ended.advice, ended.line, prologue, ended.entry_line)
-    globals_read, globals_written = capture.outside.globals_used(function)
+        return EagerFallback(
+            graph_break.kind,
+            graph_break.reason,
+            graph_break.advice,
+            graph_break.line,
+            prologue,
+            graph_break.entry_line,
+        )
+    globals_read, globals_written = capture.sources.globals_used(function)
     return Captured(
         capture.guards.finish(
             tensors.input_expressions(), list(writer.held), capture.sizes.shape_env
@@ -512,9 +532,9 @@ def _capture(
         tuple(writer.rewritten),
         overlaps,
         eager_outputs,
-        has_effects=bool(capture.journal.effects or capture.boxes or tensors.rewritten),
+        has_effects=bool(capture.side_effects.deferred or capture.boxes or tensors.rewritten),
         # The compiled program takes no lock, so it cannot stand for writes that one protected.
-        reusable=not (capture.took_a_lock and capture.journal.effects),
+        reusable=not (capture.took_a_lock and capture.side_effects.deferred),
         seconds=time.perf_counter() - started,
         globals_read=globals_read,
         globals_written=globals_written,

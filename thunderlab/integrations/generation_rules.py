@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.capture.fallback import CaptureEnded
+from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.vm.rule_tables import instead_of
 
 if TYPE_CHECKING:
@@ -14,4 +14,4 @@ if TYPE_CHECKING:
 @instead_of("transformers.generation.utils", "GenerationMixin.generate")
 def enters_generate(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     advice = "Nothing need change: prefill and decode are compiled."
-    raise CaptureEnded("the loop of `generate` runs natively", advice, kind="wrapper")
+    raise GraphBreak("the loop of `generate` runs natively", advice, kind="wrapper")

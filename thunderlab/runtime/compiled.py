@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab import capture
-from thunderlab.capture import Captured, Ended, History, Raised, capture_call
+from thunderlab.capture import AutomaticDynamic, Captured, EagerFallback, Raised, capture_call
 from thunderlab.capture.fallback import REPORT_IT
 from thunderlab.capture.rules.checkpoint_rules import top_saved_tensor_hooks
 from thunderlab.capture.session import MAX_NODES
@@ -110,8 +110,8 @@ class CompiledFunction:
         self._children: dict[tuple[int, str | None], CompiledFunction] = {}
         self._latest_phase: tuple[tuple[int, str | None], int] | None = None
         self._sharded: ShardedModules | None = None
-        self._fallbacks: list[Ended] = []
-        self._history = History(options.dynamic)
+        self._fallbacks: list[EagerFallback] = []
+        self._history = AutomaticDynamic(options.dynamic)
         self._compilations = self._total_nodes = 0
         self._gave_up: Event | None = None
         _live[self.key] = self
@@ -347,11 +347,11 @@ class CompiledFunction:
         cause = failure or self._why_guards_miss(call)
         with compiling_modules(None):
             captured = capture_call(
-                *call, name=self.name, history=self._history, max_nodes=self.max_nodes
+                *call, name=self.name, automatic_dynamic=self._history, max_nodes=self.max_nodes
             )
         if isinstance(captured, Raised):
             return captured
-        if isinstance(captured, Ended):
+        if isinstance(captured, EagerFallback):
             if self.options.fallback or captured.kind == "wrapper":
                 self._fallbacks.append(captured)
             event = _fallback_event(captured)
@@ -375,7 +375,7 @@ class CompiledFunction:
                 return self._compile(call, failure)
             if self.options.transforms:
                 raise
-            ended = Ended(
+            ended = EagerFallback(
                 "fault", f"compiling it raised {error!r}", REPORT_IT, None, captured.prologue
             )
             if isinstance(error, CheckFailed):
@@ -491,7 +491,7 @@ def _forget_child(parent: Callable[[], CompiledFunction | None], key: Any) -> No
         function._children.pop(key, None)
 
 
-def _fallback_event(ended: Ended) -> Event:
+def _fallback_event(ended: EagerFallback) -> Event:
     if ended.kind == "wrapper":
         return Event("fallback", ended.reason, ended.line, advice=ended.advice, at_wrapper=True)
     return Event(ended.kind, ended.reason, ended.line, advice=ended.advice)

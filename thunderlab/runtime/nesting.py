@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.capture.fallback import CaptureEnded
+from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.vm.rule_tables import instead_of
 
 if TYPE_CHECKING:
@@ -44,4 +44,4 @@ def _end_capture(capture: Capture, _: Any, function: Any, name: str) -> None:
     if function is not capture.function:  # Or else it calls itself.
         reason = f"`{name}` is compiled by itself, with its own transforms or check"
         advice = "To fuse across the call, give those options to the outer function only."
-        raise CaptureEnded(reason, advice, kind="wrapper")
+        raise GraphBreak(reason, advice, kind="wrapper")

@@ -12,7 +12,7 @@ import torch
 
 from thunderlab import _torch, ops
 from thunderlab.capture.effects.side_effects import put_cell, put_contents
-from thunderlab.capture.fallback import CaptureEnded, visible_attributes
+from thunderlab.capture.fallback import GraphBreak, visible_attributes
 from thunderlab.capture.guards.sources import attribute_or_missing, cell_contents, contents
 from thunderlab.capture.rules.autograd_rules import HookHandle
 from thunderlab.capture.tracing.inference_blocks import as_inference_tensor
@@ -24,8 +24,8 @@ from thunderlab.capture.vm.atoms import (
     MISSING,
     c_base,
     declared_slots,
+    has_stable_identity,
     is_constant,
-    is_pinned,
 )
 from thunderlab.capture.vm.calls import FILLED_LATER
 from thunderlab.ir import SymExpr, Value, text_of
@@ -80,7 +80,7 @@ class EpilogueWriter:
                 *map(self.build, args),
             ]
             effects.append(f"{self.hold(box)}.content = {parts[0]}({', '.join(parts[1:])})")
-        effects += [self._call(*effect) for effect in self.capture.journal.effects]
+        effects += [self._call(*effect) for effect in self.capture.side_effects.deferred]
         groups = (self.outputs, "outputs"), (self.held, "held")
         unpack = [f"{as_tuple(list(names.values()))} = {whole}" for names, whole in groups if names]
         body = "".join(f"    {line}\n" for line in (*unpack, *self._lines, *effects))
@@ -119,7 +119,7 @@ class EpilogueWriter:
 
     def build(self, value: Any) -> str:
         """An expression for the object as it stands at the end of the call."""
-        kind, outside = type(value), self.capture.outside
+        kind, sources = type(value), self.capture.sources
         if self._is_address(value):
             return self._address(value)
         if kind in ATOMS:
@@ -130,21 +130,21 @@ class EpilogueWriter:
             return self._size(value)
         if kind is VaryingShape:
             return self._call(torch.Size, (list(value),), {})
-        if source := outside.source(value):
+        if source := sources.source(value):
             return self.hold(source.name)
         if id(value) in self._built:
             return self._built[id(value)][1]
         if kind in VARYING:
-            if value.pinned:
+            if value.is_specialized:
                 return self.scope.constant(plain(value))
             if value.size is not None:
                 return self._size(value.size)
             return self.hold(value.name) if value.name else f"{self.build(value.tensor)}.item()"
         if issubclass(kind, torch.Tensor):
             return self._tensor(value)
-        if outside.is_local_class(value) or outside.is_local_class(kind):
-            raise CaptureEnded("a class that the call defines outlives the call")
-        if is_pinned(value):
+        if sources.is_local_class(value) or sources.is_local_class(kind):
+            raise GraphBreak("a class that the call defines outlives the call")
+        if has_stable_identity(value):
             return self.scope.constant(value)
         return self._object(value)
 
@@ -153,12 +153,12 @@ class EpilogueWriter:
         return f"({text_of(size, {each: f'{sizes}[{each.name!r}]' for each in size.symbols})})"
 
     def _is_address(self, value: Any) -> bool:
-        return type(value) is int and value in self.capture.outside.addresses
+        return type(value) is int and value in self.capture.sources.addresses
 
     def _address(self, number: int) -> str:
-        owner = self.capture.outside.addresses[number]
+        owner = self.capture.sources.addresses[number]
         if number != id(owner):
-            raise CaptureEnded("the hash of an object outlives the call")
+            raise GraphBreak("the hash of an object outlives the call")
         return f"id({self.build(owner)})"
 
     def _tensor(self, tensor: torch.Tensor) -> str:
@@ -182,7 +182,7 @@ class EpilogueWriter:
         if (value, with_grad) in self._views:
             return self._views[value, with_grad]
         if value in tensors.new_leaves:
-            raise CaptureEnded("a tensor that the call makes require a gradient outlives the call")
+            raise GraphBreak("a tensor that the call makes require a gradient outlives the call")
         assert node is not None
         if view_chain(value)[-1] is value:
             name = self.outputs.setdefault(value, self.scope.names.fresh(value.name))
@@ -245,7 +245,7 @@ class EpilogueWriter:
             return kind, (value.func, *value.args), value.keywords
         if kind is weakref.ref:
             if value() is None:
-                raise CaptureEnded("a dead weak reference outlives the call")
+                raise GraphBreak("a dead weak reference outlives the call")
             return kind, (value(),), {}
         if issubclass(base, tuple | frozenset):
             return base.__new__, (kind, contents(value)), {}
@@ -256,7 +256,7 @@ class EpilogueWriter:
     def _empty_then_filled(self, value: Any) -> str:
         kind, base = type(value), c_base(type(value))
         if kind is HookHandle or not (base in FILLED_LATER or issubclass(base, BaseException)):
-            raise CaptureEnded(f"a `{kind.__name__}` object that the call makes outlives the call")
+            raise GraphBreak(f"a `{kind.__name__}` object that the call makes outlives the call")
         literal = "[]" if kind is list else "{}" if kind is dict else None
         name = self._assign(value, literal or self._call(base.__new__, (kind,), {}))
         if base is defaultdict:
@@ -280,8 +280,8 @@ class EpilogueWriter:
     def _function(self, function: types.FunctionType) -> str:
         # The cells come first and are filled last, since one may hold the function itself.
         cells = function.__closure__ or ()
-        outside = self.capture.outside
-        new = [cell for cell in cells if not outside.knows(cell) and id(cell) not in self._built]
+        sources = self.capture.sources
+        new = [cell for cell in cells if not sources.knows(cell) and id(cell) not in self._built]
         for cell in new:
             self._assign(cell, self._call(types.CellType, (), {}))
         code, names = map(self.scope.constant, (function.__code__, function.__globals__))

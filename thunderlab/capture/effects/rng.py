@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunderlab.capture.fallback import CaptureEnded, native
-from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.fallback import GraphBreak, native
+from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of, methods_of
 from thunderlab.ir import TensorType, Value, emit
 from thunderlab.ops.opaque import generator_call
@@ -39,19 +39,19 @@ class Generators:
 
     def _save(self, generator: torch.Generator) -> None:
         with self.capture.tensors.paused():
-            self.capture.journal.on_undo(generator.set_state, generator.get_state())
+            self.capture.side_effects.on_undo(generator.set_state, generator.get_state())
 
     def value(self, generator: torch.Generator) -> Value:
         key = generator._cdata  # type: ignore[attr-defined]
         if key not in self.values:
-            sources = self.capture.outside.sources.values()
+            sources = self.capture.sources.by_id.values()
             source = next(
                 (s for s in sources if type(s.value) is torch.Generator and s.value._cdata == key),  # type: ignore[attr-defined]
                 None,
             )
             if source is None:
-                raise CaptureEnded("a random number generator comes from C code")
-            self.capture.outside.slot(source.value, vars(torch.Generator)["device"])
+                raise GraphBreak("a random number generator comes from C code")
+            self.capture.sources.slot(source.value, vars(torch.Generator)["device"])
             self._save(generator)
             value = self.capture.tensors.add_input(source.value, source.name, source.label)
             self.values[key] = generator, value
@@ -71,10 +71,10 @@ def make_generator(capture: Capture, _: Any, device: Any = "cpu") -> torch.Gener
 def generator_method(capture: Capture, method: Any, generator: Any, *args: Any) -> Any:
     name, tensors = method.__name__, capture.tensors
     if name not in ("get_state", "set_state", "manual_seed"):
-        raise CaptureEnded(f"the program calls `Generator.{name}`")
-    settle(capture, args, "data")
+        raise GraphBreak(f"the program calls `Generator.{name}`")
+    guard_deeply(capture, args, "data")
     operands = [
-        tensors.value(each) if isinstance(each, torch.Tensor) else capture.numbers.pin(each)
+        tensors.value(each) if isinstance(each, torch.Tensor) else capture.numbers.specialize(each)
         for each in args
     ]
     operands.insert(0, capture.generators.value(generator))
@@ -90,9 +90,9 @@ def generator_method(capture: Capture, method: Any, generator: Any, *args: Any) 
 
 @instead_of("torch.random", "manual_seed")
 def seed_everything(capture: Capture, function: Any, seed: Any) -> torch.Generator:
-    seed = capture.numbers.pin(capture.call(int, (seed,)))
+    seed = capture.numbers.specialize(capture.call(int, (seed,)))
     capture.generators.before_draw()
     generator = capture.run_for_good(function, seed)
     capture.tensors.builder.origins = capture.origins()
     emit(generator_call(function, "manual_seed"), (seed,), None)
-    return capture.outside.read(generator, capture.outside.constant(generator), "default generator")  # type: ignore[no-any-return]
+    return capture.sources.read(generator, capture.sources.constant(generator), "default generator")  # type: ignore[no-any-return]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunderlab.capture.fallback import CaptureEnded
+from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.vm.atoms import TENSORS
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 SHARED_MEMORY = "the program writes differentiably to inputs that share memory"
 
 
-class NeedsShadows(CaptureEnded):
+class NeedsShadows(GraphBreak):
     def __init__(self) -> None:
         super().__init__("the program writes a differentiable value into a tensor from outside")
 
@@ -34,12 +34,12 @@ class Shadows:
     def refuse(self, tensor: torch.Tensor, what: str) -> None:
         """End the capture before it asks for more of a tensor than its shadow can stand for."""
         if self._needs_one(tensor):
-            raise CaptureEnded(f"the program {what}, and also writes differentiably to an input")
+            raise GraphBreak(f"the program {what}, and also writes differentiably to an input")
 
     def _needs_one(self, item: Any) -> bool:
         return id(item) in self._shadows or (
             isinstance(item, torch.Tensor)
-            and self.capture.outside.knows(item)
+            and self.capture.sources.knows(item)
             and (item.is_floating_point() or item.is_complex())
             and not (item.requires_grad and item.is_leaf)
             and not item.is_inference()
@@ -57,7 +57,7 @@ class Shadows:
                     shadow = item.new_zeros((), requires_grad=True).clone()
                 shadow.data = item
             else:
-                self.capture.journal.on_undo(item.requires_grad_, False)
+                self.capture.side_effects.on_undo(item.requires_grad_, False)
             self._shadows[id(item)], self._originals[id(shadow)] = shadow, item
         return self._shadows[id(item)]
 
@@ -71,12 +71,12 @@ class Shadows:
         """After a write, the program must see that its tensor now requires a gradient."""
         for shadow in self._shadows.values():
             if shadow.requires_grad and not (original := self._originals[id(shadow)]).requires_grad:
-                for source in self.capture.outside.sources.values():
+                for source in self.capture.sources.by_id.values():
                     if type(source.value) in TENSORS and source.value._base is original:
-                        raise CaptureEnded(SHARED_MEMORY)
+                        raise GraphBreak(SHARED_MEMORY)
                 original.requires_grad_()
 
     def admit(self, tensor: torch.Tensor) -> None:
         """A view would notice what `show_gradients` does to its base, and keep it for good."""
         if id(tensor._base) in self._shadows:
-            raise CaptureEnded(SHARED_MEMORY)
+            raise GraphBreak(SHARED_MEMORY)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from thunderlab.capture.fallback import native
 from thunderlab.capture.guards.sources import (
-    Outside,
+    GuardedSources,
     Source,
     attribute_or_missing,
     cell_contents,
@@ -64,17 +64,17 @@ def put_class_attribute(kind: type, name: str, value: Any) -> None:
         type.__delattr__(kind, name)
 
 
-class Journal:
+class SideEffects:
     """In each method, a value of MISSING deletes."""
 
-    def __init__(self, outside: Outside) -> None:
-        self.outside = outside
-        self.effects: list[Effect] = []
+    def __init__(self, sources: GuardedSources) -> None:
+        self.sources = sources
+        self.deferred: list[Effect] = []
         self._undo: list[Effect] = []
         self.watched: dict[int, Any] | None = None  # Collects all that is written, new or not.
 
     def defer(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        self.effects.append(Effect(function, args, kwargs))
+        self.deferred.append(Effect(function, args, kwargs))
 
     def on_undo(self, function: Callable[..., Any], /, *args: Any) -> None:
         self._undo.append(Effect(function, args, {}))
@@ -101,7 +101,7 @@ class Journal:
 
     def _before_write(self, container: Any, *, restore: bool = True) -> Source | None:
         self._watch(container)
-        source = self.outside.source(container)
+        source = self.sources.source(container)
         if source is not None and source.original is None:
             source.original = contents(container)
             if restore:
@@ -122,7 +122,7 @@ class Journal:
 
     def set_element(self, sequence: list[Any], index: int, value: Any) -> None:
         """Replace one item, which needs no guard on the others."""
-        length = self.outside.length(sequence)
+        length = self.sources.length(sequence)
         source = self._before_write(sequence)
         native(list.__setitem__, sequence, index, value)
         if source:
@@ -137,7 +137,7 @@ class Journal:
 
     def mutate(self, method: Callable[..., Any], container: Any, *args: Any, **kwargs: Any) -> Any:
         """Any other change by C code: guard all of the container, and replay its new contents."""
-        self.outside.touch(container)
+        self.sources.touch(container)
         source = self._before_write(container, restore=False)
         if source is None:
             return native(method, container, *args, **kwargs)
@@ -153,7 +153,7 @@ class Journal:
 
     def set_slot(self, owner: Any, descriptor: Any, value: Any) -> None:
         self._watch(owner)
-        if source := self.outside.source(owner):
+        if source := self.sources.source(owner):
             self.on_undo(put_slot, owner, descriptor, attribute_or_missing(descriptor, owner))
         native(put_slot, owner, descriptor, value)
         if source:
@@ -162,14 +162,14 @@ class Journal:
 
     def set_cell(self, cell: types.CellType, value: Any) -> None:
         self._watch(cell)
-        if source := self.outside.source(cell):
+        if source := self.sources.source(cell):
             self.on_undo(put_cell, cell, cell_contents(cell))
             source.written.add("contents")
             self.defer(put_cell, cell, value)
         put_cell(cell, value)
 
     def set_class_attribute(self, kind: type, name: str, value: Any) -> None:
-        names = self.outside.namespace(kind)
+        names = self.sources.namespace(kind)
         old = names.get(name, MISSING)
         source = self._before_write(names, restore=False)
         native(put_class_attribute, kind, name, value)
@@ -177,4 +177,4 @@ class Journal:
             self.on_undo(put_class_attribute, kind, name, old)
             source.written.add(name)
             self.defer(put_class_attribute, kind, name, value)
-        self.outside.forget_lookups()
+        self.sources.forget_lookups()

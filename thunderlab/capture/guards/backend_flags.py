@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from thunderlab import _torch
-from thunderlab.capture.fallback import CaptureEnded, native
-from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.fallback import GraphBreak, native
+from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of
 from thunderlab.ops.opaque import Opaque
@@ -173,7 +173,7 @@ class BackendFlags:
 
     def before_change(self) -> None:
         state = flag_state()
-        self.capture.journal.on_undo(set_flag_state, state)
+        self.capture.side_effects.on_undo(set_flag_state, state)
         if self.at_start is None:
             self.at_start = dict(zip(_FLAGS, state, strict=True))
             for name, value in self.at_start.items():
@@ -181,12 +181,12 @@ class BackendFlags:
 
     def finish(self) -> None:
         if self.at_start is not None and flag_state() != tuple(self.at_start.values()):
-            self.capture.journal.defer(set_flag_state, flag_state())
+            self.capture.side_effects.defer(set_flag_state, flag_state())
 
 
 @calls_of(*(flag.getter for flag in _FLAGS.values()))
 def get_flag(capture: Capture, getter: Any, *key: Any) -> Any:
-    settle(capture, key, "data")
+    guard_deeply(capture, key, "data")
     if capture.flags.at_start is None:
         return capture.ask(getter, key, {})
     return native(getter, *key)
@@ -194,9 +194,9 @@ def get_flag(capture: Capture, getter: Any, *key: Any) -> Any:
 
 @calls_of(*(flag.setter for flag in _FLAGS.values()))
 def set_flag(capture: Capture, setter: Any, *args: Any) -> Any:
-    settle(capture, args, "data")
+    guard_deeply(capture, args, "data")
     if any(flag.setter is setter and flag.get() is MISSING for flag in _FLAGS.values()):
-        raise CaptureEnded("the program mixes torch's older and newer ways to allow TF32")
+        raise GraphBreak("the program mixes torch's older and newer ways to allow TF32")
     capture.flags.before_change()
     return native(setter, *args)
 
@@ -204,8 +204,8 @@ def set_flag(capture: Capture, setter: Any, *args: Any) -> Any:
 @instead_of("torch.nn.attention", "sdpa_kernel")
 def choose_attention(capture: Capture, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """It runs natively, as it converts the members of a C enum."""
-    settle(capture, (args, kwargs), "compared")
+    guard_deeply(capture, (args, kwargs), "compared")
     capture.flags.before_change()
     choice = native(generator, *args, **kwargs)
-    capture.journal.on_undo(choice.close)
+    capture.side_effects.on_undo(choice.close)
     return choice

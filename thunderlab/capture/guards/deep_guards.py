@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from thunderlab.capture.fallback import CaptureEnded
+from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.guards.sources import contents
 from thunderlab.capture.tracing.numbers import VARYING
-from thunderlab.capture.vm.atoms import ATOMS, MISSING, c_base, declared_slots, is_pinned
+from thunderlab.capture.vm.atoms import ATOMS, MISSING, c_base, declared_slots, has_stable_identity
 from thunderlab.ir import SymExpr
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def formats_only_numbers(template: str) -> bool:
     return not re.search(r"%(\(|[^a-zA-Z]*[hlL]?[sra])", template)
 
 
-def settle(capture: Capture, value: Any, use: Use, *, asked_again: bool = False) -> None:
+def guard_deeply(capture: Capture, value: Any, use: Use, *, asked_again: bool = False) -> None:
     """With `asked_again`, the prologue repeats the native call, special methods and all."""
     if type(value) in ATOMS:
         return
@@ -64,78 +64,78 @@ def settle(capture: Capture, value: Any, use: Use, *, asked_again: bool = False)
 
 
 def _visit(capture: Capture, value: Any, use: Use, seen: dict[int, Any]) -> None:
-    kind, outside = type(value), capture.outside
+    kind, sources = type(value), capture.sources
     if kind is SymExpr or id(value) in seen:
         return
     if kind in VARYING:
-        capture.numbers.pin(value)
+        capture.numbers.specialize(value)
     elif issubclass(kind, torch.Tensor):
         if use == "text":
-            capture.doom(TENSOR_AS_TEXT)
+            capture.break_at_return(TENSOR_AS_TEXT)
         if use == "compared":
-            outside.note_identity_matters(value)
-    elif not is_pinned(value) or issubclass(kind, enum.Enum):
+            sources.note_identity_matters(value)
+    elif not has_stable_identity(value) or issubclass(kind, enum.Enum):
         seen[id(value)] = value
         for part in () if kind in ATOMS else _parts(capture, value, use):
             _visit(capture, part, use, seen)
 
 
 def _has_special_methods(capture: Capture, value: Any, use: Use) -> bool:
-    kind, lookup = type(value), capture.outside.lookup
+    kind, lookup = type(value), capture.sources.lookup
     if kind in ATOMS or kind in _CONTAINERS:
         return False
     return any(type(lookup(kind, hook)) is types.FunctionType for hook in _HOOKS[use])
 
 
 def _parts(capture: Capture, value: Any, use: Use) -> list[Any]:
-    kind, outside = type(value), capture.outside
+    kind, sources = type(value), capture.sources
     parts = []
     if issubclass(kind, _CONTAINERS):
-        outside.touch(value)
+        sources.touch(value)
         if capture.sets.current(value) is not value:
-            raise CaptureEnded("C code would look inside a set that the call has changed")
+            raise GraphBreak("C code would look inside a set that the call has changed")
         parts = contents(value)
         if issubclass(kind, dict):
             parts = [part for pair in parts for part in pair]
     elif kind is slice:
         return [value.start, value.stop, value.step]
-    elif issubclass(kind, _VIEWS) and not outside.knows(value):
+    elif issubclass(kind, _VIEWS) and not sources.knows(value):
         return list(value)
     elif kind is types.MethodType:
-        parts = [outside.c_attribute(value, "__func__"), outside.c_attribute(value, "__self__")]
+        parts = [sources.c_attribute(value, "__func__"), sources.c_attribute(value, "__self__")]
     elif issubclass(kind, weakref.ref):
         parts = [referent(capture, value)]
     elif issubclass(kind, BaseException):
-        parts = [outside.c_attribute(value, "args")]
+        parts = [sources.c_attribute(value, "args")]
     elif kind is types.SimpleNamespace:
-        parts = [outside.namespace(value)]
+        parts = [sources.namespace(value)]
     elif c_base(kind) not in (int, float, str, bytes):
-        if use == "data" and kind is not torch.Generator and not is_pinned(value):
-            raise CaptureEnded(f"the program passes a `{kind.__name__}` object to C code")
-        if c_base(kind).__eq__ is not object.__eq__ or (use == "text" and outside.knows(value)):
+        if use == "data" and kind is not torch.Generator and not has_stable_identity(value):
+            raise GraphBreak(f"the program passes a `{kind.__name__}` object to C code")
+        if c_base(kind).__eq__ is not object.__eq__ or (use == "text" and sources.knows(value)):
             _require_python_class(kind)
-        outside.note_identity_matters(value)
+        sources.note_identity_matters(value)
     return parts
 
 
 def _require_python_class(kind: type) -> None:
     if c_base(kind) not in (object, types.FunctionType):
-        raise CaptureEnded(f"C code would look inside a `{kind.__name__}` object")
+        raise GraphBreak(f"C code would look inside a `{kind.__name__}` object")
 
 
 def _own_state(capture: Capture, value: Any) -> list[Any]:
     """C code is about to call one of this object's Python methods, which then runs natively."""
     if isinstance(value, enum.Enum):
         return []
-    outside, kind = capture.outside, type(value)
-    state = [outside.namespace(value)] if kind.__dictoffset__ else []
-    state += [outside.slot(value, slot) for slot in declared_slots(kind)]
+    sources, kind = capture.sources, type(value)
+    state = [sources.namespace(value)] if kind.__dictoffset__ else []
+    state += [sources.slot(value, slot) for slot in declared_slots(kind)]
     return [part for part in state if part is not MISSING]
 
 
 def referent(capture: Capture, reference: weakref.ref[Any]) -> Any:
     target = weakref.ref.__call__(reference)
-    if source := capture.outside.source(reference):
-        follow = capture.outside.constant(weakref.ref.__call__, "follow")
-        capture.outside.read(target, f"{follow}({source.name})", f"{source.label}()")
+    if source := capture.sources.source(reference):
+        follow = capture.sources.constant(weakref.ref.__call__, "follow")
+        capture.sources.read(target, f"{follow}({source.name})", f"{source.label}()")
     return target

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from thunderlab.capture.guards.sources import contents
 from thunderlab.capture.tracing.numbers import VARYING
-from thunderlab.capture.vm.atoms import ATOMS, is_pinned
+from thunderlab.capture.vm.atoms import ATOMS, has_stable_identity
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -17,42 +17,42 @@ _CONTAINERS = (tuple, list, dict, frozenset)
 
 def guard_by_value(capture: Capture, value: Any, enclosing: tuple[int, ...] = ()) -> bool:
     """Guard all that native code could find in it, and say whether that is possible."""
-    kind, outside = type(value), capture.outside
+    kind, sources = type(value), capture.sources
     if kind in VARYING:
-        capture.numbers.pin(value)
+        capture.numbers.specialize(value)
         return True
-    if kind in ATOMS or is_pinned(value):
+    if kind in ATOMS or has_stable_identity(value):
         return True
     if kind in _CONTAINERS:
-        outside.touch(value)
+        sources.touch(value)
         if id(value) in enclosing:
             return False
         parts = contents(value)
         if kind is dict:
             parts = [part for pair in parts for part in pair]
         return all(guard_by_value(capture, part, (*enclosing, id(value))) for part in parts)
-    source = outside.source(value)
+    source = sources.source(value)
     if kind.__module__ in ("packaging.version", "torch.torch_version"):
         if source and not isinstance(value, str):  # A string's text is guarded when it is read.
             capture.guards.equals(f"str({source.name})", str(value), source.label)
         return True
     if kind.__module__ in ("typing", "typing_extensions"):
         if source:
-            capture.guards.is_object(source.name, outside.constant(value), source.label, value)
+            capture.guards.is_object(source.name, sources.constant(value), source.label, value)
         return True
     return False
 
 
 def guard_annotations(capture: Capture, target: types.FunctionType | type) -> None:
-    outside = capture.outside
+    sources = capture.sources
     if isinstance(target, type):
         for base in target.__mro__[:-1]:
-            found = outside.item(outside.namespace(base), "__annotations__")
+            found = sources.item(sources.namespace(base), "__annotations__")
             if type(found) is dict:
-                outside.touch(found)
-    elif source := outside.source(target):
+                sources.touch(found)
+    elif source := sources.source(target):
         # One comparison: a guard for each annotation would slow every call of a large model.
-        expected = outside.constant(dict(target.__annotations__), "annotations")
+        expected = sources.constant(dict(target.__annotations__), "annotations")
         subject = f"{source.label}.__annotations__"
         capture.guards.reject(
             f"{source.name}.__annotations__ != {expected}", subject, "as captured"

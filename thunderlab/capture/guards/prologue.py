@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunderlab import _torch
-from thunderlab.capture.fallback import CaptureEnded
+from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.guards.private_keys import DataKeys
 from thunderlab.capture.vm.atoms import SINGLETONS, is_constant, same
 from thunderlab.ir import ShapeEnv, Sizes, SourceLine, TensorType, as_comment
@@ -138,7 +138,7 @@ class GuardWriter:
     def _add(self, text: str, subject: str, expected: str, *, is_number: bool = False) -> str:
         if text not in self._lines:
             if len(self._lines) > MAX_GUARDS:
-                raise CaptureEnded(
+                raise GraphBreak(
                     f"the call reads more than {MAX_GUARDS:,} Python values", kind="limit"
                 )
             self._lines[text] = Guard(subject, expected, self._current_line(), is_number)

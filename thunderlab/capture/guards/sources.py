@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunderlab.capture.fallback import CaptureEnded, native
+from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.guards.prologue import are_floats, describe
 from thunderlab.capture.tracing.numbers import VARYING
 from thunderlab.capture.vm.atoms import (
     ATOMS,
     MISSING,
     c_base,
+    has_stable_identity,
     is_constant,
     is_immutable_class,
-    is_pinned,
 )
 from thunderlab.util.generated_code import as_tuple
 
@@ -84,12 +84,12 @@ def attribute_or_missing(descriptor: Any, owner: Any) -> Any:
         return MISSING
 
 
-class Outside:
+class GuardedSources:
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
         self.guards = capture.guards
         self.constant = self.guards.scope.constant
-        self.sources: dict[int, Source] = {}
+        self.by_id: dict[int, Source] = {}
         self.local_classes: set[type] = set()
         self.addresses: dict[int, Any] = {}  # What the program has seen the `id` of.
         self._possible_addresses: list[Any] = []
@@ -97,10 +97,10 @@ class Outside:
         self._lookups: dict[tuple[type, str], Any] = {}
 
     def knows(self, value: Any) -> bool:
-        return id(value) in self.sources
+        return id(value) in self.by_id
 
     def source(self, value: Any) -> Source | None:
-        return self.sources.get(id(value))
+        return self.by_id.get(id(value))
 
     def has_changed(self, value: Any) -> bool:
         """Whether the call has written to this outside object's items or attributes."""
@@ -111,26 +111,26 @@ class Outside:
         is_written = bool(source.written) or source.original is not None
         return is_written or (names is not None and self.has_changed(names))
 
-    def pin(self, value: Any, label: str) -> Any:
+    def add_namespace(self, value: Any, label: str) -> Any:
         """Register a namespace that generated code can refer to directly."""
-        if id(value) not in self.sources:
+        if id(value) not in self.by_id:
             name = self.constant(value, f"{label or 'global'}_names")
-            self.sources[id(value)] = Source(value, name, label, is_namespace=True)
+            self.by_id[id(value)] = Source(value, name, label, is_namespace=True)
         return value
 
     def read(self, value: Any, expression: str, label: str, *, may_vary: bool = False) -> Any:
         """Guard that `expression` gives something like `value`, and return what stands for it."""
         if type(value) in VARYING:  # Only a trial meets one, which the capture around it has left.
-            raise CaptureEnded("it reads a number that varies from call to call")
+            raise GraphBreak("it reads a number that varies from call to call")
         if may_vary and type(value) in (int, float) and self.capture.sizes.number_varies(label):
-            number = self.capture.numbers.from_outside(value, expression, label)
+            number = self.capture.numbers.from_source(value, expression, label)
             self._note_possible_addresses(number)
             return number
         if may_vary and are_floats(value) and self.capture.sizes.number_varies(label):
             name = self.guards.fetch(expression, label)
             self.guards.has_type(name, tuple, label)
             self.guards.equals(f"len({name})", len(value), f"len({label})")
-            vary = self.capture.numbers.from_outside
+            vary = self.capture.numbers.from_source
             return tuple(vary(x, f"{name}[{at}]", f"{label}[{at}]") for at, x in enumerate(value))
         if is_constant(value):
             self._note_possible_addresses(value)
@@ -139,9 +139,9 @@ class Outside:
             name = self.constant(value)
             condition = f"(found := {expression}) is not {name} and found != {name}"
             self.guards.reject(condition, label, "its first definition", "'another'")
-        elif is_pinned(value):
+        elif has_stable_identity(value):
             self.guards.is_object(expression, self.constant(value), label, value)
-        elif source := self.sources.get(id(value)):
+        elif source := self.by_id.get(id(value)):
             self.guards.is_object(expression, source.name, label, value)
         else:
             self._register(value, self.guards.fetch(expression, label), label)
@@ -149,7 +149,7 @@ class Outside:
 
     def _register(self, value: Any, name: str, label: str) -> None:
         kind = type(value)
-        source = self.sources[id(value)] = Source(value, name, label)
+        source = self.by_id[id(value)] = Source(value, name, label)
         source.is_namespace = label.endswith(_MODULE_TABLES)
         if source.is_namespace:
             source.label = label.rpartition(".")[0]
@@ -172,7 +172,7 @@ class Outside:
 
     def expression(self, value: Any) -> str | None:
         """How the prologue can name this object, unless the call made it."""
-        value = self.capture.numbers.pin(value)
+        value = self.capture.numbers.specialize(value)
         if type(value) is int and value in self.addresses:
             owner = self.source(self.addresses[value])
             return f"id({owner.name})" if owner else None
@@ -181,7 +181,7 @@ class Outside:
         if type(value) is tuple:
             items = [self.expression(item) for item in value]
             return None if None in items else as_tuple(items)  # type: ignore[arg-type]
-        if is_constant(value) or (is_pinned(value) and not self.is_local_class(value)):
+        if is_constant(value) or (has_stable_identity(value) and not self.is_local_class(value)):
             return self.constant(value)
         return None
 
@@ -217,12 +217,14 @@ class Outside:
         getter = c_base(type(owner)).__getattribute__
         if isinstance(owner, type):
             names = real_dict(type.__dict__["__dict__"].__get__(owner))
-            return names if owner in self.local_classes else self.pin(names, owner.__name__)  # type: ignore[no-any-return]
+            return (
+                names if owner in self.local_classes else self.add_namespace(names, owner.__name__)
+            )  # type: ignore[no-any-return]
         names = getter(owner, "__dict__")  # type: ignore[call-arg]
         source = self.source(owner)
         if source is None:
-            if is_pinned(owner):
-                self.pin(names, str(names.get("__name__", type(owner).__name__)))
+            if has_stable_identity(owner):
+                self.add_namespace(names, str(names.get("__name__", type(owner).__name__)))
         elif "__dict__" not in source.reads:
             direct = type(owner).__getattribute__ is getter
             call = f"{self.constant(getter, 'get_attribute')}({source.name}, '__dict__')"
@@ -232,14 +234,14 @@ class Outside:
                 self.guards.is_object(expression, known.name, source.label, names)
             else:
                 name = self.guards.fetch(expression, f"{source.label} dict")
-                self.sources[id(names)] = Source(names, name, source.label, is_namespace=True)
+                self.by_id[id(names)] = Source(names, name, source.label, is_namespace=True)
         return names  # type: ignore[no-any-return]
 
     def globals_of(self, function: types.FunctionType) -> dict[str, Any]:
-        names = self.pin(function.__globals__, "")
+        names = self.add_namespace(function.__globals__, "")
         if (source := self.source(function)) and "__globals__" not in source.reads:
             source.reads["__globals__"] = names
-            expected = self.sources[id(names)].name
+            expected = self.by_id[id(names)].name
             self.guards.is_object(f"{source.name}.__globals__", expected, source.label, names)
         return names  # type: ignore[no-any-return]
 
@@ -265,7 +267,7 @@ class Outside:
                 if ("cell", index) not in source.reads:
                     self.guards.is_object(expression, known.name, label, cell)
             else:
-                self.sources[id(cell)] = Source(
+                self.by_id[id(cell)] = Source(
                     cell, self.guards.fetch(expression, f"{label} cell"), label
                 )
             source.reads["cell", index] = cell
@@ -309,7 +311,7 @@ class Outside:
 
     def item(self, mapping: dict[Any, Any], key: Any) -> Any:
         """A dict's value, or MISSING."""
-        value, source = native(dict.get, mapping, key, MISSING), self.sources.get(id(mapping))
+        value, source = native(dict.get, mapping, key, MISSING), self.by_id.get(id(mapping))
         if source is None or key in source.written:
             return value
         if key in source.reads:
@@ -384,12 +386,12 @@ class Outside:
 
     def touch(self, container: Any, *, values: bool = True) -> None:
         """Guard all that a container holds, before C code looks inside."""
-        source = self.sources.get(id(container))
+        source = self.by_id.get(id(container))
         if source is None or source.seen_whole:
             return
         items = contents(container) if source.original is None else source.original
         if len(items) > _MAX_ITEMS:
-            raise CaptureEnded(f"the call reads all {len(items):,} items of `{source.label}`")
+            raise GraphBreak(f"the call reads all {len(items):,} items of `{source.label}`")
         if not isinstance(container, dict):
             self._read_all(items, f"{self.constant(contents)}({source.name})", source)
             source.seen_whole = True
@@ -429,7 +431,7 @@ class Outside:
 
     def identical(self, left: Any, right: Any) -> bool:
         if isinstance(left, int) and isinstance(right, int):  # CPython shares the small ones.
-            left, right = map(self.capture.numbers.pin, (left, right))
+            left, right = map(self.capture.numbers.specialize, (left, right))
         if left is right:
             return True
         if (
@@ -458,7 +460,7 @@ class Outside:
         sources = [source for each in self.addresses.values() if (source := self.source(each))]
         if not sources or not self._possible_addresses:
             return
-        kept = frozenset(map(self.capture.numbers.pin, self._possible_addresses))
+        kept = frozenset(map(self.capture.numbers.specialize, self._possible_addresses))
         for source in sources:
             address, subject = id(source.value), f"id({source.label})"
             if address in kept:
@@ -471,7 +473,7 @@ class Outside:
         groups = [list(self._compared.values())]
         written = [
             source
-            for source in self.sources.values()
+            for source in self.by_id.values()
             if source.written or source.original is not None
         ]
         for kind in {type(source.value) for source in written}:
@@ -481,7 +483,7 @@ class Outside:
             selective = issubclass(kind, dict) and all(not s.seen_whole for s in writers)
             groups.append([
                 source
-                for source in self.sources.values()
+                for source in self.by_id.values()
                 if type(source.value) is kind
                 and (
                     not selective

@@ -9,13 +9,13 @@ from torch.autograd import forward_ad
 
 from thunderlab import _torch
 from thunderlab._torch import DeviceContext
-from thunderlab.capture.fallback import CaptureEnded, native
-from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.fallback import GraphBreak, native
+from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of
 from thunderlab.distributed.capture.wrapper_rules import guard_gradient_buckets
 
 if TYPE_CHECKING:
-    from thunderlab.capture.effects.side_effects import Journal
+    from thunderlab.capture.effects.side_effects import SideEffects
     from thunderlab.capture.session import Capture
 
 DEVICES = ("cpu", "cuda", "mps", "xpu")
@@ -85,11 +85,11 @@ def guard_modes(capture: Capture) -> None:
     guards.reject(condition, subject, repr(modes), "found")
     for interceptor in modes[-1]:
         if isinstance(interceptor, str):
-            raise CaptureEnded(f"the call runs under {interceptor}", "Call it outside that mode.")
+            raise GraphBreak(f"the call runs under {interceptor}", "Call it outside that mode.")
     _guard_determinism(capture)
     guard_gradient_buckets(capture)
     capture.autocast_at_start = _autocast_settings()
-    remember_modes(capture.journal)
+    remember_modes(capture.side_effects)
 
 
 def _guard_determinism(capture: Capture) -> None:
@@ -105,15 +105,17 @@ def _guard_determinism(capture: Capture) -> None:
         capture.guards.equals(f"{capture.guards.scope.constant(getter)}()", getter(), subject)
 
 
-def remember_modes(journal: Journal) -> None:
-    journal.on_undo(torch.clear_autocast_cache)  # Its casts belong to capture's autograd graph.
-    journal.on_undo(_torch.set_grad_enabled, torch.is_grad_enabled())
-    journal.on_undo(_set_function_modes, _function_modes(), _torch.device.CURRENT_DEVICE)
-    journal.on_undo(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-    journal.on_undo(_set_autocast_nesting, autocast_nesting())
+def remember_modes(side_effects: SideEffects) -> None:
+    side_effects.on_undo(
+        torch.clear_autocast_cache
+    )  # Its casts belong to capture's autograd graph.
+    side_effects.on_undo(_torch.set_grad_enabled, torch.is_grad_enabled())
+    side_effects.on_undo(_set_function_modes, _function_modes(), _torch.device.CURRENT_DEVICE)
+    side_effects.on_undo(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+    side_effects.on_undo(_set_autocast_nesting, autocast_nesting())
     for device in DEVICES:
-        journal.on_undo(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
-        journal.on_undo(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+        side_effects.on_undo(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+        side_effects.on_undo(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
 
 
 def autocast_nesting() -> int:
@@ -134,13 +136,13 @@ def _autocast_settings() -> dict[str, Any]:
 
 def require_same_autocast(capture: Capture) -> None:
     if _autocast_settings() != capture.autocast_at_start:
-        raise CaptureEnded("the call returns with autocast's settings changed")
+        raise GraphBreak("the call returns with autocast's settings changed")
 
 
 @calls_of(*(getattr(_torch.C, name) for name in dir(_torch.C) if "autocast" in name))
 def autocast_call(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The program's own `with` blocks change the settings, so the guards are on their start."""
-    settle(capture, (args, kwargs), "data")
+    guard_deeply(capture, (args, kwargs), "data")
     name, guards, at_start = function.__name__, capture.guards, capture.autocast_at_start
     named = next((each for each in (*args, *kwargs.values()) if isinstance(each, str)), None)
     device = named or next((each for each in ("cpu", "ipu", "xla") if each in name), "cuda")
@@ -149,7 +151,7 @@ def autocast_call(capture: Capture, function: Any, /, *args: Any, **kwargs: Any)
         guards.equals(f"{ask}()", at_start["cache"], "whether autocast caches")
     elif device not in DEVICES and "available" not in name:
         if name.startswith("set_"):
-            raise CaptureEnded(f"the program sets autocast for the device `{device}`")
+            raise GraphBreak(f"the program sets autocast for the device `{device}`")
         return capture.ask(function, args, kwargs)
     elif name.startswith("set_") or name.endswith("dtype"):
         ask = guards.scope.constant(torch.get_autocast_dtype)
@@ -159,9 +161,9 @@ def autocast_call(capture: Capture, function: Any, /, *args: Any, **kwargs: Any)
 
 @calls_of(torch.is_grad_enabled, _torch.set_grad_enabled)
 def grad_mode_call(capture: Capture, function: Any, *args: Any) -> Any:
-    settle(capture, args, "data")
+    guard_deeply(capture, args, "data")
     if capture.inference_blocks and any(args):
-        raise CaptureEnded("the program enables gradients inside an `inference_mode` block")
+        raise GraphBreak("the program enables gradients inside an `inference_mode` block")
     return native(function, *args)
 
 
@@ -172,5 +174,5 @@ def grad_mode_call(capture: Capture, function: Any, *args: Any) -> Any:
 )  # fmt: skip
 def ask_about_gpu(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """They start CUDA on first use, which cannot be undone and need not be."""
-    settle(capture, (args, kwargs), "data")
+    guard_deeply(capture, (args, kwargs), "data")
     return capture.ask(function, args, kwargs)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from thunderlab import ops
-from thunderlab.capture.fallback import CaptureEnded, native
+from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.rules.checkpoint_rules import reentrant_checkpoint
 from thunderlab.capture.tracing.backward_tracing import trace_backward
 from thunderlab.capture.tracing.tensors import view_chain
@@ -55,7 +55,7 @@ class FunctionContext:
 
 @instead_of(__name__, "FunctionContext.set_output_grad_dtype")
 def refuse_grad_dtypes(capture: Capture, *_: Any) -> None:
-    raise CaptureEnded("an `autograd.Function` calls `set_output_grad_dtype`")
+    raise GraphBreak("an `autograd.Function` calls `set_output_grad_dtype`")
 
 
 class Signature:
@@ -146,7 +146,7 @@ def apply_function(
         bound = native(inspect.signature(forward).bind, *[None] * (not has_setup), *args, **kwargs)
         bound.apply_defaults()
         if bound.kwargs or not has_setup:
-            raise CaptureEnded(f"`{function.__name__}.apply` is given keyword arguments")
+            raise GraphBreak(f"`{function.__name__}.apply` is given keyword arguments")
         args = bound.args
     needs_grad = tuple(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
     ctx = FunctionContext(needs_grad)
@@ -193,7 +193,7 @@ def _attach_backward(
     saved = [tensors.value(each) for each in ctx.to_save if each is not None]
     dirty = {id(each) for each in ctx.dirty_tensors}
     if not all(each.requires_grad and not each.is_leaf for each in ctx.dirty_tensors):
-        raise CaptureEnded(f"`{function.__name__}` changes a leaf tensor in place")
+        raise GraphBreak(f"`{function.__name__}` changes a leaf tensor in place")
     to_save, ctx.to_save = ctx.to_save, ()
     ctx.non_differentiable = ctx.dirty_tensors = ()
     traced = trace_backward(capture, backward, ctx, to_save, results, args, signature)
@@ -244,11 +244,11 @@ class HookHandle:
 def register_hook(capture: Capture, function: Any, tensor: torch.Tensor, hook: Any) -> Any:
     if not tensor.requires_grad:
         return native(function, tensor, hook)  # It raises.
-    if capture.outside.knows(tensor):
+    if capture.sources.knows(tensor):
         if capture.shadows:
             capture.shadows.refuse(tensor, "registers a hook")
-        capture.journal.defer(function, tensor, hook)
-        return HookHandle(capture.journal.effects)
+        capture.side_effects.defer(function, tensor, hook)
+        return HookHandle(capture.side_effects.deferred)
     capture.tensors.builder.origins = capture.origins()
     ops.state.gradient_hook(capture.tensors.value(tensor), capture.boxed(_apply_hook, hook))
     return HookHandle(capture.tensors.builder.nodes)

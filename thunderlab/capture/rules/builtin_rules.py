@@ -11,7 +11,7 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from thunderlab.capture.fallback import native, program_error
-from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.tracing.numbers import VARYING, VaryingInt
 from thunderlab.capture.vm import attributes, protocols
 from thunderlab.capture.vm.atoms import ATOMS, MISSING, TENSORS, is_constant
@@ -37,7 +37,7 @@ def as_number(capture: Capture, value: Any) -> Any:
     """Run the Python method, if any, by which C code would turn this object into a number."""
     if type(value) not in ATOMS and type(value) not in TENSORS:
         for name in ("__index__", "__float__"):
-            if type(capture.outside.lookup(type(value), name)) is types.FunctionType:
+            if type(capture.sources.lookup(type(value), name)) is types.FunctionType:
                 return capture.call(attributes.special_method(capture, value, name), ())
     return value
 
@@ -52,7 +52,7 @@ def pure(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     kinds = set(map(type, args))
     if not kwargs and kinds & VARYING and kinds <= {int, float, *VARYING}:
         return capture.numbers.apply(function, *args)
-    settle(capture, (args, kwargs), "data")
+    guard_deeply(capture, (args, kwargs), "data")
     return native(function, *args, **kwargs)
 
 
@@ -91,7 +91,7 @@ def convert(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> An
             return number if type(number) in VARYING else native(function, args[0])
         if kind in VARYING and issubclass(kind, function):
             return args[0]
-    if type(capture.outside.lookup(kind, _CONVERSIONS[function])) is types.FunctionType:
+    if type(capture.sources.lookup(kind, _CONVERSIONS[function])) is types.FunctionType:
         method = attributes.special_method(capture, args[0], _CONVERSIONS[function])
         return capture.call(method, args[1:], kwargs)
     return pure(capture, function, *args, **kwargs)
@@ -113,7 +113,7 @@ def truth(capture: Capture, function: Any, value: Any = False) -> bool:
 def text(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not args or type(args[0]) in ATOMS or (function is str and (args[1:] or kwargs)):
         return pure(capture, function, *args, **kwargs)
-    value = capture.numbers.pin(args[0])
+    value = capture.numbers.specialize(args[0])
     name = {str: "__str__", format: "__format__"}.get(function, "__repr__")
     arguments = (*args[1:], "")[:1] if function is format else ()
     result = capture.call(attributes.special_method(capture, value, name), arguments)
@@ -130,21 +130,21 @@ def length(capture: Capture, function: Any, value: Any) -> Any:
 
 @calls_of(hash)
 def hash_of(capture: Capture, function: Any, value: Any) -> Any:
-    if type(capture.outside.lookup(type(value), "__hash__")) is types.FunctionType:
+    if type(capture.sources.lookup(type(value), "__hash__")) is types.FunctionType:
         value = capture.call(attributes.special_method(capture, value, "__hash__"), ())
-    settle(capture, value, "compared")
+    guard_deeply(capture, value, "compared")
     return as_address(capture, native(hash, value), value)
 
 
 @calls_of(id)
 def address(capture: Capture, function: Any, value: Any) -> int:
-    capture.outside.note_identity_matters(value)
+    capture.sources.note_identity_matters(value)
     return as_address(capture, id(value), value)
 
 
 def as_address(capture: Capture, number: int, owner: Any) -> int:
     if number == id(owner) or not is_constant(owner):
-        capture.outside.addresses[number] = owner
+        capture.sources.addresses[number] = owner
     return number
 
 
@@ -155,7 +155,7 @@ def is_a(capture: Capture, function: Any, value: Any, kinds: Any) -> bool:
     hook = "__instancecheck__" if function is isinstance else "__subclasscheck__"
     if (
         type(value) is not kinds
-        and type(capture.outside.lookup(type(kinds), hook)) is types.FunctionType
+        and type(capture.sources.lookup(type(kinds), hook)) is types.FunctionType
     ):
         method = attributes.special_method(capture, kinds, hook)
         return protocols.truth(capture, capture.call(method, (value,)))
@@ -190,7 +190,7 @@ def namespace(capture: Capture, function: Any, *args: Any) -> Any:
         return frame.globals
     cells = (*frame.code.co_cellvars, *frame.code.co_freevars)
     values = {
-        name: capture.outside.cell_contents(value) if name in cells else value
+        name: capture.sources.cell_contents(value) if name in cells else value
         for name, value in zip(frame.slot_names, frame.slots, strict=True)
         if value is not MISSING
     }

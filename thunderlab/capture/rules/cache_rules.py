@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab.capture.effects import side_effects
-from thunderlab.capture.fallback import CaptureEnded, is_program_error, native
+from thunderlab.capture.fallback import GraphBreak, is_program_error, native
 from thunderlab.capture.guards.sources import Source
 from thunderlab.capture.rules.output_rules import is_output
 from thunderlab.capture.tracing.numbers import plain
@@ -68,8 +68,8 @@ def is_void(cached: Any, typed: bool, /, *args: Any, **kwargs: Any) -> bool:
 def call_cached(capture: Capture, method: Any, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
     if method.__name__ != "__call__":
         raise calls.unknown_c_code(method)
-    outside, name = capture.outside, getattr(cached, "__name__", "a partial")
-    source, arguments = outside.source(cached), capture.spell_arguments(args, kwargs)
+    sources, name = capture.sources, getattr(cached, "__name__", "a partial")
+    source, arguments = sources.source(cached), capture.spell_arguments(args, kwargs)
     args, kwargs = tuple(map(plain, args)), {key: plain(each) for key, each in kwargs.items()}
     (entries, function, mark), parameters = _internals(cached), cached.cache_parameters()
     key = _key(mark, parameters["typed"], args, kwargs)
@@ -77,24 +77,26 @@ def call_cached(capture: Capture, method: Any, cached: Any, /, *args: Any, **kwa
     if capture.trial_entries is not None:
         return _within_trial(capture, cached, key, is_hit, args, kwargs)
     if source is None or arguments is None:
-        raise CaptureEnded(f"the cached function `{name}` is new, or is given a new object")
+        raise GraphBreak(f"the cached function `{name}` is new, or is given a new object")
     question = f"({source.name}, {parameters['typed']!r}, {arguments})"
-    lookup, label = outside.constant(cache_entry) + question, f"{name}()"
+    lookup, label = sources.constant(cache_entry) + question, f"{name}()"
     used = capture.cache_keys.setdefault(id(cached), set())
     used.add(key)
     if parameters["maxsize"] is not None and len(used) > parameters["maxsize"]:
-        raise CaptureEnded(f"the call uses more entries than the cache of `{name}` holds")
+        raise GraphBreak(f"the call uses more entries than the cache of `{name}` holds")
     if not is_hit:
         try:
             must_wait = _try_out(capture, function, args, kwargs)
-        except CaptureEnded as ended:
-            outside.read(MISSING, lookup, label)  # Once it has an entry, the call is captured.
-            raise CaptureEnded(f"the cached function `{name}` {ended.reason}", _ADVICE) from None
+        except GraphBreak as graph_break:
+            sources.read(MISSING, lookup, label)  # Once it has an entry, the call is captured.
+            raise GraphBreak(
+                f"the cached function `{name}` {graph_break.reason}", _ADVICE
+            ) from None
         if must_wait:
-            capture.guards.equals(outside.constant(is_void) + question, True, label)
-            capture.journal.defer(run_for_its_output, cached, *args, **kwargs)
+            capture.guards.equals(sources.constant(is_void) + question, True, label)
+            capture.side_effects.defer(run_for_its_output, cached, *args, **kwargs)
             return None
-    return outside.read(capture.run_unrecorded(cached, *args, **kwargs), lookup, label)
+    return sources.read(capture.run_unrecorded(cached, *args, **kwargs), lookup, label)
 
 
 def run_for_its_output(cached: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -107,9 +109,9 @@ def _within_trial(
     """A trial leaves the caches as they are, and its guards are never run."""
     assert trial.trial_entries is not None
     if is_hit:
-        return trial.outside.read(trial.run_unrecorded(cached, *args, **kwargs), "None", "entry")
+        return trial.sources.read(trial.run_unrecorded(cached, *args, **kwargs), "None", "entry")
     if (id(cached), key) not in trial.trial_entries:
-        function = trial.outside.read(_internals(cached)[1], "None", "function")
+        function = trial.sources.read(_internals(cached)[1], "None", "function")
         trial.trial_entries[id(cached), key] = trial.call(function, args, kwargs)
     return trial.trial_entries[id(cached), key]
 
@@ -117,58 +119,58 @@ def _within_trial(
 def _try_out(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether it has to wait for the epilogue, behind earlier output. Raises if it cannot run."""
     for tensor in tensors_in((*args, *kwargs.values())):
-        label = capture.outside.sources[id(tensor)].label
+        label = capture.sources.by_id[id(tensor)].label
         if label.partition("[")[0] in capture.sizes.arguments:
-            raise CaptureEnded("takes a tensor that is new on each call")
+            raise GraphBreak("takes a tensor that is new on each call")
     with capture.tensors.paused(), capture.trial() as trial:
         try:
             result = trial.interpret(function, args, kwargs)
-        except CaptureEnded as ended:
-            raise CaptureEnded(f"cannot be captured: {ended.reason}") from None
+        except GraphBreak as graph_break:
+            raise GraphBreak(f"cannot be captured: {graph_break.reason}") from None
         except Exception as error:
             if not is_program_error(error):
                 raise
-            raise CaptureEnded(f"raises {type(error).__name__}") from None
+            raise GraphBreak(f"raises {type(error).__name__}") from None
         _require_no_tensor_effects(capture, trial)
-        effects = trial.journal.effects
+        effects = trial.side_effects.deferred
         writes = [each for each in effects if not is_output(each)]
         if any(each.function not in _WRITES for each in writes):
-            raise CaptureEnded("has an effect outside its result")
-        if writes and not all(map(is_output, capture.journal.effects)):
-            raise CaptureEnded("changes objects, as the call has before it")
-        if not capture.sets.copies.keys().isdisjoint(trial.outside.sources):
-            raise CaptureEnded("reads a set that the call has changed")
-        for written in trial.outside.sources.values():
-            if (seen := capture.outside.source(written.value)) and _conflict(written, seen):
-                raise CaptureEnded(f"changes `{seen.label or 'a global'}`, which the call uses")
+            raise GraphBreak("has an effect outside its result")
+        if writes and not all(map(is_output, capture.side_effects.deferred)):
+            raise GraphBreak("changes objects, as the call has before it")
+        if not capture.sets.copies.keys().isdisjoint(trial.sources.by_id):
+            raise GraphBreak("reads a set that the call has changed")
+        for written in trial.sources.by_id.values():
+            if (seen := capture.sources.source(written.value)) and _conflict(written, seen):
+                raise GraphBreak(f"changes `{seen.label or 'a global'}`, which the call uses")
         is_behind = any(
             is_output(each) or each.function is run_for_its_output
-            for each in capture.journal.effects
+            for each in capture.side_effects.deferred
         )
         if len(writes) == len(effects) or not is_behind:
             return False
         if result is not None or writes or trial.tensors.inputs:
-            raise CaptureEnded("prints, logs or warns after the call has")
+            raise GraphBreak("prints, logs or warns after the call has")
         return True
 
 
 def _require_no_tensor_effects(capture: Capture, trial: Capture) -> None:
     if any(node.op.random for node in trial.tensors.builder.nodes):
-        raise CaptureEnded("draws random numbers")
+        raise GraphBreak("draws random numbers")
     if any(map(communication, trial.tensors.builder.nodes)):
-        raise CaptureEnded("communicates")
+        raise GraphBreak("communicates")
     if trial.tensors.versions:
-        raise CaptureEnded("writes to a tensor")
+        raise GraphBreak("writes to a tensor")
     # Its result might share memory, or autograd's history, with what capture is about to put back.
     if capture.tensors.versions and any(each is not None for each in trial.tensors.inputs.values()):
-        raise CaptureEnded("reads a tensor after the call has written to one")
+        raise GraphBreak("reads a tensor after the call has written to one")
     if any(
         isinstance(each.value, torch.Tensor)
         and capture.tensors.known_value(each.value) is not None
-        and not capture.outside.knows(each.value)
-        for each in trial.outside.sources.values()
+        and not capture.sources.knows(each.value)
+        for each in trial.sources.by_id.values()
     ):
-        raise CaptureEnded("reads a tensor that the call has made")
+        raise GraphBreak("reads a tensor that the call has made")
 
 
 def _conflict(written: Source, seen: Source) -> bool:

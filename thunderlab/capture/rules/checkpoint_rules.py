@@ -16,7 +16,7 @@ import torch
 import torch.utils.checkpoint
 
 from thunderlab import _torch
-from thunderlab.capture.fallback import CaptureEnded, native
+from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.rules.output_rules import filters_mutated, warn_from
 from thunderlab.capture.tracing.eager_saves import Moment
 from thunderlab.capture.tracing.tensors import view_chain
@@ -53,7 +53,7 @@ def may_be_stopped_early() -> bool:
 
 def _has_side_effects(capture: Capture, start: Moment, stop: Moment, *, since: Moment) -> bool:
     """Whether that stretch of the call changes something older than the moment `since`."""
-    effects = capture.journal.effects[start.effects : stop.effects]
+    effects = capture.side_effects.deferred[start.effects : stop.effects]
     if any(effect.function not in (warn_from, filters_mutated) for effect in effects):
         return True
     nodes = capture.tensors.builder.nodes
@@ -71,7 +71,7 @@ def guard_early_stop(capture: Capture) -> None:
         ask, found = capture.guards.scope.constant(may_be_stopped_early), may_be_stopped_early()
         capture.guards.equals(f"{ask}()", found, "being inside a checkpoint")
         if found:
-            raise CaptureEnded(
+            raise GraphBreak(
                 "the call is inside a checkpoint, whose recomputation stops before the call's "
                 "last side effects",
                 "Move them out of the function, or give the checkpoint `early_stop=False`.",
@@ -93,13 +93,13 @@ def _recomputed(capture: Capture, *, preserves_rng: bool, stops_early: bool) -> 
         return
     stop = saves.last if stops_early else saves.now()
     if _has_side_effects(capture, start, stop, since=start):
-        raise CaptureEnded(
+        raise GraphBreak(
             "a checkpointed function has side effects, which the backward pass repeats",
             "Compile the function inside the checkpoint instead.",
         )
     nodes = capture.tensors.builder.nodes[start.nodes : stop.nodes]
     if not preserves_rng and any(node.op.random for node in nodes):
-        raise CaptureEnded(
+        raise GraphBreak(
             "a checkpointed function draws random numbers, which the backward pass draws anew",
             "Leave `preserve_rng_state` on.",
         )
@@ -131,9 +131,9 @@ def non_reentrant_checkpoint(
     bound.apply_defaults()
     options = bound.arguments
     if options["context_fn"] is not _MODULE.noop_context_fn:
-        raise CaptureEnded("the program gives `checkpoint` a `context_fn`")
+        raise GraphBreak("the program gives `checkpoint` a `context_fn`")
     if options["determinism_check"] not in _MODULE._allowed_determinism_checks_to_fns:
-        raise CaptureEnded("the program gives `checkpoint` an unknown `determinism_check`")
+        raise GraphBreak("the program gives `checkpoint` an unknown `determinism_check`")
     if not torch.is_grad_enabled():
         yield
         return

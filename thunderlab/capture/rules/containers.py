@@ -6,8 +6,8 @@ import types
 from collections import OrderedDict, defaultdict, deque
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.capture.fallback import CaptureEnded, native, program_error
-from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.fallback import GraphBreak, native, program_error
+from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.guards.sources import contents, real_dict
 from thunderlab.capture.tracing.numbers import VARYING
 from thunderlab.capture.vm import attributes, protocols
@@ -31,10 +31,10 @@ _VIEWS = [
 ]
 
 
-def settled_key(capture: Capture, key: Any) -> Any:
+def guarded_key(capture: Capture, key: Any) -> Any:
     if type(key) in VARYING:
-        return capture.numbers.pin(key)
-    settle(capture, key, "compared")
+        return capture.numbers.specialize(key)
+    guard_deeply(capture, key, "compared")
     return key
 
 
@@ -42,24 +42,24 @@ def _index(capture: Capture, index: Any) -> Any:
     if type(index) is slice:
         parts = index.start, index.stop, index.step
         return slice(*(part if part is None else _index(capture, part) for part in parts))
-    if type(index) in ATOMS or capture.outside.lookup(type(index), "__index__") is MISSING:
+    if type(index) in ATOMS or capture.sources.lookup(type(index), "__index__") is MISSING:
         return index
-    return capture.numbers.pin(protocols.special(capture, index, "__index__"))
+    return capture.numbers.specialize(protocols.special(capture, index, "__index__"))
 
 
 def store(capture: Capture, mapping: Any, key: Any, value: Any, *, unique: bool = False) -> None:
-    key = settled_key(capture, key)
+    key = guarded_key(capture, key)
     if unique and native(dict.__contains__, mapping, key):
         raise program_error(TypeError(f"got multiple values for keyword argument '{key}'"))
-    capture.journal.set_item(mapping, key, value)
+    capture.side_effects.set_item(mapping, key, value)
 
 
 def mapping_items(capture: Capture, mapping: Any) -> list[tuple[Any, Any]]:
     """The pairs that `**mapping` gives."""
     kind = type(mapping)
-    if issubclass(kind, dict) and capture.outside.lookup(kind, "__iter__") is dict.__iter__:
-        capture.outside.touch(mapping, values=False)
-        return [(key, capture.outside.item(mapping, key)) for key, _ in contents(mapping)]
+    if issubclass(kind, dict) and capture.sources.lookup(kind, "__iter__") is dict.__iter__:
+        capture.sources.touch(mapping, values=False)
+        return [(key, capture.sources.item(mapping, key)) for key, _ in contents(mapping)]
     keys = attributes.optional(capture, mapping, "keys")
     if keys is MISSING:
         raise program_error(TypeError(f"'{kind.__name__}' object is not a mapping"))
@@ -71,12 +71,12 @@ def _whole(capture: Capture, method: Any, container: Any, *args: Any, **kwargs: 
     """A method that has no finer rule: it may read or change the whole container."""
     name = method.__name__
     if name in _COMPARING or name in _SEARCHING:
-        settle(capture, (container, *args), "compared")
+        guard_deeply(capture, (container, *args), "compared")
     elif name == "__repr__":
-        settle(capture, container, "text")
+        guard_deeply(capture, container, "text")
     if name in _MUTATING:
-        return capture.journal.mutate(method, container, *args, **kwargs)
-    capture.outside.touch(container)
+        return capture.side_effects.mutate(method, container, *args, **kwargs)
+    capture.sources.touch(container)
     return native(method, container, *args, **kwargs)
 
 
@@ -103,21 +103,21 @@ def _store_as(capture: Capture, method: Any, mapping: Any, key: Any, value: Any)
 
 @methods_of(dict, OrderedDict, defaultdict)
 def dict_method(capture: Capture, method: Any, mapping: Any, /, *args: Any, **kwargs: Any) -> Any:
-    outside, name = capture.outside, method.__name__
+    sources, name = capture.sources, method.__name__
     if name in ("__getitem__", "get", "pop", "setdefault", "__delitem__"):
         return _by_key(capture, method, mapping, *args, *kwargs.values())
     match name:
         case "__contains__":
-            return outside.contains(mapping, settled_key(capture, *args))
+            return sources.contains(mapping, guarded_key(capture, *args))
         case "__setitem__":
             return store(capture, mapping, *args)
         case "__len__":
-            return outside.length(mapping)
+            return sources.length(mapping)
         case "keys" | "__iter__" | "__reversed__":
-            outside.touch(mapping, values=False)
+            sources.touch(mapping, values=False)
             return native(method, mapping, *args)
         case "__missing__":
-            factory = outside.c_attribute(mapping, "default_factory")
+            factory = sources.c_attribute(mapping, "default_factory")
             if factory is None:
                 return native(method, mapping, *args)
             value = capture.call(factory, ())
@@ -130,21 +130,21 @@ def dict_method(capture: Capture, method: Any, mapping: Any, /, *args: Any, **kw
             _update(capture, method, mapping, *args, **kwargs)
             return mapping if name == "__ior__" else None
         case "__or__" | "__ror__":
-            outside.touch(*args)
+            sources.touch(*args)
         case "move_to_end":
-            args = (settled_key(capture, args[0]), *args[1:])
+            args = (guarded_key(capture, args[0]), *args[1:])
     return _whole(capture, method, mapping, *args, **kwargs)
 
 
 def _by_key(capture: Capture, method: Any, mapping: Any, key: Any, default: Any = MISSING) -> Any:
-    name, key = method.__name__, settled_key(capture, key)
+    name, key = method.__name__, guarded_key(capture, key)
     if name == "__delitem__":
-        value = None if capture.outside.contains(mapping, key) else MISSING
+        value = None if capture.sources.contains(mapping, key) else MISSING
     else:
-        value = capture.outside.item(mapping, key)
+        value = capture.sources.item(mapping, key)
     if value is not MISSING:
         if name in ("pop", "__delitem__"):
-            capture.journal.set_item(mapping, key, MISSING)
+            capture.side_effects.set_item(mapping, key, MISSING)
         return value
     if name in ("get", "setdefault") and default is MISSING:
         default = None
@@ -162,21 +162,21 @@ def _by_key(capture: Capture, method: Any, mapping: Any, key: Any, default: Any 
 @methods_of(types.MappingProxyType)
 def proxy_method(capture: Capture, method: Any, proxy: Any, *args: Any) -> Any:
     mapping = real_dict(proxy)
-    if source := capture.outside.source(proxy):
-        expression = f"{capture.outside.constant(real_dict)}({source.name})"
-        capture.outside.read(mapping, expression, source.label)
+    if source := capture.sources.source(proxy):
+        expression = f"{capture.sources.constant(real_dict)}({source.name})"
+        capture.sources.read(mapping, expression, source.label)
     return capture.call(attributes.get(capture, mapping, method.__name__), args)
 
 
 @methods_of(*_VIEWS)
 def view_method(capture: Capture, method: Any, view: Any, *args: Any) -> Any:
-    if capture.outside.knows(view):
-        raise CaptureEnded("the program reads a dict view that it did not create")
+    if capture.sources.knows(view):
+        raise GraphBreak("the program reads a dict view that it did not create")
     if args:
         compares_values = "keys" not in type(view).__name__
-        settle(capture, (view, *args) if compares_values else args, "compared")
+        guard_deeply(capture, (view, *args) if compares_values else args, "compared")
     elif method.__name__ == "__repr__":
-        settle(capture, view, "text")
+        guard_deeply(capture, view, "text")
     return native(method, view, *args)
 
 
@@ -186,8 +186,8 @@ def holds_varying(items: Any) -> bool:
 
 def _are_equal(capture: Capture, left: Any, right: Any) -> bool:
     """Item by item, so that two shapes are compared and not pinned."""
-    capture.outside.touch(left)
-    capture.outside.touch(right)
+    capture.sources.touch(left)
+    capture.sources.touch(right)
     left, right = contents(left), contents(right)
     pairs = zip(left, right, strict=False)
     return len(left) == len(right) and all(protocols.equal(capture, *pair) for pair in pairs)
@@ -195,39 +195,39 @@ def _are_equal(capture: Capture, left: Any, right: Any) -> bool:
 
 @methods_of(list, tuple, deque)
 def sequence_method(capture: Capture, method: Any, items: Any, *args: Any, **kwargs: Any) -> Any:
-    outside, name = capture.outside, method.__name__
+    sources, name = capture.sources, method.__name__
     match name:
         case "__len__" if not isinstance(items, tuple):
-            return outside.length(items)
+            return sources.length(items)
         case "__eq__" | "__ne__" if isinstance(args[0], method.__objclass__) and (
             holds_varying(items) or holds_varying(*args)
         ):
             return _are_equal(capture, items, *args) == (name == "__eq__")
         case "append":
-            return capture.journal.add(method, items, *args)
+            return capture.side_effects.add(method, items, *args)
         case "__contains__":
-            outside.touch(items)
+            sources.touch(items)
             return any(protocols.equal(capture, item, *args) for item in contents(items))
         case "__getitem__" | "__setitem__" | "__delitem__" | "insert" | "pop" | "rotate" if args:
             index = _index(capture, args[0])
             if name == "__getitem__" and type(index) is int and isinstance(items, list):
-                return outside.element(items, index)
+                return sources.element(items, index)
             if name == "__setitem__" and type(index) is int and type(items) is list:
-                return capture.journal.set_element(items, index, args[1])
+                return capture.side_effects.set_element(items, index, args[1])
             args = (index, *args[1:])
             if name == "__setitem__" and type(index) is slice:
                 args = (index, protocols.collect(capture, args[1]))
         case "__mul__" | "__rmul__" | "__imul__":
             args = (_index(capture, *args),)
         case "__add__":
-            outside.touch(*args)
+            sources.touch(*args)
         case "extend" | "__iadd__":
             for item in protocols.collect(capture, *args):
-                capture.journal.add(method.__objclass__.append, items, item)
+                capture.side_effects.add(method.__objclass__.append, items, item)
             return items if name == "__iadd__" else None
         case "__init__" | "extendleft":
             args = (protocols.collect(capture, args[0]), *args[1:]) if args else ()
-            settle(capture, (args[1:], kwargs), "data")
+            guard_deeply(capture, (args[1:], kwargs), "data")
         case "sort":
             kwargs = ordering_options(capture, kwargs)
     return _whole(capture, method, items, *args, **kwargs)

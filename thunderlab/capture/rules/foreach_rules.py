@@ -51,7 +51,7 @@ def for_each(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> A
     name = function.__name__.removeprefix("_foreach_")
     stem, lists = name.removesuffix("_"), [each for each in args if type(each) in (list, tuple)]
     for each in lists:
-        capture.outside.touch(each)
+        capture.sources.touch(each)
     form = "".join(map(_letter, args))
     takes = {("add", "TT"): "alpha", ("add", "Tt"): "alpha", ("sub", "TT"): "alpha"}
     keyword = "value" if form == "TTT" and stem.startswith("addc") else takes.get((stem, form))
@@ -91,5 +91,7 @@ def _is_worth_expanding(items: list[Any], kwargs: dict[str, Any]) -> bool:
         return False
     if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
         return False
-    varies = any(type(each) in VARYING and not each.pinned for each in (*items, *kwargs.values()))
+    varies = any(
+        type(each) in VARYING and not each.is_specialized for each in (*items, *kwargs.values())
+    )
     return varies or all(each.is_cpu for each in tensors)

@@ -7,7 +7,7 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.capture.fallback import CaptureEnded
+from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of
 
@@ -17,18 +17,18 @@ if TYPE_CHECKING:
 
 def _guard_entry(capture: Capture, name: str) -> None:
     """A test may put a stand-in into `sys.modules`, or None to make the import fail."""
-    outside, modules = capture.outside, capture.outside.source(sys.modules)
+    sources, modules = capture.sources, capture.sources.source(sys.modules)
     if modules is None or name not in modules.written:
         entry = sys.modules.get(name, MISSING)
         ask = (
-            f"{outside.constant(sys.modules, 'modules')}.get({name!r}, {outside.constant(MISSING)})"
+            f"{sources.constant(sys.modules, 'modules')}.get({name!r}, {sources.constant(MISSING)})"
         )
-        capture.guards.is_object(ask, outside.constant(entry), f"sys.modules[{name!r}]", entry)
+        capture.guards.is_object(ask, sources.constant(entry), f"sys.modules[{name!r}]", entry)
 
 
 def _guard_failure(capture: Capture, name: str) -> None:
     _guard_entry(capture, name)
-    capture.outside.touch(capture.outside.item(capture.outside.namespace(sys), "path"))
+    capture.sources.touch(capture.sources.item(capture.sources.namespace(sys), "path"))
 
 
 def _imported(capture: Capture, name: str, function: Any, *args: Any) -> Any:
@@ -53,9 +53,9 @@ def import_statement(
     level: int = 0,
 ) -> Any:
     if level:  # Of the globals, a relative import reads only the name of their package.
-        package = capture.outside.item(globals, "__package__")
+        package = capture.sources.item(globals, "__package__")
         if type(package) is not str or not fromlist:
-            raise CaptureEnded("the program makes a relative import that names no package")
+            raise GraphBreak("the program makes a relative import that names no package")
         name = capture.run_for_good(importlib.util.resolve_name, "." * level + name, package)
     return _imported(capture, name, function, name, None, None, fromlist)
 

@@ -9,7 +9,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from thunderlab.capture.fallback import native
-from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.rules.builtin_rules import as_number, interpreted
 from thunderlab.capture.rules.containers import ordering_options
 from thunderlab.capture.rules.sets import in_any_order
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def iterator(capture: Capture, function: Any, source: Any, *sentinel: Any) -> Any:
     if not sentinel:
         return protocols.iterator(capture, source)
-    settle(capture, sentinel, "compared")
+    guard_deeply(capture, sentinel, "compared")
     return native(iter, interpreted(capture, source), *sentinel)
 
 
@@ -44,7 +44,7 @@ def backwards(capture: Capture, function: Any, sequence: Any) -> Any:
     method = attributes.special_method(capture, sequence, "__reversed__")
     if method is not MISSING:
         return capture.call(method, ())
-    if capture.outside.lookup(type(sequence), "__getitem__") is MISSING:
+    if capture.sources.lookup(type(sequence), "__getitem__") is MISSING:
         return native(reversed, sequence)
     positions = reversed(range(capture.call(len, (sequence,))))
     return (protocols.get_item(capture, sequence, position) for position in positions)
@@ -68,7 +68,7 @@ if sys.version_info >= (3, 12):
 def iterator_tool(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     def prepare(role: str, value: Any) -> Any:
         if role == "N":
-            settle(capture, value := as_number(capture, value), "data")
+            guard_deeply(capture, value := as_number(capture, value), "data")
         elif role == "P":
             test = interpreted(capture, value) or (lambda item: item)
             return lambda item: protocols.truth(capture, test(item))
@@ -104,11 +104,13 @@ def accumulate(
 
 @calls_of(itertools.groupby)
 def group(capture: Capture, _: Any, iterable: Any, key: Any = None) -> Any:
-    def settled_key(item: Any) -> Any:
-        settle(capture, value := item if key is None else capture.call(key, (item,)), "compared")
+    def guarded_key(item: Any) -> Any:
+        guard_deeply(
+            capture, value := item if key is None else capture.call(key, (item,)), "compared"
+        )
         return value
 
-    return itertools.groupby(protocols.iterate(capture, iterable), settled_key)
+    return itertools.groupby(protocols.iterate(capture, iterable), guarded_key)
 
 
 @calls_of(any, all)

@@ -16,8 +16,8 @@ import typing
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.capture.fallback import CaptureEnded, native, program_error
-from thunderlab.capture.guards.deep_guards import referent, settle
+from thunderlab.capture.fallback import GraphBreak, native, program_error
+from thunderlab.capture.guards.deep_guards import guard_deeply, referent
 from thunderlab.capture.guards.native_arguments import guard_annotations, guard_by_value
 from thunderlab.capture.rules.builtin_rules import interpreted, structural
 from thunderlab.capture.vm import attributes, calls
@@ -33,7 +33,7 @@ _LOCKS = type(threading.Lock()), type(threading.RLock())
 
 @instead_of("json", "dumps", "loads")
 def json_text(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    settle(capture, (args, kwargs), "data")
+    guard_deeply(capture, (args, kwargs), "data")
     if any(map(callable, kwargs.values())):
         raise calls.unknown_c_code(function)
     return native(function, *args, **kwargs)
@@ -41,13 +41,13 @@ def json_text(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> 
 
 @calls_of(heapq.heapify, heapq.heappush, heapq.heappop, heapq.heapreplace, heapq.heappushpop)
 def change_heap(capture: Capture, function: Any, heap: Any, *args: Any) -> Any:
-    settle(capture, (heap, args), "compared")
-    return capture.journal.mutate(function, heap, *args)
+    guard_deeply(capture, (heap, args), "compared")
+    return capture.side_effects.mutate(function, heap, *args)
 
 
 @calls_of(bisect.bisect_left, bisect.bisect_right)
 def search(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    settle(capture, (args, kwargs), "data")
+    guard_deeply(capture, (args, kwargs), "data")
     return native(function, *args, **kwargs)
 
 
@@ -108,42 +108,42 @@ def is_registered(capture: Capture, function: Any, abstract: type, subject: Any)
 @instead_of("functools", "singledispatch.<locals>.dispatch")
 def dispatch(capture: Capture, function: Any, kind: Any) -> Any:
     """The prologue asks again, and so notices what has been registered since."""
-    if capture.outside.knows(function):
+    if capture.sources.knows(function):
         return capture.ask(function, (kind,), {})
     return enter(capture, function, (kind,), {})
 
 
 @instead_of("functools", "singledispatch.<locals>.register")
 def register(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if capture.outside.knows(function):
-        raise CaptureEnded("the program registers with a `singledispatch` function from outside")
+    if capture.sources.knows(function):
+        raise GraphBreak("the program registers with a `singledispatch` function from outside")
     return enter(capture, function, args, kwargs)
 
 
 def _guard_signature(capture: Capture, target: Any) -> None:
     """Guard all that `inspect` would read. Decorated functions share their code."""
-    outside, kind = capture.outside, type(target)
+    sources, kind = capture.sources, type(target)
     if target is MISSING or kind in (*C_METHODS, *BOUND_C_METHODS):
         return
     if kind in (types.MethodType, staticmethod, classmethod):
-        _guard_signature(capture, outside.c_attribute(target, "__func__"))
+        _guard_signature(capture, sources.c_attribute(target, "__func__"))
         return
     stated = attributes.optional(capture, target, "__signature__")
-    if source := outside.source(stated):
-        capture.guards.is_object(source.name, outside.constant(stated), source.label, stated)
+    if source := sources.source(stated):
+        capture.guards.is_object(source.name, sources.constant(stated), source.label, stated)
     inner = [attributes.optional(capture, target, "__wrapped__")]
     if kind is types.FunctionType:
-        outside.c_attribute(target, "__defaults__")
-        outside.touch(outside.c_attribute(target, "__kwdefaults__"))
+        sources.c_attribute(target, "__defaults__")
+        sources.touch(sources.c_attribute(target, "__kwdefaults__"))
         guard_annotations(capture, target)
     elif issubclass(kind, functools.partial):
-        outside.c_attribute(target, "args")
-        outside.touch(outside.c_attribute(target, "keywords"))
-        inner.append(outside.c_attribute(target, "func"))
+        sources.c_attribute(target, "args")
+        sources.touch(sources.c_attribute(target, "keywords"))
+        inner.append(sources.c_attribute(target, "func"))
     else:
-        inner.append(outside.lookup(kind, "__call__"))
+        inner.append(sources.lookup(kind, "__call__"))
         if issubclass(kind, type):
-            inner += [outside.lookup(target, name) for name in ("__new__", "__init__")]
+            inner += [sources.lookup(target, name) for name in ("__new__", "__init__")]
     for each in inner:
         _guard_signature(capture, each)
 
@@ -166,7 +166,7 @@ def annotation(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) ->
     if name == "get_type_hints" and len(args) == 1 and guard_by_value(capture, kwargs):
         target = args[0]
         if type(target) is types.MethodType:
-            target = capture.outside.c_attribute(target, "__func__")
+            target = capture.sources.c_attribute(target, "__func__")
         if type(target) is types.FunctionType or isinstance(target, type):
             guard_annotations(capture, target)
             return capture.run_unrecorded(function, target, **kwargs)
@@ -180,18 +180,18 @@ def _follows_protocol(capture: Capture, protocol: Any, subject: Any) -> Any:
         return answer
     if isinstance(protocol, type):
         for name in typing._get_protocol_attrs(protocol):  # type: ignore[attr-defined]
-            capture.outside.lookup(type(subject), name)
+            capture.sources.lookup(type(subject), name)
             if type(subject).__dictoffset__:
-                capture.outside.item(capture.outside.namespace(subject), name)
+                capture.sources.item(capture.sources.namespace(subject), name)
     return capture.run_unrecorded(isinstance, subject, protocol)
 
 
 @instead_of("re", "*")
 def regular_expression(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function.__name__ in ("sub", "subn") and len(args) > 1 and callable(args[1]):
-        settle(capture, (args[0], args[2:], kwargs), "data")
+        guard_deeply(capture, (args[0], args[2:], kwargs), "data")
         return native(function, args[0], interpreted(capture, args[1]), *args[2:], **kwargs)
-    settle(capture, (args, kwargs), "data")
+    guard_deeply(capture, (args, kwargs), "data")
     return native(function, *args, **kwargs)
 
 
@@ -204,7 +204,7 @@ def lock_method(capture: Capture, method: Any, lock: Any, /, *args: Any, **kwarg
     if method.__name__ in ("acquire", "__enter__"):
         # Waiting could deadlock: its holder may be waiting to capture.
         if not lock.acquire(False):
-            raise CaptureEnded("the program waits for a lock")
+            raise GraphBreak("the program waits for a lock")
         held.append(lock)
         capture.took_a_lock = True
         return True
@@ -225,10 +225,10 @@ def context_value(variable: contextvars.ContextVar[Any], with_default: bool) -> 
 def context_variable(capture: Capture, method: Any, variable: Any, *args: Any) -> Any:
     """Capture runs in a copy of the context, so its writes need no undoing."""
     if method.__name__ == "get" and not capture.context_depth.get(variable):
-        outside, with_default = capture.outside, not args
-        arguments = f"{outside.constant(variable)}, {with_default}"
-        expression = f"{outside.constant(context_value)}({arguments})"
-        outside.read(context_value(variable, with_default), expression, variable.name)
+        sources, with_default = capture.sources, not args
+        arguments = f"{sources.constant(variable)}, {with_default}"
+        expression = f"{sources.constant(context_value)}({arguments})"
+        sources.read(context_value(variable, with_default), expression, variable.name)
     result = native(method, variable, *args)
     step = {"set": 1, "reset": -1}.get(method.__name__, 0)
     capture.context_depth[variable] = capture.context_depth.get(variable, 0) + step
@@ -238,7 +238,7 @@ def context_variable(capture: Capture, method: Any, variable: Any, *args: Any) -
 @calls_of(weakref.ref)
 def make_reference(capture: Capture, function: Any, target: Any, callback: Any = None) -> Any:
     if callback is not None:
-        raise CaptureEnded("the program makes a weak reference with a callback")
+        raise GraphBreak("the program makes a weak reference with a callback")
     return native(weakref.ref, target)
 
 
@@ -246,7 +246,7 @@ def make_reference(capture: Capture, function: Any, target: Any, callback: Any =
 def reference_method(capture: Capture, method: Any, reference: Any, *args: Any) -> Any:
     if method.__name__ == "__call__":
         return referent(capture, reference)
-    settle(capture, (reference, args), "compared")
+    guard_deeply(capture, (reference, args), "compared")
     return native(method, reference, *args)
 
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 
-from thunderlab.capture.fallback import CaptureEnded, native
-from thunderlab.capture.guards.deep_guards import formats_only_numbers, settle
+from thunderlab.capture.fallback import GraphBreak, native
+from thunderlab.capture.guards.deep_guards import formats_only_numbers, guard_deeply
 from thunderlab.capture.rules.builtin_rules import as_address, as_number, interpreted, pure
 from thunderlab.capture.rules.containers import holds_varying, mapping_items
 from thunderlab.capture.tracing.numbers import VARYING, VaryingInt
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def _partial_parts(capture: Capture, partial: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    parts = (capture.outside.c_attribute(partial, name) for name in ("func", "args", "keywords"))
+    parts = (capture.sources.c_attribute(partial, name) for name in ("func", "args", "keywords"))
     function, args, keywords = parts
     return function, args, dict(mapping_items(capture, keywords))
 
@@ -58,14 +58,14 @@ def make_partial(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) 
 )
 def plain_method(capture: Capture, method: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = method.__name__
-    if type(value) is re.Match and capture.outside.knows(value):
+    if type(value) is re.Match and capture.sources.knows(value):
         raise calls.unknown_c_code(method)
     if type(value) is torch.Size and name in ("__add__", "__radd__") and holds_varying(*args):
         return capture.call(getattr(VaryingShape, name), (value, *args))
     if name == "join":
         args = tuple(protocols.collect(capture, each) for each in args)
     elif name in ("sub", "subn") and args and callable(args[0]):
-        settle(capture, (args[1:], kwargs), "data")
+        guard_deeply(capture, (args[1:], kwargs), "data")
         return native(method, value, interpreted(capture, args[0]), *args[1:], **kwargs)
     elif name in ("format", "format_map") and not is_constant((*args, *kwargs.values())):
         # A field may read attributes and items, so the same steps are interpreted.
@@ -78,10 +78,10 @@ def plain_method(capture: Capture, method: Any, value: Any, /, *args: Any, **kwa
     foreign = name.startswith("__") and not isinstance(args[0] if args else None, tuple | slice)
     if is_text or not foreign or (args and isinstance(args[0], int | float)):
         is_text = is_text and not (name == "__mod__" and formats_only_numbers(value))
-        settle(capture, (args, kwargs), "text" if is_text else "data")
+        guard_deeply(capture, (args, kwargs), "text" if is_text else "data")
     elif name in ("__getitem__", "__mul__", "__rmul__"):
         args = (as_number(capture, args[0]),)
-    settle(capture, value, "data" if type(value) is not re.Match else "compared")
+    guard_deeply(capture, value, "data" if type(value) is not re.Match else "compared")
     return native(method, value, *args, **kwargs)
 
 
@@ -90,11 +90,11 @@ def plain_method(capture: Capture, method: Any, value: Any, /, *args: Any, **kwa
     types.BuiltinFunctionType, types.ModuleType, property, staticmethod, classmethod,
 )  # fmt: skip
 def object_method(capture: Capture, method: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-    name, outside = method.__name__, capture.outside
+    name, sources = method.__name__, capture.sources
     if method.__objclass__ is object:
         match name:
             case "__eq__":
-                return outside.identical(value, args[0]) or NotImplemented
+                return sources.identical(value, args[0]) or NotImplemented
             case "__ne__":
                 equal = capture.call(attributes.special_method(capture, value, "__eq__"), args)
                 return equal if equal is NotImplemented else not protocols.truth(capture, equal)
@@ -103,36 +103,36 @@ def object_method(capture: Capture, method: Any, value: Any, /, *args: Any, **kw
             case "__format__" if not args[0]:
                 return capture.call(str, (value,))
             case "__hash__":
-                outside.note_identity_matters(value)
+                sources.note_identity_matters(value)
                 return as_address(capture, method(value), value)
     if name == "__call__" and isinstance(value, staticmethod):
-        return calls.begin(capture, outside.c_attribute(value, "__func__"), args, kwargs)
+        return calls.begin(capture, sources.c_attribute(value, "__func__"), args, kwargs)
     if name in ("__repr__", "__str__"):
-        settle(capture, value, "text")
+        guard_deeply(capture, value, "text")
     elif name in ("__eq__", "__ne__", "__hash__"):
-        settle(capture, (value, args), "compared")
+        guard_deeply(capture, (value, args), "compared")
     elif name in ("__reduce_ex__", "__reduce__", "__getstate__", "__dir__"):
         return _describe_object(capture, method, value, *args)
-    elif outside.knows(value) and method.__objclass__ is not object:
+    elif sources.knows(value) and method.__objclass__ is not object:
         raise calls.unknown_c_code(method)
     return native(method, value, *args, **kwargs)
 
 
 def _describe_object(capture: Capture, method: Any, value: Any, *args: Any) -> Any:
-    outside, kind = capture.outside, type(value)
-    reduces_itself = type(outside.lookup(kind, "__reduce__")) is types.FunctionType
+    sources, kind = capture.sources, type(value)
+    reduces_itself = type(sources.lookup(kind, "__reduce__")) is types.FunctionType
     if method.__name__ == "__reduce_ex__" and reduces_itself:
         return capture.call(attributes.get(capture, value, "__reduce__"), ())
-    if hasattr(kind, "__slots__") and kind.__slots__ and outside.knows(value):
-        raise CaptureEnded(f"the program copies a `{kind.__name__}`, which has slots")
+    if hasattr(kind, "__slots__") and kind.__slots__ and sources.knows(value):
+        raise GraphBreak(f"the program copies a `{kind.__name__}`, which has slots")
     if method.__name__ == "__dir__":
         for base in kind.__mro__:
             if not is_immutable_class(base):
-                outside.touch(outside.namespace(base), values=False)
+                sources.touch(sources.namespace(base), values=False)
     if kind.__dictoffset__:
-        outside.touch(outside.namespace(value))
+        sources.touch(sources.namespace(value))
     if isinstance(value, dict | list | set):
-        outside.touch(value)
+        sources.touch(value)
     return native(method, value, *args)
 
 
@@ -144,11 +144,11 @@ def numpy_on_numbers(
     allowed = isinstance(function, numpy.ufunc) or function.__name__ in _NUMPY_REDUCTIONS
     flat = [item for each in args for item in (each if isinstance(each, list | tuple) else [each])]
     if allowed and not kwargs and all(type(item) in ATOMS | VARYING for item in flat):
-        settle(capture, args, "data")
+        guard_deeply(capture, args, "data")
         result = native(method, function, *args)
         if is_constant(result):
             return result
-    raise CaptureEnded(f"the program calls `numpy.{function.__name__}` on or for an array")
+    raise GraphBreak(f"the program calls `numpy.{function.__name__}` on or for an array")
 
 
 calls_of(_string.formatter_parser, _string.formatter_field_name_split)(pure)

@@ -40,7 +40,7 @@ def change_item(capture: Capture, function: Any, container: Any, *args: Any) -> 
 
 @calls_of(operator.is_, operator.is_not)
 def is_same(capture: Capture, function: Any, left: Any, right: Any) -> bool:
-    return capture.outside.identical(left, right) == (function is operator.is_)
+    return capture.sources.identical(left, right) == (function is operator.is_)
 
 
 def _reduced(getter: Any) -> tuple[Any, ...]:
@@ -55,9 +55,9 @@ def apply_getter(capture: Capture, method: Any, getter: Any, *args: Any) -> Any:
     if method.__name__ != "__call__":
         raise calls.unknown_c_code(method)
     (owner,), parts = args, _reduced(getter)
-    if source := capture.outside.source(getter):
-        expression = f"{capture.outside.constant(_reduced)}({source.name})"
-        capture.outside.read(parts, expression, source.label)
+    if source := capture.sources.source(getter):
+        expression = f"{capture.sources.constant(_reduced)}({source.name})"
+        capture.sources.read(parts, expression, source.label)
     keys, get = parts[0], functools.partial(attributes.get, capture)
     if isinstance(getter, operator.methodcaller):
         return capture.call(get(owner, keys[0]), keys[1:], dict(mapping_items(capture, parts[1])))

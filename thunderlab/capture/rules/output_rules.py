@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab.capture.effects.side_effects import Effect
-from thunderlab.capture.fallback import CaptureEnded, is_program_error, native, program_error
-from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.fallback import GraphBreak, is_program_error, native, program_error
+from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.guards.sources import cell_contents, contents
 from thunderlab.capture.rules.containers import mapping_items
 from thunderlab.capture.tracing.numbers import VARYING
@@ -51,10 +51,10 @@ def print_later(capture: Capture, function: Any, /, *values: Any, **options: Any
     file = options.get("file")
     is_stream = isinstance(file, io.IOBase) and type(file.write) is not types.MethodType
     if not (is_stream or any(file is s for s in (None, sys.stdout, sys.stderr))):
-        raise CaptureEnded(f"the program prints to a `{type(file).__name__}`, which it may read")
-    settle(capture, {key: each for key, each in options.items() if key != "file"}, "data")
+        raise GraphBreak(f"the program prints to a `{type(file).__name__}`, which it may read")
+    guard_deeply(capture, {key: each for key, each in options.items() if key != "file"}, "data")
     native(print, **options | {"file": io.StringIO()})  # The program may catch a bad option.
-    capture.journal.defer(print, *(_printable(capture, value) for value in values), **options)
+    capture.side_effects.defer(print, *(_printable(capture, value) for value in values), **options)
 
 
 # Where a message comes from
@@ -97,7 +97,7 @@ def _copy_of(capture: Capture, value: Any, depth: int = 0) -> Any:
         return value.clone()
     if kind not in (tuple, list, dict) or depth > 8:
         raise LookupError
-    capture.outside.touch(value)
+    capture.sources.touch(value)
     return kind([_copy_of(capture, each, depth + 1) for each in contents(value)])
 
 
@@ -128,11 +128,11 @@ def log_later(
     stacklevel: int = 1,
 ) -> None:
     if exc_info or stack_info:
-        raise CaptureEnded("the program logs an exception or its stack")
+        raise GraphBreak("the program logs an exception or its stack")
     try:
         extra = extra and _copy_of(capture, dict(mapping_items(capture, extra)))
     except LookupError:
-        raise CaptureEnded("the program logs an object as `extra`, which may change") from None
+        raise GraphBreak("the program logs an object as `extra`, which may change") from None
     try:
         message, args = _copy_of(capture, (message, args))
     except LookupError:
@@ -140,11 +140,11 @@ def log_later(
             message, args = capture.call(_message_now, (message, args)), ()
         except Exception as error:  # A handler would report it, and go on.
             if is_program_error(error):
-                raise CaptureEnded("the program logs a message that cannot be formatted") from None
+                raise GraphBreak("the program logs a message that cannot be formatted") from None
             raise
     frames = [each for each in capture.frames if each.code.co_filename != logging.__file__]
     where = _where(frames, stacklevel)
-    capture.journal.defer(log_from, where, logger, level, message, args, extra)
+    capture.side_effects.defer(log_from, where, logger, level, message, args, extra)
 
 
 @instead_of(
@@ -152,7 +152,7 @@ def log_later(
     "basicConfig",
 )  # fmt: skip
 def configure_logging(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> None:
-    raise CaptureEnded(f"the program configures logging, with `{function.__name__}`")
+    raise GraphBreak(f"the program configures logging, with `{function.__name__}`")
 
 
 def _written_by_handlers(logger: Any) -> list[Any]:
@@ -176,13 +176,11 @@ def _written_by_handlers(logger: Any) -> list[Any]:
 
 def require_unread_logs(capture: Capture) -> None:
     """Handlers run only in the epilogue, so the call must not look at what they keep."""
-    loggers = {each.args[1] for each in capture.journal.effects if each.function is log_from}
+    loggers = {each.args[1] for each in capture.side_effects.deferred if each.function is log_from}
     for store in (store for logger in loggers for store in _written_by_handlers(logger)):
-        source = capture.outside.source(store)
+        source = capture.sources.source(store)
         if source and (source.reads or source.length_seen or source.seen_whole):
-            raise CaptureEnded(
-                f"the program logs, and reads `{source.label}`, which a handler uses"
-            )
+            raise GraphBreak(f"the program logs, and reads `{source.label}`, which a handler uses")
 
 
 # Warnings
@@ -216,7 +214,7 @@ def is_error(where: Any, text: str, category: type) -> bool:
 def _has_set(capture: Capture, name: str) -> bool:
     """Whether this attribute of `warnings` is, by now, the call's own."""
     names = vars(warnings)
-    source = capture.outside.source(names)
+    source = capture.sources.source(names)
     if source is None or source.original is None:
         return False
     return names[name] is not dict(source.original)[name]
@@ -232,25 +230,25 @@ def warn_later(
     **ignored: Any,
 ) -> None:
     if _has_set(capture, "_showwarnmsg_impl") or _has_set(capture, "showwarning"):
-        raise CaptureEnded("the program records its own warnings")
+        raise GraphBreak("the program records its own warnings")
     category = type(message) if isinstance(message, Warning) else category or UserWarning
     if not (isinstance(category, type) and issubclass(category, Warning)):
         native(function, "", category)  # It raises.
-    text, outside = capture.call(str, (message,)), capture.outside
-    where = _where(capture.frames, capture.numbers.pin(stacklevel))
+    text, sources = capture.call(str, (message,)), capture.sources
+    where = _where(capture.frames, capture.numbers.specialize(stacklevel))
     raises = is_error(where, text, category)
     # Filters that the call has copied or changed are guarded already.
-    if not (_has_set(capture, "filters") or outside.has_changed(warnings.filters)):
-        arguments = ", ".join(map(outside.constant, (where, text, category)))
+    if not (_has_set(capture, "filters") or sources.has_changed(warnings.filters)):
+        arguments = ", ".join(map(sources.constant, (where, text, category)))
         subject = f"whether a {category.__name__} is an error"
-        capture.guards.equals(f"{outside.constant(is_error)}({arguments})", raises, subject)
+        capture.guards.equals(f"{sources.constant(is_error)}({arguments})", raises, subject)
     elif isinstance(where, int) and any(each[0] == "error" for each in warnings.filters):
-        raise CaptureEnded("the program filters a warning that it blames on its caller")
+        raise GraphBreak("the program filters a warning that it blames on its caller")
     if not isinstance(message, Warning):
         message = capture.call(category, (message,)) if raises else text
     if raises:
         raise program_error(message)
-    capture.journal.defer(warn_from, where, message, category)
+    capture.side_effects.defer(warn_from, where, message, category)
 
 
 def filters_mutated() -> None:
@@ -259,7 +257,7 @@ def filters_mutated() -> None:
 
 @calls_of(*(getattr(_warnings, name) for name in dir(_warnings) if "filters_mutated" in name))
 def filters_changed(capture: Capture, function: Any) -> None:
-    capture.journal.defer(filters_mutated)
+    capture.side_effects.defer(filters_mutated)
 
 
 @calls_of(*(getattr(_warnings, name) for name in dir(_warnings) if name.endswith("e_lock")))

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab import _torch
-from thunderlab.capture.fallback import CaptureEnded
-from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.fallback import GraphBreak
+from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.vm import attributes
 from thunderlab.capture.vm.rule_tables import instead_of
 from thunderlab.ir import Kind, Operator, emit
@@ -40,7 +40,7 @@ def _is_profiling(capture: Capture) -> bool:
 def enter_range(capture: Capture, _: Any, context: Any) -> Any:
     if _is_profiling(capture):
         labels = tuple(attributes.get(capture, context, name) for name in ("name", "args"))
-        settle(capture, labels, "data")
+        guard_deeply(capture, labels, "data")
         capture.tensors.builder.origins = capture.origins()
         capture.open_ranges.append((context, *emit(ENTER_RANGE, labels, [None])))
     return context
@@ -51,6 +51,6 @@ def exit_range(capture: Capture, _: Any, context: Any, *error: Any) -> None:
     if not _is_profiling(capture):
         return
     if not capture.open_ranges or capture.open_ranges[-1][0] is not context:
-        raise CaptureEnded("the program ends a profiler range other than the last that it began")
+        raise GraphBreak("the program ends a profiler range other than the last that it began")
     capture.tensors.builder.origins = capture.origins()
     emit(EXIT_RANGE, (capture.open_ranges.pop()[1],), None)

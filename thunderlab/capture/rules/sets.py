@@ -12,10 +12,10 @@ import gc
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.capture.fallback import CaptureEnded, native
-from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.fallback import GraphBreak, native
+from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.guards.sources import contents
-from thunderlab.capture.rules.containers import settled_key
+from thunderlab.capture.rules.containers import guarded_key
 from thunderlab.capture.vm import protocols
 from thunderlab.capture.vm.atoms import is_constant
 from thunderlab.capture.vm.rule_tables import methods_of
@@ -57,8 +57,8 @@ class Sets:
     def copy_to_change(self, members: set[Any]) -> set[Any]:
         if id(members) not in self.copies:
             if any(each is members for each in gc.get_referents(*self.iterators)):
-                raise CaptureEnded("the program changes a set while it iterates over it")
-            self.capture.journal.note_change(members)
+                raise GraphBreak("the program changes a set while it iterates over it")
+            self.capture.side_effects.note_change(members)
             self.copies[id(members)] = _exact_copy(members) or set(contents(members))
         return self.copies[id(members)]
 
@@ -74,7 +74,7 @@ class Sets:
 
     def note_change(self, members: Any, method: Any, makers: list[Any]) -> None:
         """Call it before the change."""
-        self.capture.journal.note_change(members)
+        self.capture.side_effects.note_change(members)
         if id(members) not in self._steps:
             self.note_made(members, set, [self.maker(members)] if contents(members) else [])
         self._steps[id(members)][1].append((method, makers))
@@ -106,38 +106,38 @@ def _exact_copy(members: set[Any]) -> set[Any] | None:
 def in_any_order(capture: Capture, iterable: Any) -> list[Any]:
     """Its items, for a use to which their order makes no difference."""
     if type(iterable) is set:
-        capture.outside.touch(iterable)
+        capture.sources.touch(iterable)
         return list(capture.sets.current(iterable))
     return protocols.collect(capture, iterable)
 
 
 def _operand(capture: Capture, name: str, value: Any) -> Any:
     if isinstance(value, set | frozenset):
-        capture.outside.touch(value)
+        capture.sources.touch(value)
         value = capture.sets.current(value)
     elif name in _BY_KEY:
-        return settled_key(capture, value)
+        return guarded_key(capture, value)
     elif name == "__init__" or not name.startswith("__"):
         value = protocols.collect(capture, value)
-    settle(capture, value, "compared")
+    guard_deeply(capture, value, "compared")
     return value
 
 
 @methods_of(set, frozenset)
 def set_method(capture: Capture, method: Any, members: Any, *args: Any) -> Any:
-    name, outside, sets = method.__name__, capture.outside, capture.sets
-    is_outside = isinstance(members, set) and outside.knows(members)
+    name, sources, sets = method.__name__, capture.sources, capture.sets
+    is_source = isinstance(members, set) and sources.knows(members)
     operands = [_operand(capture, name, each) for each in args]
-    if name == "__len__" and is_outside:
-        outside.length(members)
-    elif name in _BY_KEY and is_outside and args and not isinstance(args[0], set):
+    if name == "__len__" and is_source:
+        sources.length(members)
+    elif name in _BY_KEY and is_source and args and not isinstance(args[0], set):
         if name in ("remove", "__contains__"):
-            outside.contains(members, operands[0])
-    elif name not in _BY_KEY or is_outside:
-        outside.touch(members)
+            sources.contains(members, operands[0])
+    elif name not in _BY_KEY or is_source:
+        sources.touch(members)
         if args or name == "__repr__":
-            settle(capture, sets.current(members), "compared" if args else "text")
-    if is_outside and name in _MUTATING:
+            guard_deeply(capture, sets.current(members), "compared" if args else "text")
+    if is_source and name in _MUTATING:
         return _change_outside_set(capture, method, members, args, operands)
     if sets.current(members) is not members and name in ("__iter__", "__repr__", "__reduce__"):
         _require_known_order(capture, members)
@@ -147,7 +147,7 @@ def set_method(capture: Capture, method: Any, members: Any, *args: Any) -> Any:
     result = native(method, current, *operands)
     if type(result) is set and name not in _MUTATING:
         sets.note_made(result, method, list(map(sets.maker, (current, *operands))))
-    elif name == "__iter__" and is_outside and current is members:
+    elif name == "__iter__" and is_source and current is members:
         sets.iterators.append(result)
     return result
 
@@ -156,16 +156,16 @@ def _change_outside_set(
     capture: Capture, method: Any, members: set[Any], args: Any, operands: list[Any]
 ) -> Any:
     if method.__name__ == "pop":
-        raise CaptureEnded("the program pops from a set from outside, which may give any member")
+        raise GraphBreak("the program pops from a set from outside, which may give any member")
     copy = capture.sets.copy_to_change(members)
     replayed = [
-        given if isinstance(given, set) and capture.outside.knows(given) else _frozen(capture, used)
+        given if isinstance(given, set) and capture.sources.knows(given) else _frozen(capture, used)
         for given, used in zip(args, operands, strict=True)
     ]
     result = native(method, copy, *operands)
     if method.__name__ in _BY_KEY and not isinstance(operands[0], set):
-        capture.outside.sources[id(members)].written.add(operands[0])
-    capture.journal.defer(method, members, *replayed)
+        capture.sources.by_id[id(members)].written.add(operands[0])
+    capture.side_effects.defer(method, members, *replayed)
     return members if result is copy else result
 
 
@@ -179,9 +179,9 @@ def _frozen(capture: Capture, operand: Any) -> Any:
 
 
 def _require_known_order(capture: Capture, members: set[Any]) -> None:
-    source = capture.outside.sources[id(members)]
+    source = capture.sources.by_id[id(members)]
     if _exact_copy(members) is None:
-        raise CaptureEnded(
+        raise GraphBreak(
             f"the program changes the set `{source.label}`, and then depends on its order",
             "Iterate over `sorted(...)` of it.",
         )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab import _torch, ops
-from thunderlab.capture.fallback import CaptureEnded, native
+from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.capture.tracing.torch_size import VaryingShape
 from thunderlab.ir import emit
@@ -21,9 +21,9 @@ _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks", "_cdata")
 
 def get(capture: Capture, tensor: torch.Tensor, name: str) -> Any:
     if name in _HOOKS:
-        raise CaptureEnded(f"the program reads `{name}` of a tensor")
+        raise GraphBreak(f"the program reads `{name}` of a tensor")
     if name in ("grad", "_grad"):
-        return capture.outside.c_attribute(tensor, "grad")
+        return capture.sources.c_attribute(tensor, "grad")
     if name in _HISTORY:
         capture.guard_base_of(tensor, "is_leaf" if name == "grad_fn" else name)
     if name in ("shape", "nbytes") and (form := capture.sizes.symbolic_type(tensor)):
@@ -38,14 +38,14 @@ def get(capture: Capture, tensor: torch.Tensor, name: str) -> Any:
 
 def assign(capture: Capture, tensor: torch.Tensor, descriptor: Any, value: Any) -> None:
     name = descriptor.__name__
-    if name in ("grad", "_grad") and capture.outside.knows(tensor):
-        capture.journal.set_slot(tensor, vars(_torch.TensorBase)["grad"], value)
+    if name in ("grad", "_grad") and capture.sources.knows(tensor):
+        capture.side_effects.set_slot(tensor, vars(_torch.TensorBase)["grad"], value)
     elif name == "data" and _is_same_memory(capture, tensor, value):
         return  # As after `p.data -= step`, and in `module.to` when nothing has to move.
     elif name == "requires_grad":
         set_requires_grad(capture, tensor, value)
     else:
-        raise CaptureEnded(f"the program sets `{name}` of a tensor")
+        raise GraphBreak(f"the program sets `{name}` of a tensor")
 
 
 def _is_same_memory(capture: Capture, tensor: torch.Tensor, other: Any) -> bool:
@@ -65,9 +65,9 @@ def retain_grad(capture: Capture, tensor: torch.Tensor) -> None:
         capture.shadows.refuse(tensor, "calls `retain_grad`")
     value = capture.tensors.value(tensor)
     if view_chain(value)[-1] is not value:
-        raise CaptureEnded("the program calls `retain_grad` on a view")
+        raise GraphBreak("the program calls `retain_grad` on a view")
     if value not in capture.tensors.new_leaves:
-        capture.journal.defer(torch.Tensor.retain_grad, tensor)
+        capture.side_effects.defer(torch.Tensor.retain_grad, tensor)
 
 
 def anchor(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -78,12 +78,12 @@ def set_requires_grad(
     capture: Capture, tensor: torch.Tensor, requires_grad: bool = True
 ) -> torch.Tensor:
     """A trace has no leaves of its own, so a new one becomes itself minus a zero that is a leaf."""
-    tensors, outside = capture.tensors, capture.outside
+    tensors, sources = capture.tensors, capture.sources
     if requires_grad == tensor.requires_grad:
         capture.guard_base_of(tensor, "is_leaf")
         return native(torch.Tensor.requires_grad_, tensor, requires_grad)  # type: ignore[no-any-return]
-    if outside.knows(tensor) or not requires_grad or torch.is_inference_mode_enabled():
-        raise CaptureEnded(
+    if sources.knows(tensor) or not requires_grad or torch.is_inference_mode_enabled():
+        raise GraphBreak(
             "the program changes `requires_grad` of a tensor",
             "Set it before the call, on a tensor that is passed in.",
         )
@@ -91,8 +91,8 @@ def set_requires_grad(
     with tensors.paused():
         native(torch.Tensor.requires_grad_, tensor)
         zero = anchor(tensor.dtype, tensor.device)
-    make, *options = map(outside.constant, (anchor, tensor.dtype, tensor.device))
-    outside.read(zero, f"{make}({', '.join(options)})", "anchor")
+    make, *options = map(sources.constant, (anchor, tensor.dtype, tensor.device))
+    sources.read(zero, f"{make}({', '.join(options)})", "anchor")
     tensors.builder.origins = capture.origins()
     leaf = emit(ops.sub, (ops.detach(before), tensors.value(zero)), before.type)
     tensors.frozen.update((view_chain(before)[-1], leaf))

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab import _torch
-from thunderlab.capture.fallback import CaptureEnded, native
-from thunderlab.capture.guards.deep_guards import TENSOR_AS_TEXT, settle
+from thunderlab.capture.fallback import GraphBreak, native
+from thunderlab.capture.guards.deep_guards import TENSOR_AS_TEXT, guard_deeply
 from thunderlab.capture.rules.tensor_attributes import retain_grad, set_requires_grad
 from thunderlab.capture.tracing.number_operands import with_numbers_as_tensors
 from thunderlab.capture.tracing.numbers import VARYING
@@ -60,7 +60,7 @@ def call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[st
 def _call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if name in _NEED_MEMORY:
-        raise CaptureEnded(f"the program calls `{name}`, which reaches a tensor's memory directly")
+        raise GraphBreak(f"the program calls `{name}`, which reaches a tensor's memory directly")
     if kwargs.get("requires_grad"):
         made = _call(capture, function, args, kwargs | {"requires_grad": False})
         return set_requires_grad(capture, made)
@@ -81,7 +81,7 @@ def _call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[s
         result = capture.symbolic.call(function, args, kwargs)
         result = map_leaves(capture.numbers.of_size, result)
     if result is None and capture.operators_seen == dispatched and name != "__setitem__":
-        raise CaptureEnded(f"the program calls `{name}`, whose effect the dispatcher does not see")
+        raise GraphBreak(f"the program calls `{name}`, whose effect the dispatcher does not see")
     return result if round_to is None else result.to(round_to)
 
 
@@ -100,7 +100,7 @@ def _with_numbers_as_sizes(
         count = 2 if name == "__setitem__" else len(args)
         leading, kwargs = map_leaves(capture.numbers.size_of, (args[:count], kwargs))
         args = (*leading, *args[count:])
-    settle(capture, (args, kwargs), "data")
+    guard_deeply(capture, (args, kwargs), "data")
     return args, kwargs
 
 
@@ -121,14 +121,14 @@ def _from_data(
 
     def touch(item: Any) -> None:
         if isinstance(item, _SEQUENCES):
-            capture.outside.touch(item)
+            capture.sources.touch(item)
             for each in item:
                 touch(each)
         elif type(item) not in VARYING:
-            settle(capture, item, "data")
+            guard_deeply(capture, item, "data")
 
     touch(data)
-    settle(capture, (args[position + 1 :], kwargs), "data")
+    guard_deeply(capture, (args[position + 1 :], kwargs), "data")
     if isinstance(data, torch.Tensor):
         return capture.symbolic.call(function, args, kwargs)
     if all(type(leaf) in ATOMS for leaf in leaves(data)):
@@ -158,7 +158,7 @@ def call_function(
     if function in _OPERATORS or name in ("_infer_size", "_group_tensors_by_device_and_dtype"):
         return call(capture, function, args, kwargs)
     if name == "_log_api_usage_once":
-        settle(capture, (args, kwargs), "data")
+        guard_deeply(capture, (args, kwargs), "data")
         return native(function, *args, **kwargs)
     if name.startswith("_has_torch_function"):
         return _has_torch_function(capture, args[0] if name == "_has_torch_function" else args)
@@ -167,14 +167,14 @@ def call_function(
             return capture.ask(function, args, kwargs)
         if "functorch" in function.__module__ or "functional" in name:
             return native(function, *args, **kwargs)
-    raise CaptureEnded(f"the program calls `torch._C.{name}`, whose effects are not known")
+    raise GraphBreak(f"the program calls `torch._C.{name}`, whose effects are not known")
 
 
 def _has_torch_function(capture: Capture, items: Any) -> bool:
     """A device mode has no other effect than the one that the recorder sees anyway."""
-    capture.outside.touch(items)
+    capture.sources.touch(items)
     others = (type(item) for item in items if type(item) not in TENSORS)
-    hooks = (capture.outside.lookup(kind, "__torch_function__") for kind in others)
+    hooks = (capture.sources.lookup(kind, "__torch_function__") for kind in others)
     return any(hook not in (MISSING, _torch.disabled_torch_function_impl) for hook in hooks)
 
 
@@ -184,7 +184,7 @@ def _is_foreign(capture: Capture, operand: Any) -> bool:
     if kind in TENSORS or kind in ATOMS or issubclass(kind, int | float | complex):
         return False
     hooks = ("__array__", "__torch_function__")
-    return all(capture.outside.lookup(kind, hook) is MISSING for hook in hooks)
+    return all(capture.sources.lookup(kind, hook) is MISSING for hook in hooks)
 
 
 @methods_of(_torch.TensorBase)
@@ -206,7 +206,9 @@ def tensor_method(capture: Capture, method: Any, tensor: Any, /, *args: Any, **k
                 and (value := capture.tensors.known_value(tensor)) is not None
             ):
                 views = view_chain(value)
-                capture.sizes.pin([(v.strides, v.producer and v.producer.args[1:]) for v in views])
+                capture.sizes.specialize(
+                    [(v.strides, v.producer and v.producer.args[1:]) for v in views]
+                )
         case "stride" | "is_contiguous":
             capture.sizes.exclude_one(capture.sizes.type_of(tensor).shape)
         case "contiguous" if not args and not kwargs:
@@ -234,12 +236,12 @@ def call_operator(capture: Capture, function: Any, /, *args: Any, **kwargs: Any)
 @instead_of("torch._VF", "VFModule.__getattr__")
 def find_operator(capture: Capture, function: Any, owner: Any, name: str) -> Any:
     operator = capture.run_unrecorded(function, owner, name)
-    capture.outside.forget_absence(
-        capture.outside.namespace(owner), name
+    capture.sources.forget_absence(
+        capture.sources.namespace(owner), name
     )  # It is cached there now.
-    return capture.outside.read(
+    return capture.sources.read(
         operator,
-        f"{capture.outside.constant(getattr)}({capture.outside.expression(owner)}, {name!r})",
+        f"{capture.sources.constant(getattr)}({capture.sources.expression(owner)}, {name!r})",
         name,
     )
 
@@ -253,25 +255,27 @@ def find_operator(capture: Capture, function: Any, owner: Any, name: str) -> Any
 )
 def needs_contents(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function.__name__ == "__repr__":
-        capture.doom(TENSOR_AS_TEXT)  # If the text is for an error's message, that error counts.
+        capture.break_at_return(
+            TENSOR_AS_TEXT
+        )  # If the text is for an error's message, that error counts.
         return capture.run_unrecorded(function, *args, **kwargs)
     what = "a NumPy array" if function.__name__ == "__array__" else "raw memory"
-    raise CaptureEnded(f"the program turns a tensor into {what}")
+    raise GraphBreak(f"the program turns a tensor into {what}")
 
 
 @instead_of("torch._tensor", "Tensor.__deepcopy__")
 def deep_copy(capture: Capture, function: Any, tensor: torch.Tensor, memo: Any) -> Any:
     """A clone, unless the copy would be a leaf or might share memory with another copy."""
-    tensors, outside = capture.tensors, capture.outside
+    tensors, sources = capture.tensors, capture.sources
     base = view_chain(tensors.value(tensor))[-1]
     memory = "copied input" if base in tensors.inputs else f"copied {id(base)}"
     if (
-        outside.knows(memo)
+        sources.knows(memo)
         or memory in memo
         or tensor.requires_grad
         or span(tensor) != tensor.nbytes
-        or outside.length(outside.namespace(tensor))
-        or outside.c_attribute(tensor, "grad") is not None
+        or sources.length(sources.namespace(tensor))
+        or sources.c_attribute(tensor, "grad") is not None
     ):
         return needs_contents(capture, function)
     memo[memory] = True
@@ -289,7 +293,7 @@ def legacy_variable(
 @instead_of("torch._tensor", "Tensor.backward")
 @instead_of("torch.autograd", "backward", "grad")
 def differentiates(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    raise CaptureEnded(
+    raise GraphBreak(
         f"the program calls `{function.__name__}`",
         "Compile the forward pass and the loss; their backward pass is compiled with them.",
     )
@@ -309,5 +313,5 @@ def only_annotates(capture: Capture, function: Any, /, *args: Any, **kwargs: Any
 )
 @instead_of("torch._compile", "_disable_dynamo.<locals>.inner")
 def see_through_dynamo(capture: Capture, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-    cell = capture.outside.closure_of(wrapper)[wrapper.__code__.co_freevars.index("fn")]
-    return capture.call(capture.outside.cell_contents(cell), args, kwargs)
+    cell = capture.sources.closure_of(wrapper)[wrapper.__code__.co_freevars.index("fn")]
+    return capture.call(capture.sources.cell_contents(cell), args, kwargs)

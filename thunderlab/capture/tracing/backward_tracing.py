@@ -17,12 +17,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 
 from thunderlab import _torch, ops
-from thunderlab.capture.effects.side_effects import Journal
-from thunderlab.capture.fallback import CaptureEnded, is_program_error
+from thunderlab.capture.effects.side_effects import SideEffects
+from thunderlab.capture.fallback import GraphBreak, is_program_error
 from thunderlab.capture.guards.sources import cell_contents
 from thunderlab.capture.guards.torch_modes import DEVICES, remember_modes
 from thunderlab.capture.tracing.tensors import view_chain
-from thunderlab.capture.vm.atoms import ATOMS, MISSING, is_pinned
+from thunderlab.capture.vm.atoms import ATOMS, MISSING, has_stable_identity
 from thunderlab.distributed import transfers
 from thunderlab.distributed.collectives import communication
 from thunderlab.ir import CAPTURED, Kind, Node, SymExpr, TensorType, Trace, Value
@@ -38,7 +38,7 @@ _DESCRIPTORS = (staticmethod, classmethod, property)
 
 
 def _refuse(what: str) -> NoReturn:
-    raise CaptureEnded(f"it {what}")
+    raise GraphBreak(f"it {what}")
 
 
 def _is_definition(value: Any) -> bool:
@@ -46,31 +46,36 @@ def _is_definition(value: Any) -> bool:
     if isinstance(value, enum.Enum | torch.nn.Module):
         return False
     is_distributed = type(value).__module__ == "torch._C._distributed_c10d"
-    return is_pinned(value) or callable(value) or isinstance(value, _DESCRIPTORS) or is_distributed
+    return (
+        has_stable_identity(value)
+        or callable(value)
+        or isinstance(value, _DESCRIPTORS)
+        or is_distributed
+    )
 
 
-class _WatchedOutside:
+class _WatchedSources:
     """Refuses, before any guard is made, a read whose answer might differ by backward's time."""
 
     def __init__(self, capture: Capture) -> None:
-        self._capture, self._outside = capture, capture.outside
+        self._capture, self._sources = capture, capture.sources
         self._owners: dict[int, Any] = {}
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._outside, name)
+        return getattr(self._sources, name)
 
     def _reads(self, holder: Any, what: Any, *, is_steady: bool = False) -> None:
         filename = self._capture.frames[-1].code.co_filename if self._capture.frames else ""
         in_torch = filename.startswith(_TORCH) and not filename.startswith(_TORCH_MODULES)
         in_torch |= os.path.basename(filename).removeprefix("_py_") in _DEPRECATION
         is_special = type(what) is str and what.startswith("__")
-        source = self._outside.source(holder)
+        source = self._sources.source(holder)
         if (source or isinstance(holder, type)) and not (is_steady or in_torch or is_special):
             label = what if type(what) is str else source and source.label
             _refuse(f"reads `{label}`, which may change before backward runs")
 
     def namespace(self, owner: Any) -> dict[str, Any]:
-        names = self._outside.namespace(owner)
+        names = self._sources.namespace(owner)
         self._owners[id(names)] = owner
         return names
 
@@ -82,30 +87,30 @@ class _WatchedOutside:
         else:
             steady = _is_definition(value) or str(module).split(".")[0] in ("torch", "math")
         self._reads(mapping, key, is_steady=steady)
-        return self._outside.item(mapping, key)
+        return self._sources.item(mapping, key)
 
     def lookup(self, kind: type, name: str, after: type | None = None) -> Any:
         value = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
         self._reads(kind, name, is_steady=value is MISSING or _is_definition(value))
-        return self._outside.lookup(kind, name, after)
+        return self._sources.lookup(kind, name, after)
 
     def cell_contents(self, cell: types.CellType) -> Any:
         self._reads(cell, None, is_steady=_is_definition(cell_contents(cell)))
-        return self._outside.cell_contents(cell)
+        return self._sources.cell_contents(cell)
 
     def c_attribute(self, owner: Any, name: str) -> Any:
         if isinstance(owner, torch.Tensor):
             _refuse(f"reads `{name}` of a tensor")
-        return self._outside.c_attribute(owner, name)
+        return self._sources.c_attribute(owner, name)
 
     def slot(self, owner: Any, descriptor: Any) -> Any:
         self._reads(owner, descriptor.__name__, is_steady=_is_definition(owner))
-        return self._outside.slot(owner, descriptor)
+        return self._sources.slot(owner, descriptor)
 
     def _looks_inside(name: Any) -> Any:
-        def method(self: _WatchedOutside, container: Any, *args: Any, **kwargs: Any) -> Any:
+        def method(self: _WatchedSources, container: Any, *args: Any, **kwargs: Any) -> Any:
             self._reads(container, None, is_steady=isinstance(container, tuple | frozenset))
-            return getattr(self._outside, name)(container, *args, **kwargs)
+            return getattr(self._sources, name)(container, *args, **kwargs)
 
         return method
 
@@ -113,7 +118,7 @@ class _WatchedOutside:
     element, touch = _looks_inside("element"), _looks_inside("touch")
 
 
-class _RefusingJournal(Journal):
+class _RefusingSideEffects(SideEffects):
     def defer(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
         if function.__name__ != "warn_from":  # A warning may as well come with the forward pass.
             self.on_undo()
@@ -123,7 +128,7 @@ class _RefusingJournal(Journal):
         _refuse("has an effect outside its results")
 
     def _before_write(self, container: Any, *, restore: bool = True) -> None:
-        if self.outside.knows(container):
+        if self.sources.knows(container):
             self.on_undo()
 
 
@@ -135,34 +140,34 @@ class _NoGenerators:
 @contextlib.contextmanager
 def _as_in_backward(capture: Capture) -> Iterator[None]:
     """Nothing that happens inside can reach the rest of the capture, or another rank."""
-    modes = Journal(capture.outside)
+    modes = SideEffects(capture.sources)
     remember_modes(modes)
-    stand_ins = {
-        "outside": _WatchedOutside(capture),
-        "journal": _RefusingJournal(capture.outside),
+    fake_tensors = {
+        "sources": _WatchedSources(capture),
+        "side_effects": _RefusingSideEffects(capture.sources),
         "generators": _NoGenerators(),
         "shadows": None,
-        "ended": None,
-        "doomed": None,
+        "graph_break": None,
+        "pending_break": None,
         "took_a_lock": False,
         "held_locks": [],
         "context_depth": {},
         "in_flight": {},
         "boxes": [],
     }
-    before = {name: getattr(capture, name) for name in stand_ins}
-    vars(capture).update(stand_ins)
+    before = {name: getattr(capture, name) for name in fake_tensors}
+    vars(capture).update(fake_tensors)
     try:
         _torch.set_grad_enabled(False)
         for device in DEVICES:
             torch.set_autocast_enabled(device, False)
         with transfers.silenced():
             yield
-        if ended := capture.ended or capture.doomed:
-            raise ended
+        if graph_break := capture.graph_break or capture.pending_break:
+            raise graph_break
         if capture.took_a_lock or capture.context_depth or capture.in_flight or capture.boxes:
             _refuse("has an effect outside its results")
-        before["journal"].effects += capture.journal.effects
+        before["side_effects"].deferred += capture.side_effects.deferred
     finally:
         while capture.held_locks:
             capture.held_locks.pop().release()
@@ -170,16 +175,20 @@ def _as_in_backward(capture: Capture) -> Iterator[None]:
         modes.undo()
 
 
-def _is_settled(capture: Capture, value: Any) -> bool:
+def _cannot_change(capture: Capture, value: Any) -> bool:
     """Whether nothing can change it unseen. What the backward reads from outside is watched."""
     if isinstance(value, torch.Tensor):
         return False
     if isinstance(value, tuple):
-        return all(_is_settled(capture, item) for item in value)
+        return all(_cannot_change(capture, item) for item in value)
     if type(value) is types.MethodType:
-        return _is_settled(capture, (value.__func__, value.__self__))
-    is_plain = type(value) in ATOMS or isinstance(value, int | float | SymExpr) or is_pinned(value)
-    return is_plain or capture.outside.knows(value)
+        return _cannot_change(capture, (value.__func__, value.__self__))
+    is_plain = (
+        type(value) in ATOMS
+        or isinstance(value, int | float | SymExpr)
+        or has_stable_identity(value)
+    )
+    return is_plain or capture.sources.knows(value)
 
 
 def trace_backward(
@@ -195,14 +204,14 @@ def trace_backward(
     if len(results) != 1:
         return "it takes several gradients, any of which may be absent"
     for name, value in vars(ctx).items():
-        if not _is_settled(capture, value):
+        if not _cannot_change(capture, value):
             return f"`ctx.{name}` may change before backward runs"
     nodes = capture.tensors.builder.nodes
     start = len(nodes)
     try:
         return _trace(capture, backward, ctx, saved, results[0], args, signature)
-    except CaptureEnded as ended:
-        return ended.reason
+    except GraphBreak as graph_break:
+        return graph_break.reason
     except Exception as error:
         if not is_program_error(error):
             raise
@@ -223,7 +232,9 @@ def _trace(
     tensors, start = capture.tensors, len(capture.tensors.builder.nodes)
     originals = [tensors.value(each) for each in saved if each is not None]
     own = copy.copy(ctx)
-    own.saved_tensors = tuple(each if each is None else _stand_in(capture, each) for each in saved)
+    own.saved_tensors = tuple(
+        each if each is None else _saved_copy(capture, each) for each in saved
+    )
     inputs = [tensors.value(each) for each in own.saved_tensors if each is not None]
     state, like = dict(vars(own)), tensors.value(result)
     with tensors.paused():
@@ -253,7 +264,7 @@ def _trace(
     return Trace("backward", (*inputs, cotangent), tuple(nodes), tuple(outputs), CAPTURED)
 
 
-def _stand_in(capture: Capture, tensor: torch.Tensor) -> torch.Tensor:
+def _saved_copy(capture: Capture, tensor: torch.Tensor) -> torch.Tensor:
     """A copy, since a backward may overwrite what it has saved."""
     value = capture.tensors.value(tensor)
     with capture.tensors.paused(), torch.no_grad():
@@ -264,8 +275,8 @@ def _stand_in(capture: Capture, tensor: torch.Tensor) -> torch.Tensor:
             memory = tensor.untyped_storage().clone()  # type: ignore[no-untyped-call]
             twin.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
         twin.requires_grad_(tensor.requires_grad)
-    if capture.outside.knows(tensor):
-        twin.__dict__ = capture.outside.namespace(tensor)
+    if capture.sources.knows(tensor):
+        twin.__dict__ = capture.sources.namespace(tensor)
     elif vars(tensor):
         _refuse("saves a tensor that has attributes")
     capture.tensors.bind(twin, Value(value.type, value.name))

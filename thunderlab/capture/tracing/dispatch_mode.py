@@ -16,7 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from thunderlab import _torch, ops
 from thunderlab._torch import TorchDispatchMode
-from thunderlab.capture.fallback import CaptureEnded, is_program_error, native
+from thunderlab.capture.fallback import GraphBreak, is_program_error, native
 from thunderlab.capture.guards.backend_flags import State, under_flags
 from thunderlab.capture.tracing.schemas import Schema, decompose, schema_of
 from thunderlab.capture.tracing.tensors import require_ordinary, view_chain
@@ -59,7 +59,7 @@ def _note_storage(storages: set[int], tensor: torch.Tensor) -> None:
         storages.add(_storage(tensor))
 
 
-class Recorder(TorchDispatchMode):
+class TracingMode(TorchDispatchMode):
     def __init__(self, capture: Capture) -> None:
         super().__init__()
         self.capture = capture
@@ -71,15 +71,15 @@ class Recorder(TorchDispatchMode):
         return False  # The default wraps the handler in a decorator that imports Dynamo.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.capture.symbolic.stand_ins is not None and func.overloadpacket in _PLAIN_SIZES:
+        if self.capture.symbolic.fake_tensors is not None and func.overloadpacket in _PLAIN_SIZES:
             raise NotImplementedError("this code of torch's needs plain sizes")
         self.capture.tensor_free_steps = 0
         self.capture.operators_seen += 1
         self.tensors.builder.origins = self.capture.origins()
         symbolic = self.capture.symbolic
-        stand_ins, symbolic.stand_ins = symbolic.stand_ins, None
+        fake_tensors, symbolic.fake_tensors = symbolic.fake_tensors, None
         try:
-            if stand_ins is not None:
+            if fake_tensors is not None:
                 args, kwargs = symbolic.revealed((args, kwargs))
             if (dtensors := self.capture.dtensors) and any(map(dtensors.is_its_class, types)):
                 with self, self.tensors.dispatch_keys(with_autograd=False):
@@ -92,32 +92,34 @@ class Recorder(TorchDispatchMode):
                 self.capture.saves.note_recomputed(call.operands)
             if call.saved:
                 self.capture.saves.note(*map(call.saved_among, (call.operands, tensors_in(result))))
-            symbolic.stand_ins = stand_ins
-            return result if stand_ins is None else symbolic.disguised(result)
-        except CaptureEnded as ended:
-            raise self.capture.end(ended) from None
+            symbolic.fake_tensors = fake_tensors
+            return result if fake_tensors is None else symbolic.disguised(result)
+        except GraphBreak as graph_break:
+            raise self.capture.end(graph_break) from None
         except Exception as error:
             if is_program_error(error):
                 raise
             raise self.capture.end(fault(error)) from error
         finally:
-            symbolic.stand_ins = stand_ins
+            symbolic.fake_tensors = fake_tensors
 
 
 class _Call:
     """One dispatched operator."""
 
-    def __init__(self, recorder: Recorder, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        self.recorder, self.func, self.sizes = recorder, func, recorder.capture.sizes
+    def __init__(self, mode: TracingMode, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.mode, self.func, self.sizes = mode, func, mode.capture.sizes
         self.given = tuple(args), kwargs  # With formulas, where `args` and `kwargs` have numbers.
         self.args, self.kwargs = self.sizes.plain(self.given)
-        self.capture, self.tensors, self.nodes = recorder.capture, recorder.tensors, recorder.nodes
+        self.capture, self.tensors, self.nodes = mode.capture, mode.tensors, mode.nodes
         self.schema: Schema = schema_of(func)
         self.name: str = func.overloadpacket.__name__
         self.operands = tensors_in((*args, *kwargs.values()))
         self.is_symbolic = self.sizes.are_in(self.given)
         if self.is_symbolic and self.name.rstrip("_") not in _TAKE_SYMBOLIC_SCALARS:
-            self.sizes.pin([self.schema.argument(at, *self.given) for at in self.schema.scalars])
+            self.sizes.specialize(
+                [self.schema.argument(at, *self.given) for at in self.schema.scalars]
+            )
         self.saved: set[int] = set()  # The storages that autograd keeps for the backward pass.
         self.own_flags: State | None = None  # The backend flags, if the call has set any it reads.
 
@@ -143,7 +145,7 @@ class _Call:
         if isinstance(item, torch.Generator):
             return self.capture.generators.value(item)
         if isinstance(item, torch.ScriptObject | torch.UntypedStorage):
-            raise CaptureEnded(f"`{self.func}` takes an object that a trace cannot hold")
+            raise GraphBreak(f"`{self.func}` takes an object that a trace cannot hold")
         return item
 
     def convert_arguments(self) -> None:
@@ -166,7 +168,7 @@ class _Call:
             # The program may catch this, and other data may not raise it.
             del self.nodes[self.start :]
             if writes or self.schema.is_random:
-                self.capture.doom(f"the program catches an error from `{self.func}`")
+                self.capture.break_at_return(f"the program catches an error from `{self.func}`")
             else:
                 check = opaque.check_raises(self.func, type(error))  # type: ignore[arg-type]
                 emit(check, self.values, None, self.keywords)
@@ -187,10 +189,10 @@ class _Call:
     def decomposed(self) -> Any:
         del self.nodes[self.start :]
         blank_before = set(self.tensors.blank)
-        with self.recorder, self.tensors.dispatch_keys(with_autograd=False):
-            may_pin = bool(self.schema.written_in(self.args, self.kwargs))
+        with self.mode, self.tensors.dispatch_keys(with_autograd=False):
+            may_specialize = bool(self.schema.written_in(self.args, self.kwargs))
             args = self.func, *self.given
-            result = self.capture.symbolic.call(decompose, args, {}, may_pin=may_pin)
+            result = self.capture.symbolic.call(decompose, args, {}, may_specialize=may_specialize)
         if result is NotImplemented:  # Left whole, it keeps its symbols.
             self.record_opaque(result := self.run())
             return result
@@ -198,7 +200,7 @@ class _Call:
             return result
         # It filled a tensor through a pointer, so its parts do not say what it does.
         if any(node.op.random for node in self.nodes[self.start :]) or self.schema.written:
-            raise CaptureEnded(f"`{self.func}` writes memory that the dispatcher does not see")
+            raise GraphBreak(f"`{self.func}` writes memory that the dispatcher does not see")
         del self.nodes[self.start :]
         self.schema = dataclasses.replace(self.schema, shape_depends_on_data=True)
         self.record_opaque(result := self.run())
@@ -220,13 +222,13 @@ class _Call:
             map_exprs(int, self.given)  # Pins the numbers, but not the tensors' sizes.
             return record_collective(self.capture, self.func, self.args)
         if self.name in _PRIVATE_MEMORY:
-            raise CaptureEnded(f"the program calls `{self.func}`")
+            raise GraphBreak(f"the program calls `{self.func}`")
         self.guard_settings()
         for position in schema.read_directly:
             for tensor in tensors_in(schema.argument(position, self.args, self.kwargs)):
                 self.tensors.check_contents(tensor)
         if schema.changes_metadata or self.name in _DEPEND_ON_LAYOUT:
-            self.sizes.pin(self.given)
+            self.sizes.specialize(self.given)
         self.convert_arguments()
         if schema.changes_metadata:
             return self.change_metadata()
@@ -244,7 +246,7 @@ class _Call:
             return result
         del self.nodes[self.start :]
         if written:
-            raise CaptureEnded(f"`{self.func}` gave an unexpected result")
+            raise GraphBreak(f"`{self.func}` gave an unexpected result")
         if schema.is_composite and not self.own_flags:
             return self.decomposed()
         self.record_opaque(result)
@@ -319,7 +321,7 @@ class _Call:
     def record_opaque(self, result: Any) -> None:
         results = leaves(result)
         if isinstance(result, list | tuple) and self.schema.returns_a_list:
-            self.sizes.pin(self.given)  # Its length may depend on a size.
+            self.sizes.specialize(self.given)  # Its length may depend on a size.
         if self.loses_gradient(results):
             self.values = map_values(lambda v: v if v.type is None else ops.detach(v), self.values)
         if any(
@@ -341,7 +343,7 @@ class _Call:
             self.bind_fresh(result, emit(op, self.values, TensorType.of(result), self.keywords))
         else:
             if result is None and not self.schema.is_builtin:
-                raise CaptureEnded(f"`{self.func}` returns nothing, so it must have a side effect")
+                raise GraphBreak(f"`{self.func}` returns nothing, so it must have a side effect")
             self.emit_on_copies((), [], results)
 
     def emit_on_copies(
@@ -349,12 +351,12 @@ class _Call:
     ) -> list[Value]:
         """Emit the operator, bind its results, and return the new contents of its targets."""
         if not all(each is None or isinstance(each, torch.Tensor) for each in results):
-            raise CaptureEnded(f"`{self.func}` returns Python objects")
+            raise GraphBreak(f"`{self.func}` returns Python objects")
         kept = tuple(
             at for at, each in enumerate(results) if each is not None and not self.is_operand(each)
         )
         if any(self.aliased_operand(results[at]) is not None for at in kept):
-            raise CaptureEnded(f"`{self.func}` both writes and returns a view")
+            raise GraphBreak(f"`{self.func}` both writes and returns a view")
         op = opaque.opaque_call(
             self.func,
             kept,
@@ -391,12 +393,12 @@ class _Call:
     def record_views(self, results: list[Any]) -> None:
         source = self.args[0]
         if any(each.numel() for each in tensors_in(results)):
-            self.sizes.pin(self.given)  # Nothing tells the strides of the result.
+            self.sizes.specialize(self.given)  # Nothing tells the strides of the result.
         for position, result in enumerate(results):
             if self.is_operand(result):
                 continue
             if not isinstance(source, torch.Tensor) or _storage(result) != _storage(source):
-                raise CaptureEnded(f"`{self.func}` returns views together with other results")
+                raise GraphBreak(f"`{self.func}` returns views together with other results")
             op = opaque.opaque_view(self.func, position, source.stride())
             view = emit(op, self.values, TensorType.of(result), self.keywords)
             if self.sizes.are_in(self.given):
@@ -414,7 +416,9 @@ class _Call:
             return self.decomposed()
         shapes = [target.shape for target in targets]
         if self.is_symbolic and not schema.names[written[0]].startswith("self"):
-            self.sizes.pin(self.given)  # At other sizes, torch would resize an `out` argument.
+            self.sizes.specialize(
+                self.given
+            )  # At other sizes, torch would resize an `out` argument.
         statistics = [schema.argument(at, self.args, self.kwargs) for at in schema.statistics]
         for target in targets:
             is_float = target.is_floating_point() or target.is_complex()
@@ -435,29 +439,29 @@ class _Call:
         for target, shape, value in zip(targets, shapes, values, strict=True):
             if target.shape == shape:
                 tensors.write(target, value)
-            elif shape.numel() == 0 and not self.capture.outside.knows(target):
+            elif shape.numel() == 0 and not self.capture.sources.knows(target):
                 tensors.bind(target, ops.clone(value, target.stride()))
             else:
-                raise CaptureEnded(f"`{self.func}` resizes its `out` argument")
+                raise GraphBreak(f"`{self.func}` resizes its `out` argument")
         return result
 
     def change_metadata(self) -> Any:
         """`t_`, `unsqueeze_` and the like: the tensor now stands for a view of what it was."""
         tensor, tensors = self.args[0], self.tensors
-        is_input = self.capture.outside.knows(tensor)
+        is_input = self.capture.sources.knows(tensor)
         if self.capture.shadows:
             self.capture.shadows.refuse(tensor, f"calls `{self.name}`")
         if self.name == "detach_" and not tensor.requires_grad:
             return self.run(writes=True)
         if self.name.startswith("resize") or self.schema.functional is None:
-            raise CaptureEnded(f"the program calls `{self.name}`")
+            raise GraphBreak(f"the program calls `{self.name}`")
         if is_input and (tensor.requires_grad or self.name == "as_strided_"):
-            raise CaptureEnded(f"the program calls `{self.name}` on a tensor from outside")
-        with self.recorder, self.tensors.dispatch_keys(with_autograd=False):
+            raise GraphBreak(f"the program calls `{self.name}` on a tensor from outside")
+        with self.mode, self.tensors.dispatch_keys(with_autograd=False):
             view = native(self.schema.functional, *self.args, **self.kwargs)
         if is_input:
             tensors.before_write(tensor, tracked=False)
-            self.capture.journal.defer(self.func, *self.args, **self.kwargs)
+            self.capture.side_effects.defer(self.func, *self.args, **self.kwargs)
         result = self.run(writes=True)
         tensors.bind(tensor, tensors.value(view))
         return result
@@ -466,7 +470,7 @@ class _Call:
         """`torch.tensor` has built this from Python data."""
         (tensor,) = self.args
         require_ordinary(tensor)
-        if self.tensors.known_value(tensor) is None and not self.capture.outside.knows(tensor):
+        if self.tensors.known_value(tensor) is None and not self.capture.sources.knows(tensor):
             self.tensors.bind(tensor, ops.constant(tensor.detach().clone()))
         return tensor
 
@@ -475,14 +479,14 @@ class _Call:
         self.convert_arguments()
         result = self.run()
         if self.func is aten.is_nonzero.default and tensor.dtype is not torch.bool:
-            with self.recorder, self.tensors.dispatch_keys(with_autograd=False):
+            with self.mode, self.tensors.dispatch_keys(with_autograd=False):
                 tensor = tensor != 0
         self.tensors.check_contents(tensor)
         return result
 
     def strided_window(self) -> Any:
         source, tensors = self.args[0], self.tensors
-        self.sizes.pin(self.given)
+        self.sizes.specialize(self.given)
         self.convert_arguments()
         result = self.run()
         offset = result.storage_offset() - source.storage_offset()
@@ -492,7 +496,7 @@ class _Call:
             or offset < 0
             or offset * source.element_size() + span(result) > source.nbytes
         ):
-            raise CaptureEnded("`as_strided` reaches memory outside the tensor that it is given")
+            raise GraphBreak("`as_strided` reaches memory outside the tensor that it is given")
         if self.schema.argument(3, self.args, self.kwargs) is not None:
             self.capture.guard_base_of(source, "storage_offset()")
         arguments = self.values[0], tuple(result.shape), result.stride(), offset

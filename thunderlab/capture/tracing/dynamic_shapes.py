@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab import ops
-from thunderlab.capture.automatic_dynamic import History
+from thunderlab.capture.automatic_dynamic import AutomaticDynamic
 from thunderlab.capture.tracing.symbolic_calls import map_leaves, with_real_shapes
 from thunderlab.capture.vm.atoms import TENSORS
 from thunderlab.ir import (
@@ -77,9 +77,11 @@ def depends_on_data(size: int) -> bool:
 
 
 class SymbolicSizes:
-    def __init__(self, capture: Capture, history: History, *, enabled: bool) -> None:
-        self.capture, self.history = capture, history
-        self.enabled = enabled and history.dynamic is not False
+    def __init__(
+        self, capture: Capture, automatic_dynamic: AutomaticDynamic, *, enabled: bool
+    ) -> None:
+        self.capture, self.automatic_dynamic = capture, automatic_dynamic
+        self.enabled = enabled and automatic_dynamic.dynamic is not False
         self.shape_env = ShapeEnv(capture.current_line)
         self.arguments: set[str] = set()  # The labels of the call's own arguments.
         self.copies: list[tuple[Value, Value]] = []  # Where eager might not copy at other sizes.
@@ -93,12 +95,12 @@ class SymbolicSizes:
         return re.split(r"[.\[]", label)[0] in self.arguments
 
     def number_varies(self, label: str) -> bool:
-        if self.history.dynamic is False:
+        if self.automatic_dynamic.dynamic is False:
             return False
         if _LEARNING_RATE.fullmatch(label):
             return True
-        return label in self.history.numbers or bool(
-            self.history.dynamic and label in self.arguments
+        return label in self.automatic_dynamic.numbers or bool(
+            self.automatic_dynamic.dynamic and label in self.arguments
         )
 
     def symbol(self, name: str, value: int, expression: str, label: str, low: int | None) -> int:
@@ -115,8 +117,8 @@ class SymbolicSizes:
             return False
         self._labels[label] += 1
         key = label, self._labels[label]
-        before = self.history.compare(key, tensor, is_argument=self.is_argument(label))
-        self.history.remember(key, tensor, before)
+        before = self.automatic_dynamic.compare(key, tensor, is_argument=self.is_argument(label))
+        self.automatic_dynamic.remember(key, tensor, before)
         if not tensor.numel() or not (before.varying_sizes or before.varying_strides):
             return False
 
@@ -187,7 +189,7 @@ class SymbolicSizes:
         """With the number that each formula is in this call."""
         return with_real_shapes(map_leaves(hint, tree)) if self.shape_env.symbols else tree
 
-    def pin(self, *trees: Any) -> None:
+    def specialize(self, *trees: Any) -> None:
         """Specialise on all the symbols in these tensors and numbers."""
         for symbol in symbols_in(self._forms_in(trees)):
             int(SymExpr({(symbol,): 1}))
@@ -217,14 +219,14 @@ class SymbolicSizes:
         if not expected.is_symbolic:
             return TensorType.of(real)
         if real.is_conj():
-            self.pin(expected.shape, expected.strides)
+            self.specialize(expected.shape, expected.strides)
         if hints(expected.strides) == real.stride() or not real.numel():
             return expected  # type: ignore[no-any-return]
 
         def unexplained(axis: int) -> int:
             stride = expected.strides[axis]
             if hint(stride) != real.stride(axis) and real.shape[axis] > 1:
-                self.pin(expected.shape, expected.strides)
+                self.specialize(expected.shape, expected.strides)
             return stride if hint(stride) == real.stride(axis) else real.stride(axis)  # type: ignore[no-any-return]
 
         strides = _lifted_strides(expected.shape, real.stride(), unexplained)
@@ -244,8 +246,8 @@ class SymbolicSizes:
         line = self.capture.current_line()
         where = f" at {line.place}" if line else ""
         label = f"the shape of the result of {name}{where}"
-        unknown = set(self.history.results.get(label, ()))
-        if data_axis is not None and self.history.data_varies:
+        unknown = set(self.automatic_dynamic.results.get(label, ()))
+        if data_axis is not None and self.automatic_dynamic.data_varies:
             unknown.add(data_axis)
         shapes, numbers = [], []
 

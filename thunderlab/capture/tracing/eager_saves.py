@@ -42,7 +42,9 @@ class SaveTracker:
         self.last = Moment(0, 0)
 
     def now(self) -> Moment:
-        return Moment(len(self._capture.journal.effects), len(self._capture.tensors.builder.nodes))
+        return Moment(
+            len(self._capture.side_effects.deferred), len(self._capture.tensors.builder.nodes)
+        )
 
     def _bases(self, tensors: Iterable[torch.Tensor]) -> list[Value]:
         values = map(self._capture.tensors.known_value, tensors)

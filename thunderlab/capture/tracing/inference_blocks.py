@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab import _torch
-from thunderlab.capture.fallback import CaptureEnded
+from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.tracing.tensors import AUTOGRAD_KEYS
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of
 
@@ -28,7 +28,7 @@ def inference_mode(capture: Capture, _: Any, enabled: bool) -> Any:
     if enabled:
         return InferenceBlock()
     if torch.is_inference_mode_enabled():
-        raise CaptureEnded("the program leaves inference mode")
+        raise GraphBreak("the program leaves inference mode")
     return torch.enable_grad()
 
 
@@ -36,7 +36,7 @@ def inference_mode(capture: Capture, _: Any, enabled: bool) -> Any:
 def enter_block(capture: Capture, _: Any, block: InferenceBlock) -> None:
     tensors, guard = capture.tensors, _torch.InferenceMode(True)
     # A function's backward, which cannot undo anything, stops being traced here.
-    capture.journal.on_undo(exit_open_blocks, capture)
+    capture.side_effects.on_undo(exit_open_blocks, capture)
     capture.inference_blocks.append((guard, tensors.excluded_in_eager))
     guard.__enter__()
     # Inference mode still counts the writes to ordinary tensors.

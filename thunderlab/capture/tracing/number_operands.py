@@ -56,7 +56,7 @@ def with_numbers_as_tensors(
 
 
 def _varies(number: Any) -> bool:
-    return type(number) in VARYING and not number.pinned
+    return type(number) in VARYING and not number.is_specialized
 
 
 def _beside(capture: Capture, number: Any, tensor: Any) -> torch.Tensor | None:

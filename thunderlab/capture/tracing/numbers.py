@@ -33,7 +33,7 @@ class Varying:
     name: str = ""
     label: str = ""
     tensor: torch.Tensor | None = None
-    pinned = False
+    is_specialized = False
     largest: float = math.inf  # What guards and checks so far say of its magnitude.
 
 
@@ -46,8 +46,8 @@ class VaryingFloat(Varying, float):
 
 
 VARYING = frozenset({VaryingInt, VaryingFloat})
-_LONGEST_FORMULA = 200  # Characters. A loop that keeps multiplying would go on forever.
-_ON_FORMULAS = {
+_MAX_EXPRESSION_LENGTH = 200  # Characters. A loop that keeps multiplying would go on forever.
+_ON_EXPRESSIONS = {
     "add",
     "sub",
     "mul",
@@ -98,7 +98,7 @@ class Numbers:
         self._inputs: dict[tuple[str, torch.device], torch.Tensor] = {}
         self._computed: dict[str, Any] = {}
 
-    def from_outside(self, value: int | float, expression: str, label: str) -> Any:
+    def from_source(self, value: int | float, expression: str, label: str) -> Any:
         number = _varying(value)
         number.name, number.label = self.guards.fetch(expression, label), label
         self.guards.has_type(number.name, type(value), label)
@@ -122,7 +122,7 @@ class Numbers:
         if (
             number.size is None
             and sizes.enabled
-            and not number.pinned
+            and not number.is_specialized
             and abs(number) < _EXACT_IN_A_FLOAT
         ):
             value = plain(number)
@@ -130,7 +130,7 @@ class Numbers:
                 self.is_within(number, _EXACT_IN_A_FLOAT)  # Eager refuses what overflows 64 bits.
                 word = number.label.rpartition(".")[2]
                 number.size = sizes.symbol(word, value, number.name, number.label, None)
-            elif sizes.history.data_varies:
+            elif sizes.automatic_dynamic.data_varies:
                 source = self.capture.tensors.value(number.tensor)
                 label = self.capture.describe_read(source)
                 number.size = sizes.symbol_from_data(value, label, None)
@@ -160,10 +160,10 @@ class Numbers:
         number.tensor = tensor
         return number
 
-    def pin(self, number: Any) -> Any:
+    def specialize(self, number: Any) -> Any:
         """The plain number, which the compiled program is from now on specialised on."""
-        if type(number) in VARYING and not number.pinned:
-            number.pinned = True
+        if type(number) in VARYING and not number.is_specialized:
+            number.is_specialized = True
             if number.size is not None:
                 int(number.size)
             elif number.tensor is not None:
@@ -174,7 +174,7 @@ class Numbers:
 
     def is_within(self, number: Any, limit: float) -> bool:
         """Whether `abs(number) <= limit`, which holds for every call that gets this far."""
-        if type(number) not in VARYING or number.pinned:
+        if type(number) not in VARYING or number.is_specialized:
             return abs(plain(number)) <= limit  # type: ignore[no-any-return]
         if number.largest <= limit:
             return True
@@ -190,7 +190,7 @@ class Numbers:
         return is_within
 
     def as_tensor(self, number: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        if type(number) not in VARYING or number.pinned:
+        if type(number) not in VARYING or number.is_specialized:
             return native(number_as_tensor, plain(number), device).to(dtype)  # type: ignore[no-any-return]
         self._computable(number)
         if number.tensor is not None:
@@ -199,14 +199,14 @@ class Numbers:
             with self.capture.tensors.paused():
                 tensor = native(number_as_tensor, plain(number), device)
             make, where = map(self.guards.scope.constant, (number_as_tensor, device))
-            self.capture.outside.read(tensor, f"{make}({number.name}, {where})", number.label)
+            self.capture.sources.read(tensor, f"{make}({number.name}, {where})", number.label)
             self._inputs[number.name, device] = tensor
         return self._inputs[number.name, device].to(dtype)
 
     def combine(self, function: Callable[..., Any], *operands: Any) -> Any:
         name = function.__name__
         name = name.removeprefix("i") if name.removeprefix("i") in _SYMBOLS else name
-        varying = [each for each in operands if type(each) in VARYING and not each.pinned]
+        varying = [each for each in operands if type(each) in VARYING and not each.is_specialized]
         if name in ("eq", "ne") and any(each is None or type(each) is str for each in operands):
             return name == "ne"
         if varying and name in _SYMBOLS and all(type(each) in _NUMBERS for each in operands):
@@ -214,8 +214,8 @@ class Numbers:
                 result = function(*map(plain, operands))
             except ArithmeticError:
                 result = None
-            if result is not None and name in _ON_FORMULAS and self._suit_formulas(operands):
-                return self._on_formulas(name, *map(self.size_of, operands))
+            if result is not None and name in _ON_EXPRESSIONS and self._suit_expressions(operands):
+                return self._on_expressions(name, *map(self.size_of, operands))
             for each in varying:
                 self._computable(each)
             tensors = [each.tensor for each in varying if each.tensor is not None]
@@ -223,22 +223,22 @@ class Numbers:
                 return self._in_prologue(name, operands, result, varying[0].label)
             if name in _IN_TENSORS.get(type(result), ()) and self._fit_in_tensors(name, operands):
                 return self._in_trace(name, operands, tensors[0].device)
-        return native(function, *map(self.pin, operands))
+        return native(function, *map(self.specialize, operands))
 
-    def _suit_formulas(self, operands: tuple[Any, ...]) -> bool:
+    def _suit_expressions(self, operands: tuple[Any, ...]) -> bool:
         """A number held in a tensor stays there, as reading it would wait for the device."""
         return all(
             type(each) is int
             or (
                 type(each) is VaryingInt
-                and len(each.label) < _LONGEST_FORMULA
+                and len(each.label) < _MAX_EXPRESSION_LENGTH
                 and (each.size is not None or each.tensor is None)
                 and is_symbolic(self.size_of(each))
             )
             for each in operands
         )
 
-    def _on_formulas(self, name: str, *sizes: int) -> Any:
+    def _on_expressions(self, name: str, *sizes: int) -> Any:
         if name in ("eq", "ne"):
             return equal_for_good(*sizes) == (name == "eq")
         if name in ("floordiv", "mod"):
@@ -251,11 +251,11 @@ class Numbers:
             result = function(*map(plain, operands))
         except Exception:
             result = None
-        varying = [each for each in operands if type(each) in VARYING and not each.pinned]
+        varying = [each for each in operands if type(each) in VARYING and not each.is_specialized]
         if varying and type(result) in (int, float) and all(each.name for each in varying):
             call = f"{self.guards.scope.constant(function)}({', '.join(self._texts(operands))})"
-            return self.from_outside(result, call, varying[0].label)
-        return native(function, *map(self.pin, operands))
+            return self.from_source(result, call, varying[0].label)
+        return native(function, *map(self.specialize, operands))
 
     def _texts(self, operands: tuple[Any, ...]) -> list[str]:
         return [
@@ -272,7 +272,7 @@ class Numbers:
             self.guards.equals(f"({expression})", result, f"a comparison with {label}")
             return result
         if expression not in self._computed:
-            self._computed[expression] = self.from_outside(result, expression, label)
+            self._computed[expression] = self.from_source(result, expression, label)
         return self._computed[expression]
 
     def _fit_in_tensors(self, name: str, operands: tuple[Any, ...]) -> bool:
@@ -301,7 +301,7 @@ class Numbers:
         # Where Python would raise or give a complex number, a tensor holds infinity or NaN.
         may_fail = name == "pow" or (name == "truediv" and type(operands[1]) in VARYING)
         if may_fail and not bool(result.abs() < float("inf")):
-            return native(getattr(operator, name), *map(self.pin, operands))
+            return native(getattr(operator, name), *map(self.specialize, operands))
         number = self._held_in(result)
         if exact:
             number.largest = sum(map(_largest, operands))
@@ -309,5 +309,5 @@ class Numbers:
 
 
 def _largest(number: Any) -> float:
-    varies = type(number) in VARYING and not number.pinned
+    varies = type(number) in VARYING and not number.is_specialized
     return number.largest if varies else abs(plain(number))  # type: ignore[no-any-return]

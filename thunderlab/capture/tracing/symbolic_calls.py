@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab import _torch
-from thunderlab.capture.fallback import CaptureEnded, native
+from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.tracing.torch_size import VaryingShape
 from thunderlab.capture.vm.atoms import TENSORS
 from thunderlab.ir import (
@@ -198,7 +198,7 @@ class _Truth(_Node):
         return chosen if self.answer(False) else other
 
 
-class _StandIn(torch.Tensor):
+class _FakeTensor(torch.Tensor):
     original: torch.Tensor
     __torch_function__ = _torch.disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -232,10 +232,15 @@ class SymbolicCalls:
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
         # While torch's code runs on stand-ins: those made so far, by the real tensor's id.
-        self.stand_ins: dict[int, torch.Tensor] | None = None
+        self.fake_tensors: dict[int, torch.Tensor] | None = None
 
     def call(
-        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, may_pin: bool = True
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        may_specialize: bool = True,
     ) -> Any:
         """Formulas may stand for ints, in the arguments and in the result.
 
@@ -244,22 +249,22 @@ class SymbolicCalls:
         sizes, nodes = self.capture.sizes, self.capture.tensors.builder.nodes
         if not sizes.are_in(args, kwargs):
             return native(function, *sizes.plain(args), **sizes.plain(kwargs))
-        outer, self.stand_ins, start = self.stand_ins, {}, len(nodes)
+        outer, self.fake_tensors, start = self.fake_tensors, {}, len(nodes)
         try:
             given, keywords = self.disguised((args, kwargs))
             return self.revealed(function(*given, **keywords))
-        except CaptureEnded:
+        except GraphBreak:
             raise
         except Exception as error:
             # The code needs plain sizes, or the program is wrong. Either way torch decides anew.
             if any(node.op.effect and node.op.kind is not Kind.CHECK for node in nodes[start:]):
-                raise CaptureEnded(f"`{function}` fails on symbolic sizes", kind="fault") from error
+                raise GraphBreak(f"`{function}` fails on symbolic sizes", kind="fault") from error
         finally:
-            self.stand_ins = outer
+            self.fake_tensors = outer
         del nodes[start:]
-        if not may_pin:
+        if not may_specialize:
             return NotImplemented
-        sizes.pin(args, kwargs)
+        sizes.specialize(args, kwargs)
         return native(function, *sizes.plain(args), **sizes.plain(kwargs))
 
     def disguised(self, tree: Any) -> Any:
@@ -272,21 +277,21 @@ class SymbolicCalls:
                 return sym_int(item)
             if type(item) not in TENSORS or not (form := self.capture.sizes.symbolic_type(item)):
                 return item
-            assert self.stand_ins is not None
-            if id(item) not in self.stand_ins:
+            assert self.fake_tensors is not None
+            if id(item) not in self.fake_tensors:
                 shape, strides = ([*map(sym_int, each)] for each in (form.shape, form.strides))
                 made: Any = _torch.make_wrapper_subclass(
-                    _StandIn, shape, strides, 0, dtype=item.dtype, device=item.device,
+                    _FakeTensor, shape, strides, 0, dtype=item.dtype, device=item.device,
                     requires_grad=item.requires_grad,
                 )  # fmt: skip
-                made.original, self.stand_ins[id(item)] = item, made
-            return self.stand_ins[id(item)]
+                made.original, self.fake_tensors[id(item)] = item, made
+            return self.fake_tensors[id(item)]
 
         return with_real_shapes(map_leaves(disguise, tree))
 
     def revealed(self, tree: Any) -> Any:
         def reveal(item: Any) -> Any:
-            if type(item) is _StandIn:
+            if type(item) is _FakeTensor:
                 return item.original
             if type(item) is torch.SymBool:
                 return item.node.guard_bool()

@@ -12,7 +12,7 @@ import torch
 from thunderlab import _torch, ops
 from thunderlab._torch import disable_current_modes
 from thunderlab.capture.effects.shadows import SHARED_MEMORY, NeedsShadows
-from thunderlab.capture.fallback import CaptureEnded
+from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.vm.atoms import TENSORS
 from thunderlab.ir import (
     CAPTURED,
@@ -52,7 +52,7 @@ def require_ordinary(tensor: torch.Tensor) -> None:
     elif not _torch.has_storage(tensor):
         kind = "tensor without storage"
     if kind is not None:
-        raise CaptureEnded(f"the program uses a {kind}", "Only dense, plain tensors are compiled.")
+        raise GraphBreak(f"the program uses a {kind}", "Only dense, plain tensors are compiled.")
 
 
 def view_chain(value: Value) -> list[Value]:
@@ -126,14 +126,14 @@ class Tensors:
         value = self.known_value(tensor)
         if value is None:
             if id(tensor) not in self._unused:
-                raise CaptureEnded("a tensor comes from C code that the dispatcher does not see")
+                raise GraphBreak("a tensor comes from C code that the dispatcher does not see")
             value = self.add_input(tensor, *self._unused[id(tensor)])
             self.bind(tensor, value)
         return value
 
     def bind(self, tensor: torch.Tensor, value: Value) -> None:
         if len(self.builder.nodes) > (most := self.capture.max_nodes):
-            raise CaptureEnded(f"the trace is longer than {most:,} operations", kind="limit")
+            raise GraphBreak(f"the trace is longer than {most:,} operations", kind="limit")
         self._values[id(tensor)] = weakref.ref(tensor), value
         if tensor.requires_grad and view_chain(value)[-1] is value:
             self.differentiable.add(value)
@@ -183,38 +183,38 @@ class Tensors:
         chain = view_chain(self.value(tensor))
         base = chain[-1]
         if base in self.frozen:
-            raise CaptureEnded("the program writes to a tensor that autograd treats specially")
+            raise GraphBreak("the program writes to a tensor that autograd treats specially")
         if tracked and any(v.producer and v.producer.op is ops.detach for v in chain):
-            raise CaptureEnded("the program writes a differentiable value to a detached tensor")
+            raise GraphBreak("the program writes a differentiable value to a detached tensor")
         if base in self.kept_for_backward and not self.through_data.isdisjoint(chain):
-            raise CaptureEnded("the program writes through `.data` to what backward will read")
+            raise GraphBreak("the program writes through `.data` to what backward will read")
         with self.paused():
             has_overlapping_windows = windows_overlap(tensor)
         if has_overlapping_windows:
-            raise CaptureEnded("the program writes to a view whose windows overlap")
+            raise GraphBreak("the program writes to a view whose windows overlap")
         if base not in self.inputs:
             return
         real = self.inputs[base]
         if tracked and not (real.is_leaf and real.requires_grad):  # Torch refuses the other case.
             if span(real) != real.nbytes or real.is_inference():
-                raise CaptureEnded(
+                raise GraphBreak(
                     f"the program writes a differentiable value into `{base.name}`, "
                     "a strided or inference tensor from outside",
                     "Use the out-of-place form of the operation, or clone the tensor first.",
                 )
             if self.capture.shadows is None:
                 raise self.capture.end(NeedsShadows())
-            if self.capture.outside.c_attribute(real, "retains_grad"):
-                raise CaptureEnded(f"the program writes to `{base.name}`, whose gradient is kept")
+            if self.capture.sources.c_attribute(real, "retains_grad"):
+                raise GraphBreak(f"the program writes to `{base.name}`, whose gradient is kept")
             self.rewritten[base] = None
         if base not in self.versions:
             if _torch.debug_has_internal_overlap(real) == 1:
-                raise CaptureEnded(f"the program writes to `{base.name}`, which overlaps itself")
+                raise GraphBreak(f"the program writes to `{base.name}`, which overlaps itself")
             layout = real.shape, real.stride(), real.storage_offset()
             version = self.versions[base] = None if real.is_inference() else real._version
             with self.dispatch_keys(with_autograd=True):
                 saved = real.detach().clone()
-            self.capture.journal.on_undo(_restore, real, saved, layout, version)
+            self.capture.side_effects.on_undo(_restore, real, saved, layout, version)
 
     def write(self, tensor: torch.Tensor, source: Value) -> None:
         target = self.value(tensor)
@@ -273,7 +273,7 @@ class Tensors:
         tensors, guards = [self.inputs[value] for value in values], self.capture.guards
         spans = tuple(map(span, tensors))
         groups = overlapping(tensors, spans, written)
-        self.capture.sizes.pin([tensors[at] for group in groups for at, _ in group])
+        self.capture.sizes.specialize([tensors[at] for group in groups for at, _ in group])
         find, *facts = map(guards.scope.constant, (overlapping, spans, written))
         if self.capture.sizes.are_in(tensors):
             lengths = [
@@ -288,12 +288,10 @@ class Tensors:
         overlaps = []
         for group in groups:
             if any(values[at] in self.rewritten for at, _ in group):
-                raise CaptureEnded(SHARED_MEMORY)
+                raise GraphBreak(SHARED_MEMORY)
             dtype, *others = {values[at].dtype for at, _ in group}
             if others or any(offset % dtype.itemsize for _, offset in group):
-                raise CaptureEnded(
-                    "the program writes to memory that it also views as another dtype"
-                )
+                raise GraphBreak("the program writes to memory that it also views as another dtype")
             overlaps.append(
                 tuple((positions[at], offset // dtype.itemsize) for at, offset in group)
             )

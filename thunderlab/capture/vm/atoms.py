@@ -40,7 +40,7 @@ C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 BOUND_C_METHODS = (types.BuiltinFunctionType, types.MethodWrapperType)
 
 # Long-lived objects that a guard can simply compare by identity.
-_PINNED = (
+_STABLE_IDENTITY = (
     type, types.ModuleType, types.CodeType, enum.Enum, re.Pattern, contextvars.ContextVar,
     *C_METHODS, types.ClassMethodDescriptorType, types.GetSetDescriptorType,
     types.MemberDescriptorType, types.GenericAlias, types.UnionType, type(typing.List[int]),  # noqa: UP006
@@ -55,10 +55,10 @@ def is_immutable_class(kind: type) -> bool:
     return bool(kind.__flags__ & _IMMUTABLE_TYPE) or not kind.__flags__ & _HEAP_TYPE
 
 
-def is_pinned(value: object) -> bool:
+def has_stable_identity(value: object) -> bool:
     if type(value) is types.BuiltinFunctionType:
         return is_free_function(value)
-    return issubclass(type(value), _PINNED) or type(value) is _torch.SDPBackend
+    return issubclass(type(value), _STABLE_IDENTITY) or type(value) is _torch.SDPBackend
 
 
 def is_free_function(function: Any) -> bool:

@@ -8,10 +8,10 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from thunderlab import _torch
-from thunderlab.capture.fallback import CaptureEnded, is_program_error, native, program_error
+from thunderlab.capture.fallback import GraphBreak, is_program_error, native, program_error
 from thunderlab.capture.rules import tensor_attributes
 from thunderlab.capture.tracing.numbers import VARYING
-from thunderlab.capture.vm.atoms import ATOMS, C_METHODS, MISSING, is_pinned
+from thunderlab.capture.vm.atoms import ATOMS, C_METHODS, MISSING, has_stable_identity
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -24,12 +24,12 @@ _BIND_NATIVELY = ("_tuplegetter", "classmethod_descriptor", "method", "partial")
 def get(capture: Capture, owner: Any, name: str) -> Any:
     kind = type(owner)
     if kind in VARYING:
-        owner = capture.numbers.pin(owner)
+        owner = capture.numbers.specialize(owner)
     if type(owner) in ATOMS:
         return native(getattr, owner, name)
     if kind is _torch.CudaDeviceProperties:  # Its properties are written in C.
-        return native(capture.outside.c_attribute, owner, name)
-    lookup = capture.outside.lookup
+        return native(capture.sources.c_attribute, owner, name)
+    lookup = capture.sources.lookup
     try:
         hook = lookup(kind, "__getattribute__")
         if type(hook) is types.WrapperDescriptorType:
@@ -60,7 +60,7 @@ def claimed_class(capture: Capture, value: Any) -> Any:
 
 def special_method(capture: Capture, owner: Any, name: str) -> Any:
     """A method looked up on the type alone, as operators do, and bound; or MISSING."""
-    method = capture.outside.lookup(type(owner), name)
+    method = capture.sources.lookup(type(owner), name)
     if method is MISSING or owner is None:
         return method if method is MISSING else getattr(owner, name)
     return bind(capture, method, owner, type(owner))
@@ -68,27 +68,27 @@ def special_method(capture: Capture, owner: Any, name: str) -> Any:
 
 def get_in_c(capture: Capture, owner: Any, name: str) -> Any:
     """What the `__getattribute__` of the object's C base does."""
-    kind, outside = type(owner), capture.outside
+    kind, sources = type(owner), capture.sources
     if kind is super and name != "__class__":
         return _get_from_super(capture, owner, name)
     if kind in weakref.ProxyTypes:
-        raise CaptureEnded("the program reads through a weak proxy")
-    inherited = outside.lookup(kind, name)
+        raise GraphBreak("the program reads through a weak proxy")
+    inherited = sources.lookup(kind, name)
     if inherited is not MISSING and _is_data_descriptor(capture, inherited):
         return bind(capture, inherited, owner, kind)
     if issubclass(kind, type):
-        if (own := outside.lookup(owner, name)) is not MISSING:
+        if (own := sources.lookup(owner, name)) is not MISSING:
             return bind(capture, own, MISSING, owner)
     elif _has_namespace(kind):
-        own = outside.item(outside.namespace(owner), name)
+        own = sources.item(sources.namespace(owner), name)
         if own is not MISSING:
             return own
     if inherited is not MISSING:
         return bind(capture, inherited, owner, kind)
     if kind is types.MethodType:
-        return get(capture, outside.c_attribute(owner, "__func__"), name)
+        return get(capture, sources.c_attribute(owner, "__func__"), name)
     if issubclass(kind, types.ModuleType):
-        hook = outside.item(outside.namespace(owner), "__getattr__")
+        hook = sources.item(sources.namespace(owner), "__getattr__")
         if hook is not MISSING:
             return capture.call(hook, (name,))
     elif kind in (types.GenericAlias, types.UnionType):
@@ -111,14 +111,14 @@ def _no_attribute(owner: Any, name: str) -> AttributeError:
 
 def _get_from_super(capture: Capture, proxy: Any, name: str) -> Any:
     instance, kind = proxy.__self__, proxy.__self_class__
-    found = capture.outside.lookup(kind, name, after=proxy.__thisclass__)
+    found = capture.sources.lookup(kind, name, after=proxy.__thisclass__)
     if found is MISSING:
         raise _no_attribute(proxy, name)
     return bind(capture, found, MISSING if instance is kind else instance, kind)
 
 
 def _is_data_descriptor(capture: Capture, attribute: Any) -> bool:
-    kind, lookup = type(attribute), capture.outside.lookup
+    kind, lookup = type(attribute), capture.sources.lookup
     if kind is types.FunctionType or kind in ATOMS or lookup(kind, "__get__") is MISSING:
         return False
     return lookup(kind, "__set__") is not MISSING or lookup(kind, "__delete__") is not MISSING
@@ -126,8 +126,8 @@ def _is_data_descriptor(capture: Capture, attribute: Any) -> bool:
 
 def bind(capture: Capture, attribute: Any, instance: Any, owner: type) -> Any:
     """Apply the descriptor protocol. `instance` is MISSING for access through the class."""
-    kind, outside = type(attribute), capture.outside
-    getter = outside.lookup(kind, "__get__")
+    kind, sources = type(attribute), capture.sources
+    getter = sources.lookup(kind, "__get__")
     if getter is MISSING:
         return attribute
     if type(getter) is not types.WrapperDescriptorType:
@@ -136,11 +136,11 @@ def bind(capture: Capture, attribute: Any, instance: Any, owner: type) -> Any:
 
 
 def bind_in_c(capture: Capture, base: type, attribute: Any, instance: Any, owner: type) -> Any:
-    outside = capture.outside
+    sources = capture.sources
     if base is staticmethod:
-        return outside.c_attribute(attribute, "__func__")
+        return sources.c_attribute(attribute, "__func__")
     if base is classmethod:
-        return types.MethodType(outside.c_attribute(attribute, "__func__"), owner)
+        return types.MethodType(sources.c_attribute(attribute, "__func__"), owner)
     if base.__name__ in _BIND_NATIVELY:
         return native(attribute.__get__, None if instance is MISSING else instance, owner)
     if instance is MISSING:
@@ -151,11 +151,11 @@ def bind_in_c(capture: Capture, base: type, attribute: Any, instance: Any, owner
         return _call_accessor(capture, attribute, "fget", instance)
     if base in _SLOTS:
         return _get_slot(capture, attribute, instance)
-    raise CaptureEnded(f"the program uses a descriptor written in C, a {base.__name__}")
+    raise GraphBreak(f"the program uses a descriptor written in C, a {base.__name__}")
 
 
 def _call_accessor(capture: Capture, descriptor: property, which: str, *args: Any) -> Any:
-    accessor = capture.outside.c_attribute(descriptor, which)
+    accessor = capture.sources.c_attribute(descriptor, which)
     if accessor is None:  # CPython words the error.
         action = {"fget": "__get__", "fset": "__set__", "fdel": "__delete__"}[which]
         return native(getattr(property, action), descriptor, *args)
@@ -167,11 +167,11 @@ def _get_slot(capture: Capture, descriptor: Any, instance: Any) -> Any:
     if name == "__class__":
         return type(instance)
     if name == "__dict__":
-        names = capture.outside.namespace(instance)
+        names = capture.sources.namespace(instance)
         return types.MappingProxyType(names) if issubclass(type(instance), type) else names
     if descriptor.__objclass__ is _torch.TensorBase:
         return tensor_attributes.get(capture, instance, name)
-    value = capture.outside.slot(instance, descriptor)
+    value = capture.sources.slot(instance, descriptor)
     if value is MISSING:
         raise _no_attribute(instance, name)
     return value
@@ -184,26 +184,26 @@ def assign(capture: Capture, owner: Any, name: str, value: Any) -> None:
 
 
 def assign_in_c(capture: Capture, owner: Any, name: str, value: Any) -> None:
-    kind, outside, journal = type(owner), capture.outside, capture.journal
-    inherited, deleting = outside.lookup(kind, name), value is MISSING
+    kind, sources, side_effects = type(owner), capture.sources, capture.side_effects
+    inherited, deleting = sources.lookup(kind, name), value is MISSING
     if inherited is not MISSING and (
-        outside.lookup(type(inherited), "__set__") is not MISSING
-        or outside.lookup(type(inherited), "__delete__") is not MISSING
+        sources.lookup(type(inherited), "__set__") is not MISSING
+        or sources.lookup(type(inherited), "__delete__") is not MISSING
     ):
         method = special_method(capture, inherited, "__delete__" if deleting else "__set__")
         if method is MISSING:
             raise _no_attribute(owner, name)
         capture.call(method, (owner,) if deleting else (owner, value))
     elif kind in weakref.ProxyTypes:
-        raise CaptureEnded("the program writes through a weak proxy")
+        raise GraphBreak("the program writes through a weak proxy")
     elif not _has_namespace(kind) or (
-        deleting and not outside.contains(outside.namespace(owner), name)
+        deleting and not sources.contains(sources.namespace(owner), name)
     ):
         raise _no_attribute(owner, name)
     elif issubclass(kind, type):
-        journal.set_class_attribute(owner, name, value)
+        side_effects.set_class_attribute(owner, name, value)
     else:
-        journal.set_item(outside.namespace(owner), name, value)
+        side_effects.set_item(sources.namespace(owner), name, value)
 
 
 def set_through_c_descriptor(capture: Capture, descriptor: Any, owner: Any, value: Any) -> None:
@@ -211,13 +211,15 @@ def set_through_c_descriptor(capture: Capture, descriptor: Any, owner: Any, valu
         arguments = ("fdel", owner) if value is MISSING else ("fset", owner, value)
         _call_accessor(capture, descriptor, *arguments)
         return
-    name, outside = descriptor.__name__, capture.outside
-    existed = outside.knows(owner) or (is_pinned(owner) and not outside.is_local_class(owner))
+    name, sources = descriptor.__name__, capture.sources
+    existed = sources.knows(owner) or (
+        has_stable_identity(owner) and not sources.is_local_class(owner)
+    )
     if descriptor.__objclass__ is _torch.TensorBase:
         tensor_attributes.assign(capture, owner, descriptor, value)
-    elif existed and (name in ("__class__", "__dict__") or is_pinned(owner)):
-        raise CaptureEnded(f"the program replaces `{name}` of an object that it did not create")
+    elif existed and (name in ("__class__", "__dict__") or has_stable_identity(owner)):
+        raise GraphBreak(f"the program replaces `{name}` of an object that it did not create")
     else:
         if value is MISSING:
             _get_slot(capture, descriptor, owner)
-        capture.journal.set_slot(owner, descriptor, value)
+        capture.side_effects.set_slot(owner, descriptor, value)

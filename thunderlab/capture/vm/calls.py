@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd.function import FunctionMeta
 
-from thunderlab.capture.fallback import CaptureEnded, native, program_error
-from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.fallback import GraphBreak, native, program_error
+from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.rules import torch_calls
 from thunderlab.capture.rules.autograd_rules import apply_function
 from thunderlab.capture.tracing.numbers import VARYING
@@ -44,7 +44,7 @@ _PREDICTABLE_ITERATORS: tuple[type, ...] = (
 
 def begin(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The call's result, or the frame that will give it."""
-    kind, outside = type(function), capture.outside
+    kind, sources = type(function), capture.sources
     if kind is types.FunctionType:
         module = function.__globals__.get("__name__")
         rule = PYTHON_FUNCTIONS.get((module, function.__code__.co_qualname))
@@ -53,14 +53,14 @@ def begin(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[s
             return rule(capture, function, *args, **kwargs)
         return enter(capture, function, args, kwargs)
     if kind is types.MethodType:
-        owner = outside.c_attribute(function, "__self__")
-        return begin(capture, outside.c_attribute(function, "__func__"), (owner, *args), kwargs)
+        owner = sources.c_attribute(function, "__self__")
+        return begin(capture, sources.c_attribute(function, "__func__"), (owner, *args), kwargs)
     if kind in C_METHODS:
         return _call_c_method(capture, function, args, kwargs)
     if kind is types.BuiltinFunctionType and is_free_function(function):
         return _call_c_function(capture, function, args, kwargs)
     if kind in BOUND_C_METHODS:
-        owner = outside.c_attribute(function, "__self__")
+        owner = sources.c_attribute(function, "__self__")
         return _call_c_method(capture, _unbound(capture, function, owner), (owner, *args), kwargs)
     method = attributes.special_method(capture, function, "__call__")
     if method is MISSING:
@@ -69,7 +69,7 @@ def begin(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[s
 
 
 def _unbound(capture: Capture, method: Any, owner: Any) -> Any:
-    name = capture.outside.c_attribute(method, "__name__")
+    name = capture.sources.c_attribute(method, "__name__")
     for base in type(owner).__mro__:
         descriptor: Any = vars(base).get(name)
         if type(descriptor) in C_METHODS and (owner is None or descriptor.__get__(owner) == method):
@@ -77,11 +77,11 @@ def _unbound(capture: Capture, method: Any, owner: Any) -> Any:
     raise unknown_c_code(method)
 
 
-def unknown_c_code(function: Any) -> CaptureEnded:
+def unknown_c_code(function: Any) -> GraphBreak:
     name = getattr(function, "__qualname__", None) or type(function).__name__
     module = getattr(function, "__module__", None)
     name = f"{module}.{name}" if module and module != "builtins" else name
-    return CaptureEnded(f"the program calls `{name}`, C code whose effects are not known")
+    return GraphBreak(f"the program calls `{name}`, C code whose effects are not known")
 
 
 def _call_c_function(
@@ -97,7 +97,7 @@ def _call_c_function(
         return native(function, *args, **kwargs)
     if function.__name__ == "fromkeys" and function.__self__ in (dict, OrderedDict):
         keys = protocols.collect(capture, args[0])
-        settle(capture, keys, "compared")
+        guard_deeply(capture, keys, "compared")
         return native(function, keys, *args[1:])
     if torch_calls.is_torch_function(function):
         return torch_calls.call_function(capture, function, args, kwargs)
@@ -135,10 +135,10 @@ def _call_c_method(
 
 @methods_of(types.GeneratorType, type(iter(deque())), type(reversed(deque())))
 def iterator_method(capture: Capture, method: Any, source: Any, *args: Any) -> Any:
-    if capture.outside.knows(source):
+    if capture.sources.knows(source):
         if type(source) in _PREDICTABLE_ITERATORS and method.__name__ in ("__iter__", "__next__"):
             return source if method.__name__ == "__iter__" else _take_ahead(capture, source)
-        raise CaptureEnded(
+        raise GraphBreak(
             "the program advances an iterator that it did not create",
             "Take the item outside the compiled function, and pass it in.",
         )
@@ -159,15 +159,15 @@ def item_ahead(iterator: Any, steps: int) -> Any:
 
 def _take_ahead(capture: Capture, iterator: Any) -> Any:
     """Capture only looks ahead, and the epilogue does the advancing."""
-    source = capture.outside.sources[id(iterator)]
+    source = capture.sources.by_id[id(iterator)]
     steps = len(source.written)
     source.written.add(steps)
-    expression = f"{capture.outside.constant(item_ahead)}({source.name}, {steps})"
+    expression = f"{capture.sources.constant(item_ahead)}({source.name}, {steps})"
     item = item_ahead(iterator, steps)
     if item is NotImplemented:
-        raise CaptureEnded("the program advances a counter whose numbers are not ints")
-    item = capture.outside.read(item, expression, f"next({source.label})", may_vary=True)
-    capture.journal.defer(next, iterator, None)
+        raise GraphBreak("the program advances a counter whose numbers are not ints")
+    item = capture.sources.read(item, expression, f"next({source.label})", may_vary=True)
+    capture.side_effects.defer(next, iterator, None)
     if item is MISSING:
         raise program_error(StopIteration())
     return item
@@ -182,7 +182,7 @@ def type_method(capture: Capture, method: Any, kind: Any, /, *args: Any, **kwarg
     if rule := C_FUNCTIONS.get(kind):
         return rule(capture, kind, *args, **kwargs)
     if issubclass(kind, torch.Tensor) and kind is not torch.nn.Parameter:
-        raise CaptureEnded(f"the program makes a `{kind.__name__}`, a tensor subclass")
+        raise GraphBreak(f"the program makes a `{kind.__name__}`, a tensor subclass")
     allocate = attributes.get(capture, kind, "__new__")
     instance = capture.call(allocate, (kind, *args), kwargs)
     if issubclass(type(instance), kind):
@@ -195,14 +195,14 @@ def type_method(capture: Capture, method: Any, kind: Any, /, *args: Any, **kwarg
 def _allocate(capture: Capture, base: Any, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     if base is type:
         return _make_class(capture, kind, *args, **kwargs)
-    if type(capture.outside.lookup(kind, "__del__")) is types.FunctionType:
-        raise CaptureEnded(f"the program makes a `{kind.__name__}`, which has a `__del__` method")
+    if type(capture.sources.lookup(kind, "__del__")) is types.FunctionType:
+        raise GraphBreak(f"the program makes a `{kind.__name__}`, which has a `__del__` method")
     if base in (tuple, frozenset):
         args = tuple(protocols.collect(capture, each) for each in args)
         if base is frozenset:
-            settle(capture, args, "compared")
+            guard_deeply(capture, args, "compared")
     elif base in ATOMS:
-        args, kwargs = (capture.numbers.pin(capture.call(base, args, kwargs)),), {}
+        args, kwargs = (capture.numbers.specialize(capture.call(base, args, kwargs)),), {}
     elif base not in FILLED_LATER and not issubclass(base, (BaseException, *_DESCRIPTOR_CLASSES)):
         raise unknown_c_code(kind)
     return native(base.__new__, kind, *args, **kwargs)
@@ -221,14 +221,14 @@ def type_of(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> An
 def _make_class(
     capture: Capture, metaclass: Any, name: str, bases: Any, namespace: Any, /, **kwargs: Any
 ) -> type:
-    lookup = capture.outside.lookup
+    lookup = capture.sources.lookup
     hooks = [lookup(base, "__init_subclass__") for base in bases]
     hooks += [lookup(type(value), "__set_name__") for value in namespace.values()]
     if any(isinstance(hook, classmethod | types.FunctionType) for hook in hooks):
-        raise CaptureEnded(f"defining the class `{name}` runs hooks of other classes")
-    capture.outside.touch(namespace)
+        raise GraphBreak(f"defining the class `{name}` runs hooks of other classes")
+    capture.sources.touch(namespace)
     kind: type = native(type.__new__, metaclass, name, bases, namespace, **kwargs)
-    capture.outside.local_classes.add(kind)
+    capture.sources.local_classes.add(kind)
     return kind
 
 
@@ -239,7 +239,7 @@ def define_class(
     bases = native(types.resolve_bases, bases)
     metaclass, namespace, kwargs = native(types.prepare_class, name, bases, kwargs)
     if type(namespace) is not dict:
-        raise CaptureEnded(f"the class `{name}` has a metaclass with a namespace of its own")
+        raise GraphBreak(f"the class `{name}` has a metaclass with a namespace of its own")
     frame = Frame(capture, body)
     frame.namespace = namespace
     run(frame)
@@ -254,6 +254,6 @@ def make_super(capture: Capture, function: Any, *args: Any) -> Any:
             raise program_error(RuntimeError("super(): __class__ cell not found"))
         cell, instance = frame.slots[frame.slot_names.index("__class__")], frame.slots[0]
         if frame.slot_names[0] in frame.code.co_cellvars:
-            instance = capture.outside.cell_contents(instance)
-        args = capture.outside.cell_contents(cell), instance
+            instance = capture.sources.cell_contents(instance)
+        args = capture.sources.cell_contents(cell), instance
     return native(super, *args)

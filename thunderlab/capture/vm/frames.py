@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from thunderlab.capture.fallback import (
     REPORT_IT,
-    CaptureEnded,
+    GraphBreak,
     is_program_error,
     native,
     program_error,
@@ -46,11 +46,11 @@ class Frame:
         self.capture = capture
         self.code = function.__code__
         if self.code.co_flags & _ASYNC:
-            raise CaptureEnded(f"`{self.code.co_qualname}` is an async function")
+            raise GraphBreak(f"`{self.code.co_qualname}` is an async function")
         self.instructions, self.slot_names = decode(self.code)
-        self.globals = capture.outside.globals_of(function)
-        self.builtins = capture.outside.pin(function.__builtins__, "")  # type: ignore[attr-defined]
-        cells = capture.outside.closure_of(function)
+        self.globals = capture.sources.globals_of(function)
+        self.builtins = capture.sources.add_namespace(function.__builtins__, "")  # type: ignore[attr-defined]
+        cells = capture.sources.closure_of(function)
         self.slots: list[Any] = [MISSING] * (len(self.slot_names) - len(cells)) + cells
         self.namespace: Any = None  # of a class body
         self.stack: list[Any] = []
@@ -99,7 +99,7 @@ def enter(
 def _bind(
     frame: Frame, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> bool:
-    code, slots, outside = frame.code, frame.slots, frame.capture.outside
+    code, slots, sources = frame.code, frame.slots, frame.capture.sources
     positional = code.co_argcount
     named = extra = positional + code.co_kwonlyargcount
     slots[: min(len(args), positional)] = args[:positional]
@@ -125,11 +125,11 @@ def _bind(
         if slots[index] is not MISSING:
             continue
         if index < positional:
-            defaults = outside.c_attribute(function, "__defaults__") or ()
+            defaults = sources.c_attribute(function, "__defaults__") or ()
             if positional - index <= len(defaults):
                 slots[index] = defaults[index - positional]
-        elif defaults := outside.c_attribute(function, "__kwdefaults__"):
-            slots[index] = outside.item(defaults, code.co_varnames[index])
+        elif defaults := sources.c_attribute(function, "__kwdefaults__"):
+            slots[index] = sources.item(defaults, code.co_varnames[index])
         if slots[index] is MISSING:
             return False
     return True
@@ -151,7 +151,7 @@ def run(frame: Frame, error: BaseException | None = None) -> Any:
                 error = None
             try:
                 signal = _advance(frames[-1])
-            except (CaptureEnded, KeyboardInterrupt):
+            except (GraphBreak, KeyboardInterrupt):
                 raise
             except BaseException as raised:
                 if not is_program_error(raised):
@@ -161,24 +161,24 @@ def run(frame: Frame, error: BaseException | None = None) -> Any:
                 continue
             if signal is not LEAVE:
                 if len(frames) > sys.getrecursionlimit():
-                    raise CaptureEnded("the calls nest deeper than Python's recursion limit")
+                    raise GraphBreak("the calls nest deeper than Python's recursion limit")
                 frames.append(signal)  # type: ignore[arg-type]
             elif len(frames) == floor + 1:
                 return frame.result
             else:
                 frames[-2].push(frames.pop().result)
-    except CaptureEnded as ended:
-        capture.end(ended)
+    except GraphBreak as graph_break:
+        capture.end(graph_break)
         raise
     finally:
         del frames[floor:]
 
 
-def fault(error: BaseException) -> CaptureEnded:
+def fault(error: BaseException) -> GraphBreak:
     if isinstance(error, RecursionError | MemoryError):
-        return CaptureEnded(f"capture ran into a {type(error).__name__}")
+        return GraphBreak(f"capture ran into a {type(error).__name__}")
     reason = f"the interpreter failed with {type(error).__name__}: {error}"
-    return CaptureEnded(reason, REPORT_IT, kind="fault")
+    return GraphBreak(reason, REPORT_IT, kind="fault")
 
 
 def _advance(frame: Frame) -> object:
@@ -188,10 +188,10 @@ def _advance(frame: Frame) -> object:
         frame.position += 1
         capture.tensor_free_steps += 1
         if capture.tensor_free_steps > TENSOR_FREE_BUDGET:
-            raise CaptureEnded(f"{TENSOR_FREE_BUDGET:,} bytecodes ran without a tensor operation")
+            raise GraphBreak(f"{TENSOR_FREE_BUDGET:,} bytecodes ran without a tensor operation")
         handler = OPCODES.get(instruction.name)
         if handler is None:
-            raise CaptureEnded(f"the interpreter does not know the bytecode {instruction.name}")
+            raise GraphBreak(f"the interpreter does not know the bytecode {instruction.name}")
         signal = handler(frame, instruction)
         if signal is not None:
             return signal

@@ -6,7 +6,7 @@ import builtins
 import types
 from typing import Any
 
-from thunderlab.capture.fallback import CaptureEnded, native, program_error
+from thunderlab.capture.fallback import GraphBreak, native, program_error
 from thunderlab.capture.rules import containers
 from thunderlab.capture.rules.import_rules import import_statement
 from thunderlab.capture.vm import attributes, calls, protocols
@@ -97,7 +97,7 @@ def make_cell(frame: Frame, instruction: Instruction) -> None:
 @handles("LOAD_DEREF")
 def load_cell(frame: Frame, instruction: Instruction) -> None:
     name = instruction.value
-    value = frame.capture.outside.cell_contents(frame.slots[instruction.arg])
+    value = frame.capture.sources.cell_contents(frame.slots[instruction.arg])
     if value is MISSING and name in frame.code.co_freevars:
         text = f"cannot access free variable '{name}' where it is not associated with a value"
         raise program_error(NameError(f"{text} in enclosing scope", name=name))
@@ -109,22 +109,22 @@ def load_cell(frame: Frame, instruction: Instruction) -> None:
 @handles("STORE_DEREF")
 def store_cell(frame: Frame, instruction: Instruction) -> None:
     frame.capture.name_tensor(frame.stack[-1], instruction.value)
-    frame.capture.journal.set_cell(frame.slots[instruction.arg], frame.pop())
+    frame.capture.side_effects.set_cell(frame.slots[instruction.arg], frame.pop())
 
 
 @handles("DELETE_DEREF")
 def delete_cell(frame: Frame, instruction: Instruction) -> None:
     load_cell(frame, instruction)
     frame.pop()
-    frame.capture.journal.set_cell(frame.slots[instruction.arg], MISSING)
+    frame.capture.side_effects.set_cell(frame.slots[instruction.arg], MISSING)
 
 
 @handles("LOAD_GLOBAL")
 def load_global(frame: Frame, instruction: Instruction) -> None:
-    name, outside = instruction.value, frame.capture.outside
-    value = outside.item(frame.globals, name)
+    name, sources = instruction.value, frame.capture.sources
+    value = sources.item(frame.globals, name)
     if value is MISSING:
-        value = outside.item(frame.builtins, name)
+        value = sources.item(frame.builtins, name)
     if value is MISSING:
         raise program_error(NameError(f"name '{name}' is not defined", name=name))
     frame.push(value)
@@ -133,14 +133,14 @@ def load_global(frame: Frame, instruction: Instruction) -> None:
 @handles("STORE_GLOBAL")
 def store_global(frame: Frame, instruction: Instruction) -> None:
     frame.capture.name_tensor(frame.stack[-1], instruction.value)
-    frame.capture.journal.set_item(frame.globals, instruction.value, frame.pop())
+    frame.capture.side_effects.set_item(frame.globals, instruction.value, frame.pop())
 
 
 @handles("DELETE_GLOBAL")
 def delete_global(frame: Frame, instruction: Instruction) -> None:
-    if not frame.capture.outside.contains(frame.globals, instruction.value):
+    if not frame.capture.sources.contains(frame.globals, instruction.value):
         raise program_error(NameError(f"name '{instruction.value}' is not defined"))
-    frame.capture.journal.set_item(frame.globals, instruction.value, MISSING)
+    frame.capture.side_effects.set_item(frame.globals, instruction.value, MISSING)
 
 
 @handles("LOAD_LOCALS")
@@ -260,7 +260,7 @@ def to_bool(frame: Frame, instruction: Instruction) -> None:
 
 @handles("IS_OP")
 def is_same(frame: Frame, instruction: Instruction) -> None:
-    frame.push(frame.capture.outside.identical(*frame.pop_many(2)) != instruction.arg)
+    frame.push(frame.capture.sources.identical(*frame.pop_many(2)) != instruction.arg)
 
 
 @handles("CONTAINS_OP")
@@ -528,8 +528,8 @@ def _instance(frame: Frame, exception: Any) -> Any:
         exception = frame.capture.call(exception, ())
     if not isinstance(exception, BaseException):
         raise program_error(TypeError("exceptions must derive from BaseException"))
-    if frame.capture.outside.knows(exception):
-        raise CaptureEnded("the program raises an exception object that it did not create")
+    if frame.capture.sources.knows(exception):
+        raise GraphBreak("the program raises an exception object that it did not create")
     return exception
 
 
@@ -585,7 +585,7 @@ def split_exception_group(frame: Frame, instruction: Instruction) -> None:
 def gather_unhandled(frame: Frame, instruction: Instruction) -> None:
     _, outcomes = frame.pop_many(2)
     if any(outcome is not None for outcome in outcomes[:-1]):
-        raise CaptureEnded("an `except*` clause raises")
+        raise GraphBreak("an `except*` clause raises")
     frame.push(outcomes[-1])
 
 

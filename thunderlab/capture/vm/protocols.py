@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunderlab.capture.fallback import CaptureEnded, is_program_error, native, program_error
+from thunderlab.capture.fallback import GraphBreak, is_program_error, native, program_error
 from thunderlab.capture.guards.deep_guards import TENSOR_AS_TEXT, formats_only_numbers
 from thunderlab.capture.rules import torch_calls
 from thunderlab.capture.tracing.numbers import VARYING
@@ -59,7 +59,7 @@ def _on_numbers_and_tensors(capture: Capture, name: str, left: Any, right: Any) 
     function = getattr(operator, f"__{name}__")
     if type(left) in TENSORS or type(right) in TENSORS:
         if type(left) is str and name.endswith("mod") and not formats_only_numbers(left):
-            capture.doom(TENSOR_AS_TEXT)
+            capture.break_at_return(TENSOR_AS_TEXT)
         if type(left) in VARYING and name.removeprefix("i") in ("mul", "truediv"):
             # As the tensor's reflected methods do. A factor on the left is rounded to a half dtype.
             if name.endswith("truediv"):
@@ -76,7 +76,7 @@ def binary(capture: Capture, symbol: str, left: Any, right: Any) -> Any:
     name = BINARY[symbol.removesuffix("=")]
     if type(left) in _OPERANDS and type(right) in _OPERANDS:
         return _on_numbers_and_tensors(capture, "i" * in_place + name, left, right)
-    lookup = capture.outside.lookup
+    lookup = capture.sources.lookup
     steps = [(left, f"__{name}__", right)]
     if type(right) is not type(left):
         reflected = (right, f"__r{name}__", left)
@@ -109,7 +109,7 @@ def compare(capture: Capture, symbol: str, left: Any, right: Any) -> Any:
         if result is not NotImplemented:
             return result
     if name in ("eq", "ne"):
-        return capture.outside.identical(left, right) == (name == "eq")
+        return capture.sources.identical(left, right) == (name == "eq")
     kinds = f"'{type(left).__name__}' and '{type(right).__name__}'"
     raise program_error(TypeError(f"'{symbol}' not supported between instances of {kinds}"))
 
@@ -117,7 +117,7 @@ def compare(capture: Capture, symbol: str, left: Any, right: Any) -> Any:
 def equal(capture: Capture, left: Any, right: Any) -> bool:
     """As containers compare their items."""
     are_ints = isinstance(left, int) and isinstance(right, int)
-    if not are_ints and capture.outside.identical(left, right):
+    if not are_ints and capture.sources.identical(left, right):
         return True
     return truth(capture, compare(capture, "==", left, right))
 
@@ -149,7 +149,7 @@ def get_item(capture: Capture, container: Any, key: Any) -> Any:
     kind = type(container)
     if type(key) is int and (kind is tuple or kind in ATOMS):
         return native(operator.getitem, container, key)
-    if issubclass(kind, type) and capture.outside.lookup(kind, "__getitem__") is MISSING:
+    if issubclass(kind, type) and capture.sources.lookup(kind, "__getitem__") is MISSING:
         generic = attributes.optional(capture, container, "__class_getitem__")
         if generic is not MISSING or container is type:
             return native(operator.getitem, container, key)
@@ -168,7 +168,7 @@ def _is_local_c_iterator(capture: Capture, value: Any) -> bool:
     return (
         type(vars(kind).get("__next__")) is types.WrapperDescriptorType
         and kind.__module__ in _LOCAL_ITERATOR_MODULES
-        and not capture.outside.knows(value)
+        and not capture.sources.knows(value)
     )
 
 
@@ -176,7 +176,7 @@ def iterator(capture: Capture, iterable: Any) -> Any:
     """What `iter` gives."""
     if type(iterable) is tuple or type(iterable) in ATOMS:
         return native(iter, iterable)
-    lookup = capture.outside.lookup
+    lookup = capture.sources.lookup
     kind = type(iterable)
     if lookup(kind, "__iter__") is MISSING and lookup(kind, "__getitem__") is not MISSING:
         return _by_index(capture, iterable)
@@ -221,5 +221,5 @@ def _advancing(capture: Capture, source: Any) -> Iterator[Any]:
 def collect(capture: Capture, iterable: Any, at_most: int = TENSOR_FREE_BUDGET) -> list[Any]:
     items: list[Any] = native(list, itertools.islice(iterate(capture, iterable), at_most))
     if len(items) == TENSOR_FREE_BUDGET:
-        raise CaptureEnded(f"the program collects {TENSOR_FREE_BUDGET:,} items or more")
+        raise GraphBreak(f"the program collects {TENSOR_FREE_BUDGET:,} items or more")
     return items

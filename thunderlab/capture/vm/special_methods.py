@@ -10,7 +10,7 @@ import itertools
 import types
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.capture.fallback import CaptureEnded, is_program_error
+from thunderlab.capture.fallback import GraphBreak, is_program_error
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -46,7 +46,7 @@ class SpecialMethods:
                 self._interpret("__eq__", other, value)
 
     def _interpret(self, name: str, value: Any, *args: Any) -> Any:
-        method, key = self.capture.outside.lookup(type(value), name), (id(value), name)
+        method, key = self.capture.sources.lookup(type(value), name), (id(value), name)
         if type(method) is not types.FunctionType or key in self._running:
             return None
         if str(method.__globals__.get("__name__")).partition(".")[0] in _TRUSTED:
@@ -58,20 +58,20 @@ class SpecialMethods:
                 result, again, has_effects = self._call(method, (value, *args))
                 if has_effects or not written.keys().isdisjoint(again):
                     kind = type(value).__name__
-                    raise CaptureEnded(f"C code would call `{kind}.{name}`, which has effects")
+                    raise GraphBreak(f"C code would call `{kind}.{name}`, which has effects")
         finally:
             self._running.discard(key)
-        return self.capture.numbers.pin(result)
+        return self.capture.numbers.specialize(result)
 
     def _call(self, method: Any, args: tuple[Any, ...]) -> tuple[Any, dict[int, Any], bool]:
-        journal, result = self.capture.journal, None
-        effects, outer = len(journal.effects), journal.watched
-        written = journal.watched = {}
+        side_effects, result = self.capture.side_effects, None
+        effects, outer = len(side_effects.deferred), side_effects.watched
+        written = side_effects.watched = {}
         try:
             result = self.capture.call(method, args)
         except Exception as error:  # If C code gets to call it with these, it raises again.
             if not is_program_error(error):
                 raise
         finally:
-            journal.watched = outer
-        return result, written, len(journal.effects) > effects
+            side_effects.watched = outer
+        return result, written, len(side_effects.deferred) > effects

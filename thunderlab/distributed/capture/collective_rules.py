@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from thunderlab import _torch
-from thunderlab.capture.fallback import CaptureEnded, native
-from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.fallback import GraphBreak, native
+from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.tracing.numbers import plain
 from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.capture.vm.atoms import MISSING
@@ -52,12 +52,12 @@ class Work:
 
 def group_of(capture: Capture, group: Any) -> Group:
     """The group as a trace holds it, guarded by identity: a new one may take an old name."""
-    source = capture.outside.source(group)
+    source = capture.sources.source(group)
     if source is None or type(group) is not dist.ProcessGroup:
-        raise CaptureEnded(f"the program communicates through a `{type(group).__name__}`")
+        raise GraphBreak(f"the program communicates through a `{type(group).__name__}`")
     if "group" not in source.reads:
         held = source.reads["group"] = Group(group)
-        expected = f"{capture.outside.constant(held.reference, 'group')}()"
+        expected = f"{capture.sources.constant(held.reference, 'group')}()"
         capture.guards.is_object(source.name, expected, source.label, group)
     return source.reads["group"]  # type: ignore[no-any-return]
 
@@ -84,7 +84,7 @@ def begin(
         shapes, options = hinted((shapes, options))
         (transfer,) = native(op.run, copies, shapes, dtype, device, group, **options)
     if not transfers.ledger.is_silent:
-        capture.journal.on_undo(transfers.give_back, transfer)
+        capture.side_effects.on_undo(transfers.give_back, transfer)
     if transfer.error is not None:
         finish(capture, work, transfer)
     return work, transfer
@@ -99,7 +99,7 @@ def finish(
         with capture.tensors.paused():
             results = native(transfer.wait)
     except Exception:
-        capture.doom(f"the program catches an error from `{transfer.signature.kind}`")
+        capture.break_at_return(f"the program catches an error from `{transfer.signature.kind}`")
         raise
     return collectives.wait(work), results
 
@@ -107,16 +107,16 @@ def finish(
 def _start(
     capture: Capture, op: Collective, group: Any, sent: Any, into: Any, /, **options: Any
 ) -> Work:
-    settle(capture, (sent, into), "data")
+    guard_deeply(capture, (sent, into), "data")
     sent, into = tensors_in(sent), tensors_in(into)
     # Backends send memory as it lies, so a rank that runs natively would disagree with the others.
     if not all(each.is_contiguous() for each in (*sent, *into)):
-        raise CaptureEnded(
+        raise GraphBreak(
             f"the program gives `{op.family}` a tensor that is not contiguous",
             "Call `contiguous()` on it first.",
         )
     if len({(each.dtype, each.device) for each in (*sent, *into)}) > 1:
-        raise CaptureEnded(f"the program gives `{op.family}` tensors of several dtypes or devices")
+        raise GraphBreak(f"the program gives `{op.family}` tensors of several dtypes or devices")
     received = [capture.tensors.value(each).tensor_type for each in into]
     handle = Work()
     started = begin(capture, op, sent, received, group_of(capture, group), **options)
@@ -127,7 +127,7 @@ def _start(
 @instead_of(__name__, "Work.wait")
 def wait_for(capture: Capture, _: Any, handle: Work, timeout: Any = None) -> bool:
     if timeout is not None:
-        raise CaptureEnded("the program waits for a collective with a timeout of its own")
+        raise GraphBreak("the program waits for a collective with a timeout of its own")
     if handle not in capture.in_flight:
         return True
     work, transfer, into = capture.in_flight.pop(handle)
@@ -135,7 +135,7 @@ def wait_for(capture: Capture, _: Any, handle: Work, timeout: Any = None) -> boo
     for target, value, result in zip(into, *finish(capture, work, transfer), strict=True):
         # Autograd does not see a collective's write, and would read the new contents.
         if view_chain(tensors.value(target))[-1] in tensors.kept_for_backward:
-            raise CaptureEnded(
+            raise GraphBreak(
                 f"`{transfer.signature.kind}` overwrites a tensor that backward will read",
                 "Give the collective a clone.",
             )
@@ -149,26 +149,26 @@ def wait_for(capture: Capture, _: Any, handle: Work, timeout: Any = None) -> boo
 @instead_of(__name__, "Work.is_completed", "Work.__getattr__")
 def ask_work(capture: Capture, function: Any, handle: Work, name: str = "is_completed") -> bool:
     if name != "is_completed" or handle in capture.in_flight:
-        raise CaptureEnded(f"the program uses `{name}` of a collective's handle", "Use `wait()`.")
+        raise GraphBreak(f"the program uses `{name}` of a collective's handle", "Use `wait()`.")
     return True
 
 
 def _read(capture: Capture, options: Any) -> dict[str, Any]:
     found = vars(options) if type(options) is Options else {"options": None}
     if unknown := found.keys() - _KNOWN_OPTIONS:
-        raise CaptureEnded(f"the program gives a collective its own `{min(unknown)}`")
+        raise GraphBreak(f"the program gives a collective its own `{min(unknown)}`")
     return found
 
 
 def _reduction(capture: Capture, options: Any) -> str:
     op = _read(capture, options).get("reduceOp", dist.ReduceOp.SUM)
     if type(op) is not dist.ReduceOp.RedOpType or op == dist.ReduceOp.PREMUL_SUM:
-        raise CaptureEnded("the program reduces with an operation that it has built itself")
-    return str(capture.outside.c_attribute(op, "name")).lower()
+        raise GraphBreak("the program reduces with an operation that it has built itself")
+    return str(capture.sources.c_attribute(op, "name")).lower()
 
 
 def _constant(capture: Capture, item: Any) -> Any:
-    settle(capture, item, "data")
+    guard_deeply(capture, item, "data")
     return tuple(map(plain, item)) if isinstance(item, list | tuple) else plain(item)
 
 
@@ -189,8 +189,8 @@ def _method(*names: str) -> Callable[[Any], Any]:
 
 def _only(capture: Capture, tensors: Any) -> Any:
     """Groups take a list with an item for each device, of which torch allows one."""
-    if type(tensors) is not list or capture.outside.length(tensors) > 1:
-        raise CaptureEnded("the program calls a process group's method in a form of its own")
+    if type(tensors) is not list or capture.sources.length(tensors) > 1:
+        raise GraphBreak("the program calls a process group's method in a form of its own")
     return tensors
 
 

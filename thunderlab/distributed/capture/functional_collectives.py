@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from thunderlab import _torch, ops
-from thunderlab.capture.fallback import CaptureEnded
+from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.rules.autograd_rules import Differentiable
 from thunderlab.capture.vm.rule_tables import instead_of
 from thunderlab.distributed import collectives
@@ -77,18 +77,18 @@ def record_collective(capture: Capture, func: Any, args: Sequence[Any]) -> torch
     if name in ("wait_tensor", "_wrap_tensor_autograd"):
         return _arrived(capture, func, args[0])
     if not func.namespace.startswith("_c10d_functional") or name not in _PLANS:
-        raise CaptureEnded(f"the program calls `{func}`")
+        raise GraphBreak(f"the program calls `{func}`")
     tensor, *options, group = args
     if isinstance(group, str):
         group = capture.ask_again(_torch.resolve_process_group, (group,), {})
     tensors, group = capture.tensors, group_of(capture, group)
     x = tensors.value(tensor)
     if not x.ndim and name not in ("all_reduce", "broadcast"):
-        raise CaptureEnded(f"the program gives `{name}` a tensor without dimensions")
+        raise GraphBreak(f"the program gives `{name}` a tensor without dimensions")
     exchange, adjoint = _PLANS[name](x.shape, group, *options)
     is_differentiated = tensor.requires_grad and torch.is_grad_enabled()
     if is_differentiated and adjoint is None:
-        raise CaptureEnded(f"the program differentiates `{name}`, for which torch has no rule")
+        raise GraphBreak(f"the program differentiates `{name}`, for which torch has no rule")
 
     sent, received = [tensor], [TensorType.dense(exchange.shape, x.dtype, x.device)]
     if name == "broadcast":
@@ -137,8 +137,8 @@ def _run_backward(backward: Trace) -> Callable[..., Any]:
 
 
 def _arrived(capture: Capture, func: Any, tensor: torch.Tensor) -> torch.Tensor:
-    if capture.outside.knows(tensor):
-        raise CaptureEnded(f"the program calls `{func}` on a tensor from outside")
+    if capture.sources.knows(tensor):
+        raise GraphBreak(f"the program calls `{func}` on a tensor from outside")
     return tensor
 
 
@@ -147,7 +147,7 @@ def without_collectives(capture: Capture, func: Any) -> AbstractContextManager[N
 
     def refuse(family: str, _: Any) -> None:
         advice = f"Call `{family}` outside the operator."
-        raise capture.end(CaptureEnded(f"`{func}` communicates with other ranks", advice))
+        raise capture.end(GraphBreak(f"`{func}` communicates with other ranks", advice))
 
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return intercepting(refuse) if is_distributed and func.namespace != "aten" else nullcontext()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from thunderlab.capture.fallback import CaptureEnded
+from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.vm.rule_tables import instead_of
 
 if TYPE_CHECKING:
@@ -19,13 +19,13 @@ _DEFAULT_BUCKET_BYTES = 25 * 2**20
 
 @instead_of("torch.nn.parallel.distributed", "DistributedDataParallel.forward")
 def enters_ddp(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    raise CaptureEnded("`DistributedDataParallel` runs natively", _ADVICE, kind="wrapper")
+    raise GraphBreak("`DistributedDataParallel` runs natively", _ADVICE, kind="wrapper")
 
 
 @instead_of("torch.distributed.fsdp._fully_shard._fsdp_common", "_dynamo_disable.<locals>.wrapper")
 @instead_of("torch.distributed.fsdp._fully_shard._fsdp_state", "FSDPState._pre_forward")
 def enters_fsdp(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    raise CaptureEnded("the hooks of `fully_shard` run natively", _ADVICE, kind="wrapper")
+    raise GraphBreak("the hooks of `fully_shard` run natively", _ADVICE, kind="wrapper")
 
 
 def gradient_bucket_bytes() -> int | None:

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from thunderlab._torch import AsyncCollectiveTensor, DTensorSpec
-from thunderlab.capture.fallback import CaptureEnded
+from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.rules.autograd_rules import Differentiable
 from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.distributed.capture.collective_rules import begin, finish, group_of
@@ -116,12 +116,12 @@ class LocalTensors:
 
     def _input(self, tensor: Any, gradients: Placements | None) -> torch.Tensor:
         if (key := (id(tensor), gradients)) not in self._inputs:
-            outside = self.capture.outside
-            source = outside.sources[id(tensor)]
+            sources = self.capture.sources
+            source = sources.by_id[id(tensor)]
             with self.capture.tensors.paused():
                 local = self._inputs[key] = local_of(tensor, gradients)
-            call = f"{outside.constant(local_of)}({source.name}, {outside.constant(gradients)})"
-            outside.read(local, call, source.label)
+            call = f"{sources.constant(local_of)}({source.name}, {sources.constant(gradients)})"
+            sources.read(local, call, source.label)
         return self._inputs[key]
 
     def arrived(self, tensor: Any) -> torch.Tensor:
@@ -131,8 +131,8 @@ class LocalTensors:
     def part(self, tensor: Any) -> Part:
         if tensor in self._parts:
             return self._parts[tensor]  # type: ignore[no-any-return]
-        if not self.capture.outside.knows(tensor):
-            raise CaptureEnded("a DTensor comes from code that capture does not see")
+        if not self.capture.sources.knows(tensor):
+            raise GraphBreak("a DTensor comes from code that capture does not see")
         spec = tensor._spec
         self.require_member(spec.mesh)
         if not is_differentiated(tensor):
@@ -144,7 +144,7 @@ class LocalTensors:
     def wrap(self, part: Part) -> DTensor:
         """A DTensor for the program to hold."""
         require_linear(part.spec.placements)
-        self.capture.sizes.pin(part.local)  # A spec holds plain numbers.
+        self.capture.sizes.specialize(part.local)  # A spec holds plain numbers.
         with self.capture.tensors.paused():
             tensor = DTensor(part.local.detach(), part.spec, requires_grad=False)
             if part.local.requires_grad:
@@ -163,16 +163,16 @@ class LocalTensors:
     @staticmethod
     def require_member(mesh: Any) -> None:
         if mesh.get_coordinate() is None:
-            raise CaptureEnded("the program uses a DTensor on a mesh without this rank")
+            raise GraphBreak("the program uses a DTensor on a mesh without this rank")
 
     # Changing placements
 
     def read(self, tensor: Any, spec: DTensorSpec, gradients: Placements) -> torch.Tensor:
         """The local tensor placed as `spec`, whose gradient will be placed as `gradients`."""
         is_placed = spec.placements == tensor._spec.placements
-        is_outside = self.capture.outside.knows(tensor)
+        is_source = self.capture.sources.knows(tensor)
         is_averaged = share(spec.mesh, spec.placements) != 1
-        if is_placed and is_outside and is_differentiated(tensor) and not is_averaged:
+        if is_placed and is_source and is_differentiated(tensor) and not is_averaged:
             self.require_member(spec.mesh)
             return self._input(tensor, gradients)  # As in eager, it may stay partial.
         part = self.part(tensor)
@@ -231,7 +231,7 @@ class LocalTensors:
     def _redistribution(
         self, local: torch.Tensor, source: DTensorSpec, target: DTensorSpec, scale: float = 1.0
     ) -> Trace:
-        self.capture.sizes.pin(local)
+        self.capture.sizes.specialize(local)
         dense = TensorType.dense(local.shape, local.dtype, local.device)
         with self.capture.tensors.paused():
             return redistribution(
@@ -240,8 +240,8 @@ class LocalTensors:
 
     def _group(self, mesh: Any, dim: int) -> Group:
         if (key := (id(mesh), dim)) not in self._groups:
-            outside, group = self.capture.outside, mesh.get_group(dim)
-            outside.read(group, f"{outside.constant(mesh)}.get_group({dim})", f"mesh[{dim}]")
+            sources, group = self.capture.sources, mesh.get_group(dim)
+            sources.read(group, f"{sources.constant(mesh)}.get_group({dim})", f"mesh[{dim}]")
             self._groups[key] = group_of(self.capture, group)
         return self._groups[key]
 

@@ -12,7 +12,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from thunderlab._torch import DTensorSpec, TensorMeta, is_rng_supported_mesh, pytree
-from thunderlab.capture.fallback import CaptureEnded, native
+from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.tracing.schemas import decompose, schema_of
 from thunderlab.capture.tracing.symbolic_calls import map_leaves
 from thunderlab.distributed.dtensor.local_tensors import LocalTensors, Part, is_differentiated
@@ -33,7 +33,7 @@ aten = torch.ops.aten
 class DTensors(LocalTensors):
     def dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         args, kwargs = map_leaves(self._waited, (tuple(args), kwargs))
-        self.capture.sizes.pin(args, kwargs)
+        self.capture.sizes.specialize(args, kwargs)
         args, kwargs = self.capture.sizes.plain((args, kwargs))
         operands = [t for t in tensors_in((*args, *kwargs.values())) if type(t) is DTensor]
         if not operands:
@@ -50,9 +50,9 @@ class DTensors(LocalTensors):
             or (schema.is_random and self._has_own_generator(operands[0].device_mesh))
             or schema.changes_metadata
         ):
-            raise CaptureEnded(f"the program calls `{func}` on a DTensor")
-        if schema.written and self.capture.outside.knows(args[0]):
-            raise CaptureEnded("the program writes to a DTensor from outside")
+            raise GraphBreak(f"the program calls `{func}` on a DTensor")
+        if schema.written and self.capture.sources.knows(args[0]):
+            raise GraphBreak("the program writes to a DTensor from outside")
         return self._propagated(func, args, kwargs)
 
     def _waited(self, tensor: Any) -> Any:
@@ -97,7 +97,7 @@ class DTensors(LocalTensors):
                 info: Any = dispatcher.unwrap_to_op_info(func, args, kwargs)
                 dispatcher.sharding_propagator.propagate(info)
         except Exception as error:
-            raise CaptureEnded(f"DTensor cannot shard `{func}`: {error!r}") from None
+            raise GraphBreak(f"DTensor cannot shard `{func}`: {error!r}") from None
         sharding, tree = info.output_sharding, info.args_tree_spec
         flat = pytree.tree_leaves(args) if tree else list(args)
         wanted, local_func = list(info.flat_args_schema), func
@@ -114,7 +114,7 @@ class DTensors(LocalTensors):
             return self._lookup(wanted, specs[0], *args, **kwargs)
         replicated = {tuple(each.is_replicate() for each in spec.placements) for spec in specs}
         if not specs or (len(replicated) > 1 and any(map(is_differentiated, tensors_in(flat)))):
-            raise CaptureEnded(f"the results of `{func}` are sharded in several ways")
+            raise GraphBreak(f"the results of `{func}` are sharded in several ways")
 
         for at, (each, spec) in enumerate(zip(flat, wanted, strict=False)):
             if isinstance(each, torch.Tensor):
@@ -133,9 +133,9 @@ class DTensors(LocalTensors):
     def _write(self, func: Any, target: Any, spec: DTensorSpec, args: Any, kwargs: Any) -> Any:
         stays = type(target) is DTensor and spec.placements == target.placements
         if not stays or args[0] is not self.part(target).local:
-            raise CaptureEnded(f"`{func}` changes how a DTensor is placed")
+            raise GraphBreak(f"`{func}` changes how a DTensor is placed")
         if func(*args, **kwargs).requires_grad and not target.requires_grad:
-            raise CaptureEnded(f"`{func}` makes a DTensor require a gradient")
+            raise GraphBreak(f"`{func}` makes a DTensor require a gradient")
         return target
 
     def _lookup(
@@ -151,7 +151,7 @@ class DTensors(LocalTensors):
         """An embedding whose rows are sharded: each rank gives zeros for the others' rows."""
         mesh, rows = result.mesh, wanted[0].placements
         if rows.count(Shard(0)) > 1 or scale_grad_by_freq or sparse or type(index) is not DTensor:
-            raise CaptureEnded("the program uses a sharded embedding with unusual options")
+            raise GraphBreak("the program uses a sharded embedding with unusual options")
         dim = rows.index(Shard(0))
         first = mesh.get_local_rank(dim) * chunk_size(table.shape[0], mesh.size(dim))
 

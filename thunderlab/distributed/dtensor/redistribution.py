@@ -10,7 +10,7 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from thunderlab import ops
 from thunderlab._torch import DTensorSpec, gen_transform_infos
-from thunderlab.capture.fallback import CaptureEnded
+from thunderlab.capture.fallback import GraphBreak
 from thunderlab.distributed import collectives
 from thunderlab.distributed.collectives import Collective, Group
 from thunderlab.ir import Builder, Shape, TensorType, Trace, Value, dense_strides
@@ -25,7 +25,7 @@ def require_linear(placements: Sequence[Placement]) -> None:
         if isinstance(each, Partial) and (
             type(each) is not Partial or each.reduce_op not in ("sum", "avg")
         ):
-            raise CaptureEnded(f"the program uses a DTensor that is placed as {each!r}")
+            raise GraphBreak(f"the program uses a DTensor that is placed as {each!r}")
 
 
 def gradient_placements(placements: Sequence[Placement]) -> Placements:
@@ -78,7 +78,7 @@ def _step(x: Value, old: Any, new: Any, whole: Sequence[Any], group: Group) -> V
         return _own_part(x, new.dim, group)
     if kinds == (Replicate, Partial) and x.dtype.is_floating_point:
         return x / group.size if new.reduce_op == "sum" else x
-    raise CaptureEnded(f"the program redistributes a DTensor from {old!r} to {new!r}")
+    raise GraphBreak(f"the program redistributes a DTensor from {old!r} to {new!r}")
 
 
 def _averaged(total: Value, placement: Partial, group: Group) -> Value:
@@ -94,7 +94,7 @@ def chunk_size(length: int, count: int) -> int:
     """As `torch.chunk` divides: all ranks but the last hold this many."""
     size = -(-length // count)
     if size * (count - 1) >= length:
-        raise CaptureEnded("the program shards a DTensor so that a rank's part is empty")
+        raise GraphBreak("the program shards a DTensor so that a rank's part is empty")
     return size
 
 

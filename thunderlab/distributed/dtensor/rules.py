@@ -8,8 +8,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from thunderlab.capture.fallback import CaptureEnded, native
-from thunderlab.capture.guards.deep_guards import settle
+from thunderlab.capture.fallback import GraphBreak, native
+from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.rules.builtin_rules import pure
 from thunderlab.capture.tracing.numbers import plain
 from thunderlab.capture.vm import protocols
@@ -51,15 +51,15 @@ calls_of(*_PLACEMENTS, *(each for kind in _PLACEMENTS for each in _methods_in_c(
 )
 def ask_mesh(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (answer := capture.ask_again(function, args, kwargs)) is MISSING:
-        raise CaptureEnded("the program uses a `DeviceMesh` that it has just made")
+        raise GraphBreak("the program uses a `DeviceMesh` that it has just made")
     return answer
 
 
 def _mesh(capture: Capture, mesh: Any) -> DeviceMesh:
-    source = capture.outside.source(mesh)
+    source = capture.sources.source(mesh)
     if source is None or type(mesh) is not DeviceMesh:
-        raise CaptureEnded("the program makes a DTensor without a `DeviceMesh` from outside")
-    capture.guards.is_object(source.name, capture.outside.constant(mesh), source.label, mesh)
+        raise GraphBreak("the program makes a DTensor without a `DeviceMesh` from outside")
+    capture.guards.is_object(source.name, capture.sources.constant(mesh), source.label, mesh)
     capture.dtensors.require_member(mesh)
     return mesh
 
@@ -67,9 +67,9 @@ def _mesh(capture: Capture, mesh: Any) -> DeviceMesh:
 def _placements(capture: Capture, given: Any, mesh: DeviceMesh, ndim: int) -> Placements:
     found = protocols.collect(capture, given)
     if len(found) != mesh.ndim or not all(type(each) in _PLACEMENTS for each in found):
-        raise CaptureEnded(f"the program places a DTensor as {tuple(found)!r}")
+        raise GraphBreak(f"the program places a DTensor as {tuple(found)!r}")
     if any(type(each) is Shard and not -ndim <= each.dim < ndim for each in found):
-        raise CaptureEnded("the program shards a dimension that the tensor does not have")
+        raise GraphBreak("the program shards a dimension that the tensor does not have")
     require_linear(found)
     return tuple(Shard(each.dim % ndim) if type(each) is Shard else each for each in found)
 
@@ -82,7 +82,7 @@ def placements_of(capture: Capture, _: Any, tensor: DTensor) -> Placements:
 @instead_of(_API, "DTensor.device_mesh")
 def mesh_of(capture: Capture, _: Any, tensor: DTensor) -> Any:
     mesh = tensor._spec.mesh
-    return capture.outside.read(mesh, capture.outside.constant(mesh), "mesh")
+    return capture.sources.read(mesh, capture.sources.constant(mesh), "mesh")
 
 
 @instead_of(_API, "DTensor.from_local")
@@ -100,13 +100,13 @@ def from_local(
 ) -> Any:
     dtensors, mesh = capture.dtensors, _mesh(capture, device_mesh)
     if run_check or grad_placements is not None or type(local_tensor) is DTensor:
-        raise CaptureEnded("the program calls `from_local` with `run_check` or `grad_placements`")
+        raise GraphBreak("the program calls `from_local` with `run_check` or `grad_placements`")
     local = dtensors.arrived(local_tensor) if dtensors.holds(local_tensor) else local_tensor
     if local.device.type != mesh.device_type:
         local = local.to(mesh.device_type)
     given = [Replicate()] * mesh.ndim if placements is None else placements
     placements = _placements(capture, given, mesh, local.ndim)
-    settle(capture, (shape, stride), "data")
+    guard_deeply(capture, (shape, stride), "data")
     shape = None if shape is None else torch.Size(map(plain, shape))
     stride = None if stride is None else tuple(map(plain, stride))
     with capture.tensors.paused():
@@ -127,7 +127,7 @@ def to_local(capture: Capture, _: Any, tensor: DTensor, *, grad_placements: Any 
     if grad_placements is not None:
         gradients = _placements(capture, grad_placements, spec.mesh, tensor.ndim)
         if any(a != b and (a.is_shard() or b.is_shard()) for a, b in zip(gradients, usual)):  # noqa: B905
-            raise CaptureEnded("the program gives a local tensor's gradient another shape")
+            raise GraphBreak("the program gives a local tensor's gradient another shape")
         local = dtensors.exposed(dtensors.read(tensor, spec, gradients), local)
     return dtensors.scaled(local, spec, share(spec.mesh, spec.placements))
 
@@ -146,13 +146,13 @@ def redistribute(
 ) -> Any:
     dtensors, before = capture.dtensors, tensor._spec
     if device_mesh is not None and _mesh(capture, device_mesh) != before.mesh:
-        raise CaptureEnded("the program moves a DTensor to another mesh")
+        raise GraphBreak("the program moves a DTensor to another mesh")
     if placements is None or not {forward_dtype, backward_dtype} <= {None, tensor.dtype}:
-        raise CaptureEnded("the program calls `redistribute` with a dtype, or without placements")
+        raise GraphBreak("the program calls `redistribute` with a dtype, or without placements")
     after = placed(before, _placements(capture, placements, before.mesh, tensor.ndim))
     pairs = zip(before.placements, after.placements, strict=True)
     if any(new.is_partial() and new != old for old, new in pairs):
-        raise CaptureEnded("the program redistributes a DTensor to `Partial`")
+        raise GraphBreak("the program redistributes a DTensor to `Partial`")
     local = dtensors.read(tensor, after, gradient_placements(after.placements))
     if local.requires_grad and not torch.is_grad_enabled():
         local = local.detach()

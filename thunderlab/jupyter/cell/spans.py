@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 
 from thunderlab import ops
-from thunderlab.capture import Captured, Ended
+from thunderlab.capture import Captured, EagerFallback
 from thunderlab.ir import Kind, Names, Node, Trace, hint
 from thunderlab.jupyter.cell.syntax import Site, names_assigned, names_read, placed
 from thunderlab.recording.reruns import CellFunction
@@ -168,7 +168,7 @@ class StatementSpan(CellFunction):
     def _first_run(self, captured: Captured, call: tuple[Any, Args, Kwargs]) -> Any:
         if (reason := self._objection(captured)) is not None:
             self._compilations -= 1
-            self._fallbacks.append(Ended("fallback", reason, "", None, captured.prologue))
+            self._fallbacks.append(EagerFallback("fallback", reason, "", None, captured.prologue))
             raise Declined(Event("fallback", reason))
         return super()._first_run(captured, call)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from thunderlab.capture import Ended, History, Raised, capture_call
+from thunderlab.capture import AutomaticDynamic, EagerFallback, Raised, capture_call
 from thunderlab.capture.automatic_dynamic import Layout
 from thunderlab.ir import (
     Builder,
@@ -73,9 +73,9 @@ def _argument(item: Any, differentiable: bool) -> Any:
     return example_of(item).zero_()
 
 
-def _history(signature: Sequence[Any], arguments: Sequence[Any]) -> History:
+def _history(signature: Sequence[Any], arguments: Sequence[Any]) -> AutomaticDynamic:
     """As if just the symbolic sizes had changed since an earlier call, and equal ones in step."""
-    history, formulas = History(), dict[int, int]()
+    history, formulas = AutomaticDynamic(), dict[int, int]()
     for position, (form, tensor) in enumerate(zip(signature, arguments, strict=True)):
         if type(form) is TensorType:
             earlier = [
@@ -92,10 +92,12 @@ def _captured(
     with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
         arguments = [_argument(each, differentiable) for each in signature]
         call: Any = _results, (function, arguments), {}
-        captured = capture_call(*call, name="region", history=_history(signature, arguments))
+        captured = capture_call(
+            *call, name="region", automatic_dynamic=_history(signature, arguments)
+        )
         if isinstance(captured, Raised):
             raise Untraceable(f"it raises {captured.error!r}")
-        if isinstance(captured, Ended):
+        if isinstance(captured, EagerFallback):
             raise Untraceable(captured.reason)
         fetched, _ = captured.prologue.run(*call)
     trace, sizes = functionalize(captured.trace), sizes_among(fetched)
