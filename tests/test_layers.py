@@ -6,8 +6,8 @@ import pytest
 import thunderlab
 
 LAYERS = [
-    "ir",
     "util",
+    "ir",
     "ops",
     "capture",
     "passes",

@@ -12,7 +12,6 @@ from thunderlab.capture.session import (
 # isort: split
 # These register their instructions and rules.
 from thunderlab.capture.automatic_dynamic import AutomaticDynamic
-from thunderlab.capture.effects.rng import default_generators
 from thunderlab.capture.guards.prologue import Prologue, describe
 from thunderlab.capture.rules import (
     builtin_rules,  # noqa: F401
@@ -47,7 +46,6 @@ __all__ = [
     "Prologue",
     "Raised",
     "capture_call",
-    "default_generators",
     "describe",
     "generated_origins",
     "is_capturing",

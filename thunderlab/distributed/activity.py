@@ -22,9 +22,9 @@ import torch.distributed as dist
 from thunderlab import _torch
 from thunderlab.distributed import native_collectives
 from thunderlab.ir import SourceLine
-from thunderlab.ops.opaque import tensors_in
 from thunderlab.util.paths import OUR_FOLDER, TORCH_FOLDER
 from thunderlab.util.phases import in_phase
+from thunderlab.util.trees import tensors_in
 
 MAX_ENTRIES = 4000
 

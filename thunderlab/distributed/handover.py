@@ -13,7 +13,7 @@ from thunderlab import _torch
 from thunderlab.distributed import transfers
 from thunderlab.distributed.native_collectives import intercepting
 from thunderlab.distributed.transfers import Signature, Transfer, ledger
-from thunderlab.ops.opaque import tensors_in
+from thunderlab.util.trees import tensors_in
 
 
 def _owed_work(family: str, args: tuple[Any, ...]) -> Any:

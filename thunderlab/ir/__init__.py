@@ -3,7 +3,7 @@
 from thunderlab.ir.building import Builder, building_line, emit
 from thunderlab.ir.nodes import FREE, CheckFailed, Kernel, Kind, Node, Operator
 from thunderlab.ir.origins import Origin, SourceLine, merge_origins, short_file_name
-from thunderlab.ir.printing import Listing, Names, as_comment
+from thunderlab.ir.printing import Listing, as_comment
 from thunderlab.ir.rewriting import Rewriter, Rule, live_nodes, rewired, rewrite
 from thunderlab.ir.symbolic.bindings import (
     Sizes,
@@ -59,7 +59,6 @@ __all__ = [
     "Kernel",
     "Kind",
     "Listing",
-    "Names",
     "Node",
     "Operator",
     "Origin",

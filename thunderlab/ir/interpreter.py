@@ -1,4 +1,7 @@
-"""Runs a trace one node at a time, for an observer that times or inspects each."""
+"""The trace interpreter: runs nodes one at a time, for an observer that sees or replaces each.
+
+A compiled call does not come here. It runs the printed trace, `Trace.to_callable`.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +51,9 @@ def is_graph_replay(node: Node) -> bool:
     return isinstance(node.op, Kernel) and node.op.executor == "cudagraphs"
 
 
-class Stepper:
+class Interpreter:
+    """Holds the tensor or object that each value has now, in `items`."""
+
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
         self.items: dict[Value, Any] = {}
@@ -68,14 +73,14 @@ class Stepper:
 
     def run(self, steps: Schedule) -> None:
         for node, dying in steps:
-            self._run_node(node)
+            self.run_node(node)
             self.release(dying)
 
-    def _run_node(self, node: Node) -> None:
+    def run_node(self, node: Node) -> None:
         lookup = self.items.__getitem__
         args = map_values(lookup, concrete(node.args))
         if isinstance(node.op, Kernel) and is_graph_replay(node):
-            region, inner = node.op.region, Stepper(self.observer)
+            region, inner = node.op.region, Interpreter(self.observer)
             inner.bind(region.inputs, args)
             inner.run(schedule(region.nodes, region.outputs))
             self.bind(node.outputs, inner.read(region.outputs))
@@ -88,7 +93,7 @@ class Stepper:
 
 def run_trace(trace: Trace, arguments: Iterable[Any], observer: Observer) -> list[Any]:
     """The inputs and outputs stay held."""
-    stepper = Stepper(observer)
-    stepper.bind(trace.inputs, arguments)
-    stepper.run(schedule(trace.nodes, {*trace.inputs, *trace.outputs}))
-    return stepper.read(trace.outputs)
+    interpreter = Interpreter(observer)
+    interpreter.bind(trace.inputs, arguments)
+    interpreter.run(schedule(trace.nodes, {*trace.inputs, *trace.outputs}))
+    return interpreter.read(trace.outputs)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import keyword
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -17,32 +16,13 @@ from thunderlab.ir.origins import SourceLine
 from thunderlab.ir.symbolic.bindings import read_sizes
 from thunderlab.ir.symbolic.expressions import Symbol, SymExpr, text_of
 from thunderlab.ir.values import Value
+from thunderlab.util.generated_code import Names, define
 
 if TYPE_CHECKING:
     from thunderlab.ir.trace import Trace
 
 _LINE_WIDTH = 100
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
-
-
-class Names:
-    """Hands out distinct identifiers that resemble the hints, whatever text those hold."""
-
-    def __init__(self, *reserved: str) -> None:
-        self._taken = {*keyword.kwlist, "__debug__", "__builtins__", *reserved}
-        self._next_suffix: dict[str, int] = {}
-
-    def fresh(self, hint: str) -> str:
-        stem = re.sub(r"[^0-9A-Za-z_]+", "_", hint).strip("_")
-        if stem[:1].isdigit():
-            stem = f"_{stem}"
-        name, prefix = stem, f"{stem}_" if stem else "t"
-        while not name or name in self._taken:
-            suffix = self._next_suffix.get(prefix, 1 if stem else 0)
-            self._next_suffix[prefix] = suffix + 1
-            name = f"{prefix}{suffix}"
-        self._taken.add(name)
-        return name
 
 
 def as_comment(text: str) -> str:
@@ -63,11 +43,7 @@ class Listing:
     value_names: dict[Value, str]
 
     def load(self) -> Callable[..., tuple[Any, ...]]:
-        scope = dict(self.namespace)
-        exec(compile(self.text, f"<thunderlab {self.function_name}>", "exec"), scope)
-        # Popped, so that the function and its globals form no cycle.
-        function: Callable[..., tuple[Any, ...]] = scope.pop(self.function_name)
-        return function
+        return define(self.function_name, self.text, self.namespace)
 
 
 class _Printer:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 
 from thunderlab.ir.symbolic.expressions import SymExpr, hint
+from thunderlab.util.trees import instances_in, map_instances
 
 if TYPE_CHECKING:
     from thunderlab.ir.nodes import Node
@@ -154,27 +155,7 @@ class Value:
     __neg__, __invert__ = _arithmetic("neg"), _arithmetic("bitwise_not")
 
 
-def values_in(tree: Any) -> Iterator[Value]:
-    """Every value inside nested tuples, lists and dicts, in order."""
-    if type(tree) is Value:
-        yield tree
-    elif type(tree) is tuple or type(tree) is list:
-        for item in tree:
-            if type(item) is Value:
-                yield item
-            elif type(item) in (tuple, list, dict):
-                yield from values_in(item)
-    elif type(tree) is dict:
-        yield from values_in(tuple(tree.values()))
-
-
-def map_values(function: Callable[[Value], Any], tree: Any) -> Any:
-    """A copy of `tree` with `function` applied to each value."""
-    kind = type(tree)
-    if kind is Value:
-        return function(tree)
-    if kind is tuple or kind is list:
-        return kind([map_values(function, item) for item in tree])
-    if kind is dict:
-        return {key: map_values(function, item) for key, item in tree.items()}
-    return tree
+# `values_in(tree)` yields the values in a node's arguments, and `map_values(function, tree)`
+# replaces them.
+values_in: Callable[[Any], Iterator[Value]] = functools.partial(instances_in, Value)
+map_values: Callable[..., Any] = functools.partial(map_instances, (Value,))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from thunderlab.ir import CheckFailed, Kind, Operator, dense_strides
+from thunderlab.util.trees import leaves, tensors_in
 
 
 class Opaque(Operator):
@@ -20,20 +21,6 @@ class Opaque(Operator):
         name = f"{overload.namespace}_{overload.overloadpacket.__name__}"
         super().__init__(name, kind, run, **traits)
         self.overload = overload
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    if isinstance(tree, torch.Tensor):
-        return [tree]
-    if isinstance(tree, list | tuple):
-        return [tensor for item in tree for tensor in tensors_in(item)]
-    return []
-
-
-def leaves(tree: Any) -> list[Any]:
-    if isinstance(tree, list | tuple):
-        return [leaf for item in tree for leaf in leaves(item)]
-    return [tree]
 
 
 def _copied(tree: Any) -> Any:

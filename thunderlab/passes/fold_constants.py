@@ -6,12 +6,12 @@ Only small results become constants: a kernel makes a large mask faster than it 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from thunderlab import ops
-from thunderlab.ir import Kind, Node, Trace, Value, map_values, rewrite, symbols_in
+from thunderlab.ir import Kind, Node, Trace, Value, rewrite, symbols_in
+from thunderlab.ir.interpreter import Interpreter, Observer
 from thunderlab.ops.state import CHECK_VALUE
 
 _LARGEST_CONSTANT = 1 << 10
@@ -20,11 +20,8 @@ _LARGEST_INTERMEDIATE = 1 << 20
 
 def fold_constants(trace: Trace) -> Trace:
     known: set[Value] = set()
-    tensors: dict[Value, torch.Tensor] = {}
-
-    def run(node: Node) -> Any:
-        args, kwargs = map_values(tensors.__getitem__, (node.args, node.kwargs))
-        return node.op.run(*args, **kwargs)
+    interpreter = Interpreter(Observer())
+    tensors = interpreter.items
 
     def evaluate(values: Sequence[Value]) -> None:
         pending = list(values)
@@ -36,8 +33,7 @@ def fold_constants(trace: Trace) -> Trace:
             elif missing := [value for value in node.inputs if value not in tensors]:
                 pending += missing
             else:
-                result = run(node)
-                tensors.update(zip(node.outputs, result if node.unpacks else [result], strict=True))
+                interpreter.run_node(node)
 
     def known_at_compile_time(node: Node) -> Value | Sequence[Value] | None:
         if not known.issuperset(node.inputs) or symbols_in(node):
@@ -45,7 +41,7 @@ def fold_constants(trace: Trace) -> Trace:
         try:
             if node.op is CHECK_VALUE:
                 evaluate(node.inputs)
-                run(node)
+                interpreter.run_node(node)
                 return ()
             if not _can_run_early(node):
                 return None

@@ -8,9 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
-
-from thunderlab.capture import GeneratedFunction, Prologue, default_generators
+from thunderlab.capture import GeneratedFunction, Prologue
 from thunderlab.distributed import transfers
 from thunderlab.distributed.collectives import communicates
 from thunderlab.ir import Sizes, SourceLine
@@ -18,6 +16,7 @@ from thunderlab.runtime.example_inputs import ExampleInputs
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.setups import Setup
 from thunderlab.runtime.usage import Usage
+from thunderlab.util.rng import generator_states, restore_generators
 
 
 @dataclass(frozen=True)
@@ -96,13 +95,3 @@ def _drawing_once(run: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> S
     except BaseException:
         restore_generators(states)
         raise
-
-
-def generator_states(inputs: Sequence[Any]) -> list[tuple[torch.Generator, torch.Tensor]]:
-    own = (each for each in inputs if type(each) is torch.Generator)
-    return [(generator, generator.get_state()) for generator in (*default_generators(), *own)]
-
-
-def restore_generators(states: list[tuple[torch.Generator, torch.Tensor]]) -> None:
-    for generator, state in states:
-        generator.set_state(state)

@@ -11,11 +11,12 @@ from thunderlab.capture import Captured
 from thunderlab.distributed import transfers
 from thunderlab.ir import CheckFailed
 from thunderlab.runtime.autograd.checkpoints import unseen_by_hooks
-from thunderlab.runtime.cache_entry import CacheEntry, generator_states, restore_generators
+from thunderlab.runtime.cache_entry import CacheEntry
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.setups import Setup
 from thunderlab.transforms.registry import transform_for
 from thunderlab.util.closeness import compare
+from thunderlab.util.rng import generator_states, restore_generators
 
 
 def mismatch(cache_entry: CacheEntry, inputs: Sequence[Any], captured: Captured) -> str | None:

@@ -8,16 +8,17 @@ from collections.abc import Sequence
 
 import torch
 
-from thunderlab.ir import TensorType
-
 Overlaps = tuple[tuple[tuple[int, int], ...], ...]
+
+
+def element_span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from the first to the last of a tensor that has any. Sizes may be symbolic."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def span(tensor: torch.Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    elements = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
-    return elements * tensor.element_size()
+    return element_span(tensor.shape, tensor.stride()) * tensor.itemsize if tensor.numel() else 0
 
 
 def windows_overlap(tensor: torch.Tensor) -> bool:
@@ -28,11 +29,6 @@ def windows_overlap(tensor: torch.Tensor) -> bool:
             return tensor.numel() > 0
         reach += (size - 1) * stride
     return False
-
-
-def last_byte(form: TensorType) -> int:
-    steps = zip(form.shape, form.strides, strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in steps)) * form.dtype.itemsize
 
 
 def overlapping(

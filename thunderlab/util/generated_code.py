@@ -1,14 +1,52 @@
-"""Straight-line Python that capture writes: the prologue and the epilogue."""
+"""Names and loads the Python that we generate: traces, prologues, epilogues and launchers."""
 
 from __future__ import annotations
 
+import keyword
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from thunderlab.ir import Names
+from thunderlab.util.paths import GENERATED_CODE
+
+
+def file_name(label: str) -> str:
+    """What tracebacks call a piece of generated code."""
+    return f"{GENERATED_CODE}{label}>"
+
+
+def define(
+    name: str, text: str, namespace: Mapping[str, Any], label: str = ""
+) -> Callable[..., Any]:
+    """The function `name` that `text` defines, with a copy of `namespace` as its globals."""
+    scope = dict(namespace)
+    exec(compile(text, file_name(label or name), "exec"), scope)
+    # Popped, so that the function and its globals form no cycle.
+    function: Callable[..., Any] = scope.pop(name)
+    return function
+
+
+class Names:
+    """Hands out distinct identifiers that resemble the hints, whatever text those hold."""
+
+    def __init__(self, *reserved: str) -> None:
+        self._taken = {*keyword.kwlist, "__debug__", "__builtins__", *reserved}
+        self._next_suffix: dict[str, int] = {}
+
+    def fresh(self, hint: str) -> str:
+        stem = re.sub(r"[^0-9A-Za-z_]+", "_", hint).strip("_")
+        if stem[:1].isdigit():
+            stem = f"_{stem}"
+        name, prefix = stem, f"{stem}_" if stem else "t"
+        while not name or name in self._taken:
+            suffix = self._next_suffix.get(prefix, 1 if stem else 0)
+            self._next_suffix[prefix] = suffix + 1
+            name = f"{prefix}{suffix}"
+        self._taken.add(name)
+        return name
 
 
 class GeneratedFunction:
@@ -16,9 +54,7 @@ class GeneratedFunction:
 
     def __init__(self, name: str, text: str, namespace: dict[str, Any]) -> None:
         self.name, self.text = name, text
-        scope = dict(namespace)
-        exec(compile(text, f"<thunderlab {name}>", "exec"), scope)
-        self.run: Callable[..., Any] = scope.pop(name)
+        self.run = define(name, text, namespace)
 
     def __str__(self) -> str:
         return self.text

@@ -29,8 +29,8 @@ from thunderlab.capture.vm.atoms import (
 )
 from thunderlab.capture.vm.calls import FILLED_LATER
 from thunderlab.ir import SymExpr, Value, text_of
-from thunderlab.ops.opaque import leaves
 from thunderlab.util.generated_code import GeneratedFunction, Scope, as_tuple
+from thunderlab.util.trees import leaves
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture

@@ -11,13 +11,10 @@ from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of, methods_of
 from thunderlab.ir import TensorType, Value, emit
 from thunderlab.ops.opaque import generator_call
+from thunderlab.util.rng import default_generators
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
-
-
-def default_generators() -> tuple[torch.Generator, ...]:
-    return (torch.default_generator, *torch.cuda.default_generators)
 
 
 def _new_generator(device: torch.device) -> tuple[torch.Generator]:

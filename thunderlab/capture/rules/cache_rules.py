@@ -23,7 +23,7 @@ from thunderlab.capture.vm import calls
 from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.rule_tables import methods_of
 from thunderlab.distributed.collectives import communication
-from thunderlab.ops.opaque import tensors_in
+from thunderlab.util.trees import tensors_in
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture

@@ -22,8 +22,8 @@ from thunderlab.capture.tracing.torch_warnings import relaying_warnings
 from thunderlab.capture.vm.atoms import ATOMS, MISSING, TENSORS, is_constant
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of, methods_of
 from thunderlab.ops.layout import is_contiguous
-from thunderlab.ops.opaque import leaves, tensors_in
 from thunderlab.util.extents import span
+from thunderlab.util.trees import leaves, tensors_in
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture

@@ -27,9 +27,9 @@ from thunderlab.distributed.capture.functional_collectives import (
 )
 from thunderlab.ir import TensorType, Value, dense_strides, emit, hinted, map_exprs, map_values
 from thunderlab.ops import opaque
-from thunderlab.ops.opaque import leaves, tensors_in
 from thunderlab.ops.sdpa import is_math_on_cpu
 from thunderlab.util.extents import span
+from thunderlab.util.trees import leaves, tensors_in
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture

@@ -26,7 +26,7 @@ from thunderlab.ir import (
     symbols_in,
     text_of,
 )
-from thunderlab.util.extents import Overlaps, last_byte, overlapping, span, windows_overlap
+from thunderlab.util.extents import Overlaps, element_span, overlapping, span, windows_overlap
 from thunderlab.util.generated_code import as_tuple
 
 if TYPE_CHECKING:
@@ -277,7 +277,9 @@ class Tensors:
         find, *facts = map(guards.scope.constant, (overlapping, spans, written))
         if self.capture.sizes.are_in(tensors):
             lengths = [
-                last_byte(value.tensor_type) if value.tensor_type.is_symbolic else known
+                element_span(value.shape, value.strides) * value.dtype.itemsize
+                if value.tensor_type.is_symbolic
+                else known
                 for value, known in zip(values, spans, strict=True)
             ]
             facts[0] = as_tuple(list(map(text_of, lengths)))

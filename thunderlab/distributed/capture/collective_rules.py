@@ -21,7 +21,7 @@ from thunderlab.distributed import collectives, transfers
 from thunderlab.distributed.collectives import Collective, Group
 from thunderlab.distributed.transfers import Transfer
 from thunderlab.ir import TensorType, Value, hinted
-from thunderlab.ops.opaque import tensors_in
+from thunderlab.util.trees import tensors_in
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture

@@ -25,7 +25,7 @@ from thunderlab.distributed.dtensor.redistribution import (
 )
 from thunderlab.distributed.dtensor.whole_operators import WHOLE_OPERATORS, Plan
 from thunderlab.ir import dense_strides
-from thunderlab.ops.opaque import tensors_in
+from thunderlab.util.trees import tensors_in
 
 aten = torch.ops.aten
 

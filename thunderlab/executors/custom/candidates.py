@@ -29,6 +29,7 @@ from thunderlab.executors.kernel.reference import Run, Tensors, as_results, stor
 from thunderlab.executors.kernel.validation import Candidate, Specialized, Trial, summary
 from thunderlab.ir import CheckFailed, Kernel, TensorType, Trace, for_each_size
 from thunderlab.util.closeness import Comparison, compare
+from thunderlab.util.extents import element_span
 
 # A kernel may be this many times as far from the exact result as torch is.
 _ROUNDING_FACTOR = 2.0
@@ -66,7 +67,7 @@ def _as_sequence(returned: Any) -> Sequence[Any]:
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     """With the same strides, gaps and overlaps, so that a kernel which ignores them is caught."""
-    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    span = element_span(tensor.shape, tensor.stride())
     if tensor.is_contiguous():
         return tensor.clone(memory_format=torch.contiguous_format)
     memory = tensor.new_zeros(max(span, tensor.numel()))

@@ -17,11 +17,10 @@ from thunderlab.ir import (
     Operator,
     TensorType,
     Value,
-    concrete,
     dense_strides,
     emit,
-    map_values,
 )
+from thunderlab.ir.interpreter import Observer, run_trace
 from thunderlab.ops.definition import Defined
 from thunderlab.passes.functionalization.markers import carries_gradient, with_gradient_of
 from thunderlab.passes.patterns.inlining import emit_trace
@@ -45,6 +44,12 @@ def _widened(item: Any) -> Any:
     if isinstance(item, torch.Tensor):
         return item.to(_WIDER.get(item.dtype, item.dtype))
     return _WIDER.get(item, item) if isinstance(item, torch.dtype) else item
+
+
+class _WiderDtypes(Observer):
+    def call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args = [_widened(each) if isinstance(each, torch.dtype) else each for each in args]
+        return node.op.run(*args, **kwargs)
 
 
 class Matched(Defined):
@@ -80,13 +85,7 @@ class Matched(Defined):
 
     def widely(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         """The results, with each dtype one step wider."""
-        values: dict[Any, Any] = dict(zip(self.region.inputs, tensors, strict=True))
-        for node in self.region.nodes:
-            args, kwargs = concrete(map_values(values.__getitem__, (node.args, node.kwargs)))
-            args = [_widened(a) if isinstance(a, torch.dtype) else a for a in args]
-            result = node.op.run(*args, **kwargs)
-            values.update(zip(node.outputs, result if node.unpacks else [result], strict=True))
-        return [values[output] for output in self.region.outputs]
+        return run_trace(self.region, tensors, _WiderDtypes())
 
     def precisely(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         return self.widely(*map(_widened, tensors))

@@ -19,6 +19,7 @@ from thunderlab.executors.fusion.loops import (
 )
 from thunderlab.executors.fusion.size_symbols import is_negative, typical
 from thunderlab.ir import Scalar, TensorType, divides, surely_at_most
+from thunderlab.util.extents import element_span
 
 AnyStep = TypeVar("AnyStep", bound=Step)
 ZERO = Index()
@@ -48,7 +49,7 @@ def bounds(index: Index) -> tuple[int, int]:
 
 def last_offset(tensor: TensorType) -> int:
     """How many elements lie between a tensor's first and its last in memory."""
-    return sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.strides, strict=True))
+    return element_span(tensor.shape, tensor.strides) - 1
 
 
 def _greatest(step: Step) -> int:

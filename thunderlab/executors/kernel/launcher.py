@@ -16,6 +16,7 @@ from thunderlab import _torch
 from thunderlab.executors.native import buffers
 from thunderlab.ir import TensorType, current_sizes, symbols_in, text_of
 from thunderlab.ops.layout import is_contiguous
+from thunderlab.util.generated_code import define
 
 # Torch takes `data_ptr` for a write, which costs the int8 transform a pass over that weight.
 # nvFuser's torch has no other method.
@@ -110,9 +111,7 @@ class Launcher:
 
 @functools.lru_cache(maxsize=1024)
 def _binder(source: str) -> Any:
-    scope: dict[str, Any] = {"current_sizes": current_sizes}
-    exec(compile(source, "<thunderlab launcher>", "exec"), scope)
-    return scope.pop("bind")
+    return define("bind", source, {"current_sizes": current_sizes}, "launcher")
 
 
 def evaluator(numbers: Sequence[Any]) -> Callable[[], Any]:

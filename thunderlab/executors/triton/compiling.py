@@ -12,17 +12,16 @@ from triton.compiler import ASTSource
 
 from thunderlab.executors.native import cache
 from thunderlab.executors.triton.writer import HEADER, KernelSource
+from thunderlab.util.generated_code import define, file_name
 
 
 @functools.lru_cache(maxsize=1024)
 def load(source: KernelSource) -> Any:
     """The `triton.jit` function. Triton reads its text back through `linecache`."""
     text = f"{HEADER}\n\n{source.text}"
-    filename = f"<thunderlab triton {cache.digest(text)}>"
+    filename = file_name(label := f"triton {cache.digest(text)}")
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
-    scope: dict[str, Any] = {"__name__": __name__}
-    exec(compile(text, filename, "exec"), scope)
-    return scope[source.name]
+    return define(source.name, text, {"__name__": __name__}, label)
 
 
 def compile_for(source: KernelSource, target: GPUTarget) -> Any:

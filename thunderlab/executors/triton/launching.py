@@ -22,6 +22,7 @@ from thunderlab.executors.triton.compiling import load
 from thunderlab.executors.triton.size_arguments import HostSizes
 from thunderlab.executors.triton.writer import KernelSource
 from thunderlab.ir import TensorType
+from thunderlab.util.extents import element_span
 
 _ALIGNMENT = 16
 
@@ -30,7 +31,7 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.data_ptr() % _ALIGNMENT == 0:
         return tensor
     shape, strides = tensor.shape, tensor.stride()
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    extent = element_span(shape, strides)
     return tensor.detach().as_strided((extent,), (1,)).clone().as_strided(shape, strides)
 
 

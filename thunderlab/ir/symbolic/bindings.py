@@ -12,6 +12,7 @@ from thunderlab.ir.nodes import CheckFailed, Node
 from thunderlab.ir.symbolic.expressions import Symbol, SymExpr, hint
 from thunderlab.ir.symbolic.shape_env import ShapeEnv
 from thunderlab.ir.values import TensorType, Value
+from thunderlab.util.trees import map_instances
 
 Tree = TypeVar("Tree")
 Prepared = TypeVar("Prepared")
@@ -80,18 +81,16 @@ def read_sizes(*names: str) -> Any:
 
 def map_exprs(function: Callable[[SymExpr], Any], tree: Tree) -> Tree:
     """A copy of nested tuples, lists, dicts and tensor types, with each formula replaced."""
-    item: Any = tree
-    kind = type(item)
-    if kind is SymExpr:
-        item = function(item)
-    elif kind is tuple or kind is list:
-        item = kind([map_exprs(function, each) for each in item])
-    elif kind is dict:
-        item = {key: map_exprs(function, each) for key, each in item.items()}
-    elif kind is TensorType and item.is_symbolic:
-        shape, strides = map_exprs(function, (item.shape, item.strides))
-        item = dataclasses.replace(item, shape=shape, strides=strides)
-    return item  # type: ignore[no-any-return]
+
+    def replaced(item: Any) -> Any:
+        if type(item) is SymExpr:
+            return function(item)
+        if not item.is_symbolic:
+            return item
+        shape, strides = map_instances((SymExpr,), function, (item.shape, item.strides))
+        return dataclasses.replace(item, shape=shape, strides=strides)
+
+    return map_instances((SymExpr, TensorType), replaced, tree)  # type: ignore[no-any-return]
 
 
 def concrete(tree: Tree, sizes: Sizes | None = None) -> Tree:

@@ -19,6 +19,7 @@ from thunderlab.ir.symbolic.expressions import (
     terms_of,
     text_of,
 )
+from thunderlab.util.generated_code import define
 
 Relation = Literal["==", "!=", ">="]
 LARGEST_DIMENSION = 2**47  # No tensor can have more, so it needs no check.
@@ -201,6 +202,4 @@ class ShapeEnv:
             f"    if not {text_of(each.formula, names)} {each.relation} 0: return due[{at}]"
             for at, each in enumerate(due)
         ]
-        scope: dict[str, Any] = {"due": due}
-        exec(compile("\n".join([*lines, "    return None"]), "<thunderlab sizes>", "exec"), scope)
-        return scope.pop("check")  # type: ignore[no-any-return]
+        return define("check", "\n".join([*lines, "    return None"]), {"due": due}, "sizes")

@@ -16,11 +16,12 @@ import torch
 
 from thunderlab import ops
 from thunderlab.capture import Captured, EagerFallback
-from thunderlab.ir import Kind, Names, Node, Trace, hint
+from thunderlab.ir import Kind, Node, Trace, hint
 from thunderlab.jupyter.cell.syntax import Site, names_assigned, names_read, placed
 from thunderlab.recording.reruns import CellFunction
 from thunderlab.runtime.compiled import Args, Event, Kwargs, Options
 from thunderlab.runtime.interception import overrides_autocast
+from thunderlab.util.generated_code import Names
 
 NO_WORK = "it does too little arithmetic on tensors"
 _SHARED_VARIABLES = "a function that it calls uses or changes its variables"

@@ -10,6 +10,7 @@ import torch
 from thunderlab import ops
 from thunderlab.ir import Kind, Node, Operator, Shape, TensorType, Value, emit
 from thunderlab.passes.aliasing import fresh_type
+from thunderlab.util.extents import element_span
 
 # Where a tensor lies in a storage: its strides and offset, in elements.
 Placement = tuple[tuple[int, ...], int]
@@ -35,8 +36,7 @@ def _span(shape: Shape, placement: Placement) -> range:
     strides, offset = placement
     if 0 in shape:
         return range(0)
-    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return range(offset, offset + reach + 1)
+    return range(offset, offset + element_span(shape, strides))
 
 
 def _overlay(

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 
-from thunderlab.capture import default_generators
 from thunderlab.ir import Kind, Node, TensorType, Trace, Value, live_nodes, map_exprs, symbols_in
 from thunderlab.ops.state import CHECK_SHAPE
 from thunderlab.passes.patterns.inlining import (
@@ -32,6 +31,7 @@ from thunderlab.passes.patterns.unification import (
     is_incidental,
     outlines,
 )
+from thunderlab.util.rng import drawing_from, generator_states
 
 _MAX_PROBES, _MAX_OUTLINES, _MAX_BINDINGS, _MAX_FORMS = 60, 16, 256, 4
 
@@ -123,13 +123,9 @@ class Pattern:
 
     def _draws(self, signature: Sequence[Any]) -> bool:
         arguments = [example_of(a).zero_() if type(a) is TensorType else a for a in signature]
-        states = [(generator, generator.get_state()) for generator in default_generators()]
-        try:
+        with drawing_from(states := generator_states()):
             self._function(*arguments)
             return not all(torch.equal(each.get_state(), state) for each, state in states)
-        finally:
-            for generator, state in states:
-                generator.set_state(state)
 
     def _probe(self, example: Sequence[Any] | None) -> Trace:
         probes: Iterator[tuple[TensorType, ...]]

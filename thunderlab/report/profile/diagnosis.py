@@ -10,7 +10,6 @@ import torch
 
 from thunderlab.ir import Kernel, Kind, Node, Trace, Value
 from thunderlab.ir.interpreter import Observer, results_of, run_trace
-from thunderlab.ops.opaque import tensors_in
 from thunderlab.report import schema
 from thunderlab.report.document.catalog import Catalog
 from thunderlab.report.document.wording import counted
@@ -23,6 +22,7 @@ from thunderlab.report.profile.profiling_run import (
     precision_of,
 )
 from thunderlab.util.closeness import Comparison, compare
+from thunderlab.util.trees import tensors_in
 
 
 class _Found(Exception):

@@ -11,12 +11,12 @@ import torch
 
 from thunderlab.ir import Kind, Node, Value
 from thunderlab.ir.interpreter import Observer, run_trace
-from thunderlab.ops.opaque import leaves, tensors_in
 from thunderlab.report import schema
 from thunderlab.report.profile.numerics import largest_magnitude
 from thunderlab.report.profile.profiling_run import ProfilingRun
 from thunderlab.report.profile.trial_traces import trial_program
 from thunderlab.runtime.setups import Setup
+from thunderlab.util.trees import leaves, tensors_in
 
 
 @dataclass(frozen=True)

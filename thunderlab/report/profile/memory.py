@@ -14,10 +14,10 @@ from thunderlab._torch import TorchDispatchMode
 from thunderlab.ir import Node, Value
 from thunderlab.ir.interpreter import Observer
 from thunderlab.ops.autograd_operators import Graph
-from thunderlab.ops.opaque import tensors_in
 from thunderlab.report import schema
 from thunderlab.report.document.catalog import Catalog
 from thunderlab.report.profile.profiling_run import ProfilingRun
+from thunderlab.util.trees import tensors_in
 
 Returned = TypeVar("Returned")
 

@@ -29,7 +29,7 @@ from thunderlab.ir import (
     symbols_in,
     values_in,
 )
-from thunderlab.ir.interpreter import Observer, Schedule, Stepper, run_trace, schedule
+from thunderlab.ir.interpreter import Interpreter, Observer, Schedule, run_trace, schedule
 from thunderlab.ops.state import CUSTOM_GRADIENT, GRADIENT_HOOK, Box
 from thunderlab.report.profile.reference import eager_reference
 from thunderlab.runtime import usage
@@ -307,19 +307,19 @@ class ProfilingRun:
         if not self.cotangents:
             return outputs, []
         observer.phase = "backward"
-        stepper = Stepper(observer)
+        interpreter = Interpreter(observer)
         for _, part in self._parts():
-            stepper.bind(part.saved_inputs, [returned[position] for position in part.saved])
+            interpreter.bind(part.saved_inputs, [returned[position] for position in part.saved])
         # From here on, only the backward pass holds what was saved for it.
         held = dict(zip(forward.outputs, returned, strict=True))
         for value in held.keys() - {*forward.inputs, *forward.outputs[: len(outputs)]}:
             observer.drop(held[value])
         del held, returned
-        return outputs, self._step_backward(stepper, backward or self.backward_stages[-1])
+        return outputs, self._step_backward(interpreter, backward or self.backward_stages[-1])
 
-    def _step_backward(self, stepper: Stepper, stage: Trace) -> list[Any]:
+    def _step_backward(self, interpreter: Interpreter, stage: Trace) -> list[Any]:
         """Does autograd's job of handing each segment's gradients to the ones before it."""
-        prepared, totals = self.program.shared.prepared, Stepper(stepper.observer)
+        prepared, totals = self.program.shared.prepared, Interpreter(interpreter.observer)
         results = {position: value for value, position in self.program.shared.results.items()}
         seeds = [results[position] for position in self.cotangents]
         totals.bind(seeds, self.cotangents.values())
@@ -327,16 +327,16 @@ class ProfilingRun:
             given = [totals.items.get(value) for value in segment.exits]
             gradients = stage.outputs[part.outputs]
             if any(gradient is not None for gradient in gradients):
-                stepper.bind(part.cotangents, given)
+                interpreter.bind(part.cotangents, given)
                 del given
                 totals.release(segment.exits)
                 # Only a kernel that spans two segments reads a cotangent that has not arrived.
                 early = {v for node, _ in steps for v in node.inputs if v.producer is None}
-                early = {value for value in early if stepper.items.get(value) is None}
-                stepper.bind(early, [self.cotangent(v) if v.type else None for v in early])
-                stepper.run(steps)
-                _accumulate(totals, segment.entries, stepper.read(gradients))
-            stepper.release((*part.saved_inputs, *part.cotangents, *values_in(gradients)))
+                early = {value for value in early if interpreter.items.get(value) is None}
+                interpreter.bind(early, [self.cotangent(v) if v.type else None for v in early])
+                interpreter.run(steps)
+                _accumulate(totals, segment.entries, interpreter.read(gradients))
+            interpreter.release((*part.saved_inputs, *part.cotangents, *values_in(gradients)))
         return [totals.items.get(prepared.inputs[position]) for position in self.sources]
 
     def _by_part(self, stage: Trace) -> list[Schedule]:
@@ -362,7 +362,7 @@ class ProfilingRun:
         return self._schedules[stage]
 
 
-def _accumulate(totals: Stepper, values: Sequence[Value], gradients: Sequence[Any]) -> None:
+def _accumulate(totals: Interpreter, values: Sequence[Value], gradients: Sequence[Any]) -> None:
     for value, gradient in zip(values, gradients, strict=True):
         if gradient is not None:
             earlier = totals.items.get(value)

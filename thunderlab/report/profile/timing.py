@@ -14,7 +14,6 @@ import torch
 from thunderlab.distributed.collectives import communication
 from thunderlab.ir import Kernel, Kind, Node, Origin, current_sizes
 from thunderlab.ir.interpreter import Observer
-from thunderlab.ops.opaque import tensors_in
 from thunderlab.report import schema
 from thunderlab.report.document import wording
 from thunderlab.report.document.catalog import Catalog
@@ -28,6 +27,7 @@ from thunderlab.report.profile.attribution import (
 from thunderlab.report.profile.profiling_run import ProfilingRun, Progress, has_custom_backward
 from thunderlab.runtime.pipeline import Program
 from thunderlab.util.timer import Timing, time_calls
+from thunderlab.util.trees import tensors_in
 
 _BUDGET = 0.6
 # Up to this long a step, extra runs are affordable. Past the second, two rounds have to do.

@@ -21,17 +21,9 @@ from typing import Any
 import torch
 
 from thunderlab import _torch
-from thunderlab.ir import (
-    Names,
-    Operator,
-    Sizes,
-    TensorType,
-    Unknown,
-    Value,
-    concrete,
-    current_sizes,
-)
+from thunderlab.ir import Operator, Sizes, TensorType, Unknown, Value, concrete, current_sizes
 from thunderlab.ir.symbolic.expressions import SymExpr
+from thunderlab.util.generated_code import Names
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _TORCH_HOMES = ("torch", "torch.nn.functional", "torch.Tensor", "torch.autograd")

@@ -12,8 +12,8 @@ import torch
 from thunderlab import ops
 from thunderlab.ir import Kind, Node, Trace, hinted
 from thunderlab.ir.redaction import HIDDEN, Redactor
-from thunderlab.ops.opaque import leaves
 from thunderlab.ops.state import CHECK_VALUE, READ_SIZE
+from thunderlab.util.trees import leaves
 
 _NUMBER = re.compile(r"(?<![\w.])\d+\.?\d*(?:e[-+]?\d+)?")
 # Torch's own operators take one of a few fixed words, except these.

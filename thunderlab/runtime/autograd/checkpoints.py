@@ -19,8 +19,9 @@ from thunderlab._torch import StopRecomputationError, tree_leaves
 from thunderlab.capture.rules.checkpoint_rules import enclosing_checkpoint
 from thunderlab.ir import CheckFailed
 from thunderlab.ops.state import Box
-from thunderlab.runtime.cache_entry import CacheEntry, Event, generator_states, restore_generators
+from thunderlab.runtime.cache_entry import CacheEntry, Event
 from thunderlab.runtime.interception import compiling_modules
+from thunderlab.util.rng import generator_states, restore_generators
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 

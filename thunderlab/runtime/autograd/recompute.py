@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from thunderlab.ir import Node, TensorType, Value, concrete, hint, rewrite
 from thunderlab.ops.sdpa import attention_by_products, attention_forward
 from thunderlab.passes.free_values import free_values
 from thunderlab.runtime.stages import SharedStages
+from thunderlab.util.rng import drawing_from, states_of
 
 # A rerun reads inputs that eager does not save, so it is only safe with copies of them. Few
 # programs ever rerun: one that has always makes the copies, and others only within these limits.
@@ -155,7 +155,7 @@ class Rerun:
         if self._shared.is_random:
             generators = [each for each in objects if isinstance(each, torch.Generator)]
             generators += [_default_generator(device) for device in self._devices]
-            states = [(generator, generator.get_state()) for generator in generators]
+            states = states_of(generators)
         return Kept(tensors, objects, states, self._received.keep())
 
     def gradients(
@@ -192,7 +192,7 @@ class Rerun:
             anchors = _Redirect.apply(taken, *saved_exits.values(), *anchors)
 
         with _torch.DisableAutocast():
-            drawing, receiving = _drawing_from(kept.states), self._received.again(kept.received)
+            drawing, receiving = drawing_from(kept.states), self._received.again(kept.received)
             with torch.enable_grad(), drawing, receiving:
                 results = self._functions[key](*arguments, *anchors)
             exits, entries = results[: len(grads)], results[len(grads) :]
@@ -219,15 +219,3 @@ def _default_generator(device: torch.device) -> torch.Generator:
     if device.type == "cuda":
         return torch.cuda.default_generators[device.index]
     return torch.default_generator
-
-
-@contextmanager
-def _drawing_from(states: Sequence[tuple[torch.Generator, torch.Tensor]]) -> Iterator[None]:
-    present = [(generator, generator.get_state()) for generator, _ in states]
-    try:
-        for generator, state in states:
-            generator.set_state(state)
-        yield
-    finally:
-        for generator, state in present:
-            generator.set_state(state)

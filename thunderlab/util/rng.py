@@ -1,0 +1,41 @@
+"""Saves and restores the states of random number generators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import torch
+
+GeneratorStates: TypeAlias = list[tuple[torch.Generator, torch.Tensor]]
+
+
+def default_generators() -> tuple[torch.Generator, ...]:
+    """The CPU's, and each GPU's once CUDA is initialised."""
+    return (torch.default_generator, *torch.cuda.default_generators)
+
+
+def states_of(generators: Iterable[torch.Generator]) -> GeneratorStates:
+    return [(generator, generator.get_state()) for generator in generators]
+
+
+def generator_states(inputs: Iterable[Any] = ()) -> GeneratorStates:
+    """The states of the default generators, and of any among a call's `inputs`."""
+    return states_of([*default_generators(), *(x for x in inputs if type(x) is torch.Generator)])
+
+
+def restore_generators(states: GeneratorStates) -> None:
+    for generator, state in states:
+        generator.set_state(state)
+
+
+@contextmanager
+def drawing_from(states: GeneratorStates) -> Iterator[None]:
+    """The block draws from `states`. Afterwards the generators are as they were before it."""
+    present = states_of(generator for generator, _ in states)
+    try:
+        restore_generators(states)
+        yield
+    finally:
+        restore_generators(present)
