@@ -135,10 +135,45 @@ def test_functions_are_copied_and_bound_as_plain_ones_are():
     fast = jit(through)
     assert copy.deepcopy(fast) is copy.copy(fast) is fast
     assert pickle.loads(pickle.dumps(doubled)) is doubled
-    assert pickle.loads(pickle.dumps(jit(doubled)))(torch.ones(1)).item() == 2
+    slope = pickle.loads(pickle.dumps(thunderlab.grad(doubled, **OPTIONS)))
+    assert slope(torch.ones(())).item() == 2
     assert inspect.signature(fast) == inspect.signature(through)
     holder = type("Holder", (), {"call": jit(functools.partial(torch.mul, 3))})
     assert holder().call(torch.ones(1)).item() == 3
+
+
+class Decorated(nn.Module):
+    @thunderlab.jit
+    def forward(self, x):
+        return x.sin() + 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.fx.symbolic_trace,
+        torch.jit.script,
+        pytest.param(
+            lambda net: torch.export.export(net, (torch.ones(2),)).module(), marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_torchs_tracers_take_a_decorated_forward(convert):
+    assert inspect.isfunction(Decorated.forward)
+    x = torch.randn(2)
+    torch.testing.assert_close(convert(Decorated())(x), x.sin() + 1)
+
+
+def test_a_compiled_method_or_object_has_the_originals_attributes():
+    net = Net()
+    assert jit(net.forward).__self__ is net and jit(net.forward).__func__ is Net.forward
+    assert jit(Caller(net)).net is net and not hasattr(jit(Caller(net)), "__self__")
+
+
+def test_a_decorator_around_a_compiled_function_is_not_dropped():
+    outer = functools.wraps(doubled)(lambda x: doubled(x) + 1)
+    assert jit(outer)(torch.ones(1)).item() == 3
 
 
 def test_a_shallow_copy_and_a_replica_have_attributes_of_their_own():

@@ -1,7 +1,8 @@
 """What `jit` returns for anything but a module.
 
-It is an object and not a closure, because `deepcopy` and `pickle` do not look into functions: the
-copy of a module with a compiled method would go on running the original's weights.
+A plain function gives a function, as torch.export, torch.fx and TorchScript insist on one. Any other
+callable gives an object, because `deepcopy` and `pickle` do not look into functions: the copy of a
+module with a compiled method would go on running the original's weights.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from thunderlab.runtime.nesting import before_inlining
 
 
 class FunctionWrapper:
-    """Has the name, signature and binding of `_function`, and is copied as that is."""
+    """Has the name, attributes and binding of `_function`, and is copied as that is."""
 
     __slots__ = ("__dict__", "__weakref__", "_function")
     _thunderlab: CompiledFunction
@@ -33,6 +34,9 @@ class FunctionWrapper:
     def _recipe(self) -> tuple[Any, ...]:
         """A function that makes another from a copy of `_function`, and its further arguments."""
         raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_function"), name)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         function = self._function
@@ -79,9 +83,31 @@ class JittedFunction(FunctionWrapper):
         return wrap_function, self._thunderlab.options
 
 
-def wrap_function(function: Any, options: Options) -> JittedFunction:
+def _closure(function: Any, compiled: CompiledFunction) -> Any:
+    def jitted(*args: Any, **kwargs: Any) -> Any:
+        if is_capturing():
+            before_inlining(function, compiled)
+            return function(*args, **kwargs)
+        return compiled.call(function, args, kwargs)
+
+    vars(jitted)["_thunderlab"] = compiled
+    return functools.update_wrapper(jitted, function, updated=())
+
+
+_CLOSURE_CODE = next(c for c in _closure.__code__.co_consts if type(c) is types.CodeType)
+
+
+def wrap_function(function: Any, options: Options) -> Any:
     name = getattr(function, "__name__", None) or type(function).__name__
-    return JittedFunction(function, CompiledFunction(str(name), options))
+    make = _closure if type(function) is types.FunctionType else JittedFunction
+    return make(function, CompiledFunction(str(name), options))
+
+
+def is_jitted_function(value: Any) -> bool:
+    """Whether `jit` returned it. A decorator around that copies its attributes, not its code."""
+    if type(value) is types.FunctionType:
+        return value.__code__ is _CLOSURE_CODE
+    return isinstance(value, JittedFunction)
 
 
 def _named_like(function: Any) -> Any:
@@ -111,8 +137,13 @@ def _picklable(function: Any) -> Any:
                 if member is function.__func__:
                     return _Call(_bound, kind, name, owner)
     named = _named_like(function)
-    if isinstance(named, FunctionWrapper) and named._function is function:
-        return _Call(getattr, named, "_function")
+    if named is function:
+        return function
+    if getattr(named, "__wrapped__", None) is function:  # `named` decorates its definition.
+        return _Call(getattr, named, "__wrapped__")
+    if type(function) is types.FunctionType and is_jitted_function(function):
+        marks = vars(function)
+        return _Call(wrap_function, _picklable(marks["__wrapped__"]), marks["_thunderlab"].options)
     return function
 
 

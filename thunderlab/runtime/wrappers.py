@@ -13,15 +13,15 @@ from thunderlab.capture import is_capturing
 from thunderlab.distributed.sharded import share_fsdp_state
 from thunderlab.integrations import generation
 from thunderlab.runtime.compiled import CompiledFunction, Options
-from thunderlab.runtime.function_wrappers import JittedFunction, wrap_function
+from thunderlab.runtime.function_wrappers import JittedFunction, is_jitted_function, wrap_function
 from thunderlab.runtime.nesting import before_inlining, combined
 
 
 def wrap(function: Any, options: Options) -> Any:
     if isinstance(function, CompiledModule):
         function, options = function._original, combined(function._thunderlab.options, options)
-    elif isinstance(function, JittedFunction):
-        function, options = function._function, combined(function._thunderlab.options, options)
+    elif is_jitted_function(function):
+        function, options = function.__wrapped__, combined(function._thunderlab.options, options)
     if isinstance(function, torch.nn.Module):
         return _wrap_module(function, options)
     return wrap_function(function, options)
