@@ -8,6 +8,7 @@ from tests.recording.loops import fact, line_text
 from tests.support import kernels
 from thunderlab.report import explorer
 from thunderlab.report.profile import footprint, timing
+from thunderlab.util import phases
 
 SETUP = "from tests.recording.loops import *\nscale, rows = 1.0, Rows(14)"
 LOOP = """
@@ -54,6 +55,7 @@ def test_a_rerun_is_measured_anew_and_the_old_view_stays(cell, shell):
 def test_toggles_are_measured_after_a_rerun_with_a_short_last_batch(cell):
     cell(LOOP)
     view = cell(LOOP)
+    assert view.report["events"] == []
     assert view.report["calls"][0]["sizes"] == "inputs f32[4, 8], targets f32[4, 1]"
     view.switch("executor", "c", False)
     report = view.report
@@ -71,6 +73,7 @@ def test_an_edit_is_compared_with_the_run_before_and_keeps_the_switches(cell):
     second.switch("executor", "c", True)
     assert kernels(second) and second.function.executors == order
     second.switch("executor", "c", False)
+    assert not kernels(cell(LOOP, options="--dynamic"))
     assert kernels(cell(LOOP, options="--executors c"))
 
 
@@ -134,6 +137,19 @@ def test_a_written_cache_is_measured_only_on_request(cell, shell, monkeypatch):
     assert torch.equal(shell.user_ns["cache"][:16] != 0, shell.user_ns["x"] != 0)
     assert view.report["measuring"]["state"] == "done"
     assert cell(LOOP).current()["measuring"]["state"] == "done"
+
+
+def test_the_statements_of_one_iteration_are_one_step(cell):
+    view = cell("\nfor i in range(4):\n    y = x * i\n    print(i)\n    z = y.tanh() + 1")
+    assert (view.current()["run"]["steps"], len(view.current()["calls"]) > 1) == (4, True)
+
+
+def test_wording_a_traceback_is_no_part_of_the_run(cell, shell, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(phases, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(shell, "_showtraceback", lambda *_: now.__setitem__(0, 9.0))
+    run = cell("\ny = x * 2\nraise KeyError").current()["run"]
+    assert (now, run["wall"]) == ([9.0], 0)
 
 
 def test_help_lists_every_option(shell):

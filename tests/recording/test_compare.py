@@ -17,7 +17,7 @@ def run(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(phases, "perf_counter", lambda: now[0])
 
-    def run(*seconds, model=None):
+    def run(*seconds, model=None, rows=10, batch=1):
         delays = itertools.cycle(seconds)
 
         class Items(Rows):
@@ -26,7 +26,7 @@ def run(monkeypatch):
                 return super().__getitem__(at)
 
         with thunderlab.record() as view:
-            train(model or Net(), Items(10), batch=1)
+            train(model or Net(), Items(rows), batch=batch)
         return view
 
     return run
@@ -38,7 +38,7 @@ def run(monkeypatch):
         ((0.5,), "faster"),
         ((2.0,), "slower"),
         ((1.05,), "no detectable difference"),
-        ((0.5, 1.5, 2.5), "no detectable difference"),
+        ((0.5, 1.2, 1.3), "no detectable difference"),
     ],
 )
 def test_the_verdict(run, capsys, after, verdict):
@@ -47,6 +47,18 @@ def test_the_verdict(run, capsys, after, verdict):
     assert result.verdict == verdict and printed == f"{result}\n"
     words = [each for each in ("faster", "slower", "no detectable difference") if each in printed]
     assert words == [verdict] and "10%" in result.data["noise"]
+
+
+def test_a_stall_in_every_few_steps_counts(run):
+    assert thunderlab.compare(run(*[1.0] * 7, 30.0, rows=33), run(1.0, rows=33)).verdict == "faster"
+
+
+def test_other_batch_sizes_are_compared_per_row(run):
+    result = thunderlab.compare(run(1.0), run(0.5, rows=40, batch=4))
+    assert (result.verdict, result.data["headline"]["label"]) == (
+        "faster",
+        "Step, per row of the batch",
+    )
 
 
 def test_paths_and_what_changed(run, tmp_path):

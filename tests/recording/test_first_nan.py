@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import thunderlab
 from tests.recording.loops import Net, Rows, fact, line_text, train
-from thunderlab.recording import nan_watch
+from thunderlab.recording import finite, nan_watch
 
 
 def first_nan(view):
@@ -51,7 +51,7 @@ def test_a_batch_that_is_bad_already(poison):
     with thunderlab.record() as view:
         train(model, Rows(40, bad=13, poison=poison))
     step, message, _ = first_nan(view)
-    assert step == 3 and "The input input already holds" in message and "linear" in message
+    assert step == 3 and "The input `input` already holds" in message and "linear" in message
 
 
 def test_a_gradient_while_the_loss_is_finite():
@@ -139,7 +139,78 @@ def test_a_nan_that_the_loss_masks_is_none():
 
     with thunderlab.record() as view:
         train(Masked(8, 1), Rows(16), loss_of=lambda pair, y: F.mse_loss(pair[0], y))
-    assert view.current()["run"]["first_nan"] is None
+    run = view.current()["run"]
+    assert run["first_nan"] is None and fact(run["verdict"], "First NaN")["tone"] == "warning"
+
+
+@pytest.mark.parametrize("criterion", [F.mse_loss, nn.MSELoss()])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_bad_target_whose_batch_is_skipped(criterion, poison):
+    model, rows = Net(), Rows(24)
+    rows.y[13] = poison
+    optimizer = torch.optim.RMSprop(model.parameters())
+    with thunderlab.record(executors=["torch"]) as view:
+        for x, y in DataLoader(rows, batch_size=4):
+            loss = criterion(model(x), y)
+            if loss.isfinite():
+                loss.backward()
+                optimizer.step()
+    assert first_nan(view)[0] == 3
+
+
+def test_a_forward_pass_whose_loss_was_never_seen_is_not_green():
+    model = Net()
+    with thunderlab.record(executors=["torch"]) as view:
+        train(model, Rows(8))
+        F.mse_loss(model(torch.ones(4, 8)), torch.full((4, 1), torch.nan))
+    verdict = fact(view.current()["run"]["verdict"], "First NaN")
+    assert verdict["tone"] == "neutral" and "1 call had no backward pass" in verdict["detail"]
+
+
+def test_an_evaluations_loss_after_training():
+    model = Net()
+    with thunderlab.record(executors=["torch"]) as view:
+        train(model, Rows(8))
+        with torch.no_grad():
+            model(-torch.ones(4, 8))
+    assert "after step 1, the last" in first_nan(view)[1]
+
+
+def test_a_sparse_gradient():
+    table = nn.Embedding(8, 4, sparse=True)
+    table.weight.data[3] = 0
+    optimizer = torch.optim.SGD(table.parameters(), lr=0.1)
+    with thunderlab.record(executors=["torch"]) as view:
+        for row in range(6):
+            optimizer.zero_grad()
+            table(torch.tensor([row])).square().sum().sqrt().backward()
+            optimizer.step()
+    assert first_nan(view)[0] == 3
+
+
+def test_a_generators_gradient_after_the_critics_backward_pass():
+    class Generator(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).relu().mul(x).sqrt()
+
+    generator, critic = Generator(8, 8), nn.Linear(8, 1)
+    with thunderlab.record(executors=["torch"]) as view:
+        fake = generator(torch.zeros(4, 8))
+        critic(fake.detach()).mean().backward()
+        critic(fake).mean().backward()
+    assert first_nan(view)[2] == "return super().forward(x).relu().mul(x).sqrt()"
+
+
+def test_a_call_that_overwrote_its_input_is_not_blamed():
+    class Shifting(Net):
+        def forward(self, x):
+            return super().forward(x.sub_(0.4))
+
+    rows = Rows(12)
+    rows.y[5] = torch.nan
+    with thunderlab.record(executors=["torch"]) as view:
+        train(Shifting(), rows)
+    assert "The target of mse_loss" in first_nan(view)[1]
 
 
 def test_gradients_that_a_scaler_lets_overflow_are_none():
@@ -154,7 +225,7 @@ def test_gradients_that_a_scaler_lets_overflow_are_none():
             scaler.step(optimizer)
             scaler.update()
     run = view.current()["run"]
-    assert scaler.get_scale() < 2.0**20 and run["first_nan"] is None
+    assert run["steps"] == 12 and scaler.get_scale() < 2.0**20 and run["first_nan"] is None
     assert fact(run["verdict"], "First NaN")["tone"] == "neutral"
 
 
@@ -175,10 +246,10 @@ def test_an_unsampled_gradient_is_never_green(monkeypatch):
 @pytest.mark.parametrize("catch_nan", [False, True])
 def test_on_a_device_that_must_not_be_waited_for(monkeypatch, catch_nan):
     reads = []
-    monkeypatch.setattr(nan_watch, "would_block", lambda tensor: True)
+    monkeypatch.setattr(finite, "would_block", lambda tensor: True)
     counting = lambda check: lambda number: reads.append(number) or check(number)  # noqa: E731
     checks = SimpleNamespace(isfinite=counting(math.isfinite), isnan=counting(math.isnan))
-    monkeypatch.setattr(nan_watch, "math", SimpleNamespace(**vars(checks), inf=math.inf))
+    monkeypatch.setattr(finite, "math", SimpleNamespace(**vars(checks), inf=math.inf))
     with thunderlab.record(executors=["torch"], catch_nan=catch_nan) as view:
         train(nn.Sequential(Net()), Rows(40, bad=29))
         waits = len(reads)

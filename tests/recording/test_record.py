@@ -168,7 +168,7 @@ def test_evaluation_is_listed_beside_training_and_explained():
 
 @pytest.mark.parametrize("read_inside", [False, True])
 def test_a_model_under_inference_mode(read_inside):
-    model, batches = Net(), [torch.rand(4, 8) + 1 for _ in range(3)]
+    model, batches = nn.Linear(8, 2), [torch.rand(4, 8) + 1 for _ in range(3)]
     with thunderlab.record() as view, torch.inference_mode():
         for batch in batches:
             result = model(latest := batch * 1)
@@ -192,6 +192,54 @@ def test_gradient_accumulation_and_a_jitted_optimizer_count_real_steps():
     report = view.current()
     assert (report["run"]["steps"], report["run"]["step_ends_at"]) == (3, "optimizer")
     assert [each["mode"] for each in report["calls"]] == ["train", "optimizer"]
+
+
+@pytest.mark.parametrize("update", ["none", "two optimizers", "by hand"])
+def test_an_iteration_is_one_step(update):
+    model, criterion = Net(), nn.MSELoss()
+    optimizers = [torch.optim.RMSprop(part.parameters()) for part in (model.a, model.b)]
+    descend = thunderlab.jit(lambda weight: weight.sub_(weight.grad, alpha=0.01))
+    with thunderlab.record(executors=["torch"]) as view:
+        for x, y in zip(torch.rand(5, 4, 8) + 1, torch.rand(5, 4, 1), strict=True):
+            criterion(model(x), y).backward()
+            for optimizer in optimizers * (update == "two optimizers"):
+                optimizer.step()
+            with torch.no_grad():
+                for weight in [*model.parameters()] * (update == "by hand"):
+                    descend(weight)
+    assert view.current()["run"]["steps"] == 5
+
+
+def test_inference_is_replayed_without_a_graph():
+    model, peaks = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4))), []
+    for requires_grad in (True, False):
+        model.requires_grad_(requires_grad)
+        with thunderlab.record(executors=["torch"]) as view, torch.no_grad():
+            model(torch.ones(256, 64))
+        peaks.append(view.report["memory"]["eager_peak"])
+    assert peaks[0] == peaks[1]
+
+
+def test_no_batch_outlives_autograd_grad():
+    model, batches, losses = Net(), [], []
+    with thunderlab.record(executors=["torch"]):
+        for _ in range(3):
+            batches.append(weakref.ref(batch := torch.rand(4, 8) + 1))
+            losses.append(model(batch).sum())
+            torch.autograd.grad(losses[-1], model.parameters())
+        assert batches[0]() is None
+
+
+def test_a_large_buffer_is_not_copied():
+    class Store(nn.Module):
+        def forward(self, x):
+            self.rows[:4] = x.tanh()
+
+    store = Store()
+    store.rows = torch.zeros(2**20, 8)
+    with thunderlab.record(executors=["torch"]) as view:
+        store(torch.ones(4, 8))
+    assert view.current()["replay_bytes"] == 4 * 8 * 4
 
 
 def test_a_step_that_raises_leaves_its_phase(clock):

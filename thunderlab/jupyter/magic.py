@@ -11,11 +11,13 @@ import ast
 import builtins
 import contextlib
 import copy
+import functools
 import keyword
 import shlex
 import sys
 import threading
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -33,7 +35,7 @@ from thunderlab.recording.stacks import callers
 from thunderlab.report.run.subject import RunSubject
 from thunderlab.runtime import example_inputs
 from thunderlab.runtime.compiled import Options
-from thunderlab.transforms.registry import resolve_transforms
+from thunderlab.transforms.registry import Choice, resolve_transforms
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
@@ -209,9 +211,10 @@ class _Magic:
             previous, earlier = runs[-1].supersede(), runs[-1].compiler
             catch_nan, earlier.catches_next_nan = catch_nan or earlier.catches_next_nan, False
             assert isinstance(earlier, Cell)
-            if earlier.written_options == cell.written_options and earlier.options != cell.options:
+            was, now = (_choices(each.written_options) for each in (earlier, cell))
+            if was == now and _choices(earlier.options) != _choices(cell.options):
                 with contextlib.suppress(ValueError):  # A transform may have been unregistered.
-                    cell.set_up(earlier.options.executors, earlier.options.transforms)
+                    cell.set_up(*_choices(earlier.options))
         run = CellRun(cell, filename, self._shell.user_ns if has_globals else None, catch_nan)
         run.subject.previous = previous
         self._thread.running.append(_Running(run, line.name, self._thread.depth, place))
@@ -219,6 +222,18 @@ class _Magic:
     def cell_started(self) -> None:
         self._thread.depth += 1
         self._thread.cell_id = None
+
+    def untimed(self, show: Callable[..., None]) -> Callable[..., None]:
+        """IPython words a traceback before it says that the cell has ended, which takes long."""
+
+        @functools.wraps(show)
+        def show_untimed(*args: Any, **kwargs: Any) -> None:
+            running = self._thread.running
+            recorder = running[-1].run.subject.recorder if running else None
+            with recorder.paused() if recorder else contextlib.nullcontext():
+                show(*args, **kwargs)
+
+        return show_untimed
 
     def note_cell_id(self, info: ExecutionInfo) -> None:
         self._thread.cell_id = info.cell_id
@@ -265,6 +280,10 @@ class _Magic:
                     call.usage.example_inputs.free()
 
 
+def _choices(options: Options) -> tuple[tuple[str, ...], tuple[Choice, ...]]:
+    return options.executors, options.transforms
+
+
 def _echo(last: ast.stmt) -> list[ast.stmt]:
     """What IPython would add to show a final assignment, which the rewriting hides from it."""
     targets = last.targets if isinstance(last, ast.Assign) else [getattr(last, "target", None)]
@@ -295,4 +314,5 @@ def register(ipython: InteractiveShell) -> None:
     ipython.events.register("pre_execute", magic.cell_started)
     ipython.events.register("pre_run_cell", magic.note_cell_id)
     ipython.events.register("post_execute", magic.cell_ended)
+    ipython.showtraceback = magic.untimed(ipython.showtraceback)  # type: ignore[method-assign]
     ipython.register_magic_function(magic.thunder, "cell", "thunder")

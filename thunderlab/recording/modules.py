@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import weakref
 from collections.abc import Iterable
@@ -86,4 +85,4 @@ class ModuleCalls:
             return self._compiler.modules.call_module(module, args, kwargs)
         if (observer := usage.thread.observer) is None or isinstance(module, GroupStep):
             return module._call_impl(*args, **kwargs)
-        return observer.around_module(functools.partial(module._call_impl, *args, **kwargs))
+        return observer.around_module(module, args, kwargs)

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-import math
 import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
+from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from thunderlab import _torch
 from thunderlab.ir import Node, SourceLine
-from thunderlab.recording.stacks import users_line
+from thunderlab.recording import finite
+from thunderlab.recording.stacks import line_of, users_frame
 from thunderlab.runtime.cache_entry import CacheEntry
 from thunderlab.runtime.pipeline import Program
+from thunderlab.runtime.usage import Usage
 
 # Gradients are read whole up to this many elements, and more for each second since the last check.
 MIN_CHECKED_ELEMENTS, CHECKED_ELEMENTS_PER_SECOND = 2**17, 2**24
-MAX_SAMPLED_ELEMENTS = 2**12
 MAX_CHECKED_OUTPUTS = 3
+MAX_SEARCHES = 64  # of the loop's variables, for a loss that it skipped
 _KEY = "thunderlab.call"
 
 Subject = Literal["loss", "gradient", "output", "weight"]
@@ -32,11 +34,16 @@ Subject = Literal["loss", "gradient", "output", "weight"]
 class PendingCall:
     """What it takes to run a call again. Its autograd graph owns it until the backward pass."""
 
-    usage_id: int
+    usage: Usage
     program: Program
     inputs: Sequence[Any]
     random_state: torch.Tensor | None
     line: SourceLine | None
+    is_reached: bool = False  # by the backward pass in progress
+    is_counted: bool = False  # as one that had a backward pass
+
+    def note_reached(self, gradients: object) -> None:
+        self.is_reached = True
 
 
 @dataclass
@@ -46,7 +53,6 @@ class Sighting:
     subject: Subject
     roots: Sequence[torch.Tensor]
     call: PendingCall | None = None  # for an output, which may have no graph
-    leaves: Sequence[torch.Tensor] = ()  # those with such a gradient
 
 
 @dataclass
@@ -68,15 +74,17 @@ class FirstNan:
 
 
 @dataclass
-class Coverage:
+class NanChecks:
     """What was looked at, which is all that "no NaN" can speak for."""
 
     losses: int = 0
     gradients: int = 0
     outputs: int = 0
+    without_backward: int = 0  # differentiable calls, whose loss may have gone unseen
     sampled_gradients: bool = False
     scaled_loss: bool = False
     weights: bool = False
+    unused_nan_step: int | None = None  # A result held NaN there, and the next loss was finite.
 
 
 @dataclass
@@ -84,19 +92,21 @@ class _Outputs:
     """The positions of a program's outputs that are worth checking."""
 
     floats: list[int]
-    has_harmless_nan: bool = False
+    has_unused_nan: bool = False
 
 
 class _Suspect(NamedTuple):
-    """A NaN in a call's result, which stands unless a finite loss shows that it was harmless."""
+    """A NaN in a call's result, which stands unless a finite loss shows that nothing used it."""
 
     found: FirstNan
     outputs: _Outputs
     call: weakref.ref[PendingCall] | None  # None if it has no backward pass
+    is_scalar: bool
 
     def is_cleared_by_a_loss(self, step: int) -> bool:
-        """Not if the loop has dropped that result, and gone on to another batch."""
-        return self.found.step == step and (self.call is None or self.call() is not None)
+        """Not if it is an evaluation's loss, nor if the loop has dropped it for another batch."""
+        is_behind_it = not self.is_scalar if self.call is None else self.call() is not None
+        return self.found.step == step and is_behind_it
 
 
 def pending_call(node: Any) -> PendingCall | None:
@@ -105,42 +115,8 @@ def pending_call(node: Any) -> PendingCall | None:
     return call
 
 
-def _readable(item: Any) -> torch.Tensor | None:
-    """A plain tensor with its values. Reading a DTensor itself could start a collective."""
-    item = getattr(item, "_local_tensor", item)
-    is_plain = type(item) in (torch.Tensor, torch.nn.Parameter) and item.layout is torch.strided
-    if not is_plain or item.is_meta or item.is_nested or not item.numel():
-        return None
-    return item if item.dtype.itemsize > 1 and item.is_floating_point() else None
-
-
 def _all_readable(items: Iterable[Any]) -> list[torch.Tensor]:
-    return [each for each in map(_readable, items) if each is not None]
-
-
-def _diagonal(tensor: torch.Tensor) -> torch.Tensor:
-    """A sample that crosses rows and columns, which is how NaN spreads through a product."""
-    count = tensor.numel()
-    if count <= MAX_SAMPLED_ELEMENTS or not tensor.is_contiguous():
-        return tensor
-    stride = min(count // tensor.shape[0], max(tensor.shape[-1], count // MAX_SAMPLED_ELEMENTS)) + 1
-    return tensor.as_strided(((count - 1) // stride + 1,), (stride,))
-
-
-def _total(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Finite only if they all are. Small ones are joined first, as each operation costs a call."""
-    small = [each for each in tensors if each.numel() <= MAX_SAMPLED_ELEMENTS]
-    sums = [each.sum().float() for each in tensors if each.numel() > MAX_SAMPLED_ELEMENTS]
-    return _torch.flatten_dense_tensors([*small, *sums]).sum(dtype=torch.float32)
-
-
-def is_finite(tensor: torch.Tensor) -> bool:
-    return all(math.isfinite(each.item()) for each in torch.aminmax(tensor.detach()))
-
-
-def would_block(tensor: torch.Tensor) -> bool:
-    """Whether reading it makes the host wait for a device."""
-    return not tensor.is_cpu
+    return [each for each in map(finite.readable, items) if each is not None]
 
 
 class NanWatch:
@@ -148,11 +124,13 @@ class NanWatch:
 
     def __init__(self, explain: Callable[[Sighting], Cause], may_block: bool) -> None:
         self.found: FirstNan | None = None
-        self.coverage = Coverage()
+        self.checks = NanChecks()
         self._explain, self._may_block = explain, may_block
         self._suspect: _Suspect | None = None
         self._outputs: weakref.WeakKeyDictionary[Program, _Outputs] = weakref.WeakKeyDictionary()
         self._pending: weakref.WeakSet[PendingCall] = weakref.WeakSet()
+        self._unreached: dict[int, int] = {}  # by usage: the step of a call that awaits backward
+        self._searches = 0
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._device_steps: dict[torch.device, torch.Tensor] = {}
         self._first_node = _torch.get_sequence_nr()
@@ -166,177 +144,170 @@ class NanWatch:
         )
 
     def _defers(self, tensor: torch.Tensor) -> bool:
-        return not self._may_block and would_block(tensor)
+        return not self._may_block and finite.would_block(tensor)
 
     def called(
         self, step: int, cache_entry: CacheEntry, inputs: Any, outputs: Any, random_state: Any
     ) -> None:
         if self.found is not None:
             return
-        program = cache_entry.program
+        program, usage = cache_entry.program, cache_entry.usage
         if (known := self._outputs.get(program)) is None:
-            floats = [at for at, each in enumerate(outputs) if _readable(each) is not None]
+            real = (at for at, each in enumerate(outputs) if finite.readable(each) is each)
+            floats = [at for at in real if outputs[at] is not None]
             floats.sort(key=lambda at: (outputs[at].ndim > 0, not outputs[at].requires_grad))
             known = self._outputs[program] = _Outputs(floats)
-        call = PendingCall(
-            cache_entry.usage.id, program, inputs, random_state, users_line(sys._getframe(1))
-        )
+        frame = users_frame(sys._getframe(1))
+        call = PendingCall(usage, program, inputs, random_state, line_of(frame))
         # Under saved-tensor hooks, holding the inputs would undo the user's saving of memory.
         if program.backward and not _torch.top_saved_tensors_default_hooks(True):
-            self._pending.add(call)
-            for at in known.floats:
-                if (node := outputs[at].grad_fn) is not None:
-                    node.metadata.setdefault(_KEY, call)
-        if self._suspect is None and not known.has_harmless_nan:
+            if usage.id in self._unreached and frame is not None:
+                self._search(self._unreached[usage.id], frame)
+            self._hold(step, call, [outputs[at].grad_fn for at in known.floats])
+        if self._suspect is None and not known.has_unused_nan:
             self._check_outputs(step, call, known, outputs)
+
+    def _hold(self, step: int, call: PendingCall, nodes: Sequence[Any]) -> None:
+        self._pending.add(call)
+        self._unreached[call.usage.id] = step
+        self.checks.without_backward += 1
+        for node in dict.fromkeys(filter(None, nodes)):
+            node.metadata.setdefault(_KEY, call)
+            node.register_prehook(call.note_reached)
+
+    def _search(self, step: int, frame: FrameType) -> None:
+        """The last call had no backward pass. A loop that skips a bad loss still holds it."""
+        if self._searches < MAX_SEARCHES:
+            self._searches += 1
+            self._look_for_a_loss(step, [frame.f_locals], may_block=self._may_block)
 
     def _check_outputs(self, step: int, call: PendingCall, known: _Outputs, outputs: Any) -> None:
         for at in known.floats[:MAX_CHECKED_OUTPUTS]:
             output = outputs[at]
             if self._defers(output) or not output.numel():
                 continue
-            self.coverage.outputs += 1
-            # The maximum is NaN only if an element is: infinities are common in masked results.
-            if math.isnan((_diagonal(output.detach()).max() if output.ndim else output).item()):
+            self.checks.outputs += 1
+            # Infinities are common in masked results, but not in what may be a loss.
+            is_loss = not output.ndim and output.requires_grad
+            if not finite.is_finite(output) if is_loss else finite.has_nan(finite.diagonal(output)):
                 cause = self._explain(Sighting("output", [output], call))
                 pending = weakref.ref(call) if call in self._pending else None
-                self._suspect = _Suspect(FirstNan(step, "output", cause), known, pending)
+                found = FirstNan(step, "loss" if is_loss else "output", cause)
+                self._suspect = _Suspect(found, known, pending, not output.ndim)
                 return
 
     def backward_starts(self, step: int, roots: Sequence[Any]) -> None:
         if self._is_off() or not (losses := _all_readable(roots)):
             return
-        self.coverage.losses += 1
+        self.checks.losses += 1
         suspect = self._suspect
         if not self._are_finite(step, losses):
-            cause = self._explain(
-                Sighting("loss", [each for each in roots if torch.is_tensor(each)])
-            )
+            cause = self._explain(Sighting("loss", [*filter(torch.is_tensor, roots)]))
             self.found = FirstNan(step, "loss", cause)
         elif suspect is not None and suspect.is_cleared_by_a_loss(step):
-            suspect.outputs.has_harmless_nan, self._suspect = True, None
+            suspect.outputs.has_unused_nan, self._suspect = True, None
+            if self.checks.unused_nan_step is None:
+                self.checks.unused_nan_step = step
 
     def backward_ends(
-        self, step: int, roots: Sequence[Any], returned: Iterable[Any] | None
+        self, step: int, roots: Sequence[Any], returned: Iterable[Any] | None, is_retained: bool
     ) -> None:
         """`returned` holds the gradients, unless they went to `.grad`."""
-        calls = list(self._pending)
-        try:
-            if self._is_off() or self.coverage.scaled_loss:
-                return
-            if returned is not None:
-                self._check_gradients(step, roots, [(each, each) for each in returned])
-                return
-            leaves = {id(each): each for each in (*self._weights(), *_leaves(calls))}
-            self._check_gradients(step, roots, [(each, each.grad) for each in leaves.values()])
-        finally:
-            if _torch.current_graph_task_id() == -1 and returned is None:
-                for call in calls:
-                    call.inputs = ()
-                self._pending.clear()
+        calls = [call for call in self._pending if call.is_reached]
+        if not self._is_off() and not self.checks.scaled_loss:
+            if returned is None:
+                leaves = {id(each): each for each in (*self._weights(), *_leaves(calls))}
+                returned = [each.grad for each in leaves.values()]
+            self._check_gradients(step, roots, returned)
+        for call in calls:
+            self._unreached.pop(call.usage.id, None)
+            self.checks.without_backward -= not call.is_counted
+            call.is_counted, call.is_reached = True, False
+            if not is_retained:
+                call.inputs = ()
+                self._pending.discard(call)
 
     def optimizer_starts(self, step: int, optimizer: torch.optim.Optimizer) -> None:
         """A new optimizer may hold weights that no compiled call read."""
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
-            if not self._is_off() and not self.coverage.scaled_loss:
-                self._check_gradients(step, (), [(each, each.grad) for each in self._weights()])
+            if not self._is_off() and not self.checks.scaled_loss:
+                self._check_gradients(step, (), [each.grad for each in self._weights()])
 
     def _weights(self) -> Iterator[torch.Tensor]:
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 yield from group["params"]
 
-    def _check_gradients(
-        self, step: int, roots: Sequence[Any], pairs: Sequence[tuple[Any, Any]]
-    ) -> None:
+    def _check_gradients(self, step: int, roots: Sequence[Any], given: Iterable[Any]) -> None:
         """The smallest whole, as far as the budget goes, and a diagonal of each other one."""
-        gradients = _all_readable(gradient for _, gradient in pairs)
-        if not gradients:
+        if not (gradients := _all_readable(given)):
             return
-        self.coverage.gradients += 1
-        budget = max(
-            (perf_counter() - self._checked_at) * CHECKED_ELEMENTS_PER_SECOND, MIN_CHECKED_ELEMENTS
-        )
+        self.checks.gradients += 1
+        elapsed = perf_counter() - self._checked_at
+        budget = max(elapsed * CHECKED_ELEMENTS_PER_SECOND, MIN_CHECKED_ELEMENTS)
         gradients.sort(key=torch.Tensor.numel)
         for at, gradient in enumerate(gradients):
             if (budget := budget - gradient.numel()) < 0:
-                gradients[at], self.coverage.sampled_gradients = _diagonal(gradient), True
+                gradients[at], self.checks.sampled_gradients = finite.diagonal(gradient), True
         if not self._are_finite(step, gradients):
-            local = ((leaf, _readable(gradient)) for leaf, gradient in pairs)
-            leaves = [leaf for leaf, each in local if each is not None and not is_finite(each)]
-            graph = [each for each in roots if torch.is_tensor(each)]
-            cause = self._explain(Sighting("gradient", graph, leaves=leaves))
+            cause = self._explain(Sighting("gradient", [*filter(torch.is_tensor, roots)]))
             self.found = FirstNan(step, "gradient", cause)
         self._checked_at = perf_counter()
 
     def _are_finite(self, step: int, tensors: Sequence[torch.Tensor]) -> bool:
         """True for those on a device that must not be waited for, where the step is kept."""
-        if len(tensors) == 1 and not tensors[0].ndim and not self._defers(tensors[0]):
-            return math.isfinite(tensors[0].item())
         by_device: dict[torch.device, list[torch.Tensor]] = {}
         for tensor in tensors:
             by_device.setdefault(tensor.device, []).append(tensor)
-        with torch.no_grad():
-            for device, group in by_device.items():
-                if self._defers(group[0]):
-                    self._remember_on(device, step, group)
-                # A sum can overflow where no element does.
-                elif not math.isfinite(_total(group).item()) and not all(map(is_finite, group)):
-                    return False
+        for device, group in by_device.items():
+            if self._defers(group[0]):
+                known = self._device_steps.get(device)
+                self._device_steps[device] = finite.first_bad_step(known, step, group)
+            elif not finite.are_finite(group):
+                return False
         return True
-
-    def _remember_on(self, device: torch.device, step: int, group: list[torch.Tensor]) -> None:
-        if device not in self._device_steps:
-            self._device_steps[device] = torch.full((), -1, device=device)
-        first = self._device_steps[device]
-        largest = torch.stack([each.float() for each in _torch.foreach_norm(group, math.inf)])
-        self._device_steps[device] = first.masked_fill(
-            ~largest.isfinite().all() & (first < 0), step
-        )
 
     def restart_steps(self) -> None:
         """All that came so far turns out to be part of step 0."""
         for known in (self.found, self._suspect and self._suspect.found):
             if known:
                 known.step = 0
+        self._unreached = dict.fromkeys(self._unreached, 0)
         self._device_steps = {d: step.clamp(max=0) for d, step in self._device_steps.items()}
 
     def finish(self, step: int, error: BaseException | None, variables: Mapping[str, Any]) -> None:
         """A loop that stops at a bad loss never starts its backward pass, so look at its locals."""
-        scopes = (
-            [each.f_locals for each, _ in traceback.walk_tb(error.__traceback__)] if error else []
-        )
-        if self.found is None and (loss := self._stray_loss([*scopes, variables])) is not None:
-            self.found = FirstNan(step, "loss", self._explain(Sighting("loss", [loss])))
+        frames = traceback.walk_tb(error.__traceback__) if error else ()
+        scopes = [*(frame.f_locals for frame, _ in frames), variables]
+        self._look_for_a_loss(step, scopes, may_block=True)
         steps = [int(each) for each in self._device_steps.values()]
         candidates = [FirstNan(each, "loss", None) for each in steps if each >= 0]
         candidates += filter(None, (self.found, self._suspect and self._suspect.found))
         self.found = min(candidates, key=lambda each: each.step or 0, default=None)
-        if self.found is None and self.coverage.sampled_gradients:
-            # An applied gradient that was not finite has left its mark.
+        if self.found is None:  # An applied gradient that was not finite has left its mark.
             weights = _all_readable(self._weights())
-            self.coverage.weights = bool(weights)
-            if any(math.isnan(each.detach().max().item()) for each in weights):
+            self.checks.weights = bool(weights)
+            if any(map(finite.has_nan, weights)):
                 self.found = FirstNan(None, "weight", None)
         for call in self._pending:
             call.inputs = ()
 
-    def _stray_loss(self, scopes: Sequence[Mapping[str, Any]]) -> torch.Tensor | None:
-        for scope in scopes:
-            for item in list(scope.values()):
-                if type(item) is not torch.Tensor or item.ndim or item.grad_fn is None:
-                    continue
-                is_new = item.grad_fn._sequence_nr() >= self._first_node
-                if is_new and _readable(item) is not None and not is_finite(item):
-                    return item
-        return None
+    def _look_for_a_loss(
+        self, step: int, scopes: Sequence[Mapping[str, Any]], may_block: bool
+    ) -> None:
+        for item in [item for scope in scopes for item in scope.values()]:
+            if self.found or type(item) is not torch.Tensor or item.ndim or item.grad_fn is None:
+                continue
+            is_new = item.grad_fn._sequence_nr() >= self._first_node
+            can_read = finite.readable(item) is item and (may_block or not finite.would_block(item))
+            if is_new and can_read and not finite.is_finite(item):
+                self.found = FirstNan(step, "loss", self._explain(Sighting("loss", [item])))
 
 
 def _leaves(calls: Iterable[PendingCall]) -> Iterator[torch.Tensor]:
     for call in calls:
-        for item, has_gradient in zip(
-            call.inputs, call.program.differentiation.inputs, strict=False
-        ):
+        flags = call.program.differentiation.inputs
+        for item, has_gradient in zip(call.inputs, flags, strict=False):
             if has_gradient and item.is_leaf:
                 yield item

@@ -26,6 +26,7 @@ _PATCHED = (
     (dataloader._BaseDataLoaderIter, "__next__", "around_loading"),
     (torch.autograd, "_engine_run_backward", "around_backward"),
     (torch.amp.GradScaler, "scale", "around_scaling"),
+    (torch.amp.GradScaler, "update", "around_rescaling"),
     (torch.cuda, "synchronize", "around_waiting"),
     (torch.cuda.Stream, "synchronize", "around_waiting"),
     (torch.cuda.Event, "synchronize", "around_waiting"),
@@ -67,7 +68,7 @@ def _step_starts(optimizer: Any, args: Any, kwargs: Any) -> Any:
 
 def _step_ends(optimizer: Any, args: Any, kwargs: Any) -> None:
     if (recorder := _recorder()) is not None:
-        recorder.optimizer_ends(sys._getframe(1))
+        recorder.optimizer_ends(optimizer, sys._getframe(1))
 
 
 def _put_back(owner: Any, name: str, original: Any, observed: Any) -> None:

@@ -6,7 +6,7 @@ import functools
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -17,9 +17,10 @@ from thunderlab.distributed import activity
 from thunderlab.integrations.optimizers import STEP_NAMES
 from thunderlab.ir import SourceLine
 from thunderlab.recording import patches
-from thunderlab.recording.nan_watch import Cause, Coverage, FirstNan, NanWatch, Sighting
+from thunderlab.recording.nan_watch import Cause, FirstNan, NanChecks, NanWatch, Sighting
 from thunderlab.recording.stacks import StackSampler, callers
-from thunderlab.recording.timeline import CallTimes, Timeline
+from thunderlab.recording.steps import StepCounter
+from thunderlab.recording.timeline import Timeline
 from thunderlab.runtime import usage
 from thunderlab.runtime.cache_entry import CacheEntry, Event
 from thunderlab.runtime.compiled import Args, CompiledFunction, Kwargs
@@ -60,7 +61,7 @@ class Recording:
     samples: Counter[tuple[Phase, SourceLine | None]]
     loader_workers: int | None  # the fewest of any data loader
     first_nan: FirstNan | None
-    nan_coverage: Coverage
+    nan_checks: NanChecks
 
 
 class _OpenStep(NamedTuple):
@@ -86,11 +87,12 @@ class _Closure:
 
 
 class Recorder:
-    """A step ends at an optimizer's step. Until there is one, each outermost call is a step."""
+    """The observer of one thread's compiled calls, loaders, backward passes and optimizers."""
 
     def __init__(self, explain: Callable[[Sighting], Cause], catch_nan: bool) -> None:
         self._started = time.time()
-        self._clock, self._timeline = PhaseClock(), Timeline()
+        self._clock = PhaseClock()
+        self._steps = StepCounter(self._clock, self._restart_steps)
         self._watch = NanWatch(functools.partial(self._unrecorded, explain), catch_nan)
         self._calls: dict[int, Call] = {}
         self._marks: list[Mark] = []
@@ -98,13 +100,10 @@ class Recorder:
         self._optimizer_calls: set[int] = set()
         self._backward_seconds: dict[Usage, float] = {}  # as far as they have been charged
         self._loader_workers: set[int] = set()
-        self._has_optimizer = False
         self._compiled_seconds = 0.0
-        # Of the open step.
-        self._step_calls: CallTimes = {}
-        self._has_call, self._is_steady = False, True
         # Of the calls in progress.
         self._depth = 0
+        self._updated: int | None = None  # the weight that it has updated
         self._random_state: torch.Tensor | None = None
         self._optimizer: _OpenStep | None = None
 
@@ -121,23 +120,20 @@ class Recorder:
         self._clock.leave(1)
         seconds = self._clock.lap()
         try:
-            self._watch.finish(self._timeline.steps, error, variables)
+            self._watch.finish(self._steps.current, error, variables)
         finally:
             usage.thread.observer, phases.thread.clock = self._outer
             self._cleanup.close()
-        if self._has_call and not self._has_optimizer:
-            self._timeline.add_step(seconds, self._step_calls, False)
-        else:
-            self._timeline.add_rest(seconds, self._step_calls)
+        timeline = self._steps.finish(seconds)
         for call in self._calls.values():
             call.usage.close()
         if (outer := phases.thread.clock) is not None:
-            outer.reassign(self._timeline.total().seconds)
+            outer.reassign(timeline.total().seconds)
         return Recording(
             self._started,
             None if error is None else type(error),
-            self._timeline,
-            "optimizer" if self._has_optimizer else "call",
+            timeline,
+            "optimizer" if self._steps.has_optimizer else "call",
             list(self._calls.values()),
             self._optimizer_calls,
             self._compiled_seconds,
@@ -145,11 +141,11 @@ class Recorder:
             self._sampler.counts,
             min(self._loader_workers, default=None),
             self._watch.found,
-            self._watch.coverage,
+            self._watch.checks,
         )
 
     def _unrecorded(self, explain: Callable[[Sighting], Cause], sighting: Sighting) -> Cause:
-        self._is_steady = False
+        self._steps.is_steady = False
         place = self._clock.enter("other")
         usage.thread.observer = phases.thread.clock = None
         try:
@@ -158,33 +154,18 @@ class Recorder:
             usage.thread.observer, phases.thread.clock = self, self._clock
             self._clock.leave(place)
 
-    def _end_step(self) -> None:
-        seconds = self._clock.lap()
-        self._timeline.add_step(
-            seconds, self._step_calls, self._is_steady and not seconds["compile"]
-        )
-        self._step_calls, self._has_call, self._is_steady = {}, False, True
+    def paused(self) -> AbstractContextManager[None]:
+        return self._clock.paused()
 
-    def _end_optimizer_step(self) -> None:
-        if not self._has_optimizer:
-            self._has_optimizer = True
-            earlier, self._timeline = self._timeline.total(), Timeline()
-            earlier.add(self._clock.lap(), self._step_calls)
-            self._clock.seconds, self._step_calls = earlier.seconds, earlier.calls
-            self._marks = [mark._replace(step=0) for mark in self._marks]
-            self._watch.restart_steps()
-        self._end_step()
+    def _restart_steps(self) -> None:
+        self._marks = [mark._replace(step=0) for mark in self._marks]
+        self._watch.restart_steps()
 
-    def _enter(self, phase: Phase) -> int:
-        """Loading data or calling a model. Inside another phase it is a part of that one."""
-        clock = self._clock
-        if self._optimizer is not None and clock.stack[-1] == "optimizer":
+    def _is_between_phases(self) -> bool:
+        """If not, loading data or calling a model is a part of the phase in progress."""
+        if self._optimizer is not None and self._clock.stack[-1] == "optimizer":
             self._notice_failed_step()
-        if clock.stack[-1] != "other":
-            return clock.enter(clock.stack[-1])
-        if self._has_call and not (self._has_optimizer or self._depth or self._optimizer):
-            self._end_step()
-        return clock.enter(phase)
+        return self._clock.stack[-1] == "other"
 
     def _notice_failed_step(self) -> None:
         """torch calls no hook when a step raises."""
@@ -194,33 +175,46 @@ class Recorder:
             self._clock.leave(depth)
             self._optimizer = None
 
-    def around_module(self, call: Callable[..., Any], *args: Any) -> Any:
-        """Returns `call(*args)`, which is a forward pass unless it turns out otherwise."""
-        stack, place = self._clock.stack, self._enter("forward")
-        is_step = stack[-1] == "forward"
-        self._depth += 1
-        try:
-            result = call(*args)
-            self._has_call |= is_step
-            return result
-        except Exception:  # Not a cell's statement that declines to run.
-            self._has_call |= is_step
-            raise
-        finally:
-            self._depth -= 1
-            was_optimizer = is_step and stack[place : place + 1] == ["optimizer"]
-            self._clock.leave(place)
-            if was_optimizer:
-                self._end_optimizer_step()
+    def around_module(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        return self._around_forward(id(module), _call_natively, module, args, kwargs)
 
     def around_call(self, function: CompiledFunction, call: Callable[..., Any], *args: Any) -> Any:
         if function.name in STEP_NAMES:
             return call(*args)
-        is_random = not function.cache_entries or any(
-            v.program.is_random for v in function.cache_entries
-        )
+        entries = function.cache_entries
+        is_random = not entries or any(each.program.is_random for each in entries)
         self._random_state = torch.get_rng_state() if is_random else None
-        return self.around_module(call, *args)
+        return self._around_forward(id(function), call, *args)
+
+    def _around_forward(
+        self, callee: int, call: Callable[..., Any], target: Any, args: Args, kwargs: Kwargs
+    ) -> Any:
+        """The call is a forward pass, unless it turns out to be an update or to run natively."""
+        if not self._is_between_phases():
+            return call(target, args, kwargs)
+        steps, is_module = self._steps, _is_module(target)
+        is_outermost = not self._depth and self._optimizer is None
+        if is_outermost and not steps.has_optimizer:
+            steps.call_starts(callee, is_module, lambda: _has_graph((*args, *kwargs.values())))
+        place, self._updated = self._clock.enter("forward"), None
+        self._depth += 1
+        has_run = True
+        try:
+            return call(target, args, kwargs)
+        except BaseException as error:  # A cell's statement may decline to run.
+            has_run = isinstance(error, Exception | KeyboardInterrupt)
+            raise
+        finally:
+            self._depth -= 1
+            self._clock.leave(place)
+            if (updated := self._updated) is not None:
+                self._updated = None
+                steps.optimizer_ends(updated)
+            elif has_run:
+                if is_module:
+                    steps.work_starts()
+                if is_outermost:
+                    steps.call_ends(callee, is_module)
 
     def served(
         self,
@@ -235,29 +229,27 @@ class Recorder:
             self._calls[key] = Call(function, cache_entry, cache_entry.usage)
             if cache_entry.program.backward is not None:
                 self._backward_seconds[cache_entry.usage] = 0.0
-            if function.name in STEP_NAMES or _applies_gradients(cache_entry, inputs):
+            if function.name in STEP_NAMES or _updated_weight(cache_entry, inputs) is not None:
                 self._optimizer_calls.add(key)
         self._charge(key, 1, seconds)
         if stack[-1] == "forward":
-            if key in self._optimizer_calls:
-                stack[-1] = "optimizer"  # A captured step calls no hook.
+            if key in self._optimizer_calls:  # A captured step, or one by hand, calls no hook.
+                stack[-1], self._updated = "optimizer", _updated_weight(cache_entry, inputs)
             else:
-                step = self._timeline.steps
+                step = self._steps.current
                 self._watch.called(step, cache_entry, inputs, outputs, self._random_state)
 
     def _charge(self, key: int, calls: int, seconds: float) -> None:
         if self._clock.stack[-1] != "data":
             self._compiled_seconds += seconds
-        before = self._step_calls.get(key, (0, 0.0))
-        self._step_calls[key] = before[0] + calls, before[1] + seconds
+        self._steps.charge(key, calls, seconds)
 
     def compiled(self, function: CompiledFunction, cause: Event | None) -> None:
         self.mark(function.name, cause)
 
     def fell_back(self, function: CompiledFunction, event: Event, target: Any) -> None:
         stack = self._clock.stack
-        is_module = isinstance(getattr(target, "__self__", target), torch.nn.Module)
-        if not is_module and stack[-2:] == ["other", "forward"]:
+        if not _is_module(target) and stack[-2:] == ["other", "forward"]:
             stack[-1] = "other"  # It may be a whole training step, whose parts count by themselves.
         if not event.at_wrapper:
             self.mark(function.name, event)
@@ -268,12 +260,17 @@ class Recorder:
                 return
             self._fallbacks.add((function, event))
         if len(self._marks) < MAX_MARKS:
-            self._marks.append(Mark(self._timeline.steps, function, event))
+            self._marks.append(Mark(self._steps.current, function, event))
 
     def around_loading(self, load: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if isinstance(args[0], torch.utils.data.DataLoader):
             self._loader_workers.add(args[0].num_workers)
-        place = self._enter("data")
+        if not self._is_between_phases():
+            return load(*args, **kwargs)
+        self._steps.work_starts()
+        if not self._depth and self._optimizer is None:
+            self._steps.batch_starts()
+        place = self._clock.enter("data")
         try:
             return load(*args, **kwargs)
         finally:
@@ -287,14 +284,21 @@ class Recorder:
 
     def around_scaling(self, scale: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """A scaler lets gradients overflow on purpose, and skips those steps."""
-        self._watch.coverage.scaled_loss |= args[0].is_enabled()
+        self._watch.checks.scaled_loss |= args[0].is_enabled()
         return scale(*args, **kwargs)
+
+    def around_rescaling(self, update: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        """A step that the scaler skipped is a step all the same."""
+        if not self._steps.has_just_ended:
+            self._steps.optimizer_ends(id(args[0]))
+        return update(*args, **kwargs)
 
     def around_backward(self, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         clock = self._clock
         if clock.stack[-1] in ("backward", "data", "compile"):
             return run(*args, **kwargs)
-        self._watch.backward_starts(self._timeline.steps, args[0])
+        self._steps.work_starts()
+        self._watch.backward_starts(self._steps.current, args[0])
         place, phases.lent = clock.enter("backward"), clock
         try:
             gradients = run(*args, **kwargs)
@@ -306,7 +310,7 @@ class Recorder:
                     self._charge(each.id, 0, each.backward_seconds - before)
                     self._backward_seconds[each] = each.backward_seconds
         returned = None if kwargs.get("accumulate_grad") else gradients
-        self._watch.backward_ends(self._timeline.steps, args[0], returned)
+        self._watch.backward_ends(self._steps.current, args[0], returned, is_retained=args[2])
         return gradients
 
     def optimizer_starts(
@@ -317,7 +321,7 @@ class Recorder:
             self._notice_failed_step()
         if self._optimizer is not None:
             return None  # One optimizer wraps another.
-        self._watch.optimizer_starts(self._timeline.steps, optimizer)
+        self._watch.optimizer_starts(self._steps.current, optimizer)
         self._optimizer = _OpenStep(self._clock.enter("optimizer"), step)
         if callable(kwargs.get("closure")):
             return args, kwargs | {"closure": _Closure(kwargs["closure"])}
@@ -325,15 +329,28 @@ class Recorder:
             return (args[0], _Closure(args[1])), kwargs
         return None
 
-    def optimizer_ends(self, step: FrameType) -> None:
+    def optimizer_ends(self, optimizer: torch.optim.Optimizer, step: FrameType) -> None:
         if self._optimizer is not None and self._optimizer.frame is step:
             self._clock.leave(self._optimizer.place)
             self._optimizer = None
-            self._end_optimizer_step()
+            self._steps.optimizer_ends(id(optimizer))
 
 
-def _applies_gradients(cache_entry: CacheEntry, inputs: Any) -> bool:
-    """Whether the call writes to a weight whose gradient it reads."""
+def _call_natively(module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+def _is_module(target: Any) -> bool:
+    return isinstance(getattr(target, "__self__", target), torch.nn.Module)
+
+
+def _has_graph(arguments: Args) -> bool:
+    return any(isinstance(each, torch.Tensor) and each.grad_fn is not None for each in arguments)
+
+
+def _updated_weight(cache_entry: CacheEntry, inputs: Any) -> int | None:
+    """The id of a weight that the call writes to, and whose gradient it reads."""
     given = {id(each) for each in inputs if each is not None}
     written = (inputs[at] for at in cache_entry.program.written_inputs)
-    return any(isinstance(each, torch.nn.Parameter) and id(each.grad) in given for each in written)
+    weights = (each for each in written if isinstance(each, torch.Tensor) and each.is_leaf)
+    return next((id(each) for each in weights if id(each.grad) in given), None)

@@ -22,15 +22,18 @@ def callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def users_line(frame: FrameType | None) -> SourceLine | None:
-    """The innermost line that is in no library and no generated code."""
-    while frame is not None:
-        code = frame.f_code
-        filename = code.co_filename
-        if not filename.startswith(LIBRARY_FOLDERS):
-            return SourceLine(filename, frame.f_lineno or code.co_firstlineno, code.co_qualname)
+def users_frame(frame: FrameType | None) -> FrameType | None:
+    """The innermost one that is in no library and no generated code."""
+    while frame is not None and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
         frame = frame.f_back
-    return None
+    return frame
+
+
+def line_of(frame: FrameType | None) -> SourceLine | None:
+    if frame is None:
+        return None
+    code = frame.f_code
+    return SourceLine(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_qualname)
 
 
 class StackSampler:
@@ -49,5 +52,7 @@ class StackSampler:
 
     def _sample(self) -> None:
         while not self._stopped.wait(SAMPLE_INTERVAL):
-            if (phase := self._clock.stack[-1]) in ("data", "other", "waiting"):
-                self.counts[phase, users_line(sys._current_frames().get(self._watched))] += 1
+            phase = self._clock.stack[-1]
+            if phase in ("data", "other", "waiting") and not self._clock.is_paused:
+                line = line_of(users_frame(sys._current_frames().get(self._watched)))
+                self.counts[phase, line] += 1

@@ -206,7 +206,11 @@ class Explorer(ReportView):
         self.subject.owner_of(self.call).set_executors(names)
 
     def set_transforms(self, transforms: Iterable[Choice]) -> None:
+        """A name may also be that of a transform that it has had, and that is not registered."""
         self._before_a_change()
+        seen = self.subject.transforms_seen
+        if not isinstance(transforms, str):
+            transforms = [seen.get(each, each) if isinstance(each, str) else each for each in transforms]
         self.subject.owner_of(self.call).set_transforms(transforms)
 
     def switch(self, kind: str, name: str, on: bool) -> None:
@@ -216,8 +220,7 @@ class Explorer(ReportView):
         if kind == "transform":
             others = [each for each in options.transforms if name_of(each) != name]
             if on != (len(others) < len(options.transforms)):
-                chosen = subject.transforms_seen.get(name, name)
-                self.set_transforms([*others, chosen] if on else others)
+                self.set_transforms([*others, name] if on else others)
             return
         names = list(options.executors)
         if name in names and not on:

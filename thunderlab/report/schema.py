@@ -448,6 +448,7 @@ class CompiledCall(TypedDict):
     sizes: str  # "x f32[32, 64], y i64[32]": its usual arguments, at which it is measured
     calls: int
     calls_at_sizes: int
+    rows: int | None  # the first size of its first argument
     seconds: float  # in all, forward and backward, without compiling
 
 
@@ -498,6 +499,7 @@ class StepTime(TypedDict):
 
     whole: Spread
     parts: dict[str, Spread]  # by `Part`
+    means: dict[str, Spread]  # "whole" and each part, over a few blocks of steps: stalls count
     count: int
 
 

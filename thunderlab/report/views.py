@@ -88,7 +88,10 @@ class ReportView:
         return summary(self.report)
 
     def __repr__(self) -> str:
-        return summary(self.current())
+        try:
+            return summary(self.current())
+        except ValueError as reason:  # A debugger asks for it while the run is being recorded.
+            return f"<thunderlab view: {reason}>"
 
 
 class SavedReport(ReportView):
@@ -102,6 +105,12 @@ class SavedReport(ReportView):
 
     def current(self) -> schema.Report:
         return self._report
+
+    def diagnose(self) -> schema.Diagnosis:
+        """The one that was saved."""
+        if self._report["diagnosis"] is None:
+            raise ValueError("This report was saved without a diagnosis, and cannot be replayed.")
+        return self._report["diagnosis"]
 
 
 def load(paths: Location | Iterable[Location]) -> SavedReport:

@@ -60,7 +60,9 @@ class CacheEntry:
         return Sizes(hints | (example_inputs or self.example_inputs).sizes)
 
     def keep_inputs(self, call: tuple[Any, Any, Any], inputs: Sequence[Any]) -> ExampleInputs:
-        kept = ExampleInputs(*call, inputs, is_pure=self.example_inputs.is_pure)
+        kept = ExampleInputs(
+            *call, inputs, is_pure=self.example_inputs.is_pure, written=self.program.written_inputs
+        )
         kept.cache_entry = weakref.ref(self)
         return kept
 

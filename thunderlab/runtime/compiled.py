@@ -420,7 +420,9 @@ class CompiledFunction:
         is_pure = not (
             captured.has_effects or program.written_inputs or communicates(captured.trace)
         )
-        kept = example_inputs.ExampleInputs(*call, inputs, is_pure=is_pure)
+        kept = example_inputs.ExampleInputs(
+            *call, inputs, is_pure=is_pure, written=program.written_inputs
+        )
         sizes = usage.size_key(inputs)
         used = usage.Usage(kept, sizes)
         cache_entry = CacheEntry(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from thunderlab.runtime.cache_entry import CacheEntry
 
 MAX_BYTES = 256 * 2**20  # For all the variants of one function.
+MAX_STATE_BYTES = 16 * 2**20  # For one tensor that is no argument, or that the call writes to.
 _ALIGNMENT = 64
 
 Getter = Callable[[], Any]
@@ -88,17 +89,26 @@ class ExampleInputs:
         inputs: Sequence[Any],
         *,
         is_pure: bool,
+        written: Collection[int],
     ) -> None:
-        tensors = [each for each in inputs if type(each) is torch.Tensor]
+        given = set(map(id, _torch.tree_leaves((args, kwargs)))) - {
+            id(inputs[at]) for at in written
+        }
+        # A large buffer or cache is read where it lives, for as long as it does.
+        tensors = [
+            each
+            for each in inputs
+            if type(each) is torch.Tensor and (id(each) in given or each.nbytes <= MAX_STATE_BYTES)
+        ]
         copies, self.nbytes = _copies(tensors)
         arguments: set[int] = set()
         self.modes = current_modes()
         self._call: Getter | None = self._keep((function, args, kwargs), copies, arguments, 0)
         self.is_pure = is_pure
-        self._argument_positions = [at for at, each in enumerate(inputs) if id(each) in arguments]
+        self.argument_positions = [at for at, each in enumerate(inputs) if id(each) in arguments]
         # What a user knows the call by: its tensor arguments, or else all that is no weight.
         others = [at for at, each in enumerate(inputs) if type(each) is torch.Tensor]
-        self.data_positions = self._argument_positions or others
+        self.data_positions = self.argument_positions or others
         self.sizes = Sizes(sizes_among(inputs))
         self._latest: list[weakref.ref[torch.Tensor]] = []
         self._integers = {
@@ -130,7 +140,7 @@ class ExampleInputs:
 
     def note_call(self, inputs: Sequence[Any]) -> None:
         """A NaN often needs a later batch. Copying each would be dear, so only point at it."""
-        self._latest = [weakref.ref(inputs[at]) for at in self._argument_positions]
+        self._latest = [weakref.ref(inputs[at]) for at in self.argument_positions]
 
     def _catch_up(self, inputs: list[Any]) -> None:
         """Copy in the latest call's arguments, if the user still holds them all."""
@@ -139,11 +149,11 @@ class ExampleInputs:
             each is None or _torch.debug_has_internal_overlap(each) == 1 for each in latest
         ):
             return
-        pairs = zip(self._argument_positions, latest, strict=True)
+        pairs = zip(self.argument_positions, latest, strict=True)
         if any(each is None or each.shape != inputs[at].shape for at, each in pairs):
             return  # A replay keeps its sizes.
         with torch.inference_mode(self.modes[1]), torch.no_grad():
-            for at, tensor in zip(self._argument_positions, latest, strict=True):
+            for at, tensor in zip(self.argument_positions, latest, strict=True):
                 inputs[at].copy_(tensor)
 
     @property

@@ -29,8 +29,8 @@ class CallObserver(Protocol):
     def around_call(self, function: CompiledFunction, call: Callable[..., Any], *args: Any) -> Any:
         """Returns `call(*args)`."""
 
-    def around_module(self, call: Callable[..., Any], *args: Any) -> Any:
-        """Likewise, for a module that is left native."""
+    def around_module(self, module: Any, args: Any, kwargs: Any) -> Any:
+        """Calls a module that is left native."""
 
     def served(
         self,

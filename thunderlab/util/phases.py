@@ -22,6 +22,7 @@ class PhaseClock:
     def __init__(self) -> None:
         self.stack: list[Phase] = ["other"]
         self.seconds = dict.fromkeys(PHASES, 0.0)
+        self.is_paused = False
         self._since = perf_counter()
 
     def _charge(self) -> None:
@@ -38,6 +39,16 @@ class PhaseClock:
     def leave(self, depth: int) -> None:
         self._charge()
         del self.stack[depth:]
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Around time that is no part of the run."""
+        self._charge()
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self._since, self.is_paused = perf_counter(), False
 
     def reassign(self, seconds: Mapping[Phase, float]) -> None:
         """Take over the phases that an inner clock has measured meanwhile."""

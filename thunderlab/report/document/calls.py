@@ -64,24 +64,31 @@ def _arguments(call: Call) -> str:
     return ", ".join(parts)
 
 
+def _rows(call: Call) -> int | None:
+    inputs = call.cache_entry.program.forward_stages[0].inputs
+    shapes = (inputs[at].shape for at in call.usage.example_inputs.data_positions)
+    return next((concrete(shape[0], sizes_of(call)) for shape in shapes if shape), None)
+
+
 def listed(calls: Sequence[Call], optimizers: Container[int]) -> list[schema.CompiledCall]:
-    seen: Counter[tuple[str, str]] = Counter()
+    seen: Counter[str] = Counter()
     modes = [mode_of(call, optimizers) for call in calls]
     names = Counter(call.function.name for call in calls)
     entries: list[schema.CompiledCall] = []
     for call, mode in zip(calls, modes, strict=True):
         name = call.function.name
-        seen[name, mode] += 1
         if names[name] > 1:
-            number = seen[name, mode]
             name += "" if name.endswith(mode) else f", {mode}"
-            name += f" #{number}" if number > 1 else ""
+            name += ", changing sizes" if call.cache_entry.prologue.shape_env.symbols else ""
+            seen[name] += 1
+            name += f" #{seen[name]}" if seen[name] > 1 else ""
         entries.append(
             {
                 "id": call.usage.id,
                 "name": name,
                 "mode": mode,
                 "sizes": "" if mode == "optimizer" else _arguments(call),
+                "rows": None if mode == "optimizer" else _rows(call),
                 "calls": call.usage.calls,
                 "calls_at_sizes": call.usage.calls_at_sizes,
                 "seconds": call.usage.seconds,

@@ -25,6 +25,10 @@ def speed_against(time: schema.Spread, other: schema.Spread) -> tuple[str, schem
     )
 
 
+def are_close(time: schema.Spread, other: schema.Spread) -> bool:
+    return 0.9 < time["median"] / other["median"] < 1.1
+
+
 def times(ratio: float) -> str:
     return f"{ratio:.{2 if ratio < 1.2 else 1}f}\N{MULTIPLICATION SIGN}"
 
@@ -112,7 +116,7 @@ def _time_fact(report: schema.Report, timings: schema.Timings) -> schema.Fact:
     if is_interpreted(report):
         detail = f"in Triton's interpreter, {detail}"
     if value == NO_DIFFERENCE:
-        close = 0.9 < timings["compiled"]["median"] / timings["eager"]["median"] < 1.1
+        close = are_close(timings["compiled"], timings["eager"])
         value = "same as eager" if close else "too noisy to tell"
     return fact("Time", value, detail, tone, "time")
 

@@ -32,7 +32,8 @@ def place_of(node: Node, phase: schema.Phase) -> str:
     origin = node.origins[0] if node.origins else None
     text = f"{node.op.name} in the backward pass" if phase == "backward" else node.op.name
     if origin is not None and origin.module:
-        text += f", in {origin.module}"
+        path, kind = origin.modules[-1]
+        text += f", in layer {path} ({kind})" if path.isdigit() else f", in {path}"
     if origin is not None and origin.line is not None:
         text += f" ({origin.line.place})"
     return text

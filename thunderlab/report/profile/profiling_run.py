@@ -156,8 +156,10 @@ class ProfilingRun:
         if program.is_random:
             self._remember_random_state(gpus)
         self._copies: dict[int, torch.UntypedStorage] = {}
+        # Parameters require gradients even in a call that has no backward pass.
+        flags = program.differentiation.inputs if program.backward else ()
+        self.sources = [at for at, flag in enumerate(flags) if flag]
         self.inputs = [self._stand_in(position, item) for position, item in enumerate(inputs)]
-        self.sources = [at for at, flag in enumerate(program.differentiation.inputs) if flag]
         self._generator = torch.Generator().manual_seed(0)
         self.sizes = sizes_among(inputs)
         if any(symbol.unbacked for symbol in symbols_in(self.captured.nodes)):
@@ -197,7 +199,8 @@ class ProfilingRun:
                 self._restorers.append(lambda: clone.copy_(storage))
             window = item.storage_offset(), item.shape, item.stride()
             tensor = tensor.new_empty(0).set_(self._copies[storage.data_ptr()], *window)
-        return tensor.requires_grad_() if self.program.differentiation.inputs[position] else tensor
+        is_source = self.program.backward and self.program.differentiation.inputs[position]
+        return tensor.requires_grad_() if is_source else tensor
 
     @property
     def changes_state(self) -> bool:

@@ -66,32 +66,54 @@ def _calls_note(before: schema.Report, after: schema.Report) -> str:
     return f"Replays of {old}." if old == new else f"Replays of {old} before, and of {new} after."
 
 
+def _telling(
+    old: schema.StepTime, new: schema.StepTime, part: str, scales: tuple[int, int] = (1, 1)
+) -> tuple[schema.Spread, schema.Spread, bool]:
+    """Usual steps, or else means, which also show a stall in every few. And whether they differ."""
+    usual = [each["whole"] if part == "whole" else each["parts"][part] for each in (old, new)]
+    least = NOISE_SECONDS / max(scales)
+    pairs = [
+        [*map(_per, pair, scales)] for pair in (usual, [old["means"][part], new["means"][part]])
+    ]
+    one, other = next((pair for pair in pairs if _differ(pair[0], pair[1], least)), pairs[0])
+    return one, other, _differ(one, other, least)
+
+
+def _per(time: schema.Spread, count: int) -> schema.Spread:
+    median, low, high = time["median"] / count, time["low"] / count, time["high"] / count
+    return {"median": median, "low": low, "high": high, "runs": time["runs"]}
+
+
+def _batch_sizes(before: schema.Report, after: schema.Report) -> tuple[int, int]:
+    """Ones, unless they differ: a step of a larger batch does more."""
+    old, new = (
+        (call["rows"] if (call := calls.described(each)) else 0) for each in (before, after)
+    )
+    return (old, new) if old and new and old != new else (1, 1)
+
+
 def _headline(before: schema.Report, after: schema.Report) -> tuple[Any, schema.Change, str]:
     old_steps, new_steps = _steps(before), _steps(after)
-    runs = before.get("run"), after.get("run")
-    units = {run["step_ends_at"] for run in runs if run}
+    units = {run["step_ends_at"] for run in (before.get("run"), after.get("run")) if run}
     if old_steps and new_steps and len(units) == 1:
-        label, old, new, least = "Step", old_steps["whole"], new_steps["whole"], NOISE_SECONDS
-        source = f"The medians of {old_steps['count']} and {new_steps['count']} steps."
+        rows = _batch_sizes(before, after)
+        label = "Step" if rows == (1, 1) else "Step, per row of the batch"
+        old, new, differ = _telling(old_steps, new_steps, "whole", rows)
+        source = f"Over {old_steps['count']} and {new_steps['count']} steps."
         if _call(before) != _call(after):
             source += f" They ran {_call(before)} before, and {_call(after)} after."
     elif before["timings"] and after["timings"]:
-        label, old, new, least = (
-            "Call",
-            before["timings"]["compiled"],
-            after["timings"]["compiled"],
-            0,
-        )
-        source = _calls_note(before, after)
+        label, old, new = "Call", before["timings"]["compiled"], after["timings"]["compiled"]
+        source, differ = _calls_note(before, after), _differ(old, new, 0)
     else:
         reason = f"It takes {MIN_STEPS} steps without compiling on both sides, or a measured call."
         return NOT_MEASURED, change("Step", None, None), reason
     noise = (
-        f"{source} A difference counts if the middle halves of the times do not overlap, and the "
-        f"medians are over {NOISE_SHARE:.0%} apart."
+        f"{source} A difference counts if the usual ranges of the times do not overlap, and their "
+        f"middles are over {NOISE_SHARE:.0%} apart."
     )
     sides = wording.spread(old), wording.spread(new)
-    if not _differ(old, new, least):
+    if not differ:
         return NO_DIFFERENCE, change(label, *sides, NO_DIFFERENCE), noise
     ratio = old["median"] / new["median"]
     if ratio > 1:
@@ -102,15 +124,13 @@ def _headline(before: schema.Report, after: schema.Report) -> tuple[Any, schema.
 def _phase_groups(before: schema.Report, after: schema.Report) -> list[schema.ChangeGroup]:
     groups: list[schema.ChangeGroup] = []
     if (old := _steps(before)) and (new := _steps(after)):
-        pairs = (
-            (name, old["parts"][part], new["parts"][part]) for part, name in PART_NAMES.items()
-        )
+        sides = ((name, *_telling(old, new, part)) for part, name in PART_NAMES.items())
         rows = [
-            _row(name, one["median"], other["median"], _differ(one, other, NOISE_SECONDS))
-            for name, one, other in pairs
+            _row(name, one["median"], other["median"], differ)
+            for name, one, other, differ in sides
             if one["median"] or other["median"]
         ]
-        note = "Medians over the steps in which nothing was compiled."
+        note = "Over the steps in which nothing was compiled."
         groups.append({"title": "Time per step", "note": note, "changes": rows})
     if (first := before.get("run")) and (second := after.get("run")):
         rows = [_row("wall time", first["wall"], second["wall"], None)]
@@ -171,6 +191,7 @@ def _replay_groups(before: schema.Report, after: schema.Report) -> list[schema.C
         )
         whole = max(each["median"] for each in wholes)
         note = f"{replays} Changes under {noise:.0%}, or under 2% of the call, are noise."
+        note = note if noise < 1 else f"{replays} They were too noisy to show small changes."
         shared = " A fused kernel's time is shared out by an estimate."
         for title, costs, remark in (
             ("Modules", module_costs, shared),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
@@ -13,7 +15,7 @@ from thunderlab.recording.timeline import Bar, Timeline
 from thunderlab.report import schema
 from thunderlab.report.document import wording
 from thunderlab.report.document.catalog import Catalog, without_local_paths
-from thunderlab.report.document.verdict import NO_DIFFERENCE, speed_against
+from thunderlab.report.document.verdict import NO_DIFFERENCE, are_close, speed_against
 from thunderlab.report.profile.timing import spread_of
 from thunderlab.report.run import verdict
 from thunderlab.util.phases import PHASES
@@ -60,11 +62,20 @@ def _step_time(timeline: Timeline) -> schema.StepTime | None:
     def spread(times: Iterator[float]) -> schema.Spread:
         return spread_of(Timing(tuple(times)))
 
+    def block_means(times: list[float]) -> schema.Spread:
+        count = min(len(times), 3 if len(times) < 100 else 5)
+        ends = [len(times) * at // count for at in range(count + 1)]
+        return spread(statistics.fmean(times[a:b]) for a, b in itertools.pairwise(ends))
+
     if not (steps := timeline.steady):
         return None
     return {
         "whole": spread(sum(step.values()) for step in steps),
         "parts": {phase: spread(step[phase] for step in steps) for phase in PHASES},
+        "means": {
+            "whole": block_means([sum(step.values()) for step in steps]),
+            **{phase: block_means([step[phase] for step in steps]) for phase in PHASES},
+        },
         "count": timeline.steady_steps,
     }
 
@@ -76,8 +87,10 @@ def _estimate(
     for key, (eager, compiled) in replays.items():
         in_a_step = timeline.steady_calls.calls.get(key, (0, 0.0))[0] / timeline.steady_steps
         if in_a_step >= 0.5:
-            used.append(names[key])
-            if speed_against(compiled, eager)[0] != NO_DIFFERENCE:
+            differs = speed_against(compiled, eager)[0] != NO_DIFFERENCE
+            if differs or are_close(compiled, eager):  # Or else it was too noisy to tell.
+                used.append(names[key])
+            if differs:
                 # As a ratio: the replay ran at another time, under another load.
                 count, seconds = timeline.steady_calls.calls[key]
                 in_the_run = seconds / count * max(round(in_a_step), 1)
@@ -115,7 +128,7 @@ def _hot_lines(recording: Recording, catalog: Catalog) -> Iterator[schema.HotLin
                 yield {"part": phase, "line": position, "share": count / counts.total()}
 
 
-def _nan_message(found: FirstNan) -> str:
+def _nan_message(found: FirstNan, recording: Recording) -> str:
     if found.step is None:
         return (
             "A weight holds NaN at the end of the run, though no loss showed it. It came from an "
@@ -123,13 +136,17 @@ def _nan_message(found: FirstNan) -> str:
         )
     cause = found.cause.message if found.cause else _TOO_LATE
     subject = _SUBJECTS[found.subject] if found.cause else "The loss or a gradient is not finite"
-    return f"{subject} at step {found.step}. {cause}"
+    is_after = recording.error is None and 0 < found.step == recording.timeline.steps
+    when = f"after step {found.step - 1}, the last" if is_after else f"at step {found.step}"
+    return f"{subject} {when}. {cause}"
 
 
-def diagnosis(found: FirstNan, report: schema.Report, catalog: Catalog) -> schema.Diagnosis:
+def diagnosis(
+    found: FirstNan, recording: Recording, report: schema.Report, catalog: Catalog
+) -> schema.Diagnosis:
     result: schema.Diagnosis = {
         "problem": "nonfinite",
-        "message": _nan_message(found),
+        "message": _nan_message(found, recording),
         "target": {},
     }
     if found.step is not None:
@@ -146,10 +163,12 @@ def diagnosis(found: FirstNan, report: schema.Report, catalog: Catalog) -> schem
     return result
 
 
-def _first_nan(found: FirstNan, listed: set[int], catalog: Catalog) -> schema.FirstNan:
+def _first_nan(
+    found: FirstNan, recording: Recording, listed: set[int], catalog: Catalog
+) -> schema.FirstNan:
     cause = found.cause
     return {
-        "message": _nan_message(found),
+        "message": _nan_message(found, recording),
         "line": catalog.line(cause.line) if cause else None,
         "call": cause.usage_id if cause and cause.usage_id in listed else None,
         "can_catch": cause is None and found.step is not None,
@@ -179,7 +198,7 @@ def describe(
         "step": step,
         "estimate": step and _estimate(timeline, step, seconds["compile"], replays, names),
         "first_nan_step": nan.step if nan else None,
-        "first_nan": _first_nan(nan, set(names), catalog) if nan else None,
+        "first_nan": _first_nan(nan, recording, set(names), catalog) if nan else None,
         "timeline": [_bar(bar, set(names)) for bar in timeline.bars],
         "events": [_event(mark, catalog) for mark in recording.marks],
         "hot_lines": list(_hot_lines(recording, catalog)),
@@ -188,5 +207,5 @@ def describe(
         "switched_since": switched,
         "note": note,
     }
-    run["verdict"] = verdict.facts(run, recording.nan_coverage)
+    run["verdict"] = verdict.facts(run, recording.nan_checks)
     return run

@@ -16,8 +16,10 @@ import torch
 from thunderlab.ir import SourceLine
 from thunderlab.recording.nan_watch import Cause, PendingCall, Sighting, pending_call
 from thunderlab.report.profile.flaws import Culprit, flaw_of, flawed_input, follow_flaws, place_of
+from thunderlab.report.profile.footprint import NEGLIGIBLE_BYTES
 from thunderlab.report.profile.profiling_run import ProfilingRun, outside_effect, profiling
 from thunderlab.runtime.interception import compiling_modules
+from thunderlab.util.paths import LIBRARY_FOLDERS
 
 _LINES_SEARCHED = 30
 _MAX_NAMED = 3
@@ -46,18 +48,29 @@ def _explain(sighting: Sighting) -> Cause:
     in_gradients = sighting.subject == "gradient"
     skipped = False
     for call in reversed(calls) if in_gradients else calls:
-        if outside_effect(call.program):
+        if not _can_replay(call):
             skipped = True
         elif (cause := _in_call(call, calls, in_gradients)) is not None:
             return cause
-    if sighting.subject != "output" and (cause := _in_native_code(native, calls, in_gradients)):
+    if not in_gradients and (cause := _made_by(native, calls)) is not None:
+        return cause
+    can_guess = sighting.subject != "output" and not skipped
+    if can_guess and (cause := _guess(native, calls, in_gradients)) is not None:
         return cause
     if skipped or not calls:
-        return Cause("It begins in code that cannot be run again.")
+        return Cause("It begins in code that cannot be run again, so the operation is not known.")
     return Cause(
         "Replayed in torch, the step's compiled calls do not give it. A compiled kernel, a "
         "transform or the size of the real gradients may be the cause: try `--executors torch`."
     )
+
+
+def _can_replay(call: PendingCall) -> bool:
+    """Not once it has overwritten its arguments, nor if it writes to much, which is copied."""
+    written = call.program.shared.overwritten
+    size = sum(call.inputs[at].untyped_storage().nbytes() for at in written)
+    has_its_data = not set(written) & set(call.usage.example_inputs.argument_positions)
+    return has_its_data and size <= NEGLIGIBLE_BYTES and not outside_effect(call.program)
 
 
 def _graph(roots: Sequence[torch.Tensor]) -> list[Any]:
@@ -99,23 +112,25 @@ def _from_input(
     name, place = value.name or profiling_run.names[value], place_of(reader.node, "forward")
     if isinstance(item, torch.nn.Parameter):
         message = (
-            f"The weight {name} already holds {reader.what}, from its initialiser or an earlier "
+            f"The weight `{name}` already holds {reader.what}, from its initialiser or an earlier "
             f"update. It is first read by {place}."
         )
         return _about(call, reader, message)
     native = [node for node in _graph([item]) if _name(node) and pending_call(node) is None]
     if (made := _made_by(native, calls)) is not None:
         return made
-    message = f"The input {name} already holds {reader.what}. It is first read by {place}."
+    message = f"The input `{name}` already holds {reader.what}. It is first read by {place}."
     return _about(call, reader, message)
 
 
 def _about(call: PendingCall, culprit: Culprit, message: str) -> Cause:
-    line = next((origin.line for origin in culprit.node.origins), None) or call.line
+    stack = [line for origin in culprit.node.origins[:1] for line in origin.stack]
+    own = [line for line in stack if not line.filename.startswith(LIBRARY_FOLDERS)]
+    line = own[-1] if own else call.line
     if line is not None and line.place not in message:
-        message += f" The call is at {line.place}."
+        message += f" Your code reaches it at {line.place}."
     phase = "backward" if culprit.phase == "backward" else "forward"
-    return Cause(message, line, call.usage_id, culprit.node, phase)  # type: ignore[arg-type]
+    return Cause(message, line, call.usage.id, culprit.node, phase)  # type: ignore[arg-type]
 
 
 def _name(node: Any) -> str:
@@ -162,11 +177,7 @@ def _made_by(nodes: Sequence[Any], calls: Sequence[PendingCall]) -> Cause | None
     return None
 
 
-def _in_native_code(
-    nodes: Sequence[Any], calls: Sequence[PendingCall], in_gradients: bool
-) -> Cause | None:
-    if not in_gradients and (cause := _made_by(nodes, calls)) is not None:
-        return cause
+def _guess(nodes: Sequence[Any], calls: Sequence[PendingCall], in_gradients: bool) -> Cause | None:
     names = [*dict.fromkeys(map(_name, reversed(nodes)))]
     suspects = [name for name in names if not _HARMLESS.fullmatch(name)] or names
     if not suspects:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -18,6 +17,8 @@ from thunderlab.report.run.comparison import compare_reports
 from thunderlab.report.run.first_nan import explain
 from thunderlab.report.subjects import Owner, Subject
 from thunderlab.runtime.compiled import CompiledFunction, all_functions, family
+
+MIN_NOTABLE_LOADING = 0.25  # seconds
 
 
 class RunSubject(Subject):
@@ -62,7 +63,9 @@ class RunSubject(Subject):
 
     @property
     def has_work(self) -> bool:
-        return bool(self.recording.calls or self.recording.timeline.steps)
+        timeline = self.recording.timeline
+        is_loading_slow = timeline.total().seconds["data"] > MIN_NOTABLE_LOADING
+        return bool(self.recording.calls or timeline.steps or is_loading_slow)
 
     def supersede(self) -> schema.Report:
         """The next run will reuse the functions, so fix what this one shows. Returns its report."""
@@ -110,14 +113,18 @@ class RunSubject(Subject):
         super().complete(is_main, report, catalog)
         recording = self.recording
         if recording.first_nan is not None:
-            report["diagnosis"] = description.diagnosis(recording.first_nan, report, catalog)
+            report["diagnosis"] = description.diagnosis(
+                recording.first_nan, recording, report, catalog
+            )
+        # A function's own events go back to its first run, and lack what fell back around it.
+        name = next((c.function.name for c in self._calls if c.usage.id == report["call"]), None)
+        report["events"] = [
+            described_event(event, catalog)
+            for _, function, event in recording.marks
+            if event and (function == name or (is_main and event.kind != "recompile"))
+        ]
         if not is_main:
             return
-        # What fell back around the call belongs to no function of its family.
-        stops = (m.event for m in recording.marks if m.event and m.event.kind != "recompile")
-        for event in map(functools.partial(described_event, catalog=catalog), stops):
-            if event not in report["events"]:
-                report["events"].append(event)
         is_switched = any(map(self._is_switched, self._calls))
         report["run"] = description.describe(recording, report, catalog, self._replays, is_switched)
         if not is_switched:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import cast
 
-from thunderlab.recording.nan_watch import Coverage
+from thunderlab.recording.nan_watch import NanChecks
 from thunderlab.report import schema
 from thunderlab.report.document import wording
 from thunderlab.report.document.verdict import NOT_MEASURED, fact
@@ -36,8 +36,8 @@ def _percent(share: float) -> str:
     return "<1%" if 0 < share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{min(share, 1):.0%}"
 
 
-def facts(run: schema.Run, coverage: Coverage) -> list[schema.Fact]:
-    return [_wall(run), _step(run), _compiled(run), _compiling(run), _nan(run, coverage)]
+def facts(run: schema.Run, checks: NanChecks) -> list[schema.Fact]:
+    return [_wall(run), _step(run), _compiled(run), _compiling(run), _nan(run, checks)]
 
 
 def _wall(run: schema.Run) -> schema.Fact:
@@ -67,10 +67,11 @@ def _step(run: schema.Run) -> schema.Fact:
 def _compiled(run: schema.Run) -> schema.Fact:
     seconds, compiled = run["seconds"], run["compiled_seconds"]
     model = seconds["forward"] + seconds["backward"] + seconds["optimizer"]
-    detail = f"of the time after compiling; {_percent(compiled / (model or 1))} of the model's"
+    of_the_model = _percent(compiled / (model or 1))
+    detail = f"of the run without compiling, and {of_the_model} of the model and optimizer"
     stops = [each for each in run["events"] if each["kind"] not in ("compile", "recompile")]
     if stops:
-        detail = f"{stops[0]['function']} fell back; {detail}"
+        detail = f"of the run without compiling; {stops[0]['function']} fell back"
     share = _percent(compiled / _running_seconds(run))
     return fact("Ran compiled", share, detail, "warning" if stops else "neutral", "run")
 
@@ -95,24 +96,37 @@ def _compiling(run: schema.Run) -> schema.Fact:
     return fact("Compiling", wording.duration(seconds), detail, "neutral", "run")
 
 
-def _nan(run: schema.Run, coverage: Coverage) -> schema.Fact:
+def _nan(run: schema.Run, checks: NanChecks) -> schema.Fact:
+    """Green only if nothing that the program treats as a loss or a gradient can have slipped by."""
     if (found := run["first_nan"]) is not None:
-        value = "in a weight" if run["first_nan_step"] is None else f"step {run['first_nan_step']}"
+        step = run["first_nan_step"]
+        value = "in a weight" if step is None else f"step {step}"
+        value = "after the steps" if is_after_the_steps(run, step) else value
         return fact("First NaN", value, found["message"], "bad", "numerics")
-    if coverage.losses and coverage.scaled_loss:
+    if not checks.losses and not checks.outputs:
+        return fact("First NaN", "not checked", "there was no backward pass", "neutral", "numerics")
+    tone: schema.Tone = "neutral"
+    if checks.unused_nan_step is not None:
+        tone = "warning"
+        detail = f"in a training loss, but a call returned NaN at step {checks.unused_nan_step}"
+    elif not checks.losses:
+        detail = "in samples of the results; there was no backward pass"
+    elif checks.scaled_loss:
         detail = "in any loss; scaled gradients may overflow, and were not checked"
-        return fact("First NaN", "none seen", detail, "neutral", "numerics")
-    if coverage.losses and coverage.gradients:
-        if not coverage.sampled_gradients:
-            return fact("First NaN", "none", "in any loss or gradient", "good", "numerics")
-        if coverage.weights:
-            detail = "in any loss, in samples of the gradients, or in the final weights"
-            return fact("First NaN", "none", detail, "good", "numerics")
-    if coverage.losses or coverage.outputs:
-        where = "any loss, or samples of the gradients" if coverage.gradients else "any loss"
-        where = where if coverage.losses else "samples of the results; there was no backward pass"
-        return fact("First NaN", "none seen", f"in {where}", "neutral", "numerics")
-    return fact("First NaN", "not checked", "there was no backward pass", "neutral", "numerics")
+    elif checks.without_backward:
+        calls = wording.counted(checks.without_backward, "call")
+        detail = f"in the losses that were used; {calls} had no backward pass"
+    elif not checks.gradients or (checks.sampled_gradients and not checks.weights):
+        detail = "in any loss" + ", or in samples of the gradients" * bool(checks.gradients)
+    else:
+        where = "samples of the gradients, or the final weights"
+        where = where if checks.sampled_gradients else "or the weights' gradients"
+        return fact("First NaN", "none", f"in any loss, {where}", "good", "numerics")
+    return fact("First NaN", "none seen", detail, tone, "numerics")
+
+
+def is_after_the_steps(run: schema.Run, step: int | None) -> bool:
+    return run["outcome"] == "finished" and step == run["steps"] and step > 0
 
 
 def nan_finding(run: schema.Run) -> Iterator[schema.Finding]:
@@ -165,7 +179,8 @@ def part_findings(
     before = [_about(each, run, report) for each in notable if parts[each] > model]
     after = [_about(each, run, report) for each in notable if parts[each] <= model]
     if run["steps"] > 1 and parts["compile"] > max(running, _NOTABLE_SECONDS):
-        before.append(_about("compile", run, report))
+        in_each_step = sum(parts[each] > model and not _is_set_up(each, run) for each in notable)
+        before.insert(in_each_step, _about("compile", run, report))
     return before, after
 
 
@@ -207,6 +222,8 @@ def _advice(part: schema.Part, run: schema.Run) -> str:
     if part == "compile":
         if any(each["kind"] == "recompile" for each in run["events"]):
             return "See the recompiles on the timeline. Each is paid once."
+        if run["estimate"] is not None and run["estimate"]["payback_steps"] is None:
+            return "Compile a larger piece of the program, or run this one in eager."
         return "It is paid once, so a longer run gains more."
     if part == "optimizer":
         return "Its cost is the same for any batch: use larger ones, or accumulate gradients."
