@@ -85,7 +85,7 @@ def with_run(report, steps=40):
         },
     ]
     shared = {
-        "calls": [each | {"seconds": 0.2 / each["id"]} for each in calls],
+        "calls": [each | {"seconds": 0.2 / each["id"], "rows": None} for each in calls],
         "measuring": {"state": "done", "reason": ""},
     }
     run = {
@@ -97,7 +97,7 @@ def with_run(report, steps=40):
         "compiled_seconds": 0.204,
         "steps": steps,
         "step_ends_at": "optimizer",
-        "step": {"whole": spread(0.0125), "parts": {}, "count": steps - 2},
+        "step": {"whole": spread(0.0125), "parts": {}, "means": {}, "count": steps - 2},
         "estimate": {"eager_step": 0.016, "payback_steps": 1000, "note": "From replays."},
         "first_nan_step": None,
         "first_nan": None,
@@ -113,6 +113,7 @@ def with_run(report, steps=40):
                 "view": "run",
             }
         ],
+        "loader_workers": 0,
         "switched_since": False,
         "note": "Planted.",
     }

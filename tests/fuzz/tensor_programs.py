@@ -138,8 +138,9 @@ def random_case(seed, resize=False):
     inputs = random_inputs(rng, halves, training=rng.random() < 0.6)
     case = Case(seed, inputs, (), tuple(f"x{position}" for position in range(len(inputs))), resize)
     draw = resizable_statement if resize else random_statement
-    if rng.random() < 0.1:
-        shape, half = [rng.choice(SIZES), rng.choice((5, 64, 130))], rng.choice(HALF_TYPES)
+    if rng.random() < 0.1 and not resize:
+        # Whole vectors: with `alpha`, eager itself rounds the elements left over in another way.
+        shape, half = [rng.choice(SIZES), rng.choice((64, 128))], rng.choice(HALF_TYPES)
         inputs = tuple(f"data({shape}, {half}) * {factor}" for factor in (1.2, 0.7))
         case = Case(seed, inputs, (), ("x0", "x1"), resize, is_exact=True)
         draw = statement_with_a_number

@@ -326,7 +326,7 @@ def test_times_from_tritons_interpreter_are_called_so():
     report = copy.deepcopy(explored(lambda x: x.sin() * 2, randn(8, 8)).report)
     report["kernels"][0]["executor"] = "triton"
     assert "in Triton's interpreter" in verdict.facts(report, None, 0, "")[0]["detail"]
-    assert ["interpreter" in each["message"] for each in findings(report, (), ())] == [True]
+    assert ["interpreter" in each["message"] for each in findings(report, ())] == [True]
 
 
 def test_a_switch_names_only_the_executors_that_had_work():

@@ -210,7 +210,9 @@ class Explorer(ReportView):
         self._before_a_change()
         seen = self.subject.transforms_seen
         if not isinstance(transforms, str):
-            transforms = [seen.get(each, each) if isinstance(each, str) else each for each in transforms]
+            transforms = [
+                seen.get(each, each) if isinstance(each, str) else each for each in transforms
+            ]
         self.subject.owner_of(self.call).set_transforms(transforms)
 
     def switch(self, kind: str, name: str, on: bool) -> None:
