@@ -14,8 +14,8 @@ from thunderlab.runtime import stages
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request, monkeypatch):
-    on_device = functools.partial(alignment.align_products, device_type=request.param)
-    monkeypatch.setattr(stages, "align_products", on_device)
+    on_device = functools.partial(alignment.pad_matmuls, device_type=request.param)
+    monkeypatch.setattr(stages, "pad_matmuls", on_device)
     monkeypatch.setattr(alignment, "_SHORTEST_SIDE", 16)
     return request.param
 

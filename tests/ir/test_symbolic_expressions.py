@@ -8,16 +8,16 @@ from thunderlab.ir import (
     Sizes,
     concrete,
     divides,
-    equal_for_good,
     for_each_size,
     greatest,
+    guard_equal,
     least,
     surely_at_most,
     text_of,
 )
 
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max]
-QUESTIONS = [operator.lt, operator.le, operator.gt, operator.ge, equal_for_good]
+QUESTIONS = [operator.lt, operator.le, operator.gt, operator.ge, guard_equal]
 trees = st.recursive(
     st.sampled_from(["a", "b", "k"]) | st.integers(-4, 8),
     lambda parts: st.tuples(st.sampled_from(ARITHMETIC), parts, parts),

@@ -19,7 +19,7 @@ from thunderlab.ops.autograd_operators import (
     AUTOGRAD_BACKWARD,
     CALL_HOOK,
     CUSTOM_BACKWARD,
-    Recording,
+    UnderAutograd,
     or_zeros,
 )
 from thunderlab.ops.state import CHECK_SHAPE, CUSTOM_GRADIENT, GRADIENT_HOOK
@@ -105,7 +105,7 @@ def _contributions(
     rewriter: Rewriter, node: Node, grads: Sequence[Value | None], wanted: set[Value]
 ) -> Iterable[tuple[Value, Value]]:
     op = node.op
-    if isinstance(op, Recording):
+    if isinstance(op, UnderAutograd):
         inputs = [node.inputs[position] for position in op.wanted]
         args = (node.outputs[-1], tuple(grads[:-1]))
         return zip(inputs, emit(AUTOGRAD_BACKWARD, args, [None] * len(inputs)), strict=True)

@@ -1,4 +1,4 @@
-"""Splits the joint trace into a forward and a backward trace.
+"""The min-cut partitioner: splits the joint trace into a forward and a backward trace.
 
 The forward returns its outputs and then what it saves. The backward holds the segments side by
 side: each has its own inputs (saved values, then cotangents), nodes and outputs, so that each can
@@ -33,6 +33,8 @@ class BackwardPart:
 
 @dataclass(frozen=True)
 class Split:
+    """The partitioner's result. `parts` has an entry for each segment."""
+
     forward: Trace
     backward: Trace
     parts: tuple[BackwardPart, ...]
@@ -50,7 +52,7 @@ class _Read(NamedTuple):
     is_snapshot: bool = False
 
 
-def split(
+def partition(
     joint: Trace,
     segments: Sequence[Segment],
     copied: Container[Value],
@@ -202,7 +204,7 @@ class _BackwardBuilder(Rewriter):
 
     def _reads_of(self, node: Node, is_snapshot: bool) -> list[_Read]:
         if not _passes_on(node):
-            # Checkpoints and budgets recompute products, from weights too large to copy.
+            # Checkpoints and budgets recompute matmuls, from weights too large to copy.
             is_plain = node.op.kind is Kind.POINTWISE and not any(
                 o.checkpoint for o in node.origins
             )

@@ -5,12 +5,12 @@ from __future__ import annotations
 from thunderlab.autodiff.segments import Segment
 from thunderlab.distributed.collectives import communication
 from thunderlab.ir import Kind, Rewriter, Trace, Value, emit, map_values
-from thunderlab.ops.autograd_operators import Recording
+from thunderlab.ops.autograd_operators import UnderAutograd
 from thunderlab.ops.state import CHECK_VALUE, GRADIENT_HOOK
 from thunderlab.passes.functionalization.markers import with_gradient_of
 
 
-def rerun_trace(trace: Trace, segment: Segment) -> Trace:
+def recompute_trace(trace: Trace, segment: Segment) -> Trace:
     """It takes the inputs of `trace`, detached, and then a tensor for each of the segment's
     entries, which lends that entry its place in the autograd graph and nothing else.
 
@@ -42,7 +42,7 @@ def rerun_trace(trace: Trace, segment: Segment) -> Trace:
                     f"this gradient needs the compiled forward pass to run again, but {op.name} "
                     "must run only once; call the function without thunderlab.jit"
                 )
-            if isinstance(op, Recording):
+            if isinstance(op, UnderAutograd):
                 unpacks, outputs, op = op.recorded_unpacks, outputs[:-1], op.recorded
             read = read_by_segment if node in own else rewriter.lookup
             args, kwargs = map_values(read, (node.args, node.kwargs))

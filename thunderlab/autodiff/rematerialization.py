@@ -1,4 +1,4 @@
-"""Chooses what the forward pass saves and what the backward pass computes again.
+"""Rematerialization: chooses what the forward pass saves and what the backward pass recomputes.
 
 Each value is an edge whose capacity is the cost of saving it, and the source reaches it at the cost
 of recomputing it. A minimum cut between the source and what the backward pass reads is then the
@@ -29,6 +29,8 @@ _EXPENSIVE_OPERATORS = frozenset(
 
 
 class Pricing(Protocol):
+    """The capacities of the flow network: what it costs to save or to recompute a value."""
+
     def of_saving(self, value: Value) -> float: ...
 
     def of_recomputing(self, value: Value) -> float: ...

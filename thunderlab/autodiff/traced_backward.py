@@ -17,7 +17,7 @@ _usable: weakref.WeakKeyDictionary[Trace, Trace | None] = weakref.WeakKeyDiction
 
 
 def traced_backward(node: Node) -> Trace | None:
-    """The backward of a `custom_gradient` node on pure values, unless it has to run as Python."""
+    """The functionalized backward of a `custom_gradient` node, unless it has to run as Python."""
     traced = node.kwargs.get("traced")
     if traced is None:
         return None

@@ -69,7 +69,7 @@ from thunderlab.ops.reductions import sum_ as sum
 from thunderlab.ops.sdpa import (
     attention,
     attention_backward,
-    attention_by_products,
+    attention_by_matmuls,
     attention_forward,
 )
 from thunderlab.ops.softmaxes import log_softmax, softmax
@@ -95,7 +95,7 @@ __all__ = [
     "arithmetic",
     "attention",
     "attention_backward",
-    "attention_by_products",
+    "attention_by_matmuls",
     "attention_forward",
     "batch_norm",
     "bitwise_and",

@@ -16,7 +16,7 @@ from thunderlab.ops.state import Box
 Gradient = torch.Tensor | None
 
 
-class Graph:
+class AutogradGraph:
     """The autograd graph of one operation: the edges of its results and of its wanted arguments.
 
     Under saved-tensor hooks, each tensor that it saves is put in one of the `cells`. The compiled
@@ -52,7 +52,7 @@ def _only_values(item: Any) -> Any:
     return item if type(item) is Value else None
 
 
-class Recording(Operator):
+class UnderAutograd(Operator):
     """Runs a node under torch's autograd. Returns the node's results, and then their graph."""
 
     def __init__(self, node: Node, wanted: Sequence[Value]) -> None:
@@ -100,16 +100,16 @@ class Recording(Operator):
                 get_gradient_edge(each) if getattr(each, "requires_grad", False) else None
                 for each in results
             ]
-            graph = Graph(edges, [get_gradient_edge(leaf) for leaf in leaves], cells)
+            graph = AutogradGraph(edges, [get_gradient_edge(leaf) for leaf in leaves], cells)
         return *(r.detach() if isinstance(r, torch.Tensor) else r for r in results), graph
 
 
 def record(node: Node, wanted: Sequence[Value]) -> tuple[Value, ...]:
     types = [*(output.type for output in node.outputs), None]
-    return emit(Recording(node, wanted), node.args, types, node.kwargs)  # type: ignore[no-any-return]
+    return emit(UnderAutograd(node, wanted), node.args, types, node.kwargs)  # type: ignore[no-any-return]
 
 
-def _autograd_backward(graph: Graph, grads: Sequence[Gradient]) -> Sequence[Gradient]:
+def _autograd_backward(graph: AutogradGraph, grads: Sequence[Gradient]) -> Sequence[Gradient]:
     edges, leaves = graph.results, graph.leaves
     pairs = [(e, g) for e, g in zip(edges, grads, strict=True) if e is not None and g is not None]
     if not pairs:

@@ -15,7 +15,7 @@ from thunderlab.ir import (
     Value,
     dense_strides,
     divides,
-    equal_for_good,
+    guard_equal,
     hint,
     hints,
 )
@@ -49,7 +49,7 @@ def agree(first: Sequence[int], second: Sequence[int]) -> None:
     """Hold symbolic sizes to an equality that eager demands, and has found in this call."""
     for a, b in zip(first, second, strict=False):
         if hint(a) == hint(b):
-            equal_for_good(a, b)
+            guard_equal(a, b)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

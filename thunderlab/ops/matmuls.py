@@ -1,4 +1,4 @@
-"""Matrix products, which are left to a library."""
+"""Matmuls, which are left to a library."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def _left_gradient(grad: Value, result: Value, a: Value, b: Value) -> Any:
 
 @matmul.gradient("b")
 def _right_gradient(grad: Value, result: Value, a: Value, b: Value) -> Any:
-    if b.ndim == 2:  # one product over all rows, not one for each batch and a sum
+    if b.ndim == 2:  # one matmul over all rows, not one for each batch and a sum
         a, grad = _as_rows(a), _as_rows(grad)
     return _product_laid_out_like(b, a, grad)
 
@@ -93,11 +93,11 @@ def _dot(a: Value, b: Value) -> Value:
 
 
 @spelled("addmm", "baddbmm")
-def _add_product(addend: Value, a: Value, b: Value, *, beta: Scalar = 1, alpha: Scalar = 1) -> Any:
+def _add_matmul(addend: Value, a: Value, b: Value, *, beta: Scalar = 1, alpha: Scalar = 1) -> Any:
     require(a.dtype.is_floating_point and addend.dtype is a.dtype is b.dtype)
     if beta == alpha == 1 and b.ndim == 2 and addend.shape == b.shape[1:]:
         return linear(a, _transposed(b), addend)
-    # Eager scales before a float16 product can overflow, and a factor of zero hides NaN.
+    # Eager scales before a float16 matmul can overflow, and a factor of zero hides NaN.
     require(a.dtype is not torch.float16 and alpha != 0)
     # It also scales before it rounds, and takes a factor that underflows for zero.
     require(a.dtype is not torch.bfloat16 or (alpha == 1 and beta in (0, 1)))

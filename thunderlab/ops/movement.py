@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 
 from thunderlab import ops
-from thunderlab.ir import Kind, Node, Scalar, TensorType, Value, dense_strides, equal_for_good
+from thunderlab.ir import Kind, Node, Scalar, TensorType, Value, dense_strides, guard_equal
 from thunderlab.ops.definition import Gradients, composite, primitive, require, spelled
 from thunderlab.ops.layout import (
     agree,
@@ -127,9 +127,9 @@ def slice_scatter(base: Value, source: Value, dim: int, start: int, stop: int, s
     if count in (0, size):
         return ops.clone(source if count else base)
     if step == 1 or count == 1:
-        before = [] if equal_for_good(start, 0) else [ops.slice(base, dim, 0, start)]
+        before = [] if guard_equal(start, 0) else [ops.slice(base, dim, 0, start)]
         end = start + count
-        after = [] if equal_for_good(end, size) else [ops.slice(base, dim, end, size)]
+        after = [] if guard_equal(end, size) else [ops.slice(base, dim, end, size)]
         return cat((*before, source, *after), dim)
     marks = ops.full(with_size((1,) * base.ndim, dim, count), True, torch.bool, base.device)
     inside = spread(marks, dim, size, start, step)

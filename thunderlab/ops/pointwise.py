@@ -33,7 +33,7 @@ def widened(x: Any) -> Any:
 
 
 def number_for(dtype: torch.dtype, number: Scalar) -> Scalar:
-    """`number` as the kind of Python number that `dtype` holds. A formula stays one."""
+    """`number` as the kind of Python number that `dtype` holds. A `SymExpr` stays one."""
     if is_symbolic(number):
         return bool(int(number)) if dtype is torch.bool else number
     if dtype.is_floating_point:
@@ -75,7 +75,7 @@ def _result_type(operands: Sequence[Operand], dtype: torch.dtype) -> TensorType:
 
 def _unified(name: str, a: Any, b: Any) -> tuple[Operand, Operand, torch.dtype]:
     def beside(x: Value, number: Scalar, position: int) -> Scalar:
-        # A kernel can round a formula itself, but not refuse one that overflows, as `where` does.
+        # A kernel can round a `SymExpr` itself, but not refuse one that overflows, as `where` does.
         is_left = is_symbolic(number) and name not in ("where", "maximum", "minimum")
         rounds = rounds_number(name, position, x.device) and not is_left
         return (rounded_to if rounds else number_for)(x.dtype, number)

@@ -1,4 +1,4 @@
-"""A product whose weight is rounded to eight bits. Only the `int8_weights` transform emits it."""
+"""A matmul whose weight is rounded to eight bits. Only the `int8_weights` transform emits it."""
 
 from __future__ import annotations
 

@@ -55,7 +55,7 @@ def _laid_out_like(x: Value) -> TensorType:
 
 
 def is_math_on_cpu(device: torch.device) -> bool:
-    """Whether the flags leave torch no kernel, so that it writes attention out as products."""
+    """Whether the flags leave torch no kernel, so that it writes attention out as matmuls."""
     return device.type == "cpu" and not torch.backends.cuda.flash_sdp_enabled()
 
 
@@ -107,7 +107,7 @@ def _weights(query: Value, key: Value, mask: Value | None, causal: bool, scale: 
     return safe_softmax(scores, scores.ndim - 1)
 
 
-def attention_by_products(
+def attention_by_matmuls(
     query: Value, key: Value, value: Value, mask: Value | None, causal: bool, scale: float
 ) -> Value:
     """What `attention` means, for a mask that is added to the scores."""
@@ -134,16 +134,16 @@ def attention_forward(
     """The result, and the logsumexp of each row of scores."""
     batch, heads, rows, _ = query.shape
     dtype = torch.promote_types(query.dtype, torch.float32)
-    totals = TensorType((batch, heads, rows), dtype, query.device, (rows * heads, 1, heads))
-    return [_laid_out_like(query), totals]
+    logsumexp = TensorType((batch, heads, rows), dtype, query.device, (rows * heads, 1, heads))
+    return [_laid_out_like(query), logsumexp]
 
 
 def _run_backward(grad: Tensor, *arguments: Any) -> Any:
-    *tensors, totals, mask, causal, scale = arguments
+    *tensors, logsumexp, mask, causal, scale = arguments
     tensors = [*map(_unit_stride, (grad, *tensors))]
-    totals = totals.transpose(1, 2).contiguous().transpose(1, 2)
+    logsumexp = logsumexp.transpose(1, 2).contiguous().transpose(1, 2)
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-        *tensors, totals, 0.0, causal, attn_mask=_unit_stride(mask), scale=scale
+        *tensors, logsumexp, 0.0, causal, attn_mask=_unit_stride(mask), scale=scale
     )
 
 
@@ -154,7 +154,7 @@ def attention_backward(
     key: Value,
     value: Value,
     result: Value,
-    totals: Value,
+    logsumexp: Value,
     mask: Value | None,
     causal: bool,
     scale: float,
@@ -176,7 +176,7 @@ def _attention_for_training(
     if query.device.type != "cpu":
         return None
     if not _suits_flash(query, value):
-        return attention_by_products(query, key, value, mask, causal, scale)
+        return attention_by_matmuls(query, key, value, mask, causal, scale)
     if mask is not None:
         mask = ops.reshaped(mask, (1,) * (4 - mask.ndim) + mask.shape)
     return attention_forward(query, key, value, mask, causal, scale)[0]
@@ -186,13 +186,13 @@ def _attention_for_training(
 def _gradient(node: Node, grads: Sequence[Value], wanted: Container[Value]) -> Gradients:
     query, key, value, mask, *settings = node.args
     if mask is not None and mask in wanted:
-        results = _gradients_by_products(grads[0], *node.args)
+        results = _gradients_by_matmuls(grads[0], *node.args)
     else:
         results = attention_backward(grads[0], query, key, value, *node.outputs, mask, *settings)
     return [(x, grad) for x, grad in zip(node.inputs, results, strict=False) if x in wanted]
 
 
-def _gradients_by_products(
+def _gradients_by_matmuls(
     grad: Value, query: Value, key: Value, value: Value, mask: Value, causal: bool, scale: float
 ) -> list[Value]:
     """The flash kernel gives none for the mask, such as a learnt position bias."""

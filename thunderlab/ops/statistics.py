@@ -61,7 +61,7 @@ def _mean(
 
 @spelled("adaptive_avg_pool2d")
 def _global_average(x: Value, output_size: Sequence[int]) -> Any:
-    # torch's own takes this mean too, and then changes its strides in place, which pins sizes.
+    # torch's own takes this mean too, but then restrides it in place, which specializes sizes.
     require(tuple(output_size) == (1, 1) and x.ndim in (3, 4))
     return _mean(x, (-2, -1), True)
 

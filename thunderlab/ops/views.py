@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from thunderlab import ops
-from thunderlab.ir import Kind, Shape, TensorType, Value, dense_strides, equal_for_good, hint
+from thunderlab.ir import Kind, Shape, TensorType, Value, dense_strides, guard_equal, hint
 from thunderlab.ops.definition import primitive, require, spelled
 from thunderlab.ops.layout import agree, axis_of, expanded_strides, view_strides, with_size
 
@@ -57,7 +57,7 @@ def unsqueeze(x: Value, dim: int) -> Any:
 def _squeeze(x: Value, dim: int | Sequence[int] | None = None) -> Any:
     dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     axes = {axis_of(each, x.ndim) for each in dims}
-    kept = (n for axis, n in enumerate(x.shape) if axis not in axes or not equal_for_good(n, 1))
+    kept = (n for axis, n in enumerate(x.shape) if axis not in axes or not guard_equal(n, 1))
     return reshape(x, tuple(kept))
 
 

@@ -1,1 +1,1 @@
-"""Trace to trace, one pass a file."""
+"""Trace to trace, one pass a file. `runtime/pipeline.py` lists them in order."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from thunderlab.ir import Kind, Node, TensorType, Trace, Value, dense_strides
-from thunderlab.ops.autograd_operators import Recording
+from thunderlab.ops.autograd_operators import UnderAutograd
 from thunderlab.ops.state import CHECK_SHAPE
 
 
 def is_alias(node: Node) -> bool:
     """Whether its results may be views of its first argument."""
-    op = node.op.recorded if isinstance(node.op, Recording) else node.op
+    op = node.op.recorded if isinstance(node.op, UnderAutograd) else node.op
     return op.kind in (Kind.VIEW, Kind.WRITE) or op is CHECK_SHAPE
 
 
@@ -29,7 +29,7 @@ class Owners:
 
 
 def written_inputs(trace: Trace) -> tuple[int, ...]:
-    """The positions of the inputs that a trace of pure values overwrites."""
+    """The positions of the inputs that a functionalized trace overwrites."""
     writes = [node for node in trace.nodes if node.op.kind is Kind.WRITE]
     owners = Owners(trace.nodes if writes else ())
     targets = {owners[node.inputs[0]] for node in writes}

@@ -1,4 +1,4 @@
-"""Computes each value once."""
+"""Common subexpression elimination: computes each value once."""
 
 from __future__ import annotations
 

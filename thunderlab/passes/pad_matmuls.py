@@ -1,7 +1,7 @@
-"""Pad large half-precision products on a GPU, whose fast kernels need rows of whole 16 bytes.
+"""Pad large half-precision matmuls on a GPU, whose fast kernels need rows of whole 16 bytes.
 
-GPT-2's 50,257 words are the usual case. The pass runs before gradients are taken, so the backward
-products are aligned too.
+GPT-2's vocabulary of 50,257 is the usual case. The pass runs before gradients are taken, so the
+backward matmuls are aligned too.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from thunderlab import ops
 from thunderlab.ir import Node, Trace, Value, hint, is_symbolic, rewrite
 
 _MULTIPLE = 8
-# With every side this long, the copies cost little beside the product.
+# With every side this long, the copies cost little beside the matmul.
 _SHORTEST_SIDE = 512
 
 
@@ -38,8 +38,8 @@ def _padded(x: Value, *extra: int) -> Value:
     return ops.pad(x, widths, 0.0)  # type: ignore[no-any-return]
 
 
-def align_products(trace: Trace, device_type: str = "cuda") -> Trace:
-    """`trace` itself if no product needs it."""
+def pad_matmuls(trace: Trace, device_type: str = "cuda") -> Trace:
+    """`trace` itself if no matmul needs it."""
 
     def pad_to_16_bytes(node: Node) -> Value | None:
         if not _is_worth_padding(node, device_type):

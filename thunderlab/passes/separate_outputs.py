@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 
 from thunderlab import ops
 from thunderlab.ir import Node, Rewriter, TensorType, Trace, Value, dense_strides, rewired
-from thunderlab.ops.autograd_operators import Recording
+from thunderlab.ops.autograd_operators import UnderAutograd
 from thunderlab.ops.state import CHECK_SHAPE, WRITE
 from thunderlab.passes.aliasing import Owners, is_alias, same_layout
 
@@ -33,7 +33,7 @@ def separate_outputs(
 
     with _Separator(trace) as rewriter:
         for node in trace.nodes:
-            if isinstance(node.op, Recording) and not is_alias(node):
+            if isinstance(node.op, UnderAutograd) and not is_alias(node):
                 # Its graph may keep any argument or result.
                 taken.update(owners[value] for value in (*node.inputs, *node.outputs))
                 copies = {v: rewriter.copy(v) for v in node.inputs if owners[v] in overwritten}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from thunderlab.autodiff.callers_tensors import needing_copies, readable_slots
 from thunderlab.autodiff.joint_graph import add_gradients
 from thunderlab.autodiff.output_hooks import without_output_hooks
-from thunderlab.autodiff.partitioner import Split, split
+from thunderlab.autodiff.partitioner import Split, partition
 from thunderlab.autodiff.prepare_gradients import prepare_gradients
 from thunderlab.autodiff.prune_backward import Pattern, Patterns, prune_backward
 from thunderlab.autodiff.segments import Segment, find_segments
@@ -26,10 +26,10 @@ from thunderlab.passes.functionalization.functionalize import Overlaps, function
 from thunderlab.passes.functionalization.join_slice_writes import join_slice_writes
 from thunderlab.passes.functionalization.markers import as_autograd_sees
 from thunderlab.passes.narrow_masks import narrow_masks
-from thunderlab.passes.pad_matmuls import align_products
+from thunderlab.passes.pad_matmuls import pad_matmuls
 from thunderlab.passes.separate_outputs import separate_gradients, separate_outputs
 from thunderlab.passes.simplify import simplify
-from thunderlab.transforms.recompute import saving_policy
+from thunderlab.transforms.recompute import rematerialization_policy
 from thunderlab.transforms.registry import name_of
 
 Transform = Callable[[Trace], Trace]
@@ -65,7 +65,7 @@ class SharedStages:
             self.early.append(joined)
         for transform in transforms:
             self.early.append(_transformed(self.early[-1], transform))
-        if (aligned := align_products(self.early[-1])) is not self.early[-1]:
+        if (aligned := pad_matmuls(self.early[-1])) is not self.early[-1]:
             self.early.append(aligned)
         pure = self.early[-1]
         self.is_random = any(node.op.random for node in pure.nodes)
@@ -141,8 +141,8 @@ class SharedStages:
             if (narrowed := narrow_masks(stages[-1], fusible)) is not stages[-1]:
                 stages.append(narrowed)
             copied = needing_copies(stages[-1], len(inputs), len(self.declared), self._readable)
-            choose = saving_policy(self.transforms)
-            halves = split(stages[-1], self.segments, copied | overwritten, fusible, choose)
+            choose = rematerialization_policy(self.transforms)
+            halves = partition(stages[-1], self.segments, copied | overwritten, fusible, choose)
             stages.append(halves.forward)
             for part, slots in zip(halves.parts, self._readable, strict=True):
                 readable.update({at: readable.get(at, slots) & slots for at in part.saved})

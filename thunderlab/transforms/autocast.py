@@ -1,4 +1,4 @@
-"""Runs products and convolutions in bf16, and leaves everything between them in f32."""
+"""Runs matmuls and convolutions in bf16, and leaves everything between them in f32."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _SHORTEST_SUM = 16
 
 
 class Autocast(NodeRule):
-    """Rounds the operands of f32 products to bf16. Every result keeps its dtype."""
+    """Rounds the operands of f32 matmuls to bf16. Every result keeps its dtype."""
 
     rounds = True
 

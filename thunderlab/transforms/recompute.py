@@ -84,7 +84,9 @@ class Recompute(Transform):
         return best
 
 
-def saving_policy(transforms: Sequence[object]) -> Callable[[Iterable[Value], Costs], set[Value]]:
+def rematerialization_policy(
+    transforms: Sequence[object],
+) -> Callable[[Iterable[Value], Costs], set[Value]]:
     """What chooses the saved values: the last `Recompute`, if there is one."""
     budgets = [each for each in transforms if isinstance(each, Recompute)]
     return budgets[-1].values_to_save if budgets else values_to_save

@@ -1,4 +1,4 @@
-"""Times rival calls in turns, so that a change in the machine's load hits them all alike."""
+"""Times candidates in turns, so that a change in the machine's load hits them all alike."""
 
 from __future__ import annotations
 

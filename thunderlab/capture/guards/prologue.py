@@ -114,7 +114,7 @@ def _size_check(shape_env: ShapeEnv) -> Callable[[Sizes], Change | None]:
         sizes.shape_env, sizes.version = shape_env, shape_env.version
         if (unmet := shape_env.first_unmet(sizes)) is None:
             return None
-        symbols = unmet.formula.symbols
+        symbols = unmet.expr.symbols
         old = ", ".join(str(symbol.hint) for symbol in symbols)
         new = ", ".join(str(sizes[symbol.name]) for symbol in symbols)
         subject = ", ".join(symbol.source for symbol in symbols)

@@ -29,7 +29,7 @@ from thunderlab.ir import (
     Value,
     building_line,
     dense_strides,
-    equal_for_good,
+    guard_equal,
     hint,
     hints,
     is_symbolic,
@@ -196,17 +196,17 @@ class SymbolicSizes:
 
     def exclude_one(self, shape: Iterable[int]) -> None:
         for size in shape:
-            equal_for_good(size, 1)
+            guard_equal(size, 1)
 
     def exclude_views(self, source: Value, copy: Value) -> None:
         """Keep to sizes at which eager has to copy too."""
         self.exclude_one(source.shape)
         steps = [pair for pair in zip(source.shape, source.strides, strict=True) if pair[0] != 1]
         for (_, outer), (size, inner) in itertools.pairwise([*steps, (1, 1)]):
-            equal_for_good(outer, size * inner)
+            guard_equal(outer, size * inner)
         if source.shape != copy.shape:  # A view needs the dimensions to end at the same places.
             for old, new in itertools.product(range(1, source.ndim), range(1, copy.ndim)):
-                equal_for_good(math.prod(source.shape[old:]), math.prod(copy.shape[new:]))
+                guard_equal(math.prod(source.shape[old:]), math.prod(copy.shape[new:]))
 
     def fitted(self, expected: TensorType, real: torch.Tensor) -> TensorType:
         """The type of a result whose shape the table has worked out."""

@@ -17,7 +17,7 @@ import torch
 
 from thunderlab import ops
 from thunderlab.capture.fallback import native
-from thunderlab.ir import equal_for_good, is_symbolic
+from thunderlab.ir import guard_equal, is_symbolic
 
 if TYPE_CHECKING:
     from thunderlab.capture.session import Capture
@@ -240,9 +240,9 @@ class Numbers:
 
     def _on_expressions(self, name: str, *sizes: int) -> Any:
         if name in ("eq", "ne"):
-            return equal_for_good(*sizes) == (name == "eq")
+            return guard_equal(*sizes) == (name == "eq")
         if name in ("floordiv", "mod"):
-            equal_for_good(sizes[1], 0)
+            guard_equal(sizes[1], 0)
         return self.of_size(getattr(operator, name)(*sizes))
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:

@@ -22,7 +22,7 @@ from thunderlab.ir import (
     Kind,
     SymExpr,
     dense_strides,
-    equal_for_good,
+    guard_equal,
     hint,
     hints,
     surely_at_most,
@@ -87,7 +87,7 @@ class _Node:
             return self.wrap_bool(float(a) == float(b))
         is_apart = surely_at_most(a + 1, b) or surely_at_most(b + 1, a)
         known = True if surely_equal(a, b) else False if is_apart else None
-        return _Truth(lambda loosely: a == b if loosely else equal_for_good(a, b), known)
+        return _Truth(lambda loosely: a == b if loosely else guard_equal(a, b), known)
 
     def ne(self, other: _Node) -> _Truth:
         return self.eq(other).sym_not()

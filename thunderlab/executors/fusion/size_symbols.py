@@ -115,6 +115,6 @@ class KernelSizes(ShapeEnv):
 
     def unmet(self) -> str:
         """A Python condition, or "" if nothing is assumed. Ask once the kernel is written."""
-        tests = [f"{self.python(each.formula)} {each.relation} 0" for each in self]
+        tests = [f"{self.python(each.expr)} {each.relation} 0" for each in self]
         tests += [f"abs({self.python(number)}) < 2**63" for number in self._in_64_bits]
         return f"not ({' and '.join(tests)})" if tests else ""

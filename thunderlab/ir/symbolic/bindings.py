@@ -25,7 +25,7 @@ class Sizes(dict[str, int]):
 
     __slots__ = ("shape_env", "version")
     shape_env: ShapeEnv
-    version: int  # Of the constraints, when they were checked.
+    version: int  # The shape environment's, when its constraints were checked.
 
     def still_fit(self) -> bool:
         """A pass that ran after they were checked may have assumed more."""
@@ -80,7 +80,7 @@ def read_sizes(*names: str) -> Any:
 
 
 def map_exprs(function: Callable[[SymExpr], Any], tree: Tree) -> Tree:
-    """A copy of nested tuples, lists, dicts and tensor types, with each formula replaced."""
+    """A copy of nested tuples, lists, dicts and tensor types, with each `SymExpr` replaced."""
 
     def replaced(item: Any) -> Any:
         if type(item) is SymExpr:
@@ -96,7 +96,7 @@ def map_exprs(function: Callable[[SymExpr], Any], tree: Tree) -> Tree:
 def concrete(tree: Tree, sizes: Sizes | None = None) -> Tree:
     """`tree` as it is in this call."""
     values = _running.sizes if sizes is None else sizes
-    return map_exprs(lambda formula: formula.substituted(lambda s: values[s.name]), tree)
+    return map_exprs(lambda expr: expr.substituted(lambda s: values[s.name]), tree)
 
 
 def hinted(tree: Tree) -> Tree:
@@ -105,15 +105,15 @@ def hinted(tree: Tree) -> Tree:
 
 
 def symbols_in(*trees: Any) -> list[Symbol]:
-    """Those of formulas, types, values and nodes, in the order in which they were made."""
-    formulas: set[SymExpr] = set()
+    """The symbols of expressions, types, values and nodes, in the order of their creation."""
+    exprs: set[SymExpr] = set()
     pending = list(trees)
     while pending:
         kind = type(item := pending.pop())
         if kind is SymExpr:
-            formulas.add(item)
+            exprs.add(item)
         elif kind is Unknown:
-            formulas.add(SymExpr({(item.symbol,): 1}))
+            exprs.add(SymExpr({(item.symbol,): 1}))
         elif kind is tuple or kind is list:
             pending += item
         elif kind is dict:
@@ -124,7 +124,7 @@ def symbols_in(*trees: Any) -> list[Symbol]:
             pending += item.shape + item.strides
         elif kind is Node:
             pending += (item.args, item.kwargs, item.outputs)
-    return sorted({s for each in formulas for s in each.symbols}, key=lambda symbol: symbol.order)
+    return sorted({s for each in exprs for s in each.symbols}, key=lambda symbol: symbol.order)
 
 
 def for_each_size(tree: Tree, prepare: Callable[[Tree], Prepared]) -> Callable[[], Prepared]:

@@ -1,9 +1,9 @@
-"""Sizes that are known only at the call: polynomials in symbols, which stand wherever an int does.
+"""Symbolic expressions for dynamic shapes: polynomials in symbols, usable wherever an int is.
 
 Code that knows nothing of them stays right. An ordering that their ranges do not settle becomes a
-constraint on later calls, and any use as a plain number pins the formula to its value at capture,
-its *hint*. `==` adds a constraint only when it answers True: False means "not known to be equal",
-so the unequal branch has to be the general one. Use `hint` for what only affects speed, and
+constraint on later calls, and any use as a plain number specializes the expression to its value at
+capture, its *hint*. `==` adds a constraint only when it answers True: False means "not known to be
+equal", so the unequal branch has to be the general one. Use `hint` for what only affects speed, and
 `surely_at_most` or `divides` to ask without constraining.
 """
 
@@ -99,7 +99,7 @@ def _product(left: Terms, right: Terms) -> Terms:
 
 
 def _arithmetic(name: str, exact: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
-    """The method and its reflection. Beside a float, a formula is pinned."""
+    """The method and its reflection. Beside a float, an expression is specialized."""
 
     def forward(self: SymExpr, other: Any) -> Any:
         if isinstance(other, int | SymExpr):
@@ -172,6 +172,8 @@ def _power(base: int, exponent: int) -> Any:
 
 
 class SymExpr(_Integer):
+    """A symbolic size, like torch's `SymInt`: a sum of monomials with integer coefficients."""
+
     __slots__ = ("_hash", "hint", "owner", "terms")
 
     def __init__(self, terms: Terms) -> None:
@@ -345,7 +347,7 @@ def divides(divisor: int, size: int) -> bool:
     return not terms_of(_long_division(size, divisor)[1])
 
 
-def equal_for_good(left: int, right: int) -> bool:
+def guard_equal(left: int, right: int) -> bool:
     """`left == right`, with a constraint for either answer."""
     gap = left - right
     return gap.owner.is_zero(gap) if isinstance(gap, SymExpr) else gap == 0

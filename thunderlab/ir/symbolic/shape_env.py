@@ -1,4 +1,4 @@
-"""The symbols of one compilation, and all that it has assumed about them."""
+"""The shape environment: the symbols of one compilation, and the constraints on them."""
 
 from __future__ import annotations
 
@@ -27,28 +27,28 @@ LARGEST_DIMENSION = 2**47  # No tensor can have more, so it needs no check.
 
 @dataclass(frozen=True, eq=False)
 class Constraint:
-    """`formula <relation> 0`, assumed at `line`."""
+    """`expr <relation> 0`, assumed at `line`."""
 
-    formula: SymExpr
+    expr: SymExpr
     relation: Relation
     line: SourceLine | None
 
     def __str__(self) -> str:
-        terms = self.formula.terms
+        terms = self.expr.terms
         left = from_terms({m: f for m, f in terms.items() if m and f > 0})
-        right = left - self.formula
+        right = left - self.expr
         if terms_of(left):
             return f"{text_of(left)} {self.relation} {text_of(right)}"
         offset = terms.get((), 0)
         return f"{text_of(right + offset)} {self.relation.replace('>', '<')} {offset}"
 
 
-def _varying_part(formula: SymExpr) -> frozenset[Any]:
-    return frozenset(term for term in formula.terms.items() if term[0])
+def _varying_part(expr: SymExpr) -> frozenset[Any]:
+    return frozenset(term for term in expr.terms.items() if term[0])
 
 
 class ShapeEnv:
-    """Answers questions about formulas by their hints, and keeps what makes the answers hold.
+    """Decides comparisons by the symbols' hints, and keeps the constraints that this assumes.
 
     During capture, an equality is solved for one of its symbols, which `simplified` then replaces.
     Passes may add constraints at any later time: `version` counts them.
@@ -79,16 +79,16 @@ class ShapeEnv:
         """`name` is a new identifier. With `low`, the symbol is a dimension of at least that."""
         symbol = Symbol(self, name, hint, source, unbacked=unbacked)
         self.symbols.append(symbol)
-        formula = SymExpr({(symbol,): 1})
+        expr = SymExpr({(symbol,): 1})
         if low is not None:
             symbol.low, symbol.high = 0, LARGEST_DIMENSION
             line, self.current_line = self.current_line, lambda: None
-            self.is_not_negative(formula - low)
+            self.is_not_negative(expr - low)
             self.current_line = line
-        return formula
+        return expr
 
     def close(self, current_line: Callable[[], SourceLine | None] = lambda: None) -> None:
-        """The trace holds simplified formulas only, so equal ones now look alike."""
+        """The trace holds simplified expressions only, so equal ones now look alike."""
         self._is_closed, self.current_line = True, current_line
 
     def quotient(self, top: int, bottom: int) -> Quotient:
@@ -107,7 +107,7 @@ class ShapeEnv:
         if least(size) >= 0 or not isinstance(size, SymExpr):
             return least(size) >= 0
         known = self._recorded.get((_varying_part(size), ">="))
-        return known is not None and size.hint >= known.formula.hint
+        return known is not None and size.hint >= known.expr.hint
 
     def is_not_negative(self, size: int) -> bool:
         answer = hint(size) >= 0
@@ -193,13 +193,13 @@ class ShapeEnv:
         return all(self.first_unmet(sizes, stage) is None for stage in stages)
 
     def _compile_check(self, bound: Symbol | None) -> Callable[[Any], Constraint | None]:
-        def last_from_data(constraint: Constraint) -> Symbol | None:
-            return [None, *(s for s in constraint.formula.symbols if s.unbacked)][-1]
+        def last_unbacked(constraint: Constraint) -> Symbol | None:
+            return [None, *(s for s in constraint.expr.symbols if s.unbacked)][-1]
 
-        due = [each for each in self if last_from_data(each) is bound]
+        due = [each for each in self if last_unbacked(each) is bound]
         names = {s: f"sizes[{s.name!r}]" for s in self.symbols}
         lines = ["def check(sizes):"] + [
-            f"    if not {text_of(each.formula, names)} {each.relation} 0: return due[{at}]"
+            f"    if not {text_of(each.expr, names)} {each.relation} 0: return due[{at}]"
             for at, each in enumerate(due)
         ]
         return define("check", "\n".join([*lines, "    return None"]), {"due": due}, "sizes")

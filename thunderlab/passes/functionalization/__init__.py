@@ -1,1 +1,1 @@
-"""Replaces mutation with new values."""
+"""Functionalization: replaces mutation with new values."""

@@ -1,4 +1,4 @@
-"""Mutation to pure values: each write makes a new value, and writes to inputs move to the end."""
+"""Functionalization: each write makes a new value, and writes to inputs move to the end."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Joins a run of writes to separate slices, as `out[t] = step` in a loop makes, into one `cat`.
 
-As pure values, each of the writes would copy the whole tensor.
+Once functionalized, each of the writes would copy the whole tensor.
 """
 
 from __future__ import annotations

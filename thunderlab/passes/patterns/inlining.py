@@ -22,7 +22,7 @@ from thunderlab.ir import (
     Value,
     dense_strides,
     emit,
-    equal_for_good,
+    guard_equal,
     hint,
     hinted,
     is_symbolic,
@@ -49,7 +49,7 @@ class Traced:
     def assume(self) -> None:
         """Make them conditions of the compilation. They hold at present, so asking does that."""
         for size, relation in self.assumptions:
-            _ = size >= 0 if relation == ">=" else equal_for_good(size, 0)
+            _ = size >= 0 if relation == ">=" else guard_equal(size, 0)
 
 
 def _results(function: Callable[..., Any], arguments: Sequence[Any]) -> list[torch.Tensor]:
@@ -75,11 +75,11 @@ def _argument(item: Any, differentiable: bool) -> Any:
 
 def _history(signature: Sequence[Any], arguments: Sequence[Any]) -> AutomaticDynamic:
     """As if just the symbolic sizes had changed since an earlier call, and equal ones in step."""
-    history, formulas = AutomaticDynamic(), dict[int, int]()
+    history, exprs = AutomaticDynamic(), dict[int, int]()
     for position, (form, tensor) in enumerate(zip(signature, arguments, strict=True)):
         if type(form) is TensorType:
             earlier = [
-                -formulas.setdefault(n, len(formulas)) if is_symbolic(n) else n for n in form.shape
+                -exprs.setdefault(n, len(exprs)) if is_symbolic(n) else n for n in form.shape
             ]
             history.layouts[f"arguments[{position}]", 1] = Layout(tuple(earlier), tensor.stride())
     return history
@@ -135,14 +135,14 @@ def traced(
     def exchanged(tree: Any) -> Any:
         return map_exprs(lambda f: f.substituted(lambda symbol: outer[symbol.source]), tree)
 
-    assumptions = [(exchanged(each.formula), each.relation) for each in shape_env or ()]
-    # This pins what capture took for a plain number, and equates what shared a symbol.
+    assumptions = [(exchanged(each.expr), each.relation) for each in shape_env or ()]
+    # This specializes what capture took for a plain number, and equates what shared a symbol.
     for form, value in zip(forms.values(), trace.inputs, strict=True):
         pairs = zip(form.shape, exchanged(value.shape), strict=True)
         assumptions += [(given - taken, "==") for given, taken in pairs]
     numbers = symbols_in([each for each in signature if type(each) is not TensorType])
-    pinned = (SymExpr({(symbol,): 1}) for symbol in numbers)
-    assumptions += [(size - hint(size), "==") for size in pinned]
+    specialized = (SymExpr({(symbol,): 1}) for symbol in numbers)
+    assumptions += [(size - hint(size), "==") for size in specialized]
     inputs = [Value(form) for form in forms.values()]
     with Builder() as builder:
         outputs = emit_trace(trace, inputs, exchanged)

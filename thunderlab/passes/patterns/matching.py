@@ -52,6 +52,8 @@ class Match:
 
 @dataclass(frozen=True)
 class Search:
+    """Where a pattern was found in a trace, and why it nearly was elsewhere."""
+
     matches: list[Match]
     near_misses: dict[Node, str]
 

@@ -22,13 +22,13 @@ def _symbol(symbol: Symbol, sizes: Sizes) -> schema.Symbol:
 
 def _pins(constraint: Constraint) -> bool:
     """`seq % 8 == 0` is an equality in one symbol too, but one with a quotient."""
-    atoms = {atom for monomial in constraint.formula.terms for atom in monomial}
+    atoms = {atom for monomial in constraint.expr.terms for atom in monomial}
     return constraint.relation == "==" and [*map(type, atoms)] == [Symbol]
 
 
 def _is_spent(constraint: Constraint) -> bool:
     """The lower bound that every size starts with says nothing once an equality has replaced it."""
-    is_solved = all(each in each.owner.solved for each in constraint.formula.symbols)
+    is_solved = all(each in each.owner.solved for each in constraint.expr.symbols)
     return is_solved and constraint.line is None and constraint.relation == ">="
 
 

@@ -13,7 +13,7 @@ import torch
 from thunderlab._torch import TorchDispatchMode
 from thunderlab.ir import Node, Value
 from thunderlab.ir.interpreter import Observer
-from thunderlab.ops.autograd_operators import Graph
+from thunderlab.ops.autograd_operators import AutogradGraph
 from thunderlab.report import schema
 from thunderlab.report.document.catalog import Catalog
 from thunderlab.report.profile.profiling_run import ProfilingRun
@@ -62,7 +62,7 @@ class _Ledger(Observer):
 
     def hold(self, value: Value, item: Any) -> None:
         is_tensor = isinstance(item, torch.Tensor)
-        cells = item.cells if type(item) is Graph else [[item]] if is_tensor else []
+        cells = item.cells if type(item) is AutogradGraph else [[item]] if is_tensor else []
         storages = list(_storages([tensor for cell in cells for tensor in cell]))
         for storage in storages:
             if storage.data_ptr() not in self.live:

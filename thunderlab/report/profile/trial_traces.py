@@ -16,7 +16,7 @@ from thunderlab.ir import (
     SymExpr,
     Trace,
     Value,
-    equal_for_good,
+    guard_equal,
     map_exprs,
     map_values,
     symbols_in,
@@ -35,11 +35,11 @@ class _Twins:
             own.symbols[-1].low, own.symbols[-1].high = each.low, each.high
         own.close()
         for constraint in original:
-            size = self._sizes(original.simplified(constraint.formula))
+            size = self._sizes(original.simplified(constraint.expr))
             if constraint.relation == ">=":
                 own.is_not_negative(size)
             else:
-                equal_for_good(size, 0)
+                guard_equal(size, 0)
 
     def _sizes(self, tree: Any) -> Any:
         def twin(formula: SymExpr) -> int:

@@ -1,7 +1,7 @@
 """Ties a compiled forward and backward pass into torch's autograd.
 
 The forward pass runs first, as a whole. Then each segment gets an autograd node. A value that only
-crosses from one segment to another is there as a stand-in without memory, to carry its gradient.
+crosses from one segment to another is there as a placeholder without memory, to carry its gradient.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ import torch
 
 from thunderlab import _torch
 from thunderlab.ir import Value, for_each_size, sizes_among
-from thunderlab.ops.autograd_operators import Graph
+from thunderlab.ops.autograd_operators import AutogradGraph
 from thunderlab.ops.state import GRADIENT_HOOK
 from thunderlab.runtime.autograd.lazy_backward import Backward
-from thunderlab.runtime.autograd.recompute import Rerun, graph_anchor, stand_in
+from thunderlab.runtime.autograd.recompute import Recomputation, graph_anchor, placeholder
 from thunderlab.runtime.modes import call_plainly
 from thunderlab.runtime.stages import SharedStages
 
@@ -30,7 +30,11 @@ class _Link:
         self, index: int, training: Training, shared: SharedStages, slots: dict[Value, int]
     ) -> None:
         segment, part = shared.segments[index], training.backward.split.parts[index]
-        self.index, self.backward, self.rerun = index, training.backward, training.rerun
+        self.index, self.backward, self.recomputation = (
+            index,
+            training.backward,
+            training.recomputation,
+        )
         self.entries = [slots[value] for value in segment.entries]
         self.exits = [slots[value] for value in segment.exits]
         kinds = [value.type is not None for value in part.saved_inputs]
@@ -50,7 +54,7 @@ class _Link:
 
 
 def _cells(objects: Sequence[Any]) -> list[list[torch.Tensor]]:
-    return [cell for each in objects if type(each) is Graph for cell in each.cells]
+    return [cell for each in objects if type(each) is AutogradGraph for cell in each.cells]
 
 
 class Compiled(torch.autograd.Function):
@@ -99,11 +103,11 @@ class Compiled(torch.autograd.Function):
                 raise RuntimeError("Trying to backward through the graph a second time")
             crossings = {value: anchor.unpack() for value, anchor in ctx.anchors.items()}
             exits = dict(zip(link.saved_exits, extra, strict=False))
-            return None, *link.rerun.gradients(link.index, kept, grads, crossings, exits)
-        link.rerun.note_plain_backward()
+            return None, *link.recomputation.gradients(link.index, kept, grads, crossings, exits)
+        link.recomputation.note_plain_backward()
         function = link.backward.function(link.index, pattern)
         if ctx.sizes is not None and not ctx.sizes.still_fit():
-            return None, *link.rerun.gradients(link.index, kept, grads, {}, {})
+            return None, *link.recomputation.gradients(link.index, kept, grads, {}, {})
         cells = _cells(objects) if link.has_graphs else ()
         for cell in reversed(cells):
             cell.append(extra.pop())
@@ -127,18 +131,18 @@ class Training:
         forward: Callable[..., tuple[Any, ...]],
         backward: Backward,
     ) -> None:
-        self._forward, self.backward, self.rerun = forward, backward, Rerun(shared)
+        self._forward, self.backward, self.recomputation = forward, backward, Recomputation(shared)
         trace, self._hooks = shared.prepared, shared.output_hooks
         self._output_count = count = len(trace.outputs)
 
-        # A call's `tied` list holds the inputs, the outputs and then the stand-ins.
+        # A call's `tied` list holds the inputs, the outputs and then the placeholders.
         slots = {value: position for position, value in enumerate(trace.inputs)}
         self._outputs = slice(len(slots), len(slots) + count)
         slots.update((value, self._outputs.start + at) for value, at in shared.results.items())
         hidden = [v for segment in shared.segments for v in segment.exits if v not in slots]
         slots.update((value, slot) for slot, value in enumerate(hidden, self._outputs.stop))
-        self._stand_ins = for_each_size(
-            [value.tensor_type for value in hidden], lambda forms: list(map(stand_in, forms))
+        self._placeholders = for_each_size(
+            [value.tensor_type for value in hidden], lambda forms: list(map(placeholder, forms))
         )
         self._links = [_Link(i, self, shared, slots) for i in range(len(shared.segments))]
 
@@ -150,12 +154,12 @@ class Training:
         if not torch.is_grad_enabled():
             with torch.enable_grad():
                 return self.run(*inputs, into=into)
-        kept = self.rerun.keep(inputs)
+        kept = self.recomputation.keep(inputs)
         results = call_plainly(self._forward, inputs)
         # No check can fail any more, so from here on the caller's hooks may see what is saved.
         kept.save()
 
-        tied = [*inputs, *results[: self._output_count], *self._stand_ins()]
+        tied = [*inputs, *results[: self._output_count], *self._placeholders()]
         sizes = sizes_among(inputs) or None
         for link in self._links:
             entries = [tied[slot] for slot in link.entries]

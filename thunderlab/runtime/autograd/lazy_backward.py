@@ -24,6 +24,8 @@ SegmentFunction = Callable[[list[Any]], tuple[Any, ...]]
 
 
 class Backward:
+    """A program's backward pass: one function for each segment and set of cotangents present."""
+
     def __init__(
         self,
         shared: SharedStages,

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 
 from thunderlab import _torch, ops
-from thunderlab.autodiff.recompute_trace import rerun_trace
+from thunderlab.autodiff.recompute_trace import recompute_trace
 from thunderlab.distributed.received import Received
 from thunderlab.ir import Node, TensorType, Value, concrete, hint, rewrite
-from thunderlab.ops.sdpa import attention_by_products, attention_forward
+from thunderlab.ops.sdpa import attention_by_matmuls, attention_forward
 from thunderlab.passes.free_values import free_values
 from thunderlab.runtime.stages import SharedStages
 from thunderlab.util.rng import drawing_from, states_of
 
-# A rerun reads inputs that eager does not save, so it is only safe with copies of them. Few
-# programs ever rerun: one that has always makes the copies, and others only within these limits.
+# Recomputing reads inputs that eager does not save, so it is only safe with copies of them. Few
+# programs need it. One that has needed it always makes the copies, others only within these limits.
 MAX_UNPROVEN_CALLS, MAX_UNPROVEN_BYTES = 4, 16 * 2**20
 
 _autograd: Any = _torch.autograd
@@ -32,7 +32,7 @@ with torch.inference_mode(False):
 
 class _Keep(torch.autograd.Function):
     """Saves tensors as autograd does, hooks included, on a node that is never run. They are only
-    unpacked for a rerun, so no other backward pass minds if the user has changed them.
+    unpacked to recompute, so no other backward pass minds if the user has changed them.
     """
 
     @staticmethod
@@ -41,7 +41,7 @@ class _Keep(torch.autograd.Function):
         return anchor.detach()
 
 
-def stand_in(form: TensorType) -> torch.Tensor:
+def placeholder(form: TensorType) -> torch.Tensor:
     """A tensor of this type that takes no memory, and whose elements mean nothing."""
     shape = concrete(form.shape)
     with torch.inference_mode(False):
@@ -49,8 +49,8 @@ def stand_in(form: TensorType) -> torch.Tensor:
 
 
 def graph_anchor(tensor: torch.Tensor) -> Any:
-    """Its `unpack` gives a stand-in at the tensor's present place in the autograd graph."""
-    _autograd._push_saved_tensors_default_hooks(TensorType.of, stand_in)
+    """Its `unpack` gives a placeholder at the tensor's present place in the autograd graph."""
+    _autograd._push_saved_tensors_default_hooks(TensorType.of, placeholder)
     try:
         return _autograd._make_saved_tensor(tensor, is_output=False)
     finally:
@@ -58,10 +58,10 @@ def graph_anchor(tensor: torch.Tensor) -> Any:
 
 
 class _Redirect(torch.autograd.Function):
-    """Passes a rerun's entries through, and hands the real exits what their reruns were given.
+    """Passes the entries through, and moves the recomputed exits' gradients to the real exits.
 
     The gradient of `exp` is computed from its result. A second derivative must reach the result
-    that the user holds, and go on from there, rather than through the rerun's twin of it.
+    that the user holds, and go on from there, rather than through its recomputed copy.
     """
 
     @staticmethod
@@ -76,19 +76,19 @@ class _Redirect(torch.autograd.Function):
         return None, *taken, *grads
 
 
-def _take_gradient(twin: torch.Tensor, taken: list[Any], index: int) -> None:
-    position = twin.output_nr
+def _take_gradient(recomputed: torch.Tensor, taken: list[Any], index: int) -> None:
+    position = recomputed.output_nr
 
     def take(grads: tuple[Any, ...]) -> tuple[Any, ...]:
         taken[index] = grads[position]
         return *grads[:position], None, *grads[position + 1 :]
 
-    if twin.grad_fn is not None:
-        twin.grad_fn.register_prehook(take)
+    if recomputed.grad_fn is not None:
+        recomputed.grad_fn.register_prehook(take)
 
 
 class Kept:
-    """What a rerun needs of one call."""
+    """What recomputing needs of one call: its inputs, generator states and effects."""
 
     __slots__ = ("_keeper", "_task", "_tensors", "objects", "received", "states")
 
@@ -114,7 +114,7 @@ class Kept:
         return self._tensors  # type: ignore[no-any-return]
 
 
-class Rerun:
+class Recomputation:
     """Runs the segments of one program again."""
 
     def __init__(self, shared: SharedStages) -> None:
@@ -173,7 +173,7 @@ class Rerun:
         self._copied, self._copying_calls = self._unsafe, math.inf
         create_graph = torch.is_grad_enabled()
         if (key := (index, create_graph)) not in self._functions:
-            trace = rerun_trace(self._shared.prepared, segment)
+            trace = recompute_trace(self._shared.prepared, segment)
             if create_graph:
                 trace = rewrite(trace, {attention_forward: _twice_differentiable}, name=trace.stage)
             self._functions[key] = free_values(trace).to_callable()
@@ -184,7 +184,7 @@ class Rerun:
         anchors = [
             inputs[self._positions[value]]
             if value in self._positions
-            else crossings.get(value, stand_in(value.tensor_type).requires_grad_())
+            else crossings.get(value, placeholder(value.tensor_type).requires_grad_())
             for value in segment.entries
         ]
         taken = [None] * len(saved_exits)
@@ -211,8 +211,10 @@ class Rerun:
 
 def _twice_differentiable(node: Node) -> tuple[Value, Value]:
     """Torch's flash kernel is not, and whether eager takes it can hang on a stride of size 1."""
-    totals = node.outputs[1]  # Only the compiled backward pass reads them.
-    return attention_by_products(*node.args), ops.full(totals.shape, 0, totals.dtype, totals.device)
+    logsumexp = node.outputs[1]  # Only the compiled backward pass reads it.
+    return attention_by_matmuls(*node.args), ops.full(
+        logsumexp.shape, 0, logsumexp.dtype, logsumexp.device
+    )
 
 
 def _default_generator(device: torch.device) -> torch.Generator:
