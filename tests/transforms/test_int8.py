@@ -3,7 +3,6 @@ import ctypes
 import gc
 import os
 import shutil
-import warnings
 
 import pytest
 import torch
@@ -12,6 +11,18 @@ from torch import nn
 import thunderlab
 from tests.support import kernels
 from thunderlab.executors.gemm import int8_copies
+from thunderlab.executors.native import page_table
+
+
+@pytest.fixture(params=["tracked", "untracked"])
+def is_tracked(request, monkeypatch):
+    """Untracked is an older kernel, or a container that forbids userfaultfd."""
+    if request.param == "untracked":
+        monkeypatch.setattr(page_table, "track_writes", lambda *_: False)
+        monkeypatch.setattr(page_table, "is_unwritten", lambda *_: False)
+    elif page_table._userfaultfd() is None:
+        pytest.skip("this system cannot track writes")
+    return request.param == "tracked"
 
 
 def rounded(matrix):
@@ -111,7 +122,29 @@ def fused_step_of_one_row(layer):
     torch.optim.SGD([layer.weight], lr=0.1, fused=True).step()
 
 
+def offload_and_reload(layer):
+    storage, changed = layer.weight.untyped_storage(), layer.weight.clone()
+    changed[7, 7] = 3
+    storage.resize_(0)
+    storage.resize_(changed.nbytes)
+    layer.weight.data.copy_(changed)
+
+
+def grow_the_storage(layer):
+    layer.weight.data.resize_(200, 128)[7, 7] = 3
+
+
+def read_from_a_pipe(layer):
+    source, sink = os.pipe()
+    os.write(sink, torch.full((128,), 3.0).numpy().tobytes())
+    assert os.readv(source, [layer.weight.detach().numpy()[50]]) == 512
+    os.close(source), os.close(sink)
+
+
 CHANGES = {
+    "offloaded and reloaded": offload_and_reload,
+    "a larger storage": grow_the_storage,
+    "by a system call": read_from_a_pipe,
     "one element": lambda layer: layer.weight[7, 7].fill_(3),
     "through data": lambda layer: layer.weight.data.mul_(2),
     "through numpy": lambda layer: layer.weight.detach().numpy().__imul__(2),
@@ -130,7 +163,7 @@ CHANGES = {
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("change", CHANGES)
 @torch.no_grad()
-def test_a_changed_weight_is_seen_at_once(change):
+def test_a_changed_weight_is_seen_at_once(change, is_tracked):
     layer, x = nn.Linear(128, 96), torch.randn(2, 128)
     fast = int8(layer)
     before = fast(x)
@@ -158,13 +191,14 @@ EARLIER_ALIASES = {
     "dlpack": lambda layer, _: torch.from_dlpack(layer.weight.requires_grad_(False)),
     "from numpy": from_an_array,
     "mapped": from_a_file,
+    "shared": lambda layer, _: layer.share_memory().weight.data,
 }
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("alias", EARLIER_ALIASES)
 @torch.no_grad()
-def test_a_write_through_an_earlier_alias_is_seen_at_once(alias, tmp_path):
+def test_a_write_through_an_earlier_alias_is_seen_at_once(alias, tmp_path, is_tracked):
     layer, x = nn.Linear(128, 96), torch.randn(2, 128)
     array, fast = EARLIER_ALIASES[alias](layer, tmp_path), int8(layer)
     for row in (7, 50):
@@ -176,7 +210,9 @@ def test_a_write_through_an_earlier_alias_is_seen_at_once(alias, tmp_path):
 
 @pytest.mark.parametrize("is_mapped", [False, True])
 @torch.no_grad()
-def test_an_unchanged_weight_is_not_read(is_mapped, monkeypatch, tmp_path):
+def test_an_unchanged_weight_is_not_read(is_mapped, monkeypatch, tmp_path, is_tracked):
+    if not (is_mapped or is_tracked):
+        pytest.skip("only its checksums can show that it is unchanged")
     if is_mapped and not os.path.exists("/proc/self/pagemap"):
         pytest.skip("there is no page table to read")
     layer, index = nn.Linear(64, 96), torch.tensor([3, 5])
@@ -190,27 +226,65 @@ def test_an_unchanged_weight_is_not_read(is_mapped, monkeypatch, tmp_path):
     for _ in range(4):
         before = fast(index)
     with monkeypatch.context() as patched:
-        patched.setattr(int8_copies.Copies, "_matches", None)
+        patched.setattr(int8_copies.Copies, "_checksums", None)
         patched.setattr(int8_copies, "_in_strips", None)
         assert torch.equal(fast(index), before)
-    layer.weight.data[7, 7] = 3  # Both windows on it have to notice.
+    layer.weight.data[50, 7] = 3  # Both views on it have to notice.
     hidden = reference(layer, layer.weight[index].tanh())
     torch.testing.assert_close(fast(index), hidden @ rounded(layer.weight.T).T)
 
 
 @pytest.mark.parametrize("place", [(0, 0), (300, 511), (516, 1030)])
 @torch.no_grad()
-def test_a_write_to_a_raw_address_is_found_and_reported(place):
+def test_a_write_to_a_raw_address_is_seen_at_once(place):
     layer, x = nn.Linear(1031, 517), torch.randn(1031)
     fast, element = int8(layer), ctypes.c_float.from_address(layer.weight[place].data_ptr())
-    with warnings.catch_warnings(action="error"):
-        for _ in range(300):
+    for value in (3, -3):
+        for _ in range(3):
             fast(x)
-    element.value *= -1
-    with pytest.warns(RuntimeWarning, match="`weight` was changed") as caught:
-        results = [fast(x) for _ in range(int8_copies.MAX_PAGES)]
-    assert len(caught) == 1
-    torch.testing.assert_close(results[-1], reference(layer, x))
+        element.value = value
+        torch.testing.assert_close(fast(x), reference(layer, x))
+
+
+@torch.no_grad()
+def test_a_write_through_another_mapping_is_seen_at_once(tmp_path):
+    layer, x, size = nn.Linear(128, 96), torch.randn(128), 96 * 128
+    ours, theirs = (torch.from_file(str(tmp_path / "w"), shared=True, size=size) for _ in range(2))
+    layer.weight.data = ours.view(96, 128).copy_(layer.weight)
+    fast = int8(layer)
+    for place in (5000, 6000, 7000):
+        theirs[place] = 3
+        torch.testing.assert_close(fast(x), reference(layer, x))
+
+
+@torch.no_grad()
+def test_a_weight_without_its_storage_is_refused():
+    layer, x = nn.Linear(128, 96), torch.randn(128)
+    fast = int8(layer)
+    fast(x), fast(x)
+    layer.weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="`weight` was freed"):
+        fast(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@torch.no_grad()
+def test_a_forked_process_sees_its_own_writes():
+    layer, x = nn.Linear(128, 96), torch.randn(128)
+    fast = int8(layer)
+    before, _ = fast(x), fast(x)
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            torch.set_num_threads(1)
+            for row in (40, 50):
+                layer.weight.data[row, 7] = 3
+                torch.testing.assert_close(fast(x), reference(layer, x))
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    assert torch.equal(fast(x), before)
 
 
 @torch.inference_mode()
@@ -277,7 +351,7 @@ def test_other_compilers_and_vector_widths(compiler, monkeypatch):
     for rows in (1,), (3,), (2, 201):
         test_the_kernel_multiplies_by_the_rounded_weight(rows, 801, 37)
         test_the_kernel_multiplies_by_the_rounded_weight(rows, 19, 333)
-    test_a_write_to_a_raw_address_is_found_and_reported((516, 1030))
+    test_a_write_to_a_raw_address_is_seen_at_once((516, 1030))
 
 
 @pytest.mark.filterwarnings("error")

@@ -7,7 +7,7 @@ import ctypes
 import torch
 
 from thunderlab.executors.fusion.loops import LoopNest
-from thunderlab.executors.kernel.launcher import READ_ADDRESS, Launcher
+from thunderlab.executors.kernel.launcher import Launcher
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import TensorType
 
@@ -19,8 +19,7 @@ def make_launcher(library: ctypes.CDLL, nest: LoopNest, scratch_bytes: int, refe
     allocated, sizes, kernel = dict(outputs), nest.sizes, library["kernel"]
     if scratch_bytes:
         allocated["scratch"] = TensorType.dense((scratch_bytes,), torch.uint8, torch.device("cpu"))
-    pointers = [f"{name}.{READ_ADDRESS}()" for name in inputs]
-    pointers += [f"{name}.data_ptr()" for name in allocated]
+    pointers = [f"{name}.data_ptr()" for name in (*inputs, *allocated)]
     counts = [ctypes.c_long] * len(sizes.names)
     kernel.argtypes = [*[ctypes.c_void_p] * len(pointers), *counts, ctypes.c_int]
 

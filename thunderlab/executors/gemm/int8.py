@@ -11,9 +11,8 @@ from collections.abc import Container, Sequence
 import torch
 
 from thunderlab.executors import native
-from thunderlab.executors.gemm.int8_copies import PAGE_CHANGED, PROBE_CHANGED, Copies
+from thunderlab.executors.gemm.int8_copies import Copies
 from thunderlab.executors.gemm.launching import workers_for
-from thunderlab.executors.kernel.launcher import READ_ADDRESS
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, Shape, Trace, Value, dense_strides
 from thunderlab.ops.quantised import int8_linear
@@ -43,9 +42,8 @@ def sharing_an_input(trace: Trace, nodes: Container[Node]) -> list[list[Node]]:
 
 def int8_kernel(nodes: Sequence[Node], library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
     """`nodes` share their first argument."""
-    entry, pack_addresses = library.int8_products, struct.Struct(f"{7 * len(nodes)}P").pack
+    entry, pack_addresses = library.int8_products, struct.Struct(f"{5 * len(nodes)}P").pack
     x_at, empty = inputs.index(nodes[0].args[0]), native.buffers.empty
-    read_address = getattr(torch.Tensor, READ_ADDRESS)
     products = [
         (Copies(library, _name_of(weight)), inputs.index(weight), [*inputs, None].index(bias))
         for _, weight, bias in (node.args for node in nodes)
@@ -55,22 +53,16 @@ def int8_kernel(nodes: Sequence[Node], library: ctypes.CDLL, inputs: Sequence[Va
         x, given = _plain(arguments[x_at]), len(arguments)
         plan, layouts = _plan(x.shape, *[arguments[at].shape for _, at, _ in products])
         results = [empty(shape, strides, torch.float32) for shape, strides in layouts]
-        for attempt in range(len(products) + 1):  # The kernel may find that a weight has changed.
-            addresses: list[int] = []
-            held = []
-            for (copies, weight_at, bias_at), result in zip(products, results, strict=True):
-                weight = arguments[weight_at]
-                packed = copies.of(weight, is_suspect=attempt > 0)
-                bias = _plain(arguments[bias_at]) if bias_at < given else None
-                held.append((packed, bias))
-                addresses += x.data_ptr(), packed.levels, packed.scales
-                addresses += 0 if bias is None else bias.data_ptr(), result.data_ptr()
-                addresses += packed.fingerprint, read_address(weight)
-            status = entry(plan, pack_addresses(*addresses), torch.get_num_threads())
-            if not status:
-                break
-            if status & ~(PROBE_CHANGED | PAGE_CHANGED):
-                raise MemoryError("the int8 kernel could not allocate its scratch memory")
+        addresses: list[int] = []
+        held = []
+        for (copies, weight_at, bias_at), result in zip(products, results, strict=True):
+            packed = copies.of(arguments[weight_at])
+            bias = _plain(arguments[bias_at]) if bias_at < given else None
+            held.append((packed, bias))
+            addresses += x.data_ptr(), packed.levels.data_ptr(), packed.scales.data_ptr()
+            addresses += 0 if bias is None else bias.data_ptr(), result.data_ptr()
+        if entry(plan, pack_addresses(*addresses), torch.get_num_threads()):
+            raise MemoryError("the int8 kernel could not allocate its scratch memory")
         dtype = arguments[x_at].dtype
         return results if dtype is torch.float32 else [result.to(dtype) for result in results]
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ctypes
 import struct
-import warnings
 import weakref
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -16,102 +15,83 @@ import torch
 
 from thunderlab.executors.gemm.launching import workers_for
 from thunderlab.executors.gemm.write_watch import WriteWatch
-from thunderlab.executors.kernel.launcher import READ_ADDRESS
 from thunderlab.ops.quantised import quantise
+from thunderlab.util import phases
 from thunderlab.util.extents import span
 
-# As in int8.c.
-_STRIP, _PROBES = 16, 16
-PROBE_CHANGED, PAGE_CHANGED = 4, 8
-
-# No watch sees a write through a raw address that was taken earlier. So each use of a weight also
-# sums one page of it, and all of it is seen within this many uses.
-MAX_PAGES = 256
-_SMALLEST_PAGE = 4096
+_STRIP, _BLOCKS = 16, 256  # as in int8.c
 _ELEMENTS_AT_ONCE = 1 << 18  # so that quantising needs no memory the size of the weight
 
 
 class Packed(NamedTuple):
-    """The addresses that the kernel reads, and the `memory` behind them."""
+    """A quantised weight, and what shows whether it is still current."""
 
-    levels: int
-    scales: int
-    fingerprint: int
-    version: int | None
+    levels: torch.Tensor
+    scales: torch.Tensor
+    checksums: bytes
     token: Hashable | None  # of the watch, from before the weight was last read
-    memory: tuple[object, ...]
 
 
 class _Copy:
-    """Of one window on a storage, which it must not keep alive."""
+    """The int8 copy of one view of a storage, which it must not keep alive."""
 
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.watch = WriteWatch(storage)
+    def __init__(self, weight: torch.Tensor) -> None:
+        self.size = span(weight)
+        self.end = int(weight.storage_offset()) * weight.itemsize + self.size
+        self.watch: WriteWatch | None = None
         self.packed: Packed | None = None
+
+    def token(self, weight: torch.Tensor) -> Hashable | None:
+        watch, address = self.watch, weight.data_ptr()
+        if watch is None or watch.address != address:
+            watch = self.watch = WriteWatch(address, self.size)
+        # A GPU writes to pinned memory without the page table.
+        return None if weight.is_pinned() else watch.token()
 
 
 _copies: weakref.WeakValueDictionary[Hashable, _Copy] = weakref.WeakValueDictionary()
 
 
 class Copies:
-    """Those that one kernel has used. Each lasts as long as its weight and any such kernel."""
+    """The copies that one kernel has used. Each lasts as long as its weight and any such kernel."""
 
     def __init__(self, library: ctypes.CDLL, name: str) -> None:
-        self._take, self._name = library["take_fingerprint"], name
-        self._differs = library.compare_fingerprint
-        self._take.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
+        self._take_checksums, self._name = library.take_checksums, name
         self._held: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, _Copy]]
         self._held = weakref.WeakKeyDictionary()
 
-    def of(self, weight: torch.Tensor, is_suspect: bool) -> Packed:
-        """Say `is_suspect` once the kernel has noted a change in some fingerprint."""
+    def of(self, weight: torch.Tensor) -> Packed:
         storage = weight.untyped_storage()
-        window = weight.storage_offset(), weight.shape, weight.stride()
+        view = weight.storage_offset(), weight.shape, weight.stride()
         try:
-            copy = self._held[storage][window]
+            copy = self._held[storage][view]
         except KeyError:
-            copy = _copies.setdefault((id(storage), window, weight.dtype), _Copy(storage))
-            self._held.setdefault(storage, {})[window] = copy
-        packed, version = copy.packed, None if weight.is_inference() else weight._version
-        changes = (
-            ctypes.c_int64.from_address(packed.fingerprint).value if is_suspect and packed else 0
-        )
-        token = copy.watch.token(weight)
-        if packed is not None and packed.version == version and not changes:
-            if token is not None and token == packed.token:
-                return packed
-            if self._matches(weight, packed):
-                copy.packed = packed = packed._replace(token=token)
-                return packed
-        fingerprint = self._fingerprint(weight)
-        levels, scales = _in_strips(weight)
-        addresses = levels.data_ptr(), scales.data_ptr(), ctypes.addressof(fingerprint)
-        copy.packed = packed = Packed(*addresses, version, token, (levels, scales, fingerprint))
-        if changes == PAGE_CHANGED:
-            self._warn_of_late_notice()
+            copy = _copies.setdefault((id(storage), view, weight.dtype), _Copy(weight))
+            self._held.setdefault(storage, {})[view] = copy
+        if storage.nbytes() < copy.end:
+            raise RuntimeError(f"the storage of the weight `{self._name}` was freed or shrunk")
+        if (packed := copy.packed) is None:
+            with phases.compiling():
+                return self._renewed(copy, weight, copy.token(weight))
+        token = copy.token(weight)
+        if token is not None and token == packed.token:
+            return packed
+        return self._renewed(copy, weight, token)
+
+    def _renewed(self, copy: _Copy, weight: torch.Tensor, token: Hashable | None) -> Packed:
+        packed, checksums = copy.packed, self._checksums(weight, copy.size)
+        if packed is not None and packed.checksums == checksums:
+            copy.packed = packed = packed._replace(token=token)
+        else:
+            copy.packed = packed = Packed(*_in_strips(weight), checksums, token)
         return packed
 
-    def _matches(self, weight: torch.Tensor, packed: Packed) -> bool:
-        plan = struct.pack("q", workers_for(weight.numel()))
-        addresses = struct.pack("2P", packed.fingerprint, getattr(weight, READ_ADDRESS)())
-        return not self._differs(plan, addresses, torch.get_num_threads())
-
-    def _fingerprint(self, weight: torch.Tensor) -> ctypes.Array[ctypes.c_char]:
-        size = span(weight)
-        page_size = -(-size // (MAX_PAGES * _SMALLEST_PAGE)) * _SMALLEST_PAGE
-        header = struct.pack("5q", 0, size, weight.element_size(), page_size, 0)
-        room = ctypes.create_string_buffer(header, len(header) + 4 * _PROBES + 8 * MAX_PAGES)
-        self._take(room, getattr(weight, READ_ADDRESS)())
-        return room
-
-    def _warn_of_late_notice(self) -> None:
-        warnings.warn(
-            f"part of the weight `{self._name}` was changed through a raw address that was taken "
-            f"earlier. Its int8 copy is renewed now, but up to {MAX_PAGES - 1} earlier uses may "
-            "have read the old one. Call `data_ptr()` anew for each such write.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    def _checksums(self, weight: torch.Tensor, size: int) -> bytes:
+        sums = (ctypes.c_uint64 * _BLOCKS)()
+        plan = struct.pack("2q", workers_for(weight.numel()), size)
+        addresses = struct.pack("2P", weight.data_ptr(), ctypes.addressof(sums))
+        self._take_checksums(plan, addresses, torch.get_num_threads())
+        return bytes(sums)
 
 
 def _in_strips(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import torch
 
 from thunderlab.executors import native
-from thunderlab.executors.kernel.launcher import READ_ADDRESS, Launcher, SizeExpressions
+from thunderlab.executors.kernel.launcher import Launcher, SizeExpressions
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Value, is_symbolic
 
@@ -89,7 +89,7 @@ def launcher(
     )
     for name, value in zip(results, outputs, strict=True):
         launch.allocate(name, value.tensor_type)
-    addresses = ["0" if each is None else f"{names[each]}.{READ_ADDRESS}()" for each in tensors]
+    addresses = ["0" if each is None else f"{names[each]}.data_ptr()" for each in tensors]
     arguments = f"{_packed(plan, launch)}, pack_addresses({', '.join(addresses)}), count_threads()"
     return launch.function(
         f"if entry({arguments}):",

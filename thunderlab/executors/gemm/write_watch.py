@@ -1,102 +1,79 @@
-"""Proves, without reading a weight, that nothing has written to it.
+"""Proves, without reading a weight, that nothing has written to it: Linux's page table says so.
 
-A tensor's version misses `.data`, NumPy and fused optimizers. Two things do not:
-
-- Torch's copy-on-write mark, which a storage loses whenever its address is given out for writing.
-- For a checkpoint that is mapped from its file, the page table: a written page leaves the file.
+A tensor's version misses `.data`, NumPy and fused optimizers. Torch's copy-on-write mark misses raw
+addresses, and a storage that is resized while it has the mark fails an assertion of torch's. The
+page table sees every write of this process, and the tensor stays as it was.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
 import threading
 import weakref
 from collections.abc import Hashable
 
-import torch
+from thunderlab.executors.native import page_table
 
-from thunderlab import _torch
-from thunderlab.executors.kernel.launcher import READ_ADDRESS
-from thunderlab.util.extents import span
-
-# The top byte of an entry in /proc/self/pagemap, for a page that is present and is a file's.
-_FILE_PAGE = 0xA0
-_FILE_PAGES = bytes(byte for byte in range(256) if byte & _FILE_PAGE == _FILE_PAGE)
-
-_is_marked = _torch.is_cow_tensor
-
-
-class _Mark:
-    """A storage's. All windows on it share this, as renewing the mark for one hides a write."""
-
-    token: object | None = None
-    is_refused = False  # Torch marks only memory that it allocated itself.
-
-
-_marks: weakref.WeakKeyDictionary[torch.UntypedStorage, _Mark] = weakref.WeakKeyDictionary()
+_watches: weakref.WeakSet[WriteWatch] = weakref.WeakSet()
 _lock = threading.Lock()
 
 
 class WriteWatch:
-    """For one window on `storage`, which it does not keep alive."""
+    """Watches `size` bytes at `address`, which must be valid whenever `token` is called."""
 
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        self._mark = _marks.setdefault(storage, _Mark())
-        self._mapped: tuple[int, str | None] = 0, None  # an address, and the file that it shows
+    def __init__(self, address: int, size: int) -> None:
+        self.address, self.size = address, size
+        # The first and last page may hold other data too, so our bytes there are compared.
+        self._start = address + min(-address % mmap.PAGESIZE, size)
+        self._end = max((address + size) // mmap.PAGESIZE * mmap.PAGESIZE, self._start)
+        self._epoch: object | None = None  # replaced whenever the record of writes is cleared
+        self._files: list[str] | None = []  # None if the memory is shared
+        self._is_tracked = True
+        weakref.finalize(self, page_table.stop_tracking, self._start, self._end).atexit = False
 
-    def token(self, weight: torch.Tensor) -> Hashable | None:
-        """If it equals an earlier one, the weight has not changed since. None proves nothing."""
-        mark = self._mark
-        if mark.is_refused:
-            return self._file_token(weight)
-        with _lock:
-            if mark.token is None or not _is_marked(weight):
-                mark.token = None
-                if _is_sole_holder(weight):
-                    try:
-                        _torch.lazy_clone(weight)  # The clone dies at once, and the mark stays.
-                        mark.token = object()
-                    except RuntimeError:
-                        mark.is_refused = True
-            return mark.token
-
-    def _file_token(self, weight: torch.Tensor) -> Hashable | None:
-        start, size = getattr(weight, READ_ADDRESS)(), span(weight)
-        with contextlib.suppress(OSError):  # Only Linux has these files.
-            if self._mapped[0] != start:
-                self._mapped = start, None
-                self._mapped = start, _privately_mapped_file(start, start + size)
-            if (path := self._mapped[1]) is not None and _shows_its_file(start, size):
-                status = os.stat(path)
-                return start, status.st_ino, status.st_size, status.st_ctime_ns
+    def token(self) -> Hashable | None:
+        """If it equals an earlier one, the bytes have not changed since. None proves nothing."""
+        with _lock, contextlib.suppress(OSError):
+            if self._files is not None and self._start < self._end and self._pages_are_clean():
+                head = ctypes.string_at(self.address, self._start - self.address)
+                tail = ctypes.string_at(self._end, self.address + self.size - self._end)
+                return self._epoch, head, tail, *map(_file_state, self._files)
         return None
 
+    def _pages_are_clean(self) -> bool:
+        pages = self._start, self._end
+        if self._epoch is None or (self._is_tracked and not page_table.is_unwritten(*pages)):
+            self._start_epoch()
+        if self._files is None:
+            return False
+        return self._is_tracked or (bool(self._files) and page_table.shows_its_file(*pages))
 
-def _is_sole_holder(weight: torch.Tensor) -> bool:
-    """Another tensor on its storage may be behind an array, which has its address already."""
-    base = weight if weight._base is None else weight._base
-    views, storage = int(base is not weight), weight.untyped_storage()
-    tensors = _torch.storage_Use_Count(storage._cdata) - 1
-    return bool(tensors == base._use_count() == 1 + views)  # type: ignore[attr-defined]
+    def _start_epoch(self) -> None:
+        pages = self._start, self._end
+        self._files = None  # It stays so if the next line raises.
+        self._files = page_table.files_mapped_privately(*pages)
+        if self._files is not None and not page_table.is_unwritten(*pages):
+            for other in _watches:  # Clearing the record would hide a write from them.
+                if other._is_tracked and other._start < self._end and self._start < other._end:
+                    other._epoch = None
+            self._is_tracked = page_table.track_writes(*pages)
+        self._epoch = object()
+        _watches.add(self)
 
 
-def _privately_mapped_file(start: int, end: int) -> str | None:
-    with open("/proc/self/maps", errors="surrogateescape") as maps:
-        for line in maps:
-            addresses, permissions, _, _, inode, *path = line.rstrip("\n").split(maxsplit=5)
-            low, high = (int(each, 16) for each in addresses.split("-"))
-            if low <= start and end <= high and permissions.endswith("p") and path and int(inode):
-                return path[0] if os.stat(path[0]).st_ino == int(inode) else None
-    return None
+def _file_state(path: str) -> tuple[int, int, int]:
+    """A change of the file shows through in the pages that this process has not written."""
+    status = os.stat(path)
+    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
-def _shows_its_file(start: int, size: int) -> bool:
-    first, last = start // mmap.PAGESIZE, (start + size - 1) // mmap.PAGESIZE
-    table = os.open("/proc/self/pagemap", os.O_RDONLY)  # Not kept: a fork would read the parent's.
-    try:
-        entries = os.pread(table, 8 * (last - first + 1), 8 * first)
-    finally:
-        os.close(table)
-    return len(entries) == 8 * (last - first + 1) and not entries[7::8].translate(None, _FILE_PAGES)
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()  # Another thread may have held it.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -18,10 +18,6 @@ from thunderlab.ir import TensorType, current_sizes, symbols_in, text_of
 from thunderlab.ops.layout import is_contiguous
 from thunderlab.util.generated_code import define
 
-# Torch takes `data_ptr` for a write, which costs the int8 transform a pass over that weight.
-# nvFuser's torch has no other method.
-READ_ADDRESS = "const_data_ptr" if hasattr(torch.Tensor, "const_data_ptr") else "data_ptr"
-
 
 class SizeWriter(Protocol):
     """Writes sizes as Python, for a function whose first statements are `reading()`."""

@@ -10,7 +10,6 @@ from typing import TypeAlias
 import torch
 
 from thunderlab import _torch
-from thunderlab.executors.kernel.launcher import READ_ADDRESS
 from thunderlab.ir import TensorType, Trace, dense_strides, for_each_size
 from thunderlab.passes.free_values import free_values
 
@@ -37,7 +36,7 @@ def result_types(region: Trace) -> Callable[[], list[TensorType]]:
 
 def storage_address(tensor: torch.Tensor) -> int:
     """Zero for a tensor that has no memory."""
-    address: int = getattr(tensor, READ_ADDRESS)() if tensor.layout is torch.strided else 0
+    address = tensor.data_ptr() if tensor.layout is torch.strided else 0
     return address and address - int(tensor.storage_offset()) * tensor.itemsize
 
 

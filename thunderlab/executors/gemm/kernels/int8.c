@@ -6,7 +6,7 @@
 #define FEW_ROWS 4
 #define DEPTH_BLOCK 768
 #define ROW_BLOCK 384
-#define PROBES 16
+#define BLOCKS 256  // of a weight, each with a checksum
 
 typedef struct {
     i64 workers, m, k, count, n[];
@@ -107,31 +107,8 @@ static int multiply_columns(const Int8Product *p, i64 first, i64 end) {
     return DONE;
 }
 
-// What the weight's memory held when it was quantised: a few elements, and a sum for each page.
-typedef struct {
-    i64 changes, size, element_size, page_size, turn;
-    uint32_t probes[PROBES];
-    uint64_t sums[];
-} Fingerprint;
-
-// Bits of `changes`, and of the status beside those of team.h.
-enum { PROBE_CHANGED = 4, PAGE_CHANGED = 8 };
-
-// Steps of the golden ratio spread the probes over rows and columns alike.
-static const char *probe_address(const Fingerprint *f, const char *weight, int number) {
-    const double place = (number + 0.5) * 0.6180339887498949;
-    return weight + (i64)((place - (i64)place) * f->size) / f->element_size * f->element_size;
-}
-
-static uint32_t probe(const Fingerprint *f, const char *weight, int number) {
-    const char *at = probe_address(f, weight, number);
-    return f->element_size == 4 ? *(const uint32_t *)at : *(const uint16_t *)at;
-}
-
 // Each term depends on its position, so exchanging elements changes the sum too.
-static uint64_t page_sum(const Fingerprint *f, const char *weight, i64 page) {
-    const char *start = weight + page * f->page_size;
-    const i64 size = least(f->page_size, f->size - page * f->page_size);
+static uint64_t checksum(const char *start, i64 size) {
     words sums = {0};
     for (i64 at = 0; at < size; at += sizeof(words)) {
         words bits = {0};
@@ -145,57 +122,29 @@ static uint64_t page_sum(const Fingerprint *f, const char *weight, i64 page) {
     return sum;
 }
 
-void take_fingerprint(Fingerprint *f, const char *weight) {
-    for (int number = 0; number < PROBES; number++) f->probes[number] = probe(f, weight, number);
-    for (i64 page = 0; page * f->page_size < f->size; page++)
-        f->sums[page] = page_sum(f, weight, page);
-}
-
-static int compare_probes(const Fingerprint *f, const char *weight) {
-    for (int number = 0; number < PROBES; number++)
-        if (f->probes[number] != probe(f, weight, number)) return PROBE_CHANGED;
+// The plan holds the workers and the weight's bytes. The tensors are the weight and the sums.
+static int checksum_blocks(Team *team, i64 worker) {
+    const i64 size = ((const i64 *)team->plan)[1], workers = team->workers;
+    const i64 block = round_up(divide_up(size, BLOCKS), 4096), blocks = divide_up(size, block);
+    uint64_t *sums = (uint64_t *)team->tensors[1];
+    for (i64 i = blocks * worker / workers; i < blocks * (worker + 1) / workers; i++)
+        sums[i] = checksum(team->tensors[0] + i * block, least(block, size - i * block));
     return DONE;
 }
 
-// The tensors are the fingerprint and the weight.
-static int compare_all_pages(Team *team, i64 worker) {
-    const Fingerprint *f = (const Fingerprint *)team->tensors[0];
-    const i64 pages = divide_up(f->size, f->page_size), workers = team->workers;
-    for (i64 page = pages * worker / workers; page < pages * (worker + 1) / workers; page++)
-        if (f->sums[page] != page_sum(f, team->tensors[1], page)) return PAGE_CHANGED;
-    return DONE;
-}
+ENTRY_POINT(take_checksums, checksum_blocks)
 
-ENTRY_POINT(compare_fingerprint, compare_all_pages)
-
-static int compare_next_page(Fingerprint *f, const char *weight) {
-    i64 page = __atomic_fetch_add(&f->turn, 1, __ATOMIC_RELAXED) % divide_up(f->size, f->page_size);
-    return f->sums[page] == page_sum(f, weight, page) ? DONE : PAGE_CHANGED;
-}
-
-// The tensors are x, the levels, the scales, the bias or NULL, y, the fingerprint and the weight.
-static int multiply_share(const Plan *plan, i64 n, void *const *t, i64 worker, i64 workers) {
-    const Int8Product product = {t[0], t[1], t[2], t[3], t[4], plan->m, n, plan->k};
-    const i64 strips = divide_up(n, STRIP);
-    // The weight itself is cold, so the probes are fetched while the product runs.
-    if (worker == 0)
-        for (int number = 0; number < PROBES; number++)
-            __builtin_prefetch(probe_address(t[5], t[6], number), 0, 2);
-    if (multiply_columns(&product, strips * worker / workers * STRIP,
-                         least(n, strips * (worker + 1) / workers * STRIP)))
-        return OUT_OF_MEMORY;
-    int changes = worker == 0 ? compare_probes(t[5], t[6]) : DONE;
-    if (worker == workers - 1) changes |= compare_next_page(t[5], t[6]);
-    if (changes) __atomic_fetch_or(&((Fingerprint *)t[5])->changes, changes, __ATOMIC_RELAXED);
-    return changes;
-}
-
+// Each matmul has five tensors: x, the levels, the scales, the bias or NULL, and y.
 static int multiply_all(Team *team, i64 worker) {
     const Plan *plan = team->plan;
-    void *const *tensors = (void *const *)team->tensors;
     int status = DONE;
-    for (i64 i = 0; i < plan->count; i++)
-        status |= multiply_share(plan, plan->n[i], tensors + 7 * i, worker, team->workers);
+    for (i64 i = 0; i < plan->count; i++) {
+        void *const *t = (void *const *)team->tensors + 5 * i;
+        const i64 n = plan->n[i], strips = divide_up(n, STRIP), workers = team->workers;
+        const Int8Product product = {t[0], t[1], t[2], t[3], t[4], plan->m, n, plan->k};
+        status |= multiply_columns(&product, strips * worker / workers * STRIP,
+                                   least(n, strips * (worker + 1) / workers * STRIP));
+    }
     return status;
 }
 
