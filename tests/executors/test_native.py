@@ -279,6 +279,33 @@ def test_memory_that_was_shared_or_resized_leaves_the_pool(allocate):
     assert allocate().resize_(512, 512).shape == (512, 512)
 
 
+STORAGE_CHANGES = {
+    "grown": lambda x: x.resize_(700, 256),
+    "grown by set_": lambda x: x.set_(x.untyped_storage(), 0, (700, 256), (256, 1)),
+    "grown by out=": lambda x: torch.ones(700, 256, out=x.resize_(0)),
+    "shrunk": lambda x: x.resize_(9, 256).untyped_storage().resize_(9 * 1024),
+    "offloaded": lambda x: (x.untyped_storage().resize_(0).resize_(x.nbytes), x.fill_(1)),
+    "shared": torch.Tensor.share_memory_,
+    "replaced": lambda x: x.set_(torch.ones(700, 256)),
+}
+
+
+@pytest.mark.parametrize("change", STORAGE_CHANGES)
+@pytest.mark.parametrize("is_pool_dropped", [False, True])
+def test_a_changed_storage_and_the_pool_leave_each_other_alone(allocate, change, is_pool_dropped):
+    tensor = allocate().fill_(1)
+    address = tensor.data_ptr()
+    assert buffers.held_bytes() and tensor.untyped_storage().resizable()
+    if is_pool_dropped:
+        buffers.release()
+    STORAGE_CHANGES[change](tensor)
+    other = allocate().fill_(2)
+    assert is_pool_dropped or other.data_ptr() == address
+    assert tensor[:256].eq(1).all()
+    tensor.fill_(3)
+    assert other.eq(2).all()
+
+
 def test_a_storage_shows_nothing_of_the_larger_buffer_behind_it(allocate):
     address = buffers.empty((1000, 256), (256, 1), torch.float32).fill_(42).data_ptr()
 
@@ -366,9 +393,9 @@ def test_results_of_concurrent_calls_do_not_overlap(allocate):
 
 
 def test_a_call_looks_at_few_of_the_results_that_are_kept(allocate, monkeypatch):
-    looks, is_idle = [], buffers._Buffer.is_idle
+    looks, count = [], buffers._use_count
     kept = [allocate() for _ in range(1000)]
-    monkeypatch.setattr(buffers._Buffer, "is_idle", lambda self: looks.append(1) or is_idle(self))
+    monkeypatch.setattr(buffers, "_use_count", lambda handle: looks.append(1) or count(handle))
     kept += [allocate() for _ in range(100)]
     assert len({tensor.data_ptr() for tensor in kept}) == 1100
-    assert len(looks) < 100 * 200
+    assert 100 <= len(looks) < 100 * 200

@@ -263,7 +263,7 @@ def test_a_weight_without_its_storage_is_refused():
     fast = int8(layer)
     fast(x), fast(x)
     layer.weight.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="`weight` was freed"):
+    with pytest.raises(RuntimeError, match="storage"):
         fast(x)
 
 

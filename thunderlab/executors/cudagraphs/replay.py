@@ -14,6 +14,7 @@ from thunderlab.executors.cudagraphs.recording import Recorder
 from thunderlab.executors.kernel.autotune import is_deterministic
 from thunderlab.executors.kernel.reference import Tensors, as_results
 from thunderlab.ir import TensorType
+from thunderlab.util import phases
 
 # Kernels are built in the first call. A backward pass sees its inputs settle in the third.
 _PLAIN_CALLS = 2
@@ -119,6 +120,7 @@ class GraphedRegion:
                 self._on_failure(error)
         return self._recording
 
+    @phases.compiling()
     def _record(self, recorder: Recorder, inputs: Tensors, steady: dict[int, Place]) -> _Recording:
         # Buffers made in inference mode could not be written outside it.
         with torch.inference_mode(False), torch.no_grad():

@@ -13,6 +13,7 @@ from thunderlab.executors.kernel.autotune import is_deterministic
 from thunderlab.executors.kernel.launcher import Launcher, SizeExpressions, evaluator
 from thunderlab.executors.kernel.reference import Run, in_torch
 from thunderlab.ir import Trace, hint, is_symbolic, surely_at_most
+from thunderlab.util import phases
 
 
 def guarded(run: Run, jobs: Sequence[Job], region: Trace) -> Run:
@@ -49,6 +50,7 @@ def by_size(
     other = functools.cache(lambda provider: _other(provider, jobs, region))
     chosen: dict[tuple[int, ...], Run] = {}
 
+    @phases.compiling()
     def choose(size_class: tuple[int, ...]) -> Run:
         provider = tuning.fastest(job, library, dimensions())
         chosen[size_class] = own if provider is Provider.OWN else other(provider)

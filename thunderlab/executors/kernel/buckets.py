@@ -9,6 +9,7 @@ from thunderlab.executors.fusion import Region
 from thunderlab.executors.kernel.reference import Run, Tensors
 from thunderlab.executors.kernel.validation import Candidate, Specialized
 from thunderlab.ir import SymExpr, Trace, concrete, for_each_size, is_symbolic
+from thunderlab.util import phases
 
 
 class ShapeBuckets(Specialized):
@@ -36,7 +37,8 @@ class ShapeBuckets(Specialized):
         with self._lock:
             if bucket not in self.members:
                 try:
-                    member = self.make(bucket)
+                    with phases.compiling():
+                        member = self.make(bucket)
                 except Exception as error:
                     member = _Unbuildable(self.region, error)
                 self.sources |= member.sources

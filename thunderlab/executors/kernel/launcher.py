@@ -18,6 +18,9 @@ from thunderlab.ir import TensorType, current_sizes, symbols_in, text_of
 from thunderlab.ops.layout import is_contiguous
 from thunderlab.util.generated_code import define
 
+# Learning costs more than checking, so callers that take turns must not keep it going.
+_MAX_LESSONS = 64
+
 
 class SizeWriter(Protocol):
     """Writes sizes as Python, for a function whose first statements are `reading()`."""
@@ -44,6 +47,23 @@ class SizeExpressions:
         return ["sizes = current_sizes()", *reads] if reads else []
 
 
+class KnownLayouts:
+    """Recognises, in one call, tensors like some that have passed a kernel's checks."""
+
+    __slots__ = ("_lessons_left", "match")
+
+    def __init__(self) -> None:
+        self.match: Callable[..., bool] = lambda *tensors: False
+        self._lessons_left = _MAX_LESSONS
+
+    def learn(self, *tensors: torch.Tensor) -> None:
+        if self._lessons_left > 0:
+            self._lessons_left -= 1
+            self.match = _torch.TensorGuards(
+                *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+            ).check
+
+
 class Launcher:
     """The source of one function, built up line by line. `bound` holds the objects that it uses."""
 
@@ -61,6 +81,7 @@ class Launcher:
         Without `check_types`, shapes and dtypes are taken on trust.
         """
         self.bound |= {"conform": conform, "TensorType": TensorType}
+        lines = []
         for name, expected in types.items():
             shape, strides, dtype = self._layout(name, expected)
             if expected.is_symbolic:
@@ -74,12 +95,17 @@ class Launcher:
                 f"not {name}.is_contiguous()" if contiguous else f"{name}.stride() != {strides}"
             ]
             tests.append(f"{name}.is_neg()")  # as the imaginary part of a conjugate is
-            self.lines += [
+            lines += [
                 f"if {' or '.join(tests)}:",
                 f"    if (copy := conform({name}, {wanted})) is None:",
                 f"        return reference({self.parameters})",
                 f"    {name} = copy",
             ]
+        if types and not any(expected.is_symbolic for expected in types.values()):
+            self.bound["known"], names = KnownLayouts(), ", ".join(types)
+            checks = (f"    {line}" for line in (*lines, f"known.learn({names})"))
+            lines = [f"if not known.match({names}):", *checks]
+        self.lines += lines
 
     def allocate(self, name: str, type: TensorType) -> None:
         if type.device.type == "cpu" and not type.is_symbolic:

@@ -12,6 +12,7 @@ import torch
 from thunderlab import _torch
 from thunderlab.ir import TensorType, Trace, dense_strides, for_each_size
 from thunderlab.passes.free_values import free_values
+from thunderlab.util import phases
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
 Run: TypeAlias = Callable[..., Tensors]
@@ -55,8 +56,12 @@ def as_results(outputs: Tensors, types: Sequence[TensorType], inputs: Tensors) -
 
 
 def in_torch(region: Trace) -> Run:
-    """A kernel's stand-in that runs the nodes of `region` one by one. It is made at first use."""
-    prepared = functools.cache(lambda: (free_values(region).to_callable(), result_types(region)))
+    """Runs the nodes of `region` one by one, in place of a kernel. It is generated at first use."""
+
+    @functools.cache
+    @phases.compiling()
+    def prepared() -> tuple[Run, Callable[[], list[TensorType]]]:
+        return free_values(region).to_callable(), result_types(region)
 
     def reference(*inputs: torch.Tensor) -> Tensors:
         run, types = prepared()

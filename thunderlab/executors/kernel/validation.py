@@ -19,6 +19,7 @@ from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.kernel.comparison import Mismatch, RegionCheck
 from thunderlab.executors.kernel.reference import Run, Tensors, in_torch
 from thunderlab.ir import Kernel, Trace
+from thunderlab.util import phases
 
 # Inputs that give only zeros prove little, so this many calls are compared in the hope of others.
 _MAX_TRIALS = 8
@@ -140,10 +141,18 @@ def validated(candidate: Candidate, kernel: Kernel, following: Sequence[Executor
     runs = _Runs(candidate, kernel, following)
     run: Any = candidate.dispatcher(runs) if isinstance(candidate, Specialized) else runs[None]
     if isinstance(run, functools.partial):  # The verdict is yet to come.
-        run = lambda *inputs: runs[None](*inputs)  # noqa: E731
+        run = runs.entry = _Redirect(run)
     if candidate.c_arguments is not None:
         run.c_arguments = candidate.c_arguments
     return run  # type: ignore[no-any-return]
+
+
+class _Redirect(functools.partial[Tensors]):
+    """Calls a function that can be replaced later, without the cost of a Python frame."""
+
+    def to(self, run: Run) -> None:
+        vars(self).setdefault("earlier", []).append(self.func)  # It may still be running.
+        self.__setstate__((run, (), {}, vars(self)))  # type: ignore[attr-defined]
 
 
 class _Runs(dict[Hashable, Run]):
@@ -151,7 +160,9 @@ class _Runs(dict[Hashable, Run]):
 
     def __init__(self, candidate: Candidate, kernel: Kernel, following: Sequence[Executor]) -> None:
         self._candidate, self._kernel, self._following = candidate, kernel, following
+        self.entry: _Redirect | None = None  # what the program calls, if that is `self[None]`
 
+    @phases.compiling()
     def __missing__(self, key: Hashable) -> Run:
         whole = self._candidate
         member = whole.member(key) if isinstance(whole, Specialized) else whole
@@ -169,10 +180,11 @@ class _Runs(dict[Hashable, Run]):
         # Comparing waits for the device, which the user's own graph capture forbids.
         if is_new and self._is_on_cuda() and torch.cuda.is_current_stream_capturing():
             return member.reference(*inputs)
-        run, is_news = member.validate(inputs)
-        if is_news:
-            self.clear()  # Other members may be the same code.
-        self._settle(key, member)
+        with phases.compiling():
+            run, is_news = member.validate(inputs)
+            if is_news:
+                self.clear()  # Other specializations may be the same code.
+            self._settle(key, member)
         if is_news:
             member.warn(self._kernel)
         return (run or self[key])(*inputs)
@@ -187,6 +199,8 @@ class _Runs(dict[Hashable, Run]):
         elif member.approved is not None:
             watched: Callable[..., Any] = functools.partial(self._watched_run, key, member)
             self[key] = watched if member.may_fail_later else member.approved
+        if self.entry is not None:
+            self.entry.to(self[key])
 
     def _watched_run(self, key: Hashable, member: Candidate, *inputs: torch.Tensor) -> Tensors:
         if (run := member.approved) is None:
@@ -203,6 +217,7 @@ class _Runs(dict[Hashable, Run]):
             member.warn(self._kernel)
         return results
 
+    @phases.compiling()
     def _replacement(self, member: Candidate) -> Run:
         trace = self._kernel.region
         for position, executor in enumerate(self._following):

@@ -30,7 +30,8 @@ _SHARE_OF_MEMORY = 8
 _SIZES_PER_DOUBLING = 8
 _LOOSEST_FIT = 2  # a result that is kept pins at most this many times its size
 _CPU = torch.device("cpu")
-_STORAGE_HEAD_BYTES = 64  # of a `c10::StorageImpl`, within which its flags lie
+_HEAD_WORDS = 8  # of a `c10::StorageImpl`, within which its size and flags lie
+_TRIAL_BYTES = 1234
 
 _use_count = _torch.storage_Use_Count
 _slice_of = _torch.StorageBase.__getitem__  # type: ignore[misc]
@@ -38,22 +39,31 @@ _slice_of = _torch.StorageBase.__getitem__  # type: ignore[misc]
 _unpooled: Callable[..., torch.Tensor] = _torch.empty_strided_cpu
 
 
-@functools.cache
-def _resizable_flag() -> int | None:
-    """Where a `c10::StorageImpl` says that it is resizable. Nothing is pooled unless it is found.
+def _find_resizable_flag() -> int | None:
+    """The offset of `resizable_` in a `c10::StorageImpl`. Nothing is pooled unless it is found.
 
-    Torch makes the slice of a storage not resizable, and has no call to undo that. So the flag is
-    found as the one byte in which such a slice differs from its base by being 0 for 1.
+    Torch makes the slice of a storage not resizable, and has no call to undo that. Setting the flag
+    is safe: a slice has its base's allocator, so a resize copies it to new memory and lets go of
+    the base. The flag is the second byte after the size, which a trial slice has to confirm.
     """
-    base = torch.UntypedStorage(256, device=_CPU)
-    part = _slice_of(base, slice(256))
-    heads = [ctypes.string_at(each._cdata, _STORAGE_HEAD_BYTES) for each in (base, part)]
-    size_at = heads[0].find(bytes(ctypes.c_int64(256)), 16)  # The flags follow the size.
-    places = [at for at in range(size_at + 8, size_at + 10) if heads[0][at : at + 1] == b"\1"]
-    if size_at < 0 or len(places) != 1 or heads[1][places[0]]:
+    base = torch.UntypedStorage(_TRIAL_BYTES + 1, device=_CPU)
+    part = _slice_of(base, slice(_TRIAL_BYTES))
+    ours, theirs = ((ctypes.c_int64 * _HEAD_WORDS).from_address(s._cdata) for s in (part, base))
+    sizes = [at for at in range(_HEAD_WORDS - 1) if ours[at] == _TRIAL_BYTES == theirs[at] - 1]
+    if len(sizes) != 1:
         return None
-    ctypes.c_bool.from_address(part._cdata + places[0]).value = True
-    return places[0] if part.resizable() else None
+    offset = 8 * (sizes[0] + 1) + 1
+    flag, of_base = (ctypes.c_uint8.from_address(s._cdata + offset) for s in (part, base))
+    if (flag.value, of_base.value, part.resizable()) != (0, 1, False):
+        return None
+    flag.value = 1
+    is_confirmed = part.resizable()
+    flag.value = 0
+    return offset if is_confirmed else None
+
+
+_RESIZABLE_AT = _find_resizable_flag()
+_flag_at = ctypes.c_bool.from_address
 
 
 class _Buffer:
@@ -67,12 +77,6 @@ class _Buffer:
     def is_idle(self) -> bool:
         return _use_count(self.handle) == 1
 
-    def lend(self, nbytes: int) -> torch.UntypedStorage:
-        """Resizing or sharing the storage moves it to other memory, and gives the buffer back."""
-        storage: torch.UntypedStorage = _slice_of(self.storage, slice(nbytes))
-        ctypes.c_bool.from_address(storage._cdata + _resizable_flag()).value = True
-        return storage
-
 
 class _Pool:
     """No call costs more, on average, for the number of results that the user keeps."""
@@ -85,9 +89,16 @@ class _Pool:
         self.held = self.budget = 0
 
     def take(self, nbytes: int, capacity: int, most: int = 0) -> torch.UntypedStorage:
-        """`nbytes` in a buffer of `capacity`, or in the smallest that is idle up to `most`."""
+        """`nbytes` in a buffer of `capacity`, or in the smallest that is idle up to `most`.
+
+        Resizing or sharing the storage moves it to other memory, and gives the buffer back.
+        """
         with self.lock:
-            buffer = _pick_idle(self.by_size.get(capacity))
+            same_size = self.by_size.get(capacity)
+            if same_size and _use_count(same_size[-1].handle) == 1:  # the usual case, inlined
+                buffer: _Buffer | None = same_size[-1]
+            else:
+                buffer = _pick_idle(same_size)
             if buffer is None and most:
                 buffer = self._pick_larger(capacity, most)
             if buffer is not None:
@@ -98,7 +109,9 @@ class _Pool:
                 if self.held + capacity > self.budget:
                     self._make_room(capacity)
                 self._keep(buffer := _Buffer(capacity))
-            return buffer.lend(nbytes)
+            storage: torch.UntypedStorage = _slice_of(buffer.storage, slice(nbytes))
+        _flag_at(storage._cdata + _RESIZABLE_AT).value = True
+        return storage
 
     def _pick_larger(self, nbytes: int, most: int) -> _Buffer | None:
         first = bisect.bisect(self.sizes, nbytes)
@@ -147,7 +160,7 @@ def _pick_idle(same_size: deque[_Buffer] | None) -> _Buffer | None:
     if not same_size:
         return None
     for age in range(1, min(len(same_size), _PROBES) + 1):
-        if (buffer := same_size[-age]).is_idle():
+        if _use_count((buffer := same_size[-age]).handle) == 1:
             del same_size[-age]
             same_size.append(buffer)
             return buffer
@@ -188,7 +201,7 @@ def allocator(
     """A function that returns an uninitialised CPU tensor. `strides` must leave no gaps."""
     shape, strides = tuple(shape), tuple(strides)
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _SMALLEST_POOLED or _resizable_flag() is None:
+    if nbytes < _SMALLEST_POOLED or _RESIZABLE_AT is None:
         return functools.partial(_unpooled, shape, strides, dtype)
     blank = functools.partial(_unpooled, (0,), (1,), dtype)
 
@@ -204,7 +217,7 @@ def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) 
     Nearby sizes share buffers.
     """
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _SMALLEST_POOLED or _resizable_flag() is None:
+    if nbytes < _SMALLEST_POOLED or _RESIZABLE_AT is None:
         return _unpooled(shape, strides, dtype)
     step = (1 << nbytes.bit_length() - 1) // _SIZES_PER_DOUBLING
     storage = _pool.take(nbytes, nbytes + -nbytes % step, nbytes * _LOOSEST_FIT)

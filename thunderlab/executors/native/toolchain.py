@@ -23,6 +23,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from thunderlab.executors.native import cache, threads
+from thunderlab.util import phases
 
 # For all C: fused kernels, gemm's, the user's, and exported scripts.
 C_FLAGS = (
@@ -130,6 +131,7 @@ def build(source: str) -> ctypes.CDLL:
     return result
 
 
+@phases.compiling()
 def build_all(sources: Sequence[str]) -> list[ctypes.CDLL | BuildError]:
     """A library or an error for each source. Those not yet cached are built in parallel."""
     compiler = _compiler()

@@ -16,7 +16,7 @@ from thunderlab.executors.base import Context
 from thunderlab.executors.c.in_place.finding import Update, find_updates
 from thunderlab.executors.c.in_place.templates import Recipe, recipe_for, source_of
 from thunderlab.executors.kernel.comparison import RegionCheck
-from thunderlab.executors.kernel.launcher import conform
+from thunderlab.executors.kernel.launcher import KnownLayouts, conform
 from thunderlab.executors.kernel.prebuilt import CountedReference, Prebuilt
 from thunderlab.executors.kernel.reference import Run, Tensors
 from thunderlab.executors.kernel.sampling import window_around
@@ -125,7 +125,7 @@ class _Launcher:
         self.types = [value.tensor_type for value in region.inputs]
         self.kernel = library["kernel"]
         self.kernel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int]
-        self.are_as_last_time: Callable[..., bool] = lambda *tensors: False
+        self.known = KnownLayouts()
 
     def __call__(self, *tensors: torch.Tensor) -> Tensors:
         # If a check failed, the reference says which.
@@ -133,7 +133,7 @@ class _Launcher:
 
     def launch(self, given: Sequence[torch.Tensor]) -> bool:
         plan = self.plan
-        tensors = given if self.are_as_last_time(*given) else self.conformed(given)
+        tensors = given if self.known.match(*given) else self.conformed(given)
         if tensors is None:
             return False
         pointers = array("L", map(torch.Tensor.data_ptr, tensors))
@@ -150,9 +150,7 @@ class _Launcher:
         if any(tensors[at] is not given[at] for at in self.plan.written):
             return None
         if all(ours is theirs for ours, theirs in zip(tensors, given, strict=True)):
-            self.are_as_last_time = _torch.TensorGuards(
-                *given, dynamic_dims_sizes=None, dynamic_dims_strides=None
-            ).check
+            self.known.learn(*given)
         return tensors
 
 
