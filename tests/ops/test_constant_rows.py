@@ -92,3 +92,57 @@ def test_a_norm_written_by_hand_keeps_eagers_gradient():
         x, seed = torch.randn(4, 33, requires_grad=True), torch.randn(4, 33)
         torch.testing.assert_close(*(torch.autograd.grad(f(x), x, seed) for f in (fast, by_hand)))
     assert len(kernels(fast)) == len(kernels(fast, backward=True)) == 1
+
+
+CENTRED = {
+    "unsqueezed": lambda x: x - x.mean(-1).unsqueeze(-1),
+    "indexed": lambda x: x - x.mean(-1)[..., None],
+    "expanded": lambda x: x - x.mean(-1, keepdim=True).expand_as(x),
+    "repeated": lambda x: x - x.mean(-1, keepdim=True).repeat(1, 1, x.shape[-1]),
+    "through a view": lambda x: x - x.view(16, -1).mean(1).view(16, 1, 1),
+    "in place": lambda x: x.clone().sub_(x.mean(-1, keepdim=True)),
+    "cast twice": lambda x: x.double().float() - x.double().float().mean(-1, keepdim=True),
+    "negated": lambda x: -x.mean(-1, keepdim=True).detach() + x,
+    "reversed": lambda x: x.mean(-1, keepdim=True).clone() - x,
+    "mean of means": lambda x: x - x.mean(2, keepdim=True).mean(1, keepdim=True),
+    "ratio": lambda x: x / x.mean(-1, keepdim=True) - 1,
+    "compared": lambda x: x != x.mean(-1, keepdim=True),
+    "across rows": lambda x: (y := x.permute(2, 0, 1).contiguous()) - y.mean(0),
+    "in a composite": lambda x: torch.addcmul(x, x.mean(-1, True), x.new_ones(1), value=-1),
+}
+
+
+@pytest.mark.parametrize("name", CENTRED)
+def test_it_is_its_own_mean_however_that_is_spelled(name):
+    fast = thunderlab.jit(CENTRED[name], fallback=False)
+    for _ in range(2):
+        assert not fast(constant_samples(768)).any()
+    assert kernels(fast)
+    x = torch.randn(16, 4, 768) + 3
+    torch.testing.assert_close(fast(x), CENTRED[name](x))
+
+
+@pytest.mark.parametrize("keepdim", [True, False])
+def test_a_divided_sum_is_exact_wherever_eagers_is(keepdim):
+    def centred(x):
+        return x - x.sum(-1, keepdim).view(16, 4, 1) / x.shape[-1]
+
+    fast = thunderlab.jit(centred, fallback=False)
+    for width in (768, 7, 100, 333):
+        x = constant_samples(width)
+        is_exact = centred(x) == 0
+        assert is_exact.any() and not fast(x)[is_exact].any()
+    assert kernels(fast)
+
+
+def test_scales_losses_and_gradients_keep_the_cheaper_sum():
+    def loss(x, weight):
+        scaled = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-5) + x
+        scaled = scaled * (x.pow(2).mean(-1, keepdim=True) + 1e-5).pow(-0.5) + x
+        scaled = scaled / (x * x).mean(-1, keepdim=True).sqrt() + x
+        return (scaled / scaled.sum(-1, keepdim=True)).softmax(-1).mul(weight).mean() + x.mean()
+
+    fast = thunderlab.jit(loss, fallback=False)
+    fast(torch.rand(4, 9, requires_grad=True), torch.randn(9)).backward()
+    assert kernels(fast)
+    assert "centre exactly" not in [trace.stage for trace in thunderlab.last_traces(fast)]
