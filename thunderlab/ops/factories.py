@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from thunderlab import ops
+from thunderlab import _torch, ops
 from thunderlab.ir import Kind, Scalar, Shape, TensorType, Value, dense_strides
 from thunderlab.ops.definition import DTYPES, primitive, require, spelled
 from thunderlab.ops.layout import strides_in_format, with_size
@@ -99,20 +99,43 @@ def _full_like(
     return result if strides == dense_strides(x.shape) else ops.clone(result, strides)
 
 
-def _spell_filling(name: str, value: int, *, overload: str = "default") -> None:
+def _uninitialised(dtype: torch.dtype) -> Scalar:
+    """What `empty` holds. Eager fills it only under deterministic algorithms, which are guarded."""
+    fills = _torch.get_deterministic_fill_uninitialized_memory
+    if not (_torch.get_deterministic_algorithms() and fills()):
+        return 0
+    if dtype.is_floating_point:
+        return math.nan
+    return True if dtype is torch.bool else torch.iinfo(dtype).max
+
+
+def _spell_filling(
+    name: str, value_in: Callable[[torch.dtype], Scalar], *, overload: str = "default"
+) -> None:
+    def value(default: torch.dtype, options: dict[str, Any]) -> Scalar:
+        dtype = options.get("dtype") or default
+        require(dtype in DTYPES)
+        return value_in(dtype)
+
     @spelled(f"{name}.{overload}")
     def from_size(size: Sequence[int], *, memory_format: object = None, **options: Any) -> Any:
         require(memory_format in (None, torch.contiguous_format))
-        return _filled(None, size, value, torch.get_default_dtype(), **options)
+        default = torch.get_default_dtype()
+        return _filled(None, size, value(default, options), default, **options)
 
-    spelled(f"new_{name}")(lambda x, size, **options: _new_full(x, size, value, **options))
-    spelled(f"{name}_like")(lambda x, **options: _full_like(x, value, **options))
+    @spelled(f"new_{name}")
+    def new(x: Value, size: Sequence[int], **options: Any) -> Any:
+        return _new_full(x, size, value(x.dtype, options), **options)
+
+    @spelled(f"{name}_like")
+    def like(x: Value, **options: Any) -> Any:
+        return _full_like(x, value(x.dtype, options), **options)
 
 
 spelled("zero")(lambda x: _full_like(x, 0))
-_spell_filling("zeros", 0)
-_spell_filling("ones", 1)
-_spell_filling("empty", 0, overload="memory_format")
+_spell_filling("zeros", lambda dtype: 0)
+_spell_filling("ones", lambda dtype: 1)
+_spell_filling("empty", _uninitialised, overload="memory_format")
 
 
 @spelled("arange.start", "arange.start_step")
