@@ -7,13 +7,13 @@ import thunderlab
 from tests.gpu.support import assert_matches, needs_gpu
 from thunderlab.ir import Kind
 from thunderlab.passes.gather_checks import gather_checks
-from thunderlab.runtime import pipeline
+from thunderlab.runtime import stages
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request, monkeypatch):
     on_device = functools.partial(gather_checks, device_type=request.param)
-    monkeypatch.setattr(pipeline, "gather_checks", on_device)
+    monkeypatch.setattr(stages, "gather_checks", on_device)
     return request.param
 
 

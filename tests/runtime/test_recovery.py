@@ -6,8 +6,7 @@ import torch
 import thunderlab
 from thunderlab.capture.vm.frames import OPCODES
 from thunderlab.ir import symbols_in
-from thunderlab.runtime import pipeline
-from thunderlab.runtime.autograd import lazy_backward
+from thunderlab.runtime import stages
 
 
 def program(x, calls):
@@ -36,14 +35,14 @@ def test_a_fault_of_the_interpreter(monkeypatch, faults):
 
 
 def test_a_fault_of_a_pass(monkeypatch):
-    monkeypatch.setattr(pipeline, "free_values", planted)
+    monkeypatch.setattr(stages, "free_values", planted)
     with pytest.warns(RuntimeWarning, match="compiling it raised ZeroDivisionError") as caught:
         call_twice(thunderlab.jit(program))
     assert len(caught) == 1
 
 
 def test_a_faults_warning_fails_a_test_that_does_not_expect_it(monkeypatch):
-    monkeypatch.setattr(pipeline, "free_values", planted)
+    monkeypatch.setattr(stages, "free_values", planted)
     with pytest.raises(RuntimeWarning, match="fault in thunderlab"):
         call_twice(thunderlab.jit(program))
 
@@ -60,12 +59,12 @@ def test_a_capture_that_fails_on_symbols_is_made_without(monkeypatch, faults):
 
 
 def test_a_compilation_that_fails_on_symbols_is_made_without(monkeypatch, faults):
-    free = pipeline.free_values
+    free = stages.free_values
 
-    def fragile(trace):
-        return (planted if symbols_in(trace.inputs, trace.nodes) else free)(trace)
+    def fragile(trace, **options):
+        return (planted if symbols_in(trace.inputs, trace.nodes) else free)(trace, **options)
 
-    monkeypatch.setattr(pipeline, "free_values", fragile)
+    monkeypatch.setattr(stages, "free_values", fragile)
     call_twice(fast := thunderlab.jit(program, dynamic=True, fallback=False))
     assert (thunderlab.cache_hits(fast), thunderlab.cache_misses(fast), len(faults)) == (1, 1, 1)
 
@@ -79,12 +78,13 @@ def test_a_capture_that_raises_where_eager_does_not(monkeypatch):
 
 
 def test_a_fault_in_compiling_the_backward_pass(monkeypatch):
-    claim = lazy_backward.claimed_stages
+    claim = stages._claimed_stages
 
-    def fragile(trace, executors, *rest):
-        return (planted if len(executors) > 1 else claim)(trace, executors, *rest)
+    def fragile(trace, context):
+        fails = context.is_backward and len(context.executors) > 1
+        return (planted if fails else claim)(trace, context)
 
-    monkeypatch.setattr(lazy_backward, "claimed_stages", fragile)
+    monkeypatch.setattr(stages, "_claimed_stages", fragile)
     x = torch.randn(5, requires_grad=True)
     with pytest.warns(RuntimeWarning, match="so torch runs it"):
         thunderlab.jit(program)(x, []).sum().backward()

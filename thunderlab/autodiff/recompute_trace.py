@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from thunderlab.autodiff.segments import Segment
-from thunderlab.distributed.collectives import communication
 from thunderlab.ir import Kind, Rewriter, Trace, Value, emit, map_values
 from thunderlab.ops.autograd_operators import UnderAutograd
 from thunderlab.ops.state import CHECK_VALUE, GRADIENT_HOOK
@@ -36,7 +35,7 @@ def recompute_trace(trace: Trace, segment: Segment) -> Trace:
                 continue
             if not remaining or op is CHECK_VALUE or op.kind is Kind.WRITE:
                 continue
-            is_repeatable = op.random or op.kind is Kind.CHECK or communication(node)
+            is_repeatable = op.random or op.kind is Kind.CHECK or op.communicates
             if op.effect and not is_repeatable:
                 raise RuntimeError(
                     f"this gradient needs the compiled forward pass to run again, but {op.name} "

@@ -17,6 +17,15 @@ from thunderlab.ir import Node, Trace, Value
 from thunderlab.ops.state import CUSTOM_GRADIENT
 from thunderlab.passes.functionalization.markers import WITH_GRADIENT_OF, carries_gradient
 
+SegmentCut = Callable[[list[Node], set[Value]], list[list[Node]]]
+
+_cuts: list[SegmentCut] = []
+
+
+def register_segment_cut(cut: SegmentCut) -> None:
+    """`cut(nodes, differentiable_inputs)` may divide each segment into consecutive runs."""
+    _cuts.append(cut)
+
 
 @dataclass(eq=False)
 class Segment:
@@ -47,16 +56,8 @@ def spread_differentiability(node: Node, differentiable: set[Value]) -> bool:
     return bool(results)
 
 
-def find_segments(
-    trace: Trace,
-    inputs: Sequence[Value],
-    outputs: Sequence[Value],
-    cut: Callable[[list[Node], set[Value]], list[list[Node]]] = lambda nodes, _: [nodes],
-) -> list[Segment]:
-    """The segments between differentiable `inputs` and `outputs`, producers first.
-
-    `cut` may divide each further, given its nodes and the inputs.
-    """
+def find_segments(trace: Trace, inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Segment]:
+    """The segments between differentiable `inputs` and `outputs`, producers first."""
     differentiable, results = set(inputs), set(outputs)
     nodes = [node for node in trace.nodes if spread_differentiability(node, differentiable)]
 
@@ -88,8 +89,10 @@ def find_segments(
         for value in gradient_sources(node):
             signatures[value] = signatures.get(value, 0) | signature
 
-    groups = (members[signature][::-1] for signature in sorted(members, reverse=True))
-    segments = [Segment(piece) for group in groups for piece in cut(group, set(inputs))]
+    groups = [members[signature][::-1] for signature in sorted(members, reverse=True)]
+    for cut in _cuts:
+        groups = [piece for group in groups for piece in cut(group, set(inputs))]
+    segments = [Segment(group) for group in groups]
     crossing = set(results)
     for segment in segments:
         own = {value for node in segment.nodes for value in node.outputs}

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import torch
 
 from thunderlab import ops
-from thunderlab.distributed.collectives import WAIT, Collective, communicates
 from thunderlab.ir import Kind, Node, Rewriter, Trace, Value, emit, map_values
 from thunderlab.passes.aliasing import same_layout
 from thunderlab.passes.functionalization.functionalize import functionalize
@@ -38,7 +37,7 @@ def _collectives_carry_gradients(trace: Trace) -> bool:
     for node in reversed(trace.nodes):
         if not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)
-    effects = (n for n in trace.nodes if n.op is WAIT or isinstance(n.op, Collective))
+    effects = (n for n in trace.nodes if n.op.communicates)
     on_the_way = all(late & needed & set(node.outputs) for node in effects)
     return on_the_way and late.issuperset(filter(lambda each: each is not None, trace.outputs))
 
@@ -46,7 +45,7 @@ def _collectives_carry_gradients(trace: Trace) -> bool:
 def may_communicate(node: Node) -> bool:
     """Whether the backward of a `custom_gradient` node may."""
     if (backward := traced_backward(node)) is not None:
-        return communicates(backward)
+        return any(each.op.communicates for each in backward.nodes)
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 

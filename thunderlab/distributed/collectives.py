@@ -38,6 +38,8 @@ class Collective(Operator):
     With `in_place`, `received` starts as a copy of what is sent.
     """
 
+    communicates = True
+
     def __init__(
         self, name: str, family: str, launch: Callable[..., Any], *, in_place: bool = False
     ) -> None:
@@ -167,6 +169,7 @@ def _method(group: Any, name: str, older_name: str) -> Any:
 
 
 WAIT = Operator("wait", Kind.OPAQUE, Transfer.wait, effect=True)
+WAIT.communicates = True
 
 
 def start(

@@ -44,7 +44,10 @@ class Operator:
 
     An `effect` is never dropped, merged, recomputed or moved past another effect; drawing random
     numbers is one. An operator that `may_raise` on bad data stays even if its result is unused.
+    One that `communicates` starts or awaits an exchange with other processes.
     """
+
+    communicates = False
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""Trace to trace, one pass a file. `runtime/pipeline.py` lists them in order."""
+"""Trace to trace, one pass a file. `runtime/stages.py` lists them in order."""

@@ -1,6 +1,4 @@
-"""Says which node is running: to the log of collectives, and with `THUNDERLAB_ANNOTATE_TRACES=1`
-to Nsight and the profiler, as a named range around each line.
-"""
+"""With `THUNDERLAB_ANNOTATE_TRACES=1`, names each running line to Nsight and the profiler."""
 
 from __future__ import annotations
 
@@ -11,7 +9,6 @@ from typing import Any
 
 import torch
 
-from thunderlab.distributed.collectives import Collective, communicates
 from thunderlab.ir import Kind, Node, Rewriter, Trace, Value, map_values
 
 
@@ -22,8 +19,8 @@ def _label(node: Node) -> str:
     return f"{node.op.name} ({line.place})"
 
 
-def _in_range(run: Callable[..., Any], label: str) -> Callable[..., Any]:
-    has_nvtx = torch.cuda.is_available()
+def _in_range(node: Node) -> Callable[..., Any]:
+    run, label, has_nvtx = node.op.run, _label(node), torch.cuda.is_available()
 
     def run_in_range(*args: Any, **kwargs: Any) -> Any:
         with torch.profiler.record_function(label):
@@ -36,30 +33,20 @@ def _in_range(run: Callable[..., Any], label: str) -> Callable[..., Any]:
     return run_in_range
 
 
-def _signing(run: Callable[..., Any], node: Node) -> Callable[..., Any]:
-    identity = node.id, node.origins[0].line if node.origins else None
-
-    def run_and_sign(*args: Any, **kwargs: Any) -> Any:
-        (transfer,) = run(*args, **kwargs)
-        if transfer.exchange is not None:
-            transfer.exchange.node, transfer.exchange.line = identity
-        return (transfer,)
-
-    return run_and_sign
-
-
-def annotated(trace: Trace) -> Trace:
-    """The trace to run in place of `trace`."""
-    has_ranges = os.environ.get("THUNDERLAB_ANNOTATE_TRACES") == "1"
-    if not has_ranges and not communicates(trace):
+def with_profiler_ranges(trace: Trace) -> Trace:
+    if os.environ.get("THUNDERLAB_ANNOTATE_TRACES") != "1":
         return trace
+    return with_runs(trace, lambda node: None if node.op.kind is Kind.FREE else _in_range(node))
+
+
+def with_runs(trace: Trace, run_of: Callable[[Node], Callable[..., Any] | None]) -> Trace:
+    """A copy of `trace` in which each node calls what `run_of` gives for it, if anything."""
     with Rewriter(trace, trace.stage) as rewriter:
         for node in trace.nodes:
-            op = copy.copy(node.op) if has_ranges or isinstance(node.op, Collective) else node.op
-            if isinstance(op, Collective):
-                op.run = _signing(op.run, node)
-            if has_ranges and op.kind is not Kind.FREE:
-                op.run = _in_range(op.run, _label(node))
+            op = node.op
+            if (run := run_of(node)) is not None:
+                op = copy.copy(op)
+                op.run = run
             args, kwargs = map_values(rewriter.lookup, (node.args, node.kwargs))
             outputs = [Value(output.type, output.name) for output in node.outputs]
             rewriter.adopt(node, Node(op, args, kwargs, outputs, unpacks=node.unpacks, id=node.id))

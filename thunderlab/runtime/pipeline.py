@@ -9,17 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from thunderlab.capture import Differentiation
+from thunderlab.distributed.passes import plugin  # noqa: F401
 from thunderlab.ir import Trace, Value, sizes_among, symbols_in
-from thunderlab.passes.free_values import free_values
 from thunderlab.passes.functionalization.functionalize import Overlaps
-from thunderlab.passes.gather_checks import gather_checks
-from thunderlab.passes.lay_out_outputs import lay_out_outputs
-from thunderlab.runtime.annotation import annotated
 from thunderlab.runtime.autograd.function import Training
 from thunderlab.runtime.autograd.lazy_backward import Backward
 from thunderlab.runtime.modes import call_plainly
 from thunderlab.runtime.setups import Setup
-from thunderlab.runtime.stages import SharedStages, claimed_stages
+from thunderlab.runtime.stages import PassContext, SharedStages
 from thunderlab.transforms.registry import Choice
 
 
@@ -88,14 +85,13 @@ class Program:
         lowered = shared.lowered(executors)
         stages = list(lowered.forward)
         self.saved = tuple(range(self.output_count, len(stages[-1].outputs)))
-        if (gathered := gather_checks(stages[-1])) is not stages[-1]:
-            stages.append(gathered)
-        stages += claimed_stages(stages[-1], executors, self.unfused, frozenset(self.saved))
-        stages.append(lay_out_outputs(stages[-1], shared.declared))
-        stages.append(free_values(stages[-1]))
+        context = PassContext(
+            shared, executors=executors, unfused=self.unfused, saved=frozenset(self.saved)
+        )
+        stages += context.run(stages[-1], "forward", "claiming", "final")
         self.forward_stages = stages
 
-        forward = annotated(stages[-1]).to_callable()
+        forward = context.runnable(stages[-1]).to_callable()
         self.backward = None
         if lowered.split is None:
             self.run = lambda *inputs: call_plainly(forward, inputs)

@@ -1,9 +1,14 @@
-"""The order of the passes. What does not depend on the executors is done once and shared."""
+"""The pipeline: `PASSES` lists every pass, in order. To add one, add a line there.
+
+What does not depend on the executors is run once, and kept in `SharedStages`.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 from thunderlab.autodiff.callers_tensors import needing_copies, readable_slots
 from thunderlab.autodiff.joint_graph import add_gradients
@@ -13,8 +18,6 @@ from thunderlab.autodiff.prepare_gradients import prepare_gradients
 from thunderlab.autodiff.prune_backward import Pattern, Patterns, prune_backward
 from thunderlab.autodiff.segments import Segment, find_segments
 from thunderlab.capture import Differentiation
-from thunderlab.distributed.passes.early_gradients import cut_into_buckets
-from thunderlab.distributed.passes.overlap_collectives import overlap_collectives
 from thunderlab.executors.base import Context, Executor
 from thunderlab.ir import Node, Rewriter, Trace, Value, validate
 from thunderlab.passes.aliasing import written_inputs
@@ -22,17 +25,94 @@ from thunderlab.passes.cse import common_subexpressions
 from thunderlab.passes.decompose import decompose
 from thunderlab.passes.exact_centring import centre_exactly
 from thunderlab.passes.fold_constants import fold_constants
+from thunderlab.passes.free_values import free_values
 from thunderlab.passes.functionalization.functionalize import Overlaps, functionalize
 from thunderlab.passes.functionalization.join_slice_writes import join_slice_writes
 from thunderlab.passes.functionalization.markers import as_autograd_sees
+from thunderlab.passes.gather_checks import gather_checks
+from thunderlab.passes.lay_out_outputs import lay_out_outputs
 from thunderlab.passes.narrow_masks import narrow_masks
 from thunderlab.passes.pad_matmuls import pad_matmuls
 from thunderlab.passes.separate_outputs import separate_gradients, separate_outputs
 from thunderlab.passes.simplify import simplify
+from thunderlab.runtime.annotation import with_profiler_ranges
 from thunderlab.transforms.recompute import rematerialization_policy
 from thunderlab.transforms.registry import name_of
 
-Transform = Callable[[Trace], Trace]
+Transform: TypeAlias = Callable[[Trace], Trace]
+PassGroup: TypeAlias = Literal[
+    "functional", "joint", "lowering", "forward", "backward", "claiming", "final", "running"
+]
+# Each trace that a pass returns is a stage, unless it is the one that the pass was given.
+Pass: TypeAlias = Callable[[Trace, "PassContext"], Trace | Sequence[Trace]]
+
+PASSES: list[tuple[PassGroup, Pass]] = [
+    # Once for a capture and its transforms.
+    ("functional", lambda t, c: c.shared.functionalize(t)),
+    ("functional", lambda t, c: join_slice_writes(t)),
+    ("functional", lambda t, c: _transformed_stages(t, c.shared.transforms)),
+    ("functional", lambda t, c: pad_matmuls(t)),
+    ("joint", lambda t, c: c.shared.differentiate(t)),
+    # Once for each set of executors that fuse. In training, on the joint trace.
+    ("lowering", lambda t, c: centre_exactly(t, c.fusible)),
+    ("lowering", lambda t, c: decompose(t, c.fusible)),
+    ("lowering", lambda t, c: simplify(t)),
+    ("lowering", lambda t, c: fold_constants(t)),
+    ("lowering", lambda t, c: common_subexpressions(t)),
+    ("lowering", lambda t, c: narrow_masks(t, c.fusible) if c.shared.segments else t),
+    ("lowering", lambda t, c: _partitioned(t, c) if c.shared.segments else t),
+    ("lowering", lambda t, c: _with_separate_outputs(t, c)),
+    # From here the two halves go apart. The backward waits for its first call.
+    ("forward", lambda t, c: gather_checks(t)),
+    ("backward", lambda t, c: prune_backward(c.halves, c.patterns)),
+    ("backward", lambda t, c: _with_separate_gradients(t, c)),
+    # On each half.
+    ("claiming", lambda t, c: _claimed_stages(t, c)),
+    ("final", lambda t, c: t if c.is_backward else lay_out_outputs(t, c.shared.declared)),
+    ("final", lambda t, c: free_values(t, inputs=c.is_backward)),
+    # On the trace that runs. These only observe it, and are not shown as stages.
+    ("running", lambda t, c: with_profiler_ranges(t)),
+]
+
+
+def register_pass(group: PassGroup, function: Transform) -> None:
+    """A plug-in's pass. It runs after those that `group` has so far."""
+    last = max((at for at, entry in enumerate(PASSES) if entry[0] == group), default=None)
+    if last is None:
+        groups = ", ".join(dict.fromkeys(name for name, _ in PASSES))
+        raise ValueError(f"unknown group {group!r}; the valid ones are {groups}")
+    PASSES.insert(last + 1, (group, lambda trace, _: function(trace)))
+
+
+@dataclass
+class PassContext:
+    """What a pass may need beside the trace. A field is set from the group that first reads it."""
+
+    shared: SharedStages
+    fusible: Callable[[Node], bool] = lambda node: False
+    split: Split | None = None  # The partitioner sets it.
+    patterns: Patterns = ()  # The cotangents that the backward pass is given.
+    executors: Sequence[Executor] = ()
+    unfused: frozenset[int] = frozenset()  # The ids of nodes that the user keeps out of kernels.
+    saved: frozenset[int] = frozenset()  # The positions of outputs that only the backward reads.
+    is_backward: bool = False
+
+    @property
+    def halves(self) -> Split:
+        assert self.split is not None
+        return self.split
+
+    def run(self, trace: Trace, *groups: PassGroup) -> list[Trace]:
+        """The stages that the passes of `groups` make of `trace`."""
+        stages = [trace]
+        for group, function in PASSES:
+            if group in groups and (made := function(stages[-1], self)) is not stages[-1]:
+                stages += [made] if isinstance(made, Trace) else made
+        return stages[1:]
+
+    def runnable(self, trace: Trace) -> Trace:
+        """The trace to run in place of a final stage."""
+        return [trace, *self.run(trace, "running")][-1]
 
 
 @dataclass
@@ -45,6 +125,11 @@ class Lowered:
 
 
 class SharedStages:
+    """The stages before any executor claims a node, and what they found out about the program.
+
+    Programs that differ only in their executors share one.
+    """
+
     def __init__(
         self,
         captured: Trace,
@@ -55,25 +140,15 @@ class SharedStages:
         self.captured, self.overlaps, self.transforms = captured, overlaps, tuple(transforms)
         self.differentiation = differentiation
         self.declared = [None if value is None else value.type for value in captured.outputs]
-        training = any(differentiation.outputs)
-        in_place = not training and all(getattr(t, "keeps_order", False) for t in transforms)
-        self.early = [
-            captured,
-            functionalize(captured, overlaps, training=training, in_place=in_place),
-        ]
-        if (joined := join_slice_writes(self.early[-1])) is not self.early[-1]:
-            self.early.append(joined)
-        for transform in transforms:
-            self.early.append(_transformed(self.early[-1], transform))
-        if (aligned := pad_matmuls(self.early[-1])) is not self.early[-1]:
-            self.early.append(aligned)
+        context = PassContext(self)
+        self.early = [captured, *context.run(captured, "functional")]
         pure = self.early[-1]
         self.is_random = any(node.op.random for node in pure.nodes)
         self.written = written_inputs(pure)
         changed = set(self.written)
-        for group in overlaps:
-            if not changed.isdisjoint(position for position, _ in group):
-                changed.update(position for position, _ in group)
+        for overlap in overlaps:
+            if not changed.isdisjoint(position for position, _ in overlap):
+                changed.update(position for position, _ in overlap)
         # The written inputs, and those that share memory with them.
         self.overwritten = tuple(sorted(changed))
 
@@ -82,18 +157,25 @@ class SharedStages:
         # The values that take the outputs' gradients, and those outputs' positions.
         self.results: dict[Value, int] = {}
         self.output_hooks: list[tuple[int, int]] = []
-        self._readable: list[frozenset[int]] = []
-        self._visible_gradients: dict[int, Value] = {}
-        inputs = [position for position, flag in enumerate(differentiation.inputs) if flag]
+        self.readable: list[frozenset[int]] = []
+        self.visible_gradients: dict[int, Value] = {}
         self.differentiable_outputs = [p for p, flag in enumerate(differentiation.outputs) if flag]
-        if inputs and self.differentiable_outputs:
-            self._differentiate(inputs)
+        self.early += context.run(pure, "joint")
         # For each segment, the cotangents that its last backward pass was given.
         self.patterns_seen: list[Pattern | None] = [None] * len(self.segments)
         self._lowered: dict[tuple[str, ...], Lowered] = {}
 
-    def _differentiate(self, inputs: Sequence[int]) -> None:
-        prepared = prepare_gradients(self.prepared, inputs, self.differentiable_outputs)
+    def functionalize(self, trace: Trace) -> Trace:
+        training = any(self.differentiation.outputs)
+        in_place = not training and all(getattr(t, "keeps_order", False) for t in self.transforms)
+        return functionalize(trace, self.overlaps, training=training, in_place=in_place)
+
+    def differentiate(self, trace: Trace) -> list[Trace]:
+        """The stages up to the joint trace. There are none if nothing needs a gradient."""
+        inputs = [position for position, flag in enumerate(self.differentiation.inputs) if flag]
+        if not (inputs and self.differentiable_outputs):
+            return []
+        prepared = prepare_gradients(trace, inputs, self.differentiable_outputs)
         outputs = set(prepared.outputs)
         sources = [prepared.inputs[position] for position in inputs]
         for position in self.differentiable_outputs:
@@ -101,82 +183,82 @@ class SharedStages:
                 earlier = as_autograd_sees(value)
                 is_taken = earlier in self.results or earlier in outputs
                 self.results[value if is_taken else earlier] = position
-        self.segments = find_segments(prepared, sources, list(self.results), cut_into_buckets)
+        self.segments = find_segments(prepared, sources, list(self.results))
         if not self.segments:
-            return
+            return []
         unhooked, self.output_hooks = without_output_hooks(prepared, self.results)
-        if unhooked is not prepared:
-            self.early.append(prepared)
-            prepared = unhooked
+        stages = [] if unhooked is prepared else [prepared]
+        prepared = unhooked
         grad_dtypes = {prepared.inputs[at]: dtype for at, dtype in self.differentiation.grad_dtypes}
         joint = add_gradients(prepared, self.segments, grad_dtypes)
         self.prepared = prepared
-        self.early += (prepared, joint)
-        self._readable = readable_slots(prepared, joint, self.segments, self.differentiation.saved)
+        self.readable = readable_slots(prepared, joint, self.segments, self.differentiation.saved)
         visible = {*prepared.inputs, *self.results}
         entries = [value for segment in self.segments for value in segment.entries]
         for position, gradient in enumerate(joint.outputs[len(prepared.outputs) :]):
             if gradient is not None and entries[position] in visible:
-                self._visible_gradients[position] = gradient
+                self.visible_gradients[position] = gradient
+        return [*stages, prepared, joint]
 
     def lowered(self, executors: Sequence[Executor]) -> Lowered:
         fusing = [e for e in executors if type(e).wants_parts is not Executor.wants_parts]
         key = tuple(sorted(executor.name for executor in fusing))
         if key not in self._lowered:
-            self._lowered[key] = self._lower(lambda n: any(e.wants_parts(n) for e in fusing))
+            context = PassContext(self, lambda node: any(e.wants_parts(node) for e in fusing))
+            stages = context.run(self.early[-1], "lowering")
+            self._lowered[key] = Lowered([*self.early, *stages], context.split)
         return self._lowered[key]
-
-    def _lower(self, fusible: Callable[[Node], bool]) -> Lowered:
-        stages = list(self.early)
-        if (centred := centre_exactly(stages[-1], fusible)) is not stages[-1]:
-            stages.append(centred)
-        stages.append(decompose(stages[-1], fusible))
-        for step in (simplify, fold_constants, common_subexpressions):
-            stages.append(step(stages[-1]))
-        inputs = self.prepared.inputs
-        overwritten = {inputs[position] for position in self.overwritten}
-        halves = None
-        readable: dict[int, frozenset[int]] = {}
-        if self.segments:
-            if (narrowed := narrow_masks(stages[-1], fusible)) is not stages[-1]:
-                stages.append(narrowed)
-            copied = needing_copies(stages[-1], len(inputs), len(self.declared), self._readable)
-            choose = rematerialization_policy(self.transforms)
-            halves = partition(stages[-1], self.segments, copied | overwritten, fusible, choose)
-            stages.append(halves.forward)
-            for part, slots in zip(halves.parts, self._readable, strict=True):
-                readable.update({at: readable.get(at, slots) & slots for at in part.saved})
-            readable.update(dict.fromkeys(halves.snapshots, frozenset()))
-        stages.append(separate_outputs(stages[-1], self.declared, overwritten, readable))
-        return Lowered(stages, halves)
 
     def pruned(self, lowered: Lowered, patterns: Patterns) -> list[Trace]:
         """The backward stages up to the executors."""
-        halves = lowered.split
-        assert halves is not None
         if patterns not in lowered.pruned:
-            cotangents = [value for part in halves.parts for value in part.cotangents]
-            trace = prune_backward(halves, patterns)
-            separated = separate_gradients(trace, cotangents, self._visible_gradients)
-            lowered.pruned[patterns] = [halves.backward, trace, separated]
+            context = PassContext(self, split=lowered.split, patterns=patterns, is_backward=True)
+            backward = context.halves.backward
+            lowered.pruned[patterns] = [backward, *context.run(backward, "backward")]
         return lowered.pruned[patterns]
 
+    def overwritten_values(self) -> set[Value]:
+        return {self.prepared.inputs[position] for position in self.overwritten}
 
-def claimed_stages(
-    trace: Trace,
-    executors: Sequence[Executor],
-    unfused: frozenset[int],
-    scratch: frozenset[int] = frozenset(),
-) -> list[Trace]:
-    """One stage for each executor."""
+
+def _partitioned(joint: Trace, context: PassContext) -> Trace:
+    """The forward half. Both are left in `context.split`."""
+    shared = context.shared
+    counts = len(shared.prepared.inputs), len(shared.declared)
+    copied = needing_copies(joint, *counts, shared.readable) | shared.overwritten_values()
+    choose = rematerialization_policy(shared.transforms)
+    context.split = partition(joint, shared.segments, copied, context.fusible, choose)
+    return context.split.forward
+
+
+def _with_separate_outputs(trace: Trace, context: PassContext) -> Trace:
+    shared, halves = context.shared, context.split
+    readable: dict[int, frozenset[int]] = {}
+    if halves is not None:
+        for part, slots in zip(halves.parts, shared.readable, strict=True):
+            readable.update({at: readable.get(at, slots) & slots for at in part.saved})
+        readable.update(dict.fromkeys(halves.snapshots, frozenset()))
+    return separate_outputs(trace, shared.declared, shared.overwritten_values(), readable)
+
+
+def _with_separate_gradients(trace: Trace, context: PassContext) -> Trace:
+    cotangents = [value for part in context.halves.parts for value in part.cotangents]
+    return separate_gradients(trace, cotangents, context.shared.visible_gradients)
+
+
+def _claimed_stages(trace: Trace, context: PassContext) -> list[Trace]:
+    """One stage for each executor that takes something."""
     stages = []
-    for position, executor in enumerate(executors, 1):
-        claimed = executor.claim(trace, Context(unfused, scratch, tuple(executors[position:])))
+    for position, executor in enumerate(context.executors, 1):
+        later = tuple(context.executors[position:])
+        claimed = executor.claim(trace, Context(context.unfused, context.saved, later))
         if claimed is not trace:
             stages.append(trace := claimed)
-    if (overlapped := overlap_collectives(trace)) is not trace:
-        stages.append(overlapped)
     return stages
+
+
+def _transformed_stages(trace: Trace, transforms: Sequence[Transform]) -> list[Trace]:
+    return list(itertools.accumulate(transforms, _transformed, initial=trace))[1:]
 
 
 def _transformed(trace: Trace, transform: Transform) -> Trace:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import threading
 import warnings
@@ -9,18 +10,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from thunderlab.autodiff.prune_backward import Pattern, Patterns, absent_values
-from thunderlab.distributed import activity
 from thunderlab.executors.base import Executor
 from thunderlab.ir import Node, Trace, Value
-from thunderlab.passes.free_values import free_values
-from thunderlab.runtime.annotation import annotated
 from thunderlab.runtime.modes import call_plainly
-from thunderlab.runtime.stages import Lowered, SharedStages, claimed_stages
+from thunderlab.runtime.stages import Lowered, PassContext, SharedStages
 from thunderlab.runtime.usage import Usage
 from thunderlab.util import phases
 
 # Takes a list of a segment's saved values and cotangents, and empties it.
 SegmentFunction = Callable[[list[Any]], tuple[Any, ...]]
+BackwardWrapper = Callable[[SegmentFunction, str, bool], SegmentFunction]
+
+_wrappers: list[BackwardWrapper] = []
+
+
+def register_backward_wrapper(wrap: BackwardWrapper) -> None:
+    """What `wrap(function, name, just_compiled)` returns is run for a segment's backward."""
+    _wrappers.append(wrap)
 
 
 class Backward:
@@ -37,7 +43,8 @@ class Backward:
         assert lowered.split is not None
         self.split = lowered.split
         self._shared, self._lowered = shared, lowered
-        self._executors, self._unfused, self._fallback = executors, unfused, fallback
+        self._context = PassContext(shared, executors=executors, unfused=unfused, is_backward=True)
+        self._fallback = fallback
         self._stages: dict[Patterns, list[Trace]] = {}
         self._functions: list[dict[Pattern, SegmentFunction]] = [{} for _ in shared.segments]
         self._lock = threading.RLock()
@@ -46,10 +53,7 @@ class Backward:
     def function(self, segment: int, pattern: Pattern) -> SegmentFunction:
         self._shared.patterns_seen[segment] = pattern
         known = self._functions[segment]
-        log = activity.current
-        if pattern not in known:
-            if log is not None:
-                log.note_compiling()
+        if is_new := pattern not in known:
             with self._lock, phases.compiling():
                 # Those that will follow are compiled with it, so their kernels build in parallel.
                 exits = self._shared.segments[segment].exits
@@ -58,10 +62,10 @@ class Backward:
                 self._compile(tuple(None if each in done else each for each, done in pairs))
                 if pattern not in known:
                     self._compile(tuple(pattern if f is known else None for f in self._functions))
-        timed = functools.partial(self._timed, known[pattern])
-        if log is not None:
-            return functools.partial(log.run, self._shared.captured.name, None, timed)
-        return timed
+        function: SegmentFunction = functools.partial(self._timed, known[pattern])
+        for wrap in _wrappers:
+            function = wrap(function, self._shared.captured.name, is_new)
+        return function
 
     def _timed(self, function: SegmentFunction, saved: list[Any]) -> tuple[Any, ...]:
         started = phases.running_time()
@@ -94,7 +98,7 @@ class Backward:
 
     def _claimed(self, trace: Trace) -> list[Trace]:
         try:
-            return claimed_stages(trace, self._executors, self._unfused)
+            return self._context.run(trace, "claiming")
         except Exception as error:
             # The forward pass has run, so it is too late to run the call natively.
             if not self._fallback:
@@ -105,7 +109,8 @@ class Backward:
                 RuntimeWarning,
                 stacklevel=2,
             )
-            return claimed_stages(trace, self._executors[-1:], self._unfused)
+            in_torch = dataclasses.replace(self._context, executors=self._context.executors[-1:])
+            return in_torch.run(trace, "claiming")
 
     def _compile(self, patterns: Patterns) -> list[Trace]:
         if patterns in self._stages or not any(patterns):
@@ -113,7 +118,7 @@ class Backward:
         stages = list(self._shared.pruned(self._lowered, patterns))
         stages += call_plainly(self._claimed, (stages[-1],))
         claimed = stages[-1]
-        stages.append(free_values(claimed, inputs=True))
+        stages += self._context.run(claimed, "final")
 
         order = {node: position for position, node in enumerate(claimed.nodes)}
         for part, pattern, known in zip(self.split.parts, patterns, self._functions, strict=True):
@@ -124,10 +129,10 @@ class Backward:
                 own = stages[-1]
             elif (nodes := _nodes_between(inputs, outputs)) is not None:
                 in_order = tuple(sorted(nodes, key=order.__getitem__))
-                own = free_values(Trace(claimed.name, inputs, in_order, outputs), inputs=True)
+                own = self._context.run(Trace(claimed.name, inputs, in_order, outputs), "final")[-1]
             else:
                 continue  # a kernel spans several segments, so this one is compiled by itself
-            known[pattern] = annotated(own).to_callable(consume=True)
+            known[pattern] = self._context.runnable(own).to_callable(consume=True)
         self._stages[patterns] = stages
         return stages
 

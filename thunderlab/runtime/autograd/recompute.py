@@ -8,14 +8,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Protocol
 
 import torch
 
 from thunderlab import _torch, ops
 from thunderlab.autodiff.recompute_trace import recompute_trace
-from thunderlab.distributed.received import Received
-from thunderlab.ir import Node, TensorType, Value, concrete, hint, rewrite
+from thunderlab.ir import Node, TensorType, Trace, Value, concrete, hint, rewrite
 from thunderlab.ops.sdpa import attention_by_matmuls, attention_forward
 from thunderlab.passes.free_values import free_values
 from thunderlab.runtime.stages import SharedStages
@@ -28,6 +28,24 @@ MAX_UNPROVEN_CALLS, MAX_UNPROVEN_BYTES = 4, 16 * 2**20
 _autograd: Any = _torch.autograd
 with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", dtype=torch.float32, requires_grad=True)
+
+
+class KeptEffects(Protocol):
+    """Effects of a trace that must not happen twice, as collectives, and so are replayed."""
+
+    def keep(self) -> Any:
+        """Called before each forward pass. Its result is given to `again`."""
+
+    def again(self, kept: Any) -> AbstractContextManager[None]:
+        """Within it, the effects give what they gave in that forward pass."""
+
+
+_effect_finders: list[Callable[[Trace], KeptEffects | None]] = []
+
+
+def register_kept_effects(find: Callable[[Trace], KeptEffects | None]) -> None:
+    """`find` is asked once about each differentiated trace, and gives None if it has no such."""
+    _effect_finders.append(find)
 
 
 class _Keep(torch.autograd.Function):
@@ -90,12 +108,12 @@ def _take_gradient(recomputed: torch.Tensor, taken: list[Any], index: int) -> No
 class Kept:
     """What recomputing needs of one call: its inputs, generator states and effects."""
 
-    __slots__ = ("_keeper", "_task", "_tensors", "objects", "received", "states")
+    __slots__ = ("_keeper", "_task", "_tensors", "effects", "objects", "states")
 
-    def __init__(self, tensors: list[Any], objects: list[Any], states: Any, received: Any) -> None:
+    def __init__(self, tensors: list[Any], objects: list[Any], states: Any, effects: Any) -> None:
         self._tensors: Any = tensors
         self._task: int | None = None  # The backward pass for which the tensors were unpacked.
-        self.objects, self.states, self.received = objects, states, received
+        self.objects, self.states, self.effects = objects, states, effects
 
     def save(self) -> None:
         tensors, self._tensors = self._tensors, None
@@ -124,7 +142,7 @@ class Recomputation:
         self._positions = {value: position for position, value in enumerate(trace.inputs)}
         drawn = (value for node in trace.nodes if node.op.random for value in node.outputs)
         self._devices = {value.device for value in drawn if value.type is not None}
-        self._received = Received(trace)
+        self._effects = [each for find in _effect_finders if (each := find(trace)) is not None]
         self._functions: dict[tuple[int, bool], Callable[..., tuple[Any, ...]]] = {}
         safe = {*self._objects, *shared.overwritten, *shared.differentiation.saved}
         unsafe = [(at, v.tensor_type) for at, v in enumerate(trace.inputs) if at not in safe]
@@ -156,7 +174,8 @@ class Recomputation:
             generators = [each for each in objects if isinstance(each, torch.Generator)]
             generators += [_default_generator(device) for device in self._devices]
             states = states_of(generators)
-        return Kept(tensors, objects, states, self._received.keep())
+        effects = [each.keep() for each in self._effects] if self._effects else ()
+        return Kept(tensors, objects, states, effects)
 
     def gradients(
         self,
@@ -192,8 +211,9 @@ class Recomputation:
             anchors = _Redirect.apply(taken, *saved_exits.values(), *anchors)
 
         with _torch.DisableAutocast():
-            drawing, receiving = drawing_from(kept.states), self._received.again(kept.received)
-            with torch.enable_grad(), drawing, receiving:
+            with torch.enable_grad(), drawing_from(kept.states), ExitStack() as stack:
+                for effects, as_they_were in zip(self._effects, kept.effects, strict=True):
+                    stack.enter_context(effects.again(as_they_were))
                 results = self._functions[key](*arguments, *anchors)
             exits, entries = results[: len(grads)], results[len(grads) :]
             pairs = zip(exits, grads, strict=True)
