@@ -113,7 +113,7 @@ export class Shell {
     return entry.view((notice: Notice) => {
       const host = this.context?.host;
       if (entry !== this.shown) return;
-      if (notice === "report") this.draw();
+      if (notice === "report") this.redrawInPlace();
       else if (notice === "status") this.status.update();
       else if (host) host.highlight = host.lookup.highlight(entry.selection);
     });
@@ -151,6 +151,12 @@ export class Shell {
     if (hasRanks && !this.hasOpened && !this.options.choices?.view) choices.view = "ranks";
     this.hasOpened = true;
     if (!this.views().includes(choices.view)) choices.view = "overview";
+  }
+
+  private redrawInPlace(): void {
+    const top = this.root.querySelector(".tl-main")?.scrollTop;
+    this.draw();
+    this.root.querySelector(".tl-main")?.scrollTo({ top });
   }
 
   private draw(): void {
@@ -191,30 +197,24 @@ export class Shell {
     const { node, other } = entry.selection;
     if ([node, other].some((id) => id !== undefined && !lookup.nodes.has(id))) entry.selection = {};
     const onRun = isRunView(choices.view);
-    const turnTo = (view: ViewName, call: Entry) => {
-      if (isRunView(view) !== onRun) return open(call, view);
+    const turnTo = (view: ViewName) => {
+      if (isRunView(view) !== onRun) return open(this.call, view);
       choices.view = view;
       drawView();
     };
-    const show = (view: ViewName) => {
-      turnTo(view, entry);
-      drawTabs();
-    };
+    const show = (view: ViewName) => open(entry, view);
     const { rerun } = this.options;
     const highlight = lookup.highlight(entry.selection);
     const host: Host = { entry, calls, lookup, choices, highlight, show, open, rerun };
     const context = (this.context = new Context(host));
 
-    const [tabBar, main, side] = [el("div", "tab-bar"), el("div", "main"), el("div", "side")];
-    const drawTabs = context.slot(tabBar, () =>
-      tabs("tabs", this.labels(), choices.view, (view) => turnTo(view, this.call)),
-    );
+    const [main, side] = [el("div", "main"), el("div", "side")];
     context.onSelection(context.slot(side, inspector));
     const drawView = context.slot(main, (inner) => VIEWS[choices.view][1](inner));
     const facts = onRun ? (report.run?.verdict ?? []) : report.verdict;
     return [
       this.header(context),
-      tabBar,
+      tabs("tabs", this.labels(), choices.view, turnTo),
       !onRun && this.callBar(),
       verdictLine(facts, (fact) => show(fact.view)),
       this.status.notices,

@@ -87,7 +87,7 @@ def test_decode_shows_its_symbols_and_prefill_is_measured_when_picked(lab):
         model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[5, 6, 7]])
     """)
     view = lab.view("%%thunder --strict\ntokens = model.generate(ids, max_new_tokens=6)")
-    view.call("decode").get_by_role("button").click()
+    view.call("decode").first.get_by_role("button").click()
     expect(view.fact("Results")).to_contain_text("match eager")
     expect(view.tab("Recompiles")).to_contain_text("keys.shape[2]")
     view.root.get_by_label("Function").select_option("GPT2LMHeadModel prefill")

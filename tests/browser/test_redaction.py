@@ -20,8 +20,12 @@ PROMPTED = """
 
 
 def with_packed_parts(text):
-    parts = re.findall(r"H4sI[\w+/=]+", text)
-    return text + "".join(gzip.decompress(base64.b64decode(part)).decode() for part in parts)
+    """Unpacked in place, as any four letters turn up in enough base64."""
+
+    def unpacked(part):
+        return gzip.decompress(base64.b64decode(part[0])).decode()
+
+    return re.sub(r"H4sI[\w+/=]+", unpacked, text)
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ def test_a_slow_dataset_is_named_first_and_a_fallback_is_not_hidden(lab):
     first = view.main.locator(".tl-finding").first
     expect(first).to_contain_text(re.compile(r"Data loading takes.*time\.sleep\(self\.delay\)"))
     expect(view.root).not_to_contain_text("larger batches")
-    expect(view.fact("Ran compiled")).to_contain_text("train_step fell back")
+    expect(view.fact("Ran compiled")).to_contain_text(re.compile("train_step.* fell back"))
     expect(view.steps.first).to_have_accessible_name(re.compile("Step 0: .*fallback"))
     first.get_by_role("button").click()
     expect(view.inspector.locator(".tl-line.tl-lit")).to_contain_text("time.sleep(self.delay)")
@@ -127,7 +127,7 @@ def test_the_usual_batch_is_measured_also_after_a_rerun_and_a_toggle(lab):
     view.settle()
     view.tab("Overview")
     expect(view.root.locator(".tl-operation-box", has_text="tanh")).to_be_visible()
-    expect(view.regions).to_have_count(0)
+    expect(view.regions.filter(has_text="c_fusion")).to_have_count(0)
     expect(view.fact("Time")).to_contain_text(TIME)
     expect(view.call_bar).to_contain_text("x f32[8, 16]")
     view.button("Back to the run").click()

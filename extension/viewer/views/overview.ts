@@ -79,7 +79,7 @@ export function overview(context: Context): HTMLElement {
     costs(context),
     symbols &&
       section(
-        "Symbols, as captured",
+        "Symbols, as replayed",
         button("link mono", () => context.host.show("events"), symbols),
       ),
     findings.length > 0 && section("Findings", ...findings),

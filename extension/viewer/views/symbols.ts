@@ -2,11 +2,9 @@
 import { coloured } from "../code";
 import type { Context } from "../context";
 import { el, note, section, table } from "../dom";
-import type { Report } from "../schema";
+import type { Constraint } from "../schema";
 
 const ROWS = 8;
-
-type Constraint = NonNullable<Report["constraints"]>[number];
 
 function constraintCells(context: Context, { text, line, pins }: Constraint) {
   return [
@@ -25,9 +23,9 @@ export function symbolSections(context: Context): HTMLElement[] {
     el("span", symbol.from_data ? "" : "mono", symbol.source),
     String(symbol.value),
   ];
-  const names = table(["Symbol", "Comes from", ">Captured at"], symbols, symbolCells, ROWS);
+  const names = table(["Symbol", "Comes from", ">Replayed at"], symbols, symbolCells, ROWS);
   const measured = symbols.some((symbol) => symbol.from_data)
-    ? "Times and bytes are for these values, or for the replayed data's."
+    ? "Times and bytes are for these values. One that comes from data is given as it was captured."
     : "Times and bytes are for these values.";
   const cells = (constraint: Constraint) => constraintCells(context, constraint);
   const rows = table(["Holds while", "", "Because of", ""], constraints, cells, ROWS);
