@@ -11,7 +11,7 @@ from tests.executors.random_regions import RandomTrace
 from thunderlab import ops
 from thunderlab.executors.kernel import sampling
 from thunderlab.executors.kernel.intervals import IntervalSampler, contains
-from thunderlab.executors.kernel.windows import Part, narrowed
+from thunderlab.executors.kernel.windows import ValueWindow, narrowed
 from thunderlab.ops.pooling import max_pool2d_forward
 
 
@@ -22,7 +22,7 @@ def check_windows(trace, inputs, generator):
 
     for value, whole in zip(trace.outputs, trace.to_callable()(*inputs), strict=True):
         for _ in range(3 * bool(whole.numel())):
-            part = Part(value, tuple(map(span, whole.shape)))
+            part = ValueWindow(value, tuple(map(span, whole.shape)))
             expected = narrowed(whole, part.window)
             (found,) = sampling.Sampler(trace, inputs).evaluate(part)
             assert (found.shape, found.dtype) == (expected.shape, expected.dtype)

@@ -18,14 +18,14 @@ from tests.gpu.support import (
 )
 from thunderlab.executors.base import Context
 from thunderlab.executors.triton import EXECUTOR, indices, is_interpreted
-from thunderlab.executors.triton.forms import Form
+from thunderlab.executors.triton.bucketing import ShapeBucket
 
 DEVICE = "cpu" if is_interpreted() else "cuda"
 pytestmark = [] if is_interpreted() else [needs_gpu]
 
 
 @pytest.fixture(autouse=True)
-def families(monkeypatch):
+def candidates(monkeypatch):
     monkeypatch.setattr(EXECUTOR, "_candidates", type(EXECUTOR._candidates)())
     return EXECUTOR._candidates.values()
 
@@ -35,38 +35,50 @@ def jit(function):
 
 
 @pytest.mark.parametrize("name", SYMBOLIC)
-def test_one_compilation_serves_every_size(name, families):
+def test_one_compilation_serves_every_size(name, candidates):
     fast = check_sizes(SYMBOLIC[name], DEVICE, ["triton"])
     assert_ran_on(fast, "triton")
     assert thunderlab.cache_misses(fast) == 1
-    members = [member for family in families for member in getattr(family, "members", {}).values()]
-    assert members and all(member.approved for member in members)
+    specializations = [
+        specialization
+        for bucketed in candidates
+        for specialization in getattr(bucketed, "specializations", {}).values()
+    ]
+    assert specializations and all(specialization.approved for specialization in specializations)
 
 
 @pytest.mark.parametrize("name", ["transposed", "totals", "layer_norm", "numbers", "joins"])
-def test_64_bit_indices_are_chosen_by_the_call(name, monkeypatch, families):
+def test_64_bit_indices_are_chosen_by_the_call(name, monkeypatch, candidates):
     monkeypatch.setattr(indices, "_LARGEST_32_BIT", 2000 if name == "layer_norm" else 200)
     assert_ran_on(check_sizes(SYMBOLIC[name], DEVICE, ["triton"]), "triton")
-    forms = [form for family in families for form in getattr(family, "members", ())]
-    assert {form.is_wide for form in forms} == {False, True}
+    buckets = [
+        bucket for bucketed in candidates for bucket in getattr(bucketed, "specializations", ())
+    ]
+    assert {bucket.is_wide for bucket in buckets} == {False, True}
 
 
-def test_a_growing_row_needs_few_kernels(families):
+def test_a_growing_row_needs_few_kernels(candidates):
     fast = jit(lambda x: x.softmax(-1))
     for length in (*range(3, 40), 128, 129, 8192, 8193, 20_000):
         x = torch.randn(2, length, device=DEVICE)
         assert_matches(fast(x), x.softmax(-1))
-    (family,) = families
-    assert [form.most_columns for form in family.members] == [32, 128, 512, 8192, None]
+    (bucketed,) = candidates
+    assert [bucket.most_columns for bucket in bucketed.specializations] == [
+        32,
+        128,
+        512,
+        8192,
+        None,
+    ]
 
 
-def test_few_long_rows_are_shared_however_small_the_first_call(families):
+def test_few_long_rows_are_shared_however_small_the_first_call(candidates):
     fast = jit(lambda x: x.square().sum(1))
     for shape in ((5, 3), (2, 70_001)):
         x = torch.randn(shape, device=DEVICE)
         assert_matches(fast(x), x.square().sum(1))
-    (family,) = families
-    assert list(family.members) == [Form(32), Form(splits_rows=True)]
+    (bucketed,) = candidates
+    assert list(bucketed.specializations) == [ShapeBucket(32), ShapeBucket(splits_rows=True)]
     assert "_finish" in kernels_of(fast, "triton")[0].sources["triton"]
 
 
@@ -74,17 +86,17 @@ def test_selections_of_one_element_and_of_none():
     check_selections(DEVICE, "triton")
 
 
-def test_a_number_beyond_32_bits(families):
+def test_a_number_beyond_32_bits(candidates):
     fast, x = jit(lambda x, n: x * n + n // 7), torch.arange(5, device=DEVICE)
     for n in (3, -9, 2**31 + 5, -(2**40)):
         assert torch.equal(fast(x, n), x * n + n // 7)
     assert thunderlab.cache_misses(fast) == 1
-    assert [list(family.members) for family in families] == [[Form()]]
+    assert [list(bucketed.specializations) for bucketed in candidates] == [[ShapeBucket()]]
 
 
 @pytest.mark.parametrize("family", [pytest.param("gpt2", marks=pytest.mark.slow), "llama"])
-def test_language_models(family):
-    fast = check_model_sizes(family, DEVICE, ["triton"], [(3, 7), (2, 16), (5, 11)])
+def test_language_models(bucketed):
+    fast = check_model_sizes(bucketed, DEVICE, ["triton"], [(3, 7), (2, 16), (5, 11)])
     assert_ran_on(fast, "triton")
     assert thunderlab.cache_misses(fast) == 1
 

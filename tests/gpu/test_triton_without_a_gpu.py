@@ -15,7 +15,7 @@ import thunderlab
 from tests.gpu.programs import PRIMITIVES, SYMBOLIC, TILINGS
 from tests.gpu.support import check_model, check_program, check_sizes
 from thunderlab.executors import triton as executor
-from thunderlab.executors.triton.forms import Form
+from thunderlab.executors.triton.bucketing import ShapeBucket
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(executor.is_interpreted(), reason="Triton is interpreting")
@@ -53,18 +53,18 @@ def regions(monkeypatch):
 
 
 def compile_for_h100(regions, tilings=slice(1)):
-    from thunderlab.executors.triton.building import variants
+    from thunderlab.executors.triton.building import configs
 
-    return compiled_ptx([v for r in regions for v in variants(r, H100_PROCESSORS)[tilings]])
+    return compiled_ptx([v for r in regions for v in configs(r, H100_PROCESSORS)[tilings]])
 
 
-def compile_forms(regions, forms):
+def compile_buckets(regions, buckets):
     from thunderlab.executors.fusion import lower
-    from thunderlab.executors.triton.building import variants_of
+    from thunderlab.executors.triton.building import configs_of
 
     assert all(region.symbols for region in regions)
-    pairs = [(region, form) for region in regions for form in forms]
-    return compiled_ptx([variants_of(r.trace, lower(r), H100_PROCESSORS, f)[0] for r, f in pairs])
+    pairs = [(region, bucket) for region in regions for bucket in buckets]
+    return compiled_ptx([configs_of(r.trace, lower(r), H100_PROCESSORS, f)[0] for r, f in pairs])
 
 
 def compiled_ptx(found):
@@ -73,15 +73,15 @@ def compiled_ptx(found):
     from thunderlab.executors.triton.compiling import compile_for
 
     assert found
-    kernels = dict.fromkeys(kernel for variant in found for kernel in variant.kernels)
+    kernels = dict.fromkeys(kernel for config in found for kernel in config.kernels)
     compiled = [compile_for(kernel, GPUTarget("cuda", 90, 32)) for kernel in kernels]
     assert all(".target sm_90" in each.asm["ptx"] and each.asm["cubin"] for each in compiled)
     return [each.asm["ptx"] for each in compiled]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_language_models_compile(family, regions):
-    check_model(family, "cpu", ["triton"], torch.bfloat16, calls=1)
+def test_language_models_compile(bucketed, regions):
+    check_model(bucketed, "cpu", ["triton"], torch.bfloat16, calls=1)
     compile_for_h100(regions)
 
 
@@ -103,7 +103,7 @@ def test_symbolic_rows_of_a_fixed_width_are_loaded_16_bytes_at_a_time(regions):
     norm = torch.nn.RMSNorm(1024, dtype=torch.bfloat16).requires_grad_(False)
     fast = thunderlab.jit(norm, executors=["triton"], dynamic=True, fallback=False)
     fast(torch.ones(3, 5, 1024, dtype=torch.bfloat16))
-    (ptx,) = compile_forms(regions, [Form()])
+    (ptx,) = compile_buckets(regions, [ShapeBucket()])
     assert ptx.count("ld.global") == ptx.count("ld.global.v4.b32") > 0
 
 
@@ -112,19 +112,19 @@ def test_symbolic_rows_of_a_fixed_width_are_loaded_16_bytes_at_a_time(regions):
 )
 def test_every_form_of_a_symbolic_kernel_compiles(name, regions):
     check_sizes(SYMBOLIC[name], "cpu", ["triton"], slice(1))
-    forms = (
-        Form(32),
-        Form(2048, is_wide=True),
-        Form(),
-        Form(splits_rows=True),
-        Form(None, True, True),
+    buckets = (
+        ShapeBucket(32),
+        ShapeBucket(2048, is_wide=True),
+        ShapeBucket(),
+        ShapeBucket(splits_rows=True),
+        ShapeBucket(None, True, True),
     )
-    compile_forms([region for region in regions if region.symbols], forms)
+    compile_buckets([region for region in regions if region.symbols], buckets)
 
 
 def test_more_than_2_to_the_31_elements_are_indexed_in_64_bits(regions):
     from thunderlab.executors.base import Context
-    from thunderlab.executors.triton.building import variants
+    from thunderlab.executors.triton.building import configs
     from thunderlab.ir import Builder, TensorType, Trace, Value
 
     for rows in (2**14, 2**16):
@@ -132,6 +132,6 @@ def test_more_than_2_to_the_31_elements_are_indexed_in_64_bits(regions):
         with Builder() as builder:
             total = thunderlab.ops.sum(x * 2, (1,), False)
         executor.EXECUTOR.claim(Trace("f", (x,), tuple(builder.nodes), (total,)), Context())
-    texts = [variants(region, H100_PROCESSORS)[0].text for region in regions]
+    texts = [configs(region, H100_PROCESSORS)[0].text for region in regions]
     assert ["tl.int64" in text for text in texts] == [False, True]
     compile_for_h100(regions)

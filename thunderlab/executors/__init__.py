@@ -1,1 +1,1 @@
-"""Who runs what: one package for each back end."""
+"""The executors (back ends), which turn nodes into kernels. docs/fusion.md maps the folders."""

@@ -106,17 +106,17 @@ assert (first_input, final_output, parts) == (x.data_ptr(), result.data_ptr(), p
 shape_env = ShapeEnv()
 shape = [shape_env.symbol(name, 5, low=1) for name in ("rows", "columns")]
 shape_env.close()
-family, runs, before = candidate_for(row_sums, shape), {}, count.value
+bucketed, runs, before = candidate_for(row_sums, shape), {}, count.value
 sizes = (ctypes.c_int32 * 16).in_dll(driver, "sizes")
 for rows, columns in ((5, 5), (1, 1), (32, 16), (777, 31), (300, 2000)):
     x = torch.ones(rows, columns)
     with Sizes(rows=rows, columns=columns):
-        member = family.select()
-        if member not in runs:
-            runs[member] = member.prepare([x])
-        (kernel,) = member.variants[0].kernels
+        specialization = bucketed.select()
+        if specialization not in runs:
+            runs[specialization] = specialization.prepare([x])
+        (kernel,) = specialization.configs[0].kernels
         ctypes.c_int.in_dll(driver, "size_count").value = len(kernel.sizes)
-        (result,) = runs[member](x)
+        (result,) = runs[specialization](x)
     programs, _, *rest = launch(1)
     assert rest == [STREAM, x.data_ptr(), result.data_ptr()] and result.shape == (rows,)
     assert programs == (rows if columns > 32 else -(-rows // 64))

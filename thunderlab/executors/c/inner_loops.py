@@ -109,7 +109,7 @@ def _is_condition(step: Step) -> bool:
     return True
 
 
-class Sweeps:
+class InnerLoops:
     """`held` maps the steps that an earlier loop left in a variable to the C that reads them."""
 
     def __init__(self, nest: LoopNest, code: Code, vector: Axis, sizes: SizeVariables) -> None:
@@ -225,7 +225,7 @@ class Sweeps:
         for result in results:
             self.code.line(result.statement(self.text(result.value)))
 
-    def sweep(self, results: Sequence[Result], blocked: bool) -> None:
+    def inner_loop(self, results: Sequence[Result], blocked: bool) -> None:
         """Run along the vector axis: all of it, or from `start` to `stop` if `blocked`."""
         if results:
             size = len(self.needed(_roots(results)))
@@ -320,7 +320,7 @@ class Sweeps:
 
 
 def never_overlaps(vector: Axis, blocked: bool) -> bool:
-    """Whether a sweep along `vector` visits each point only once."""
+    """Whether an inner loop along `vector` visits each point only once."""
     return divides(32, vector.size) or (blocked and not is_symbolic(vector.size))
 
 

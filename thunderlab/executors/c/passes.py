@@ -17,7 +17,7 @@ import torch
 from thunderlab.executors.c import expressions
 from thunderlab.executors.c.carrying import SHORT_SUM, Carry, carry_back, carry_over
 from thunderlab.executors.c.expressions import MEMORY_TYPES, POLYNOMIALS, VALUE_TYPES
-from thunderlab.executors.c.inner_loops import Result, Sweeps, never_overlaps
+from thunderlab.executors.c.inner_loops import InnerLoops, Result, never_overlaps
 from thunderlab.executors.c.schedule import Schedule
 from thunderlab.executors.c.size_expressions import blocks_in
 from thunderlab.executors.fusion.loops import (
@@ -80,10 +80,10 @@ def running_dtype(op: Combine, dtype: torch.dtype, terms: int) -> torch.dtype:
 
 
 class Passes:
-    def __init__(self, plan: Schedule, sweeps: Sweeps, totals: Sequence[Total]) -> None:
+    def __init__(self, plan: Schedule, inner_loops: InnerLoops, totals: Sequence[Total]) -> None:
         self.plan, self.nest, self.totals = plan, plan.nest, totals
-        self.sweeps, self.code, self.size = sweeps, sweeps.code, sweeps.size
-        self.counter = sweeps.names[plan.vector]
+        self.inner_loops, self.code, self.size = inner_loops, inner_loops.code, inner_loops.size
+        self.counter = inner_loops.names[plan.vector]
         self.blocked = may_exceed(plan.blocks, 1)
         self.lane = f"{self.counter} - start" if self.blocked else self.counter
         self.start, self.count = (
@@ -106,7 +106,7 @@ class Passes:
     def counted_units(self, head: str) -> None:
         """Dividing by a size that is no constant would cost more than a short row does."""
         plan, code = self.plan, self.code
-        counters = {self.sweeps.names[axis]: self.size(axis.size) for axis in plan.outer}
+        counters = {self.inner_loops.names[axis]: self.size(axis.size) for axis in plan.outer}
         has_blocks = plan.across_rows and self.blocked
         counters |= {"piece": self.size(plan.blocks)} if has_blocks else {}
         slowest, *others = counters
@@ -133,7 +133,7 @@ class Passes:
             wrap = "" if axis is plan.outer[0] else f" % {axis.size}"
             faster //= axis.size
             position = f"unit / {faster}" if faster > 1 else "unit"
-            self.code.line(f"long {self.sweeps.names[axis]} = {position}{wrap};")
+            self.code.line(f"long {self.inner_loops.names[axis]} = {position}{wrap};")
         if plan.across_rows and self.blocked:
             self.code.line(f"long start = unit % {plan.blocks} * {plan.block};")
             self.end_block()
@@ -163,9 +163,9 @@ class Passes:
         stores = [store for store in nest.stores if store.per_row]
         results, sums = self.outcomes(stores, [c for c in nest.checks if self.is_per_row(c)])
         if self.plan.across_rows:
-            self.sweep(results, sums, {})
+            self.inner_loop(results, sums, {})
         else:
-            self.sweeps.once(results + [self.adding(each) for each in sums])
+            self.inner_loops.once(results + [self.adding(each) for each in sums])
 
     def row_pass(
         self, reductions: list[Reduce], stores: list[Store], checks: list[Step], later: list[Step]
@@ -182,7 +182,7 @@ class Passes:
         terms = f"terms{next(self.numbers)}" if carries else ""
         if carries:
             code.line(f"long {terms} = 0;")
-        with self.sweeps.loops(plan.inner), contextlib.ExitStack() as stack:
+        with self.inner_loops.loops(plan.inner), contextlib.ExitStack() as stack:
             if carries:
                 carry_over(code, carries, terms)
                 code.line(f"{terms}++;")
@@ -191,17 +191,19 @@ class Passes:
                 head = f"for (long start = 0; start < {size}; start += {plan.block})"
                 stack.enter_context(code.block(head))
                 self.end_block()
-            staged = self.sweep(results + [_assigning(*item) for item in kept.items()], sums, kept)
+            staged = self.inner_loop(
+                results + [_assigning(*item) for item in kept.items()], sums, kept
+            )
         carry_back(code, carries, terms)
         holds_whole_row = not (plan.across_rows or plan.inner or self.blocked)
         if holds_whole_row:
             kept |= {step: element for step, element in staged.items() if plan.vector in step.axes}
-        self.sweeps.held |= kept
+        self.inner_loops.held |= kept
         for step, each in running.items():
             if plan.group > 1:
                 self.share_within_groups(each)
             narrowing = "" if each.dtype is step.dtype else "(float)"
-            self.sweeps.held[step] = narrowing + each.target
+            self.inner_loops.held[step] = narrowing + each.target
 
     def share_within_groups(self, each: _Sum) -> None:
         name, group = each.target.partition("[")[0], self.plan.group
@@ -236,14 +238,14 @@ class Passes:
         return _Sum(step.operand, step.op, name, dtype, "single" if plan.across_rows else "folded")
 
     def outcomes(self, stores: list[Store], checks: list[Step]) -> tuple[list[Result], list[_Sum]]:
-        results = [self.sweeps.storing(store) for store in stores if not store.total]
+        results = [self.inner_loops.storing(store) for store in stores if not store.total]
         sums = []
         for check in checks:
             varies = self.plan.vector in check.axes
             sums.append(_Sum(check, "amax", "failed", torch.bool, "folded" if varies else "single"))
         for total in self.totals:
             if total.store in stores:
-                target = f"{total.name}[{self.sweeps.index(row_major(total.axes))}]"
+                target = f"{total.name}[{self.inner_loops.index(row_major(total.axes))}]"
                 form: _Form = "folded" if self.plan.across_rows else "lanes"
                 sums.append(_Sum(total.store.value, total.op, target, total.dtype, form))
         return results, sums
@@ -261,10 +263,10 @@ class Passes:
     def keep_for_later(self, roots: list[Step], later: list[Step]) -> dict[Step, str]:
         """Make room for this pass's costly results that a later pass would compute again."""
         costly: set[Step] = set()
-        for step in self.sweeps.needed(roots):
+        for step in self.inner_loops.needed(roots):
             if self.plan.vector in step.axes and (self.is_costly(step) or costly & set(step.reads)):
                 costly.add(step)
-        wanted, pending, seen = [], list(later), set(self.sweeps.held)
+        wanted, pending, seen = [], list(later), set(self.inner_loops.held)
         while pending:
             if (step := pending.pop()) not in seen:
                 seen.add(step)
@@ -282,7 +284,7 @@ class Passes:
                 name = self.array("kept", step.dtype, length)
             else:
                 continue
-            kept[step] = f"{name}[{self.sweeps.index(row_major(self.nest.inner))}]"
+            kept[step] = f"{name}[{self.inner_loops.index(row_major(self.nest.inner))}]"
         return kept
 
     def array_in_room(self, dtype: torch.dtype, nbytes: int) -> str:
@@ -293,7 +295,7 @@ class Passes:
 
     def keep_row_values(self, roots: list[Step]) -> None:
         """Compute once, for each row of the block, what this pass would compute at each point."""
-        steps = self.sweeps.needed(roots)
+        steps = self.inner_loops.needed(roots)
         costly: set[Step] = set()
         for step in filter(self.is_per_row, steps):
             if (
@@ -309,17 +311,17 @@ class Passes:
             for step in steps
             if step in read and step in costly and self.plan.vector in step.axes
         }
-        self.sweeps.sweep([_assigning(*item) for item in kept.items()], self.blocked)
-        self.sweeps.held |= kept
+        self.inner_loops.inner_loop([_assigning(*item) for item in kept.items()], self.blocked)
+        self.inner_loops.held |= kept
 
-    def sweep(
+    def inner_loop(
         self, results: list[Result], sums: list[_Sum], kept: dict[Step, str]
     ) -> dict[Step, str]:
         """One block of the vector axis: compute, then add to the running reductions.
 
         Returns the array element in which each of their operands was staged.
         """
-        self.sweeps.once([self.adding(each) for each in sums if each.form == "single"])
+        self.inner_loops.once([self.adding(each) for each in sums if each.form == "single"])
         sums = [each for each in sums if each.form != "single"]
         if never_overlaps(self.plan.vector, self.blocked):
             results = results + [self.adding(each) for each in sums if each.form == "lanes"]
@@ -332,7 +334,7 @@ class Passes:
                 element = f"{name}[{self.lane}]"
                 results = [*results, _assigning(value, element)]
             staged[value] = element
-        self.sweeps.sweep(results, self.blocked)
+        self.inner_loops.inner_loop(results, self.blocked)
         for each in sums:
             self.add_block(each, staged[each.value])
         return staged
@@ -343,7 +345,7 @@ class Passes:
             return None
         is_plain = VALUE_TYPES[value.dtype] == MEMORY_TYPES[value.dtype]
         if is_plain and all(isinstance(step, Axis) for step in value.index.steps):
-            return f"in{value.input}[{self.sweeps.index(value.index)}]"
+            return f"in{value.input}[{self.inner_loops.index(value.index)}]"
         return None
 
     def add_block(self, each: _Sum, element: str) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from thunderlab.executors.c.size_expressions import SizeVariables, blocks_in
 from thunderlab.executors.c.unrolling import unrolled
-from thunderlab.executors.fusion.indices import Steps, index_of
+from thunderlab.executors.fusion.indices import StepBuilder, index_of
 from thunderlab.executors.fusion.loops import Axis, Divide, Index, LoopNest, Reduce, Step, points
 from thunderlab.executors.fusion.ordering import accesses
 from thunderlab.executors.fusion.size_symbols import may_exceed, typical
@@ -177,7 +177,7 @@ def _has_short_groups(nest: LoopNest) -> bool:
 
 def _with_groups_as_rows(nest: LoopNest) -> LoopNest:
     """Joins the last outer axis and the last inner one into an outer axis."""
-    steps = Steps()
+    steps = StepBuilder()
     (*slower, rows), (*rest, run) = nest.outer, nest.inner
     kept = {axis: steps.axis(axis.size) for axis in slower + rest}
     joined = steps.axis(rows.size * run.size)

@@ -22,7 +22,7 @@ class SizeVariables:
         self._definitions: dict[str, str] = {}
 
     def define(self, name: str, expression: str) -> int:
-        """A positive size that no formula can express."""
+        """A positive size that no symbolic expression gives."""
         size = self._sizes.symbol(f"{name} in C", 1)
         (symbol,) = size.symbols
         symbol.low, self._names[symbol] = 1, name

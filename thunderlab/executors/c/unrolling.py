@@ -10,7 +10,7 @@ import functools
 from collections.abc import Iterable
 
 from thunderlab.executors.c.expressions import COMBINERS
-from thunderlab.executors.fusion.indices import Steps, index_of
+from thunderlab.executors.fusion.indices import StepBuilder, index_of
 from thunderlab.executors.fusion.loops import Axis, Combine, Index, LoopNest, Reduce, Step, points
 from thunderlab.executors.fusion.size_symbols import may_exceed
 from thunderlab.executors.fusion.substitution import Substitution, with_live_steps
@@ -30,7 +30,7 @@ def unrolled(nest: LoopNest) -> LoopNest:
 
 
 def _without(nest: LoopNest, short: Axis) -> LoopNest:
-    steps = Steps()
+    steps = StepBuilder()
     kept = {axis: steps.axis(axis.size) for axis in nest.outer + nest.inner if axis is not short}
     outer, inner = (tuple(kept[a] for a in axes if a in kept) for axes in (nest.outer, nest.inner))
     indices: dict[Step, Index] = {old: index_of(new) for old, new in kept.items()}

@@ -14,7 +14,7 @@ from thunderlab.executors import native
 from thunderlab.executors.c import expressions
 from thunderlab.executors.c.carrying import Carry
 from thunderlab.executors.c.expressions import MEMORY_TYPES, VALUE_TYPES
-from thunderlab.executors.c.inner_loops import Code, Sweeps
+from thunderlab.executors.c.inner_loops import Code, InnerLoops
 from thunderlab.executors.c.passes import CACHE_LINE, Passes, Total, row_major, running_dtype
 from thunderlab.executors.c.schedule import Schedule, schedule, tasks_in_c
 from thunderlab.executors.c.size_expressions import SizeVariables
@@ -26,7 +26,7 @@ _FAIL = "__atomic_store_n(&call->failed, 1, __ATOMIC_RELAXED);"
 
 
 @dataclass(frozen=True)
-class Source:
+class CSource:
     """`kernel` takes the inputs, the outputs, any scratch memory, its sizes and a thread count.
 
     It returns non-zero if it met what only torch can answer: an index out of range, say.
@@ -37,9 +37,9 @@ class Source:
     scratch_bytes: int
 
 
-def write(nest: LoopNest) -> Source:
+def write(nest: LoopNest) -> CSource:
     sizes = SizeVariables(nest.sizes)
-    return _Writer(schedule(_with_angle_checks(nest), sizes), sizes).source()
+    return _CWriter(schedule(_with_angle_checks(nest), sizes), sizes).source()
 
 
 def _with_angle_checks(nest: LoopNest) -> LoopNest:
@@ -53,11 +53,11 @@ def _with_angle_checks(nest: LoopNest) -> LoopNest:
     return dataclasses.replace(nest, steps=(*nest.steps, *added), checks=checks)
 
 
-class _Writer:
+class _CWriter:
     def __init__(self, plan: Schedule, variables: SizeVariables) -> None:
         self.plan, self.nest, self.variables = plan, plan.nest, variables
         self.code = Code()
-        self.sweeps = Sweeps(plan.nest, self.code, plan.vector, variables)
+        self.inner_loops = InnerLoops(plan.nest, self.code, plan.vector, variables)
         self.totals: list[Total] = []
         # Then the call decides on the number of tasks, and finds memory for their totals.
         self.is_open = is_symbolic(points(plan.nest.outer + plan.nest.inner))
@@ -84,7 +84,7 @@ class _Writer:
         *offsets, self.task_bytes = itertools.accumulate(sizes, initial=0)
         self.offsets = dict(zip(widths, offsets, strict=True))
 
-    def source(self) -> Source:
+    def source(self) -> CSource:
         nest, code = self.nest, self.code
         pointers = {f"in{n}": f"const {MEMORY_TYPES[t.dtype]}" for n, t in enumerate(nest.inputs)}
         pointers |= {f"out{n}": MEMORY_TYPES[t.dtype] for n, t in enumerate(nest.outputs)}
@@ -112,7 +112,7 @@ class _Writer:
             self.entry(list(pointers))
         text = "\n".join(code.lines) + "\n"
         threads = "" if self.plan.tasks == 1 else native.PARALLEL_FOR + "\n"
-        return Source(threads + expressions.functions_used_by(text), text, scratch)
+        return CSource(threads + expressions.functions_used_by(text), text, scratch)
 
     @contextlib.contextmanager
     def defining_sizes(self) -> Iterator[None]:
@@ -149,7 +149,7 @@ class _Writer:
         self.code.line(f"{kind} *{name} = ({kind} *)({address});")
 
     def finish_total(self, total: Total) -> None:
-        code, sweeps, name = self.code, self.sweeps, total.name
+        code, inner_loops, name = self.code, self.inner_loops, total.name
         self.partial(name, total.dtype, name, "0")
         if self.plan.tasks != 1:
             with code.block("for (long task = 1; task < call.tasks; task++)"):
@@ -157,10 +157,10 @@ class _Writer:
                 add = expressions.combined(total.op, total.dtype, f"{name}[k]", "partial[k]")
                 code.line("#pragma omp simd")
                 code.line(f"for (long k = 0; k < {points(total.axes)}; k++) {add}")
-        with sweeps.loops(total.axes):
-            value = f"{name}[{sweeps.index(row_major(total.axes))}]"
+        with inner_loops.loops(total.axes):
+            value = f"{name}[{inner_loops.index(row_major(total.axes))}]"
             value = expressions.rounded(value, self.nest.outputs[total.store.output].dtype)
-            code.line(sweeps.storing(total.store).statement(value))
+            code.line(inner_loops.storing(total.store).statement(value))
 
     def task(self) -> None:
         code, plan = self.code, self.plan
@@ -175,7 +175,7 @@ class _Writer:
         units = self.variables.text(plan.units)
         code.line(f"unsigned long first = {units} * task / call->tasks;")
         code.line(f"unsigned long last = {units} * (task + 1) / call->tasks;")
-        start, passes = len(code.lines), Passes(plan, self.sweeps, self.totals)
+        start, passes = len(code.lines), Passes(plan, self.inner_loops, self.totals)
         passes.units()
         if passes.room:
             nbytes = self.variables.text(passes.room)

@@ -1,4 +1,4 @@
-"""Replays stretches of a trace as CUDA graphs, for programs that wait on their launches."""
+"""Replays partitions of a trace as CUDA graphs, for programs that wait on their launches."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import torch
 
 from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.cudagraphs.by_size import GraphsBySize, symbols_read_by
-from thunderlab.executors.cudagraphs.partitions import Stretch, find_stretches, refusal
-from thunderlab.executors.cudagraphs.recording import Recorder
+from thunderlab.executors.cudagraphs.partitions import GraphPartition, find_partitions, refusal
+from thunderlab.executors.cudagraphs.recording import GraphRecorder
 from thunderlab.executors.cudagraphs.replay import GraphedRegion
 from thunderlab.executors.kernel.reference import Run, result_types
 from thunderlab.executors.kernel.validation import summary
@@ -36,7 +36,9 @@ class CudaGraphsExecutor(Executor):
     description = "Replays runs of GPU kernels as CUDA graphs, with one launch for each"
 
     def __init__(
-        self, device_type: str = "cuda", recorder: Callable[[torch.device], Recorder] = Recorder
+        self,
+        device_type: str = "cuda",
+        recorder: Callable[[torch.device], GraphRecorder] = GraphRecorder,
     ) -> None:
         self._device_type, self._recorder = device_type, recorder
 
@@ -49,8 +51,10 @@ class CudaGraphsExecutor(Executor):
         declined.update(
             (n, "it was taken out of fusion") for n in trace.nodes if n.id in context.unfused
         )
-        found = list(find_stretches(trace, declined))
-        ending = {run[-1]: (number, run, stretch) for number, (run, stretch) in enumerate(found)}
+        found = list(find_partitions(trace, declined))
+        ending = {
+            run[-1]: (number, run, partition) for number, (run, partition) in enumerate(found)
+        }
         seen = _seen_by_the_user(trace, context)
         suffix = "_backward" if trace.name == "backward" else ""
         with Rewriter(trace, self.name) as rewriter:
@@ -61,14 +65,14 @@ class CudaGraphsExecutor(Executor):
                         Decision(self.name, node.id, "declined", declined[node])
                     )
                 elif node in ending:
-                    number, run, stretch = ending[node]
-                    kernel = self._kernel(f"{self.name}_graph_{number}{suffix}", stretch, seen)
-                    self._replace(rewriter, run, stretch, kernel)
+                    number, run, partition = ending[node]
+                    kernel = self._kernel(f"{self.name}_graph_{number}{suffix}", partition, seen)
+                    self._replace(rewriter, run, partition, kernel)
             return rewriter.finish()
 
-    def _kernel(self, name: str, stretch: Stretch, seen: set[Value | None]) -> Kernel:
-        region = Trace(name, stretch.inputs, stretch.nodes, stretch.outputs)
-        device = stretch.nodes[0].outputs[0].device
+    def _kernel(self, name: str, partition: GraphPartition, seen: set[Value | None]) -> Kernel:
+        region = Trace(name, partition.inputs, partition.nodes, partition.outputs)
+        device = partition.nodes[0].outputs[0].device
 
         def on_failure(error: Exception) -> None:
             kernel.fault = f"it could not be recorded ({summary(error)}); it runs without a graph"
@@ -77,10 +81,10 @@ class CudaGraphsExecutor(Executor):
             )
 
         plain, types = free_values(region).to_callable(), result_types(region)
-        lent = frozenset(position for position, x in enumerate(stretch.outputs) if x not in seen)
+        lent = frozenset(position for position, x in enumerate(partition.outputs) if x not in seen)
         make_recorder = functools.partial(self._recorder, device)
         run: Run
-        if names := symbols_read_by(stretch.nodes):
+        if names := symbols_read_by(partition.nodes):
             run = GraphsBySize(names, plain, types, lent, make_recorder, on_failure)
         else:
             run = GraphedRegion(plain, types(), lent, make_recorder, on_failure)
@@ -88,14 +92,14 @@ class CudaGraphsExecutor(Executor):
         return kernel
 
     def _replace(
-        self, rewriter: Rewriter, run: list[Node], stretch: Stretch, kernel: Kernel
+        self, rewriter: Rewriter, run: list[Node], partition: GraphPartition, kernel: Kernel
     ) -> None:
         with rewriter.replacing(run, "recorded as a graph"):
-            inputs = [rewriter.lookup(value) for value in stretch.inputs]
-            results = emit(kernel, inputs, [value.type for value in stretch.outputs])
-            for old, new in zip(stretch.outputs, results, strict=True):
+            inputs = [rewriter.lookup(value) for value in partition.inputs]
+            results = emit(kernel, inputs, [value.type for value in partition.outputs])
+            for old, new in zip(partition.outputs, results, strict=True):
                 rewriter.bind(old, new)
-            for view in stretch.views:
+            for view in partition.views:
                 # Under a new id, since the graph may hold this view too.
                 args, kwargs = map_values(rewriter.lookup, (view.args, view.kwargs))
                 outputs = [Value(value.type, value.name) for value in view.outputs]

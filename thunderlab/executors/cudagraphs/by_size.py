@@ -1,4 +1,4 @@
-"""A graph fixes every size and number in it, so a symbolic stretch gets one for each set."""
+"""A graph fixes every size and number in it, so a symbolic partition gets one for each set."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import torch
 
-from thunderlab.executors.cudagraphs.recording import Recorder
+from thunderlab.executors.cudagraphs.recording import GraphRecorder
 from thunderlab.executors.cudagraphs.replay import GraphedRegion
 from thunderlab.executors.kernel.reference import Run, Tensors, as_results
 from thunderlab.ir import Kernel, Node, TensorType, current_sizes, symbols_in
@@ -18,7 +18,7 @@ MAX_GRAPHS = 8
 # Sizes get a graph at this sighting. That call notes where the inputs are, and the next records.
 _SIGHTINGS = 3
 _MAX_COUNTED = 256
-# A graph gives way to other sizes after this many calls without it.
+# A graph may be evicted for other sizes after this many calls without it.
 _IDLE_CALLS = 1024
 
 
@@ -41,7 +41,7 @@ class GraphsBySize:
         run: Run,
         output_types: Callable[[], Sequence[TensorType]],
         lent: frozenset[int],
-        make_recorder: Callable[[], Recorder],
+        make_recorder: Callable[[], GraphRecorder],
         on_failure: Callable[[Exception], None],
     ) -> None:
         self._key_of = operator.itemgetter(*names)

@@ -19,8 +19,10 @@ _RECORDABLE_OPAQUE = frozenset((
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """`views` are the nodes to run after it: a view that is read outside is made outside, so that
+class GraphPartition:
+    """The nodes that one graph holds.
+
+    `views` are the nodes to run after it: a view that is read outside is made outside, so that
     no weight is copied out of the graph just because its transpose is saved for the backward pass.
     """
 
@@ -60,7 +62,7 @@ def _runs(trace: Trace, declined: dict[Node, str]) -> Iterator[list[Node]]:
     yield run
 
 
-def _stretch(run: list[Node], read_outside: set[Value]) -> Stretch:
+def _partition(run: list[Node], read_outside: set[Value]) -> GraphPartition:
     escaping, needed = set(read_outside), set[Value]()
     nodes, views = [], []
     for node in reversed(run):
@@ -78,11 +80,13 @@ def _stretch(run: list[Node], read_outside: set[Value]) -> Stretch:
     for value in made:
         inputs.pop(value, None)
     outputs = tuple(value for value in made if value in escaping)
-    return Stretch(tuple(nodes), tuple(inputs), outputs, tuple(reversed(views)))
+    return GraphPartition(tuple(nodes), tuple(inputs), outputs, tuple(reversed(views)))
 
 
-def find_stretches(trace: Trace, declined: dict[Node, str]) -> Iterator[tuple[list[Node], Stretch]]:
-    """Each run of nodes that is worth a graph, and its stretch. The rest join `declined`."""
+def find_partitions(
+    trace: Trace, declined: dict[Node, str]
+) -> Iterator[tuple[list[Node], GraphPartition]]:
+    """Each run of nodes that is worth a graph, and its partition. The rest join `declined`."""
     users = trace.users()
     for run in list(_runs(trace, declined)):
         if sum(node.op.kind is not Kind.VIEW for node in run) < MIN_LAUNCHES:
@@ -96,4 +100,4 @@ def find_stretches(trace: Trace, declined: dict[Node, str]) -> Iterator[tuple[li
             for value in node.outputs
             if value in returned or not members.issuperset(users.get(value, ()))
         }
-        yield run, _stretch(run, read_outside)
+        yield run, _partition(run, read_outside)

@@ -14,7 +14,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class Recorder:
+class GraphRecorder:
     """Records the same region again whenever asked, in the same pool of memory."""
 
     def __init__(self, device: torch.device) -> None:

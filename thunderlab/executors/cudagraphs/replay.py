@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from thunderlab import _torch
-from thunderlab.executors.cudagraphs.recording import Recorder
+from thunderlab.executors.cudagraphs.recording import GraphRecorder
 from thunderlab.executors.kernel.autotune import is_deterministic
 from thunderlab.executors.kernel.reference import Tensors, as_results
 from thunderlab.ir import TensorType
@@ -35,7 +35,7 @@ def _copy_all(targets: Tensors, sources: Tensors) -> None:
 
 
 @dataclass
-class _Recording:
+class _RecordedGraph:
     replay: Callable[[], None]
     in_place: dict[int, Place]
     staged: dict[int, torch.Tensor]
@@ -59,7 +59,7 @@ class GraphedRegion:
         run: Callable[..., Tensors],
         output_types: Sequence[TensorType],
         lent: frozenset[int],
-        make_recorder: Callable[[], Recorder],
+        make_recorder: Callable[[], GraphRecorder],
         on_failure: Callable[[Exception], None],
         plain_calls: int = _PLAIN_CALLS,
     ) -> None:
@@ -70,8 +70,8 @@ class GraphedRegion:
         self._make_recorder = make_recorder
         self._on_failure = on_failure
         self._lock = threading.Lock()
-        self._recorder: Recorder | None = None
-        self._recording: _Recording | None = None
+        self._recorder: GraphRecorder | None = None
+        self._recording: _RecordedGraph | None = None
         self._previous: list[Place] = []
         self._moves: Counter[int] = Counter()
         self._plain_calls_left = plain_calls
@@ -86,7 +86,7 @@ class GraphedRegion:
                 return self._replay(recording, inputs)
         return as_results(self._run(*inputs), self._types, inputs)
 
-    def _recording_for(self, inputs: Tensors) -> _Recording | None:
+    def _recording_for(self, inputs: Tensors) -> _RecordedGraph | None:
         places = [(tensor.data_ptr(), tensor.stride()) for tensor in inputs]
         previous, self._previous = self._previous, places
         if self._plain_calls_left:
@@ -121,7 +121,9 @@ class GraphedRegion:
         return self._recording
 
     @phases.compiling()
-    def _record(self, recorder: Recorder, inputs: Tensors, steady: dict[int, Place]) -> _Recording:
+    def _record(
+        self, recorder: GraphRecorder, inputs: Tensors, steady: dict[int, Place]
+    ) -> _RecordedGraph:
         # Buffers made in inference mode could not be written outside it.
         with torch.inference_mode(False), torch.no_grad():
             staged = {i: tensor.clone() for i, tensor in enumerate(inputs) if i not in steady}
@@ -130,9 +132,9 @@ class GraphedRegion:
                 lambda: as_results(self._run(*arguments), self._types, arguments)
             )
         storages = [outputs[i].untyped_storage() for i in self._lent]
-        return _Recording(replay, steady, staged, outputs, [(s, _holders(s)) for s in storages])
+        return _RecordedGraph(replay, steady, staged, outputs, [(s, _holders(s)) for s in storages])
 
-    def _replay(self, recording: _Recording, inputs: Tensors) -> Tensors:
+    def _replay(self, recording: _RecordedGraph, inputs: Tensors) -> Tensors:
         copies = {
             i: torch.empty_strided(type.shape, type.strides, dtype=type.dtype, device=type.device)
             for i, type in self._copied.items()

@@ -37,7 +37,7 @@ _ROUNDING_FACTOR = 2.0
 
 @dataclass(eq=False)
 class UserKernel:
-    """One direction of an executor, with its record.
+    """A user's forward or backward function, and what validation has found out about it.
 
     A wrong result drops it everywhere. An exception drops it only for such arguments.
     """
@@ -102,7 +102,7 @@ def _scale_error(actual: torch.Tensor, exact: torch.Tensor) -> float:
 
 
 class MatchCandidate(Specialized):
-    """One place where the pattern matched. It has a member for each layout of the arguments."""
+    """One place where the pattern matched. It has a specialization for each argument layout."""
 
     def __init__(self, user: UserKernel, op: Matched | MatchedBackward, region: Trace) -> None:
         super().__init__(region)
@@ -112,7 +112,7 @@ class MatchCandidate(Specialized):
         self.reference = lambda *inputs: self.finished(op.run(*inputs), inputs)
         self._constants = repr(self.matched.arguments([None] * len(self.matched.region.inputs)))
         self._types = for_each_size(op.types, lambda types: types)
-        self._members: dict[Hashable, Candidate | None] = {}
+        self._specializations: dict[Hashable, Candidate | None] = {}
 
     def select(self, *inputs: Any) -> Candidate | None:
         user, op = self.user, self.op
@@ -124,18 +124,18 @@ class MatchCandidate(Specialized):
             return self._dropped(problem)
         if any(type(each) is Saved and each.items is None for each in inputs):
             return self._dropped("it needs what the forward kernel saves")
-        if key not in self._members:
+        if key not in self._specializations:
             own = inputs if isinstance(op, Matched) else op.parts(inputs)[1]
             applies = user.accepts(self.matched.arguments(self.laid_out(own)))
-            self._members.setdefault(key, _Layout(self, key) if applies else None)
-        return self._members[key]
+            self._specializations.setdefault(key, _LayoutCandidate(self, key) if applies else None)
+        return self._specializations[key]
 
     def _dropped(self, problem: str) -> Candidate | None:
-        if problem not in self._members:
-            member = Candidate(self.region)
-            member.fault, member.reference = problem, self.reference
-            self._members[problem] = member
-        return self._members[problem]
+        if problem not in self._specializations:
+            specialization = Candidate(self.region)
+            specialization.fault, specialization.reference = problem, self.reference
+            self._specializations[problem] = specialization
+        return self._specializations[problem]
 
     def laid_out(self, inputs: Sequence[Any]) -> Sequence[Any]:
         if not self.user.contiguous:
@@ -154,11 +154,11 @@ class MatchCandidate(Specialized):
         results = (
             self._forward(op, inputs) if isinstance(op, Matched) else self._backward(op, inputs)
         )
-        for result, form in zip(results, self._types(), strict=False):
+        for result, expected in zip(results, self._types(), strict=False):
             if not isinstance(result, torch.Tensor):
-                raise _Malformed(f"it returned {type(result).__name__} for {form}")
-            if not form.agrees_with(found := TensorType.of(result)):
-                raise _Malformed(f"it returned {found} for {form}")
+                raise _Malformed(f"it returned {type(result).__name__} for {expected}")
+            if not expected.agrees_with(found := TensorType.of(result)):
+                raise _Malformed(f"it returned {found} for {expected}")
         return results
 
     def _forward(self, op: Matched, inputs: Sequence[Any]) -> list[Any]:
@@ -193,7 +193,7 @@ class MatchCandidate(Specialized):
         return results
 
 
-class _Layout(Candidate):
+class _LayoutCandidate(Candidate):
     """The kernel at one match, for arguments of one shape and layout."""
 
     may_fail_later = True
@@ -219,12 +219,12 @@ class _Layout(Candidate):
     def reject(self, fault: str, *, is_wrong: bool) -> bool:
         super().reject(fault, is_wrong=is_wrong)
         user = self._user
-        is_news = user.fault is None and fault not in user.failures.values()
+        is_new_fault = user.fault is None and fault not in user.failures.values()
         if is_wrong:
             user.fault = fault
         else:
             user.failures[self._key] = fault
-        return is_news
+        return is_new_fault
 
     def describe_failure(self, error: Exception) -> str:
         return str(error) if isinstance(error, _Malformed) else f"it raised {summary(error)}"
@@ -241,7 +241,7 @@ class _Layout(Candidate):
         given = self._match.laid_out(inputs)
         expected = self._match.op.run(*given)
         actual = self._checked(given, expected)
-        again = self._second_opinion(given, actual)
+        again = self._try_other_data(given, actual)
         pairs = zip(_tensors(expected), _tensors(again or expected), strict=True)
         is_conclusive = all(any(map(is_informative, pair)) for pair in pairs)
         return Trial(self._match.finished(actual, inputs), is_conclusive)
@@ -269,7 +269,7 @@ class _Layout(Candidate):
             return found
         try:
             exact = exactly()[at]
-        except (RuntimeError, TypeError):  # Some operators have no wider form.
+        except (RuntimeError, TypeError):  # Some operators have no wider dtype.
             return found
         rounded = exact.to(eager.dtype)
         ours, theirs = (compare_result(x, rounded, *settings).error for x in (actual, eager))
@@ -279,7 +279,7 @@ class _Layout(Candidate):
             return dataclasses.replace(found, tolerance=found.error)
         return found
 
-    def _second_opinion(self, inputs: Sequence[Any], first: Sequence[Any]) -> Sequence[Any] | None:
+    def _try_other_data(self, inputs: Sequence[Any], first: Sequence[Any]) -> Sequence[Any] | None:
         """Try it on other data, and return the right results. None if the pattern refuses that."""
         op, generator = self._match.op, torch.Generator().manual_seed(0)
         # What a forward kernel saved is true only of the tensors that it saw.

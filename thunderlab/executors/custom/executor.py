@@ -39,7 +39,9 @@ class FunctionExecutor(Executor):
         self.kernels = {"forward": UserKernel(kernel, name, *settings)}
         if backward is not None:
             self.kernels["backward"] = UserKernel(backward, f"the backward of {name}", *settings)
-        self._sources = {way: _sources(each.function) for way, each in self.kernels.items()}
+        self._sources = {
+            direction: _sources(each.function) for direction, each in self.kernels.items()
+        }
         self._marked: weakref.WeakSet[Operator] = weakref.WeakSet()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -71,13 +73,16 @@ class FunctionExecutor(Executor):
 
     def _emit_kernel(self, rewriter: Rewriter, node: Node, name: str) -> None:
         assert isinstance(node.op, Matched | MatchedBackward)
-        way = "forward" if isinstance(node.op, Matched) else "backward"
+        direction = "forward" if isinstance(node.op, Matched) else "backward"
         inputs, outputs = (
             tuple(Value(v.type, v.name) for v in values) for values in (node.args, node.outputs)
         )
         inner = Node(node.op, inputs, {}, outputs, unpacks=True, origins=node.origins, id=node.id)
         region = Trace(name, inputs, (inner,), outputs)
-        candidate, sources = MatchCandidate(self.kernels[way], node.op, region), self._sources[way]
+        candidate, sources = (
+            MatchCandidate(self.kernels[direction], node.op, region),
+            self._sources[direction],
+        )
         kernel = Kernel(name, node.op.run, executor=self.name, region=region, sources=sources)
         kernel.run = validated(candidate, kernel)
         with rewriter.replacing([node], f"runs as {name}"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from thunderlab.executors.base import Context
-from thunderlab.executors.fusion.planner import Plan, Policy, is_free, plan
+from thunderlab.executors.fusion.planner import FusionPlan, Policy, is_free, plan
 from thunderlab.executors.fusion.regions import Region, region_of
 from thunderlab.ir import Decision, Kernel, Kind, Node, Rewriter, Trace, Value, emit, merge_origins
 
@@ -97,7 +97,7 @@ def _emit_kernel(
 
 
 def _verdicts(
-    trace: Trace, planned: Plan, names: dict[Region, str], executor: str
+    trace: Trace, planned: FusionPlan, names: dict[Region, str], executor: str
 ) -> Iterator[Decision]:
     homes = {node: name for region, name in names.items() for node in region.trace.nodes}
     for node in trace.nodes:
@@ -107,7 +107,7 @@ def _verdicts(
             yield Decision(executor, node.id, "declined", _why_declined(node, planned))
 
 
-def _why_declined(node: Node, planned: Plan) -> str:
+def _why_declined(node: Node, planned: FusionPlan) -> str:
     if node in planned.declined:
         return planned.declined[node]
     if node.op.kind is Kind.VIEW:
@@ -116,7 +116,7 @@ def _why_declined(node: Node, planned: Plan) -> str:
 
 
 def _boundaries(
-    trace: Trace, planned: Plan, names: dict[Region, str], kept: set[Node], executor: str
+    trace: Trace, planned: FusionPlan, names: dict[Region, str], kept: set[Node], executor: str
 ) -> Iterator[Decision]:
     """One for each edge that enters a region, or that leaves one for an unfused node."""
     producers = {value: node for node in trace.nodes for value in node.outputs}

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from thunderlab.executors.fusion.size_symbols import is_one, may_exceed, same, typical
-from thunderlab.executors.fusion.spans import (
+from thunderlab.executors.fusion.loop_vars import (
+    LoopVars,
     Placement,
-    Spans,
     extent,
     flatten,
     fresh,
@@ -18,6 +17,7 @@ from thunderlab.executors.fusion.spans import (
     refined,
     regroup,
 )
+from thunderlab.executors.fusion.size_symbols import is_one, may_exceed, same, typical
 from thunderlab.ir import Kind, Node, Shape, Value, is_symbolic
 
 # Larger kernels take long to build, and run out of registers.
@@ -56,13 +56,15 @@ def _slowest_first(x: Value, dims: Iterable[int]) -> list[int]:
     return sorted(dims, key=lambda dim: -typical(x.strides[dim]))
 
 
-def _in_memory_order(placement: Placement, x: Value) -> Spans:
+def _in_memory_order(placement: Placement, x: Value) -> LoopVars:
     return flatten(placement[dim] for dim in _slowest_first(x, range(x.ndim)))
 
 
 def _operand_placement(node: Node, kept: Placement, reduced: Placement) -> Placement:
     x, dims, keepdim = node.args
-    kept_dims = iter([spans for dim, spans in enumerate(kept) if not (keepdim and dim in dims)])
+    kept_dims = iter(
+        [loop_vars for dim, loop_vars in enumerate(kept) if not (keepdim and dim in dims)]
+    )
     reduced_dims = iter(reduced)
     return tuple([next(reduced_dims if dim in dims else kept_dims) for dim in range(x.ndim)])
 
@@ -72,8 +74,8 @@ def _reduced_sizes(node: Node) -> list[int]:
     return [x.shape[dim] for dim in dims]
 
 
-class Group:
-    """`spans` are its loops. Once something is computed per row, `rows` are the outer ones.
+class FusionGroup:
+    """`loop_vars` are its loops. Once something is computed per row, `rows` are the outer ones.
 
     `anchors` say where each output and each bounds check is evaluated, and `reductions` where each
     reduction reads its operand. The planner's clock runs backwards through the program: `time` is
@@ -88,38 +90,40 @@ class Group:
         self.anchors: dict[Node, Placement] = {}
         self.reductions: dict[Node, Placement] = {}
         self.last_read: dict[Shape, Placement] = {}
-        self.rows: Spans | None = None
+        self.rows: LoopVars | None = None
         self.epoch, self.totals = epoch, totals
         self.time: int | None = None
         self.needed = 0
-        self.merged_into: Group | None = None
+        self.merged_into: FusionGroup | None = None
 
         placement = self.anchors[root] = fresh(root.output.shape)
-        self.spans = _in_memory_order(placement, root.output)
+        self.loop_vars = _in_memory_order(placement, root.output)
         if is_reduction(root):
             reduced = fresh(_reduced_sizes(root))
             self.reductions[root] = _operand_placement(root, placement, reduced)
-            self.spans = _in_memory_order(self.reductions[root], root.args[0])
+            self.loop_vars = _in_memory_order(self.reductions[root], root.args[0])
             if not (totals and _sums_columns(root)):
                 self.rows = flatten(placement)
             elif root.output.numel > 1:
                 self.rows = flatten(reduced)
 
-    def current(self) -> Group:
+    def current(self) -> FusionGroup:
         group = self
         while group.merged_into is not None:
             group = group.merged_into
         return group
 
-    def _covers(self, spans: Spans) -> bool:
-        return same(extent(spans), extent(self.spans)) and not any(span.shifted for span in spans)
+    def _covers(self, loop_vars: LoopVars) -> bool:
+        return same(extent(loop_vars), extent(self.loop_vars)) and not any(
+            loop_var.shifted for loop_var in loop_vars
+        )
 
-    def _takes_rows(self, spans: Spans) -> bool:
+    def _takes_rows(self, loop_vars: LoopVars) -> bool:
         if self.rows is not None:
-            return set(spans) == set(refined(self.rows))
+            return set(loop_vars) == set(refined(self.rows))
         # A single row is a single thread's work.
-        is_parallel = bool(spans) or not may_exceed(extent(self.spans), _WORTH_THREADS)
-        return is_parallel and not any(span.shifted for span in spans)
+        is_parallel = bool(loop_vars) or not may_exceed(extent(self.loop_vars), _WORTH_THREADS)
+        return is_parallel and not any(loop_var.shifted for loop_var in loop_vars)
 
     def admit(
         self, node: Node, placements: Sequence[Placement], stored: bool, per_row: bool
@@ -140,11 +144,11 @@ class Group:
         if not stored and not node.op.may_raise:
             return None
         for placement in placements:
-            spans = flatten(placement)
-            if not self._covers(spans):
-                if not ((per_row or self.rows is not None) and self._takes_rows(spans)):
+            loop_vars = flatten(placement)
+            if not self._covers(loop_vars):
+                if not ((per_row or self.rows is not None) and self._takes_rows(loop_vars)):
                     continue
-                self.rows = spans
+                self.rows = loop_vars
             self.anchors[node] = placement
             return None
         if stored:
@@ -152,19 +156,21 @@ class Group:
         return "all its indices must be checked, and this region reads it in another shape"
 
     def _repeats(self, node: Node, placements: Sequence[Placement]) -> bool:
-        points = extent(self.spans)
+        points = extent(self.loop_vars)
         if not may_exceed(points, _WORTH_THREADS - 1):
             return False
         if typical(points) * len(placements) < _MAX_REPEATS * typical(node.output.numel):
             return False
-        fastest = refined(self.spans)[-1]
-        return any(span is fastest or span.shifted for p in placements for span in flatten(p))
+        fastest = refined(self.loop_vars)[-1]
+        return any(
+            loop_var is fastest or loop_var.shifted for p in placements for loop_var in flatten(p)
+        )
 
     def _admit_reduction(self, node: Node, placements: Sequence[Placement]) -> str | None:
         kept = flatten(placements[0])
-        if len(placements) > 1 or any(span.shifted for span in kept):
+        if len(placements) > 1 or any(loop_var.shifted for loop_var in kept):
             return "its result is read across rows, so all rows must be finished first"
-        inner = tuple([span for span in refined(self.spans) if span not in kept])
+        inner = tuple([loop_var for loop_var in refined(self.loop_vars) if loop_var not in kept])
         is_large = may_exceed(node.args[0].numel, _WORTH_THREADS)
         is_narrow = not inner or typical(node.output.numel) < _MANY_ROWS
         if is_large and (not kept or (self.totals and is_narrow and _sums_columns(node))):
@@ -175,13 +181,13 @@ class Group:
         if reduced is None:
             return "it reduces rows of another length than the region's"
         if not inner:
-            self.spans += flatten(reduced)
+            self.loop_vars += flatten(reduced)
         self.rows = kept
         self.anchors[node] = placements[0]
         self.reductions[node] = _operand_placement(node, placements[0], reduced)
         return None
 
-    def _reduced_along(self, inner: Spans, node: Node) -> Placement | None:
+    def _reduced_along(self, inner: LoopVars, node: Node) -> Placement | None:
         """Which inner loops run along each reduced dimension. Any choice gives the same sum."""
         x, dims, _ = node.args
         if not same(extent(inner) * node.output.numel, x.numel):
@@ -194,7 +200,7 @@ class Group:
         placement = regroup(inner, [x.shape[dim] for dim in slowest_first])
         return placement and tuple([placement[slowest_first.index(dim)] for dim in dims])
 
-    def absorb(self, other: Group, here: Placement, there: Placement, per_row: bool) -> bool:
+    def absorb(self, other: FusionGroup, here: Placement, there: Placement, per_row: bool) -> bool:
         """Merge `other` in, lining the loops up by a value that they read `here` and `there`."""
         if not self._may_run_with(other) or not other._covers(flatten(there)):
             return False
@@ -207,12 +213,12 @@ class Group:
         if as_rows:
             self.rows = flatten(here)
         elif other.rows is not None:
-            rows = tuple([pairs[span] for span in refined(other.rows)])
+            rows = tuple([pairs[loop_var] for loop_var in refined(other.rows)])
             if self.rows is not None and not self._takes_rows(rows):
                 return False
             self.rows = rows
-        for span, partner in pairs.items():
-            span.parts = (partner,)
+        for loop_var, partner in pairs.items():
+            loop_var.parts = (partner,)
         self.nodes += other.nodes
         self.outputs += other.outputs
         self.evaluations += other.evaluations
@@ -224,7 +230,7 @@ class Group:
         other.merged_into = self
         return True
 
-    def _may_run_with(self, other: Group) -> bool:
+    def _may_run_with(self, other: FusionGroup) -> bool:
         """The earlier of the two moves to the later's time, so nothing may read it before that."""
         times = [time for time in (self.time, other.time) if time is not None]
         return (

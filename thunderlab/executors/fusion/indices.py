@@ -62,7 +62,7 @@ def _greatest(step: Step) -> int:
     return step.size - 1
 
 
-class Steps:
+class StepBuilder:
     """Makes each distinct step once, and numbers it after the steps that it reads."""
 
     def __init__(self) -> None:

@@ -13,11 +13,12 @@ from thunderlab.executors.fusion.groups import is_reduction
 from thunderlab.executors.fusion.indices import (
     ZERO,
     SplitWanted,
-    Steps,
+    StepBuilder,
     bounds,
     index_of,
     last_offset,
 )
+from thunderlab.executors.fusion.loop_vars import Placement, flatten, refined
 from thunderlab.executors.fusion.loops import (
     Clamp,
     Constant,
@@ -32,7 +33,6 @@ from thunderlab.executors.fusion.loops import (
 from thunderlab.executors.fusion.ordering import arranged
 from thunderlab.executors.fusion.regions import Region
 from thunderlab.executors.fusion.size_symbols import KernelSizes, is_one, typical
-from thunderlab.executors.fusion.spans import Placement, flatten, refined
 from thunderlab.ir import (
     Kind,
     Node,
@@ -74,8 +74,10 @@ def lower(region: Region) -> LoopNest:
         try:
             return arranged(lowering.nest(), lowering.steps)
         except SplitWanted as wanted:
-            (span,) = (span for span, axis in lowering.axes.items() if axis is wanted.axis)
-            span.split(sizes.original(wanted.fast_size))
+            (loop_var,) = (
+                loop_var for loop_var, axis in lowering.axes.items() if axis is wanted.axis
+            )
+            loop_var.split(sizes.original(wanted.fast_size))
 
 
 def _replaced(point: Point, dim: int, index: Index, count: int = 1) -> Point:
@@ -94,13 +96,16 @@ class _Lowering:
     def __init__(self, region: Region, sizes: KernelSizes, types: dict[Value, TensorType]) -> None:
         self.trace, self.group = region.trace, region.group
         self.sizes, self.types = sizes, types
-        self.steps = Steps()
+        self.steps = StepBuilder()
         self.always = self.steps.constant(torch.bool, True)
         self.axes = {
-            span: self.steps.axis(sizes.own(span.size)) for span in refined(self.group.spans)
+            loop_var: self.steps.axis(sizes.own(loop_var.size))
+            for loop_var in refined(self.group.loop_vars)
         }
         self.rows = set(self.axes if self.group.rows is None else refined(self.group.rows))
-        self.inner = tuple([axis for span, axis in self.axes.items() if span not in self.rows])
+        self.inner = tuple(
+            [axis for loop_var, axis in self.axes.items() if loop_var not in self.rows]
+        )
         self.producers = {node.output: node for node in self.trace.nodes}
         self.known: dict[_Element, Step] = {}
 
@@ -111,7 +116,7 @@ class _Lowering:
         return LoopNest(
             tuple([self.types[value] for value in self.trace.inputs]),
             tuple([_stored_type(self.types[value]) for value in outputs]),
-            tuple([axis for span, axis in self.axes.items() if span in self.rows]),
+            tuple([axis for loop_var, axis in self.axes.items() if loop_var in self.rows]),
             self.inner,
             (),
             tuple(stores),
@@ -137,8 +142,8 @@ class _Lowering:
 
     def point(self, placement: Placement) -> Point:
         point = []
-        for spans in map(refined, placement):
-            axes = [self.axes[span] for span in spans]
+        for loop_vars in map(refined, placement):
+            axes = [self.axes[loop_var] for loop_var in loop_vars]
             strides = dense_strides([axis.size for axis in axes])
             point.append(self.offset([index_of(axis) for axis in axes], strides))
         return tuple(point)
@@ -149,16 +154,16 @@ class _Lowering:
     def store(self, number: int, value: Value) -> Store:
         node = self.producers[value]
         placement = self.group.anchors[node]
-        point, spans = self.point(placement), set(flatten(placement))
+        point, loop_vars = self.point(placement), set(flatten(placement))
         index = self.offset(point, _stored_type(self.types[value]).strides)
-        if not is_reduction(node) or spans == self.rows:
+        if not is_reduction(node) or loop_vars == self.rows:
             step = self.evaluate(_Element(value, point, self.always))
-            return Store(number, index, step, per_row=spans == self.rows)
+            return Store(number, index, step, per_row=loop_vars == self.rows)
         op: Any = node.op.name
         step = self.widened(self.evaluate(self.reduced_element(node)))
-        if not spans and set(flatten(self.group.reductions[node])) != self.rows:
+        if not loop_vars and set(flatten(self.group.reductions[node])) != self.rows:
             step = self.steps.make(Reduce, step.dtype, op, step, self.inner)
-        return Store(number, index, step, per_row=not spans, total=op)
+        return Store(number, index, step, per_row=not loop_vars, total=op)
 
     def check(self, node: Node) -> Step:
         x, dim, index = node.args

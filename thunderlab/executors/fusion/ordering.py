@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from thunderlab.executors.fusion.indices import ZERO, Steps, index_of
+from thunderlab.executors.fusion.indices import ZERO, StepBuilder, index_of
 from thunderlab.executors.fusion.loops import Axis, Index, IndexStep, Load, LoopNest, Step, points
 from thunderlab.executors.fusion.size_symbols import typical
 from thunderlab.executors.fusion.substitution import Substitution, with_live_steps
@@ -20,7 +20,7 @@ def accesses(nest: LoopNest) -> list[tuple[Index, int]]:
     ]
 
 
-def arranged(nest: LoopNest, steps: Steps) -> LoopNest:
+def arranged(nest: LoopNest, steps: StepBuilder) -> LoopNest:
     nest = with_live_steps(nest, steps.numbers)
     traffic = accesses(nest)
     indices = [step.index for step in nest.steps if isinstance(step, IndexStep)]

@@ -12,9 +12,9 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
 from thunderlab import ops
-from thunderlab.executors.fusion.groups import COSTLY, Group, is_reduction
+from thunderlab.executors.fusion.groups import COSTLY, FusionGroup, is_reduction
+from thunderlab.executors.fusion.loop_vars import Placement, extent, flatten, operand_placements
 from thunderlab.executors.fusion.size_symbols import is_one, same, typical
-from thunderlab.executors.fusion.spans import Placement, extent, flatten, operand_placements
 from thunderlab.ir import Kernel, Kind, Node, Trace, Value, hints
 from thunderlab.ops.layout import view_strides
 
@@ -47,12 +47,12 @@ class Policy:
 
 
 @dataclass
-class Plan:
+class FusionPlan:
     """`boundaries` says why a node did not join a group that reads it, by the node's id."""
 
-    groups: list[Group] = field(default_factory=list)
+    groups: list[FusionGroup] = field(default_factory=list)
     declined: dict[Node, str] = field(default_factory=dict)
-    boundaries: dict[tuple[int, Group], str] = field(default_factory=dict)
+    boundaries: dict[tuple[int, FusionGroup], str] = field(default_factory=dict)
 
 
 def is_free(node: Node) -> bool:
@@ -86,7 +86,7 @@ def _why_not_fusible(node: Node, policy: Policy, unfused: Container[int]) -> str
     if any(0 in hints(value.shape) for value in (*node.inputs, node.output)):
         return "it has an empty tensor"
     if node.inputs and not _sizes_line_up(node):
-        return "its sizes are equal only under a constraint, so its loops cannot be lined up"
+        return "its sizes are equal only under a guard, so its loops cannot be lined up"
     if len(node.inputs) > _MAX_PARTS:
         return f"it joins more than {_MAX_PARTS} tensors"
     return policy.declines(node)
@@ -104,18 +104,18 @@ def _row_values(trace: Trace) -> set[Value]:
     return found
 
 
-def _largest_first(groups: Iterable[Group]) -> list[Group]:
-    return sorted(groups, key=lambda group: -typical(extent(group.spans)))
+def _largest_first(groups: Iterable[FusionGroup]) -> list[FusionGroup]:
+    return sorted(groups, key=lambda group: -typical(extent(group.loop_vars)))
 
 
 class _Planner:
     def __init__(self, trace: Trace, policy: Policy) -> None:
         self.policy = policy
-        self.plan = Plan()
+        self.plan = FusionPlan()
         self.row_values = _row_values(trace)
         self.clock = 0
         self.epoch = 0  # counts the effects passed, which no group reaches across
-        self.reads: dict[Value, list[tuple[Group, Placement]]] = defaultdict(list)
+        self.reads: dict[Value, list[tuple[FusionGroup, Placement]]] = defaultdict(list)
         # When the first reader that needs a real tensor runs.
         self.needed: dict[Value, int] = {x: 0 for x in trace.outputs if x is not None}
 
@@ -126,25 +126,25 @@ class _Planner:
     def need(self, value: Value, time: int) -> None:
         self.needed[value] = max(self.needed.get(value, 0), time)
 
-    def feed_from_outside(self, value: Value, group: Group) -> None:
+    def feed_from_outside(self, value: Value, group: FusionGroup) -> None:
         if group.time is None:
             group.time = self.tick()
         self.need(value, group.time)
 
-    def readers(self, value: Value) -> dict[Group, list[Placement]]:
+    def readers(self, value: Value) -> dict[FusionGroup, list[Placement]]:
         """The groups that read `value`, each with the distinct places where it does."""
-        found: dict[Group, dict[object, Placement]] = defaultdict(dict)
+        found: dict[FusionGroup, dict[object, Placement]] = defaultdict(dict)
         for group, placement in self.reads.get(value, ()):
             found[group.current()].setdefault(flatten(placement), placement)
         return {group: list(places.values()) for group, places in found.items()}
 
-    def merged_readers(self, value: Value) -> dict[Group, list[Placement]]:
-        """Siblings that sweep over `value` alike become one group, which reads it once."""
+    def merged_readers(self, value: Value) -> dict[FusionGroup, list[Placement]]:
+        """Siblings that loop over `value` alike become one group, which reads it once."""
         readers = self.readers(value)
         if len(readers) < 2:
             return readers
         per_row = value in self.row_values
-        kept: list[Group] = []
+        kept: list[FusionGroup] = []
         for group in _largest_first(readers):
             if not any(
                 other.absorb(group, here, there, per_row)
@@ -164,7 +164,7 @@ class _Planner:
             self.need(value, time)
         self.epoch += node.op.effect and not node.op.random
 
-    def add(self, group: Group, node: Node, placements: list[Placement]) -> None:
+    def add(self, group: FusionGroup, node: Node, placements: list[Placement]) -> None:
         group.nodes.append(node)
         if is_reduction(node):
             self.reads[node.args[0]].append((group, group.reductions[node]))
@@ -198,7 +198,7 @@ class _Planner:
             if group is not host:
                 self.feed_from_outside(value, group)
         if host is None:
-            host = Group(node, self.epoch, self.policy.totals)
+            host = FusionGroup(node, self.epoch, self.policy.totals)
             self.plan.groups.append(host)
             readers[host] = [host.anchors[node]]
         if value in self.needed:
@@ -206,7 +206,7 @@ class _Planner:
             host.needed = max(host.needed, self.needed[value])
         self.add(host, node, readers[host])
 
-    def is_cheaper_repeated(self, node: Node, readers: dict[Group, list[Placement]]) -> bool:
+    def is_cheaper_repeated(self, node: Node, readers: dict[FusionGroup, list[Placement]]) -> bool:
         """Whether its readers had better read its operands than its result, as for a widening."""
         value = node.output
         if node.op.kind is not Kind.POINTWISE or node.op.name in COSTLY or node.op is ops.clone:
@@ -221,8 +221,8 @@ class _Planner:
         )
 
     def find_host(
-        self, node: Node, readers: dict[Group, list[Placement]], stored: bool
-    ) -> Group | None:
+        self, node: Node, readers: dict[FusionGroup, list[Placement]], stored: bool
+    ) -> FusionGroup | None:
         """The reader that computes `node`. It has to run before all the others."""
         first = max((self.clock + 1 if g.time is None else g.time for g in readers), default=0)
         first = max(first, self.needed.get(node.output, 0))
@@ -241,7 +241,7 @@ class _Planner:
         return host
 
 
-def plan(trace: Trace, policy: Policy, unfused: Container[int]) -> Plan:
+def plan(trace: Trace, policy: Policy, unfused: Container[int]) -> FusionPlan:
     planner = _Planner(trace, policy)
     result = planner.plan
     for node in reversed(trace.nodes):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from thunderlab.executors.fusion.groups import Group
+from thunderlab.executors.fusion.groups import FusionGroup
 from thunderlab.ir import Node, Symbol, Trace, Value, map_values, symbols_in
 
 
@@ -15,11 +15,11 @@ class Region:
 
     trace: Trace
     key: Hashable
-    group: Group
+    group: FusionGroup
     symbols: tuple[Symbol, ...] = ()
 
 
-def region_of(group: Group, positions: Mapping[Node, int]) -> Region:
+def region_of(group: FusionGroup, positions: Mapping[Node, int]) -> Region:
     nodes = tuple(sorted(set(group.nodes), key=positions.__getitem__))
     makers = {node.output: node for node in nodes}
     stored = set(group.outputs)

@@ -1,4 +1,4 @@
-"""Asks about sizes that may be formulas, without adding a constraint to the compilation."""
+"""Asks about sizes that may be symbolic expressions, without adding a shape guard."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def is_negative(factor: int) -> bool:
 class KernelSizes(ShapeEnv):
     """A kernel's own copies of its symbols, so that it can serve any compilation that has them.
 
-    Between its formulas `==` is `same`. What is assumed of them, by `assume` or by an ordering that
+    On its expressions `==` is `same`. What is assumed of them, by `assume` or by an ordering that
     their ranges do not settle, binds only the kernel: where `unmet` holds, torch runs the region.
     `names` has an identifier for each symbol, which is safe in C and in Python.
     """
@@ -76,7 +76,7 @@ class KernelSizes(ShapeEnv):
         """`tree`, which is the region's, in the kernel's symbols."""
         if not self._copies:
             return tree
-        return map_exprs(lambda formula: self._translated(formula, self._copies), tree)
+        return map_exprs(lambda expression: self._translated(expression, self._copies), tree)
 
     def original(self, size: int) -> int:
         return self._translated(size, {copy: symbol for symbol, copy in self._copies.items()})

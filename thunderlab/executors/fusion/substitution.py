@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from thunderlab.executors.fusion.indices import Steps, index_of
+from thunderlab.executors.fusion.indices import StepBuilder, index_of
 from thunderlab.executors.fusion.loops import (
     Apply,
     Axis,
@@ -25,7 +25,7 @@ class Substitution:
     """Call `add` on each step in order. Conditions that become constant are folded away."""
 
     def __init__(
-        self, steps: Steps, replacements: Mapping[Step, Index], inner: tuple[Axis, ...]
+        self, steps: StepBuilder, replacements: Mapping[Step, Index], inner: tuple[Axis, ...]
     ) -> None:
         self.steps, self.replacements, self.inner = steps, replacements, inner
         self.copies: dict[Step, Step] = {}

@@ -1,4 +1,4 @@
-"""Runs matrix products, attention and convolutions on the CPU in the way measured fastest."""
+"""Runs matmuls, attention and convolutions on the CPU with autotuned kernels."""
 
 from thunderlab.executors.gemm.executor import GemmExecutor
 

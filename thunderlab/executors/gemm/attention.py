@@ -11,7 +11,7 @@ import torch
 from thunderlab import ops
 from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
 from thunderlab.executors.gemm.launching import Plan, launcher, workers_for
-from thunderlab.executors.gemm.operands import Operand, Surroundings, as_it_is
+from thunderlab.executors.gemm.operands import Neighbours, Operand, as_it_is
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, Shape, Value
 
@@ -24,12 +24,12 @@ _MASK, _LOGSUMEXP, _TENSORS = 3, 5, 10
 class AttentionJob(Job):
     library = "attention"
 
-    def __init__(self, node: Node, around: Surroundings) -> None:
+    def __init__(self, node: Node, around: Neighbours) -> None:
         *tensors, self.causal, self.scale = node.args
         self.is_backward = node.op is ops.attention_backward
         if self.is_backward:
-            grad, query, key, value, result, totals, mask = tensors
-            tensors = [query, key, value, mask, result, totals, grad]
+            grad, query, key, value, result, logsumexp, mask = tensors
+            tensors = [query, key, value, mask, result, logsumexp, grad]
         query, key, value, mask = tensors[:4]
         require(query.ndim <= 4, "its operands have several batch dimensions")
         require(
@@ -60,8 +60,8 @@ class AttentionJob(Job):
         settings = (mask, self.causal, 1 / math.sqrt(depth))
         if not self.is_backward:
             return Sample(ops.attention, (query, key, key, *settings))
-        totals = cpu_type((1, heads, queries), torch.float32, like=(3, 1, 2))
-        return Sample(ops.attention_backward, (query, query, key, key, query, totals, *settings))
+        logsumexp = cpu_type((1, heads, queries), torch.float32, like=(3, 1, 2))
+        return Sample(ops.attention_backward, (query, query, key, key, query, logsumexp, *settings))
 
     def own_kernel(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
         outputs = self.node.outputs

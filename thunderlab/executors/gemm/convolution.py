@@ -12,7 +12,7 @@ import torch
 from thunderlab import ops
 from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
 from thunderlab.executors.gemm.launching import Plan, allocator_of, launcher, workers_for
-from thunderlab.executors.gemm.operands import Surroundings, as_it_is
+from thunderlab.executors.gemm.operands import Neighbours, as_it_is
 from thunderlab.executors.kernel.launcher import evaluator
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, Value, concrete, hinted, surely_equal
@@ -75,7 +75,7 @@ def _is_dense(value: Value, channels_last: bool) -> bool:
 
 
 class ConvolutionJob(Job):
-    def __init__(self, node: Node, around: Surroundings) -> None:
+    def __init__(self, node: Node, around: Neighbours) -> None:
         self.is_backward = node.op is ops.convolution_backward
         if self.is_backward:
             out, x, weight, settings, (_, weight_needed) = node.args

@@ -1,4 +1,4 @@
-"""The choices that wait for the call: by the inputs' layouts, and by symbolic sizes."""
+"""Dispatch at call time: on the inputs' layouts, and on the shape bucket of symbolic sizes."""
 
 from __future__ import annotations
 
@@ -40,9 +40,9 @@ def guarded(run: Run, jobs: Sequence[Job], region: Trace) -> Run:
 def by_size(
     own: Run, jobs: Sequence[Job], library: ctypes.CDLL, region: Trace, least_work: int
 ) -> Run:
-    """`own`, unless another measures faster for the largest job, in the call's class of sizes.
+    """`own`, unless another measures faster for the largest job, in the call's shape bucket.
 
-    Less than `least_work` is not worth timing: having come this far, `own` costs least to start.
+    A call with less than `least_work` is not autotuned, as `own` has the cheapest launch.
     """
     job = max(jobs, key=lambda each: hint(each.work))
     dimensions = evaluator(job.dimensions)
@@ -51,10 +51,10 @@ def by_size(
     chosen: dict[tuple[int, ...], Run] = {}
 
     @phases.compiling()
-    def choose(size_class: tuple[int, ...]) -> Run:
+    def choose(bucket: tuple[int, ...]) -> Run:
         provider = tuning.fastest(job, library, dimensions())
-        chosen[size_class] = own if provider is Provider.OWN else other(provider)
-        return chosen[size_class]
+        chosen[bucket] = own if provider is Provider.OWN else other(provider)
+        return chosen[bucket]
 
     sizes = SizeExpressions([job.work, varying])
     launch = Launcher(
@@ -62,8 +62,8 @@ def by_size(
     )
     return launch.function(
         f"if {sizes.python(job.work)} < {least_work}: return own(*tensors)",
-        f"size_class = ({''.join(f'nearest({sizes.python(size)}), ' for size in varying)})",
-        "return (chosen.get(size_class) or choose(size_class))(*tensors)",
+        f"bucket = ({''.join(f'nearest({sizes.python(size)}), ' for size in varying)})",
+        "return (chosen.get(bucket) or choose(bucket))(*tensors)",
     )
 
 

@@ -1,7 +1,7 @@
 """Gradients of embedding tables.
 
 torch fills a fresh table with zeros for each lookup, and then adds up the tables of a shared
-weight. Here one reused table receives everything: the product for a tied output layer, if there
+weight. Here one reused table receives everything: the matmul for a tied output layer, if there
 is one, and then the few rows that were looked up.
 """
 
@@ -16,7 +16,7 @@ import torch
 from thunderlab import ops
 from thunderlab.executors.gemm.jobs import sources_of
 from thunderlab.executors.gemm.launching import allocator_of, launcher, workers_for
-from thunderlab.executors.gemm.matmul import ProductJob
+from thunderlab.executors.gemm.matmul import MatmulJob
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Kind, Node, Trace, Value, surely_at_most
 from thunderlab.ops.layout import is_contiguous
@@ -27,21 +27,21 @@ MIN_TABLE_BYTES = 1 << 20
 
 @dataclass
 class TableSum:
-    """`embedding_backward` nodes and at most one product, and the additions that join them."""
+    """`embedding_backward` nodes and at most one matmul, and the additions that join them."""
 
     last: Node
     lookups: list[Node] = field(default_factory=list)
     additions: list[Node] = field(default_factory=list)
-    products: list[ProductJob] = field(default_factory=list)
+    matmuls: list[MatmulJob] = field(default_factory=list)
 
     @property
     def nodes(self) -> list[Node]:
-        return [*self.lookups, *self.additions, *(job.node for job in self.products)]
+        return [*self.lookups, *self.additions, *(job.node for job in self.matmuls)]
 
     @property
     def inputs(self) -> list[Value]:
         read = [value for node in self.lookups for value in node.inputs]
-        return list(dict.fromkeys([*sources_of(self.products), *read]))
+        return list(dict.fromkeys([*sources_of(self.matmuls), *read]))
 
 
 def is_large_table_gradient(node: Node) -> bool:
@@ -54,7 +54,7 @@ def is_large_table_gradient(node: Node) -> bool:
 
 
 def find_table_sums(
-    trace: Trace, products: Mapping[Node, ProductJob], unfused: Container[int]
+    trace: Trace, matmuls: Mapping[Node, MatmulJob], unfused: Container[int]
 ) -> Iterator[TableSum]:
     users, returned = trace.users(), set(trace.outputs)
     sums: dict[Value, TableSum] = {}
@@ -66,20 +66,20 @@ def find_table_sums(
             continue
         if is_large_table_gradient(node):
             sums[node.output] = TableSum(node, lookups=[node])
-        elif node in products and node.output.dtype is torch.float32:
-            sums[node.output] = TableSum(node, products=[products[node]])
+        elif node in matmuls and node.output.dtype is torch.float32:
+            sums[node.output] = TableSum(node, matmuls=[matmuls[node]])
         elif node.op is ops.add and len(set(node.inputs) & sums.keys()) == 2:
             left, right = (sums[term] for term in node.inputs)
             total = TableSum(
                 node,
                 left.lookups + right.lookups,
                 [*left.additions, *right.additions, node],
-                left.products + right.products,
+                left.matmuls + right.matmuls,
             )
             table = node.output
             is_private = all(users[term] == [node] and term not in returned for term in node.inputs)
             is_alike = all(term.type == table.type for term in node.inputs)
-            if len(total.products) <= 1 and is_private and is_alike:
+            if len(total.matmuls) <= 1 and is_private and is_alike:
                 del sums[node.inputs[0]], sums[node.inputs[1]]
                 sums[table] = total
     yield from (each for each in sums.values() if each.lookups)
@@ -87,14 +87,14 @@ def find_table_sums(
 
 def table_kernel(total: TableSum, library: ctypes.CDLL) -> Run:
     inputs, allocate = total.inputs, allocator_of(total.last.output)
-    product = total.products[0].own_kernel(library, inputs) if total.products else None
+    matmul = total.matmuls[0].own_kernel(library, inputs) if total.matmuls else None
     scatters = [
-        _scatter_kernel(node, library, inputs, clears=product is None and position == 0)
+        _scatter_kernel(node, library, inputs, clears=matmul is None and position == 0)
         for position, node in enumerate(total.lookups)
     ]
 
     def run(*arguments: torch.Tensor) -> list[torch.Tensor]:
-        table = allocate() if product is None else product(*arguments)[0]
+        table = allocate() if matmul is None else matmul(*arguments)[0]
         for scatter in scatters:
             scatter(arguments, table)
         return [table]

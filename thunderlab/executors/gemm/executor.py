@@ -1,4 +1,4 @@
-"""Decides who runs each product, attention and convolution, and puts kernels in their place."""
+"""Picks a provider for each matmul, attention and convolution, and emits their kernels."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from thunderlab.executors.gemm.embeddings import (
     is_large_table_gradient,
     table_kernel,
 )
-from thunderlab.executors.gemm.int8 import is_int8_product
+from thunderlab.executors.gemm.int8 import is_int8_matmul
 from thunderlab.executors.gemm.jobs import Job, Unsuitable, require, sources_of
-from thunderlab.executors.gemm.matmul import ProductJob, products_kernel
-from thunderlab.executors.gemm.operands import Surroundings
+from thunderlab.executors.gemm.matmul import MatmulJob, matmuls_kernel
+from thunderlab.executors.gemm.operands import Neighbours
 from thunderlab.executors.gemm.pooling import MaxPoolJob
 from thunderlab.executors.gemm.tuning import Provider
 from thunderlab.executors.kernel.autotune import is_deterministic
@@ -51,8 +51,8 @@ MIN_WORK = 1 << 16
 _MAX_IN_ONE_CALL = 4
 
 _JOBS: dict[Operator, type[Job]] = {
-    ops.linear: ProductJob,
-    ops.matmul: ProductJob,
+    ops.linear: MatmulJob,
+    ops.matmul: MatmulJob,
     ops.attention: AttentionJob,
     ops.attention_forward: AttentionJob,
     ops.attention_backward: AttentionJob,
@@ -81,10 +81,10 @@ class _Claim:
 
 class GemmExecutor(Executor):
     name = "gemm"
-    description = "Runs matmuls, attention and convolutions on the CPU in the way measured fastest"
+    description = "Runs matmuls, attention and convolutions on the CPU with autotuned kernels"
 
     def claim(self, trace: Trace, context: Context) -> Trace:
-        tests = (_is_on_offer, is_large_table_gradient, is_int8_product)
+        tests = (_is_on_offer, is_large_table_gradient, is_int8_matmul)
         if not any(test(node) for node in trace.nodes for test in tests):
             return trace
         with Rewriter(trace, self.name) as rewriter:
@@ -103,7 +103,7 @@ def _is_on_offer(node: Node) -> bool:
 
 
 def _find_jobs(trace: Trace, context: Context, declined: dict[Node, str]) -> Iterator[Job]:
-    around = Surroundings(trace, context.unfused)
+    around = Neighbours(trace, context.unfused)
     for node in filter(_is_on_offer, trace.nodes):
         try:
             require(node.id not in context.unfused, "it was taken out of fusion")
@@ -130,7 +130,7 @@ def _make_claims(
     built = launching.build(needed) if needed else {}
     libraries = {name: each for name, each in built.items() if isinstance(each, ctypes.CDLL)}
     claims: list[_Claim] = []
-    own_products: dict[Node, ProductJob] = {}
+    own_matmuls: dict[Node, MatmulJob] = {}
     for job in jobs:
         library, inputs = libraries.get(job.library), sources_of([job])
         if library is not None and _varies([job]):
@@ -138,8 +138,8 @@ def _make_claims(
         else:
             dimensions = [max(size, 1) for size in hints(job.dimensions)]
             provider = tuning.fastest(job, library, dimensions)
-        if provider is Provider.OWN and isinstance(job, ProductJob):
-            own_products[job.node] = job
+        if provider is Provider.OWN and isinstance(job, MatmulJob):
+            own_matmuls[job.node] = job
         elif provider is Provider.OWN:
             run = job.own_kernel(libraries[job.library], inputs)
             claims.append(_claim_of([job], provider, run, library))
@@ -150,19 +150,19 @@ def _make_claims(
         else:
             declined[job.node] = f"its C kernel could not be built: {built[job.library]}"
     if "matmul" in libraries:
-        for total in list(find_table_sums(trace, own_products, context.unfused)):
+        for total in list(find_table_sums(trace, own_matmuls, context.unfused)):
             claims.append(_claim_of_table(total, libraries["matmul"]))
-            for job in total.products:
-                del own_products[job.node]
-    for group in _sharing_an_input(trace, list(own_products.values())):
+            for job in total.matmuls:
+                del own_matmuls[job.node]
+    for group in _sharing_an_input(trace, list(own_matmuls.values())):
         library = libraries[group[0].library]
-        run = products_kernel(group, library, sources_of(group))
+        run = matmuls_kernel(group, library, sources_of(group))
         claims.append(_claim_of(group, Provider.OWN, run, library))
     return claims
 
 
 def _int8_claims(trace: Trace, context: Context, declined: dict[Node, str]) -> Iterator[_Claim]:
-    offered = set(filter(is_int8_product, trace.nodes))
+    offered = set(filter(is_int8_matmul, trace.nodes))
     declined |= {n: "it was taken out of fusion" for n in offered if n.id in context.unfused}
     for nodes in int8.sharing_an_input(trace, offered - declined.keys()):
         library = launching.build(["int8"])["int8"]
@@ -188,9 +188,9 @@ def _claim_of(
     outputs = [output for job in jobs for output in job.nodes[-1].outputs]
     reason = f"{provider.value} measured fastest for this shape"
     if by_call := library is not None and _varies(jobs):
-        reason = "each call runs it in the way that measured fastest for its sizes"
+        reason = "each call runs the kernel that measured fastest for its sizes"
     if len(jobs) > 1:
-        reason += f"; one call runs {len(jobs)} products of the same input"
+        reason += f"; one call runs {len(jobs)} matmuls of the same input"
     label, views, inputs = nodes[0].op.name, _views_of(jobs), sources_of(jobs)
     return _Claim(
         label, nodes[0], nodes, views, inputs, outputs, run, reason, jobs, library, by_call
@@ -199,8 +199,8 @@ def _claim_of(
 
 def _claim_of_table(total: TableSum, library: ctypes.CDLL) -> _Claim:
     reason = "one reused table receives every term of an embedding's gradient"
-    views, run = _views_of(total.products), table_kernel(total, library)
-    label, last, jobs = ops.embedding_backward.name, total.last, total.products
+    views, run = _views_of(total.matmuls), table_kernel(total, library)
+    label, last, jobs = ops.embedding_backward.name, total.last, total.matmuls
     return _Claim(
         label, last, total.nodes, views, total.inputs, last.outputs, run, reason, jobs, library
     )
@@ -210,12 +210,12 @@ def _views_of(jobs: Sequence[Job]) -> list[Node]:
     return [view for job in jobs for each in job.operands if each for view in each.views]
 
 
-def _sharing_an_input(trace: Trace, jobs: Sequence[ProductJob]) -> list[list[ProductJob]]:
-    """Runs of products that can all be computed where the first one stands."""
+def _sharing_an_input(trace: Trace, jobs: Sequence[MatmulJob]) -> list[list[MatmulJob]]:
+    """Runs of matmuls that can all be computed where the first one stands."""
     position = {node: index for index, node in enumerate(trace.nodes)}
     effects_so_far = list(itertools.accumulate(node.op.effect for node in trace.nodes))
 
-    def can_join(group: Sequence[ProductJob], job: ProductJob) -> bool:
+    def can_join(group: Sequence[MatmulJob], job: MatmulJob) -> bool:
         start = position[group[0].node]
         producers = [source.producer for source in sources_of([job])]
         return (
@@ -227,7 +227,7 @@ def _sharing_an_input(trace: Trace, jobs: Sequence[ProductJob]) -> list[list[Pro
             )
         )
 
-    groups: list[list[ProductJob]] = []
+    groups: list[list[MatmulJob]] = []
     for job in jobs:
         if groups and can_join(groups[-1], job):
             groups[-1].append(job)
@@ -251,7 +251,7 @@ def _run_of(claim: _Claim, kernel: Kernel) -> Run:
         run = validated(prebuilt(region, run, CountedReference(region), identity), kernel)
         if claim.is_tuned_by_call:
             run = dispatching.by_size(run, claim.jobs, claim.library, region, MIN_WORK)
-    if is_int8_product(claim.anchor):  # It is not timed, and reads layouts from its tensors.
+    if is_int8_matmul(claim.anchor):  # It is not timed, and reads layouts from its tensors.
         return run
     return dispatching.guarded(run, claim.jobs, region)
 

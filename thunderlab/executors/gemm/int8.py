@@ -20,7 +20,7 @@ from thunderlab.ops.quantised import int8_linear
 _MAX_IN_ONE_CALL = 4
 
 
-def is_int8_product(node: Node) -> bool:
+def is_int8_matmul(node: Node) -> bool:
     return node.op is int8_linear and node.output.device.type == "cpu"
 
 
@@ -42,20 +42,20 @@ def sharing_an_input(trace: Trace, nodes: Container[Node]) -> list[list[Node]]:
 
 def int8_kernel(nodes: Sequence[Node], library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
     """`nodes` share their first argument."""
-    entry, pack_addresses = library.int8_products, struct.Struct(f"{5 * len(nodes)}P").pack
+    entry, pack_addresses = library.int8_matmuls, struct.Struct(f"{5 * len(nodes)}P").pack
     x_at, empty = inputs.index(nodes[0].args[0]), native.buffers.empty
-    products = [
+    matmuls = [
         (Copies(library, _name_of(weight)), inputs.index(weight), [*inputs, None].index(bias))
         for _, weight, bias in (node.args for node in nodes)
     ]
 
     def run(*arguments: torch.Tensor) -> Sequence[torch.Tensor]:
         x, given = _plain(arguments[x_at]), len(arguments)
-        plan, layouts = _plan(x.shape, *[arguments[at].shape for _, at, _ in products])
+        plan, layouts = _plan(x.shape, *[arguments[at].shape for _, at, _ in matmuls])
         results = [empty(shape, strides, torch.float32) for shape, strides in layouts]
         addresses: list[int] = []
         held = []
-        for (copies, weight_at, bias_at), result in zip(products, results, strict=True):
+        for (copies, weight_at, bias_at), result in zip(matmuls, results, strict=True):
             packed = copies.of(arguments[weight_at])
             bias = _plain(arguments[bias_at]) if bias_at < given else None
             held.append((packed, bias))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thunderlab.executors.gemm.operands import Operand, Surroundings
+from thunderlab.executors.gemm.operands import Neighbours, Operand
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, TensorType, Value, dense_strides
 from thunderlab.ops.definition import Defined
@@ -19,7 +19,7 @@ class Unsuitable(Exception):
 
 
 class Sample(NamedTuple):
-    """A small problem that stands for a class of problems. Types stand for its tensors."""
+    """A small problem that stands for a shape bucket. It has types in place of tensors."""
 
     op: Defined
     args: tuple[Any, ...]
@@ -36,7 +36,7 @@ class Job:
     limits: tuple[tuple[int, int], ...] = ()  # sizes, and the most that the kernel takes of each
     widening: Node | None = None  # a cast of the result, which the kernel does too
 
-    def __init__(self, node: Node, around: Surroundings) -> None:
+    def __init__(self, node: Node, around: Neighbours) -> None:
         raise NotImplementedError
 
     @property

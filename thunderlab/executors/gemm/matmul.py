@@ -1,4 +1,4 @@
-"""`linear` and `matmul`, as batches of strided matrix products."""
+"""`linear` and `matmul`, as batches of strided matmuls."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from thunderlab.executors.gemm.jobs import (
     require_dtype,
 )
 from thunderlab.executors.gemm.launching import launcher, workers_for
-from thunderlab.executors.gemm.operands import Operand, Surroundings
+from thunderlab.executors.gemm.operands import Neighbours, Operand
 from thunderlab.executors.kernel.launcher import evaluator
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, Value, hint, surely_equal
@@ -30,7 +30,7 @@ from thunderlab.ops.layout import is_contiguous
 _BATCH_DIMS = 4  # as in matmul.c
 
 
-class Axis(NamedTuple):
+class MatmulDim(NamedTuple):
     """A size, and the strides along it in `c = a @ b + bias`."""
 
     size: int
@@ -44,8 +44,8 @@ def _all_equal(left: Sequence[int], right: Sequence[int]) -> bool:
     return all(map(surely_equal, left, right))
 
 
-def _coalesced(axes: Sequence[Axis]) -> list[Axis]:
-    merged: list[Axis] = []
+def _coalesced(axes: Sequence[MatmulDim]) -> list[MatmulDim]:
+    merged: list[MatmulDim] = []
     for axis in axes:
         if surely_equal(axis.size, 1):
             continue
@@ -57,18 +57,18 @@ def _coalesced(axes: Sequence[Axis]) -> list[Axis]:
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     a: Operand
     b: Operand
-    batch: tuple[Axis, ...]
-    m: Axis
-    n: Axis
-    k: Axis
+    batch: tuple[MatmulDim, ...]
+    m: MatmulDim
+    n: MatmulDim
+    k: MatmulDim
 
     def fields(self, bias: Operand | None, out: Value) -> list[int]:
-        """The `Product` structure of matmul.c."""
+        """The `Matmul` structure of matmul.c."""
         m, n, k = self.m, self.n, self.k
-        batch = [Axis(1)] * (_BATCH_DIMS - len(self.batch)) + list(self.batch)
+        batch = [MatmulDim(1)] * (_BATCH_DIMS - len(self.batch)) + list(self.batch)
         tensors = (self.a.source, self.b.source, bias.source if bias else out, out)
         return [
             *(tensor.dtype.itemsize for tensor in tensors),
@@ -79,8 +79,8 @@ class Product:
         ]
 
 
-class ProductJob(Job):
-    def __init__(self, node: Node, around: Surroundings) -> None:
+class MatmulJob(Job):
+    def __init__(self, node: Node, around: Neighbours) -> None:
         require_dtype(node.output, torch.float32, torch.bfloat16)
         self.widening = around.final_widening(node.output)
         self.out = out = (self.widening or node).output
@@ -95,47 +95,49 @@ class ProductJob(Job):
             *b_batch, b_row, b_column = b.strides_in((*leading[:-1], depth, width))
             b_leading, b_strides = (*b_batch, 0), (b_row, b_column)
         a_leading = a.strides_in((*leading, depth))
-        batch = _coalesced(list(map(Axis, leading, a_leading, b_leading, out.strides)))
+        batch = _coalesced(list(map(MatmulDim, leading, a_leading, b_leading, out.strides)))
         # Any axis along which b stays the same can serve as the rows.
         rows = [at for at, axis in enumerate(batch) if surely_equal(axis.b, 0)]
-        m = batch.pop(max(rows, key=lambda at: hint(batch[at].size))) if rows else Axis(1)
+        m = batch.pop(max(rows, key=lambda at: hint(batch[at].size))) if rows else MatmulDim(1)
         require(len(batch) <= _BATCH_DIMS, "its operands have too many separate batch dimensions")
         bias_stride = self.bias.strides[0] if self.bias else 0
-        n = Axis(width, b=b_strides[1], c=out.strides[-1], bias=bias_stride)
-        self.product = Product(a, b, tuple(batch), m, n, Axis(depth, a.strides[-1], b_strides[0]))
+        n = MatmulDim(width, b=b_strides[1], c=out.strides[-1], bias=bias_stride)
+        self.matmul = Matmul(
+            a, b, tuple(batch), m, n, MatmulDim(depth, a.strides[-1], b_strides[0])
+        )
         self.node = node
         self.library = "matmul" if node.output.dtype is torch.float32 else "matmul_bf16"
         self.operands = (a, b, self.bias)
         self.work = out.numel * depth
         self.dimensions = (math.prod(axis.size for axis in batch), m.size, width, depth)
 
-    def shares_input_with(self, other: ProductJob) -> bool:
-        mine, theirs = self.product, other.product
+    def shares_input_with(self, other: MatmulJob) -> bool:
+        mine, theirs = self.matmul, other.matmul
         if self.library != other.library or mine.a.source is not theirs.a.source:
             return False
         return _all_equal(*((each.a.offset, *each.m[:2], *each.k[:2]) for each in (mine, theirs)))
 
     def sample(self, dimensions: Sequence[int]) -> Sample:
-        product, dtype = self.product, self.node.output.dtype
+        matmul, dtype = self.matmul, self.node.output.dtype
 
         def is_small(count: int, m: int, n: int, k: int) -> bool:
             return count * m * n * k <= 1 << 26 and count * max(m * n, n * k, m * k) <= 1 << 20
 
         count, m, n, k = cut_down(dimensions, is_small)
-        a_by_rows, b_by_columns = surely_equal(product.k.a, 1), surely_equal(product.k.b, 1)
+        a_by_rows, b_by_columns = surely_equal(matmul.k.a, 1), surely_equal(matmul.k.b, 1)
         batch, outer = ((count,), (3,)) if count > 1 else ((), ())
         a = cpu_type((*batch, m, k), dtype, (*outer, 2, 1) if a_by_rows else (*outer, 1, 2))
         b = cpu_type((*batch, k, n), dtype, (*outer, 1, 2) if b_by_columns else (*outer, 2, 1))
         return Sample(ops.matmul, (a, b))
 
     def own_kernel(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
-        return products_kernel([self], library, inputs)
+        return matmuls_kernel([self], library, inputs)
 
     def onednn_kernel(self, inputs: Sequence[Value]) -> Run | None:
-        product, bias, out = self.product, self.bias, self.node.output
-        m, n, k = product.m, product.n, product.k
+        matmul, bias, out = self.matmul, self.bias, self.node.output
+        m, n, k = matmul.m, matmul.n, matmul.k
         is_dense = _all_equal((k.a, k.b), (1, 1)) and is_contiguous(out.shape, out.strides)
-        is_plain = is_dense and not product.batch
+        is_plain = is_dense and not matmul.batch
         if not (is_plain and out.dtype is torch.float32 and _has_onednn_linear()):
             return None
         linear = torch.ops.mkldnn._linear_pointwise.default
@@ -151,8 +153,8 @@ class ProductJob(Job):
 
             return read
 
-        read_x = reader(product.a, (m.size, m.a), (k.size, 1))
-        read_weight = reader(product.b, (n.size, n.b), (k.size, 1))
+        read_x = reader(matmul.a, (m.size, m.a), (k.size, 1))
+        read_weight = reader(matmul.b, (n.size, n.b), (k.size, 1))
         read_bias = reader(bias, (n.size, n.bias)) if bias else lambda arguments: None
         out_shape = evaluator(out.shape)
 
@@ -170,15 +172,13 @@ def _has_onednn_linear() -> bool:
     return bool(is_usable) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def products_kernel(
-    jobs: Sequence[ProductJob], library: ctypes.CDLL, inputs: Sequence[Value]
-) -> Run:
+def matmuls_kernel(jobs: Sequence[MatmulJob], library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
     """One call, and so one start of the threads, for all of `jobs`."""
     fields = [workers_for(sum(job.work for job in jobs)), len(jobs)]
     tensors: list[Value | None] = []
     for job in jobs:
-        product, bias, out = job.product, job.bias, job.out
-        fields += product.fields(bias, out)
-        tensors += [product.a.source, product.b.source, bias.source if bias else None, out]
+        matmul, bias, out = job.matmul, job.bias, job.out
+        fields += matmul.fields(bias, out)
+        tensors += [matmul.a.source, matmul.b.source, bias.source if bias else None, out]
     outputs = [job.out for job in jobs]
     return launcher(library.matmul, fields, tensors, inputs, outputs)

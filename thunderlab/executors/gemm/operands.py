@@ -38,7 +38,7 @@ def _leaves_inputs_alone(node: Node) -> bool:
     return node.op.kind is not Kind.WRITE
 
 
-class Surroundings:
+class Neighbours:
     """What a job may take in of the trace around its node. Without a trace, nothing."""
 
     def __init__(self, trace: Trace | None = None, unfused: Container[int] = ()) -> None:

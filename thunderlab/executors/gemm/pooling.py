@@ -10,7 +10,7 @@ import torch
 
 from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
 from thunderlab.executors.gemm.launching import launcher, workers_for
-from thunderlab.executors.gemm.operands import Surroundings, as_it_is
+from thunderlab.executors.gemm.operands import Neighbours, as_it_is
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, Value, hinted
 from thunderlab.ops.layout import is_contiguous
@@ -22,7 +22,7 @@ _LARGEST_PLANE = 1 << 24  # the kernel counts places in 32 bits
 class MaxPoolJob(Job):
     library = "pooling"
 
-    def __init__(self, node: Node, around: Surroundings) -> None:
+    def __init__(self, node: Node, around: Neighbours) -> None:
         x, window, stride, _ = node.args
         require_dtype(x, torch.float32)
         tensors = (x, *node.outputs)

@@ -1,4 +1,4 @@
-"""Autotunes: finds who is fastest at a class of problems, once for a machine and thread count."""
+"""Autotunes: finds the fastest provider for a shape bucket, once per machine and thread count."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import torch
 from thunderlab.executors import native
 from thunderlab.executors.gemm.jobs import Job, Sample, sources_of
 from thunderlab.executors.gemm.launching import source_of
-from thunderlab.executors.gemm.operands import Surroundings
+from thunderlab.executors.gemm.operands import Neighbours
 from thunderlab.executors.kernel.autotune import AutotuneRecord, fastest_of
 from thunderlab.ir import Builder, TensorType, Value, map_values
 from thunderlab.util.timer import time_calls
@@ -28,6 +28,8 @@ _MAX_PREEMPTIONS = 4
 
 
 class Provider(enum.Enum):
+    """Whose code runs a job. Autotuning times one candidate from each."""
+
     OWN = "thunderlab's C kernel"
     ONEDNN = "oneDNN"
     TORCH = "torch's own call"
@@ -67,7 +69,7 @@ def _candidates(kind: type[Job], sample: Sample, library: ctypes.CDLL | None) ->
     with Builder() as builder:
         sample.op(*(Value(arg) if type(arg) is TensorType else arg for arg in sample.args))
     node = builder.nodes[-1]
-    job = kind(node, Surroundings())
+    job = kind(node, Neighbours())
     inputs = sources_of([job])
     tensors = {value: _filled(value.tensor_type) for value in inputs}
     calls: _Calls = {

@@ -41,7 +41,7 @@ def _taking_sizes(region: Trace, names: dict[Symbol, str]) -> Run:
     return dataclasses.replace(listing, text=text, function_name="sized_region").load()
 
 
-class _Compiled(Candidate):
+class _InductorCandidate(Candidate):
     def prepare(self, inputs: Tensors) -> Run:
         from unittest import mock
 
@@ -84,9 +84,9 @@ class InductorExecutor(FusingExecutor):
 
     def build(self, regions: Sequence[Region]) -> list[Candidate | str]:
         return [
-            BucketsByOnes(region, lambda trace, _: _Compiled(trace))
+            BucketsByOnes(region, lambda trace, _: _InductorCandidate(trace))
             if region.symbols
-            else _Compiled(region.trace)
+            else _InductorCandidate(region.trace)
             for region in regions
         ]
 

@@ -12,14 +12,16 @@ from thunderlab.ir import SymExpr, Trace, concrete, for_each_size, is_symbolic
 from thunderlab.util import phases
 
 
-class ShapeBuckets(Specialized):
-    """A member is made when a call first needs it. `sources` are the newest member's."""
+class BucketedCandidate(Specialized):
+    """Makes a specialization when a call first needs its bucket. `sources` are the newest one's."""
 
     def __init__(self, region: Region) -> None:
         super().__init__(region.trace)
         self.symbols = sorted(region.symbols, key=lambda symbol: symbol.name)
-        self.members: dict[Hashable, Candidate] = {}
-        self._current = for_each_size([SymExpr({(s,): 1}) for s in self.symbols], self._member_for)
+        self.specializations: dict[Hashable, Candidate] = {}
+        self._current = for_each_size(
+            [SymExpr({(s,): 1}) for s in self.symbols], self._specialization_for
+        )
 
     def select(self, *inputs: Any) -> Candidate | None:
         return self._current()
@@ -31,19 +33,19 @@ class ShapeBuckets(Specialized):
     def make(self, bucket: Any) -> Candidate:
         raise NotImplementedError
 
-    def _member_for(self, values: Sequence[int]) -> Candidate | None:
+    def _specialization_for(self, values: Sequence[int]) -> Candidate | None:
         if (bucket := self.bucket(values)) is None:
             return None
         with self._lock:
-            if bucket not in self.members:
+            if bucket not in self.specializations:
                 try:
                     with phases.compiling():
-                        member = self.make(bucket)
+                        specialization = self.make(bucket)
                 except Exception as error:
-                    member = _Unbuildable(self.region, error)
-                self.sources |= member.sources
-                self.members[bucket], member.sources = member, self.sources
-            return self.members[bucket]
+                    specialization = _Unbuildable(self.region, error)
+                self.sources |= specialization.sources
+                self.specializations[bucket], specialization.sources = specialization, self.sources
+            return self.specializations[bucket]
 
 
 class _Unbuildable(Candidate):
@@ -55,7 +57,7 @@ class _Unbuildable(Candidate):
         raise self._error
 
 
-class BucketsByOnes(ShapeBuckets):
+class BucketsByOnes(BucketedCandidate):
     """For a compiler that takes symbols itself. A bucket is the set of sizes that are 1."""
 
     def __init__(self, region: Region, make: Callable[[Trace, frozenset[int]], Candidate]) -> None:
@@ -71,6 +73,6 @@ class BucketsByOnes(ShapeBuckets):
         return frozenset(dim for dim, size in zip(self._dims, sizes, strict=True) if size == 1)
 
     def make(self, bucket: Any) -> Candidate:
-        member = self._make(self.region, bucket)
-        member.may_fail_later = True
-        return member
+        specialization = self._make(self.region, bucket)
+        specialization.may_fail_later = True
+        return specialization

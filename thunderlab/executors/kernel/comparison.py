@@ -12,7 +12,7 @@ from thunderlab import ops
 from thunderlab.executors.kernel.intervals import IntervalSampler, contains
 from thunderlab.executors.kernel.reference import Tensors
 from thunderlab.executors.kernel.sampling import Sampler
-from thunderlab.executors.kernel.windows import Part, Window, narrowed
+from thunderlab.executors.kernel.windows import ValueWindow, Window, narrowed
 from thunderlab.ir import TensorType, Trace, Value, concrete
 from thunderlab.util.closeness import Comparison, compare, tolerance_for
 
@@ -109,7 +109,7 @@ class RegionCheck:
         if not torch.equal(actual, expected):
             errors = _element_errors(actual, expected)
             if (suspects := errors > self._tolerance(value)).any():
-                interval = self._intervals().evaluate(Part(value, window))
+                interval = self._intervals().evaluate(ValueWindow(value, window))
                 self._require(suspects, interval, actual, expected)
 
     def in_full(self, results: Tensors, references: Tensors) -> None:

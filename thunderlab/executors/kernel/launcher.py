@@ -1,7 +1,7 @@
 """Generates the Python around a kernel: check the inputs' layouts, allocate, call.
 
 A growing cache brings new sizes on every call, so nothing is remembered for a size: evaluating
-the formulas costs less than looking them up. Equal layers share their code.
+the expressions costs less than looking them up. Equal layers share their code.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from thunderlab.ir import TensorType, current_sizes, symbols_in, text_of
 from thunderlab.ops.layout import is_contiguous
 from thunderlab.util.generated_code import define
 
-# Learning costs more than checking, so callers that take turns must not keep it going.
-_MAX_LESSONS = 64
+# Building a guard costs more than the checks, so inputs that alternate must not do so forever.
+_MAX_REBUILDS = 64
 
 
 class SizeWriter(Protocol):
@@ -50,15 +50,15 @@ class SizeExpressions:
 class KnownLayouts:
     """Recognises, in one call, tensors like some that have passed a kernel's checks."""
 
-    __slots__ = ("_lessons_left", "match")
+    __slots__ = ("_rebuilds_left", "match")
 
     def __init__(self) -> None:
         self.match: Callable[..., bool] = lambda *tensors: False
-        self._lessons_left = _MAX_LESSONS
+        self._rebuilds_left = _MAX_REBUILDS
 
     def learn(self, *tensors: torch.Tensor) -> None:
-        if self._lessons_left > 0:
-            self._lessons_left -= 1
+        if self._rebuilds_left > 0:
+            self._rebuilds_left -= 1
             self.match = _torch.TensorGuards(
                 *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
             ).check

@@ -72,16 +72,18 @@ class Prebuilt(Candidate):
 
 
 class _BySize(Specialized):
-    """The same code in each member, for a range of the product of the symbolic sizes."""
+    """Validates the same code anew for each bucket of the product of the symbolic sizes."""
 
     def __init__(self, region: Trace, size: int, make: Callable[[int], Candidate]) -> None:
         super().__init__(region)
         self._size, self._make = size, make
-        self._members: dict[int, Candidate] = {}
+        self._specializations: dict[int, Candidate] = {}
 
-    def member(self, key: int) -> Candidate:
+    def specialization(self, key: int) -> Candidate:
         bucket = min((key + 1) // _BITS_PER_BUCKET, _LAST_BUCKET)
-        return self._members.get(bucket) or self._members.setdefault(bucket, self._make(bucket))
+        return self._specializations.get(bucket) or self._specializations.setdefault(
+            bucket, self._make(bucket)
+        )
 
     def dispatcher(self, runs: Mapping[Hashable, Run]) -> Run:
         sizes = SizeExpressions(self._size)

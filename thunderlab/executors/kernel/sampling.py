@@ -11,9 +11,9 @@ import torch
 
 from thunderlab import ops
 from thunderlab.executors.kernel.windows import (
-    Part,
-    Step,
+    ValueWindow,
     Window,
+    WindowCall,
     count,
     narrowed,
     shape_of,
@@ -47,7 +47,7 @@ class Sampler:
     def __init__(self, region: Trace, inputs: Sequence[torch.Tensor]) -> None:
         self._makers = {value: node for node in region.nodes for value in node.outputs}
         self._at_hand = dict(zip(region.inputs, inputs, strict=True))
-        self._reductions: dict[Part, Estimate] = {}
+        self._reductions: dict[ValueWindow, Estimate] = {}
         computed = sum(node.op.kind is not Kind.VIEW for node in region.nodes)
         self._limit = _MAX_ELEMENTS // max(computed, 1)
         self._largest = max(count(whole(value)) for value in (*self._makers, *region.inputs))
@@ -77,15 +77,15 @@ class Sampler:
         for centre in centres:
             while size and (window := window_around(centre, shape, size)) not in done:
                 with contextlib.suppress(TooLarge):
-                    found = self.evaluate(Part(value, window))
+                    found = self.evaluate(ValueWindow(value, window))
                     done.add(window)
                     yield window, found
                     break
                 size //= 4
 
-    def evaluate(self, goal: Part) -> Estimate:
-        known: dict[Part, Estimate] = {}
-        steps: dict[Part, Step] = {}
+    def evaluate(self, goal: ValueWindow) -> Estimate:
+        known: dict[ValueWindow, Estimate] = {}
+        steps: dict[ValueWindow, WindowCall] = {}
         pending = [goal]  # Not by recursion: a region may be a chain of hundreds of nodes.
         while pending:
             part, node = pending[-1], self._makers.get(pending[-1].value)
@@ -104,7 +104,7 @@ class Sampler:
                 known[part] = self._reductions[part]
             elif node is not None and part not in steps:
                 step = steps[part] = step_for(part.value, node, part.window)
-                operands = [each for each in step.args if type(each) is Part]
+                operands = [each for each in step.args if type(each) is ValueWindow]
                 copied = [each.window for each in operands if node.op.kind is Kind.LIBRARY]
                 if (
                     max(step.hidden, *map(count, (step.covers or part.window, *copied)))
@@ -115,7 +115,10 @@ class Sampler:
             else:
                 assert node is not None
                 step = steps[part]
-                args = [_Operand(known[each]) if type(each) is Part else each for each in step.args]
+                args = [
+                    _EstimateArgument(known[each]) if type(each) is ValueWindow else each
+                    for each in step.args
+                ]
                 found = self.apply(node, step.run, args)
                 known[part] = tuple(narrowed(each, part.window, step.covers) for each in found)
         return known[goal]
@@ -136,7 +139,7 @@ class Sampler:
         ]
         total: Estimate = ()
         for chunk in itertools.product(*chunks):
-            found = self.reduce(node, self.evaluate(Part(x, chunk)))
+            found = self.reduce(node, self.evaluate(ValueWindow(x, chunk)))
             total = tuple(map(_COMBINE[node.op.name], total, found)) if total else found
         total = tuple(each.reshape(shape_of(window)) for each in total)
         return self.rounded(total, node.output.dtype)
@@ -157,13 +160,13 @@ class Sampler:
         return tuple(each.to(dtype) for each in total)
 
 
-class _Operand(tuple[torch.Tensor, ...]):
+class _EstimateArgument(tuple[torch.Tensor, ...]):
     pass
 
 
 def is_operand(argument: Any) -> bool:
     """Tells an `Estimate` from a tuple of sizes."""
-    return type(argument) is _Operand
+    return type(argument) is _EstimateArgument
 
 
 def window_around(centre: Sequence[int], shape: Sequence[int], most: int) -> Window:

@@ -81,7 +81,7 @@ class Candidate:
         self.approved = run
 
     def reject(self, fault: str, *, is_wrong: bool) -> bool:
-        """Returns whether that is news. Unless it `is_wrong`, it only raised."""
+        """Returns whether the fault is new. `is_wrong` means a wrong result, not an exception."""
         self.fault, self.approved = fault, None
         return True
 
@@ -123,13 +123,13 @@ class Specialized(Candidate):
     """Stands for several candidates, of which each call selects one. Each has its own first run."""
 
     def select(self, *inputs: Any) -> Hashable:
-        """A key for `member`. Every call asks, so it has to be quick."""
+        """A key for `specialization`. Every call asks, so it has to be quick."""
         raise NotImplementedError
 
-    def member(self, key: Any) -> Candidate | None:
-        """None where torch has to run the region. By default, the key is the member."""
-        member: Candidate | None = key
-        return member
+    def specialization(self, key: Any) -> Candidate | None:
+        """None where torch has to run the region. By default, the key is the candidate."""
+        specialization: Candidate | None = key
+        return specialization
 
     def dispatcher(self, runs: Mapping[Hashable, Run]) -> Run:
         select = self.select
@@ -156,7 +156,7 @@ class _Redirect(functools.partial[Tensors]):
 
 
 class _Runs(dict[Hashable, Run]):
-    """One kernel's function for each member of its candidate, replaced as verdicts are reached."""
+    """One kernel's function for each specialization, replaced as verdicts are reached."""
 
     def __init__(self, candidate: Candidate, kernel: Kernel, following: Sequence[Executor]) -> None:
         self._candidate, self._kernel, self._following = candidate, kernel, following
@@ -165,63 +165,73 @@ class _Runs(dict[Hashable, Run]):
     @phases.compiling()
     def __missing__(self, key: Hashable) -> Run:
         whole = self._candidate
-        member = whole.member(key) if isinstance(whole, Specialized) else whole
-        if member is None:
+        specialization = whole.specialization(key) if isinstance(whole, Specialized) else whole
+        if specialization is None:
             self[key] = whole.reference
         else:
-            member.recall()
-            self[key] = functools.partial(self._first_run, key, member)
-            if member.approved is not None:
-                self._settle(key, member)
+            specialization.recall()
+            self[key] = functools.partial(self._first_run, key, specialization)
+            if specialization.approved is not None:
+                self._settle(key, specialization)
         return self[key]
 
-    def _first_run(self, key: Hashable, member: Candidate, *inputs: torch.Tensor) -> Tensors:
-        is_new = member.approved is None and member.fault is None
+    def _first_run(
+        self, key: Hashable, specialization: Candidate, *inputs: torch.Tensor
+    ) -> Tensors:
+        is_new = specialization.approved is None and specialization.fault is None
         # Comparing waits for the device, which the user's own graph capture forbids.
         if is_new and self._is_on_cuda() and torch.cuda.is_current_stream_capturing():
-            return member.reference(*inputs)
+            return specialization.reference(*inputs)
         with phases.compiling():
-            run, is_news = member.validate(inputs)
-            if is_news:
+            run, is_new_fault = specialization.validate(inputs)
+            if is_new_fault:
                 self.clear()  # Other specializations may be the same code.
-            self._settle(key, member)
-        if is_news:
-            member.warn(self._kernel)
+            self._settle(key, specialization)
+        if is_new_fault:
+            specialization.warn(self._kernel)
         return (run or self[key])(*inputs)
 
     def _is_on_cuda(self) -> bool:
         types = (value.type for value in self._kernel.region.outputs if value is not None)
         return any(each is not None and each.device.type == "cuda" for each in types)
 
-    def _settle(self, key: Hashable, member: Candidate) -> None:
-        if member.fault is not None:
-            self[key] = self._replacement(member)
-        elif member.approved is not None:
-            watched: Callable[..., Any] = functools.partial(self._watched_run, key, member)
-            self[key] = watched if member.may_fail_later else member.approved
+    def _settle(self, key: Hashable, specialization: Candidate) -> None:
+        if specialization.fault is not None:
+            self[key] = self._replacement(specialization)
+        elif specialization.approved is not None:
+            watched: Callable[..., Any] = functools.partial(self._watched_run, key, specialization)
+            self[key] = watched if specialization.may_fail_later else specialization.approved
         if self.entry is not None:
             self.entry.to(self[key])
 
-    def _watched_run(self, key: Hashable, member: Candidate, *inputs: torch.Tensor) -> Tensors:
-        if (run := member.approved) is None:
-            return self._first_run(key, member, *inputs)
+    def _watched_run(
+        self, key: Hashable, specialization: Candidate, *inputs: torch.Tensor
+    ) -> Tensors:
+        if (run := specialization.approved) is None:
+            return self._first_run(key, specialization, *inputs)
         try:
             return run(*inputs)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            results = member.reference(*inputs)  # If torch raises too, the inputs are at fault.
-            is_news = member.reject(member.describe_failure(error), is_wrong=False)
-        self._settle(key, member)
-        if is_news:
-            member.warn(self._kernel)
+            results = specialization.reference(
+                *inputs
+            )  # If torch raises too, the inputs are at fault.
+            is_new_fault = specialization.reject(
+                specialization.describe_failure(error), is_wrong=False
+            )
+        self._settle(key, specialization)
+        if is_new_fault:
+            specialization.warn(self._kernel)
         return results
 
     @phases.compiling()
-    def _replacement(self, member: Candidate) -> Run:
+    def _replacement(self, specialization: Candidate) -> Run:
         trace = self._kernel.region
         for position, executor in enumerate(self._following):
             trace = executor.claim(trace, Context(following=(*self._following[position + 1 :],)))
-        heirs = dict.fromkeys(n.op.executor for n in trace.nodes if isinstance(n.op, Kernel))
-        self._kernel.fault = f"{member.fault}; {' and '.join(heirs) or 'torch'} runs it"
-        return in_torch(trace) if heirs else member.reference
+        successors = dict.fromkeys(n.op.executor for n in trace.nodes if isinstance(n.op, Kernel))
+        self._kernel.fault = (
+            f"{specialization.fault}; {' and '.join(successors) or 'torch'} runs it"
+        )
+        return in_torch(trace) if successors else specialization.reference

@@ -21,13 +21,13 @@ ATTENTIONS = (ops.attention, ops.attention_forward, ops.attention_backward)
 
 
 @dataclass(frozen=True)
-class Part:
+class ValueWindow:
     value: Value
     window: Window
 
 
-class Step(NamedTuple):
-    """`run(*args)`, with a tensor for each `Part`, gives `covers` of the result.
+class WindowCall(NamedTuple):
+    """`run(*args)`, with a tensor for each `ValueWindow`, gives `covers` of the result.
 
     That is the window that was asked for, unless it says otherwise. `hidden` counts the elements
     of any larger tensor that it makes on the way.
@@ -65,88 +65,92 @@ def replaced(window: Window, dim: int, *spans: range) -> Window:
     return (*window[:dim], *spans, *window[dim + 1 :])
 
 
-def step_for(value: Value, node: Node, window: Window) -> Step:
+def step_for(value: Value, node: Node, window: Window) -> WindowCall:
     """`value` is an output of `node`, which is no reduction."""
     args, position = concrete(node.args), node.outputs.index(value)
     if node.op is ops.clone or node.op is ops.detach:
-        return Step(lambda x: x, [Part(args[0], window)])
+        return WindowCall(lambda x: x, [ValueWindow(args[0], window)])
     if node.op.kind is Kind.POINTWISE:
-        return Step(node.op.run, [_broadcast(each, window) for each in args])
+        return WindowCall(node.op.run, [_broadcast(each, window) for each in args])
     if node.op in _RULES:
         step = _RULES[node.op](node, position, window, *args)
     else:
-        step = Step(node.op.run, map_values(_entire, args), whole(value))
+        step = WindowCall(node.op.run, map_values(_entire, args), whole(value))
     return step._replace(run=lambda *a: step.run(*a)[position]) if node.unpacks else step
 
 
-def _entire(value: Value) -> Part:
-    return Part(value, whole(value))
+def _entire(value: Value) -> ValueWindow:
+    return ValueWindow(value, whole(value))
 
 
 def _broadcast(operand: Any, window: Window) -> Any:
     if type(operand) is not Value:
         return operand
     pairs = zip(concrete(operand.shape), window[len(window) - operand.ndim :], strict=True)
-    return Part(operand, tuple(range(1) if size == 1 else span for size, span in pairs))
+    return ValueWindow(operand, tuple(range(1) if size == 1 else span for size, span in pairs))
 
 
-def _leading(value: Value | None, *spans: range) -> Part | None:
+def _leading(value: Value | None, *spans: range) -> ValueWindow | None:
     """`spans` of the first dimensions, and all of the others."""
-    return None if value is None else Part(value, (*spans, *whole(value)[len(spans) :]))
+    return None if value is None else ValueWindow(value, (*spans, *whole(value)[len(spans) :]))
 
 
 def _clipped(start: int, stop: int, size: int) -> range:
     return range(min(max(start, 0), size), min(max(stop, 0), size))
 
 
-def _full(node: Node, _: int, window: Window, shape: Any, *rest: Any) -> Step:
-    return Step(node.op.run, [shape_of(window), *rest])
+def _full(node: Node, _: int, window: Window, shape: Any, *rest: Any) -> WindowCall:
+    return WindowCall(node.op.run, [shape_of(window), *rest])
 
 
-def _iota(node: Node, _: int, window: Window, length: int, dtype: Any, device: Any) -> Step:
+def _iota(node: Node, _: int, window: Window, length: int, dtype: Any, device: Any) -> WindowCall:
     (span,) = window
-    return Step(lambda: torch.arange(span.start, span.stop, device=device).to(dtype), [])
+    return WindowCall(lambda: torch.arange(span.start, span.stop, device=device).to(dtype), [])
 
 
-def _permute(node: Node, _: int, window: Window, x: Value, order: Sequence[int]) -> Step:
-    return Step(node.op.run, [Part(x, tuple(window[order.index(d)] for d in range(x.ndim))), order])
+def _permute(node: Node, _: int, window: Window, x: Value, order: Sequence[int]) -> WindowCall:
+    return WindowCall(
+        node.op.run, [ValueWindow(x, tuple(window[order.index(d)] for d in range(x.ndim))), order]
+    )
 
 
-def _expand(node: Node, _: int, window: Window, x: Value, shape: Any) -> Step:
-    return Step(node.op.run, [_broadcast(x, window), shape_of(window)])
+def _expand(node: Node, _: int, window: Window, x: Value, shape: Any) -> WindowCall:
+    return WindowCall(node.op.run, [_broadcast(x, window), shape_of(window)])
 
 
-def _slice(node: Node, _: int, window: Window, x: Value, dim: int, *bounds: int) -> Step:
+def _slice(node: Node, _: int, window: Window, x: Value, dim: int, *bounds: int) -> WindowCall:
     taken = range(*bounds)[window[dim].start : window[dim].stop]
     span = range(taken[0], taken[-1] + 1)
-    return Step(node.op.run, [Part(x, replaced(window, dim, span)), dim, 0, len(span), taken.step])
+    return WindowCall(
+        node.op.run, [ValueWindow(x, replaced(window, dim, span)), dim, 0, len(span), taken.step]
+    )
 
 
-def _flip(node: Node, _: int, window: Window, x: Value, dims: Sequence[int]) -> Step:
+def _flip(node: Node, _: int, window: Window, x: Value, dims: Sequence[int]) -> WindowCall:
     pairs = enumerate(zip(concrete(x.shape), window, strict=True))
     source = tuple(range(n - s.stop, n - s.start) if d in dims else s for d, (n, s) in pairs)
-    return Step(node.op.run, [Part(x, source), dims])
+    return WindowCall(node.op.run, [ValueWindow(x, source), dims])
 
 
-def _cat(node: Node, _: int, window: Window, tensors: Sequence[Value], dim: int) -> Step:
+def _cat(node: Node, _: int, window: Window, tensors: Sequence[Value], dim: int) -> WindowCall:
     parts, start, stop = [], window[dim].start, window[dim].stop
     for x in tensors:
         size = concrete(x.shape[dim])
         if span := _clipped(start, stop, size):
-            parts.append(Part(x, replaced(window, dim, span)))
+            parts.append(ValueWindow(x, replaced(window, dim, span)))
         start, stop = start - size, stop - size
-    return Step(lambda *pieces: torch.cat(pieces, dim), parts)
+    return WindowCall(lambda *pieces: torch.cat(pieces, dim), parts)
 
 
-def _pad(node: Node, _: int, window: Window, x: Value, padding: Any, value: Any) -> Step:
+def _pad(node: Node, _: int, window: Window, x: Value, padding: Any, value: Any) -> WindowCall:
     source, margins = [], []
     for span, size, (before, _after) in zip(window, concrete(x.shape), padding, strict=True):
         source.append(inside := _clipped(span.start - before, span.stop - before, size))
         first = inside.start + before - span.start
         margins.append((first, len(span) - len(inside) - first))
     if not all(source):
-        return Step(ops.full.run, [shape_of(window), value, x.dtype, x.device])
-    return Step(node.op.run, [Part(x, tuple(source)), margins, value])
+        return WindowCall(ops.full.run, [shape_of(window), value, x.dtype, x.device])
+    return WindowCall(node.op.run, [ValueWindow(x, tuple(source)), margins, value])
 
 
 def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, slice]]:
@@ -160,7 +164,7 @@ def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, sli
         i, j = k, n
 
 
-def _reshape(node: Node, _: int, window: Window, x: Value, shape: Any) -> Step:
+def _reshape(node: Node, _: int, window: Window, x: Value, shape: Any) -> WindowCall:
     """Takes, of each run of dimensions, the consecutive elements that span the window."""
     old, source, strides = concrete(x.shape), list[range](), list[int]()
     offset = 0
@@ -182,36 +186,42 @@ def _reshape(node: Node, _: int, window: Window, x: Value, shape: Any) -> Step:
         dense = part.contiguous()
         return dense.as_strided(shape_of(window), strides, int(dense.storage_offset()) + offset)
 
-    return Step(run, [Part(x, tuple(source))], hidden=count(tuple(source)))
+    return WindowCall(run, [ValueWindow(x, tuple(source))], hidden=count(tuple(source)))
 
 
-def _take(node: Node, _: int, window: Window, x: Value, dim: int, index: Value) -> Step:
+def _take(node: Node, _: int, window: Window, x: Value, dim: int, index: Value) -> WindowCall:
     end = dim + index.ndim
-    table = Part(x, (*window[:dim], whole(x)[dim], *window[end:]))
+    table = ValueWindow(x, (*window[:dim], whole(x)[dim], *window[end:]))
     # Unlike `index_select`, indexing never copies the table.
-    return Step(lambda t, i: t[(slice(None),) * dim + (i,)], [table, Part(index, window[dim:end])])
+    return WindowCall(
+        lambda t, i: t[(slice(None),) * dim + (i,)], [table, ValueWindow(index, window[dim:end])]
+    )
 
 
-def _gather(node: Node, _: int, window: Window, x: Value, dim: int, index: Value) -> Step:
-    table = Part(x, replaced(window, dim, whole(x)[dim]))
-    return Step(node.op.run, [table, dim, Part(index, window)])
+def _gather(node: Node, _: int, window: Window, x: Value, dim: int, index: Value) -> WindowCall:
+    table = ValueWindow(x, replaced(window, dim, whole(x)[dim]))
+    return WindowCall(node.op.run, [table, dim, ValueWindow(index, window)])
 
 
-def _linear(node: Node, _: int, window: Window, x: Value, weight: Value, bias: Any = None) -> Step:
+def _linear(
+    node: Node, _: int, window: Window, x: Value, weight: Value, bias: Any = None
+) -> WindowCall:
     *rows, outputs = window
-    return Step(node.op.run, [_leading(x, *rows), *(_leading(t, outputs) for t in (weight, bias))])
+    return WindowCall(
+        node.op.run, [_leading(x, *rows), *(_leading(t, outputs) for t in (weight, bias))]
+    )
 
 
-def _matmul(node: Node, _: int, window: Window, a: Value, b: Value) -> Step:
+def _matmul(node: Node, _: int, window: Window, a: Value, b: Value) -> WindowCall:
     (*batch, rows, columns), depth = window, whole(a)[-1]
     parts = _broadcast(a, (*batch, rows, depth)), _broadcast(b, (*batch, depth, columns))
     broadcast = count((*batch, depth)) * max(len(rows), len(columns))
-    return Step(node.op.run, parts, hidden=broadcast)
+    return WindowCall(node.op.run, parts, hidden=broadcast)
 
 
 def _embedding_backward(
     node: Node, _: int, window: Window, grad: Value, index: Value, rows: int, padding: int
-) -> Step:
+) -> WindowCall:
     kept, columns = window
 
     def run(grads: torch.Tensor, places: torch.Tensor) -> Any:
@@ -219,10 +229,10 @@ def _embedding_backward(
         moved = torch.where(is_kept, places - kept.start, len(kept))
         return node.op.run(grads, moved, len(kept) + 1, len(kept))[:-1]
 
-    return Step(run, [Part(grad, (*whole(grad)[:-1], columns)), _entire(index)])
+    return WindowCall(run, [ValueWindow(grad, (*whole(grad)[:-1], columns)), _entire(index)])
 
 
-def _attention(node: Node, position: int, window: Window, *args: Any) -> Step:
+def _attention(node: Node, position: int, window: Window, *args: Any) -> WindowCall:
     """Takes whole heads: one batch entry's, and all the query heads that share a key head."""
     *tensors, mask, causal, scale = args
     query, key = tensors[1:3] if node.op is ops.attention_backward else tensors[:2]
@@ -246,7 +256,9 @@ def _attention(node: Node, position: int, window: Window, *args: Any) -> Step:
     # Torch's flash kernel never holds the scores. They count all the same, to keep the work
     # small, until the window is down to one key head.
     is_flash = query.ndim == 4 and whole(query)[-1] == whole(tensors[first_key + 1])[-1]
-    return Step(node.op.run, args, covers, 0 if is_flash and count(keys) == 1 else count(scores))
+    return WindowCall(
+        node.op.run, args, covers, 0 if is_flash and count(keys) == 1 else count(scores)
+    )
 
 
 def _in_groups(span: range, size: int, other: int, groups: int) -> tuple[range, range, int]:
@@ -260,7 +272,7 @@ def _in_groups(span: range, size: int, other: int, groups: int) -> tuple[range, 
 
 def _convolution(
     node: Node, _: int, window: Window, x: Value, weight: Value, bias: Any, *settings: Any
-) -> Step:
+) -> WindowCall:
     stride, padding, dilation, _transposed, unpadded, groups = settings
     (images, filters, *pixels), shape, taps = window, concrete(x.shape), concrete(weight.shape)
     filters, channels, groups = _in_groups(filters, taps[0], shape[1], groups)
@@ -278,13 +290,17 @@ def _convolution(
         padded = F.pad(grown, [min(n, 0) for n in margins])
         return node.op.run(padded, *others, stride, unpadded, dilation, False, unpadded, groups)
 
-    parts = Part(x, (images, channels, *source)), _leading(weight, filters), _leading(bias, filters)
-    return Step(run, parts, (images, filters, *pixels))
+    parts = (
+        ValueWindow(x, (images, channels, *source)),
+        _leading(weight, filters),
+        _leading(bias, filters),
+    )
+    return WindowCall(run, parts, (images, filters, *pixels))
 
 
 def _convolution_backward(
     node: Node, position: int, window: Window, grad: Value, x: Value, weight: Value, *rest: Any
-) -> Step:
+) -> WindowCall:
     (*settings, groups), needed = rest
     filters, channels = len(whole(weight)[0]), len(whole(x)[1])
     if is_for_x := needed[0] and position == 0:
@@ -303,15 +319,15 @@ def _convolution_backward(
     def run(*tensors: torch.Tensor) -> Any:
         return node.op.run(*tensors, (*settings, kept), (is_for_x, not is_for_x)) * 2
 
-    return Step(run, parts, parts[1 if is_for_x else 2].window)
+    return WindowCall(run, parts, parts[1 if is_for_x else 2].window)
 
 
-def _max_pool(node: Node, position: int, window: Window, x: Value, *settings: Any) -> Step:
+def _max_pool(node: Node, position: int, window: Window, x: Value, *settings: Any) -> WindowCall:
     covers = (*window[:-2], *whole(node.outputs[position])[-2:])
-    return Step(node.op.run, [_leading(x, *window[:-2]), *settings], covers)
+    return WindowCall(node.op.run, [_leading(x, *window[:-2]), *settings], covers)
 
 
-_RULES: dict[Operator, Callable[..., Step]] = {
+_RULES: dict[Operator, Callable[..., WindowCall]] = {
     ops.full: _full,
     ops.iota: _iota,
     ops.permute: _permute,

@@ -83,7 +83,7 @@ class _Translator:
         return tensor if tensor.dtype() == wanted else self.ops.cast(tensor, wanted)
 
     def number(self, number: int) -> Any:
-        """An int as it is. A formula is an input of the definition."""
+        """An int as it is. A symbolic expression is an input of the definition."""
         if not is_symbolic(number):
             return number
         if number not in self.numbers:

@@ -18,7 +18,7 @@ from thunderlab.executors.fusion.loops import (
     points,
 )
 from thunderlab.executors.fusion.size_symbols import may_exceed
-from thunderlab.executors.triton.tiling import Span, Tiling, Work
+from thunderlab.executors.triton.tiling import BlockRange, Tiling, Workload
 from thunderlab.ir import TensorType, is_symbolic, surely_at_most
 
 # Leaves room for the lanes of a last block, which count on past the end.
@@ -27,7 +27,9 @@ _LARGEST_32_BIT = 2**31 - 2**24
 Spell = Callable[[int], str]  # a size, as the kernel has it
 
 
-def span_terms(index: Index, span: Span, counter: str, spell: Spell) -> Iterator[tuple[str, int]]:
+def span_terms(
+    index: Index, span: BlockRange, counter: str, spell: Spell
+) -> Iterator[tuple[str, int]]:
     """The terms of `index` along `span`. Axes that follow one another in memory stay one term,
     which is what lets Triton see that neighbouring lanes read neighbouring addresses.
     """
@@ -62,7 +64,7 @@ def _reach(index: Index) -> int:
     return abs(index.offset) + sum(abs(factor) * _largest(step) for step, factor in index.terms)
 
 
-def rounded_end(index: Index, span: Span, tensor: TensorType) -> int | None:
+def rounded_end(index: Index, span: BlockRange, tensor: TensorType) -> int | None:
     """The span's size rounded up to 8, if reading that far stays inside a padded tensor.
 
     A mask that ends in the middle of a vector makes Triton load every element by itself.
@@ -75,7 +77,7 @@ def rounded_end(index: Index, span: Span, tensor: TensorType) -> int | None:
     return span.size + extra if surely_at_most(reach + extra, last_offset(tensor)) else None
 
 
-def needs_64_bits(work: Work, tiling: Tiling) -> bool:
+def needs_64_bits(work: Workload, tiling: Tiling) -> bool:
     indices = [step.index for step in work.steps() if isinstance(step, IndexStep)]
     indices += [store.index for store in work.stores]
     return max(tiling.rows.size, tiling.columns.size, *map(_reach, indices)) > _LARGEST_32_BIT
@@ -86,7 +88,7 @@ def is_operand(step: Step) -> bool:
     return isinstance(step, Position) and not step.index.terms and is_symbolic(step.index.offset)
 
 
-def extremes(work: Work) -> list[int]:
+def extremes(work: Workload) -> list[int]:
     """Sizes that bound every argument and intermediate value of the index arithmetic."""
     found = [points(work.outer + work.inner)]
     indices = [store.index for store in work.stores]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from thunderlab.executors.fusion.size_symbols import KernelSizes
-from thunderlab.executors.triton.tiling import ONE_BLOCK_EACH, Span
+from thunderlab.executors.triton.tiling import ONE_BLOCK_EACH, BlockRange
 from thunderlab.ir import is_symbolic, text_of
 
 
@@ -23,12 +23,12 @@ class HostSizes:
     def reading(self) -> list[str]:
         return self.nest_sizes.reading()
 
-    def blocks(self, span: Span) -> int:
+    def blocks(self, span: BlockRange) -> int:
         if not is_symbolic(span.size) or span.block == 1:
             return -(-span.size // span.block)
         return self._count(f"(({self.python(span.size + span.block - 1)}) // {span.block})")
 
-    def programs(self, span: Span) -> int:
+    def programs(self, span: BlockRange) -> int:
         """How many share the span in a call. None of them is without a block."""
         if not is_symbolic(span.size) or span.programs == 1:
             return span.programs

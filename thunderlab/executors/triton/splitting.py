@@ -11,27 +11,34 @@ from dataclasses import dataclass, replace
 import torch
 
 from thunderlab.executors.fusion.loops import Axis, Index, Load, LoopNest, Reduce, Step, Store
+from thunderlab.executors.triton.bucketing import ShapeBucket
 from thunderlab.executors.triton.expressions import held_as
-from thunderlab.executors.triton.forms import Form
 from thunderlab.executors.triton.size_arguments import HostSizes
-from thunderlab.executors.triton.tiling import ONE_BLOCK_EACH, Span, Tiling, Work, tilings, work_of
+from thunderlab.executors.triton.tiling import (
+    ONE_BLOCK_EACH,
+    BlockRange,
+    Tiling,
+    Workload,
+    tilings,
+    work_of,
+)
 from thunderlab.ir import TensorType, dense_strides, is_symbolic
 
 
 @dataclass
-class Schedule:
+class LaunchSequence:
     """Kernels in the order of launch, and the type of each tensor that they name."""
 
     tensors: dict[str, TensorType]
-    kernels: list[tuple[Work, Tiling]]
+    kernels: list[tuple[Workload, Tiling]]
 
 
 class _Scheduler:
     def __init__(self, tensors: dict[str, TensorType], processors: int, sizes: HostSizes) -> None:
-        self.schedule = Schedule(dict(tensors), [])
+        self.schedule = LaunchSequence(dict(tensors), [])
         self.processors, self.sizes = processors, sizes
 
-    def add(self, work: Work, tiling: Tiling | None = None) -> None:
+    def add(self, work: Workload, tiling: Tiling | None = None) -> None:
         tiling = tiling or tilings(work, self.processors)[0]
         if tiling.columns.programs > 1 and work.reductions():
             self.share_rows(work, tiling)
@@ -40,7 +47,7 @@ class _Scheduler:
         else:
             self.schedule.kernels.append((work, tiling))
 
-    def add_finish(self, work: Work, shared: Span) -> None:
+    def add_finish(self, work: Workload, shared: BlockRange) -> None:
         has_limit = is_symbolic(shared.size) and shared.programs != ONE_BLOCK_EACH
         self.add(replace(work, most_columns=shared.programs) if has_limit else work)
 
@@ -51,7 +58,7 @@ class _Scheduler:
         tensors[name] = TensorType.dense(shape, held_as(dtype), tensors["out0"].device)
         return name, Index(tuple(zip(axes, dense_strides(shape), strict=True)))
 
-    def share_rows(self, work: Work, tiling: Tiling) -> None:
+    def share_rows(self, work: Workload, tiling: Tiling) -> None:
         part = Axis(torch.int64, self.sizes.programs(tiling.columns))
         stores = [store for store in work.stores if not store.per_row]
         names: list[str] = []
@@ -66,10 +73,10 @@ class _Scheduler:
         self.schedule.kernels.append((first, tiling))
         last_stores = tuple(store for store in work.stores if store.per_row)
         inputs = (*work.inputs, *names)
-        last = Work(inputs, work.outputs, work.outer, (part,), last_stores, (), partial_results)
+        last = Workload(inputs, work.outputs, work.outer, (part,), last_stores, (), partial_results)
         self.add_finish(last, tiling.columns)
 
-    def share_totals(self, work: Work, tiling: Tiling) -> None:
+    def share_totals(self, work: Workload, tiling: Tiling) -> None:
         part = Axis(torch.int64, self.sizes.programs(tiling.rows))
         stores = [store for store in work.stores if not store.total]
         names: list[str] = []
@@ -89,13 +96,15 @@ class _Scheduler:
         self.schedule.kernels.append((first, tiling))
         for kept, group in last_stores.items():
             inputs = tuple(names)
-            last = Work(inputs, work.outputs, kept, (part,), tuple(group), (), partial_results)
+            last = Workload(inputs, work.outputs, kept, (part,), tuple(group), (), partial_results)
             self.add_finish(last, tiling.rows)
 
 
-def schedules(nest: LoopNest, processors: int, sizes: HostSizes, form: Form) -> list[Schedule]:
-    """The ways to run `nest`, the likeliest first."""
-    work = work_of(nest, form.most_columns, form.splits_rows)
+def schedules(
+    nest: LoopNest, processors: int, sizes: HostSizes, bucket: ShapeBucket
+) -> list[LaunchSequence]:
+    """The candidate launch sequences for `nest`, the likeliest first."""
+    work = work_of(nest, bucket.most_columns, bucket.splits_rows)
     tensors = dict(zip(work.inputs + work.outputs, nest.inputs + nest.outputs, strict=True))
     found = []
     for tiling in tilings(work, processors):

@@ -20,7 +20,7 @@ ONE_BLOCK_EACH = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     """What one kernel computes: a loop nest whose tensors are named.
 
     `partial_results` gives what a `Reduce` combines in place of its operand, in the kernel that
@@ -64,16 +64,16 @@ class Work:
         return [step for step in self.steps() if isinstance(step, Reduce)] if self.inner else []
 
 
-def work_of(nest: LoopNest, most_columns: int | None = None, splits_rows: bool = False) -> Work:
+def work_of(nest: LoopNest, most_columns: int | None = None, splits_rows: bool = False) -> Workload:
     """Its tensors are `in0`, ... and `out0`, ..."""
     inputs = tuple(f"in{number}" for number in range(len(nest.inputs)))
     outputs = tuple(f"out{number}" for number in range(len(nest.outputs)))
     loops = nest.outer, nest.inner, nest.stores, nest.checks
-    return Work(inputs, outputs, *loops, most_columns=most_columns, splits_rows=splits_rows)
+    return Workload(inputs, outputs, *loops, most_columns=most_columns, splits_rows=splits_rows)
 
 
 @dataclass(frozen=True)
-class Span:
+class BlockRange:
     """Axes taken as one range, in blocks. Each of `programs` loops over its share of the blocks.
 
     If the size is symbolic, `programs` is a limit or `ONE_BLOCK_EACH`, and `is_one_block` promises
@@ -98,8 +98,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Tiling:
-    rows: Span
-    columns: Span
+    rows: BlockRange
+    columns: BlockRange
     warps: int
 
 
@@ -114,25 +114,27 @@ def _power_of_two(at_least: int) -> int:
 
 def _span(
     axes: tuple[Axis, ...], block: int, programs: int | None = None, most: int | None = None
-) -> Span:
+) -> BlockRange:
     """Without a limit on `programs`, each takes one block. `most` bounds a symbolic size."""
     if is_symbolic(points(axes)):
         if most is not None and most <= block:
-            return Span(axes, _power_of_two(most), 1, is_one_block=True)
-        return Span(axes, max(block, 1), ONE_BLOCK_EACH if programs is None else max(programs, 1))
+            return BlockRange(axes, _power_of_two(most), 1, is_one_block=True)
+        return BlockRange(
+            axes, max(block, 1), ONE_BLOCK_EACH if programs is None else max(programs, 1)
+        )
     block = min(max(block, 1), _power_of_two(_size(axes)))
     blocks = -(-_size(axes) // block)
     if programs is None:
-        return Span(axes, block, blocks)
+        return BlockRange(axes, block, blocks)
     rounds = -(-blocks // max(programs, 1))
-    return Span(axes, block, -(-blocks // rounds))
+    return BlockRange(axes, block, -(-blocks // rounds))
 
 
-def _tiling(rows: Span, columns: Span, per_thread: int) -> Tiling:
+def _tiling(rows: BlockRange, columns: BlockRange, per_thread: int) -> Tiling:
     return Tiling(rows, columns, min(max(rows.block * columns.block // (32 * per_thread), 1), 32))
 
 
-def _fastest_axes(work: Work) -> list[Axis]:
+def _fastest_axes(work: Workload) -> list[Axis]:
     """For each of the largest loads, the axis along which it reads neighbouring elements."""
     loads = [step for step in work.steps() if isinstance(step, Load)]
     largest = max((_size(load.axes) for load in loads), default=0)
@@ -144,7 +146,7 @@ def _fastest_axes(work: Work) -> list[Axis]:
     ]
 
 
-def _pointwise(work: Work, processors: int) -> Iterator[Tiling]:
+def _pointwise(work: Workload, processors: int) -> Iterator[Tiling]:
     axes = work.outer + work.inner
     transposed = [axis for axis in _fastest_axes(work) if axis is not axes[-1]]
     if transposed or (work.outer and work.inner):
@@ -165,7 +167,7 @@ def _pointwise(work: Work, processors: int) -> Iterator[Tiling]:
             yield _tiling(_span(axes[:-1], 2048 // columns.block), columns, 16)
 
 
-def _column_totals(work: Work, processors: int) -> Iterator[Tiling]:
+def _column_totals(work: Workload, processors: int) -> Iterator[Tiling]:
     """No row is reduced, so programs may share a row as well as the rows."""
     for width, area, waves in ((128, 4096, 4), (512, 2048, 4), (64, 8192, 2)):
         columns = _span(work.inner, width)
@@ -175,7 +177,7 @@ def _column_totals(work: Work, processors: int) -> Iterator[Tiling]:
         yield _tiling(_span(work.outer, area // columns.block, programs), columns, 16)
 
 
-def can_split(work: Work) -> bool:
+def can_split(work: Workload) -> bool:
     """Whether programs may share a row: nothing at a point waits for the row's reductions."""
     at_points = [store for store in work.stores if not store.per_row]
     return (
@@ -193,7 +195,7 @@ def gains_by_split(unsplit: Tiling, height: int, width: int, processors: int) ->
     return is_few and is_large and width > unsplit.columns.block
 
 
-def _reductions(work: Work, processors: int) -> Iterator[Tiling]:
+def _reductions(work: Workload, processors: int) -> Iterator[Tiling]:
     height, length = _size(work.outer), work.most_columns or _size(work.inner)
     width, is_static = _power_of_two(length), not is_symbolic(points(work.outer + work.inner))
     totals = [store for store in work.stores if store.total]
@@ -241,7 +243,7 @@ def _reductions(work: Work, processors: int) -> Iterator[Tiling]:
             yield tiled(1, width, 32) if width <= _RESIDENT_AT_MOST else tiled(1, 16384, 16)
 
 
-def tilings(work: Work, processors: int) -> list[Tiling]:
+def tilings(work: Workload, processors: int) -> list[Tiling]:
     """The likeliest first. `processors` is the device's number of multiprocessors."""
     if work.reductions():
         found = _reductions(work, processors)

@@ -18,7 +18,7 @@ from thunderlab.executors.kernel.reference import STEPWISE
 from thunderlab.executors.triton import expressions, indices
 from thunderlab.executors.triton.expressions import HALVES
 from thunderlab.executors.triton.size_arguments import HostSizes
-from thunderlab.executors.triton.tiling import Span, Tiling, Work
+from thunderlab.executors.triton.tiling import BlockRange, Tiling, Workload
 from thunderlab.ir import TensorType, divides, is_symbolic
 from thunderlab.ir.symbolic.expressions import terms_of
 
@@ -72,10 +72,10 @@ def _is_unrounded(step: Step) -> bool:
     return step.dtype in HALVES and is_computed
 
 
-class _Writer:
+class _TritonWriter:
     def __init__(
         self,
-        work: Work,
+        work: Workload,
         tiling: Tiling,
         tensors: Mapping[str, TensorType],
         sizes: HostSizes,
@@ -137,7 +137,7 @@ class _Writer:
         return f"{text} {'//' if counter == 'row' else '%'} {across}"
 
     @contextmanager
-    def over(self, counter: str, span: Span) -> Iterator[None]:
+    def over(self, counter: str, span: BlockRange) -> Iterator[None]:
         """Defines the counter, inside a loop if a program has several blocks."""
         if not span.axes:
             yield
@@ -351,7 +351,7 @@ class _Writer:
         self.finish(filter(self.is_per_row, items))
 
     def body(self) -> None:
-        resident = Span((), 1, 1) if self.columns.loops else self.columns
+        resident = BlockRange((), 1, 1) if self.columns.loops else self.columns
         with self.over("column", resident):
             for store in self.work.stores if self.rows.loops else ():
                 if store.total:
@@ -374,13 +374,13 @@ def _value_of(item: Store | Step) -> Step:
 
 def write_kernel(
     name: str,
-    work: Work,
+    work: Workload,
     tiling: Tiling,
     tensors: Mapping[str, TensorType],
     sizes: HostSizes,
     is_wide: bool,
 ) -> KernelSource:
-    writer = _Writer(work, tiling, tensors, sizes, is_wide)
+    writer = _TritonWriter(work, tiling, tensors, sizes, is_wide)
     writer.body()
     used = {tensor: type for tensor, type in tensors.items() if tensor in writer.used}
     programs = sizes.python(sizes.programs(tiling.rows) * sizes.programs(tiling.columns))

@@ -14,14 +14,14 @@ from thunderlab import _torch
 from thunderlab.executors import native
 from thunderlab.executors.base import Context
 from thunderlab.executors.c.in_place.finding import Update, find_updates
-from thunderlab.executors.c.in_place.templates import Recipe, recipe_for, source_of
+from thunderlab.executors.c.in_place.templates import Template, source_of, template_for
 from thunderlab.executors.kernel.comparison import RegionCheck
 from thunderlab.executors.kernel.launcher import KnownLayouts, conform
 from thunderlab.executors.kernel.prebuilt import CountedReference, Prebuilt
 from thunderlab.executors.kernel.reference import Run, Tensors
 from thunderlab.executors.kernel.sampling import window_around
 from thunderlab.executors.kernel.validation import Trial, validated
-from thunderlab.executors.kernel.windows import Part, count, narrowed
+from thunderlab.executors.kernel.windows import ValueWindow, count, narrowed
 from thunderlab.ir import Decision, Kernel, Node, Rewriter, Trace, Value, emit, merge_origins
 from thunderlab.ops.state import WRITE
 
@@ -37,15 +37,17 @@ def claim_updates(trace: Trace, context: Context, declines: Callable[[Node], str
     updates = find_updates(trace, declines, context.unfused)
     if not updates.parts:
         return trace
-    recipes: dict[Recipe, int] = {}
-    passes = []
+    templates: dict[Template, int] = {}
+    bound = []
     for update in updates.parts:
-        recipe, tensors = recipe_for(update, updates.uniform)
-        passes.append(
-            _Pass(update, recipes.setdefault(recipe, len(recipes)), recipe.slots, tensors)
+        template, tensors = template_for(update, updates.uniform)
+        bound.append(
+            _BoundUpdate(
+                update, templates.setdefault(template, len(templates)), template.slots, tensors
+            )
         )
-    plan = _Plan(passes, {x: x.numel for each in passes for x in each.tensors})
-    helpers, text = source_of(list(recipes))
+    plan = _UpdateTable(bound, {x: x.numel for each in bound for x in each.tensors})
+    helpers, text = source_of(list(templates))
     if text.count("\n") > _MAX_LINES:
         return trace
     (library,) = native.build_all([helpers + text])
@@ -55,10 +57,10 @@ def claim_updates(trace: Trace, context: Context, declines: Callable[[Node], str
     nodes = tuple(node for node in trace.nodes if node in members)
     region = Trace(_NAME, tuple(plan.tensors), nodes, ())
     fallback, sources = CountedReference(region), {"c": text, "c helpers": helpers}
-    launcher = _Launcher(library, plan, region, fallback)
+    launcher = _UpdateCall(library, plan, region, fallback)
     kernel = Kernel(_NAME, launcher, executor="c", region=region, sources=sources)
-    candidate = _Candidate(region, launcher, fallback, native.identity_of(library))
-    candidate.passes = passes
+    candidate = _UpdateCandidate(region, launcher, fallback, native.identity_of(library))
+    candidate.bound = bound
     kernel.run = validated(candidate, kernel)
 
     needed, staying = set(trace.outputs), []
@@ -80,11 +82,11 @@ def claim_updates(trace: Trace, context: Context, declines: Callable[[Node], str
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pass:
-    """An update, with its recipe's number and slots, and the tensors that the recipe takes."""
+class _BoundUpdate:
+    """An update, with its template's number and slots, and the tensors that the template takes."""
 
     update: Update
-    recipe: int
+    template: int
     slots: int
     tensors: Sequence[Value]
 
@@ -93,18 +95,18 @@ class _Pass:
         return [end for end in self.update.ends if end.op is WRITE]
 
 
-class _Plan:
+class _UpdateTable:
     """Holds a `struct plan` of driver.h at `address`. `sizes` are the tensors', in elements."""
 
-    def __init__(self, passes: Sequence[_Pass], sizes: Mapping[Value, int]) -> None:
+    def __init__(self, bound: Sequence[_BoundUpdate], sizes: Mapping[Value, int]) -> None:
         self.tensors: dict[Value, int] = {}
         self.elements = slots = 0
         rows, operands = array("l"), array("l")
         written = set()
-        for each in passes:
+        for each in bound:
             targets = [end.args[0] for end in each.writes]
             size = sizes[targets[0]] if targets else 0
-            rows.extend((each.recipe, len(operands), slots, self.elements, size))
+            rows.extend((each.template, len(operands), slots, self.elements, size))
             operands.extend(self.tensors.setdefault(x, len(self.tensors)) for x in each.tensors)
             written.update(targets)
             slots += each.slots
@@ -114,13 +116,15 @@ class _Plan:
             "l", (n for x in self.tensors for n in (sizes[x] * x.dtype.itemsize, x in written))
         )
         self._tables = extents, rows, operands
-        counts = len(self.tensors), len(passes), slots, self.elements
+        counts = len(self.tensors), len(bound), slots, self.elements
         self._struct = array("l", (*counts, *(table.buffer_info()[0] for table in self._tables)))
         self.address = self._struct.buffer_info()[0]
 
 
-class _Launcher:
-    def __init__(self, library: ctypes.CDLL, plan: _Plan, region: Trace, reference: Run) -> None:
+class _UpdateCall:
+    def __init__(
+        self, library: ctypes.CDLL, plan: _UpdateTable, region: Trace, reference: Run
+    ) -> None:
         self.plan, self.reference = plan, reference
         self.types = [value.tensor_type for value in region.inputs]
         self.kernel = library["kernel"]
@@ -154,22 +158,22 @@ class _Launcher:
         return tensors
 
 
-class _Candidate(Prebuilt):
-    """A write cannot be taken back, so each recipe is first tried on copies of a few elements."""
+class _UpdateCandidate(Prebuilt):
+    """A write cannot be taken back, so each template is first tried on copies of a few elements."""
 
-    passes: Sequence[_Pass]
+    bound: Sequence[_BoundUpdate]
 
     def trial(self, run: Any, inputs: Tensors) -> Trial:
         if run.conformed(inputs) is None:
             return Trial(None, is_conclusive=False)
         given = dict(zip(self.region.inputs, inputs, strict=True))
-        writing = [each for each in self.passes if each.writes]
+        writing = [each for each in self.bound if each.writes]
         writing.sort(key=lambda each: each.writes[0].args[0].numel)
-        largest = {each.recipe: each for each in writing}
+        largest = {each.template: each for each in writing}
         conclusive = [self._try(each, run.kernel, given) for each in largest.values()]
         return Trial(None, all(conclusive))
 
-    def _try(self, one: _Pass, kernel: Any, given: Mapping[Value, torch.Tensor]) -> bool:
+    def _try(self, one: _BoundUpdate, kernel: Any, given: Mapping[Value, torch.Tensor]) -> bool:
         shape = one.writes[0].args[0].shape
         window = window_around([n // 2 for n in shape], shape, _MAX_SAMPLE)
         if count(window) > _ALIGNMENT:  # An odd length reaches the code for a loop's last elements.
@@ -180,15 +184,15 @@ class _Candidate(Prebuilt):
             )
             for x in one.tensors
         }
-        plan = _Plan([one], {x: copy.numel() for x, copy in copies.items()})
+        plan = _UpdateTable([one], {x: copy.numel() for x, copy in copies.items()})
         pointers = array("L", (copies[x].data_ptr() for x in plan.tensors))
         if kernel(plan.address, pointers.buffer_info()[0], torch.get_num_threads()):
             return False
-        formula = Trace(_NAME, tuple(one.tensors), one.update.nodes, ())
-        check = RegionCheck(formula, [given[x] for x in one.tensors])
+        arithmetic = Trace(_NAME, tuple(one.tensors), one.update.nodes, ())
+        check = RegionCheck(arithmetic, [given[x] for x in one.tensors])
         for target, source in (end.args[:2] for end in one.writes):
             part = window if source.shape == shape else (range(1),) * source.ndim
-            (expected,) = check.sampler.evaluate(Part(source, part))
+            (expected,) = check.sampler.evaluate(ValueWindow(source, part))
             check.in_window(source, part, copies[target], expected.expand_as(copies[target]))
         return check.is_conclusive
 

@@ -1,13 +1,14 @@
 typedef union { double real; long whole; } slot;
 
 /* `prepare` reads every single number into slots, and returns non-zero if a check fails. */
-struct recipe {
+struct update_template {
     int (*prepare)(char *const *tensors, const long *at, slot *slots);
-    void (*sweep)(char *const *tensors, const long *at, const slot *slots, long start, long stop);
+    void (*inner_loop)(char *const *tensors, const long *at, const slot *slots, long start,
+                       long stop);
 };
 
 /* `offset` places its elements among those of all updates, which the threads divide. */
-struct update { long recipe, first_operand, first_slot, offset, size; };
+struct update { long template_at, first_operand, first_slot, offset, size; };
 struct extent { long bytes, is_written; };
 struct range { char *start, *end; long is_written; };
 
@@ -20,7 +21,7 @@ struct plan {
 
 struct call {
     const struct plan *plan;
-    const struct recipe *recipes;
+    const struct update_template *templates;
     char *const *tensors;
     slot *slots;
     long tasks;
@@ -63,21 +64,21 @@ static void run_task(void *context, long task) {
         if (start >= stop) continue;
         const long *at = plan->operands + update.first_operand;
         const slot *slots = call->slots + update.first_slot;
-        call->recipes[update.recipe].sweep(call->tensors, at, slots, start, stop);
+        call->templates[update.template_at].inner_loop(call->tensors, at, slots, start, stop);
     }
 }
 
 /* Returns non-zero, having written nothing, if torch has to run the updates. */
-static int run_updates(const struct recipe *recipes, const struct plan *plan,
+static int run_updates(const struct update_template *templates, const struct plan *plan,
                        char *const *tensors, int threads) {
     slot *slots = malloc(plan->slot_count * sizeof(slot) + plan->tensor_count * sizeof(struct range));
     int failed = !slots || !are_apart(plan, tensors, (struct range *)(slots + plan->slot_count));
     for (long k = 0; k < plan->update_count && !failed; k++) {
         struct update update = plan->updates[k];
         const long *at = plan->operands + update.first_operand;
-        failed = recipes[update.recipe].prepare(tensors, at, slots + update.first_slot);
+        failed = templates[update.template_at].prepare(tensors, at, slots + update.first_slot);
     }
-    struct call call = {plan, recipes, tensors, slots, threads};
+    struct call call = {plan, templates, tensors, slots, threads};
     if (!failed) parallel_for(run_task, &call, call.tasks, threads);
     free(slots);
     return failed;

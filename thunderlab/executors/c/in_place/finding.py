@@ -179,7 +179,7 @@ class _Finder:
         return list(groups.values())
 
     def cone(self, ends: list[Node], inside: set[Node], most: float = math.inf) -> list[Node]:
-        """What `ends` need, in an order that depends on the formula alone. It stops past `most`."""
+        """What `ends` need, in an order set by the arithmetic alone. It stops past `most`."""
         found: dict[Node, None] = {}
         pending = [x.producer for end in reversed(ends) for x in end.inputs]
         while pending and len(found) <= most:

@@ -1,4 +1,4 @@
-"""Writes the C for updates in place. Those that differ only in size share a recipe."""
+"""Writes the C for updates in place. Those that differ only in size share a template."""
 
 from __future__ import annotations
 
@@ -22,37 +22,38 @@ _BLOCK, _AHEAD = 64, 512  # elements. The CPU's own prefetching stops at the end
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """The bodies of the two functions of a `struct recipe` in driver.h."""
+class Template:
+    """The bodies of the two functions of a `struct update_template` in driver.h."""
 
     prepare: tuple[str, ...]
-    sweep: tuple[str, ...]
+    inner_loop: tuple[str, ...]
     slots: int
 
 
-def recipe_for(update: Update, uniform: Container[Value]) -> tuple[Recipe, list[Value]]:
+def template_for(update: Update, uniform: Container[Value]) -> tuple[Template, list[Value]]:
     """Also the tensors that its `at` stands for."""
-    writer = _Writer(uniform)
+    writer = _TemplateWriter(uniform)
     for node in update.nodes:
         writer.compute(node)
     for end in update.ends:
         writer.finish(end)
-    return writer.recipe(), list(writer.operands)
+    return writer.template(), list(writer.operands)
 
 
-def source_of(recipes: Sequence[Recipe]) -> tuple[str, str]:
+def source_of(templates: Sequence[Template]) -> tuple[str, str]:
     """The helpers, and the text that follows them, whose entry point is `kernel`."""
     lines = []
-    for number, recipe in enumerate(recipes):
-        lines += _block(f"static int prepare{number}({_PARAMETERS}, slot *slots)", recipe.prepare)
-        head = f"static void sweep{number}({_PARAMETERS}, const slot *slots, long start, long stop)"
-        lines += ["", *_block(head, recipe.sweep), ""]
-    table = ", ".join(f"{{prepare{n}, sweep{n}}}" for n in range(len(recipes)))
+    for number, template in enumerate(templates):
+        lines += _block(f"static int prepare{number}({_PARAMETERS}, slot *slots)", template.prepare)
+        parameters = f"{_PARAMETERS}, const slot *slots, long start, long stop"
+        head = f"static void inner_loop{number}({parameters})"
+        lines += ["", *_block(head, template.inner_loop), ""]
+    table = ", ".join(f"{{prepare{n}, inner_loop{n}}}" for n in range(len(templates)))
     lines += _block(
         "int kernel(const struct plan *plan, char *const *tensors, int threads)",
         [
-            f"static const struct recipe recipes[] = {{{table}}};",
-            "return run_updates(recipes, plan, tensors, threads);",
+            f"static const struct update_template templates[] = {{{table}}};",
+            "return run_updates(templates, plan, tensors, threads);",
         ],
     )
     text = "\n".join(lines) + "\n"
@@ -69,7 +70,7 @@ def _block(head: str, body: Sequence[str]) -> list[str]:
     return [f"{head} {{", *indented, "}"]
 
 
-class _Writer:
+class _TemplateWriter:
     def __init__(self, uniform: Container[Value]) -> None:
         self.uniform = uniform
         self.operands: dict[Value, int] = {}
@@ -78,7 +79,7 @@ class _Writer:
         self.loop: list[str] = []
         self.stores: list[str] = []  # after all loads, as they may be of the same tensor
         self.arrays: dict[Value, str] = {}
-        self.passed: dict[Value, None] = {}  # from `prepare` to `sweep`, in slots
+        self.passed: dict[Value, None] = {}  # from `prepare` to `inner_loop`, in slots
         self.failure = "0"
 
     def address(self, tensor: Value) -> str:
@@ -141,14 +142,16 @@ class _Writer:
         body += _block("for (long i = block; i < end; i++)", self.loop + self.stores)
         return _block(f"for (long block = start; block < stop; block += {_BLOCK})", body)
 
-    def recipe(self) -> Recipe:
-        prepare, sweep = list(self.prepare), []
+    def template(self) -> Template:
+        prepare, inner_loop = list(self.prepare), []
         for number, value in enumerate(self.passed):
             slot = f"slots[{number}].{'real' if value.dtype.is_floating_point else 'whole'}"
             prepare.append(f"{slot} = {self.names[value]};")
-            sweep.append(f"{VALUE_TYPES[value.dtype]} {self.names[value]} = {slot};")
+            inner_loop.append(f"{VALUE_TYPES[value.dtype]} {self.names[value]} = {slot};")
         for tensor, name in self.arrays.items():
-            sweep.append(f"{MEMORY_TYPES[tensor.dtype]} *restrict {name} = {self.address(tensor)};")
+            inner_loop.append(
+                f"{MEMORY_TYPES[tensor.dtype]} *restrict {name} = {self.address(tensor)};"
+            )
         if self.stores:
-            sweep += self.loops()
-        return Recipe((*prepare, f"return {self.failure};"), tuple(sweep), len(self.passed))
+            inner_loop += self.loops()
+        return Template((*prepare, f"return {self.failure};"), tuple(inner_loop), len(self.passed))

@@ -1,4 +1,4 @@
-// Two-dimensional f32 convolution as a matrix product: the weight, where it is, times panels of
+// Two-dimensional f32 convolution as a matmul: the weight, where it is, times panels of
 // image patches that are gathered just before use. Pixels are numbered across the whole batch.
 
 #define DEPTH_BLOCK 384
@@ -18,7 +18,7 @@ typedef struct {
     i64 count, lowest, highest;  // and the range of their sources
 } Patches;
 
-#define MOST_RUNS(taps) ((taps) * PANEL)
+#define MAX_RUNS(taps) ((taps) * PANEL)
 #define FLOATS_IN(type) ((i64)(sizeof(type) / sizeof(float)))
 
 static Patches find_patches(const Convolution *p, Run *runs, i64 first, i64 count) {
@@ -134,7 +134,7 @@ static int convolve(Team *team, i64 worker) {
         even_block(p->filters, least(FILTER_BLOCK, divide_up(p->filters, shares)), 1);
     const i64 parts = divide_up(p->filters, filter_block), tasks = p->groups * parts * panels;
     float *room = scratch((channel_block * taps + 2 * filter_block) * PANEL +
-                          MOST_RUNS(taps) * FLOATS_IN(Run));
+                          MAX_RUNS(taps) * FLOATS_IN(Run));
     if (!room) return OUT_OF_MEMORY;
     float *packed = carve(&room, channel_block * taps * PANEL);
     float *sums = carve(&room, filter_block * PANEL), *biases = carve(&room, filter_block * PANEL);
@@ -195,7 +195,7 @@ static int sum_weight_gradient(const Convolution *p, float *const *tensors, i64 
               row = round_up(p->filters, LANES) + LANES;
     const i64 channel_block = even_block(channels, most(1, DEPTH_BLOCK / 2 / taps), 1);
     float *sums = scratch((channels * taps + block) * row + channel_block * taps * patch_row +
-                          PANELS_PER_SUM * MOST_RUNS(taps) * FLOATS_IN(Run));
+                          PANELS_PER_SUM * MAX_RUNS(taps) * FLOATS_IN(Run));
     if (!sums) return OUT_OF_MEMORY;
     float *grads = sums + channels * taps * row, *packed = grads + block * row;
     Run *runs = (Run *)(packed + channel_block * taps * patch_row);
@@ -209,7 +209,7 @@ static int sum_weight_gradient(const Convolution *p, float *const *tensors, i64 
         }
         Patches patches[PANELS_PER_SUM];
         for (i64 i = 0; i * PANEL < count; i++)
-            patches[i] = find_patches(p, runs + i * MOST_RUNS(taps), first + i * PANEL,
+            patches[i] = find_patches(p, runs + i * MAX_RUNS(taps), first + i * PANEL,
                                       least(PANEL, count - i * PANEL));
         for (i64 c = 0; c < channels; c += channel_block) {
             i64 now = least(channel_block, channels - c);

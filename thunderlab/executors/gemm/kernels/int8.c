@@ -18,7 +18,7 @@ typedef struct {
     const float *scales, *bias;
     float *y;
     i64 m, n, k;
-} Int8Product;
+} Int8Matmul;
 
 typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
@@ -32,19 +32,19 @@ INLINE vec load_levels(const int8_t *from) {
     return __builtin_convertvector(wide, vec);
 }
 
-INLINE const int8_t *levels_of(const Int8Product *p, i64 output) {
+INLINE const int8_t *levels_of(const Int8Matmul *p, i64 output) {
     return p->levels + output / STRIP * STRIP * p->k + output % STRIP;
 }
 
 // The scales fill whole strips.
-static void store_sums(const Int8Product *p, i64 i, i64 j, vec sums) {
+static void store_sums(const Int8Matmul *p, i64 i, i64 j, vec sums) {
     sums *= load(p->scales + j);
     if (p->bias) sums += load_part(floats(p->bias, 0), 0, j, p->n - j);
     store_part(floats(p->y, p->n), i, j, p->n - j, sums);
 }
 
 // With so few rows the time goes into reading the levels, so they are read once, where they are.
-INLINE void stream(const Int8Product *p, i64 first, i64 end, const int rows) {
+INLINE void stream(const Int8Matmul *p, i64 first, i64 end, const int rows) {
     const i64 depth = p->k, apart = divide_up(end - first, STREAMS * LANES) * LANES;
     const float *x = p->x;
     for (i64 j = first; j < first + apart; j += LANES) {
@@ -70,8 +70,8 @@ INLINE void stream(const Int8Product *p, i64 first, i64 end, const int rows) {
     }
 }
 
-// More rows repay widening a panel of levels into scratch, for the tiles of any other product.
-static void multiply_panel(const Int8Product *p, i64 i0, i64 rows, i64 j0, i64 columns,
+// More rows repay widening a panel of levels into scratch, for the tiles of any other matmul.
+static void multiply_panel(const Int8Matmul *p, i64 i0, i64 rows, i64 j0, i64 columns,
                            float *panel, float *sums) {
     for (i64 k0 = 0; k0 < p->k; k0 += DEPTH_BLOCK) {
         const i64 depth = least(DEPTH_BLOCK, p->k - k0);
@@ -90,7 +90,7 @@ static void multiply_panel(const Int8Product *p, i64 i0, i64 rows, i64 j0, i64 c
             store_sums(p, i0 + i, j0 + j, load(sums + i * PANEL + j));
 }
 
-static int multiply_columns(const Int8Product *p, i64 first, i64 end) {
+static int multiply_columns(const Int8Matmul *p, i64 first, i64 end) {
     if (first >= end) return DONE;
     if (p->m == 1) stream(p, first, end, 1);
     else if (p->m == 2) stream(p, first, end, 2);
@@ -141,11 +141,11 @@ static int multiply_all(Team *team, i64 worker) {
     for (i64 i = 0; i < plan->count; i++) {
         void *const *t = (void *const *)team->tensors + 5 * i;
         const i64 n = plan->n[i], strips = divide_up(n, STRIP), workers = team->workers;
-        const Int8Product product = {t[0], t[1], t[2], t[3], t[4], plan->m, n, plan->k};
-        status |= multiply_columns(&product, strips * worker / workers * STRIP,
+        const Int8Matmul matmul = {t[0], t[1], t[2], t[3], t[4], plan->m, n, plan->k};
+        status |= multiply_columns(&matmul, strips * worker / workers * STRIP,
                                    least(n, strips * (worker + 1) / workers * STRIP));
     }
     return status;
 }
 
-ENTRY_POINT(int8_products, multiply_all)
+ENTRY_POINT(int8_matmuls, multiply_all)

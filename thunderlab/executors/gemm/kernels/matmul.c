@@ -9,7 +9,7 @@
 #define BATCH_DIMS 4
 #define PER_FLOAT (PAIRS ? 2 : 1)
 
-// Mirrors `Product.fields` in Python. Strides and offsets are in elements.
+// Mirrors `Matmul.fields` in Python. Strides and offsets are in elements.
 typedef struct {
     i64 a_type, b_type, bias_type, c_type, m, n, k;
     i64 a_offset, a_row, a_column, b_offset, b_row, b_column, c_row, c_column;
@@ -17,14 +17,14 @@ typedef struct {
     struct {
         i64 size, a, b, c;
     } batch[BATCH_DIMS];
-} Product;
+} Matmul;
 
 typedef struct {
     Matrix a, b, c, bias;
     i64 m, n, k;
 } Piece;
 
-// In a bf16 product, a tensor of f32 stands for its cast: it is rounded as it is read or written.
+// In a bf16 matmul, a tensor of f32 stands for its cast: it is rounded as it is read or written.
 #ifdef IN_BF16
 INLINE int is_cast(Matrix m) { return m.type == F32; }
 #else
@@ -309,7 +309,7 @@ static int multiply_piece(Piece p, int streaming) {
 }
 
 // The size of the pieces of c that leave the busiest thread least to do.
-static void split(const Product *p, i64 matrices, i64 threads, i64 *rows, i64 *columns) {
+static void split(const Matmul *p, i64 matrices, i64 threads, i64 *rows, i64 *columns) {
     const double packing_b = 24, reading_a = p->a_column == 1 ? 8 : 24;  // in rows and columns of c
     double best = INFINITY;
     for (i64 down = 1; down <= (p->m <= FEW_ROWS ? 1 : threads); down++)
@@ -323,7 +323,7 @@ static void split(const Product *p, i64 matrices, i64 threads, i64 *rows, i64 *c
 }
 
 // One matrix of the batch.
-static Piece piece_of(const Product *p, char *const *tensors, i64 index) {
+static Piece piece_of(const Matmul *p, char *const *tensors, i64 index) {
     i64 a = p->a_offset, b = p->b_offset, c = 0;
     for (int d = BATCH_DIMS - 1; d >= 0; index /= p->batch[d--].size) {
         i64 i = index % p->batch[d].size;
@@ -341,7 +341,7 @@ static Piece piece_of(const Product *p, char *const *tensors, i64 index) {
     };
 }
 
-static int multiply_share(const Product *p, char *const *tensors, i64 thread, i64 threads) {
+static int multiply_share(const Matmul *p, char *const *tensors, i64 thread, i64 threads) {
     i64 matrices = 1, rows = 0, columns = 0;
     for (int d = 0; d < BATCH_DIMS; d++) matrices *= p->batch[d].size;
     split(p, matrices, threads, &rows, &columns);
@@ -360,13 +360,13 @@ static int multiply_share(const Product *p, char *const *tensors, i64 thread, i6
 
 typedef struct {
     i64 workers, count;
-    Product products[];
-} Products;
+    Matmul matmuls[];
+} Matmuls;
 
 #define EXCHANGE(x, y) ({ __typeof__(x) former = x; x = y, y = former; })
 
 // The same sums in the form that suits the kernel, whose vectors run along n.
-static void orient(Product *p, char **tensors) {
+static void orient(Matmul *p, char **tensors) {
     for (int d = 0; d < BATCH_DIMS; d++)
         if (p->batch[d].b == 0 && p->batch[d].size > p->m) {
             EXCHANGE(p->m, p->batch[d].size);
@@ -385,15 +385,15 @@ static void orient(Product *p, char **tensors) {
     if (p->k == 1) p->a_column = 1, p->b_row = 0;
 }
 
-// The tensors are a, b, the bias or NULL, and c of each product.
+// The tensors are a, b, the bias or NULL, and c of each matmul.
 static int multiply_all(Team *team, i64 worker) {
-    const Products *plan = team->plan;
+    const Matmuls *plan = team->plan;
     for (i64 i = 0; i < plan->count; i++) {
-        Product product = plan->products[i];
+        Matmul matmul = plan->matmuls[i];
         char *tensors[4];
         memcpy(tensors, team->tensors + 4 * i, sizeof tensors);
-        orient(&product, tensors);
-        if (multiply_share(&product, tensors, worker, team->workers)) return OUT_OF_MEMORY;
+        orient(&matmul, tensors);
+        if (multiply_share(&matmul, tensors, worker, team->workers)) return OUT_OF_MEMORY;
     }
     return DONE;
 }
@@ -404,7 +404,7 @@ static ENTRY_POINT(multiply_whole, multiply_all)
 #define LONGEST_SHORT_ROW 8192
 
 // Threads that stream halves of short rows of B make the CPU fetch each other's halves too.
-static int suits_parts(const Product *p) {
+static int suits_parts(const Matmul *p) {
     for (int d = 0; d < BATCH_DIMS; d++)
         if (p->batch[d].size > 1) return 0;
     int streams_rows = p->m <= FEW_ROWS && p->b_column == 1 && p->b_row != 1;
@@ -414,15 +414,15 @@ static int suits_parts(const Product *p) {
 }
 
 // So they take runs of whole rows, as a batch. The parts are the same for any number of threads.
-static int multiply_in_parts(const Product *p, char *const *tensors, i64 workers, int threads) {
+static int multiply_in_parts(const Matmul *p, char *const *tensors, i64 workers, int threads) {
     const i64 depth = p->k / DEPTH_PARTS, row = round_up(p->n, LANES), each = p->m * row;
     float *sums = calloc(DEPTH_PARTS * each, 4);
     if (!sums) return OUT_OF_MEMORY;
     struct {
         i64 workers, count;
-        Product product;
+        Matmul matmul;
     } plan = {workers, 1, *p};
-    Product *parts = &plan.product;
+    Matmul *parts = &plan.matmul;
     parts->k = depth, parts->c_row = row, parts->c_column = 1;
     parts->batch[0].size = DEPTH_PARTS, parts->batch[0].c = each;
     parts->batch[0].a = depth * p->a_column, parts->batch[0].b = depth * p->b_row;
@@ -437,8 +437,8 @@ static int multiply_in_parts(const Product *p, char *const *tensors, i64 workers
     return status;
 }
 
-int matmul(const Products *plan, char *const *tensors, int threads) {
-    Product first = plan->products[0];
+int matmul(const Matmuls *plan, char *const *tensors, int threads) {
+    Matmul first = plan->matmuls[0];
     char *operands[] = {tensors[0], tensors[1], tensors[2], tensors[3]};
     orient(&first, operands);
     if (plan->count == 1 && suits_parts(&first))

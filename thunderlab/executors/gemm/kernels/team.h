@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#define MOST_SCRATCH_KEPT (8 << 20)
+#define MAX_SCRATCH_KEPT (8 << 20)
 
 // Each thread keeps one scratch area until it ends, since fresh pages cost more than small kernels.
 static pthread_key_t scratch_key;
@@ -49,7 +49,7 @@ INLINE i64 take_tasks(Team *team, i64 count) {
 static void run_worker(void *context, long worker) {
     Team *team = context;
     __atomic_fetch_or(&team->status, team->work(team, worker), __ATOMIC_RELAXED);
-    if (scratch_size > MOST_SCRATCH_KEPT) {
+    if (scratch_size > MAX_SCRATCH_KEPT) {
         free(pthread_getspecific(scratch_key));
         pthread_setspecific(scratch_key, NULL);
         scratch_size = 0;

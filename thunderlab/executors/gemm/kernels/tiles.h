@@ -1,4 +1,4 @@
-// The register tile that every product is made of: a few rows of A times one panel of B.
+// The register tile that every matmul is made of: a few rows of A times one panel of B.
 
 #define TILE_ROWS 6
 #if defined(__AVX512F__) || defined(__aarch64__)
@@ -111,7 +111,7 @@ INLINE void run_tile(Tile *t, i64 rows, i64 columns) {
     TILES[(divide_up(columns, LANES) - 1) * TILE_ROWS + rows - 1](t);
 }
 
-// The same product for any number of rows and columns. Returns what is left to fetch.
+// The same matmul for any number of rows and columns. Returns what is left to fetch.
 OUTLINE Lookahead run_tiles(Tile whole, i64 rows, i64 columns) {
     Tile t = whole;
     for (i64 j = 0; j < columns; j += PANEL)

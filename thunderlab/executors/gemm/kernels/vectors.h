@@ -1,6 +1,6 @@
 // Vectors as wide as the CPU's, and moving blocks between tensors and dense float scratch.
 
-// Unlike fused kernels, products fuse each multiplication with its addition, as torch's do.
+// Unlike fused kernels, matmuls fuse each multiplication with its addition, as torch's do.
 #if defined(__clang__)
 #pragma clang fp contract(fast)
 #else
@@ -116,7 +116,7 @@ INLINE vec load_as(const char *from, i64 type) {
     return type == F32 ? load(from) : widened(*(const halves *)from);
 }
 
-// With PAIRS, a product is made of the CPU's own bf16 instructions. They take subnormals for zero.
+// With PAIRS, a matmul is made of the CPU's own bf16 instructions. They take subnormals for zero.
 #if defined(IN_BF16) && defined(__AVX512BF16__)
 #define PAIRS 1
 INLINE halves narrowed(vec x) {

@@ -18,13 +18,13 @@ from thunderlab.ir import is_symbolic
 _WIDTHS = (32, 128, 512, 2048, 8192)
 
 
-class Form(NamedTuple):
+class ShapeBucket(NamedTuple):
     most_columns: int | None = None
     splits_rows: bool = False
     is_wide: bool = False
 
 
-class Forms:
+class Bucketing:
     def __init__(self, nest: LoopNest, processors: int) -> None:
         self._nest, self._processors = nest, processors
         work, sizes = work_of(nest), nest.sizes
@@ -39,14 +39,14 @@ class Forms:
     def _unsplit_tiling(self, most_columns: int | None) -> Tiling:
         return tilings(work_of(self._nest, most_columns), self._processors)[0]
 
-    def of(self, values: Sequence[int]) -> Form | None:
+    def of(self, values: Sequence[int]) -> ShapeBucket | None:
         """For the values of the nest's symbols. None if no kernel can serve them."""
         if not (measures := self._measure(*values)):
             return None
         height, width = measures[:2]
         is_wide = not indices.fit_32_bits(measures)
         if not self._reduces:
-            return Form(is_wide=is_wide)
+            return ShapeBucket(is_wide=is_wide)
         most = next((most for most in self._widths if width <= most), None)
         splits_rows = gains_by_split(self._unsplit(most), height, width, self._processors)
-        return Form(most, splits_rows, is_wide)
+        return ShapeBucket(most, splits_rows, is_wide)

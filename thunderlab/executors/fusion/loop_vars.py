@@ -15,7 +15,7 @@ from thunderlab.executors.fusion.size_symbols import is_one, same
 from thunderlab.ir import Kind, Node, Shape, Value, divides
 
 
-class Span:
+class LoopVar:
     """One loop of a region or, if `shifted`, an index computed from its loops, as by a slice.
 
     It is refined in place: once it has `parts`, they stand for it, the slowest first.
@@ -26,70 +26,70 @@ class Span:
     def __init__(self, size: int, shifted: bool = False) -> None:
         self.size = size
         self.shifted = shifted
-        self.parts: tuple[Span, ...] = ()
+        self.parts: tuple[LoopVar, ...] = ()
 
-    def split(self, fast_size: int) -> tuple[Span, ...]:
-        self.parts = Span(self.size // fast_size, self.shifted), Span(fast_size, self.shifted)
+    def split(self, fast_size: int) -> tuple[LoopVar, ...]:
+        self.parts = LoopVar(self.size // fast_size, self.shifted), LoopVar(fast_size, self.shifted)
         return self.parts
 
 
-Spans: TypeAlias = tuple[Span, ...]
-Placement: TypeAlias = tuple[Spans, ...]  # for each dimension; one of size 1 has none
+LoopVars: TypeAlias = tuple[LoopVar, ...]
+Placement: TypeAlias = tuple[LoopVars, ...]  # for each dimension; one of size 1 has none
 
 
-def refined(spans: Iterable[Span]) -> Spans:
-    result, pending = [], list(spans)[::-1]
+def refined(loop_vars: Iterable[LoopVar]) -> LoopVars:
+    result, pending = [], list(loop_vars)[::-1]
     while pending:
-        span = pending.pop()
-        if span.parts:
-            pending += span.parts[::-1]
+        loop_var = pending.pop()
+        if loop_var.parts:
+            pending += loop_var.parts[::-1]
         else:
-            result.append(span)
+            result.append(loop_var)
     return tuple(result)
 
 
-def flatten(placement: Iterable[Spans]) -> Spans:
-    return refined([span for spans in placement for span in spans])
+def flatten(placement: Iterable[LoopVars]) -> LoopVars:
+    return refined([loop_var for loop_vars in placement for loop_var in loop_vars])
 
 
-def extent(spans: Iterable[Span]) -> int:
-    return math.prod([span.size for span in spans])
+def extent(loop_vars: Iterable[LoopVar]) -> int:
+    return math.prod([loop_var.size for loop_var in loop_vars])
 
 
 def fresh(shape: Iterable[int], shifted: bool = False) -> Placement:
-    return tuple([() if is_one(size) else (Span(size, shifted),) for size in shape])
+    return tuple([() if is_one(size) else (LoopVar(size, shifted),) for size in shape])
 
 
-def regroup(spans: Spans, sizes: Sequence[int]) -> Placement | None:
-    """Deal `spans` out to dimensions of `sizes`, splitting some. None if they do not divide."""
-    pending = list(refined(spans))[::-1]
+def regroup(loop_vars: LoopVars, sizes: Sequence[int]) -> Placement | None:
+    """Distribute `loop_vars` over dimensions of `sizes`, splitting some, or return None."""
+    pending = list(refined(loop_vars))[::-1]
     placement = []
     for size in sizes:
         taken = []
         while not is_one(size):
-            span = pending.pop()
-            if not divides(span.size, size):
-                if not divides(size, span.size):
+            loop_var = pending.pop()
+            if not divides(loop_var.size, size):
+                if not divides(size, loop_var.size):
                     return None
-                span, rest = span.split(span.size // size)
+                loop_var, rest = loop_var.split(loop_var.size // size)
                 pending.append(rest)
-            taken.append(span)
-            size //= span.size
+            taken.append(loop_var)
+            size //= loop_var.size
         placement.append(tuple(taken))
     return tuple(placement)
 
 
-def pair_up(first: Spans, second: Spans) -> dict[Span, Span] | None:
-    """Split two runs of spans over the same elements until they match one to one."""
-    if regroup(first, [span.size for span in refined(second)]) is None:
+def pair_up(first: LoopVars, second: LoopVars) -> dict[LoopVar, LoopVar] | None:
+    """Split two runs of loop variables over the same elements until they match one to one."""
+    if regroup(first, [loop_var.size for loop_var in refined(second)]) is None:
         return None
-    if regroup(second, [span.size for span in refined(first)]) is None:
+    if regroup(second, [loop_var.size for loop_var in refined(first)]) is None:
         return None
     return dict(zip(refined(first), refined(second), strict=True))
 
 
 def _reshaped(placement: Placement, shape: Shape, source: Shape) -> Placement:
-    result: list[Spans] = []
+    result: list[LoopVars] = []
     start = end = 0
     pending: list[int] = []
     for size in source:
@@ -97,15 +97,17 @@ def _reshaped(placement: Placement, shape: Shape, source: Shape) -> Placement:
         while not divides(math.prod(pending), math.prod(shape[start:end])):
             end += 1
         if same(math.prod(shape[start:end]), math.prod(pending)):
-            spans = flatten(placement[start:end])
-            result += regroup(spans, pending) or fresh(pending, shifted=True)
+            loop_vars = flatten(placement[start:end])
+            result += regroup(loop_vars, pending) or fresh(pending, shifted=True)
             start, pending = end, []
     return tuple(result)
 
 
 def _broadcast(placement: Placement, shape: Shape) -> Placement:
     trailing = placement[len(placement) - len(shape) :]
-    return tuple([() if is_one(n) else spans for spans, n in zip(trailing, shape, strict=True)])
+    return tuple(
+        [() if is_one(n) else loop_vars for loop_vars, n in zip(trailing, shape, strict=True)]
+    )
 
 
 def _where_sizes_agree(placement: Placement, shape: Shape, x: Value, *moved: int) -> Placement:
