@@ -8,7 +8,11 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from thunderlab import extend
+from thunderlab.distributed import plugin as _distributed  # noqa: F401
 from thunderlab.executors.registry import resolve as _resolve
+from thunderlab.integrations import dynamo as _dynamo  # noqa: F401
+from thunderlab.integrations import generation as _generation  # noqa: F401
+from thunderlab.integrations import optimizers as _optimizers  # noqa: F401
 from thunderlab.runtime.compiled import CompiledFunction as _CompiledFunction
 from thunderlab.runtime.compiled import Options as _Options
 from thunderlab.runtime.compiled import compiled_function as _compiled_function

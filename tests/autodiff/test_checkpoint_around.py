@@ -139,6 +139,39 @@ def test_side_effects_are_repeated_as_far_as_eager_repeats_them(is_late, early_s
     assert (thunderlab.cache_hits(fast) == 0) == is_native
 
 
+class Ramp(nn.Module):
+    def __init__(self, is_scaled):
+        super().__init__()
+        self.step, self.is_scaled = 0, is_scaled
+
+    def forward(self, x, scale=0.5):
+        self.step += self.is_scaled is not None
+        return (x * scale * (self.step if self.is_scaled else 1)).tanh()
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("source", ["counter", "argument"])
+def test_a_number_that_differs_in_the_recomputation_makes_later_calls_native(source, dynamic):
+    def gradients(module):
+        scales = (0.1 * n if source == "argument" else 0.5 for n in range(1, 9))
+        x = torch.linspace(0, 1, 4, requires_grad=True)
+        return [grad(checkpoint(lambda x: module(x, next(scales)), x).sum(), x) for _ in range(4)]
+
+    is_scaled = True if source == "counter" else None
+    fast = thunderlab.jit(Ramp(is_scaled), dynamic=dynamic, **TORCH)
+    with pytest.warns(RuntimeWarning, match="runs natively from now on") as caught:
+        ours = gradients(fast)
+    torch.testing.assert_close(ours[1:], gradients(Ramp(is_scaled))[1:])
+    assert len(caught) == 1
+
+
+def test_a_counter_that_no_result_depends_on_stays_compiled():
+    def scenario(module, round):
+        return grad(checkpoint(module, x := leaf(4)).sum(), x), module.step
+
+    assert thunderlab.cache_hits(matches_eager(lambda: Ramp(False), scenario, **TORCH))
+
+
 def test_second_derivatives_through_several_outputs():
     def function(x):
         hidden = x.sin().exp()

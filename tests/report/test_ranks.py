@@ -158,7 +158,7 @@ def test_reports_that_do_not_belong_together(paths, tmp_path, edit, message):
 def test_a_single_process_records_nothing(paths, tmp_path):
     fast = thunderlab.jit(torch.tanh, fallback=False)
     fast(torch.ones(3))
-    assert fast._thunderlab.log is None and not native_collectives._users
+    assert not fast._thunderlab.wrappers and not native_collectives.patch.holders
     thunderlab.explore(fast).save(tmp_path / "alone.json")
     with pytest.raises(ValueError, match=r"alone\.json records no collective"):
         thunderlab.load([paths[0], tmp_path / "alone.json"])
@@ -315,7 +315,7 @@ def unlogged():
     os.environ["THUNDERLAB_RECORD_COLLECTIVES"] = "0"
     fast = thunderlab.jit(summed, fallback=False)
     fast(torch.ones(8, 16))
-    assert not native_collectives._users and not activity.current.entries
+    assert not native_collectives.patch.holders and not activity.current.entries
     return thunderlab.explore(fast).current()
 
 

@@ -1,11 +1,11 @@
 """When this rank ran compiled code, started each collective and waited for it, in real calls.
 
-Nothing is recorded in a single process. Times are `time.perf_counter`'s.
+The log is kept while the world lasts and somebody who has joined it does: a compiled function, or
+a recording. Nothing is recorded in a single process. Times are `time.perf_counter`'s.
 """
 
 from __future__ import annotations
 
-import atexit
 import os
 import threading
 import weakref
@@ -93,11 +93,12 @@ class Log:
     """The latest activity of this process in one world."""
 
     def __init__(self) -> None:
-        self.world = weakref.ref(dist.group.WORLD)
+        self.world = weakref.ref(dist.group.WORLD, _world_ended)
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self.is_on = self.world_size > 1 and _is_wanted()
+        self.is_on = False
         self.entries: deque[Call | Exchange] = deque(maxlen=MAX_ENTRIES)
         self._latest_call: Call | None = None
+        self.users: dict[int, weakref.finalize[Any, Any]] = {}  # By id.
         self._groups: dict[str, tuple[str, tuple[int, ...]]] = {}
 
     def run(self, name: str, key: int | None, function: Callable[..., Any], *args: Any) -> Any:
@@ -196,28 +197,55 @@ def _is_gradient_bucket(caller: FrameType | None) -> bool:
 
 
 current: Log | None = None
-_lock = threading.Lock()
+_lock = threading.RLock()  # The garbage collector may call `leave` at any point.
 
 
-def join() -> Log | None:
-    """The log of the world that this process is in, if any. From now on it is kept."""
+def join(user: object) -> Log | None:
+    """The log of this process's world, if it is in one. It is kept until `user` leaves or dies."""
     global current
     is_distributed = dist.is_available() and dist.is_initialized()
     with _lock:
-        if current is not None and not (is_distributed and current.world() is dist.group.WORLD):
-            _leave()
-        if current is None and is_distributed:
-            current = Log()
-            native_collectives.witness_with(current.witness if current.is_on else None)
-        return current
+        if (log := current) is not None and not (
+            is_distributed and log.world() is dist.group.WORLD
+        ):
+            _end()
+        if not is_distributed:
+            return None
+        log, key = current or Log(), id(user)
+        if key not in log.users:
+            log.users[key] = weakref.finalize(user, _leave, key)
+        if log is not current:
+            current, log.is_on = log, log.world_size > 1 and _is_wanted()
+            native_collectives.witness_with(log.witness if log.is_on else None)
+        return log
 
 
-@atexit.register
-def _leave() -> None:
+def leave(user: object) -> None:
+    _leave(id(user))
+
+
+def _leave(key: int) -> None:
+    with _lock:
+        if (log := current) is not None and key in log.users:
+            log.users.pop(key).detach()
+            if not log.users:
+                _end()
+
+
+def _world_ended(world: object) -> None:
+    with _lock:
+        if current is not None and current.world is world:
+            _end()
+
+
+def _end() -> None:
     global current
-    if current is not None:
+    log, current = current, None
+    if log is not None:
+        log.is_on = False
         native_collectives.witness_with(None)
-        current.is_on, current = False, None
+        while log.users:
+            log.users.popitem()[1].detach()
 
 
 @contextmanager

@@ -7,13 +7,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from thunderlab import _torch
+from thunderlab.runtime import patches
 
 # Takes the family and the operator's arguments. It returns a boxed `Work`, or None to let it run.
 Handler = Callable[[str, tuple[Any, ...]], Any]
@@ -64,9 +65,6 @@ class _ThreadState(threading.local):
 
 
 _state = _ThreadState()
-_lock = threading.Lock()
-_users = 0
-_registrations = ExitStack()
 _witness: Callable[[Started], None] | None = None
 
 
@@ -94,38 +92,37 @@ def _kernel(op: Any, family: str, names: list[str], keys: Any, *args: Any) -> An
     return returned
 
 
-def _count_user(step: int) -> None:
-    """The kernels are there only while they are needed, as they slow every collective down."""
-    global _users
-    with _lock:
-        _users += step
-        if not _users:
-            _registrations.close()
-        elif _users == step:
-            library = _registrations.enter_context(_torch.scoped_library("c10d", "IMPL"))
-            for family, names in _FAMILIES.items():
-                for name in names:
-                    op = getattr(torch.ops.c10d, name).default
-                    arguments = [each.name for each in op._schema.arguments]
-                    kernel = functools.partial(_kernel, op, family, arguments)
-                    library.impl(name, kernel, _KEY.name, with_keyset=True)
+def _kernels() -> dict[str, Any]:
+    kernels = {}
+    for family, names in _FAMILIES.items():
+        for name in names:
+            op = getattr(torch.ops.c10d, name).default
+            arguments = [each.name for each in op._schema.arguments]
+            kernels[name] = functools.partial(_kernel, op, family, arguments)
+    return kernels
+
+
+# Held only while it is needed, as it slows every collective down.
+patch = patches.c10d_operators(_kernels, _KEY)
 
 
 @contextmanager
 def intercepting(handler: Handler) -> Iterator[None]:
     """Offer `handler` each collective that this thread starts."""
-    _count_user(+1)
+    patch.hold()
     before, _state.handler = _state.handler, handler
     try:
         yield
     finally:
         _state.handler = before
-        _count_user(-1)
+        patch.release()
 
 
 def witness_with(witness: Callable[[Started], None] | None) -> None:
     """From now on, tell `witness` of each collective that any thread starts."""
     global _witness
     step, _witness = (witness is not None) - (_witness is not None), witness
-    if step:
-        _count_user(step)
+    if step > 0:
+        patch.hold()
+    elif step < 0:
+        patch.release()

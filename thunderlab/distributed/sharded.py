@@ -1,24 +1,24 @@
-"""Runs Python natively around DDP, FSDP2 and inner `jit`s, and compiles the modules inside."""
+"""FSDP2: the hooks of a module under `fully_shard` run natively, and its `forward` is compiled."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from thunderlab import _torch
 from thunderlab.capture import Captured
 from thunderlab.distributed.equal_traces import are_equal
-from thunderlab.distributed.handover import handing_over
-from thunderlab.runtime.cache_entry import CacheEntry, Event
-from thunderlab.runtime.compiled import Args, CompiledFunction, Kwargs
-from thunderlab.runtime.interception import compiling_modules
+from thunderlab.runtime.cache_entry import Event
+from thunderlab.runtime.compiled import Call, CompiledFunction
+from thunderlab.runtime.hooks import Args, Kwargs, ModuleRunner
 from thunderlab.runtime.pipeline import Program
 
-_UNFIT = object()
+_TAG = "sharded forward"  # In the parent's table of children.
 _forwards: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
 
 
@@ -36,9 +36,9 @@ def share_fsdp_state(source: Any, target: Any) -> None:
 
 
 def _as_fsdp_knows(module: Any) -> Any:
-    """The module or its jitted twin: the hooks of a group count off the objects they were given."""
-    twins = (each for each in module._get_fsdp_state()._modules if vars(each) is vars(module))
-    return next(twins, module)
+    """The module or its jitted wrapper: a group's hooks count off the objects they were given."""
+    aliases = (each for each in module._get_fsdp_state()._modules if vars(each) is vars(module))
+    return next(aliases, module)
 
 
 def _was_compiled_from(program: Program, captured: Captured) -> bool:
@@ -49,6 +49,10 @@ def _was_compiled_from(program: Program, captured: Captured) -> bool:
     )
 
 
+class _Unfit(Exception):
+    """The guards of another layer's function do not hold for this layer."""
+
+
 class _SharedForward(CompiledFunction):
     """Compiled for one module. Guards go by structure, so it serves the layers like that one."""
 
@@ -57,93 +61,49 @@ class _SharedForward(CompiledFunction):
         self.module = weakref.ref(module)
         _forwards.add(self)
 
-    def _program_of(self, captured: Captured) -> Program:
+    def after_capture(self, captured: Captured) -> Program | None:
         """Layers that read their own index fail each other's guards, yet record the same trace."""
         for peer in list(_forwards):
             if (peer.name, peer.options, peer.unfused) == (self.name, self.options, frozenset()):
                 for cache_entry in peer.cache_entries:
                     if _was_compiled_from(cache_entry.program, captured):
                         return cache_entry.program
-        return super()._program_of(captured)
+        return None
 
-    def _miss(
-        self,
-        function: Any,
-        args: Args,
-        kwargs: Kwargs,
-        tried: Sequence[CacheEntry],
-        failure: Event | None,
-        *rest: Any,
-    ) -> Any:
-        owner = getattr(function, "__self__", None)
+    def before_miss(self, call: Call, failure: Event | None) -> bool:
+        owner = getattr(call[0], "__self__", None)
         if failure is None and owner is not None and owner is not self.module():
-            return _UNFIT
-        return super()._miss(function, args, kwargs, tried, failure, *rest)
+            raise _Unfit
+        return False
 
 
-class ShardedModules:
-    """The `forward` of each module under `fully_shard` that one function has called."""
-
-    def __init__(self) -> None:
-        self.functions: list[CompiledFunction] = []
-        self._latest: weakref.WeakKeyDictionary[Any, CompiledFunction] = weakref.WeakKeyDictionary()
-
-    def run_around(
-        self, parent: CompiledFunction, function: Any, args: Args, kwargs: Kwargs
-    ) -> Any:
-        """Call `function` natively. That is a hit if the modules inside were all compiled."""
-        misses = _misses_inside(parent)
-        with handing_over():
-            result = self._run(parent, function, args, kwargs)
-        if parent.children and _misses_inside(parent) == misses:
-            parent.hits, parent.misses = parent.hits + 1, max(parent.misses - 1, 1)
-        return result
-
-    def _run(self, parent: CompiledFunction, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        def call_module(module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
-            if not _is_sharded(module):
-                return parent.call_module(module, args, kwargs)
-            return _call_with(
-                module, lambda *call: self._forward(parent, module, *call), args, kwargs
-            )
-
-        if getattr(function, "__func__", None) is _torch.call_impl:
-            module = function.__self__
-        else:
-            module = function
-        has_own_call = type(module).__call__ is not torch.nn.Module.__call__
-        if _is_sharded(module) and (module is not function or not has_own_call):
-            with compiling_modules(None):
-                return call_module(module, args, kwargs)
-        exempt = None if _is_sharded(module) else function
-        with compiling_modules(call_module, exempt=exempt, through_checkpoints=True):
-            return function(*args, **kwargs)
-
-    def _forward(
-        self, parent: CompiledFunction, module: torch.nn.Module, args: Args, kwargs: Kwargs
-    ) -> Any:
-        forward, latest = module.forward, self._latest.get(module)
-        if latest is not None and (result := latest.call(forward, args, kwargs)) is not _UNFIT:
-            return result
-        if getattr(forward, "__self__", None) is module:
-            for peer in self.functions:
-                if peer is not latest and peer.name == type(module).__name__:
-                    self._latest[module] = peer
-                    if (result := peer.call(forward, args, kwargs)) is not _UNFIT:
-                        return result
-        own = self._latest[module] = _SharedForward(module, parent)
-        self.functions.append(own)
-        weakref.finalize(module, _forget, weakref.ref(self), weakref.ref(own))
-        return own.call(forward, args, kwargs)
+def runner_for(module: Any) -> ModuleRunner | None:
+    return _run_sharded if _is_sharded(module) else None
 
 
-def _misses_inside(function: CompiledFunction) -> int:
-    return sum(child.misses for child in function.children)
+def _run_sharded(
+    parent: CompiledFunction, module: torch.nn.Module, args: Args, kwargs: Kwargs
+) -> Any:
+    return _call_with(module, functools.partial(_forward, parent, module), args, kwargs)
 
 
-def _forget(modules: Callable[[], ShardedModules | None], function: Callable[[], Any]) -> None:
-    if (alive := modules()) is not None:
-        alive.functions = [each for each in alive.functions if each is not function()]
+def _candidates(parent: CompiledFunction, module: torch.nn.Module) -> Iterator[CompiledFunction]:
+    """The function that served the module last, and then those of the layers like it."""
+    if (latest := parent.child_table.get(module, _TAG)) is not None:
+        yield latest
+    if getattr(module.forward, "__self__", None) is module:
+        for peer in parent.child_table.functions():
+            if peer is not latest and peer in _forwards and peer.name == type(module).__name__:
+                yield peer
+
+
+def _forward(parent: CompiledFunction, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    for function in _candidates(parent, module):
+        parent.child_table.put(module, _TAG, function)
+        with contextlib.suppress(_Unfit):
+            return function.call(module.forward, args, kwargs)
+    parent.child_table.put(module, _TAG, own := _SharedForward(module, parent))
+    return own.call(module.forward, args, kwargs)
 
 
 def _call_with(

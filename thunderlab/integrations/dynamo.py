@@ -16,6 +16,7 @@ from thunderlab import _torch
 from thunderlab.capture import generated_origins
 from thunderlab.executors.registry import resolve
 from thunderlab.ir import Origin, SourceLine
+from thunderlab.runtime import hooks
 from thunderlab.runtime.compiled import CompiledFunction, Options
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
@@ -69,3 +70,6 @@ def compiled_graph(fast: Any) -> CompiledFunction | None:
     codes = {getattr(function, "__code__", None) for function in functions}
     matches = [each for each, traced in list(_traced.items()) if not codes.isdisjoint(traced)]
     return max(matches, key=lambda each: each.key, default=None)
+
+
+hooks.finders.append(compiled_graph)

@@ -1,58 +1,40 @@
 """`generate` runs natively, and the model's calls in it are compiled: prefill apart from decode.
 
-The two differ in their arguments and in which sizes vary, so each has its own variants and history.
+The two differ in their arguments and in which sizes vary, so each has a cache of its own.
 """
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import inspect
-import sys
 from collections.abc import Mapping, Sequence
-from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from thunderlab.capture import is_capturing
-from thunderlab.runtime.interception import compiling_modules
+from thunderlab.runtime import fallback, hooks
 from thunderlab.runtime.nesting import before_inlining
 
-if TYPE_CHECKING:
-    from thunderlab.runtime.compiled import CompiledFunction
-
 _TOKEN_ARGUMENTS = ("decoder_input_ids", "input_ids", "inputs_embeds")
-_generating: contextvars.ContextVar[object] = contextvars.ContextVar("generating", default=None)
-
-
-def _is_inside_generate() -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == "generate" and frame.f_code.co_varnames[:1] == ("self",):
-            return True
-        frame = frame.f_back
-    return False
 
 
 def phase_of(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-    """None outside a `generate` method, and empty for a module that it calls on the side."""
-    if not _is_inside_generate():
-        return None
-    if not hasattr(type(module), "generate"):
-        return ""
+    """Inside a jitted module's `generate` every call has one: empty for a module on the side.
+
+    Elsewhere only the arguments tell: one token for each sequence, or a key-value cache to fill.
+    """
+    is_in_generate = fallback.in_method_of.get() is not None
+    otherwise = "" if is_in_generate else None
+    if not hasattr(type(module), "generate") or (torch.is_grad_enabled() and not is_in_generate):
+        return otherwise
     for tokens in (*map(kwargs.get, _TOKEN_ARGUMENTS), *args[:1]):
         if isinstance(tokens, torch.Tensor) and tokens.ndim > 1:
-            return "decode" if tokens.shape[1] == 1 else "prefill"
-    return ""
-
-
-def name_of(module: torch.nn.Module, phase: str | None) -> str:
-    return f"{type(module).__name__} {phase}" if phase else type(module).__name__
-
-
-def is_generating(function: CompiledFunction) -> bool:
-    return _generating.get() is function
+            has_cache = kwargs.get("use_cache") is True or kwargs.get("past_key_values") is not None
+            if is_in_generate or has_cache:
+                return "decode" if tokens.shape[1] == 1 else "prefill"
+            return "decode" if tokens.shape[1:] == (1,) and not tokens.is_floating_point() else None
+    return otherwise
 
 
 def methods_for(module: torch.nn.Module) -> dict[str, Any]:
@@ -83,10 +65,8 @@ class _Generate:
 
 
 def _generate(module: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    function = module._thunderlab
-    token = _generating.set(function)
-    try:
-        with compiling_modules(function.call_module):
-            return method(*args, **kwargs)
-    finally:
-        _generating.reset(token)
+    return fallback.run_method(module._thunderlab, method, args, kwargs)
+
+
+hooks.call_phases.append(phase_of)
+hooks.module_methods.append(methods_for)

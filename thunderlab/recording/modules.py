@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from thunderlab.integrations.optimizers import GroupStep, stays_native
 from thunderlab.recording.reruns import CellFunction
 from thunderlab.recording.stacks import callers
 from thunderlab.runtime import usage
-from thunderlab.runtime.compiled import Args, CompiledFunction, Kwargs, Options
+from thunderlab.runtime.compiled import CompiledFunction, Options
+from thunderlab.runtime.hooks import Args, Kwargs
+from thunderlab.runtime.interception import Callee
 from thunderlab.runtime.setups import Setup
 from thunderlab.runtime.wrappers import is_jitted
 from thunderlab.transforms.registry import Choice
@@ -57,7 +58,7 @@ class ModuleCompiler:
 
 
 class ModuleCalls:
-    """Handles the outermost module calls of one run."""
+    """Handles the outermost module calls and the optimizer steps of one run."""
 
     def __init__(self, compiler: ModuleCompiler) -> None:
         self._compiler = compiler
@@ -73,16 +74,17 @@ class ModuleCalls:
     def leave_native(self, module: torch.nn.Module) -> None:
         self._native[id(module)] = module
 
-    def __call__(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        if id(module) not in self._seen:
+    def __call__(self, callee: Callee, args: Args, kwargs: Kwargs) -> Any:
+        module = callee.owner
+        if not callee.is_optimizer and id(module) not in self._seen:
             self._seen[id(module)] = module
             loads_data = any(f.f_code.co_filename.startswith(_DATA_LOADING) for f in callers())
-            if loads_data or is_jitted(module) or stays_native(module, self._compiler.options):
+            if loads_data or is_jitted(module):
                 self.leave_native(module)
             elif self._kept is not None and len(self._kept) < MAX_KEPT_MODULES:
                 self._kept.append(module)
         if id(module) not in self._native and torch.utils.data.get_worker_info() is None:
-            return self._compiler.modules.call_module(module, args, kwargs)
-        if (observer := usage.thread.observer) is None or isinstance(module, GroupStep):
-            return module._call_impl(*args, **kwargs)
+            return self._compiler.modules.call_child(callee, args, kwargs)
+        if (observer := usage.thread.observer) is None or callee.is_optimizer:
+            return callee.function(*args, **kwargs)
         return observer.around_module(module, args, kwargs)

@@ -14,9 +14,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from thunderlab.distributed import activity
-from thunderlab.integrations.optimizers import STEP_NAMES
 from thunderlab.ir import SourceLine
-from thunderlab.recording import patches
+from thunderlab.recording import torch_hooks
 from thunderlab.recording.nan_watch import Cause, FirstNan, NanChecks, NanWatch, Sighting
 from thunderlab.recording.stacks import StackSampler, callers
 from thunderlab.recording.steps import StepCounter
@@ -109,10 +108,11 @@ class Recorder:
 
         self._outer = usage.thread.observer, phases.thread.clock
         self._cleanup = ExitStack()
-        self._cleanup.enter_context(patches.installed())
+        self._cleanup.enter_context(torch_hooks.patch)
         self._sampler = StackSampler(self._clock)
         self._cleanup.callback(self._sampler.stop)
-        activity.join()  # Its log measures the waits for other ranks.
+        activity.join(self)  # Its log measures the waits for other ranks.
+        self._cleanup.callback(activity.leave, self)
         usage.thread.observer, phases.thread.clock = self, self._clock
 
     def finish(self, error: BaseException | None, variables: Mapping[str, Any]) -> Recording:
@@ -179,7 +179,7 @@ class Recorder:
         return self._around_forward(id(module), _call_natively, module, args, kwargs)
 
     def around_call(self, function: CompiledFunction, call: Callable[..., Any], *args: Any) -> Any:
-        if function.name in STEP_NAMES:
+        if function.is_optimizer:
             return call(*args)
         entries = function.cache_entries
         is_random = not entries or any(each.program.is_random for each in entries)
@@ -229,7 +229,7 @@ class Recorder:
             self._calls[key] = Call(function, cache_entry, cache_entry.usage)
             if cache_entry.program.backward is not None:
                 self._backward_seconds[cache_entry.usage] = 0.0
-            if function.name in STEP_NAMES or _updated_weight(cache_entry, inputs) is not None:
+            if function.is_optimizer or _updated_weight(cache_entry, inputs) is not None:
                 self._optimizer_calls.add(key)
         self._charge(key, 1, seconds)
         if stack[-1] == "forward":

@@ -9,16 +9,13 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from thunderlab.capture import GeneratedFunction
 from thunderlab.capture.guards.sources import real_dict
 from thunderlab.capture.vm.atoms import is_constant, same
-from thunderlab.integrations import generation
-from thunderlab.integrations.optimizers import STEP_NAMES
 from thunderlab.runtime.cache_entry import CacheEntry
-from thunderlab.runtime.compiled import Args, CompiledFunction, Event, Kwargs, Options
-from thunderlab.runtime.interception import overrides_autocast
+from thunderlab.runtime.compiled import Call, CompiledFunction, Event, Options
+from thunderlab.runtime.hooks import Args, Kwargs
+from thunderlab.runtime.interception import Callee
 from thunderlab.runtime.setups import Setup
 
 # Nobody asked for this very function to be compiled, so it gives up sooner than `jit`'s.
@@ -28,11 +25,15 @@ _CALLS_THAT_ADOPT = 32  # Later calls try only when they miss, as trying runs th
 
 
 class CellFunction(CompiledFunction):
+    """Lasts from one run of a cell to the next, and has a new budget in each."""
+
+    warns_of_limits = False  # The viewer tells of them: a cell warns only of what eager warns of.
+
     def __init__(self, name: str, options: Options) -> None:
         # The sidebar lists its run, not the function.
         super().__init__(name, options, is_child=True)
         self.run_calls = self._run_hits = 0
-        # The variants that this run has not adopted, with their calls before it.
+        # The cache entries that this run has not adopted, with their calls before it.
         self._earlier: dict[CacheEntry, int] = {}
         self._modules: dict[object, tuple[weakref.ref[Any], CellFunction]] = {}
         self._module_functions: list[CellFunction] = []
@@ -42,9 +43,7 @@ class CellFunction(CompiledFunction):
         return [*super().children, *(each for each in self._module_functions if each.run_calls)]
 
     def set_up(self, setup: Setup) -> None:
-        """Also for the modules that this run has not called. Transforms leave optimizers alone."""
-        if self.name in STEP_NAMES:
-            setup = Setup.of(setup.executors, self.options.transforms, setup.unfused)
+        """Also for the modules that this run has not called."""
         super().set_up(setup)
         for idle in self._module_functions:
             if not idle.run_calls:
@@ -57,20 +56,20 @@ class CellFunction(CompiledFunction):
                 : len(self.cache_entries) - idle + _IDLE_CACHE_ENTRIES_KEPT
             ]
             self._earlier = {cache_entry: cache_entry.calls for cache_entry in self.cache_entries}
-            self._fallbacks = self._fallbacks[-2:]
-            self.run_calls = self._run_hits = self._compilations = self._total_nodes = 0
+            self.budget.fallbacks = self.budget.fallbacks[-2:]
+            self.run_calls = self._run_hits = self.budget.compilations = self.budget.total_nodes = 0
             self._modules.clear()
             for function in self._module_functions:
                 function.start_run()
 
     def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        for ended in () if self.run_calls else self._fallbacks:
+        for ended in () if self.run_calls else self.budget.fallbacks:
             if _inputs(ended.prologue, (function, args, kwargs)) is None:
                 ended.prologue = _rebound(ended.prologue, _redefinitions(ended.prologue))
         if self._earlier and self.run_calls < _CALLS_THAT_ADOPT:
             adopted = self._adopt(function, args, kwargs)
             if not adopted and not self.run_calls:
-                self._gave_up = None  # The program has changed, and may behave better now.
+                self.budget.gave_up = None  # The program has changed, and may behave better now.
         self.run_calls += 1
         hits = self.hits
         try:
@@ -78,34 +77,30 @@ class CellFunction(CompiledFunction):
         finally:
             self._run_hits += self.hits - hits
 
-    def call_module(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        if overrides_autocast(self.options):
-            return module._call_impl(*args, **kwargs)
-        phase = generation.phase_of(module, args, kwargs)
-        known = self._modules.get(key := (id(module), phase))
-        if known is None or known[0]() is not module:
-            function = self._function_for(generation.name_of(module, phase))
-            function.phase = phase
-            known = self._modules[key] = weakref.ref(module), function
-        return known[1].call(module._call_impl, args, kwargs)
+    def child_for(self, callee: Callee) -> CompiledFunction:
+        known = self._modules.get(key := (id(callee.owner), callee.phase))
+        if known is None or known[0]() is not callee.owner:
+            function = self._function_for(callee)
+            function.phase, function.is_optimizer = callee.phase, callee.is_optimizer
+            known = self._modules[key] = weakref.ref(callee.owner), function
+        return known[1]
 
-    def _function_for(self, name: str) -> CellFunction:
+    def _function_for(self, callee: Callee) -> CellFunction:
         """Modules inherit the functions of dead ones, and of those that the last run called."""
         self._modules = {key: pair for key, pair in self._modules.items() if pair[0]() is not None}
         taken = {function for _, function in self._modules.values()}
         for function in self._module_functions:
-            if function.name == name and function not in taken:
+            is_alike = (function.name, function.is_optimizer) == (callee.name, callee.is_optimizer)
+            if is_alike and function not in taken:
                 return function
-        self._module_functions.append(CellFunction(name, self.options))
+        self._module_functions.append(CellFunction(callee.name, self.options))
         return self._module_functions[-1]
 
-    def _miss(self, function: Any, args: Args, kwargs: Kwargs, *attempt: Any) -> Any:  # type: ignore[override]
-        if self._adopt(function, args, kwargs):
-            return self._call(function, args, kwargs)
-        return super()._miss(function, args, kwargs, *attempt)
+    def before_miss(self, call: Call, failure: Event | None) -> bool:
+        return self._adopt(*call)
 
     def _adopt(self, function: Any, args: Args, kwargs: Kwargs) -> bool:
-        """Point the earlier variants that fit this call at its classes."""
+        """Point the earlier cache entries that fit this call at its classes."""
         call, earlier = (function, args, kwargs), list(self._earlier)
         for cache_entry in earlier:
             prologue, epilogue = cache_entry.prologue, cache_entry.epilogue
@@ -120,23 +115,13 @@ class CellFunction(CompiledFunction):
                 self._earlier.pop(cache_entry, None)
         return len(self._earlier) < len(earlier)
 
-    def _reason_not_to_capture(self, call: tuple[Any, Args, Kwargs]) -> Event | None:
-        if (reason := super()._reason_not_to_capture(call)) is not None:
-            return reason
-        if self._compilations - self._run_hits < _MAX_UNREPAID_COMPILATIONS:
+    def further_limit(self) -> Event | None:
+        if self.budget.compilations - self._run_hits < _MAX_UNREPAID_COMPILATIONS:
             return None
-        causes = [event for event in self.events if event.kind == "recompile"]
-        cause = causes[-1] if causes else Event("recompile", "it writes under a lock")
+        cause = self.latest_recompile()
         message = f"it differs from call to call, last because {cause.message}"
         advice = "Keep shapes and the values that Python reads the same from call to call."
-        return self._give_up(replace(cause, kind="limit", message=message, advice=advice))
-
-    def _note(self, event: Event) -> None:
-        """A limit is for the viewer to tell: the cell warns only of what eager warns of."""
-        if event.kind != "limit":
-            super()._note(event)
-        elif event not in self.events:
-            self.events.append(event)
+        return replace(cause, kind="limit", message=message, advice=advice)
 
 
 def _inputs(prologue: GeneratedFunction, call: tuple[Any, ...]) -> Any:

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Container, Iterable
 from typing import Any, Protocol
 
-from thunderlab.integrations.optimizers import STEP_NAMES
 from thunderlab.recording.recorder import Call
 from thunderlab.report import schema
 from thunderlab.report.document import calls
@@ -120,7 +119,7 @@ class FunctionSubject(Subject):
         return self._ranked[1]
 
     def optimizer_calls(self) -> Container[int]:
-        return {each.usage.id for each in self.all_calls() if each.function.name in STEP_NAMES}
+        return {each.usage.id for each in self.all_calls() if each.function.is_optimizer}
 
     def function_of(self, call: Call | None) -> CompiledFunction:
         return self._function

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from thunderlab.capture import GeneratedFunction, Prologue
-from thunderlab.distributed import transfers
 from thunderlab.distributed.collectives import communicates
 from thunderlab.ir import Sizes, SourceLine
+from thunderlab.runtime import hooks
 from thunderlab.runtime.example_inputs import ExampleInputs
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.setups import Setup
@@ -86,7 +86,7 @@ class CacheEntry:
             run = functools.partial(run, into={output: held[at] for output, at in self.rewritten})
         if not self.communicates:
             return _drawing_once(run, inputs) if program.is_random else run(*inputs)
-        with transfers.attempt():
+        with hooks.entered(hooks.attempts, is_trial=False):
             return _drawing_once(run, inputs) if program.is_random else run(*inputs)
 
 

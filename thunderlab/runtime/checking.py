@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from thunderlab.capture import Captured
-from thunderlab.distributed import transfers
 from thunderlab.ir import CheckFailed
+from thunderlab.runtime import hooks
 from thunderlab.runtime.autograd.checkpoints import unseen_by_hooks
 from thunderlab.runtime.cache_entry import CacheEntry
 from thunderlab.runtime.pipeline import Program
@@ -49,7 +49,7 @@ def _trial(cache_entry: CacheEntry, program: Program, inputs: Sequence[Any]) -> 
     written, states = program.written_inputs, generator_states(inputs)
     copies = [each.detach().clone() if at in written else each for at, each in enumerate(inputs)]
     try:
-        with transfers.attempt(is_trial=True), unseen_by_hooks():
+        with hooks.entered(hooks.attempts, is_trial=True), unseen_by_hooks():
             return cache_entry.run(copies, (), program)
     finally:
         restore_generators(states)

@@ -1,4 +1,4 @@
-"""A compiled function: its cache of variants, and what happens when none of them fits."""
+"""A compiled function: its cache entries, and what happens when none of them fits."""
 
 from __future__ import annotations
 
@@ -10,43 +10,34 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
-
-import torch
+from typing import Any
 
 from thunderlab import capture
 from thunderlab.capture import AutomaticDynamic, Captured, EagerFallback, Raised, capture_call
 from thunderlab.capture.fallback import REPORT_IT
 from thunderlab.capture.rules.checkpoint_rules import top_saved_tensor_hooks
 from thunderlab.capture.session import MAX_NODES
-from thunderlab.distributed import activity, transfers
 from thunderlab.distributed.collectives import communicates
-from thunderlab.distributed.handover import handing_over
-from thunderlab.integrations import generation
-from thunderlab.integrations.optimizers import stays_native
 from thunderlab.ir import CheckFailed, symbols_in
 from thunderlab.ir.faults import log_fault
 from thunderlab.ir.redaction import Redactor
-from thunderlab.runtime import example_inputs, recompile_reasons, usage
-from thunderlab.runtime.autograd.checkpoints import Checkpoint, CompiledRun
+from thunderlab.runtime import example_inputs, fallback, hooks, recompile_reasons, usage
+from thunderlab.runtime.autograd.checkpoints import NUMBER_CHANGED, Checkpoint, CompiledRun
 from thunderlab.runtime.cache_entry import CacheEntry, Event
 from thunderlab.runtime.checking import mismatch
-from thunderlab.runtime.interception import compiling_modules, overrides_autocast
+from thunderlab.runtime.hooks import Args, Kwargs
+from thunderlab.runtime.interception import Callee, compiling_modules, overrides_autocast
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.setups import Setup
 from thunderlab.transforms.registry import Choice
 from thunderlab.util import phases
 
-if TYPE_CHECKING:
-    from thunderlab.distributed.sharded import ShardedModules
-
-# A function always gets MIN_VARIANTS compilations, and more while they stay small in total.
+# A function always gets MIN_CACHE_ENTRIES compilations, and more while they stay small in total.
 MIN_CACHE_ENTRIES, MAX_CACHE_ENTRIES, SMALL_TOTAL_NODES = 8, 64, 4000
 MAX_FALLBACKS = 4
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-# A new variant with its inputs, held objects, outputs and sizes, and when it began to run.
+Call = tuple[Any, Args, Kwargs]
+# A new cache entry with its inputs, held objects, outputs and sizes, and when it began to run.
 FirstRun = tuple[CacheEntry, Sequence[Any], Any, Sequence[Any], usage.SizeKey, float]
 
 
@@ -60,6 +51,8 @@ class MismatchError(RuntimeError):
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `jit`, checked and resolved."""
+
     executors: tuple[str, ...]
     transforms: tuple[Choice, ...] = ()
     fallback: bool = True
@@ -67,6 +60,16 @@ class Options:
     dynamic: bool | None = None
     # Those that the user asked for by name. The others may be unavailable without a word.
     named_executors: tuple[str, ...] = field(default=(), compare=False)
+
+
+@dataclass
+class Budget:
+    """What a function has spent on compiling, which decides whether it is captured again."""
+
+    compilations: int = 0
+    total_nodes: int = 0
+    fallbacks: list[EagerFallback] = field(default_factory=list)  # Each with its guards.
+    gave_up: Event | None = None
 
 
 _live: weakref.WeakValueDictionary[int, CompiledFunction] = weakref.WeakValueDictionary()
@@ -91,9 +94,15 @@ def family(function: CompiledFunction) -> list[CompiledFunction]:
 
 
 class CompiledFunction:
-    """It is handed the function on every call, and so never keeps it, or a module, alive."""
+    """The cache behind one `jit`, and the miss path: capture, compile, run, or else fall back.
+
+    It is handed the function on every call, and so never keeps it, or a module, alive. Plug-ins
+    reach every function through `hooks.py`. A subclass may set the two attributes below, and
+    override public methods; those from `before_miss` to `child_for` exist for that.
+    """
 
     max_nodes = MAX_NODES
+    warns_of_limits = True
 
     def __init__(self, name: str, options: Options, *, is_child: bool = False) -> None:
         self.name, self.options, self.is_child = name, options, is_child
@@ -105,15 +114,15 @@ class CompiledFunction:
         self.unfused: frozenset[int] = frozenset()
         self.lock = threading.RLock()
         self.explorer: Any = None
-        self.log: activity.Log | None = None  # Only among several processes.
-        self.phase: str | None = None  # Of `generate`, if that is what calls it.
-        self._children: dict[tuple[int, str | None], CompiledFunction] = {}
-        self._latest_phase: tuple[tuple[int, str | None], int] | None = None
-        self._sharded: ShardedModules | None = None
-        self._fallbacks: list[EagerFallback] = []
+        self.budget = Budget()
+        self.wrappers: tuple[hooks.CallWrapper, ...] = ()
+        self.child_table = fallback.ChildTable()
+        # Of a child: those of the `Callee` that it serves.
+        self.phase: str | None = None
+        self.is_optimizer = False
+        self._latest_phase: tuple[weakref.ref[CompiledFunction], int] | None = None
         self._history = AutomaticDynamic(options.dynamic)
-        self._compilations = self._total_nodes = 0
-        self._gave_up: Event | None = None
+        self._native_in_checkpoints: Event | None = None
         _live[self.key] = self
 
     @property
@@ -123,7 +132,7 @@ class CompiledFunction:
     @property
     def children(self) -> list[CompiledFunction]:
         """The modules that were compiled by themselves while this function ran natively."""
-        return [*(self._sharded.functions if self._sharded else ()), *self._children.values()]
+        return self.child_table.functions()
 
     @property
     def counted(self) -> list[CompiledFunction]:
@@ -132,10 +141,10 @@ class CompiledFunction:
 
     @property
     def latest(self) -> CompiledFunction:
-        """Itself, or the phase of `generate` that has run since."""
+        """Itself, or the child with a phase that has run since."""
         if self._latest_phase is None or self._latest_phase[1] != self.hits + self.misses:
             return self
-        return self._children.get(self._latest_phase[0], self)
+        return self._latest_phase[0]() or self
 
     def set_executors(
         self, names: Iterable[str] | None, unfused: Iterable[int] | None = None
@@ -147,7 +156,9 @@ class CompiledFunction:
         self.set_up(Setup.of(self.executors, transforms, self.unfused))
 
     def set_up(self, setup: Setup) -> None:
-        """Recompile every variant from its last shared stage. If that fails, nothing changes."""
+        """Recompile every entry from its last shared stage. If that fails, nothing changes."""
+        if self.is_optimizer:  # Transforms are meant for the model.
+            setup = Setup.of(setup.executors, self.options.transforms, setup.unfused)
         with self.lock:
             programs = [each.program_for(setup) for each in self.cache_entries]
             for cache_entry, program in zip(self.cache_entries, programs, strict=True):
@@ -157,28 +168,65 @@ class CompiledFunction:
         for child in self.children:
             child.set_up(setup)
 
+    def before_miss(self, call: Call, failure: Event | None) -> bool:
+        """Whether this has changed the cache, which is then searched again. It may also raise.
+
+        `failure` says why an entry whose guards held could not finish the call.
+        """
+        return False
+
+    def further_limit(self) -> Event | None:
+        """A reason never to compile again, beyond the usual limits."""
+        return None
+
+    def after_capture(self, captured: Captured) -> Program | None:
+        """A program that is known to serve the capture, if there is one. It may also raise."""
+        return None
+
+    def before_fallback(self, reason: Event | None) -> None:
+        """It may raise, to keep the call from running natively. With None, the call will raise."""
+
+    def child_for(self, callee: Callee) -> CompiledFunction:
+        """The function that compiles something which this one calls natively."""
+        if (child := self.child_table.get(callee.owner, callee.phase)) is None:
+            child = CompiledFunction(callee.name, self.options, is_child=not callee.phase)
+            child.phase, child.is_optimizer = callee.phase, callee.is_optimizer
+            self.child_table.put(callee.owner, callee.phase, child)
+        if callee.phase:
+            self._latest_phase = weakref.ref(child), self.hits + self.misses
+        return child
+
+    def call_child(self, callee: Callee, args: Args, kwargs: Kwargs) -> Any:
+        if not callee.suits(self.options) or overrides_autocast(self.options):
+            return callee.function(*args, **kwargs)
+        return self.child_for(callee).call(callee.function, args, kwargs)
+
     def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         if not self.misses:
-            self.log = activity.join()
-        run: Callable[..., Any] = self._call
-        if self.log is not None:
-            run = functools.partial(self.log.run, self.name, self.key, run)
-        try:
-            if (observer := usage.thread.observer) is None:
-                result = run(function, args, kwargs)
-            else:
-                result = observer.around_call(self, run, function, args, kwargs)
-        except BaseException:
-            transfers.settle(succeeded=False)
-            raise
-        if transfers.ledger.owed:
-            transfers.settle(succeeded=True)
-        return result
+            self._update_wrappers()
+        run = self._wrapped(self._call) if self.wrappers else self._call
+        if (observer := usage.thread.observer) is None:
+            return run(function, args, kwargs)
+        return observer.around_call(self, run, function, args, kwargs)
+
+    def _update_wrappers(self) -> bool:
+        """Returns whether they have changed."""
+        before = self.wrappers
+        self.wrappers = tuple(filter(None, (hook(self) for hook in hooks.call_wrappers)))
+        return self.wrappers != before
+
+    def _wrapped(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        for wrapper in self.wrappers:
+            run = functools.partial(wrapper.around_call, self, run)
+        return run
 
     def _call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         checkpoint = top_saved_tensor_hooks(False) and Checkpoint.around(self.name)
         if checkpoint and checkpoint.is_recomputing:
             return self._recompute(checkpoint, function, args, kwargs)
+        if checkpoint and self._native_in_checkpoints is not None:
+            self.misses += 1
+            return self._fall_back(self._native_in_checkpoints, function, args, kwargs)
         tried, failure, started = self.cache_entries, None, phases.running_time()
         for cache_entry in tried:
             try:
@@ -238,7 +286,11 @@ class CompiledFunction:
             self.hits += 1
             before.cache_entry.calls += 1
             with checkpoint.stopping_afterwards():
-                return before.again((function, args, kwargs))
+                result = before.again((function, args, kwargs))
+                if before.has_diverged:
+                    self._native_in_checkpoints = NUMBER_CHANGED
+                    self._note(NUMBER_CHANGED)
+                return result
         if before is not None:
             return self._fall_back(before, function, args, kwargs)
         with compiling_modules(None):
@@ -252,22 +304,6 @@ class CompiledFunction:
                 *(each for each in self.cache_entries if each is not cache_entry),
             )
 
-    def call_module(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        """Call a module that is compiled by itself, as one of this function's children."""
-        if stays_native(module, self.options) or overrides_autocast(self.options):
-            return module._call_impl(*args, **kwargs)
-        phase = generation.phase_of(module, args, kwargs)
-        key = id(module), phase
-        if phase:
-            self._latest_phase = key, self.hits + self.misses
-        if key not in self._children:
-            name = generation.name_of(module, phase)
-            child = CompiledFunction(name, self.options, is_child=not phase)
-            child.phase = phase
-            self._children.setdefault(key, child)
-            weakref.finalize(module, _forget_child, weakref.ref(self), key)
-        return self._children[key].call(module._call_impl, args, kwargs)
-
     def _miss(
         self,
         function: Any,
@@ -277,10 +313,13 @@ class CompiledFunction:
         failure: Event | None,
     ) -> Any:
         call = function, args, kwargs
-        stop = self._reason_not_to_capture(call)
-        if stop is not None:
+        if self.before_miss(call, failure):
+            return self._call(*call)
+        if (stop := self._reason_not_to_capture(call)) is not None:
             self.misses += 1
             return self._fall_back(stop, *call)
+        if self._update_wrappers():
+            return self._wrapped(self._miss)(*call, tried, failure)
         with self.lock, phases.compiling():
             raced = not set(self.cache_entries) <= set(tried)
             outcome = None if raced else self._compile(call, failure)
@@ -292,34 +331,36 @@ class CompiledFunction:
             return self._raise_as_eager(f"capture raised {outcome.error!r}", *call)
         return self._finish(*outcome)
 
-    def _reason_not_to_capture(self, call: tuple[Any, Args, Kwargs]) -> Event | None:
-        for ended in self._fallbacks:
+    def _reason_not_to_capture(self, call: Call) -> Event | None:
+        for ended in self.budget.fallbacks:
             try:
                 ended.prologue.run(*call)
             except Exception:
                 continue
             return _fallback_event(ended)
-        if self._gave_up is not None:
-            return self._gave_up
-        if len(self._fallbacks) >= MAX_FALLBACKS:
-            return _fallback_event(self._fallbacks[-1])
+        if self.budget.gave_up is not None:
+            return self.budget.gave_up
+        if len(self.budget.fallbacks) >= MAX_FALLBACKS:
+            return _fallback_event(self.budget.fallbacks[-1])
         if sys.version_info[:2] > capture.NEWEST_PYTHON:
             version = ".".join(map(str, capture.NEWEST_PYTHON))
             message = f"thunderlab knows Python up to {version} only"
             return self._give_up(Event("limit", message, affects_modules=True))
-        is_small = self._total_nodes < SMALL_TOTAL_NODES
-        if self._compilations >= (MAX_CACHE_ENTRIES if is_small else MIN_CACHE_ENTRIES):
-            earlier = [event for event in self.events if event.kind == "recompile"]
-            cause = earlier[-1] if earlier else Event("recompile", "it writes under a lock")
-            message = (
-                f"it has been compiled {self._compilations} times, last because {cause.message}"
-            )
+        is_small = self.budget.total_nodes < SMALL_TOTAL_NODES
+        if self.budget.compilations >= (MAX_CACHE_ENTRIES if is_small else MIN_CACHE_ENTRIES):
+            count, cause = self.budget.compilations, self.latest_recompile()
+            message = f"it has been compiled {count} times, last because {cause.message}"
             advice = "Keep the values that Python reads, and the sizes that it pins, the same."
             return self._give_up(replace(cause, kind="limit", message=message, advice=advice))
-        return None
+        return None if (limit := self.further_limit()) is None else self._give_up(limit)
+
+    def latest_recompile(self) -> Event:
+        """Why it was last compiled again. Only an entry that is not reusable leaves no event."""
+        earlier = [event for event in self.events if event.kind == "recompile"]
+        return earlier[-1] if earlier else Event("recompile", "it writes under a lock")
 
     def _give_up(self, event: Event) -> Event:
-        self._gave_up = event
+        self.budget.gave_up = event
         self._note(event)
         return event
 
@@ -327,7 +368,8 @@ class CompiledFunction:
         if event in self.events:
             return
         self.events.append(event)
-        if event.kind in ("limit", "fault") and self.options.fallback:
+        warns = event.kind == "fault" or (event.kind == "limit" and self.warns_of_limits)
+        if warns and self.options.fallback:
             # A notebook saves what is printed. The live viewer has the values.
             public = replace(event, message=Redactor().prose(event.message))
             warnings.warn(self._explain(public), RuntimeWarning, stacklevel=2)
@@ -336,14 +378,11 @@ class CompiledFunction:
         where = f"\n  {event.line}: {event.line.text}" if event.line else ""
         return f"thunderlab does not compile `{self.name}`: {event.message}.{where}\n{event.advice}"
 
-    def _compile(
-        self, call: tuple[Any, Args, Kwargs], failure: Event | None
-    ) -> FirstRun | Event | Raised:
+    def _compile(self, call: Call, failure: Event | None) -> FirstRun | Event | Raised:
         """Capture the call, compile it, and run the new program."""
         self.misses += 1
-        if log := activity.join():
-            self.log = log
-            log.note_compiling()
+        for wrapper in self.wrappers:
+            wrapper.note_compiling()
         cause = failure or self._why_guards_miss(call)
         with compiling_modules(None):
             captured = capture_call(
@@ -353,18 +392,19 @@ class CompiledFunction:
             return captured
         if isinstance(captured, EagerFallback):
             if self.options.fallback or captured.kind == "wrapper":
-                self._fallbacks.append(captured)
+                self.budget.fallbacks.append(captured)
             event = _fallback_event(captured)
             self._note(event)
             return event
-        self._compilations += 1
-        self._total_nodes += len(captured.trace.nodes)
+        known = self.after_capture(captured)
+        self.budget.compilations += 1
+        self.budget.total_nodes += len(captured.trace.nodes)
         if cause is not None:
             self.events.append(cause)
         if not self.options.check:
             captured.eager_outputs.clear()
         try:
-            first = self._first_run(captured, call)
+            first = self._first_run(captured, known or self._program_of(captured), call)
         except MismatchError:
             raise
         except Exception as error:
@@ -384,14 +424,14 @@ class CompiledFunction:
             event = _fallback_event(ended)
             if not self.options.fallback:
                 raise FallbackError(self._explain(event)) from error
-            self._fallbacks.append(ended)
+            self.budget.fallbacks.append(ended)
             self._note(event)
             return event
         if (observer := usage.thread.observer) is not None:
             observer.compiled(self, cause)
         return first
 
-    def _why_guards_miss(self, call: tuple[Any, Args, Kwargs]) -> Event | None:
+    def _why_guards_miss(self, call: Call) -> Event | None:
         if self.last is None:
             return None
         try:
@@ -414,9 +454,8 @@ class CompiledFunction:
             fallback=self.options.fallback,
         )
 
-    def _first_run(self, captured: Captured, call: tuple[Any, Args, Kwargs]) -> FirstRun:
+    def _first_run(self, captured: Captured, program: Program, call: Call) -> FirstRun:
         inputs, held = captured.prologue.run(*call)
-        program = self._program_of(captured)
         is_pure = not (
             captured.has_effects or program.written_inputs or communicates(captured.trace)
         )
@@ -460,37 +499,29 @@ class CompiledFunction:
             raise MismatchError(f"compiled with {', '.join(self.executors)}, `{self.name}` {found}")
 
     def _fall_back(self, event: Event, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        self.before_fallback(event)
         if checkpoint := Checkpoint.around(self.name):
             checkpoint.note_native(event)
         if (observer := usage.thread.observer) is not None:
             observer.fell_back(self, event, function)
         if event.at_wrapper:
-            from thunderlab.distributed.sharded import ShardedModules
-
-            self._sharded = self._sharded or ShardedModules()
-            return self._sharded.run_around(self, function, args, kwargs)
+            return fallback.run_around_wrapper(self, function, args, kwargs)
         if not self.options.fallback:
             raise FallbackError(self._explain(event))
-        handler = None if event.kind == "fault" or event.affects_modules else self.call_module
-        with compiling_modules(handler, exempt=function), handing_over():
-            return function(*args, **kwargs)
+        handler = None if event.kind == "fault" or event.affects_modules else self.call_child
+        return fallback.run_natively(handler, function, args, kwargs)
 
     def _raise_as_eager(self, what: str, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """Run natively, so that the user gets eager's writes, error and traceback."""
+        self.before_fallback(None)
         if checkpoint := Checkpoint.around(self.name):
             checkpoint.note_native(None)
-        with compiling_modules(None), handing_over():
-            result = function(*args, **kwargs)
+        result = fallback.run_natively(None, function, args, kwargs)
         event = Event("fault", f"{what}, but eager does not", advice=REPORT_IT)
         if not self.options.fallback:
             raise FallbackError(self._explain(event))
         self._give_up(event)
         return result
-
-
-def _forget_child(parent: Callable[[], CompiledFunction | None], key: Any) -> None:
-    if (function := parent()) is not None:
-        function._children.pop(key, None)
 
 
 def _fallback_event(ended: EagerFallback) -> Event:
@@ -500,12 +531,10 @@ def _fallback_event(ended: EagerFallback) -> Event:
 
 
 def compiled_function(fast: Any) -> CompiledFunction:
-    """The record behind what `jit` returned."""
+    """The compiled function behind what `jit` returned."""
     found = fast if isinstance(fast, CompiledFunction) else getattr(fast, "_thunderlab", None)
     if not isinstance(found, CompiledFunction):
-        from thunderlab.integrations.dynamo import compiled_graph
-
-        found = compiled_graph(fast)
+        found = hooks.first_answer(hooks.finders, fast)
     if found is None:
         raise TypeError(f"expected what thunderlab.jit returned, got a {type(fast).__name__}")
     return found

@@ -21,7 +21,7 @@ from thunderlab.util.extents import span
 if TYPE_CHECKING:
     from thunderlab.runtime.cache_entry import CacheEntry
 
-MAX_BYTES = 256 * 2**20  # For all the variants of one function.
+MAX_BYTES = 256 * 2**20  # For all the cache entries of one function.
 MAX_STATE_BYTES = 16 * 2**20  # For one tensor that is no argument, or that the call writes to.
 _ALIGNMENT = 64
 
@@ -139,7 +139,7 @@ class ExampleInputs:
         return _weakly(item)
 
     def note_call(self, inputs: Sequence[Any]) -> None:
-        """A NaN often needs a later batch. Copying each would be dear, so only point at it."""
+        """A NaN often needs a later batch. Copying each would be expensive, so only point at it."""
         self._latest = [weakref.ref(inputs[at]) for at in self.argument_positions]
 
     def _catch_up(self, inputs: list[Any]) -> None:

@@ -1,8 +1,8 @@
 """What `jit` returns for anything but a module.
 
-A plain function gives a function, as torch.export, torch.fx and TorchScript insist on one. Any other
-callable gives an object, because `deepcopy` and `pickle` do not look into functions: the copy of a
-module with a compiled method would go on running the original's weights.
+A plain function gives a function, as torch.export, torch.fx and TorchScript insist on one. Any
+other callable gives an object, because `deepcopy` and `pickle` do not look into functions: the copy
+of a module with a compiled method would go on running the original's weights.
 """
 
 from __future__ import annotations

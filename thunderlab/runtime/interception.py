@@ -5,34 +5,45 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from thunderlab import _torch
 from thunderlab.capture.guards.torch_modes import autocast_nesting
-from thunderlab.integrations.optimizers import divert_optimizers
+from thunderlab.runtime import hooks, patches
+from thunderlab.runtime.hooks import Args, Kwargs
 from thunderlab.transforms.registry import name_of
 from thunderlab.util.paths import OUR_FOLDER
 
 if TYPE_CHECKING:
     from thunderlab.runtime.compiled import Options
 
-ModuleCall = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+
+class Callee(NamedTuple):
+    """Something that native code calls and that is compiled by itself: a module or an optimizer."""
+
+    owner: Any  # Its compilations live as long as this does.
+    function: Callable[..., Any]
+    name: str
+    phase: str | None = None  # See `hooks.call_phases`.
+    is_optimizer: bool = False
+    suits: Callable[[Options], bool] = lambda options: True  # If not, it is left native.
+
+
+Handler = Callable[[Callee, Args, Kwargs], Any]
 
 
 class _ThreadState(threading.local):
-    handler: ModuleCall | None = None
+    handler: Handler | None = None
     exempt: object = None
     # With `through_checkpoints`: the saved-tensor hooks at the start, and whether they recompute.
     checkpoints: tuple[Any, bool] | None = None
 
 
 _state = _ThreadState()
-_lock = threading.Lock()
-_users = 0
 
 
 def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
@@ -50,31 +61,50 @@ def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
     return traceback
 
 
-def _divert(handler: ModuleCall, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def current_handler() -> Handler | None:
+    """Who compiles what this thread calls now."""
+    if (handler := _state.handler) is None:
+        return None
+    # A checkpoint runs the call again later, maybe natively, and expects it to save the same.
+    if (pack := _pack_hook()) is not None and not _will_intercept_again(pack, handler):
+        return None
+    return handler
+
+
+def hand_over(handler: Handler, callee: Callee, args: Args, kwargs: Kwargs) -> Any:
     try:
         with compiling_modules(None):
-            return handler(module, args, kwargs)
+            return handler(callee, args, kwargs)
     except Exception as error:
         error.__traceback__ = without_our_frames(error.__traceback__)
         raise
 
 
-class _Diversion:
-    """Stands in for `Module._compiled_call_impl`, which every module call consults."""
+def _call_module(handler: Handler, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    phase = hooks.first_answer(hooks.call_phases, module, args, kwargs)
+    name = f"{type(module).__name__} {phase}" if phase else type(module).__name__
+    try:
+        return hand_over(handler, Callee(module, module._call_impl, name, phase), args, kwargs)
+    except Exception as error:  # This frame has joined the traceback since.
+        error.__traceback__ = without_our_frames(error.__traceback__)
+        raise
+
+
+class _Interceptor:
+    """As `Module._compiled_call_impl`, it is None for each call that is left alone."""
 
     def __get__(self, module: torch.nn.Module | None, owner: type) -> Any:
-        handler = _state.handler
-        if handler is None or module is None or module is _state.exempt:
+        if module is None or module is _state.exempt or (handler := current_handler()) is None:
             return None
-        # A checkpoint runs the call again later, maybe undiverted, and expects it to save the same.
-        if (pack := _pack_hook()) is not None and not _will_divert_again(pack, handler):
-            return None
-        return functools.partial(_divert, handler, module)
+        return functools.partial(_call_module, handler, module)
+
+
+_module_calls = patches.module_calls(_Interceptor())
 
 
 def _pack_hook() -> Any:
-    hooks = _torch.top_saved_tensors_default_hooks(True)
-    return None if hooks is None else hooks[0]
+    pair = _torch.top_saved_tensors_default_hooks(True)
+    return None if pair is None else pair[0]
 
 
 def overrides_autocast(options: Options) -> bool:
@@ -92,7 +122,7 @@ def overrides_autocast(options: Options) -> bool:
 
 
 class _Recomputation:
-    def __init__(self, recompute: Callable[..., Any], handler: ModuleCall) -> None:
+    def __init__(self, recompute: Callable[..., Any], handler: Handler) -> None:
         self._recompute, self._handler = recompute, handler
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +131,7 @@ class _Recomputation:
             return self._recompute(*args, **kwargs)
 
 
-def _will_divert_again(pack: Any, handler: ModuleCall) -> bool:
+def _will_intercept_again(pack: Any, handler: Handler) -> bool:
     """Have the checkpoint that set this hook recompute with the same handler, if it can."""
     if _state.checkpoints is None:
         return False
@@ -116,28 +146,25 @@ def _will_divert_again(pack: Any, handler: ModuleCall) -> bool:
     return False
 
 
-def _count_user(step: int) -> None:
-    global _users
-    with _lock:
-        _users += step
-        if _users == max(step, 0):
-            torch.nn.Module._compiled_call_impl = _Diversion() if _users else None  # type: ignore[assignment]
-            divert_optimizers(bool(_users))
+def _hold_patches() -> ExitStack:
+    with ExitStack() as held:
+        for patch in (_module_calls, *hooks.interception_patches):
+            held.enter_context(patch)
+        return held.pop_all()
 
 
 @contextmanager
 def compiling_modules(
-    handler: ModuleCall | None, *, exempt: object = None, through_checkpoints: bool = False
+    handler: Handler | None, *, exempt: object = None, through_checkpoints: bool = False
 ) -> Iterator[None]:
     """Hand module calls to `handler`, or to nobody, except the calls of `exempt` itself."""
     before = _state.handler, _state.exempt, _state.checkpoints
-    if handler is not None:
-        _count_user(+1)
+    held = None if handler is None else _hold_patches()
     try:
         _state.handler, _state.exempt = handler, exempt
         _state.checkpoints = (_pack_hook(), False) if through_checkpoints else None
         yield
     finally:
         _state.handler, _state.exempt, _state.checkpoints = before
-        if handler is not None:
-            _count_user(-1)
+        if held is not None:
+            held.close()

@@ -65,7 +65,7 @@ def size_key(inputs: Sequence[Any]) -> SizeKey:
 
 
 class Usage:
-    """A variant's calls within one recorded run, or else since the last such run.
+    """A cache entry's calls within one recorded run, or else since the last such run.
 
     `example_inputs` are those of a call at the most common sizes. Seconds leave out compiling.
     """

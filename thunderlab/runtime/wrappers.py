@@ -1,4 +1,4 @@
-"""What `jit` returns: a stand-in for the function or module, which calls its compiled form."""
+"""What `jit` returns: a wrapper that is used like the function or module, and calls its cache."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from thunderlab.capture import is_capturing
-from thunderlab.distributed.sharded import share_fsdp_state
-from thunderlab.integrations import generation
+from thunderlab.runtime import hooks
 from thunderlab.runtime.compiled import CompiledFunction, Options
+from thunderlab.runtime.fallback import in_method_of
 from thunderlab.runtime.function_wrappers import JittedFunction, is_jitted_function, wrap_function
 from thunderlab.runtime.nesting import before_inlining, combined
 
@@ -61,7 +61,7 @@ class CompiledModule:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_capturing():
             before_inlining(self._original, self._thunderlab)
-        elif not generation.is_generating(self._thunderlab):
+        elif in_method_of.get() is not self._thunderlab:
             return self._thunderlab.call(self._original, args, kwargs)
         return self._original(*args, **kwargs)
 
@@ -73,7 +73,8 @@ class CompiledModule:
     @__class__.setter
     def __class__(self, kind: Any) -> None:
         self._original.__class__ = kind
-        share_fsdp_state(self, self._original)
+        for hook in hooks.module_aliases:
+            hook(self, self._original)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._original._apply(*args, **kwargs)  # The class that `fully_shard` gives overrides it.
@@ -102,14 +103,16 @@ class CompiledModule:
 def _wrap_module(module: torch.nn.Module, options: Options) -> Any:
     base = type(module)
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    names |= generation.methods_for(module)
+    for methods in hooks.module_methods:
+        names |= methods(module)
     slots = {"__slots__": ("_original", "_thunderlab"), "__doc__": base.__doc__}
     # Not by calling the metaclass, which may keep a registry of the user's classes.
     kind = type.__new__(type(base), base.__name__, (CompiledModule, base), names | slots)
     if isinstance(kind, abc.ABCMeta):  # Or it would share the caches of `base`.
         abc._abc_init(kind)  # type: ignore[attr-defined]
     wrapper = _instance(kind, module, CompiledFunction(base.__name__, options))
-    share_fsdp_state(module, wrapper)
+    for alias in hooks.module_aliases:
+        alias(module, wrapper)
     return wrapper
 
 

@@ -24,6 +24,7 @@ from thunderlab.jupyter.cell.syntax import Site, has_operation, names_assigned, 
 from thunderlab.jupyter.cell.values import callees, is_tensor_work, is_users_function
 from thunderlab.recording.modules import ModuleCalls, ModuleCompiler
 from thunderlab.report.run.subject import RunSubject
+from thunderlab.runtime import patches
 from thunderlab.runtime.compiled import CompiledFunction, Event, FallbackError, Options
 from thunderlab.runtime.interception import compiling_modules
 
@@ -61,15 +62,14 @@ class CellRun:
         self._value: Any = None
         for function in (*cell.spans.values(), cell.modules):
             function.start_run()
-        vars(builtins)[cell.hook] = self
         self._module_calls = ModuleCalls(cell)
         self.subject = RunSubject(cell, catch_nan)
         self._interception = contextlib.ExitStack()
+        self._interception.enter_context(patches.builtin_name(cell.hook, self))
         self._interception.enter_context(compiling_modules(self._module_calls))
 
     def finish(self, error: BaseException | None) -> None:
         self._interception.close()
-        vars(builtins).pop(self.cell.hook, None)
         self.subject.finish(error, self._namespace)
 
     def take(self) -> Any:

@@ -19,7 +19,7 @@ from thunderlab.capture import Captured, EagerFallback
 from thunderlab.ir import Kind, Node, Trace, hint
 from thunderlab.jupyter.cell.syntax import Site, names_assigned, names_read, placed
 from thunderlab.recording.reruns import CellFunction
-from thunderlab.runtime.compiled import Args, Event, Kwargs, Options
+from thunderlab.runtime.compiled import Call, Event, Options
 from thunderlab.runtime.interception import overrides_autocast
 from thunderlab.util.generated_code import Names
 
@@ -99,6 +99,8 @@ def parameters_of(sites: Sequence[Site], scope: Mapping[str, Any]) -> tuple[str,
 
 
 class StatementSpan(CellFunction):
+    """Where another function would run natively, it raises `Declined`, and the cell carries on."""
+
     # More means an unrolled loop. A model that is larger is still compiled, as a module.
     max_nodes = 3000
 
@@ -161,17 +163,18 @@ class StatementSpan(CellFunction):
             raise Declined(None) from None
         return self.call(self._function, tuple(args), {})
 
-    def _compile(self, call: tuple[Any, Args, Kwargs], failure: Event | None) -> Any:
+    def before_miss(self, call: Call, failure: Event | None) -> bool:
+        if super().before_miss(call, failure):
+            return True
         if failure is not None and len(self.sites) > 1:
             raise Declined(failure)  # Only the statement that reads values need compile again.
-        return super()._compile(call, failure)
+        return False
 
-    def _first_run(self, captured: Captured, call: tuple[Any, Args, Kwargs]) -> Any:
+    def after_capture(self, captured: Captured) -> None:
         if (reason := self._objection(captured)) is not None:
-            self._compilations -= 1
-            self._fallbacks.append(EagerFallback("fallback", reason, "", None, captured.prologue))
+            refusal = EagerFallback("fallback", reason, "", None, captured.prologue)
+            self.budget.fallbacks.append(refusal)
             raise Declined(Event("fallback", reason))
-        return super()._first_run(captured, call)
 
     def _objection(self, captured: Captured) -> str | None:
         if (
@@ -183,13 +186,10 @@ class StatementSpan(CellFunction):
         least = 1 if self.sites[0].is_whole else 2
         return NO_WORK if len(list(working_nodes(captured.trace))) < least else None
 
-    def _fall_back(self, event: Event, function: Any, args: Args, kwargs: Kwargs) -> NoReturn:
+    def before_fallback(self, reason: Event | None) -> NoReturn:
         lines = (
-            ended.entry_line
-            for ended in reversed(self._fallbacks)
-            if (ended.reason, ended.line) == (event.message, event.line)
+            each.entry_line
+            for each in reversed(self.budget.fallbacks)
+            if reason is not None and (each.reason, each.line) == (reason.message, reason.line)
         )
-        raise Declined(event, next(lines, None))
-
-    def _raise_as_eager(self, what: str, function: Any, args: Args, kwargs: Kwargs) -> NoReturn:
-        raise Declined(None)
+        raise Declined(reason, next(lines, None))

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from thunderlab.distributed.activity import MAX_ENTRIES, Call, Exchange, Issuer, Log
 from thunderlab.distributed.collectives import WAIT, communication
+from thunderlab.distributed.plugin import log_of
 from thunderlab.ir import SourceLine, Trace, hint
 from thunderlab.report import schema
 from thunderlab.report.document import wording
@@ -33,7 +34,7 @@ _PHASES: tuple[schema.Phase, ...] = ("forward", "backward")
 
 
 def _log_of(functions: Sequence[CompiledFunction]) -> Log | None:
-    return next((each.log for each in functions if each.log is not None), None)
+    return next(filter(None, map(log_of, functions)), None)
 
 
 def state(functions: Sequence[CompiledFunction]) -> object:

@@ -21,9 +21,21 @@ from thunderlab.ir import CheckFailed
 from thunderlab.ops.state import Box
 from thunderlab.runtime.cache_entry import CacheEntry, Event
 from thunderlab.runtime.interception import compiling_modules
+from thunderlab.util.closeness import compare
 from thunderlab.util.rng import generator_states, restore_generators
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
+
+# Eager's backward pass then mixes the old number, which its nodes hold, with tensors that were
+# recomputed from the new one. Only eager's own nodes give that mix.
+NUMBER_CHANGED = Event(
+    "limit",
+    "a Python number changed its result between a checkpoint's forward pass and the recomputation. "
+    "That gradient is of the forward pass as it ran, and may differ from eager's; inside "
+    "checkpoints the function runs natively from now on",
+    advice="Work the number out before the checkpoint, and pass it in as an argument.",
+    affects_modules=True,
+)
 
 
 def unseen_by_hooks() -> saved_tensors_hooks:
@@ -35,11 +47,22 @@ def _tensor_arguments(call: Call) -> list[torch.Tensor]:
     return [each for each in tree_leaves(call[1:]) if isinstance(each, torch.Tensor)]
 
 
+def _is_among(result: Any, outputs: Sequence[Any]) -> bool:
+    """Whether each differentiable tensor that a function returned is one of a program's outputs."""
+    found = [t for t in tree_leaves(result) if isinstance(t, torch.Tensor) and t.requires_grad]
+    candidates = [each.detach() for each in outputs if isinstance(each, torch.Tensor)]
+    return bool(found) and all(
+        any(c.shape == t.shape and compare(c, t.detach()).matches for c in candidates)
+        for t in found
+    )
+
+
 class CompiledRun:
     """How a call ran in the forward pass. It keeps no argument alive, as those are recomputed."""
 
     def __init__(self, cache_entry: CacheEntry, inputs: Sequence[Any], call: Call) -> None:
         self.cache_entry, self.program = cache_entry, cache_entry.program
+        self.has_diverged = False  # A changed number gave the recomputation another result.
         arguments = {id(each): at for at, each in enumerate(_tensor_arguments(call))}
         self._arguments: dict[int, tuple[int, torch.Size]] = {}
         self._others: dict[int, Any] = {}
@@ -56,36 +79,42 @@ class CompiledRun:
 
     def again(self, call: Call) -> Any:
         """Do what the call would do now, but save what the forward pass saved."""
-        if (fetched := self._fetch(call)) is not None:
-            try:
-                outputs = self.cache_entry.run(*fetched, program=self.program)
-            except CheckFailed:
-                pass
-            else:
-                return self.cache_entry.epilogue.run(outputs, fetched[1])
+        prologue = self.cache_entry.prologue
+        try:
+            inputs, held = prologue.run(*call)
+        except Exception:
+            has_new_numbers = bool(prologue.changed_numbers(*call))
+        else:
+            has_new_numbers = self._has_new_numbers(inputs)
+            if self.cache_entry.reusable and not has_new_numbers:
+                try:
+                    outputs = self.cache_entry.run(inputs, held, program=self.program)
+                except CheckFailed:
+                    pass
+                else:
+                    return self.cache_entry.epilogue.run(outputs, held)
         # State has changed since, as when the forward pass filled a cache.
-        self._save_as_before(call)
+        before = self._save_as_before(call)
         function, args, kwargs = call
         with compiling_modules(None), saved_tensors_hooks(torch.Tensor.detach, lambda each: each):
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+        self.has_diverged = has_new_numbers and before is not None and not _is_among(result, before)
+        return result
 
-    def _fetch(self, call: Call) -> tuple[Sequence[Any], Sequence[Any]] | None:
-        """What the prologue gives, if the guards hold and the varying numbers are as they were."""
-        try:
-            inputs, held = self.cache_entry.prologue.run(*call)
-        except Exception:
-            return None
+    def _has_new_numbers(self, inputs: Sequence[Any]) -> bool:
+        """Whether a number that reaches the trace as an input is not what it was."""
         for at, before in self._others.items():
             is_number = type(before) is torch.Tensor and not before.ndim and before.is_cpu
             is_state = at in self.program.shared.overwritten
             if is_number and not is_state and not torch.equal(before, inputs[at]):
-                return None
-        return (inputs, held) if self.cache_entry.reusable else None
+                return True
+        return False
 
-    def _save_as_before(self, call: Call) -> None:
+    def _save_as_before(self, call: Call) -> Sequence[Any] | None:
+        """Run the program on the earlier state. Returns its outputs, if it saves anything."""
         program, arguments = self.program, _tensor_arguments(call)
         if program.backward is None:
-            return
+            return None
         name, found = program.shared.captured.name, dict(self._others)
         for at, (position, shape) in self._arguments.items():
             if position >= len(arguments) or arguments[position].shape != shape:
@@ -99,7 +128,7 @@ class CompiledRun:
                 inputs[at] = inputs[at].detach().requires_grad_()
         states = generator_states(inputs)
         try:
-            self.cache_entry.run(inputs, program=program)
+            return self.cache_entry.run(inputs, program=program)
         except CheckFailed as error:
             message = f"in the recomputation of `{name}`, {error.label} is not what it was before"
             raise CheckpointError(message) from None
@@ -135,7 +164,7 @@ class Checkpoint:
     def run(
         self, cache_entry: CacheEntry, inputs: Sequence[Any], held: Any, call: Call
     ) -> Sequence[Any]:
-        """Run the variant in the forward pass. If it fails, it has saved nothing."""
+        """Run the entry in the forward pass. If it fails, it has saved nothing."""
         run = CompiledRun(cache_entry, inputs, call)
         outputs = cache_entry.run(inputs, held, program=run.program)
         self._runs.append(run)

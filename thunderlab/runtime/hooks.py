@@ -1,0 +1,70 @@
+"""Where plug-ins join the runtime. Each appends to these lists when `thunderlab` imports it.
+
+What concerns one kind of function only is a hook method of `CompiledFunction` instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+
+if TYPE_CHECKING:
+    from thunderlab.runtime.compiled import CompiledFunction
+    from thunderlab.runtime.patches import Patch
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Context = Callable[..., AbstractContextManager[Any]]
+ModuleRunner = Callable[["CompiledFunction", torch.nn.Module, Args, Kwargs], Any]
+
+
+class CallWrapper(Protocol):
+    """Surrounds every call of one compiled function."""
+
+    def around_call(self, function: CompiledFunction, call: Callable[..., Any], *args: Any) -> Any:
+        """Returns `call(*args)`."""
+
+    def note_compiling(self) -> None: ...
+
+
+# Calls. These are asked before a function's first call and before each compilation, so a plug-in
+# that answers None costs a cache hit nothing.
+call_wrappers: list[Callable[[CompiledFunction], CallWrapper | None]] = []
+# Entered with `is_trial` around a run of a program that communicates. Another run follows if it
+# raises or is a trial.
+attempts: list[Context] = []
+# Entered around the native run that takes the place of a capture or a program.
+native_runs: list[Context] = []
+
+# Native code, whose module calls are compiled one by one. These are applied meanwhile.
+interception_patches: list[Patch] = []
+# A call's phase, such as "decode". Each phase of a module has a cache of its own, and counts as
+# the caller's hit or miss. So does the empty phase, which has no name.
+call_phases: list[Callable[[torch.nn.Module, Args, Kwargs], str | None]] = []
+# What calls a module for its parent function, if the module's hooks have to run natively.
+module_runners: list[Callable[[Any], ModuleRunner | None]] = []
+
+# What `jit` returns. The methods that the class of a jitted module overrides, by name.
+module_methods: list[Callable[[torch.nn.Module], dict[str, Any]]] = []
+# Called with a source and a target that share a `__dict__`: a module and its jitted wrapper.
+module_aliases: list[Callable[[Any, Any], None]] = []
+# The compiled function behind an object that came by another entry point than `jit`.
+finders: list[Callable[[Any], CompiledFunction | None]] = []
+
+
+def first_answer(hooks: Iterable[Callable[..., Any]], *args: Any) -> Any:
+    for hook in hooks:
+        if (answer := hook(*args)) is not None:
+            return answer
+    return None
+
+
+@contextmanager
+def entered(hooks: Iterable[Context], **options: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        for hook in hooks:
+            stack.enter_context(hook(**options))
+        yield
