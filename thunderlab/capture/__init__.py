@@ -1,13 +1,8 @@
-"""Python to trace: the interpreter, guards and the journal."""
+"""Python to trace: the interpreter, guards and side effects."""
 
-from thunderlab.capture.session import (
-    Captured,
-    EagerFallback,
-    Raised,
-    capture_call,
-    generated_origins,
-    is_capturing,
-)
+from thunderlab.capture.outcomes import Captured, EagerFallback, Raised
+from thunderlab.capture.session import capture_call, is_capturing
+from thunderlab.capture.tracing.origins import generated_origins
 
 # isort: split
 # These register their instructions and rules.
@@ -23,17 +18,13 @@ from thunderlab.capture.rules import (
     module_hooks,  # noqa: F401
     operator_rules,  # noqa: F401
     profiler_rules,  # noqa: F401
+    thread_rules,  # noqa: F401
 )
 from thunderlab.capture.tracing.eager_saves import Differentiation
 from thunderlab.capture.vm import (
-    matching,  # noqa: F401
     opcodes,  # noqa: F401
 )
 from thunderlab.capture.vm.decoder import NEWEST_PYTHON
-from thunderlab.integrations import (
-    dynamo_functions,  # noqa: F401
-    generation_rules,  # noqa: F401
-)
 from thunderlab.util.generated_code import GeneratedFunction
 
 __all__ = [

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunderlab.capture.guards.native_calls import call_untraced
 from thunderlab.capture.rules.autograd_rules import apply_function
 from thunderlab.capture.rules.torch_calls import find_operator
 from thunderlab.capture.vm import attributes
 from thunderlab.capture.vm.rule_tables import instead_of
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 instead_of("torch._ops", "_HigherOrderNamespace.__getattr__")(find_operator)
 
@@ -53,7 +54,7 @@ def apply_graphs(
 ) -> Any:
     halves = []
     for graph in (forward, backward):
-        capture.run_unrecorded(getattr, graph, "code")  # A lazy graph generates its `forward` now.
+        call_untraced(capture, getattr, graph, "code")  # A lazy graph generates its `forward` now.
         halves.append(attributes.get(capture, graph, "forward"))
     positions = notes.get("dirty_idx", ()), notes["non_differentiable_idx"]
     return apply_function(capture, None, _FromGraphs, *halves, *positions, *args)

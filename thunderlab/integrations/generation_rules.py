@@ -8,7 +8,7 @@ from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.vm.rule_tables import instead_of
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 
 @instead_of("transformers.generation.utils", "GenerationMixin.generate")

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from thunderlab.capture import GeneratedFunction
-from thunderlab.capture.guards.sources import real_dict
+from thunderlab.capture.guards.raw_reads import real_dict
 from thunderlab.capture.vm.atoms import is_constant, same
 from thunderlab.runtime.cache_entry import CacheEntry
 from thunderlab.runtime.compiled import Call, CompiledFunction, Event, Options

@@ -13,7 +13,7 @@ import torch
 from thunderlab import _torch, ops
 from thunderlab.capture.effects.side_effects import put_cell, put_contents
 from thunderlab.capture.fallback import GraphBreak, visible_attributes
-from thunderlab.capture.guards.sources import attribute_or_missing, cell_contents, contents
+from thunderlab.capture.guards.raw_reads import attribute_or_missing, cell_contents, contents
 from thunderlab.capture.rules.autograd_rules import HookHandle
 from thunderlab.capture.tracing.inference_blocks import as_inference_tensor
 from thunderlab.capture.tracing.numbers import VARYING, plain
@@ -33,7 +33,7 @@ from thunderlab.util.generated_code import GeneratedFunction, Scope, as_tuple
 from thunderlab.util.trees import leaves
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 _FUNCTION_ATTRIBUTES = (
     "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__",
@@ -74,7 +74,7 @@ class EpilogueWriter:
         self._finish_writes()
         returned = self.build(result)
         effects = []
-        for box, (function, *args) in self.capture.boxes:
+        for box, (function, *args) in self.capture.side_effects.boxes:
             parts = [
                 *map(self.scope.constant, (functools.partial, function)),
                 *map(self.build, args),
@@ -153,18 +153,18 @@ class EpilogueWriter:
         return f"({text_of(size, {each: f'{sizes}[{each.name!r}]' for each in size.symbols})})"
 
     def _is_address(self, value: Any) -> bool:
-        return type(value) is int and value in self.capture.sources.addresses
+        return type(value) is int and value in self.capture.sources.identity.addresses
 
     def _address(self, number: int) -> str:
-        owner = self.capture.sources.addresses[number]
+        owner = self.capture.sources.identity.addresses[number]
         if number != id(owner):
             raise GraphBreak("the hash of an object outlives the call")
         return f"id({self.build(owner)})"
 
     def _tensor(self, tensor: torch.Tensor) -> str:
-        tensors, dtensors = self.capture.tensors, self.capture.dtensors
-        if dtensors and dtensors.holds(tensor):
-            return self._assign(tensor, self._call(*dtensors.rebuilding(tensor)))
+        tensors = self.capture.tensors
+        if subclass := self.capture.subclass_rules(type(tensor)):
+            return self._assign(tensor, self._call(*subclass.rebuilding(tensor)))
         value = tensors.value(tensor)
         # A view made under `no_grad` claims to require a gradient, but passes none on.
         implicit = tensor.requires_grad and not set(view_chain(value)).isdisjoint(

@@ -8,13 +8,14 @@ import torch
 
 from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.guards.deep_guards import guard_deeply
+from thunderlab.capture.guards.native_calls import call_as_constant
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of, methods_of
 from thunderlab.ir import TensorType, Value, emit
 from thunderlab.ops.opaque import generator_call
 from thunderlab.util.rng import default_generators
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 
 def _new_generator(device: torch.device) -> tuple[torch.Generator]:
@@ -58,7 +59,7 @@ class Generators:
 @calls_of(torch.Generator)
 def make_generator(capture: Capture, _: Any, device: Any = "cpu") -> torch.Generator:
     generator: torch.Generator = native(torch.Generator, device)
-    capture.tensors.builder.origins = capture.origins()
+    capture.origins.update()
     (value,) = emit(generator_call(_new_generator, "generator"), (generator.device,), [None])
     capture.generators.values[generator._cdata] = generator, value  # type: ignore[attr-defined]
     return generator
@@ -77,7 +78,7 @@ def generator_method(capture: Capture, method: Any, generator: Any, *args: Any) 
     operands.insert(0, capture.generators.value(generator))
     with tensors.paused():
         result = native(method, generator, *args)
-    tensors.builder.origins = capture.origins()
+    capture.origins.update()
     state = TensorType.of(result) if name == "get_state" else None
     value = emit(generator_call(method, name), operands, state)
     if state is not None:
@@ -89,7 +90,7 @@ def generator_method(capture: Capture, method: Any, generator: Any, *args: Any) 
 def seed_everything(capture: Capture, function: Any, seed: Any) -> torch.Generator:
     seed = capture.numbers.specialize(capture.call(int, (seed,)))
     capture.generators.before_draw()
-    generator = capture.run_for_good(function, seed)
-    capture.tensors.builder.origins = capture.origins()
+    generator = call_as_constant(capture, function, seed)
+    capture.origins.update()
     emit(generator_call(function, "manual_seed"), (seed,), None)
     return capture.sources.read(generator, capture.sources.constant(generator), "default generator")  # type: ignore[no-any-return]

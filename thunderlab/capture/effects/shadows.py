@@ -15,7 +15,7 @@ from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.vm.atoms import TENSORS
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 SHARED_MEMORY = "the program writes differentiably to inputs that share memory"
 

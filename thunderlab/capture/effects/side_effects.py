@@ -8,13 +8,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from thunderlab.capture.fallback import native
-from thunderlab.capture.guards.sources import (
-    GuardedSources,
-    Source,
-    attribute_or_missing,
-    cell_contents,
-    contents,
-)
+from thunderlab.capture.guards.raw_reads import attribute_or_missing, cell_contents, contents
+from thunderlab.capture.guards.source_record import Source
+from thunderlab.capture.guards.sources import GuardedSources
 from thunderlab.capture.vm.atoms import MISSING, c_base
 
 
@@ -65,11 +61,15 @@ def put_class_attribute(kind: type, name: str, value: Any) -> None:
 
 
 class SideEffects:
-    """In each method, a value of MISSING deletes."""
+    """The call's side effects: `deferred` for the epilogue, and a log by which capture undoes them.
+
+    In each method, a value of MISSING deletes.
+    """
 
     def __init__(self, sources: GuardedSources) -> None:
         self.sources = sources
         self.deferred: list[Effect] = []
+        self.boxes: list[tuple[str, tuple[Any, ...]]] = []  # See `Tensors.add_box`.
         self._undo: list[Effect] = []
         self.watched: dict[int, Any] | None = None  # Collects all that is written, new or not.
 

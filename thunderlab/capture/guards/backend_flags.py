@@ -16,12 +16,13 @@ import torch
 from thunderlab import _torch
 from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.guards.deep_guards import guard_deeply
+from thunderlab.capture.guards.native_calls import call_guarded
 from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of
 from thunderlab.ops.opaque import Opaque
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 State = tuple[Any, ...]
 
@@ -188,7 +189,7 @@ class BackendFlags:
 def get_flag(capture: Capture, getter: Any, *key: Any) -> Any:
     guard_deeply(capture, key, "data")
     if capture.flags.at_start is None:
-        return capture.ask(getter, key, {})
+        return call_guarded(capture, getter, key, {})
     return native(getter, *key)
 
 

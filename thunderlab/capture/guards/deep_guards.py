@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from thunderlab.capture.fallback import GraphBreak
-from thunderlab.capture.guards.sources import contents
+from thunderlab.capture.guards.raw_reads import contents
 from thunderlab.capture.tracing.numbers import VARYING
 from thunderlab.capture.vm.atoms import ATOMS, MISSING, c_base, declared_slots, has_stable_identity
 from thunderlab.ir import SymExpr
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 # "data": only numbers, text, tensors and containers of them are allowed.
 # "compared": it may be hashed or compared. "text": it may be printed.
@@ -71,9 +71,9 @@ def _visit(capture: Capture, value: Any, use: Use, seen: dict[int, Any]) -> None
         capture.numbers.specialize(value)
     elif issubclass(kind, torch.Tensor):
         if use == "text":
-            capture.break_at_return(TENSOR_AS_TEXT)
+            capture.breaks.at_return(TENSOR_AS_TEXT)
         if use == "compared":
-            sources.note_identity_matters(value)
+            sources.identity.note_identity_matters(value)
     elif not has_stable_identity(value) or issubclass(kind, enum.Enum):
         seen[id(value)] = value
         for part in () if kind in ATOMS else _parts(capture, value, use):
@@ -114,7 +114,7 @@ def _parts(capture: Capture, value: Any, use: Use) -> list[Any]:
             raise GraphBreak(f"the program passes a `{kind.__name__}` object to C code")
         if c_base(kind).__eq__ is not object.__eq__ or (use == "text" and sources.knows(value)):
             _require_python_class(kind)
-        sources.note_identity_matters(value)
+        sources.identity.note_identity_matters(value)
     return parts
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import types
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.capture.guards.sources import contents
+from thunderlab.capture.guards.raw_reads import contents
 from thunderlab.capture.tracing.numbers import VARYING
 from thunderlab.capture.vm.atoms import ATOMS, has_stable_identity
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 _CONTAINERS = (tuple, list, dict, frozenset)
 

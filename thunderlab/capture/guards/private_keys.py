@@ -16,7 +16,7 @@ import torch
 from thunderlab.ir.redaction import HIDDEN
 
 if TYPE_CHECKING:
-    from thunderlab.capture.vm.frames import Frame
+    from thunderlab.capture.vm.call_stack import FrameView
 
 _MODULE_ATTRIBUTES = frozenset(dir(torch.nn.Module()))
 
@@ -37,7 +37,7 @@ def _spelled_by(code: types.CodeType) -> frozenset[str | bytes]:
 class DataKeys:
     """The keys of one capture that the running code does not spell."""
 
-    def __init__(self, frames: Sequence[Frame]) -> None:
+    def __init__(self, frames: Sequence[FrameView]) -> None:
         self._frames = frames
         self._subscripts: set[str] = set()
         self.has_read_numbers = False  # From then on, an index may be a tensor's value.

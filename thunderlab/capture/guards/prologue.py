@@ -68,6 +68,7 @@ class Prologue(GeneratedFunction):
     guards: list[Guard]
     tensor_guards: list[Guard]
     shape_env: ShapeEnv
+    has_read_numbers: bool  # Whether Python saw numbers from tensors, which may be anywhere now.
 
     def explain(self, error: Exception) -> Change:
         """The guard at which `run` raised `error`."""
@@ -225,4 +226,5 @@ class GuardWriter:
         prologue = Prologue("prologue", text, self.scope.namespace)
         prologue.guards, prologue.shape_env = [guard for _, guard in lines], shape_env
         prologue.tensor_guards = [guard for _, _, guard in self._tensors]
+        prologue.has_read_numbers = self.keys.has_read_numbers
         return prologue

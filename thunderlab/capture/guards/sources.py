@@ -6,16 +6,23 @@ under the name by which the prologue fetches it; any other was made during the c
 
 from __future__ import annotations
 
-import gc
 import types
 from collections import OrderedDict, deque
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from thunderlab.capture.fallback import GraphBreak, native
+from thunderlab.capture.guards.identity import IdentityGuards
 from thunderlab.capture.guards.prologue import are_floats, describe
+from thunderlab.capture.guards.raw_reads import (
+    attribute_or_missing,
+    cell_contents,
+    contents,
+    keys_of,
+    real_dict,
+)
+from thunderlab.capture.guards.source_record import Source
 from thunderlab.capture.tracing.numbers import VARYING
 from thunderlab.capture.vm.atoms import (
     ATOMS,
@@ -28,72 +35,25 @@ from thunderlab.capture.vm.atoms import (
 from thunderlab.util.generated_code import as_tuple
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 CONTAINERS = (dict, list, set, deque)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _MAX_ITEMS = 20_000
-_LOWEST_ADDRESS = 2**32
-
-
-@dataclass(slots=True)
-class Source:
-    """An outside object. `label` is what the user would call it."""
-
-    value: Any
-    name: str
-    label: str
-    is_namespace: bool = False  # Its keys are attribute or variable names.
-    reads: dict[Any, Any] = field(default_factory=dict)
-    written: set[Any] = field(default_factory=set)
-    original: Any = None  # Its contents before the first write.
-    length_seen: bool = False
-    keys_seen: bool = False
-    seen_whole: bool = False
-
-
-def contents(container: Any) -> list[Any]:
-    """A container's items (pairs, for a dict), whatever methods its class overrides."""
-    if isinstance(container, dict):
-        return list((OrderedDict if isinstance(container, OrderedDict) else dict).items(container))  # type: ignore[arg-type]
-    base = next(
-        kind for kind in (list, tuple, set, frozenset, deque) if isinstance(container, kind)
-    )
-    return list(base.__iter__(container))  # type: ignore[attr-defined]
-
-
-def keys_of(mapping: Any) -> list[Any]:
-    return [key for key, _ in contents(mapping)]
-
-
-def real_dict(proxy: types.MappingProxyType[Any, Any]) -> Any:
-    return gc.get_referents(proxy)[0]
-
-
-def cell_contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
-
-
-def attribute_or_missing(descriptor: Any, owner: Any) -> Any:
-    try:
-        return descriptor.__get__(owner)
-    except AttributeError:
-        return MISSING
 
 
 class GuardedSources:
+    """The outside objects that the call has reached, and the guarded ways to read from them."""
+
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
         self.guards = capture.guards
         self.constant = self.guards.scope.constant
         self.by_id: dict[int, Source] = {}
         self.local_classes: set[type] = set()
-        self.addresses: dict[int, Any] = {}  # What the program has seen the `id` of.
-        self._possible_addresses: list[Any] = []
-        self._compared: dict[int, Source] = {}
+        self.identity = IdentityGuards(
+            self.by_id, self.guards, lambda n: capture.numbers.specialize(n)
+        )
         self._lookups: dict[tuple[type, str], Any] = {}
 
     def knows(self, value: Any) -> bool:
@@ -124,7 +84,7 @@ class GuardedSources:
             raise GraphBreak("it reads a number that varies from call to call")
         if may_vary and type(value) in (int, float) and self.capture.sizes.number_varies(label):
             number = self.capture.numbers.from_source(value, expression, label)
-            self._note_possible_addresses(number)
+            self.identity.note_possible_addresses(number)
             return number
         if may_vary and are_floats(value) and self.capture.sizes.number_varies(label):
             name = self.guards.fetch(expression, label)
@@ -133,7 +93,7 @@ class GuardedSources:
             vary = self.capture.numbers.from_source
             return tuple(vary(x, f"{name}[{at}]", f"{label}[{at}]") for at, x in enumerate(value))
         if is_constant(value):
-            self._note_possible_addresses(value)
+            self.identity.note_possible_addresses(value)
             self.guards.equals(expression, value, label)
         elif type(value) is types.CodeType:  # Running a `def` again makes new but equal code.
             name = self.constant(value)
@@ -173,8 +133,8 @@ class GuardedSources:
     def expression(self, value: Any) -> str | None:
         """How the prologue can name this object, unless the call made it."""
         value = self.capture.numbers.specialize(value)
-        if type(value) is int and value in self.addresses:
-            owner = self.source(self.addresses[value])
+        if type(value) is int and value in self.identity.addresses:
+            owner = self.source(self.identity.addresses[value])
             return f"id({owner.name})" if owner else None
         if source := self.source(value):
             return source.name
@@ -416,7 +376,7 @@ class GuardedSources:
             condition = f"(found := {expression}) != {self.constant(items, 'names')}"
             self.guards.reject(condition, subject, describe(items), "found")
         elif all(type(item) in ATOMS for item in items):
-            self._note_possible_addresses(tuple(items))
+            self.identity.note_possible_addresses(tuple(items))
             self.guards.equals(expression, items, subject)
         else:
             name = source.name if kind in (list, tuple) else self.guards.fetch(expression, subject)
@@ -426,75 +386,3 @@ class GuardedSources:
             )
             for index, item in enumerate(items):
                 self.read(item, f"{name}[{index}]", f"{source.label}[{index}]")
-
-    # Identity
-
-    def identical(self, left: Any, right: Any) -> bool:
-        if isinstance(left, int) and isinstance(right, int):  # CPython shares the small ones.
-            left, right = map(self.capture.numbers.specialize, (left, right))
-        if left is right:
-            return True
-        if (
-            type(left) is type(right)
-            and (one := self.source(left))
-            and (other := self.source(right))
-        ):
-            subject = f"{one.label} and {other.label}"
-            self.guards.reject(f"{one.name} is {other.name}", subject, "distinct", "'one object'")
-        return False
-
-    def note_identity_matters(self, value: Any) -> None:
-        """C code hashes or compares it, so it must stay distinct from other such objects."""
-        if source := self.source(value):
-            self._compared[id(value)] = source
-
-    def _note_possible_addresses(self, value: Any) -> None:
-        if type(value) in (tuple, frozenset):
-            for item in value:
-                self._note_possible_addresses(item)
-        elif isinstance(value, int) and value > _LOWEST_ADDRESS:
-            self._possible_addresses.append(value)
-
-    def guard_addresses(self) -> None:
-        """The program may have compared an `id` with one that it kept from earlier."""
-        sources = [source for each in self.addresses.values() if (source := self.source(each))]
-        if not sources or not self._possible_addresses:
-            return
-        kept = frozenset(map(self.capture.numbers.specialize, self._possible_addresses))
-        for source in sources:
-            address, subject = id(source.value), f"id({source.label})"
-            if address in kept:
-                self.guards.reject(f"id({source.name}) != {address}", subject, "one kept earlier")
-            else:
-                self.guards.reject(f"id({source.name}) in {self.constant(kept)}", subject, "new")
-
-    def guard_distinctness(self) -> None:
-        """Objects that capture found distinct must stay so wherever it could make a difference."""
-        groups = [list(self._compared.values())]
-        written = [
-            source
-            for source in self.by_id.values()
-            if source.written or source.original is not None
-        ]
-        for kind in {type(source.value) for source in written}:
-            writers = [source for source in written if type(source.value) is kind]
-            keys = set().union(*(source.written for source in writers))
-            keys |= {(MISSING, key) for key in keys}
-            selective = issubclass(kind, dict) and all(not s.seen_whole for s in writers)
-            groups.append([
-                source
-                for source in self.by_id.values()
-                if type(source.value) is kind
-                and (
-                    not selective
-                    or source.original is not None
-                    or source.length_seen
-                    or not keys.isdisjoint(source.reads)
-                )
-            ])  # fmt: skip
-        for group in groups:
-            if len(group) > 1:
-                addresses = ", ".join(f"id({source.name})" for source in group)
-                subject = ", ".join(source.label for source in group[:3])
-                condition = f"len({{{addresses}}}) != {len(group)}"
-                self.guards.reject(condition, subject, "distinct objects", "'some are one object'")

@@ -9,14 +9,14 @@ from torch.autograd import forward_ad
 
 from thunderlab import _torch
 from thunderlab._torch import DeviceContext
+from thunderlab.capture.context import Capture, RuleState
 from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.guards.deep_guards import guard_deeply
+from thunderlab.capture.guards.native_calls import call_guarded
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of
-from thunderlab.distributed.capture.wrapper_rules import guard_gradient_buckets
 
 if TYPE_CHECKING:
     from thunderlab.capture.effects.side_effects import SideEffects
-    from thunderlab.capture.session import Capture
 
 DEVICES = ("cpu", "cuda", "mps", "xpu")
 
@@ -76,20 +76,34 @@ def current_modes() -> tuple[Any, ...]:
 _HAS_MPS = torch.backends.mps.is_built()  # `_is_any_autocast_enabled` leaves this device out.
 
 
-def guard_modes(capture: Capture) -> None:
-    modes = current_modes()
-    guards = capture.guards
-    subject = "the modes (grad, inference, default dtype, autocast, others)"
-    ask, expected = guards.scope.constant(current_modes), guards.scope.constant(modes, "modes")
-    condition = f"(found := {ask}()) != {expected}"
-    guards.reject(condition, subject, repr(modes), "found")
-    for interceptor in modes[-1]:
-        if isinstance(interceptor, str):
-            raise GraphBreak(f"the call runs under {interceptor}", "Call it outside that mode.")
-    _guard_determinism(capture)
-    guard_gradient_buckets(capture)
-    capture.autocast_at_start = _autocast_settings()
-    remember_modes(capture.side_effects)
+class Modes(RuleState):
+    """The modes at the start of the call and at its end. Only grad mode may differ."""
+
+    def guard(self) -> None:
+        modes = self._at_start = current_modes()
+        guards = self.capture.guards
+        subject = "the modes (grad, inference, default dtype, autocast, others)"
+        ask, expected = guards.scope.constant(current_modes), guards.scope.constant(modes, "modes")
+        guards.reject(f"(found := {ask}()) != {expected}", subject, repr(modes), "found")
+        for interceptor in modes[-1]:
+            if isinstance(interceptor, str):
+                raise GraphBreak(f"the call runs under {interceptor}", "Call it outside that mode.")
+        _guard_determinism(self.capture)
+        self.autocast_at_start = _autocast_settings()
+        remember_modes(self.capture.side_effects)
+
+    def note_return(self) -> None:
+        """Call it before the call's open `inference_mode` blocks are closed."""
+        with self.capture.tensors.paused():
+            self._at_return = current_modes()
+
+    def on_return(self) -> None:
+        if self._at_return[0] != self._at_start[0]:
+            self.capture.side_effects.defer(_torch.set_grad_enabled, self._at_return[0])
+        if self._at_return[1:] != self._at_start[1:]:
+            raise GraphBreak("the call returns with a torch mode changed")
+        if _autocast_settings() != self.autocast_at_start:
+            raise GraphBreak("the call returns with autocast's settings changed")
 
 
 def _guard_determinism(capture: Capture) -> None:
@@ -134,16 +148,15 @@ def _autocast_settings() -> dict[str, Any]:
     return dtypes | {"cache": torch.is_autocast_cache_enabled(), "nesting": autocast_nesting()}
 
 
-def require_same_autocast(capture: Capture) -> None:
-    if _autocast_settings() != capture.autocast_at_start:
-        raise GraphBreak("the call returns with autocast's settings changed")
-
-
 @calls_of(*(getattr(_torch.C, name) for name in dir(_torch.C) if "autocast" in name))
 def autocast_call(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The program's own `with` blocks change the settings, so the guards are on their start."""
     guard_deeply(capture, (args, kwargs), "data")
-    name, guards, at_start = function.__name__, capture.guards, capture.autocast_at_start
+    name, guards, at_start = (
+        function.__name__,
+        capture.guards,
+        capture.state(Modes).autocast_at_start,
+    )
     named = next((each for each in (*args, *kwargs.values()) if isinstance(each, str)), None)
     device = named or next((each for each in ("cpu", "ipu", "xla") if each in name), "cuda")
     if "cache_enabled" in name:
@@ -152,7 +165,7 @@ def autocast_call(capture: Capture, function: Any, /, *args: Any, **kwargs: Any)
     elif device not in DEVICES and "available" not in name:
         if name.startswith("set_"):
             raise GraphBreak(f"the program sets autocast for the device `{device}`")
-        return capture.ask(function, args, kwargs)
+        return call_guarded(capture, function, args, kwargs)
     elif name.startswith("set_") or name.endswith("dtype"):
         ask = guards.scope.constant(torch.get_autocast_dtype)
         guards.equals(f"{ask}({device!r})", at_start[device], f"autocast's dtype for {device}")
@@ -162,7 +175,7 @@ def autocast_call(capture: Capture, function: Any, /, *args: Any, **kwargs: Any)
 @calls_of(torch.is_grad_enabled, _torch.set_grad_enabled)
 def grad_mode_call(capture: Capture, function: Any, *args: Any) -> Any:
     guard_deeply(capture, args, "data")
-    if capture.inference_blocks and any(args):
+    if capture.tensors.inference_blocks and any(args):
         raise GraphBreak("the program enables gradients inside an `inference_mode` block")
     return native(function, *args)
 
@@ -175,4 +188,4 @@ def grad_mode_call(capture: Capture, function: Any, *args: Any) -> Any:
 def ask_about_gpu(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """They start CUDA on first use, which cannot be undone and need not be."""
     guard_deeply(capture, (args, kwargs), "data")
-    return capture.ask(function, args, kwargs)
+    return call_guarded(capture, function, args, kwargs)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from thunderlab import ops
 from thunderlab.capture.fallback import GraphBreak, native
+from thunderlab.capture.guards.native_calls import call_untraced
 from thunderlab.capture.rules.checkpoint_rules import reentrant_checkpoint
 from thunderlab.capture.tracing.backward_tracing import trace_backward
 from thunderlab.capture.tracing.tensors import view_chain
@@ -19,7 +20,7 @@ from thunderlab.capture.vm.rule_tables import instead_of
 from thunderlab.ir import TensorType, concrete
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 Gradient = torch.Tensor | None
 
@@ -169,7 +170,7 @@ def apply_function(
 @instead_of("torch.autograd.function", "FunctionMeta.__init__")
 def define_function(capture: Capture, initialise: Any, /, *args: Any) -> None:
     """It numbers the new class, and gives it a class for its autograd nodes."""
-    capture.run_unrecorded(initialise, *args)
+    call_untraced(capture, initialise, *args)
 
 
 def _attach_backward(
@@ -196,11 +197,13 @@ def _attach_backward(
         raise GraphBreak(f"`{function.__name__}` changes a leaf tensor in place")
     to_save, ctx.to_save = ctx.to_save, ()
     ctx.non_differentiable = ctx.dirty_tensors = ()
-    traced = trace_backward(capture, backward, ctx, to_save, results, args, signature)
+    traced = trace_backward(
+        capture, backward, ctx, to_save, results, args, signature.wanted, is_boxed
+    )
     inputs, plain = [args[at] for at in signature.wanted], [results[at] for at in positions]
-    tensors.builder.origins = capture.origins()
+    capture.origins.update()
     values = ops.state.custom_gradient(
-        capture.boxed(signature.backward, function.__name__, backward, ctx),
+        capture.tensors.add_box(signature.backward, function.__name__, backward, ctx),
         [tensors.value(each) for each in inputs],
         [tensors.value(each) for each in plain],
         saved,
@@ -249,8 +252,10 @@ def register_hook(capture: Capture, function: Any, tensor: torch.Tensor, hook: A
             capture.shadows.refuse(tensor, "registers a hook")
         capture.side_effects.defer(function, tensor, hook)
         return HookHandle(capture.side_effects.deferred)
-    capture.tensors.builder.origins = capture.origins()
-    ops.state.gradient_hook(capture.tensors.value(tensor), capture.boxed(_apply_hook, hook))
+    capture.origins.update()
+    ops.state.gradient_hook(
+        capture.tensors.value(tensor), capture.tensors.add_box(_apply_hook, hook)
+    )
     return HookHandle(capture.tensors.builder.nodes)
 
 

@@ -18,7 +18,7 @@ from thunderlab.capture.vm.atoms import ATOMS, MISSING, TENSORS, is_constant
 from thunderlab.capture.vm.rule_tables import calls_of
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 
 def _c_functions_in(*modules: Any) -> list[Any]:
@@ -138,13 +138,13 @@ def hash_of(capture: Capture, function: Any, value: Any) -> Any:
 
 @calls_of(id)
 def address(capture: Capture, function: Any, value: Any) -> int:
-    capture.sources.note_identity_matters(value)
+    capture.sources.identity.note_identity_matters(value)
     return as_address(capture, id(value), value)
 
 
 def as_address(capture: Capture, number: int, owner: Any) -> int:
     if number == id(owner) or not is_constant(owner):
-        capture.sources.addresses[number] = owner
+        capture.sources.identity.addresses[number] = owner
     return number
 
 
@@ -182,7 +182,7 @@ def attribute(capture: Capture, function: Any, owner: Any, name: Any, value: Any
 
 @calls_of(vars, locals, globals)
 def namespace(capture: Capture, function: Any, *args: Any) -> Any:
-    frame = capture.frames[-1]
+    frame = capture.stack.frames[-1]
     if args:
         names = attributes.optional(capture, args[0], "__dict__")
         return native(vars, *args) if names is MISSING else names
@@ -201,7 +201,7 @@ def namespace(capture: Capture, function: Any, *args: Any) -> Any:
 
 @calls_of(sys.exc_info, sys.exception)
 def current_exception(capture: Capture, function: Any) -> Any:
-    error = capture.handled_exception()
+    error = capture.stack.handled_exception()
     if function is sys.exception:
         return error
     return (None, None, None) if error is None else (type(error), error, error.__traceback__)

@@ -10,29 +10,37 @@ from __future__ import annotations
 import functools
 import gc
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from thunderlab.capture.context import Capture, RuleState
 from thunderlab.capture.effects import side_effects
 from thunderlab.capture.fallback import GraphBreak, is_program_error, native
-from thunderlab.capture.guards.sources import Source
+from thunderlab.capture.guards.native_calls import call_untraced, spell_arguments
+from thunderlab.capture.guards.source_record import Source
 from thunderlab.capture.rules.output_rules import is_output
+from thunderlab.capture.session import trial_of
 from thunderlab.capture.tracing.numbers import plain
 from thunderlab.capture.vm import calls
 from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.rule_tables import methods_of
-from thunderlab.distributed.collectives import communication
 from thunderlab.util.trees import tensors_in
-
-if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
 
 _ADVICE = "Call it once outside the compiled function: what is in the cache can be compiled."
 _WRITES = {
     side_effects.put_item, side_effects.put_contents, side_effects.put_slot, side_effects.put_cell,
     side_effects.put_class_attribute, list.__setitem__, list.append, deque.append, set.add,
 }  # fmt: skip
+
+
+class Caches(RuleState):
+    """What the call has asked of the `lru_cache` functions."""
+
+    def __init__(self, capture: Capture) -> None:
+        super().__init__(capture)
+        self.keys: dict[int, set[Any]] = {}  # By the function's id.
+        self.trial_entries: dict[Any, Any] | None = None  # In a trial, what it would have cached.
 
 
 def _internals(cached: Any) -> list[Any]:
@@ -69,18 +77,18 @@ def call_cached(capture: Capture, method: Any, cached: Any, /, *args: Any, **kwa
     if method.__name__ != "__call__":
         raise calls.unknown_c_code(method)
     sources, name = capture.sources, getattr(cached, "__name__", "a partial")
-    source, arguments = sources.source(cached), capture.spell_arguments(args, kwargs)
+    source, arguments = sources.source(cached), spell_arguments(capture, args, kwargs)
     args, kwargs = tuple(map(plain, args)), {key: plain(each) for key, each in kwargs.items()}
     (entries, function, mark), parameters = _internals(cached), cached.cache_parameters()
     key = _key(mark, parameters["typed"], args, kwargs)
     is_hit = native(entries.__contains__, key)
-    if capture.trial_entries is not None:
+    if capture.state(Caches).trial_entries is not None:
         return _within_trial(capture, cached, key, is_hit, args, kwargs)
     if source is None or arguments is None:
         raise GraphBreak(f"the cached function `{name}` is new, or is given a new object")
     question = f"({source.name}, {parameters['typed']!r}, {arguments})"
     lookup, label = sources.constant(cache_entry) + question, f"{name}()"
-    used = capture.cache_keys.setdefault(id(cached), set())
+    used = capture.state(Caches).keys.setdefault(id(cached), set())
     used.add(key)
     if parameters["maxsize"] is not None and len(used) > parameters["maxsize"]:
         raise GraphBreak(f"the call uses more entries than the cache of `{name}` holds")
@@ -96,7 +104,7 @@ def call_cached(capture: Capture, method: Any, cached: Any, /, *args: Any, **kwa
             capture.guards.equals(sources.constant(is_void) + question, True, label)
             capture.side_effects.defer(run_for_its_output, cached, *args, **kwargs)
             return None
-    return sources.read(capture.run_unrecorded(cached, *args, **kwargs), lookup, label)
+    return sources.read(call_untraced(capture, cached, *args, **kwargs), lookup, label)
 
 
 def run_for_its_output(cached: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -107,13 +115,14 @@ def _within_trial(
     trial: Capture, cached: Any, key: Any, is_hit: bool, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """A trial leaves the caches as they are, and its guards are never run."""
-    assert trial.trial_entries is not None
+    entries = trial.state(Caches).trial_entries
+    assert entries is not None
     if is_hit:
-        return trial.sources.read(trial.run_unrecorded(cached, *args, **kwargs), "None", "entry")
-    if (id(cached), key) not in trial.trial_entries:
+        return trial.sources.read(call_untraced(trial, cached, *args, **kwargs), "None", "entry")
+    if (id(cached), key) not in entries:
         function = trial.sources.read(_internals(cached)[1], "None", "function")
-        trial.trial_entries[id(cached), key] = trial.call(function, args, kwargs)
-    return trial.trial_entries[id(cached), key]
+        entries[id(cached), key] = trial.call(function, args, kwargs)
+    return entries[id(cached), key]
 
 
 def _try_out(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -122,7 +131,8 @@ def _try_out(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any])
         label = capture.sources.by_id[id(tensor)].label
         if label.partition("[")[0] in capture.sizes.arguments:
             raise GraphBreak("takes a tensor that is new on each call")
-    with capture.tensors.paused(), capture.trial() as trial:
+    with capture.tensors.paused(), trial_of(capture) as trial:
+        trial.state(Caches).trial_entries = {}
         try:
             result = trial.interpret(function, args, kwargs)
         except GraphBreak as graph_break:
@@ -157,7 +167,7 @@ def _try_out(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any])
 def _require_no_tensor_effects(capture: Capture, trial: Capture) -> None:
     if any(node.op.random for node in trial.tensors.builder.nodes):
         raise GraphBreak("draws random numbers")
-    if any(map(communication, trial.tensors.builder.nodes)):
+    if any(map(trial.communicates, trial.tensors.builder.nodes)):
         raise GraphBreak("communicates")
     if trial.tensors.versions:
         raise GraphBreak("writes to a tensor")

@@ -10,12 +10,13 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.utils.checkpoint
 
 from thunderlab import _torch
+from thunderlab.capture.context import Capture, RuleState
 from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.rules.output_rules import filters_mutated, warn_from
 from thunderlab.capture.tracing.eager_saves import Moment
@@ -23,9 +24,6 @@ from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.capture.vm import attributes
 from thunderlab.capture.vm.rule_tables import instead_of
 from thunderlab.ir import Kind
-
-if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
 
 _MODULE = torch.utils.checkpoint
 top_saved_tensor_hooks = _torch.top_saved_tensors_default_hooks
@@ -62,7 +60,12 @@ def _has_side_effects(capture: Capture, start: Moment, stop: Moment, *, since: M
     return any(view_chain(node.args[0])[-1].producer not in younger for node in writes)
 
 
-def guard_early_stop(capture: Capture) -> None:
+class Checkpoints(RuleState):
+    def before_epilogue(self) -> None:
+        _guard_early_stop(self.capture)
+
+
+def _guard_early_stop(capture: Capture) -> None:
     """At the end of the call: a checkpoint around it would not repeat its last side effects."""
     saves = capture.saves
     if not capture.tensors.differentiable:
@@ -81,14 +84,15 @@ def guard_early_stop(capture: Capture) -> None:
 @contextlib.contextmanager
 def _recomputed(capture: Capture, *, preserves_rng: bool, stops_early: bool) -> Iterator[None]:
     """The operations are marked in their origins, and the backward pass recomputes them."""
-    saves, outer = capture.saves, capture.checkpoint
-    capture.checkpoints_so_far += 1
-    capture.checkpoint = outer or capture.checkpoints_so_far
+    saves = capture.saves
+    outer = saves.checkpoint
+    saves.checkpoints_so_far += 1
+    saves.checkpoint = outer or saves.checkpoints_so_far
     start, saved_before = saves.now(), saves.last
     try:
         yield
     finally:
-        capture.checkpoint = outer
+        saves.checkpoint = outer
     if stops_early and saves.last is saved_before:
         return
     stop = saves.last if stops_early else saves.now()

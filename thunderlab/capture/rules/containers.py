@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from thunderlab.capture.fallback import GraphBreak, native, program_error
 from thunderlab.capture.guards.deep_guards import guard_deeply
-from thunderlab.capture.guards.sources import contents, real_dict
+from thunderlab.capture.guards.raw_reads import contents, real_dict
 from thunderlab.capture.tracing.numbers import VARYING
 from thunderlab.capture.vm import attributes, protocols
 from thunderlab.capture.vm.atoms import ATOMS, MISSING
 from thunderlab.capture.vm.rule_tables import methods_of
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 _COMPARING = {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__hash__"}
 _SEARCHING = {"index", "count", "remove"}

@@ -13,7 +13,7 @@ from thunderlab.capture.vm.atoms import TENSORS
 from thunderlab.capture.vm.rule_tables import calls_of
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 _UNARY = (
     "abs", "ceil", "cos", "erf", "exp", "expm1", "floor", "log", "log1p", "neg", "reciprocal",

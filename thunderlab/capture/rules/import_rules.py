@@ -8,11 +8,12 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from thunderlab.capture.fallback import GraphBreak
+from thunderlab.capture.guards.native_calls import call_as_constant
 from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 
 def _guard_entry(capture: Capture, name: str) -> None:
@@ -33,7 +34,7 @@ def _guard_failure(capture: Capture, name: str) -> None:
 
 def _imported(capture: Capture, name: str, function: Any, *args: Any) -> Any:
     try:
-        module = capture.run_for_good(function, *args)
+        module = call_as_constant(capture, function, *args)
     except ImportError:
         _guard_failure(capture, name)
         raise
@@ -56,15 +57,15 @@ def import_statement(
         package = capture.sources.item(globals, "__package__")
         if type(package) is not str or not fromlist:
             raise GraphBreak("the program makes a relative import that names no package")
-        name = capture.run_for_good(importlib.util.resolve_name, "." * level + name, package)
+        name = call_as_constant(capture, importlib.util.resolve_name, "." * level + name, package)
     return _imported(capture, name, function, name, None, None, fromlist)
 
 
 @instead_of("importlib", "import_module")
 def import_module(capture: Capture, function: Any, name: str, package: Any = None) -> Any:
     if not isinstance(name, str) or (name.startswith(".") and not package):
-        return capture.run_for_good(function, name, package)  # It raises.
-    full_name = capture.run_for_good(importlib.util.resolve_name, name, package)
+        return call_as_constant(capture, function, name, package)  # It raises.
+    full_name = call_as_constant(capture, importlib.util.resolve_name, name, package)
     return _imported(capture, full_name, function, name, package)
 
 
@@ -73,7 +74,7 @@ def find_spec(capture: Capture, function: Any, name: str, package: Any = None) -
     """A package that is installed stays so, but a missing one may be put on the path."""
     spec = None
     try:
-        spec = capture.run_for_good(function, name, package)
+        spec = call_as_constant(capture, function, name, package)
     finally:
         if spec is None and isinstance(name, str):
             _guard_failure(capture, name)
@@ -82,4 +83,4 @@ def find_spec(capture: Capture, function: Any, name: str, package: Any = None) -
 
 @instead_of("importlib.metadata", "version", "packages_distributions")
 def what_is_installed(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return capture.run_for_good(function, *args, **kwargs)
+    return call_as_constant(capture, function, *args, **kwargs)

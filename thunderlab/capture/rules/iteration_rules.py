@@ -18,7 +18,7 @@ from thunderlab.capture.vm.atoms import ATOMS, MISSING
 from thunderlab.capture.vm.rule_tables import calls_of
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 
 @calls_of(iter)

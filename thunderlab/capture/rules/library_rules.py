@@ -1,11 +1,10 @@
-"""The standard library's stateful corners: paths, versions, signatures, locks and the like."""
+"""The standard library's stateful corners: paths, versions, signatures and the like."""
 
 from __future__ import annotations
 
 import _abc  # type: ignore[import-not-found]
 import bisect
 import collections
-import contextvars
 import functools
 import heapq
 import os
@@ -19,16 +18,20 @@ from typing import TYPE_CHECKING, Any
 from thunderlab.capture.fallback import GraphBreak, native, program_error
 from thunderlab.capture.guards.deep_guards import guard_deeply, referent
 from thunderlab.capture.guards.native_arguments import guard_annotations, guard_by_value
-from thunderlab.capture.rules.builtin_rules import interpreted, structural
+from thunderlab.capture.guards.native_calls import (
+    call_as_constant,
+    call_guarded,
+    call_untraced,
+    try_call_guarded,
+)
+from thunderlab.capture.rules.builtin_rules import interpreted
 from thunderlab.capture.vm import attributes, calls
 from thunderlab.capture.vm.atoms import BOUND_C_METHODS, C_METHODS, MISSING
 from thunderlab.capture.vm.frames import enter
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of, methods_of
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
-
-_LOCKS = type(threading.Lock()), type(threading.RLock())
+    from thunderlab.capture.context import Capture
 
 
 @instead_of("json", "dumps", "loads")
@@ -54,7 +57,7 @@ def search(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any
 @calls_of(os.getpid, threading.get_ident, sys.getrecursionlimit)
 @instead_of("logging", "getLogger", "Logger.isEnabledFor")
 def query(capture: Capture, function: Any, *args: Any, **kwargs: Any) -> Any:
-    return capture.ask(function, args, kwargs)
+    return call_guarded(capture, function, args, kwargs)
 
 
 def _count_elements(counts: Any, items: Any) -> None:
@@ -81,7 +84,7 @@ def path_text(capture: Capture, function: Any, path: Any) -> Any:
 
 @calls_of(_abc._abc_init)
 def define_abstract_class(capture: Capture, function: Any, kind: type) -> Any:
-    return capture.run_for_good(function, kind)
+    return call_as_constant(capture, function, kind)
 
 
 @instead_of("packaging.version", "*")
@@ -89,7 +92,7 @@ def define_abstract_class(capture: Capture, function: Any, kind: type) -> Any:
 def on_values(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Natively, with its caches kept, if all arguments are values. Otherwise it is interpreted."""
     if guard_by_value(capture, (args, kwargs)):
-        return capture.run_unrecorded(function, *args, **kwargs)
+        return call_untraced(capture, function, *args, **kwargs)
     return enter(capture, function, args, kwargs)
 
 
@@ -99,9 +102,9 @@ def is_registered(capture: Capture, function: Any, abstract: type, subject: Any)
     is_instance = function.__name__ == "__instancecheck__"
     claimed = attributes.claimed_class(capture, subject) if is_instance else subject
     for kind in dict.fromkeys((claimed, type(subject) if is_instance else subject)):
-        if capture.run_for_good(_abc._abc_subclasscheck, abstract, kind):
+        if call_as_constant(capture, _abc._abc_subclasscheck, abstract, kind):
             return True
-        capture.ask_again(_abc._abc_subclasscheck, (abstract, kind), {})
+        try_call_guarded(capture, _abc._abc_subclasscheck, (abstract, kind), {})
     return False
 
 
@@ -109,7 +112,7 @@ def is_registered(capture: Capture, function: Any, abstract: type, subject: Any)
 def dispatch(capture: Capture, function: Any, kind: Any) -> Any:
     """The prologue asks again, and so notices what has been registered since."""
     if capture.sources.knows(function):
-        return capture.ask(function, (kind,), {})
+        return call_guarded(capture, function, (kind,), {})
     return enter(capture, function, (kind,), {})
 
 
@@ -153,7 +156,7 @@ def signature(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> 
     if len(args) != 1 or not guard_by_value(capture, kwargs):
         return enter(capture, function, args, kwargs)
     _guard_signature(capture, args[0])
-    return capture.run_unrecorded(function, *args, **kwargs)
+    return call_untraced(capture, function, *args, **kwargs)
 
 
 @instead_of("typing", "*")
@@ -169,13 +172,13 @@ def annotation(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) ->
             target = capture.sources.c_attribute(target, "__func__")
         if type(target) is types.FunctionType or isinstance(target, type):
             guard_annotations(capture, target)
-            return capture.run_unrecorded(function, target, **kwargs)
+            return call_untraced(capture, function, target, **kwargs)
     return on_values(capture, function, *args, **kwargs)
 
 
 def _follows_protocol(capture: Capture, protocol: Any, subject: Any) -> Any:
     """A protocol looks at the object's attributes."""
-    answer = capture.ask_again(isinstance, (subject, protocol), {})
+    answer = try_call_guarded(capture, isinstance, (subject, protocol), {})
     if answer is not MISSING:
         return answer
     if isinstance(protocol, type):
@@ -183,7 +186,7 @@ def _follows_protocol(capture: Capture, protocol: Any, subject: Any) -> Any:
             capture.sources.lookup(type(subject), name)
             if type(subject).__dictoffset__:
                 capture.sources.item(capture.sources.namespace(subject), name)
-    return capture.run_unrecorded(isinstance, subject, protocol)
+    return call_untraced(capture, isinstance, subject, protocol)
 
 
 @instead_of("re", "*")
@@ -193,46 +196,6 @@ def regular_expression(capture: Capture, function: Any, /, *args: Any, **kwargs:
         return native(function, args[0], interpreted(capture, args[1]), *args[2:], **kwargs)
     guard_deeply(capture, (args, kwargs), "data")
     return native(function, *args, **kwargs)
-
-
-calls_of(threading.Lock, _LOCKS[1], contextvars.ContextVar)(structural)
-
-
-@methods_of(*_LOCKS)
-def lock_method(capture: Capture, method: Any, lock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    held = capture.held_locks
-    if method.__name__ in ("acquire", "__enter__"):
-        # Waiting could deadlock: its holder may be waiting to capture.
-        if not lock.acquire(False):
-            raise GraphBreak("the program waits for a lock")
-        held.append(lock)
-        capture.took_a_lock = True
-        return True
-    if method.__name__ not in ("release", "__exit__") or lock not in held:
-        raise calls.unknown_c_code(method)
-    held.remove(lock)
-    return native(method, lock, *args)
-
-
-def context_value(variable: contextvars.ContextVar[Any], with_default: bool) -> Any:
-    try:
-        return variable.get() if with_default else variable.get(MISSING)
-    except LookupError:
-        return MISSING
-
-
-@methods_of(contextvars.ContextVar)
-def context_variable(capture: Capture, method: Any, variable: Any, *args: Any) -> Any:
-    """Capture runs in a copy of the context, so its writes need no undoing."""
-    if method.__name__ == "get" and not capture.context_depth.get(variable):
-        sources, with_default = capture.sources, not args
-        arguments = f"{sources.constant(variable)}, {with_default}"
-        expression = f"{sources.constant(context_value)}({arguments})"
-        sources.read(context_value(variable, with_default), expression, variable.name)
-    result = native(method, variable, *args)
-    step = {"set": 1, "reset": -1}.get(method.__name__, 0)
-    capture.context_depth[variable] = capture.context_depth.get(variable, 0) + step
-    return result
 
 
 @calls_of(weakref.ref)

@@ -23,7 +23,7 @@ from thunderlab.capture.vm.atoms import ATOMS, MISSING, is_constant, is_immutabl
 from thunderlab.capture.vm.rule_tables import calls_of, methods_of
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 
 def _partial_parts(capture: Capture, partial: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
@@ -94,7 +94,7 @@ def object_method(capture: Capture, method: Any, value: Any, /, *args: Any, **kw
     if method.__objclass__ is object:
         match name:
             case "__eq__":
-                return sources.identical(value, args[0]) or NotImplemented
+                return sources.identity.identical(value, args[0]) or NotImplemented
             case "__ne__":
                 equal = capture.call(attributes.special_method(capture, value, "__eq__"), args)
                 return equal if equal is NotImplemented else not protocols.truth(capture, equal)
@@ -103,7 +103,7 @@ def object_method(capture: Capture, method: Any, value: Any, /, *args: Any, **kw
             case "__format__" if not args[0]:
                 return capture.call(str, (value,))
             case "__hash__":
-                sources.note_identity_matters(value)
+                sources.identity.note_identity_matters(value)
                 return as_address(capture, method(value), value)
     if name == "__call__" and isinstance(value, staticmethod):
         return calls.begin(capture, sources.c_attribute(value, "__func__"), args, kwargs)

@@ -1,6 +1,6 @@
-"""A module's full backward hooks and backward pre-hooks.
+"""Calling a module, with its full backward hooks and backward pre-hooks.
 
-Torch hangs them on the autograd nodes of two identity functions, around the module's inputs and
+Torch hangs those on the autograd nodes of two identity functions, around the module's inputs and
 outputs. A trace has no such nodes, so here the identity's own backward calls what torch hung on it.
 """
 
@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunderlab.capture.vm import attributes, calls
 from thunderlab.capture.vm.rule_tables import instead_of
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 
 class _Node:
@@ -62,3 +63,9 @@ def _through_identity(register: Callable[[_Node], None], args: Any) -> Any:
 @instead_of("torch.utils.hooks", "BackwardHook._apply_on_tensors")
 def apply_on_tensors(capture: Capture, _: Any, hooks: Any, register: Any, args: Any) -> Any:
     return capture.call(_through_identity, (register, args))
+
+
+@instead_of("torch.nn.modules.module", "Module._wrapped_call_impl")
+def _call_module(capture: Capture, _: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Skips `_compiled_call_impl`, where `Module.compile` and the fallback intercept calls."""
+    return calls.begin(capture, attributes.get(capture, module, "_call_impl"), args, kwargs)

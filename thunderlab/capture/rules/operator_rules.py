@@ -11,7 +11,7 @@ from thunderlab.capture.vm import attributes, calls, protocols
 from thunderlab.capture.vm.rule_tables import calls_of, methods_of
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 
 def _register_operators() -> None:
@@ -40,7 +40,7 @@ def change_item(capture: Capture, function: Any, container: Any, *args: Any) -> 
 
 @calls_of(operator.is_, operator.is_not)
 def is_same(capture: Capture, function: Any, left: Any, right: Any) -> bool:
-    return capture.sources.identical(left, right) == (function is operator.is_)
+    return capture.sources.identity.identical(left, right) == (function is operator.is_)
 
 
 def _reduced(getter: Any) -> tuple[Any, ...]:

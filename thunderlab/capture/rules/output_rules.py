@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunderlab.capture.context import Capture, RuleState
 from thunderlab.capture.effects.side_effects import Effect
 from thunderlab.capture.fallback import GraphBreak, is_program_error, native, program_error
 from thunderlab.capture.guards.deep_guards import guard_deeply
-from thunderlab.capture.guards.sources import cell_contents, contents
+from thunderlab.capture.guards.raw_reads import cell_contents, contents
 from thunderlab.capture.rules.containers import mapping_items
 from thunderlab.capture.tracing.numbers import VARYING
 from thunderlab.capture.vm.atoms import is_constant
@@ -25,8 +26,7 @@ from thunderlab.capture.vm.rule_tables import calls_of, instead_of
 from thunderlab.util.paths import GENERATED_CODE, OUR_FOLDER
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
-    from thunderlab.capture.vm.frames import Frame
+    from thunderlab.capture.vm.call_stack import FrameView
 
 _OWN_FILES = OUR_FOLDER, GENERATED_CODE
 
@@ -78,7 +78,7 @@ def place_of(where: Place | int) -> Place:
     return vars(sys), "sys", 1, "(unknown function)"
 
 
-def _where(frames: list[Frame], stacklevel: int) -> Any:
+def _where(frames: list[FrameView], stacklevel: int) -> Any:
     if (beyond := max(stacklevel, 1) - len(frames)) > 0:
         return beyond - 1
     frame = frames[-max(stacklevel, 1)]
@@ -142,7 +142,7 @@ def log_later(
             if is_program_error(error):
                 raise GraphBreak("the program logs a message that cannot be formatted") from None
             raise
-    frames = [each for each in capture.frames if each.code.co_filename != logging.__file__]
+    frames = [each for each in capture.stack.frames if each.code.co_filename != logging.__file__]
     where = _where(frames, stacklevel)
     capture.side_effects.defer(log_from, where, logger, level, message, args, extra)
 
@@ -174,7 +174,12 @@ def _written_by_handlers(logger: Any) -> list[Any]:
     return [each for each in found if isinstance(each, list | dict | set | deque)]
 
 
-def require_unread_logs(capture: Capture) -> None:
+class Logs(RuleState):
+    def on_return(self) -> None:
+        _require_unread_logs(self.capture)
+
+
+def _require_unread_logs(capture: Capture) -> None:
     """Handlers run only in the epilogue, so the call must not look at what they keep."""
     loggers = {each.args[1] for each in capture.side_effects.deferred if each.function is log_from}
     for store in (store for logger in loggers for store in _written_by_handlers(logger)):
@@ -235,7 +240,7 @@ def warn_later(
     if not (isinstance(category, type) and issubclass(category, Warning)):
         native(function, "", category)  # It raises.
     text, sources = capture.call(str, (message,)), capture.sources
-    where = _where(capture.frames, capture.numbers.specialize(stacklevel))
+    where = _where(capture.stack.frames, capture.numbers.specialize(stacklevel))
     raises = is_error(where, text, category)
     # Filters that the call has copied or changed are guarded already.
     if not (_has_set(capture, "filters") or sources.has_changed(warnings.filters)):

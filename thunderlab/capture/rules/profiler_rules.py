@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from thunderlab import _torch
+from thunderlab.capture.context import Capture, RuleState
 from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.vm import attributes
 from thunderlab.capture.vm.rule_tables import instead_of
-from thunderlab.ir import Kind, Operator, emit
-
-if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+from thunderlab.ir import Kind, Operator, Value, emit
 
 
 def _enter_range(name: str, note: str | None) -> tuple[Any]:
@@ -29,6 +27,18 @@ ENTER_RANGE = Operator("enter_range", Kind.OPAQUE, _enter_range, effect=True)
 EXIT_RANGE = Operator("exit_range", Kind.OPAQUE, _exit_range, effect=True)
 
 
+class Ranges(RuleState):
+    """The profiler ranges that the call has open."""
+
+    def __init__(self, capture: Capture) -> None:
+        super().__init__(capture)
+        self.open: list[tuple[Any, Value]] = []
+
+    def on_return(self) -> None:
+        if self.open:
+            raise GraphBreak("the call returns inside a profiler range")
+
+
 def _is_profiling(capture: Capture) -> bool:
     is_on, guards = _torch.profiler_enabled(), capture.guards
     ask = guards.scope.constant(_torch.profiler_enabled)
@@ -41,8 +51,8 @@ def enter_range(capture: Capture, _: Any, context: Any) -> Any:
     if _is_profiling(capture):
         labels = tuple(attributes.get(capture, context, name) for name in ("name", "args"))
         guard_deeply(capture, labels, "data")
-        capture.tensors.builder.origins = capture.origins()
-        capture.open_ranges.append((context, *emit(ENTER_RANGE, labels, [None])))
+        capture.origins.update()
+        capture.state(Ranges).open.append((context, *emit(ENTER_RANGE, labels, [None])))
     return context
 
 
@@ -50,7 +60,7 @@ def enter_range(capture: Capture, _: Any, context: Any) -> Any:
 def exit_range(capture: Capture, _: Any, context: Any, *error: Any) -> None:
     if not _is_profiling(capture):
         return
-    if not capture.open_ranges or capture.open_ranges[-1][0] is not context:
+    if not capture.state(Ranges).open or capture.state(Ranges).open[-1][0] is not context:
         raise GraphBreak("the program ends a profiler range other than the last that it began")
-    capture.tensors.builder.origins = capture.origins()
-    emit(EXIT_RANGE, (capture.open_ranges.pop()[1],), None)
+    capture.origins.update()
+    emit(EXIT_RANGE, (capture.state(Ranges).open.pop()[1],), None)

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.guards.deep_guards import guard_deeply
-from thunderlab.capture.guards.sources import contents
+from thunderlab.capture.guards.raw_reads import contents
 from thunderlab.capture.rules.containers import guarded_key
 from thunderlab.capture.vm import protocols
 from thunderlab.capture.vm.atoms import is_constant
 from thunderlab.capture.vm.rule_tables import methods_of
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 _BY_KEY = ("add", "discard", "remove", "__contains__")
 _MUTATING = {

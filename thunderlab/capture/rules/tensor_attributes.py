@@ -13,7 +13,7 @@ from thunderlab.capture.tracing.torch_size import VaryingShape
 from thunderlab.ir import emit
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 _HISTORY = ("is_leaf", "grad_fn", "retains_grad", "_base", "_version", "output_nr")
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks", "_cdata")
@@ -25,7 +25,7 @@ def get(capture: Capture, tensor: torch.Tensor, name: str) -> Any:
     if name in ("grad", "_grad"):
         return capture.sources.c_attribute(tensor, "grad")
     if name in _HISTORY:
-        capture.guard_base_of(tensor, "is_leaf" if name == "grad_fn" else name)
+        capture.tensors.guard_base_of(tensor, "is_leaf" if name == "grad_fn" else name)
     if name in ("shape", "nbytes") and (form := capture.sizes.symbolic_type(tensor)):
         if name == "nbytes":
             return capture.numbers.of_size(form.nbytes)
@@ -80,7 +80,7 @@ def set_requires_grad(
     """A trace has no leaves of its own, so a new one becomes itself minus a zero that is a leaf."""
     tensors, sources = capture.tensors, capture.sources
     if requires_grad == tensor.requires_grad:
-        capture.guard_base_of(tensor, "is_leaf")
+        capture.tensors.guard_base_of(tensor, "is_leaf")
         return native(torch.Tensor.requires_grad_, tensor, requires_grad)  # type: ignore[no-any-return]
     if sources.knows(tensor) or not requires_grad or torch.is_inference_mode_enabled():
         raise GraphBreak(
@@ -93,7 +93,7 @@ def set_requires_grad(
         zero = anchor(tensor.dtype, tensor.device)
     make, *options = map(sources.constant, (anchor, tensor.dtype, tensor.device))
     sources.read(zero, f"{make}({', '.join(options)})", "anchor")
-    tensors.builder.origins = capture.origins()
+    capture.origins.update()
     leaf = emit(ops.sub, (ops.detach(before), tensors.value(zero)), before.type)
     tensors.frozen.update((view_chain(before)[-1], leaf))
     tensors.new_leaves.add(leaf)

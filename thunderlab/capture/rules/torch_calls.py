@@ -13,6 +13,7 @@ import torch
 from thunderlab import _torch
 from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.guards.deep_guards import TENSOR_AS_TEXT, guard_deeply
+from thunderlab.capture.guards.native_calls import call_guarded, call_untraced
 from thunderlab.capture.rules.tensor_attributes import retain_grad, set_requires_grad
 from thunderlab.capture.tracing.number_operands import with_numbers_as_tensors
 from thunderlab.capture.tracing.numbers import VARYING
@@ -26,7 +27,7 @@ from thunderlab.util.extents import span
 from thunderlab.util.trees import leaves, tensors_in
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 _OPERATOR_MODULES = [
     getattr(_torch.C, name) for name in ("_VariableFunctions", "_nn", "_linalg", "_fft", "_special")
@@ -74,13 +75,13 @@ def _call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[s
         _check_tensors_in_lists(capture, args[isinstance(function, type) ^ 1 :])
     # A cast that autocast had cached would reach the recorder from nowhere.
     torch.clear_autocast_cache()
-    dispatched = capture.operators_seen
+    dispatched = capture.tensors.operators_seen
     if name in _ABOUT_THE_OBJECT or _is_arithmetic(name):
         result = native(function, *capture.sizes.plain(args), **capture.sizes.plain(kwargs))
     else:
         result = capture.symbolic.call(function, args, kwargs)
         result = map_leaves(capture.numbers.of_size, result)
-    if result is None and capture.operators_seen == dispatched and name != "__setitem__":
+    if result is None and capture.tensors.operators_seen == dispatched and name != "__setitem__":
         raise GraphBreak(f"the program calls `{name}`, whose effect the dispatcher does not see")
     return result if round_to is None else result.to(round_to)
 
@@ -164,7 +165,7 @@ def call_function(
         return _has_torch_function(capture, args[0] if name == "_has_torch_function" else args)
     if _QUERY.match(name) and "rng" not in name.lower():
         if is_constant((*args, *kwargs.values())):
-            return capture.ask(function, args, kwargs)
+            return call_guarded(capture, function, args, kwargs)
         if "functorch" in function.__module__ or "functional" in name:
             return native(function, *args, **kwargs)
     raise GraphBreak(f"the program calls `torch._C.{name}`, whose effects are not known")
@@ -200,7 +201,7 @@ def tensor_method(capture: Capture, method: Any, tensor: Any, /, *args: Any, **k
         case "retain_grad":
             return retain_grad(capture, tensor)
         case "storage_offset" | "_is_view" | "is_inference" | "is_shared":
-            capture.guard_base_of(tensor, f"{name}()")
+            capture.tensors.guard_base_of(tensor, f"{name}()")
             if (
                 name == "storage_offset"
                 and (value := capture.tensors.known_value(tensor)) is not None
@@ -235,7 +236,7 @@ def call_operator(capture: Capture, function: Any, /, *args: Any, **kwargs: Any)
 )
 @instead_of("torch._VF", "VFModule.__getattr__")
 def find_operator(capture: Capture, function: Any, owner: Any, name: str) -> Any:
-    operator = capture.run_unrecorded(function, owner, name)
+    operator = call_untraced(capture, function, owner, name)
     capture.sources.forget_absence(
         capture.sources.namespace(owner), name
     )  # It is cached there now.
@@ -255,10 +256,10 @@ def find_operator(capture: Capture, function: Any, owner: Any, name: str) -> Any
 )
 def needs_contents(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function.__name__ == "__repr__":
-        capture.break_at_return(
+        capture.breaks.at_return(
             TENSOR_AS_TEXT
         )  # If the text is for an error's message, that error counts.
-        return capture.run_unrecorded(function, *args, **kwargs)
+        return call_untraced(capture, function, *args, **kwargs)
     what = "a NumPy array" if function.__name__ == "__array__" else "raw memory"
     raise GraphBreak(f"the program turns a tensor into {what}")
 

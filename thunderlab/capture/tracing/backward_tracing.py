@@ -12,24 +12,28 @@ import enum
 import os
 import types
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import torch
 
 from thunderlab import _torch, ops
 from thunderlab.capture.effects.side_effects import SideEffects
-from thunderlab.capture.fallback import GraphBreak, is_program_error
-from thunderlab.capture.guards.sources import cell_contents
+from thunderlab.capture.fallback import (
+    BACKWARD_HAS_EFFECTS,
+    GraphBreak,
+    GraphBreaks,
+    is_program_error,
+)
+from thunderlab.capture.guards.raw_reads import cell_contents
 from thunderlab.capture.guards.torch_modes import DEVICES, remember_modes
 from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.capture.vm.atoms import ATOMS, MISSING, has_stable_identity
-from thunderlab.distributed import transfers
-from thunderlab.distributed.collectives import communication
 from thunderlab.ir import CAPTURED, Kind, Node, SymExpr, TensorType, Trace, Value
 
 if TYPE_CHECKING:
-    from thunderlab.capture.rules.autograd_rules import Signature
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
+    from thunderlab.capture.effects.rng import Generators
+    from thunderlab.capture.guards.sources import GuardedSources
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_MODULES = os.path.dirname(torch.nn.modules.__file__) + os.sep
@@ -65,7 +69,9 @@ class _WatchedSources:
         return getattr(self._sources, name)
 
     def _reads(self, holder: Any, what: Any, *, is_steady: bool = False) -> None:
-        filename = self._capture.frames[-1].code.co_filename if self._capture.frames else ""
+        filename = (
+            self._capture.stack.frames[-1].code.co_filename if self._capture.stack.frames else ""
+        )
         in_torch = filename.startswith(_TORCH) and not filename.startswith(_TORCH_MODULES)
         in_torch |= os.path.basename(filename).removeprefix("_py_") in _DEPRECATION
         is_special = type(what) is str and what.startswith("__")
@@ -125,7 +131,7 @@ class _RefusingSideEffects(SideEffects):
         super().defer(function, *args, **kwargs)
 
     def on_undo(self, *_: Any) -> None:
-        _refuse("has an effect outside its results")
+        raise GraphBreak(BACKWARD_HAS_EFFECTS)
 
     def _before_write(self, container: Any, *, restore: bool = True) -> None:
         if self.sources.knows(container):
@@ -142,37 +148,27 @@ def _as_in_backward(capture: Capture) -> Iterator[None]:
     """Nothing that happens inside can reach the rest of the capture, or another rank."""
     modes = SideEffects(capture.sources)
     remember_modes(modes)
-    fake_tensors = {
-        "sources": _WatchedSources(capture),
-        "side_effects": _RefusingSideEffects(capture.sources),
-        "generators": _NoGenerators(),
-        "shadows": None,
-        "graph_break": None,
-        "pending_break": None,
-        "took_a_lock": False,
-        "held_locks": [],
-        "context_depth": {},
-        "in_flight": {},
-        "boxes": [],
-    }
-    before = {name: getattr(capture, name) for name in fake_tensors}
-    vars(capture).update(fake_tensors)
+    outer = capture.sources, capture.side_effects, capture.generators, capture.shadows
+    breaks, effects = capture.breaks, _RefusingSideEffects(capture.sources)
+    capture.sources = cast("GuardedSources", _WatchedSources(capture))
+    capture.side_effects, capture.generators = effects, cast("Generators", _NoGenerators())
+    capture.shadows, capture.breaks = None, GraphBreaks(capture.stack)
     try:
         _torch.set_grad_enabled(False)
         for device in DEVICES:
             torch.set_autocast_enabled(device, False)
-        with transfers.silenced():
+        with contextlib.ExitStack() as stack:
+            for state in list(capture.states.values()):
+                stack.enter_context(state.in_backward())
             yield
-        if graph_break := capture.graph_break or capture.pending_break:
-            raise graph_break
-        if capture.took_a_lock or capture.context_depth or capture.in_flight or capture.boxes:
-            _refuse("has an effect outside its results")
-        before["side_effects"].deferred += capture.side_effects.deferred
+            capture.breaks.raise_any()
+        if effects.boxes:
+            raise GraphBreak(BACKWARD_HAS_EFFECTS)
     finally:
-        while capture.held_locks:
-            capture.held_locks.pop().release()
-        vars(capture).update(before)
+        capture.sources, capture.side_effects, capture.generators, capture.shadows = outer
+        capture.breaks = breaks
         modes.undo()
+    capture.side_effects.deferred += effects.deferred
 
 
 def _cannot_change(capture: Capture, value: Any) -> bool:
@@ -198,7 +194,8 @@ def trace_backward(
     saved: Sequence[torch.Tensor | None],
     results: Sequence[Any],
     args: Sequence[Any],
-    signature: Signature,
+    wanted: Sequence[int],
+    is_boxed: bool,
 ) -> Trace | str:
     """From the saved tensors and the cotangent to the wanted gradients; or why there is none."""
     if len(results) != 1:
@@ -209,7 +206,7 @@ def trace_backward(
     nodes = capture.tensors.builder.nodes
     start = len(nodes)
     try:
-        return _trace(capture, backward, ctx, saved, results[0], args, signature)
+        return _trace(capture, backward, ctx, saved, results[0], args, wanted, is_boxed)
     except GraphBreak as graph_break:
         return graph_break.reason
     except Exception as error:
@@ -227,7 +224,8 @@ def _trace(
     saved: Sequence[torch.Tensor | None],
     result: torch.Tensor,
     args: Sequence[Any],
-    signature: Signature,
+    wanted: Sequence[int],
+    is_boxed: bool,
 ) -> Trace:
     tensors, start = capture.tensors, len(capture.tensors.builder.nodes)
     originals = [tensors.value(each) for each in saved if each is not None]
@@ -243,13 +241,13 @@ def _trace(
     tensors.bind(grad, cotangent)
 
     with _as_in_backward(capture):
-        returned = capture.call(backward, (own, [grad] if signature.is_boxed else grad))
+        returned = capture.call(backward, (own, [grad] if is_boxed else grad))
     if list(map(id, vars(own).values())) != list(map(id, state.values())):
         _refuse("changes its context")
     returned = returned if isinstance(returned, tuple) else (returned,)
     if len(returned) < len(args) or any(extra is not None for extra in returned[len(args) :]):
         _refuse("returns the wrong number of gradients")
-    outputs = [_fitted(capture, returned[at], args[at]) for at in signature.wanted]
+    outputs = [_fitted(capture, returned[at], args[at]) for at in wanted]
 
     nodes = tensors.builder.nodes[start:]
     known = {None, cotangent, *inputs, *(value for node in nodes for value in node.outputs)}
@@ -260,7 +258,7 @@ def _trace(
         v for v, b in zip(inputs, bases, strict=True) if b in tensors.inputs or bases.count(b) > 1
     }
     for node in nodes:
-        _require_traceable(node, shared)
+        _require_traceable(capture, node, shared)
     return Trace("backward", (*inputs, cotangent), tuple(nodes), tuple(outputs), CAPTURED)
 
 
@@ -296,11 +294,11 @@ def _fitted(capture: Capture, grad: Any, argument: torch.Tensor) -> Value | None
     return ops.convert(ops.sum_to_shape(capture.tensors.value(grad), like.shape), like.dtype)
 
 
-def _require_traceable(node: Node, shared: set[Value]) -> None:
+def _require_traceable(capture: Capture, node: Node, shared: set[Value]) -> None:
     if node.op.kind is Kind.WRITE:
         if view_chain(node.args[0])[-1] in shared:
             _refuse("overwrites a saved tensor that others can see")
     elif node.op.kind is Kind.CHECK:
         _refuse("reads the contents of a tensor")
-    elif node.op.effect and not communication(node):
-        _refuse("has an effect outside its results")
+    elif node.op.effect and not capture.communicates(node):
+        raise GraphBreak(BACKWARD_HAS_EFFECTS)

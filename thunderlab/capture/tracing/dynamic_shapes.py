@@ -40,7 +40,7 @@ from thunderlab.ir import (
 from thunderlab.util.generated_code import as_tuple
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 # It varies from the start, as a schedule may hold it for many steps and a step is slow to capture.
 _LEARNING_RATE = re.compile(r"lr|.*param_groups\[\d+\]\['lr'\]")
@@ -82,7 +82,7 @@ class SymbolicSizes:
     ) -> None:
         self.capture, self.automatic_dynamic = capture, automatic_dynamic
         self.enabled = enabled and automatic_dynamic.dynamic is not False
-        self.shape_env = ShapeEnv(capture.current_line)
+        self.shape_env = ShapeEnv(capture.stack.current_line)
         self.arguments: set[str] = set()  # The labels of the call's own arguments.
         self.copies: list[tuple[Value, Value]] = []  # Where eager might not copy at other sizes.
         self._inputs: dict[int, TensorType] = {}
@@ -243,7 +243,7 @@ class SymbolicSizes:
 
         A size that depends on data, or that no argument explains, becomes a symbol of its own.
         """
-        line = self.capture.current_line()
+        line = self.capture.stack.current_line()
         where = f" at {line.place}" if line else ""
         label = f"the shape of the result of {name}{where}"
         unknown = set(self.automatic_dynamic.results.get(label, ()))

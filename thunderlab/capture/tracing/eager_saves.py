@@ -15,7 +15,7 @@ from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.ir import Value
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 
 class Differentiation(NamedTuple):
@@ -36,10 +36,14 @@ class Moment(NamedTuple):
 
 
 class SaveTracker:
+    """Follows what eager's autograd saves during one capture."""
+
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
         self._results: set[Value] = set()
         self.last = Moment(0, 0)
+        self.checkpoint = 0  # The number of the outermost checkpoint that is open, if any.
+        self.checkpoints_so_far = 0
 
     def now(self) -> Moment:
         return Moment(
@@ -53,7 +57,7 @@ class SaveTracker:
     def note(self, saved: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
         """An operator has saved these tensors, and perhaps others that no program can see."""
         self.last = self.now()
-        if not self._capture.checkpoint:
+        if not self.checkpoint:
             self._capture.tensors.kept_for_backward.update(self._bases((*saved, *results)))
             self._results.update(self._bases(results))
 
@@ -61,7 +65,7 @@ class SaveTracker:
         """A checkpoint's recomputation reads again all that came from outside the checkpoint."""
         for base in self._bases(operands):
             origins = base.producer.origins if base.producer else ()
-            if all(origin.checkpoint != self._capture.checkpoint for origin in origins):
+            if all(origin.checkpoint != self.checkpoint for origin in origins):
                 self._capture.tensors.kept_for_backward.add(base)
 
     def finish(self, outputs: Sequence[Value]) -> Differentiation:

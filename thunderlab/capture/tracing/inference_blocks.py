@@ -12,7 +12,7 @@ from thunderlab.capture.tracing.tensors import AUTOGRAD_KEYS
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 
 class InferenceBlock:
@@ -37,7 +37,7 @@ def enter_block(capture: Capture, _: Any, block: InferenceBlock) -> None:
     tensors, guard = capture.tensors, _torch.InferenceMode(True)
     # A function's backward, which cannot undo anything, stops being traced here.
     capture.side_effects.on_undo(exit_open_blocks, capture)
-    capture.inference_blocks.append((guard, tensors.excluded_in_eager))
+    capture.tensors.inference_blocks.append((guard, tensors.excluded_in_eager))
     guard.__enter__()
     # Inference mode still counts the writes to ordinary tensors.
     tensors.excluded_in_eager = AUTOGRAD_KEYS - _torch.DispatchKeySet(
@@ -47,13 +47,13 @@ def enter_block(capture: Capture, _: Any, block: InferenceBlock) -> None:
 
 @instead_of(__name__, "InferenceBlock.__exit__")
 def exit_block(capture: Capture, *_: Any) -> None:
-    guard, capture.tensors.excluded_in_eager = capture.inference_blocks.pop()
+    guard, capture.tensors.excluded_in_eager = capture.tensors.inference_blocks.pop()
     guard.__exit__(None, None, None)
 
 
 def exit_open_blocks(capture: Capture) -> None:
     """For a capture that ends inside one. The guard puts back the dispatch keys that it found."""
-    while capture.inference_blocks:
+    while capture.tensors.inference_blocks:
         exit_block(capture)
 
 

@@ -17,7 +17,7 @@ from thunderlab.ops.pointwise import HALF_DTYPES, rounds_addends
 from thunderlab.ops.promotion import rounds_scaled_addend
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 _ARITHMETIC = re.compile(r"_*[ir]?(add|sub|mul|div|truediv)_*")
 _COMPARISON = re.compile(r"_*(lt|le|gt|ge|eq|ne)_*")

@@ -20,7 +20,7 @@ from thunderlab.capture.fallback import native
 from thunderlab.ir import guard_equal, is_symbolic
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 
 class Varying:
@@ -132,9 +132,10 @@ class Numbers:
                 number.size = sizes.symbol(word, value, number.name, number.label, None)
             elif sizes.automatic_dynamic.data_varies:
                 source = self.capture.tensors.value(number.tensor)
-                label = self.capture.describe_read(source)
+                label = self.capture.origins.describe_read(source)
                 number.size = sizes.symbol_from_data(value, label, None)
-                self.capture.tensors.builder.origins = self.capture.origins()
+                self.capture.origins.update()
+                self.guards.keys.has_read_numbers = True
                 ops.state.read_size(source, number.size, label)
         return number if number.size is None else number.size
 

@@ -31,7 +31,7 @@ from thunderlab.ir import (
 from thunderlab.ops.layout import channels_last_strides
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 
 class _Node:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +30,7 @@ from thunderlab.util.extents import Overlaps, element_span, overlapping, span, w
 from thunderlab.util.generated_code import as_tuple
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 _Key, _Keys = _torch.DispatchKey, _torch.DispatchKeySet
 AUTOGRAD_KEYS = (
@@ -73,9 +73,13 @@ def _restore(tensor: torch.Tensor, saved: torch.Tensor, layout: Any, version: in
 
 
 class Tensors:
+    """Holds the trace's builder and inputs, and maps each real tensor to its value."""
+
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
         self.builder = Builder()
+        self.operators_seen = 0
+        self.inference_blocks: list[tuple[Any, Any]] = []  # Those that the call has open.
         self.inputs: dict[Value, Any] = {}  # The real tensor, generator or None for a box.
         self.input_names: list[str] = []
         self.differentiable: set[Value] = set()  # The bases that require a gradient.
@@ -97,8 +101,8 @@ class Tensors:
 
     def admit(self, tensor: torch.Tensor, name: str, label: str) -> None:
         """A tensor from outside. It becomes an input when an operation first uses it."""
-        if self.capture.dtensors and self.capture.dtensors.holds(tensor):
-            self.capture.dtensors.admit(tensor, name, label)
+        if subclass := self.capture.subclass_rules(type(tensor)):
+            subclass.admit(tensor, name, label)
             return
         require_ordinary(tensor)
         if self.capture.shadows:
@@ -117,6 +121,24 @@ class Tensors:
         self.inputs[value] = real
         self.input_names.append(name)
         return value
+
+    def add_box(self, function: Callable[..., Any], *args: Any) -> Value:
+        """A trace input that the epilogue fills with `function`, bound to the rebuilt `args`."""
+        guards = self.capture.guards
+        name = guards.fetch(f"{guards.scope.constant(ops.state.Box)}()", "box")
+        self.capture.side_effects.boxes.append((name, (function, *args)))
+        return self.add_input(None, name, "box")
+
+    def guard_base_of(self, tensor: torch.Tensor, fact: str) -> None:
+        """Guard a fact about the outside tensor, if any, that this one is or is a view of."""
+        value = self.known_value(tensor)
+        real = tensor if value is None else self.inputs.get(view_chain(value)[-1])
+        if real is not None and (source := self.capture.sources.source(real)):
+            if self.capture.shadows and not fact.endswith("()"):
+                self.capture.shadows.refuse(real, f"reads `{fact}` of a tensor")
+            found = getattr(real, fact.removesuffix("()"))
+            found = found() if fact.endswith("()") else found
+            self.capture.sources.read(found, f"{source.name}.{fact}", f"{source.label}.{fact}")
 
     def known_value(self, tensor: Any) -> Value | None:
         reference, value = self._values.get(id(tensor), (None, None))
@@ -137,7 +159,7 @@ class Tensors:
         self._values[id(tensor)] = weakref.ref(tensor), value
         if tensor.requires_grad and view_chain(value)[-1] is value:
             self.differentiable.add(value)
-        if self.capture.inference_blocks and tensor.is_inference():
+        if self.inference_blocks and tensor.is_inference():
             self.inference.add(value)
 
     def real_tensors(self, values: list[Value]) -> list[torch.Tensor | None]:
@@ -171,12 +193,12 @@ class Tensors:
 
     def check_contents(self, tensor: torch.Tensor) -> Any:
         """`tensor.tolist()`, which the compiled program will check."""
-        self.builder.origins = self.capture.origins()
+        self.capture.origins.update()
         with self.paused():
             found = tensor.tolist()
         value = self.value(tensor)
         self.capture.guards.keys.has_read_numbers |= tensor.dtype is not torch.bool
-        ops.state.check_value(value, found, self.capture.describe_read(value))
+        ops.state.check_value(value, found, self.capture.origins.describe_read(value))
         return found
 
     def before_write(self, tensor: torch.Tensor, *, tracked: bool) -> None:
@@ -203,7 +225,7 @@ class Tensors:
                     "Use the out-of-place form of the operation, or clone the tensor first.",
                 )
             if self.capture.shadows is None:
-                raise self.capture.end(NeedsShadows())
+                raise self.capture.breaks.note(NeedsShadows())
             if self.capture.sources.c_attribute(real, "retains_grad"):
                 raise GraphBreak(f"the program writes to `{base.name}`, whose gradient is kept")
             self.rewritten[base] = None

@@ -15,7 +15,7 @@ from thunderlab.capture.fallback import GraphBreak
 from thunderlab.ops.opaque import Opaque
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 
 class _Listener:

@@ -14,7 +14,7 @@ from thunderlab.capture.tracing.numbers import VARYING
 from thunderlab.capture.vm.atoms import ATOMS, C_METHODS, MISSING, has_stable_identity
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 _SLOTS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _BIND_LIKE_FUNCTIONS = ("_lru_cache_wrapper", "instancemethod")

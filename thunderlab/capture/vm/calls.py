@@ -29,7 +29,7 @@ from thunderlab.capture.vm.rule_tables import (
 )
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 # Their `__new__` makes an empty object, and the epilogue knows how to fill one.
 FILLED_LATER = (object, dict, OrderedDict, defaultdict, list, set, deque, types.SimpleNamespace)
@@ -45,6 +45,8 @@ _PREDICTABLE_ITERATORS: tuple[type, ...] = (
 def begin(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The call's result, or the frame that will give it."""
     kind, sources = type(function), capture.sources
+    if capture.find_rule and (rule := capture.find_rule(function)):
+        return rule(capture, function, *args, **kwargs)
     if kind is types.FunctionType:
         module = function.__globals__.get("__name__")
         rule = PYTHON_FUNCTIONS.get((module, function.__code__.co_qualname))
@@ -249,7 +251,7 @@ def define_class(
 @calls_of(super)
 def make_super(capture: Capture, function: Any, *args: Any) -> Any:
     if not args:
-        frame = capture.frames[-1]
+        frame = capture.stack.frames[-1]
         if "__class__" not in frame.code.co_freevars or not frame.code.co_argcount:
             raise program_error(RuntimeError("super(): __class__ cell not found"))
         cell, instance = frame.slots[frame.slot_names.index("__class__")], frame.slots[0]

@@ -6,11 +6,11 @@ import inspect
 import sys
 from collections.abc import Callable, Generator
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from thunderlab.capture.fallback import (
-    REPORT_IT,
     GraphBreak,
+    fault,
     is_program_error,
     native,
     program_error,
@@ -19,7 +19,7 @@ from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.decoder import Instruction, decode
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 # Interpreting is about fifty times slower than CPython, and so much Python means a lot of guards.
 TENSOR_FREE_BUDGET = 100_000
@@ -27,6 +27,7 @@ _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 # A handler returns None to go on, a frame to enter, or LEAVE after it has set `frame.result`.
 LEAVE = object()
+NULL = object()  # CPython's empty stack slot.
 Opcode = Callable[["Frame", Instruction], object]
 OPCODES: dict[str, Opcode] = {}
 
@@ -138,7 +139,7 @@ def _bind(
 def run(frame: Frame, error: BaseException | None = None) -> Any:
     """Run until `frame` returns or yields. Calls of Python functions use no native recursion."""
     capture = frame.capture
-    frames = capture.frames
+    frames = cast("list[Frame]", capture.stack.frames)
     floor = len(frames)
     frames.append(frame)
     try:
@@ -157,7 +158,7 @@ def run(frame: Frame, error: BaseException | None = None) -> Any:
                 if not is_program_error(raised):
                     raise fault(raised) from raised
                 error = raised
-                capture.note_raised(error)
+                capture.stack.note_raised(error)
                 continue
             if signal is not LEAVE:
                 if len(frames) > sys.getrecursionlimit():
@@ -168,26 +169,19 @@ def run(frame: Frame, error: BaseException | None = None) -> Any:
             else:
                 frames[-2].push(frames.pop().result)
     except GraphBreak as graph_break:
-        capture.end(graph_break)
+        capture.breaks.note(graph_break)
         raise
     finally:
         del frames[floor:]
 
 
-def fault(error: BaseException) -> GraphBreak:
-    if isinstance(error, RecursionError | MemoryError):
-        return GraphBreak(f"capture ran into a {type(error).__name__}")
-    reason = f"the interpreter failed with {type(error).__name__}: {error}"
-    return GraphBreak(reason, REPORT_IT, kind="fault")
-
-
 def _advance(frame: Frame) -> object:
-    capture, instructions = frame.capture, frame.instructions
+    stack, instructions = frame.capture.stack, frame.instructions
     while True:
         instruction = instructions[frame.position]
         frame.position += 1
-        capture.tensor_free_steps += 1
-        if capture.tensor_free_steps > TENSOR_FREE_BUDGET:
+        stack.tensor_free_steps += 1
+        if stack.tensor_free_steps > TENSOR_FREE_BUDGET:
             raise GraphBreak(f"{TENSOR_FREE_BUDGET:,} bytecodes ran without a tensor operation")
         handler = OPCODES.get(instruction.name)
         if handler is None:

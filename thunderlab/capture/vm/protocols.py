@@ -20,7 +20,7 @@ from thunderlab.capture.vm.atoms import ATOMS, MISSING, TENSORS
 from thunderlab.capture.vm.frames import TENSOR_FREE_BUDGET
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 BINARY = {
     "+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow",
@@ -59,7 +59,7 @@ def _on_numbers_and_tensors(capture: Capture, name: str, left: Any, right: Any) 
     function = getattr(operator, f"__{name}__")
     if type(left) in TENSORS or type(right) in TENSORS:
         if type(left) is str and name.endswith("mod") and not formats_only_numbers(left):
-            capture.break_at_return(TENSOR_AS_TEXT)
+            capture.breaks.at_return(TENSOR_AS_TEXT)
         if type(left) in VARYING and name.removeprefix("i") in ("mul", "truediv"):
             # As the tensor's reflected methods do. A factor on the left is rounded to a half dtype.
             if name.endswith("truediv"):
@@ -109,7 +109,7 @@ def compare(capture: Capture, symbol: str, left: Any, right: Any) -> Any:
         if result is not NotImplemented:
             return result
     if name in ("eq", "ne"):
-        return capture.sources.identical(left, right) == (name == "eq")
+        return capture.sources.identity.identical(left, right) == (name == "eq")
     kinds = f"'{type(left).__name__}' and '{type(right).__name__}'"
     raise program_error(TypeError(f"'{symbol}' not supported between instances of {kinds}"))
 
@@ -117,7 +117,7 @@ def compare(capture: Capture, symbol: str, left: Any, right: Any) -> Any:
 def equal(capture: Capture, left: Any, right: Any) -> bool:
     """As containers compare their items."""
     are_ints = isinstance(left, int) and isinstance(right, int)
-    if not are_ints and capture.sources.identical(left, right):
+    if not are_ints and capture.sources.identity.identical(left, right):
         return True
     return truth(capture, compare(capture, "==", left, right))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -13,6 +13,25 @@ C_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 C_CLASSES: dict[type, Callable[..., Any]] = {}
 # rule(capture, function, *args, **kwargs), by module and qualified name; "*" is any name.
 PYTHON_FUNCTIONS: dict[tuple[str, str], Callable[..., Any]] = {}
+# rule(capture, operator, args, kwargs), by the namespace of a dispatched operator.
+OPERATOR_NAMESPACES: dict[str, Callable[..., Any]] = {}
+# make(capture) gives the `TensorSubclassRules`, by the module that defines the subclasses.
+TENSOR_SUBCLASSES: dict[str, Callable[..., Any]] = {}
+
+
+class TensorSubclassRules(Protocol):
+    """Traces a tensor subclass down to plain tensors, during one capture."""
+
+    def is_its_class(self, kind: type) -> bool: ...
+
+    def admit(self, tensor: Any, name: str, label: str) -> None:
+        """Guard an instance from outside, which the prologue knows as `name`."""
+
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator on instances, as operators on plain tensors."""
+
+    def rebuilding(self, tensor: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        """The call by which the epilogue makes an instance."""
 
 
 def _registrar(table: dict[Any, Any], keys: Any) -> Callable[[Rule], Rule]:
@@ -33,3 +52,12 @@ def methods_of(*classes: type) -> Callable[[Rule], Rule]:
 
 def instead_of(module: str, *names: str) -> Callable[[Rule], Rule]:
     return _registrar(PYTHON_FUNCTIONS, [(module, name) for name in names])
+
+
+def operators_of(*namespaces: str) -> Callable[[Rule], Rule]:
+    return _registrar(OPERATOR_NAMESPACES, namespaces)
+
+
+def tensor_subclasses_of(module: str) -> Callable[[Rule], Rule]:
+    """The function is called only once the program has imported the module."""
+    return _registrar(TENSOR_SUBCLASSES, [module])

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from thunderlab.capture.fallback import GraphBreak, is_program_error
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 # Their methods read only the object's own state, or pass the question on to its parts.
 _TRUSTED = {"torch", "enum", "typing", "packaging", "dataclasses", "reprlib"}

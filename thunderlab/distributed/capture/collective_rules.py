@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from thunderlab import _torch
-from thunderlab.capture.fallback import GraphBreak, native
+from thunderlab.capture.context import Capture, RuleState
+from thunderlab.capture.fallback import BACKWARD_HAS_EFFECTS, GraphBreak, native
 from thunderlab.capture.guards.deep_guards import guard_deeply
+from thunderlab.capture.guards.native_calls import try_call_guarded
 from thunderlab.capture.tracing.numbers import plain
 from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.capture.vm.atoms import MISSING
@@ -19,12 +22,10 @@ from thunderlab.capture.vm.calls import unknown_c_code
 from thunderlab.capture.vm.rule_tables import C_FUNCTIONS, calls_of, instead_of, methods_of
 from thunderlab.distributed import collectives, transfers
 from thunderlab.distributed.collectives import Collective, Group
+from thunderlab.distributed.native_collectives import intercepting
 from thunderlab.distributed.transfers import Transfer
-from thunderlab.ir import TensorType, Value, hinted
+from thunderlab.ir import Node, TensorType, Value, hinted
 from thunderlab.util.trees import tensors_in
-
-if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
 
 _OPTIONS = (
     "Allreduce", "Reduce", "Broadcast", "Allgather", "ReduceScatter", "AllToAll", "Gather",
@@ -50,6 +51,44 @@ class Work:
         raise AttributeError(f"the handle of a compiled collective has no `{name}`")
 
 
+class Collectives(RuleState):
+    """The collectives that the call has started and not yet waited for."""
+
+    def __init__(self, capture: Capture) -> None:
+        super().__init__(capture)
+        self.in_flight: dict[Work, tuple[Value, Transfer, list[torch.Tensor]]] = {}
+
+    def on_return(self) -> None:
+        if self.in_flight:
+            advice = "Call `wait()` on its handle inside the compiled function."
+            raise GraphBreak("the call returns with a collective under way", advice)
+
+    @contextmanager
+    def in_backward(self) -> Iterator[None]:
+        outer, self.in_flight = self.in_flight, {}
+        try:
+            with transfers.silenced():
+                yield
+            if self.in_flight:
+                raise GraphBreak(BACKWARD_HAS_EFFECTS)
+        finally:
+            self.in_flight = outer
+
+    def in_custom_operator(self, operator: Any) -> AbstractContextManager[None]:
+        """It runs in capture and again in the compiled program, so it must not communicate."""
+
+        def refuse(family: str, _: Any) -> None:
+            reason = f"`{operator}` communicates with other ranks"
+            advice = f"Call `{family}` outside the operator."
+            raise self.capture.breaks.note(GraphBreak(reason, advice))
+
+        is_distributed = dist.is_available() and dist.is_initialized()
+        return intercepting(refuse) if is_distributed else nullcontext()
+
+    def communicates(self, node: Node) -> bool:
+        return collectives.communication(node) is not None
+
+
 def group_of(capture: Capture, group: Any) -> Group:
     """The group as a trace holds it, guarded by identity: a new one may take an old name."""
     source = capture.sources.source(group)
@@ -73,8 +112,8 @@ def begin(
 ) -> tuple[Value, Transfer]:
     """Emit the start of a collective, and really start it."""
     tensors = capture.tensors
-    capture.tensor_free_steps = 0
-    tensors.builder.origins = capture.origins()
+    capture.stack.tensor_free_steps = 0
+    capture.origins.update()
     work = collectives.start(op, [tensors.value(t) for t in sent], received, group, **options)
     assert work.producer is not None
     _, shapes, dtype, device, _ = work.producer.args
@@ -94,12 +133,12 @@ def finish(
     capture: Capture, work: Value, transfer: Transfer
 ) -> tuple[Sequence[Value], Sequence[torch.Tensor]]:
     """Emit the wait, and really wait. Returns the values and the tensors that were received."""
-    capture.tensors.builder.origins = capture.origins()
+    capture.origins.update()
     try:
         with capture.tensors.paused():
             results = native(transfer.wait)
     except Exception:
-        capture.break_at_return(f"the program catches an error from `{transfer.signature.kind}`")
+        capture.breaks.at_return(f"the program catches an error from `{transfer.signature.kind}`")
         raise
     return collectives.wait(work), results
 
@@ -120,7 +159,7 @@ def _start(
     received = [capture.tensors.value(each).tensor_type for each in into]
     handle = Work()
     started = begin(capture, op, sent, received, group_of(capture, group), **options)
-    capture.in_flight[handle] = *started, into
+    capture.state(Collectives).in_flight[handle] = *started, into
     return handle
 
 
@@ -128,9 +167,9 @@ def _start(
 def wait_for(capture: Capture, _: Any, handle: Work, timeout: Any = None) -> bool:
     if timeout is not None:
         raise GraphBreak("the program waits for a collective with a timeout of its own")
-    if handle not in capture.in_flight:
+    if handle not in capture.state(Collectives).in_flight:
         return True
-    work, transfer, into = capture.in_flight.pop(handle)
+    work, transfer, into = capture.state(Collectives).in_flight.pop(handle)
     tensors = capture.tensors
     for target, value, result in zip(into, *finish(capture, work, transfer), strict=True):
         # Autograd does not see a collective's write, and would read the new contents.
@@ -148,7 +187,7 @@ def wait_for(capture: Capture, _: Any, handle: Work, timeout: Any = None) -> boo
 
 @instead_of(__name__, "Work.is_completed", "Work.__getattr__")
 def ask_work(capture: Capture, function: Any, handle: Work, name: str = "is_completed") -> bool:
-    if name != "is_completed" or handle in capture.in_flight:
+    if name != "is_completed" or handle in capture.state(Collectives).in_flight:
         raise GraphBreak(f"the program uses `{name}` of a collective's handle", "Use `wait()`.")
     return True
 
@@ -272,7 +311,7 @@ def _call_group_method(capture: Capture, method: Any, /, *args: Any, **kwargs: A
 
 
 def _query(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    answer = capture.ask_again(function, args, kwargs)
+    answer = try_call_guarded(capture, function, args, kwargs)
     if answer is MISSING:
         raise unknown_c_code(function)
     return answer

@@ -6,23 +6,22 @@ Each is recorded together with its wait, which a later pass moves to the first r
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from thunderlab import _torch, ops
 from thunderlab.capture.fallback import GraphBreak
+from thunderlab.capture.guards.native_calls import try_call_guarded
 from thunderlab.capture.rules.autograd_rules import Differentiable
-from thunderlab.capture.vm.rule_tables import instead_of
+from thunderlab.capture.vm.rule_tables import instead_of, operators_of
 from thunderlab.distributed import collectives
 from thunderlab.distributed.capture.collective_rules import begin, finish, group_of
 from thunderlab.distributed.collectives import Collective, Group
-from thunderlab.distributed.native_collectives import intercepting
 from thunderlab.ir import Builder, Shape, TensorType, Trace, Value
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 
 class _Exchange(NamedTuple):
@@ -71,7 +70,8 @@ _PLANS: dict[str, Callable[..., _Plan]] = {
 }
 
 
-def record_collective(capture: Capture, func: Any, args: Sequence[Any]) -> torch.Tensor:
+@operators_of("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd")
+def record_collective(capture: Capture, func: Any, args: Sequence[Any], _: Any) -> torch.Tensor:
     """Record an operator of one of the `c10d` namespaces, and return its result."""
     name = func.overloadpacket.__name__
     if name in ("wait_tensor", "_wrap_tensor_autograd"):
@@ -80,7 +80,7 @@ def record_collective(capture: Capture, func: Any, args: Sequence[Any]) -> torch
         raise GraphBreak(f"the program calls `{func}`")
     tensor, *options, group = args
     if isinstance(group, str):
-        group = capture.ask_again(_torch.resolve_process_group, (group,), {})
+        group = try_call_guarded(capture, _torch.resolve_process_group, (group,), {})
     tensors, group = capture.tensors, group_of(capture, group)
     x = tensors.value(tensor)
     if not x.ndim and name not in ("all_reduce", "broadcast"):
@@ -108,7 +108,7 @@ def record_collective(capture: Capture, func: Any, args: Sequence[Any]) -> torch
 
 def attach_backward(capture: Capture, source: Value, result: Value, backward: Trace) -> Value:
     """`result` again, whose gradient goes through `backward` to `source`."""
-    box = capture.boxed(_run_backward(backward))
+    box = capture.tensors.add_box(_run_backward(backward))
     return ops.state.custom_gradient(box, [source], [result], [], backward)[0]
 
 
@@ -140,17 +140,6 @@ def _arrived(capture: Capture, func: Any, tensor: torch.Tensor) -> torch.Tensor:
     if capture.sources.knows(tensor):
         raise GraphBreak(f"the program calls `{func}` on a tensor from outside")
     return tensor
-
-
-def without_collectives(capture: Capture, func: Any) -> AbstractContextManager[None]:
-    """For someone else's operator, which runs in capture and then again in the compiled program."""
-
-    def refuse(family: str, _: Any) -> None:
-        advice = f"Call `{family}` outside the operator."
-        raise capture.end(GraphBreak(f"`{func}` communicates with other ranks", advice))
-
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return intercepting(refuse) if is_distributed and func.namespace != "aten" else nullcontext()
 
 
 @instead_of("torch.distributed._functional_collectives", "_maybe_wrap_tensor")

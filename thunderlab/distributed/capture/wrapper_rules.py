@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from thunderlab.capture.context import Capture, RuleState
 from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.vm.rule_tables import instead_of
-
-if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
 
 _ADVICE = "Nothing need change: the modules inside are compiled."
 _DEFAULT_BUCKET_BYTES = 25 * 2**20
@@ -38,10 +36,12 @@ def gradient_bucket_bytes() -> int | None:
     return min(wrapper.bucket_bytes_cap, 2**20)
 
 
-def guard_gradient_buckets(capture: Capture) -> None:
+class GradientBuckets(RuleState):
     """A backward pass that was compiled outside DDP would hand over its gradients too late."""
-    if torch.is_grad_enabled() and (size := gradient_bucket_bytes()) is not None:
-        ask = capture.guards.scope.constant(gradient_bucket_bytes)
-        subject = "the size of a gradient bucket"
-        # A larger one will do: a checkpoint runs the call again after DDP's `forward` is over.
-        capture.guards.reject(f"(found := {ask}() or {size}) < {size}", subject, str(size), "found")
+
+    def on_call(self) -> None:
+        if torch.is_grad_enabled() and (size := gradient_bucket_bytes()) is not None:
+            guards, subject = self.capture.guards, "the size of a gradient bucket"
+            ask = guards.scope.constant(gradient_bucket_bytes)
+            # A larger one will do: a checkpoint runs the call again after DDP's `forward` is over.
+            guards.reject(f"(found := {ask}() or {size}) < {size}", subject, str(size), "found")

@@ -34,7 +34,7 @@ from thunderlab.distributed.dtensor.redistribution import (
 from thunderlab.ir import TensorType, Trace, map_values
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 
 @dataclass
@@ -224,7 +224,7 @@ class LocalTensors:
             value = tensors.operand(result)
         with tensors.paused():
             (tied,) = Differentiable.apply([result], source)
-        tensors.builder.origins = self.capture.origins()
+        self.capture.origins.update()
         tensors.bind(tied, attach_backward(self.capture, tensors.value(source), value, backward))
         return tied  # type: ignore[no-any-return]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -10,12 +10,14 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.guards.deep_guards import guard_deeply
+from thunderlab.capture.guards.native_calls import try_call_guarded
 from thunderlab.capture.rules.builtin_rules import pure
 from thunderlab.capture.tracing.numbers import plain
 from thunderlab.capture.vm import protocols
 from thunderlab.capture.vm.atoms import ATOMS, MISSING
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of
 from thunderlab.distributed.dtensor.local_tensors import Part, is_differentiated
+from thunderlab.distributed.dtensor.operators import DTensors
 from thunderlab.distributed.dtensor.redistribution import (
     Placements,
     gradient_placements,
@@ -25,7 +27,7 @@ from thunderlab.distributed.dtensor.redistribution import (
 )
 
 if TYPE_CHECKING:
-    from thunderlab.capture.session import Capture
+    from thunderlab.capture.context import Capture
 
 _API = "torch.distributed.tensor._api"
 _PLACEMENTS = (Shard, Replicate, Partial)
@@ -50,9 +52,13 @@ calls_of(*_PLACEMENTS, *(each for kind in _PLACEMENTS for each in _methods_in_c(
     ),
 )
 def ask_mesh(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (answer := capture.ask_again(function, args, kwargs)) is MISSING:
+    if (answer := try_call_guarded(capture, function, args, kwargs)) is MISSING:
         raise GraphBreak("the program uses a `DeviceMesh` that it has just made")
     return answer
+
+
+def _dtensors(capture: Capture) -> DTensors:
+    return cast(DTensors, capture.subclass_rules(DTensor))
 
 
 def _mesh(capture: Capture, mesh: Any) -> DeviceMesh:
@@ -60,7 +66,7 @@ def _mesh(capture: Capture, mesh: Any) -> DeviceMesh:
     if source is None or type(mesh) is not DeviceMesh:
         raise GraphBreak("the program makes a DTensor without a `DeviceMesh` from outside")
     capture.guards.is_object(source.name, capture.sources.constant(mesh), source.label, mesh)
-    capture.dtensors.require_member(mesh)
+    _dtensors(capture).require_member(mesh)
     return mesh
 
 
@@ -98,7 +104,7 @@ def from_local(
     stride: Any = None,
     grad_placements: Any = None,
 ) -> Any:
-    dtensors, mesh = capture.dtensors, _mesh(capture, device_mesh)
+    dtensors, mesh = _dtensors(capture), _mesh(capture, device_mesh)
     if run_check or grad_placements is not None or type(local_tensor) is DTensor:
         raise GraphBreak("the program calls `from_local` with `run_check` or `grad_placements`")
     local = dtensors.arrived(local_tensor) if dtensors.holds(local_tensor) else local_tensor
@@ -118,7 +124,7 @@ def from_local(
 
 @instead_of(_API, "DTensor.to_local")
 def to_local(capture: Capture, _: Any, tensor: DTensor, *, grad_placements: Any = None) -> Any:
-    dtensors, spec = capture.dtensors, tensor._spec
+    dtensors, spec = _dtensors(capture), tensor._spec
     if not is_differentiated(tensor):
         local = dtensors.part(tensor).local
         return local.detach() if local.requires_grad else local
@@ -144,7 +150,7 @@ def redistribute(
     forward_dtype: Any = None,
     backward_dtype: Any = None,
 ) -> Any:
-    dtensors, before = capture.dtensors, tensor._spec
+    dtensors, before = _dtensors(capture), tensor._spec
     if device_mesh is not None and _mesh(capture, device_mesh) != before.mesh:
         raise GraphBreak("the program moves a DTensor to another mesh")
     if placements is None or not {forward_dtype, backward_dtype} <= {None, tensor.dtype}:

@@ -1,0 +1,96 @@
+"""Locks and context variables."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from thunderlab.capture.context import Capture, RuleState
+from thunderlab.capture.fallback import BACKWARD_HAS_EFFECTS, GraphBreak, native
+from thunderlab.capture.rules.builtin_rules import structural
+from thunderlab.capture.vm import calls
+from thunderlab.capture.vm.atoms import MISSING
+from thunderlab.capture.vm.rule_tables import calls_of, methods_of
+
+_LOCKS = type(threading.Lock()), type(threading.RLock())
+
+calls_of(threading.Lock, _LOCKS[1], contextvars.ContextVar)(structural)
+
+
+class ThreadState(RuleState):
+    """The locks that the call holds, and how many times it has set each context variable."""
+
+    def __init__(self, capture: Capture) -> None:
+        super().__init__(capture)
+        self.held_locks: list[Any] = []
+        self.took_a_lock = False
+        self.context_depth: dict[contextvars.ContextVar[Any], int] = {}
+
+    def on_return(self) -> None:
+        if self.held_locks:
+            raise GraphBreak("the call returns with a lock held")
+        defer = self.capture.side_effects.defer
+        for variable, depth in self.context_depth.items():
+            if depth:
+                defer(contextvars.ContextVar.set, variable, variable.get(MISSING))
+
+    def undo(self) -> None:
+        while self.held_locks:
+            self.held_locks.pop().release()
+
+    def is_reusable(self) -> bool:
+        # The compiled program takes no lock, so it cannot stand for writes that one protected.
+        return not (self.took_a_lock and self.capture.side_effects.deferred)
+
+    @contextlib.contextmanager
+    def in_backward(self) -> Iterator[None]:
+        inner = self.capture.states[ThreadState] = ThreadState(self.capture)
+        try:
+            yield
+        finally:
+            inner.undo()
+            self.capture.states[ThreadState] = self
+        if inner.took_a_lock or inner.context_depth:
+            raise GraphBreak(BACKWARD_HAS_EFFECTS)
+
+
+@methods_of(*_LOCKS)
+def lock_method(capture: Capture, method: Any, lock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    state = capture.state(ThreadState)
+    held = state.held_locks
+    if method.__name__ in ("acquire", "__enter__"):
+        # Waiting could deadlock: its holder may be waiting to capture.
+        if not lock.acquire(False):
+            raise GraphBreak("the program waits for a lock")
+        held.append(lock)
+        state.took_a_lock = True
+        return True
+    if method.__name__ not in ("release", "__exit__") or lock not in held:
+        raise calls.unknown_c_code(method)
+    held.remove(lock)
+    return native(method, lock, *args)
+
+
+def context_value(variable: contextvars.ContextVar[Any], with_default: bool) -> Any:
+    try:
+        return variable.get() if with_default else variable.get(MISSING)
+    except LookupError:
+        return MISSING
+
+
+@methods_of(contextvars.ContextVar)
+def context_variable(capture: Capture, method: Any, variable: Any, *args: Any) -> Any:
+    """Capture runs in a copy of the context, so its writes need no undoing."""
+    depth = capture.state(ThreadState).context_depth
+    if method.__name__ == "get" and not depth.get(variable):
+        sources, with_default = capture.sources, not args
+        arguments = f"{sources.constant(variable)}, {with_default}"
+        expression = f"{sources.constant(context_value)}({arguments})"
+        sources.read(context_value(variable, with_default), expression, variable.name)
+    result = native(method, variable, *args)
+    step = {"set": 1, "reset": -1}.get(method.__name__, 0)
+    depth[variable] = depth.get(variable, 0) + step
+    return result

@@ -1,0 +1,121 @@
+"""Records an operator that `ops/` does not know, as a node that calls torch."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from thunderlab import ops
+from thunderlab.capture.fallback import GraphBreak
+from thunderlab.capture.guards.backend_flags import under_flags
+from thunderlab.capture.tracing.operator_call import OperatorCall, storage_id
+from thunderlab.ir import TensorType, Value, dense_strides, emit, map_values
+from thunderlab.ops import opaque
+from thunderlab.util.trees import leaves, tensors_in
+
+DEPEND_ON_LAYOUT = {"as_strided_copy", "as_strided_scatter"}
+# The shape of their result is their first argument's, so it needs no check.
+_KEEP_THE_SHAPE = {
+    "cumsum", "cumprod", "sort", "bernoulli", "native_dropout", "rand_like", "randn_like",
+    "scatter", "scatter_add", "index_put", "index_add", "index_copy", "_to_copy",
+}  # fmt: skip
+
+
+def record_opaque(call: OperatorCall, result: Any) -> None:
+    results = leaves(result)
+    if isinstance(result, list | tuple) and call.schema.returns_a_list:
+        call.sizes.specialize(call.given)  # Its length may depend on a size.
+    if call.loses_gradient(results):
+        call.values = map_values(lambda v: v if v.type is None else ops.detach(v), call.values)
+    if any(
+        isinstance(each, torch.Tensor) and call.aliased_operand(each) is not None
+        for each in results
+    ):
+        _record_views(call, results)
+    elif isinstance(result, bool | int | float):
+        with torch.no_grad():
+            dtype = torch.float64 if isinstance(result, float) else torch.tensor(result).dtype
+        answer = TensorType.dense((), dtype, torch.device("cpu"))
+        value = emit(opaque.opaque_answer(call.func), call.values, answer, call.keywords)
+        call.capture.guards.keys.has_read_numbers |= type(result) is not bool
+        ops.state.check_value(value, result, f"the result of {call.name}")
+    elif isinstance(result, torch.Tensor):
+        op = opaque.opaque_call(call.func, None, layout=_layout(call), random=call.schema.is_random)
+        op = under_flags(op, call.own_flags) if call.own_flags else op
+        _bind_fresh(call, result, emit(op, call.values, TensorType.of(result), call.keywords))
+    else:
+        if result is None and not call.schema.is_builtin:
+            raise GraphBreak(f"`{call.func}` returns nothing, so it must have a side effect")
+        emit_on_copies(call, (), [], results)
+
+
+def emit_on_copies(
+    call: OperatorCall, written: tuple[int, ...], targets: list[torch.Tensor], results: list[Any]
+) -> list[Value]:
+    """Emit the operator, bind its results, and return the new contents of its targets."""
+    if not all(each is None or isinstance(each, torch.Tensor) for each in results):
+        raise GraphBreak(f"`{call.func}` returns Python objects")
+    kept = tuple(
+        at for at, each in enumerate(results) if each is not None and not call.is_operand(each)
+    )
+    if any(call.aliased_operand(results[at]) is not None for at in kept):
+        raise GraphBreak(f"`{call.func}` both writes and returns a view")
+    op = opaque.opaque_call(
+        call.func,
+        kept,
+        tuple(call.schema.locate(position, call.args) for position in written),
+        layout=_layout(call),
+        random=call.schema.is_random,
+        effect=not kept and not written,
+    )
+    op = under_flags(op, call.own_flags) if call.own_flags else op
+    types = [
+        dataclasses.replace(form, strides=dense_strides(form.shape, form.strides))
+        for form in map(call.sizes.type_of, targets)
+    ]
+    types += [TensorType.of(results[at]) for at in kept]
+    values = emit(op, call.values, types or None, call.keywords) or ()
+    for at, value in zip(kept, values[len(targets) :], strict=True):
+        _bind_fresh(call, results[at], value)
+    return list(values[: len(targets)])
+
+
+def _bind_fresh(call: OperatorCall, result: torch.Tensor, value: Value) -> None:
+    masked = any(each.dtype in (torch.bool, torch.uint8) for each in call.operands[1:])
+    unbacked = call.schema.shape_depends_on_data and (call.name != "index" or masked)
+    if call.is_symbolic and call.name in _KEEP_THE_SHAPE:
+        value.type = call.sizes.like(call.sizes.type_of(call.args[0]).shape, result)
+    elif unbacked or call.is_symbolic:
+        axis = _axis_from_data(call) if unbacked and call.schema.is_builtin else None
+        value = call.sizes.checked_result(value, result, call.name, call.given, axis)
+    call.tensors.bind(result, value)
+
+
+def _axis_from_data(call: OperatorCall) -> int:
+    indices = call.args[1] if call.name == "index" else ()
+    return next((axis for axis, each in enumerate(indices) if each is not None), 0)
+
+
+def _record_views(call: OperatorCall, results: list[Any]) -> None:
+    source = call.args[0]
+    if any(each.numel() for each in tensors_in(results)):
+        call.sizes.specialize(call.given)  # Nothing tells the strides of the result.
+    for position, result in enumerate(results):
+        if call.is_operand(result):
+            continue
+        if not isinstance(source, torch.Tensor) or storage_id(result) != storage_id(source):
+            raise GraphBreak(f"`{call.func}` returns views together with other results")
+        op = opaque.opaque_view(call.func, position, source.stride())
+        view = emit(op, call.values, TensorType.of(result), call.keywords)
+        if call.sizes.are_in(call.given):
+            call.sizes.checked_result(view, result, call.name, call.given, None)
+        call.tensors.bind(result, view)
+
+
+def _layout(call: OperatorCall) -> tuple[int, ...] | None:
+    matters = call.schema.is_random or call.name in DEPEND_ON_LAYOUT
+    if matters and call.args and isinstance(call.args[0], torch.Tensor):
+        return call.args[0].stride()
+    return None

@@ -1,0 +1,59 @@
+"""The interpreter's stack of frames, and the line of the user's program that it has reached."""
+
+from __future__ import annotations
+
+from types import CodeType
+from typing import Any, Protocol
+
+from thunderlab.capture.vm.decoder import Instruction
+from thunderlab.ir import SourceLine
+from thunderlab.util.paths import OUR_FOLDER, TORCH_FOLDER
+
+_INTERNAL = TORCH_FOLDER, OUR_FOLDER
+
+
+class FrameView(Protocol):
+    """What can be read from a `Frame` without running it."""
+
+    code: CodeType
+    globals: dict[str, Any]
+    slots: list[Any]
+    slot_names: tuple[str, ...]
+    handling: BaseException | None
+
+    @property
+    def instruction(self) -> Instruction: ...
+
+
+def is_users(frame: FrameView) -> bool:
+    return not frame.code.co_filename.startswith(_INTERNAL)
+
+
+def line_of(frame: FrameView) -> SourceLine:
+    return SourceLine(frame.code.co_filename, frame.instruction.line, frame.code.co_name)
+
+
+class CallStack:
+    """The frames that are being interpreted, outermost first."""
+
+    def __init__(self) -> None:
+        self.frames: list[FrameView] = []
+        self.definition: SourceLine | None = None  # The line to blame before any frame runs.
+        self.tensor_free_steps = 0  # Bytecodes since the last tensor operation.
+
+    def current_line(self) -> SourceLine | None:
+        for frame in reversed(self.frames):
+            if is_users(frame):
+                return line_of(frame)
+        return line_of(self.frames[-1]) if self.frames else self.definition
+
+    def handled_exception(self) -> BaseException | None:
+        handling = (frame.handling for frame in reversed(self.frames))
+        return next((error for error in handling if error is not None), None)
+
+    def note_raised(self, error: BaseException) -> None:
+        """Chain it to the exception being handled, and not to any that the interpreter handled."""
+        if self.frames[-1].instruction.name != "RERAISE":
+            handled = self.handled_exception()
+            if handled is not None and handled is not error and error.__context__ is None:
+                error.__context__ = handled
