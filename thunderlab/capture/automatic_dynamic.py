@@ -1,4 +1,4 @@
-"""What has changed between the calls of one function, and so should not be specialised on."""
+"""What has changed between the calls of one function, and so should not be specialized on."""
 
 from __future__ import annotations
 

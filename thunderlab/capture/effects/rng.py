@@ -23,6 +23,8 @@ def _new_generator(device: torch.device) -> tuple[torch.Generator]:
 
 
 class Generators:
+    """The generators that the call draws from, and their values in the trace."""
+
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
         self.values: dict[int, tuple[torch.Generator, Value]] = {}

@@ -1,6 +1,6 @@
 """Differentiable writes into tensors from outside, whose effect on autograd cannot be undone.
 
-A capture that meets one starts again with shadows: operators then run on a stand-in for each
+A capture that meets one starts again with shadows: operators then run on an alias for each
 input, which has its memory but a history of its own. The trace writes to a copy of the input, and
 the epilogue copies that back.
 """
@@ -26,6 +26,8 @@ class NeedsShadows(GraphBreak):
 
 
 class Shadows:
+    """The alias that stands for each input, in a capture that writes differentiably."""
+
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
         self._shadows: dict[int, torch.Tensor] = {}

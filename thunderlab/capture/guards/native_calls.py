@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.guards.native_arguments import guard_by_value
-from thunderlab.capture.tracing.numbers import plain
+from thunderlab.capture.tracing.torch_size import VaryingShape
 from thunderlab.capture.vm.atoms import MISSING
 
 if TYPE_CHECKING:
@@ -25,6 +28,16 @@ def call_as_constant(capture: Capture, function: Any, /, *args: Any, **kwargs: A
     if not guard_by_value(capture, (args, kwargs)):
         raise GraphBreak(f"`{function.__name__}` is given an object that cannot be guarded")
     return call_untraced(capture, function, *args, **kwargs)
+
+
+def specialized(capture: Capture, value: Any) -> Any:
+    """The argument as eager has it: with plain numbers, and a real `torch.Size` for a shape."""
+    if type(value) not in (tuple, VaryingShape):
+        return capture.numbers.specialize(value)
+    items = [specialized(capture, each) for each in value]
+    if type(value) is VaryingShape:
+        return torch.Size(items)
+    return value if all(map(operator.is_, items, value)) else tuple(items)
 
 
 def spell_arguments(capture: Capture, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
@@ -47,13 +60,15 @@ def try_call_guarded(
     call has made or changed an argument.
     """
     sources = capture.sources
+    args = tuple(specialized(capture, each) for each in args)
+    kwargs = {key: specialized(capture, each) for key, each in kwargs.items()}
     arguments = spell_arguments(capture, args, kwargs)
     if arguments is None or any(map(sources.has_changed, (*args, *kwargs.values()))):
         return MISSING
     callee = sources.expression(function) or sources.constant(function)
     label = f"{function.__name__}()"
     try:
-        result = call_untraced(capture, function, *map(plain, args), **kwargs)
+        result = call_untraced(capture, function, *args, **kwargs)
     except Exception as error:  # The program may catch it.
         attempt = f"{sources.constant(error_of)}({callee}, {arguments})"
         sources.read(type(error), attempt, f"the error of {label}")

@@ -34,7 +34,7 @@ class Guard(NamedTuple):
 
 @dataclass(frozen=True)
 class Change:
-    """Why a call could not use a compiled variant."""
+    """Why a call could not use a cache entry."""
 
     subject: str
     old: str

@@ -17,11 +17,11 @@ import torch
 from thunderlab.capture.context import Capture, RuleState
 from thunderlab.capture.effects import side_effects
 from thunderlab.capture.fallback import GraphBreak, is_program_error, native
-from thunderlab.capture.guards.native_calls import call_untraced, spell_arguments
+from thunderlab.capture.guards.native_calls import call_untraced, specialized, spell_arguments
 from thunderlab.capture.guards.source_record import Source
 from thunderlab.capture.rules.output_rules import is_output
+from thunderlab.capture.rules.trial_rules import find_trial_rule
 from thunderlab.capture.session import trial_of
-from thunderlab.capture.tracing.numbers import plain
 from thunderlab.capture.vm import calls
 from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.rule_tables import methods_of
@@ -77,8 +77,9 @@ def call_cached(capture: Capture, method: Any, cached: Any, /, *args: Any, **kwa
     if method.__name__ != "__call__":
         raise calls.unknown_c_code(method)
     sources, name = capture.sources, getattr(cached, "__name__", "a partial")
+    args = tuple(specialized(capture, each) for each in args)
+    kwargs = {key: specialized(capture, each) for key, each in kwargs.items()}
     source, arguments = sources.source(cached), spell_arguments(capture, args, kwargs)
-    args, kwargs = tuple(map(plain, args)), {key: plain(each) for key, each in kwargs.items()}
     (entries, function, mark), parameters = _internals(cached), cached.cache_parameters()
     key = _key(mark, parameters["typed"], args, kwargs)
     is_hit = native(entries.__contains__, key)
@@ -132,7 +133,7 @@ def _try_out(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any])
         if label.partition("[")[0] in capture.sizes.arguments:
             raise GraphBreak("takes a tensor that is new on each call")
     with capture.tensors.paused(), trial_of(capture) as trial:
-        trial.state(Caches).trial_entries = {}
+        trial.state(Caches).trial_entries, trial.find_rule = {}, find_trial_rule
         try:
             result = trial.interpret(function, args, kwargs)
         except GraphBreak as graph_break:

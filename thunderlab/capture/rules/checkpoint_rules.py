@@ -2,14 +2,15 @@
 
 Eager's backward pass runs a checkpointed function again, side effects included, and by default
 stops it at the last operator that saves a tensor. A trace can do neither, so where a program could
-tell the difference, capture ends.
+tell the difference, that is a graph break. A plain store, as in `self.last = y.detach()`, is none.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,13 +18,17 @@ import torch.utils.checkpoint
 
 from thunderlab import _torch
 from thunderlab.capture.context import Capture, RuleState
+from thunderlab.capture.effects.side_effects import Effect, put_item
 from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.rules.output_rules import filters_mutated, warn_from
 from thunderlab.capture.tracing.eager_saves import Moment
+from thunderlab.capture.tracing.numbers import VARYING
 from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.capture.vm import attributes
+from thunderlab.capture.vm.atoms import MISSING, is_constant
 from thunderlab.capture.vm.rule_tables import instead_of
 from thunderlab.ir import Kind
+from thunderlab.ops.opaque import tensors_in
 
 _MODULE = torch.utils.checkpoint
 top_saved_tensor_hooks = _torch.top_saved_tensors_default_hooks
@@ -45,40 +50,107 @@ def enclosing_checkpoint() -> tuple[Any, Any]:
 
 
 def may_be_stopped_early() -> bool:
+    """As the forward pass found it: the runtime clears the flag while it recomputes a call."""
     frame, _ = enclosing_checkpoint()
-    return frame is not None and bool(frame.early_stop)
+    return frame is not None and vars(frame).setdefault("thunderlab_stops", bool(frame.early_stop))
 
 
-def _has_side_effects(capture: Capture, start: Moment, stop: Moment, *, since: Moment) -> bool:
-    """Whether that stretch of the call changes something older than the moment `since`."""
-    effects = capture.side_effects.deferred[start.effects : stop.effects]
-    if any(effect.function not in (warn_from, filters_mutated) for effect in effects):
-        return True
+def unless_stopped(store: Callable[..., None], *args: Any) -> None:
+    """A store after the call's last save, which a recomputation that is complete does not reach."""
+    frame, recomputation = enclosing_checkpoint()
+    if recomputation is None or frame.recomp_counter[recomputation] < len(frame.weak_holders):
+        store(*args)
+
+
+def _effects_between(capture: Capture, start: Moment, stop: Moment) -> dict[int, Effect]:
+    """By position. Warnings are left out, since a repeated one is not shown."""
+    effects = enumerate(capture.side_effects.deferred[start.effects : stop.effects], start.effects)
+    return {at: each for at, each in effects if each.function not in (warn_from, filters_mutated)}
+
+
+def _writes_tensors(capture: Capture, start: Moment, stop: Moment, *, since: Moment) -> bool:
+    """Whether that part of the call writes to a tensor older than the moment `since`."""
     nodes = capture.tensors.builder.nodes
     writes = [node for node in nodes[start.nodes : stop.nodes] if node.op.kind is Kind.WRITE]
     younger = set(nodes[since.nodes :]) if writes else set()
     return any(view_chain(node.args[0])[-1].producer not in younger for node in writes)
 
 
+def _is_plain_store(capture: Capture, effect: Effect) -> bool:
+    """Whether it sets an attribute or item, to tensors or constants, without reading it first."""
+    if effect.function is not put_item:
+        return False
+    mapping, key, value = effect.args
+    source = capture.sources.by_id[id(mapping)]
+    is_read = source.length_seen or key in source.reads or (MISSING, key) in source.reads
+    items = value if type(value) is tuple else (value,)
+    return (
+        not is_read
+        and all(
+            isinstance(each, torch.Tensor) or type(each) in VARYING or is_constant(each)
+            for each in items
+        )
+        and value is not MISSING
+    )
+
+
+def _changes_nothing_if_repeated(capture: Capture, effect: Effect, since: Moment) -> bool:
+    """Whether, when the call returns, the place still holds what the effect stored there."""
+    if not _is_plain_store(capture, effect):
+        return False
+    mapping, key, value = effect.args
+    for other in capture.side_effects.deferred:
+        is_same_owner = other is not effect and other.args and other.args[0] is mapping
+        if is_same_owner and (other.function is not put_item or other.args[1] == key):
+            return False
+    tensors = capture.tensors
+    stored = filter(None, map(tensors.known_value, tensors_in((value,))))
+    writes = (node for node in tensors.builder.nodes[since.nodes :] if node.op.kind is Kind.WRITE)
+    written = {view_chain(node.args[0])[-1] for node in writes}
+    return written.isdisjoint(view_chain(each)[-1] for each in stored)
+
+
+def _repeats_side_effects() -> GraphBreak:
+    return GraphBreak(
+        "a checkpointed function has side effects, which the backward pass repeats",
+        "Compile the function inside the checkpoint instead.",
+    )
+
+
 class Checkpoints(RuleState):
+    """Checks the side effects that a recomputation would repeat, or would stop before."""
+
+    def __init__(self, capture: Capture) -> None:
+        super().__init__(capture)
+        self.repeated: list[tuple[Effect, Moment]] = []  # Each with the end of its recomputation.
+
+    def on_return(self) -> None:
+        if not all(_changes_nothing_if_repeated(self.capture, *each) for each in self.repeated):
+            raise _repeats_side_effects()
+
     def before_epilogue(self) -> None:
-        _guard_early_stop(self.capture)
-
-
-def _guard_early_stop(capture: Capture) -> None:
-    """At the end of the call: a checkpoint around it would not repeat its last side effects."""
-    saves = capture.saves
-    if not capture.tensors.differentiable:
-        return
-    if _has_side_effects(capture, saves.last, saves.now(), since=Moment(0, 0)):
+        """A checkpoint around the call would not repeat what follows the call's last save."""
+        capture = self.capture
+        if not capture.tensors.differentiable:
+            return
+        last, now = capture.saves.last, capture.saves.now()
+        late = _effects_between(capture, last, now)
+        writes = _writes_tensors(capture, last, now, since=Moment(0, 0))
+        if not late and not writes:
+            return
         ask, found = capture.guards.scope.constant(may_be_stopped_early), may_be_stopped_early()
         capture.guards.equals(f"{ask}()", found, "being inside a checkpoint")
-        if found:
+        if not found:
+            return
+        if writes or not all(_is_plain_store(capture, each) for each in late.values()):
             raise GraphBreak(
                 "the call is inside a checkpoint, whose recomputation stops before the call's "
                 "last side effects",
                 "Move them out of the function, or give the checkpoint `early_stop=False`.",
             )
+        for at, effect in late.items():
+            store = functools.partial(unless_stopped, effect.function)
+            capture.side_effects.deferred[at] = effect._replace(function=store)
 
 
 @contextlib.contextmanager
@@ -96,11 +168,11 @@ def _recomputed(capture: Capture, *, preserves_rng: bool, stops_early: bool) -> 
     if stops_early and saves.last is saved_before:
         return
     stop = saves.last if stops_early else saves.now()
-    if _has_side_effects(capture, start, stop, since=start):
-        raise GraphBreak(
-            "a checkpointed function has side effects, which the backward pass repeats",
-            "Compile the function inside the checkpoint instead.",
-        )
+    effects = _effects_between(capture, start, stop).values()
+    are_stores = all(_is_plain_store(capture, each) for each in effects)
+    if not are_stores or _writes_tensors(capture, start, stop, since=start):
+        raise _repeats_side_effects()
+    capture.state(Checkpoints).repeated += [(each, stop) for each in effects]
     nodes = capture.tensors.builder.nodes[start.nodes : stop.nodes]
     if not preserves_rng and any(node.op.random for node in nodes):
         raise GraphBreak(

@@ -185,7 +185,7 @@ def holds_varying(items: Any) -> bool:
 
 
 def _are_equal(capture: Capture, left: Any, right: Any) -> bool:
-    """Item by item, so that two shapes are compared and not pinned."""
+    """Item by item, so that two shapes are compared and not specialized."""
     capture.sources.touch(left)
     capture.sources.touch(right)
     left, right = contents(left), contents(right)

@@ -85,7 +85,7 @@ def _letter(argument: Any) -> str:
 
 
 def _is_worth_expanding(items: list[Any], kwargs: dict[str, Any]) -> bool:
-    """A GPU's own kernels take many tensors at once, but would pin a number that varies."""
+    """A GPU's own kernels take many tensors at once, but would specialize a varying number."""
     tensors = [each for each in items if type(each) in TENSORS]
     if not all(each.is_floating_point() and each.numel() for each in tensors):
         return False

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def _guard_entry(capture: Capture, name: str) -> None:
-    """A test may put a stand-in into `sys.modules`, or None to make the import fail."""
+    """A test may put a mock into `sys.modules`, or None to make the import fail."""
     sources, modules = capture.sources, capture.sources.source(sys.modules)
     if modules is None or name not in modules.written:
         entry = sys.modules.get(name, MISSING)

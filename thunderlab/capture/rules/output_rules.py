@@ -20,14 +20,18 @@ from thunderlab.capture.fallback import GraphBreak, is_program_error, native, pr
 from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.guards.raw_reads import cell_contents, contents
 from thunderlab.capture.rules.containers import mapping_items
+from thunderlab.capture.tracing.eager_saves import Moment
 from thunderlab.capture.tracing.numbers import VARYING
-from thunderlab.capture.vm.atoms import is_constant
+from thunderlab.capture.tracing.tensors import view_chain
+from thunderlab.capture.vm.atoms import has_stable_identity, is_constant
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of
+from thunderlab.ir import Kind
 from thunderlab.util.paths import GENERATED_CODE, OUR_FOLDER
 
 if TYPE_CHECKING:
     from thunderlab.capture.vm.call_stack import FrameView
 
+_CHANGING_EXTRA = "the program logs an object as `extra`, which may change"
 _OWN_FILES = OUR_FOLDER, GENERATED_CODE
 
 
@@ -88,17 +92,31 @@ def _where(frames: list[FrameView], stacklevel: int) -> Any:
 # Logging
 
 
-def _copy_of(capture: Capture, value: Any, depth: int = 0) -> Any:
-    """A copy that later changes cannot reach. Raises LookupError for anything but plain data."""
+def _is_from_outside(capture: Capture, value: Any) -> bool:
+    sources = capture.sources
+    return sources.knows(value) or (
+        has_stable_identity(value) and not sources.is_local_class(value)
+    )
+
+
+def _copy_of(capture: Capture, value: Any, depth: int = 0, *, is_extra: bool = False) -> Any:
+    """A copy that later changes cannot reach. Raises LookupError for anything but plain data.
+
+    In `extra`, an outside object is kept as it is, and `Logs` checks that it may be.
+    """
     kind = type(value)
     if is_constant(value) or kind in VARYING:
         return value
     if _is_plain_tensor(value):
         return value.clone()
+    if is_extra and kind not in (tuple, list, dict) and _is_from_outside(capture, value):
+        logs = capture.state(Logs)
+        logs.first_object = logs.first_object or capture.saves.now()
+        return value
     if kind not in (tuple, list, dict) or depth > 8:
         raise LookupError
     capture.sources.touch(value)
-    return kind([_copy_of(capture, each, depth + 1) for each in contents(value)])
+    return kind([_copy_of(capture, each, depth + 1, is_extra=is_extra) for each in contents(value)])
 
 
 def _message_now(message: Any, args: Any) -> str:
@@ -130,9 +148,9 @@ def log_later(
     if exc_info or stack_info:
         raise GraphBreak("the program logs an exception or its stack")
     try:
-        extra = extra and _copy_of(capture, dict(mapping_items(capture, extra)))
+        extra = extra and _copy_of(capture, dict(mapping_items(capture, extra)), is_extra=True)
     except LookupError:
-        raise GraphBreak("the program logs an object as `extra`, which may change") from None
+        raise GraphBreak(_CHANGING_EXTRA) from None
     try:
         message, args = _copy_of(capture, (message, args))
     except LookupError:
@@ -175,8 +193,39 @@ def _written_by_handlers(logger: Any) -> list[Any]:
 
 
 class Logs(RuleState):
+    """Checks that handlers, which run only in the epilogue, would do there what they do in eager."""
+
+    def __init__(self, capture: Capture) -> None:
+        super().__init__(capture)
+        self.first_object: Moment | None = None  # When an outside object first went into `extra`.
+
     def on_return(self) -> None:
         _require_unread_logs(self.capture)
+        if self.first_object and _may_differ_in_epilogue(self.capture, self.first_object):
+            raise GraphBreak(_CHANGING_EXTRA)
+
+
+def _may_differ_in_epilogue(capture: Capture, logged: Moment) -> bool:
+    """Whether an outside object may look different to a handler than when it was logged.
+
+    The epilogue replays writes to such objects in order. But by then tensors, and objects that the
+    call made and stored earlier, are in their final state.
+    """
+    nodes = capture.tensors.builder.nodes[logged.nodes :]
+    younger = set(nodes)
+    writes = (node for node in nodes if node.op.kind is Kind.WRITE)
+    if any(view_chain(node.args[0])[-1].producer not in younger for node in writes):
+        return True
+    earlier = capture.side_effects.deferred[: logged.effects]
+    return not all(
+        isinstance(each, torch.Tensor)
+        or type(each) in VARYING
+        or is_constant(each)
+        or _is_from_outside(capture, each)
+        for effect in earlier
+        if not is_output(effect)
+        for each in effect.args
+    )
 
 
 def _require_unread_logs(capture: Capture) -> None:

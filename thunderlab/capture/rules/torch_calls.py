@@ -1,4 +1,4 @@
-"""Calls into torch's C code. The recorder sees their operators; these rules cover what it can't."""
+"""Calls into torch's C code. Their operators are traced, and these rules cover the rest."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def _call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[s
     args, kwargs = _with_numbers_as_sizes(capture, name, args, kwargs)
     if name in ("__getitem__", "__setitem__", "new") or isinstance(function, type):
         _check_tensors_in_lists(capture, args[isinstance(function, type) ^ 1 :])
-    # A cast that autocast had cached would reach the recorder from nowhere.
+    # A cast that autocast had cached would reach the tracing mode from nowhere.
     torch.clear_autocast_cache()
     dispatched = capture.tensors.operators_seen
     if name in _ABOUT_THE_OBJECT or _is_arithmetic(name):
@@ -96,7 +96,7 @@ def _is_arithmetic(name: str) -> bool:
 def _with_numbers_as_sizes(
     capture: Capture, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Varying ints become formulas, and all else is settled."""
+    """Varying ints become symbolic expressions, and all else is guarded."""
     if name not in _ABOUT_THE_OBJECT and not _is_arithmetic(name):
         count = 2 if name == "__setitem__" else len(args)
         leading, kwargs = map_leaves(capture.numbers.size_of, (args[:count], kwargs))
@@ -172,7 +172,7 @@ def call_function(
 
 
 def _has_torch_function(capture: Capture, items: Any) -> bool:
-    """A device mode has no other effect than the one that the recorder sees anyway."""
+    """A device mode has no other effect than the one that the tracing mode sees anyway."""
     capture.sources.touch(items)
     others = (type(item) for item in items if type(item) not in TENSORS)
     hooks = (capture.sources.lookup(kind, "__torch_function__") for kind in others)

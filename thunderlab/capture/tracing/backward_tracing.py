@@ -1,4 +1,4 @@
-"""Records the backward of a user's `autograd.Function`, on stand-ins, as its forward is captured.
+"""Records the backward of a user's `autograd.Function`, on copies, as its forward is captured.
 
 Eager runs it later, so this is right only for one that depends on nothing but its context and its
 tensors, and does nothing but compute and communicate. Any other runs as Python.

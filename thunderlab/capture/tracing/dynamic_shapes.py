@@ -63,7 +63,7 @@ def _axis_name(tensor: torch.Tensor, axis: int, varying: set[int]) -> str:
 def _lifted_strides(
     shape: Sequence[int], strides: Sequence[int], unexplained: Callable[[int], int]
 ) -> tuple[int, ...]:
-    """Real strides as formulas, where each is the extent of an axis that lies inside it."""
+    """Real strides as expressions, where each is the extent of an axis that lies inside it."""
     extents, lifted = {0: 0, 1: 1}, list(strides)
     for axis in sorted(range(len(shape)), key=lambda at: (strides[at], hint(shape[at]) > 1)):
         stride = extents[strides[axis]] if strides[axis] in extents else unexplained(axis)
@@ -77,6 +77,8 @@ def depends_on_data(size: int) -> bool:
 
 
 class SymbolicSizes:
+    """Chooses which sizes are symbols, and keeps the shape environment of one capture."""
+
     def __init__(
         self, capture: Capture, automatic_dynamic: AutomaticDynamic, *, enabled: bool
     ) -> None:
@@ -186,7 +188,7 @@ class SymbolicSizes:
         return bool(self._forms_in(trees))
 
     def plain(self, tree: Any) -> Any:
-        """With the number that each formula is in this call."""
+        """With the number that each expression is in this call."""
         return with_real_shapes(map_leaves(hint, tree)) if self.shape_env.symbols else tree
 
     def specialize(self, *trees: Any) -> None:

@@ -1,6 +1,6 @@
 """Passes a varying number to an operator as a tensor, wherever that gives eager's result.
 
-Elsewhere the number is left as it is, and the call pins it.
+Elsewhere the number is left as it is, and the call specializes it.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 A number varies if it was read from a tensor, or if it once made a guard miss. It is an instance of
 a subclass of `int` or `float` that remembers how to compute it. Arithmetic gives another such
-number, and a comparison guards only its outcome. Any other use pins it to its present value.
+number, and a comparison guards only its outcome. Any other use specializes on its value.
 A tensor's symbolic sizes are such numbers too.
 """
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class Varying:
     """Computed by the prologue, as `name`; or else by the trace, as the 0-dim `tensor`.
 
-    An int that has met a tensor's size, or integer arithmetic, also has a formula.
+    An int that has met a tensor's size, or integer arithmetic, also has a symbolic expression.
     """
 
     size: int | None = None
@@ -92,6 +92,8 @@ def number_as_tensor(number: float, device: torch.device) -> torch.Tensor:
 
 
 class Numbers:
+    """Makes varying numbers, computes with them, and specializes on them where it must."""
+
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
         self.guards = capture.guards
@@ -105,7 +107,7 @@ class Numbers:
         return number
 
     def of_size(self, size: Any) -> Any:
-        """The number for a formula. Anything else is returned as it is."""
+        """The number for a symbolic expression. Anything else is returned as it is."""
         if not is_symbolic(size) or not is_symbolic(size := self.capture.sizes.simplified(size)):
             return size
         number = _varying(size.hint)
@@ -115,7 +117,7 @@ class Numbers:
         return number
 
     def size_of(self, number: Any) -> Any:
-        """The formula for a varying int, if it can have one. Anything else is returned as it is."""
+        """The expression for a varying int, if it can have one. Anything else is returned as is."""
         sizes = self.capture.sizes
         if type(number) is not VaryingInt:
             return number
@@ -162,7 +164,7 @@ class Numbers:
         return number
 
     def specialize(self, number: Any) -> Any:
-        """The plain number, which the compiled program is from now on specialised on."""
+        """The plain number, which the compiled program is from now on specialized on."""
         if type(number) in VARYING and not number.is_specialized:
             number.is_specialized = True
             if number.size is not None:

@@ -50,7 +50,7 @@ class OperatorCall:
         kwargs: dict[str, Any],
     ) -> None:
         self.mode, self.func, self.sizes = mode, func, capture.sizes
-        self.given = tuple(args), kwargs  # With formulas, where `args` and `kwargs` have numbers.
+        self.given = tuple(args), kwargs  # Symbolic, where `args` and `kwargs` are plain.
         self.args, self.kwargs = self.sizes.plain(self.given)
         self.capture, self.tensors, self.nodes = (
             capture,

@@ -37,7 +37,7 @@ def record_operator(call: OperatorCall) -> Any:
 def _record(call: OperatorCall) -> Any:
     schema = call.schema
     if rule := OPERATOR_NAMESPACES.get(call.func.namespace):
-        map_exprs(int, call.given)  # Pins the numbers, but not the tensors' sizes.
+        map_exprs(int, call.given)  # Specializes the numbers, but not the tensors' sizes.
         return rule(call.capture, call.func, call.args, call.kwargs)
     if call.name in _PRIVATE_MEMORY:
         raise GraphBreak(f"the program calls `{call.func}`")

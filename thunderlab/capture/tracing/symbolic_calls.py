@@ -229,9 +229,11 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 class SymbolicCalls:
+    """Runs torch's code on fake tensors whose sizes are `SymInt`s, so that symbols survive it."""
+
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
-        # While torch's code runs on stand-ins: those made so far, by the real tensor's id.
+        # While torch's code runs on fake tensors: those made so far, by the real tensor's id.
         self.fake_tensors: dict[int, torch.Tensor] | None = None
 
     def call(
@@ -242,9 +244,9 @@ class SymbolicCalls:
         *,
         may_specialize: bool = True,
     ) -> Any:
-        """Formulas may stand for ints, in the arguments and in the result.
+        """Symbolic expressions may stand for ints, in the arguments and in the result.
 
-        If the function needs plain sizes, they are pinned, or else it gives NotImplemented.
+        If the function needs plain sizes, they are specialized, or else it gives NotImplemented.
         """
         sizes, nodes = self.capture.sizes, self.capture.tensors.builder.nodes
         if not sizes.are_in(args, kwargs):

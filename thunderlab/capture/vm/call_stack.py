@@ -17,6 +17,7 @@ class FrameView(Protocol):
 
     code: CodeType
     globals: dict[str, Any]
+    namespace: Any
     slots: list[Any]
     slot_names: tuple[str, ...]
     handling: BaseException | None

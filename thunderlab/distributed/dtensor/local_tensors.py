@@ -82,7 +82,7 @@ def is_differentiated(tensor: torch.Tensor) -> bool:
 
 
 class LocalTensors:
-    """All methods expect the recorder to be on."""
+    """All methods expect the tracing mode to be on."""
 
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
