@@ -104,10 +104,10 @@ def _changes_nothing_if_repeated(capture: Capture, effect: Effect, since: Moment
         if is_same_owner and (other.function is not put_item or other.args[1] == key):
             return False
     tensors = capture.tensors
-    stored = filter(None, map(tensors.known_value, tensors_in((value,))))
+    stored = map(tensors.known_value, tensors_in((value,)))
     writes = (node for node in tensors.builder.nodes[since.nodes :] if node.op.kind is Kind.WRITE)
     written = {view_chain(node.args[0])[-1] for node in writes}
-    return written.isdisjoint(view_chain(each)[-1] for each in stored)
+    return written.isdisjoint(view_chain(each)[-1] for each in stored if each is not None)
 
 
 def _repeats_side_effects() -> GraphBreak:

@@ -193,7 +193,7 @@ def _written_by_handlers(logger: Any) -> list[Any]:
 
 
 class Logs(RuleState):
-    """Checks that handlers, which run only in the epilogue, would do there what they do in eager."""
+    """Checks that handlers, which run only in the epilogue, do there what they do in eager."""
 
     def __init__(self, capture: Capture) -> None:
         super().__init__(capture)

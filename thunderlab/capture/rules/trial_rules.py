@@ -35,7 +35,8 @@ _WITHOUT_EFFECTS = [
     numpy.fft.fft, numpy.fft.fftfreq, numpy.fft.rfft, numpy.fft.rfftfreq,
     numpy.linalg.inv, numpy.linalg.norm, numpy.linalg.pinv, numpy.linalg.solve,
     os.cpu_count, os.getcwd, os.listdir, os.path.abspath, os.path.exists, os.path.isdir,
-    os.path.isfile, os.path.realpath, pathlib.Path.exists, pathlib.Path.is_dir, pathlib.Path.is_file,
+    os.path.isfile, os.path.realpath, pathlib.Path.exists, pathlib.Path.is_dir,
+    pathlib.Path.is_file,
 ]  # fmt: skip
 _IDS = frozenset(map(id, _WITHOUT_EFFECTS))  # Not every callable can be hashed.
 _METHODS_WITH_EFFECTS = ("dump", "tofile")

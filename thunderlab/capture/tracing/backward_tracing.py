@@ -212,7 +212,7 @@ def trace_backward(
     except Exception as error:
         if not is_program_error(error):
             raise
-        return f"it raises {type(error).__name__} on stand-ins"
+        return f"it raises {type(error).__name__} when traced"
     finally:
         del nodes[start:]
 

@@ -1,7 +1,7 @@
 """Runs torch's C++ on symbolic sizes.
 
 Indexing and composite operators work out sizes and pick paths before anything is dispatched. So
-they are given memoryless stand-ins whose sizes are `torch.SymInt`s over our formulas: what they
+they are given fake tensors whose sizes are `torch.SymInt`s over our own expressions: what they
 compute stays symbolic, and what they branch on becomes a constraint.
 """
 
