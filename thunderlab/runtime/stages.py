@@ -19,7 +19,7 @@ from thunderlab.autodiff.prune_backward import Pattern, Patterns, prune_backward
 from thunderlab.autodiff.segments import Segment, find_segments
 from thunderlab.capture import Differentiation
 from thunderlab.executors.base import Context, Executor
-from thunderlab.ir import Node, Rewriter, Trace, Value, validate
+from thunderlab.ir import Node, Rewriter, TensorType, Trace, Value, validate
 from thunderlab.passes.aliasing import written_inputs
 from thunderlab.passes.cse import common_subexpressions
 from thunderlab.passes.decompose import decompose
@@ -137,9 +137,12 @@ class SharedStages:
         overlaps: Overlaps,
         transforms: Sequence[Transform],
     ) -> None:
-        self.captured, self.overlaps, self.transforms = captured, overlaps, tuple(transforms)
+        self.captured, self.overlaps = captured, overlaps
+        self.transforms: tuple[Transform, ...] = tuple(transforms)
         self.differentiation = differentiation
-        self.declared = [None if value is None else value.type for value in captured.outputs]
+        self.declared: list[TensorType | None] = [
+            None if value is None else value.type for value in captured.outputs
+        ]
         context = PassContext(self)
         self.early = [captured, *context.run(captured, "functional")]
         pure = self.early[-1]

@@ -108,9 +108,7 @@ def follow_flaws(profiling_run: ProfilingRun, *, in_gradients: bool) -> Flaws:
     profiling_run.reset()
     if in_gradients:
         setup = Setup.of(["torch"], profiling_run.program.setup.transforms, ())
-        plain = ProfilingRun(
-            trial_program(profiling_run.program, setup), profiling_run.originals, ()
-        )
+        plain = ProfilingRun(trial_program(profiling_run.program, setup), profiling_run.originals)
         _, results = plain.stepwise(tracker)
     else:
         written = [profiling_run.inputs[at] for at in profiling_run.program.written_inputs]

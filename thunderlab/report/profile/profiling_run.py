@@ -34,6 +34,7 @@ from thunderlab.ops.state import CUSTOM_GRADIENT, GRADIENT_HOOK, Box
 from thunderlab.report.profile.reference import eager_reference
 from thunderlab.runtime import usage
 from thunderlab.runtime.pipeline import Program
+from thunderlab.util.rng import drawing_from, generator_states, restore_generators
 
 # Tensors by name: "output 0", "new value of cache", "gradient of weight".
 Results: TypeAlias = dict[str, torch.Tensor]
@@ -118,14 +119,13 @@ def profiling(
 
     It draws from `random_state`, which is the CPU generator's, or else from the present one.
     """
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     # A replay rebinds the sizes that depend on data, and a pending backward pass reads the call's.
     inputs = [copy.copy(each) if type(each) is Sizes else each for each in inputs]
     with (
         sizes_among(inputs),
         _alone(program),
         _uncounted(program),
-        torch.random.fork_rng(gpus, enabled=program.is_random),
+        drawing_from(generator_states() if program.is_random else []),
         torch.inference_mode(False),
         torch.no_grad(),
         _torch.DisableAutocast(),
@@ -133,7 +133,7 @@ def profiling(
         if random_state is not None and program.is_random:
             torch.set_rng_state(random_state)
         try:
-            yield ProfilingRun(program, inputs, gpus)
+            yield ProfilingRun(program, inputs)
         except CheckFailed as failure:
             raise ValueError(
                 f"The replay no longer takes the captured path ({failure}). It depends on weights "
@@ -142,7 +142,7 @@ def profiling(
 
 
 class ProfilingRun:
-    def __init__(self, program: Program, inputs: Sequence[Any], gpus: Sequence[int]) -> None:
+    def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
         self.program = program
         self.captured = program.forward_stages[0]
         self.communicates = communicates(self.captured)
@@ -154,7 +154,8 @@ class ProfilingRun:
 
         self._restorers: list[Callable[[], object]] = []
         if program.is_random:
-            self._remember_random_state(gpus)
+            states = generator_states()
+            self._restorers.append(lambda: restore_generators(states))
         self._copies: dict[int, torch.UntypedStorage] = {}
         # Parameters require gradients even in a call that has no backward pass.
         flags = program.differentiation.inputs if program.backward else ()
@@ -172,12 +173,6 @@ class ProfilingRun:
             if (value := self.captured.outputs[position]) is not None
         }
         self._schedules: dict[Trace, list[Schedule]] = {}
-
-    def _remember_random_state(self, gpus: Sequence[int]) -> None:
-        state, gpu_states = torch.get_rng_state(), [torch.cuda.get_rng_state(gpu) for gpu in gpus]
-        self._restorers.append(lambda: torch.set_rng_state(state))
-        if gpus:
-            self._restorers.append(lambda: torch.cuda.set_rng_state_all(gpu_states))
 
     def _stand_in(self, position: int, item: Any) -> Any:
         if isinstance(item, Box):
