@@ -12,7 +12,7 @@ from typing import Any
 # Every build has these, so they are bound on import.
 ALWAYS = {
     "torch": """
-        _C _debug_has_internal_overlap _foreach_copy_ _foreach_norm _lazy_clone
+        _C _debug_has_internal_overlap _foreach_copy_ _foreach_norm
         _log_softmax_backward_data _scaled_dot_product_flash_attention_for_cpu
         _softmax_backward_data _tensor_classes
     """,
@@ -25,7 +25,7 @@ ALWAYS = {
         _get_deterministic_algorithms _get_deterministic_algorithms_warn_only
         _get_deterministic_fill_uninitialized_memory _get_fp32_precision_getter
         _get_function_stack_at _has_storage _increment_version _is_any_autocast_enabled
-        _is_cow_tensor _is_tracing _len_torch_dispatch_stack _len_torch_function_stack
+        _is_tracing _len_torch_dispatch_stack _len_torch_function_stack
         _pop_torch_function_stack _push_on_torch_function_stack _set_fp32_precision_setter
         _set_grad_enabled _set_sdp_priority_order _should_allow_numbers_as_tensors
         _storage_Use_Count

@@ -59,8 +59,8 @@ def test_64_bit_indices(name, monkeypatch, fresh_kernels):
 
 @pytest.mark.parametrize("family", [pytest.param("gpt2", marks=pytest.mark.slow), "llama"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_language_models(bucketed, dtype):
-    assert_ran_on(check_model(bucketed, DEVICE, ["triton"], dtype), "triton")
+def test_language_models(family, dtype):
+    assert_ran_on(check_model(family, DEVICE, ["triton"], dtype), "triton")
 
 
 def test_the_sign_of_zero_is_kept():

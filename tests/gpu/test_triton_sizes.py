@@ -95,8 +95,8 @@ def test_a_number_beyond_32_bits(candidates):
 
 
 @pytest.mark.parametrize("family", [pytest.param("gpt2", marks=pytest.mark.slow), "llama"])
-def test_language_models(bucketed):
-    fast = check_model_sizes(bucketed, DEVICE, ["triton"], [(3, 7), (2, 16), (5, 11)])
+def test_language_models(family):
+    fast = check_model_sizes(family, DEVICE, ["triton"], [(3, 7), (2, 16), (5, 11)])
     assert_ran_on(fast, "triton")
     assert thunderlab.cache_misses(fast) == 1
 

@@ -80,8 +80,8 @@ def compiled_ptx(found):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_language_models_compile(bucketed, regions):
-    check_model(bucketed, "cpu", ["triton"], torch.bfloat16, calls=1)
+def test_language_models_compile(family, regions):
+    check_model(family, "cpu", ["triton"], torch.bfloat16, calls=1)
     compile_for_h100(regions)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from thunderlab.distributed.collectives import communication
 from thunderlab.executors.base import Context, Executor
 from thunderlab.ir import Decision, Kind, Rewriter, Trace
 
@@ -26,7 +25,7 @@ class TorchExecutor(Executor):
             for node in trace.nodes:
                 if node.id in context.unfused:
                     reason = "it was taken out of fusion"
-                elif communication(node):
+                elif node.op.communicates:
                     reason = "the process group runs it"
                 else:
                     reason = _REASONS.get(node.op.kind, "no earlier executor claimed it")
