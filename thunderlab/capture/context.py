@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from thunderlab.capture.vm.call_stack import CallStack
     from thunderlab.capture.vm.rule_tables import TensorSubclassRules
     from thunderlab.capture.vm.special_methods import SpecialMethods
-    from thunderlab.ir import Node
 
 _State = TypeVar("_State", bound="RuleState")
 
@@ -87,9 +86,6 @@ class Capture(abc.ABC):
     def subclass_rules(self, kind: type) -> TensorSubclassRules | None:
         return next((each for each in self.subclasses if each.is_its_class(kind)), None)
 
-    def communicates(self, node: Node) -> bool:
-        return any(state.communicates(node) for state in self.states.values())
-
 
 class RuleState:
     """What a group of rules keeps during one capture, and its callbacks.
@@ -123,7 +119,3 @@ class RuleState:
     def in_custom_operator(self, operator: Any) -> AbstractContextManager[None]:
         """Around the real run of an operator that is not ATen's."""
         return nullcontext()
-
-    def communicates(self, node: Node) -> bool:
-        """Whether it is a node of these rules that exchanges data with other processes."""
-        return False

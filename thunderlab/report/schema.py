@@ -608,7 +608,8 @@ class Report(TypedDict):
     diagnosis: Diagnosis | None
     comparison: Comparison | None
     redacted: NotRequired[bool]  # strings or tensor values were left out, by `redaction.py`
-    # Version 1 has none of the next six.
+    # Version 1 has none of the next seven.
+    read_numbers: NotRequired[bool]  # the program turned a tensor's contents into Python numbers
     call: NotRequired[int | None]  # the id of the call that the fields above describe
     calls: NotRequired[list[CompiledCall]]  # most time first, and optimizers last
     measuring: NotRequired[Measuring]

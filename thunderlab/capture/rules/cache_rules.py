@@ -168,7 +168,7 @@ def _try_out(capture: Capture, function: Any, args: Any, kwargs: dict[str, Any])
 def _require_no_tensor_effects(capture: Capture, trial: Capture) -> None:
     if any(node.op.random for node in trial.tensors.builder.nodes):
         raise GraphBreak("draws random numbers")
-    if any(map(trial.communicates, trial.tensors.builder.nodes)):
+    if any(node.op.communicates for node in trial.tensors.builder.nodes):
         raise GraphBreak("communicates")
     if trial.tensors.versions:
         raise GraphBreak("writes to a tensor")

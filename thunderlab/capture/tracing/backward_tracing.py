@@ -258,7 +258,7 @@ def _trace(
         v for v, b in zip(inputs, bases, strict=True) if b in tensors.inputs or bases.count(b) > 1
     }
     for node in nodes:
-        _require_traceable(capture, node, shared)
+        _require_traceable(node, shared)
     return Trace("backward", (*inputs, cotangent), tuple(nodes), tuple(outputs), CAPTURED)
 
 
@@ -294,11 +294,11 @@ def _fitted(capture: Capture, grad: Any, argument: torch.Tensor) -> Value | None
     return ops.convert(ops.sum_to_shape(capture.tensors.value(grad), like.shape), like.dtype)
 
 
-def _require_traceable(capture: Capture, node: Node, shared: set[Value]) -> None:
+def _require_traceable(node: Node, shared: set[Value]) -> None:
     if node.op.kind is Kind.WRITE:
         if view_chain(node.args[0])[-1] in shared:
             _refuse("overwrites a saved tensor that others can see")
     elif node.op.kind is Kind.CHECK:
         _refuse("reads the contents of a tensor")
-    elif node.op.effect and not capture.communicates(node):
+    elif node.op.effect and not node.op.communicates:
         raise GraphBreak(BACKWARD_HAS_EFFECTS)

@@ -24,7 +24,7 @@ from thunderlab.distributed import collectives, transfers
 from thunderlab.distributed.collectives import Collective, Group
 from thunderlab.distributed.native_collectives import intercepting
 from thunderlab.distributed.transfers import Transfer
-from thunderlab.ir import Node, TensorType, Value, hinted
+from thunderlab.ir import TensorType, Value, hinted
 from thunderlab.util.trees import tensors_in
 
 _OPTIONS = (
@@ -84,9 +84,6 @@ class Collectives(RuleState):
 
         is_distributed = dist.is_available() and dist.is_initialized()
         return intercepting(refuse) if is_distributed else nullcontext()
-
-    def communicates(self, node: Node) -> bool:
-        return collectives.communication(node) is not None
 
 
 def group_of(capture: Capture, group: Any) -> Group:

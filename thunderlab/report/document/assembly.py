@@ -139,6 +139,7 @@ def assemble(
         "numerics": None,
         "diagnosis": None,
         "comparison": None,
+        "read_numbers": analysis is not None and analysis.cache_entry.prologue.has_read_numbers,
         "call": analysis.call.usage.id if analysis else None,
         "calls": [],
         "measuring": measuring,

@@ -19,7 +19,8 @@ Redactions = list[tuple[Path, Any]]
 
 _NO_DATA = frozenset({"format", "environment", "magic_line", "nodes", "origins", "lines", "reads"})
 _MAY_QUOTE_NUMBERS = frozenset({"reason", "equals", "fault", "problem"})
-_READS_NUMBERS = re.compile(
+# A version 1 report has no `read_numbers`. Its traces tell, and their names can no longer change.
+_VERSION_1_READS = re.compile(
     r"\bread_size\w*\(|\bcheck_value(?:_\d+)?\(\w+, \[*(?![\[\]]|True|False)"
 )
 _CHECKED = ("the value of ", "the result of ")
@@ -60,7 +61,7 @@ class _Search:
         known = [*(each["text"] for each in report["sources"]), *(repr(s["name"]) for s in stages)]
         self._redactor = Redactor(known)
         # Python may have done anything with a number that it read, so none can be vouched for.
-        self._read_numbers = any(_READS_NUMBERS.search(s.get("text", "")) for s in stages)
+        self._read_numbers = _has_read_numbers(report)
 
     def within(self, item: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         for key, part in item.items() if isinstance(item, dict) else enumerate(item):
@@ -94,6 +95,12 @@ class _Search:
         if hide and key in ("name", "path", "guard", "message"):
             text = _INDEX.sub(f"[{HIDDEN}]", text)
         return self._redactor.prose(text, hide_numbers=hide and key in _MAY_QUOTE_NUMBERS)
+
+
+def _has_read_numbers(report: Report) -> bool:
+    if "read_numbers" in report:
+        return report["read_numbers"]
+    return any(_VERSION_1_READS.search(stage.get("text", "")) for stage in report["stages"])
 
 
 def _holds_numbers(items: Any) -> bool:
