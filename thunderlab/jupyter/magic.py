@@ -8,7 +8,6 @@ string rewrites the statements after it. The registered magic serves `run_cell_m
 from __future__ import annotations
 
 import ast
-import builtins
 import contextlib
 import copy
 import functools
@@ -34,6 +33,7 @@ from thunderlab.recording.recorder import Recording
 from thunderlab.recording.stacks import callers
 from thunderlab.report.run.subject import RunSubject
 from thunderlab.runtime import example_inputs
+from thunderlab.runtime import patches
 from thunderlab.runtime.compiled import Options
 from thunderlab.transforms.registry import Choice, resolve_transforms
 
@@ -104,6 +104,7 @@ class _ThreadState(threading.local):
         self.cell_id: str | None = None
         self.running: list[_Running] = []
         self.depth = 0  # A cell can run others.
+        self.patches = contextlib.ExitStack()  # Held until the outermost cell ends.
 
 
 class _Magic:
@@ -115,6 +116,7 @@ class _Magic:
         self._cells: OrderedDict[object, Cell] = OrderedDict()
         self._history: OrderedDict[object, deque[RunSubject]] = OrderedDict()
         self._thread = _ThreadState()
+        self._begin_name = patches.builtin_name(_BEGIN, self._begin_in_caller)
 
     def __call__(self, lines: list[str]) -> list[str]:
         """The input transformer. What it leaves alone reaches `thunder`, which words the errors."""
@@ -149,7 +151,7 @@ class _Magic:
         # Other transformers may change it in place.
         tree.body = [begin, *(copy.deepcopy(cell.body) if cell.sites else body)]
         self._thread.rewritten = cell, given
-        vars(builtins)[_BEGIN] = self._begin_in_caller
+        self._thread.patches.enter_context(self._begin_name)
         return tree
 
     @output_can_be_silenced
@@ -251,6 +253,8 @@ class _Magic:
                 result.error_in_exec, self._shell.last_execution_succeeded = stop, False
             print(*stop._render_traceback_(), file=sys.stderr)
         self._thread.depth = max(self._thread.depth - 1, 0)
+        if not self._thread.depth and self._thread.rewritten is None:
+            self._thread.patches.close()
 
     def _finish(self, error: BaseException | None) -> None:
         ended = self._thread.running.pop()
