@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from thunderlab import extend
 from thunderlab.distributed import plugin as _distributed  # noqa: F401
+from thunderlab.distributed.passes import plugin as _distributed_passes  # noqa: F401
 from thunderlab.executors.registry import resolve as _resolve
 from thunderlab.integrations import dynamo as _dynamo  # noqa: F401
 from thunderlab.integrations import generation as _generation  # noqa: F401

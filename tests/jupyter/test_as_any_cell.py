@@ -37,7 +37,7 @@ def test_syntax(session, cell):
     assert_same(ours["y"], eager["y"])
     assert ours.keys() == eager.keys()
     assert session.shown
-    assert not [name for name in vars(builtins) if name.startswith("@thunder") and name[8:]]
+    assert not [name for name in vars(builtins) if name.startswith("@thunder")]
 
 
 def test_an_expression_too_deep_to_rewrite_still_runs(session):

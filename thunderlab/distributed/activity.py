@@ -250,7 +250,7 @@ def _end() -> None:
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """For replays, which are no part of the program's timeline."""
+    """For profiling runs, which are no part of the program's timeline."""
     before, thread.is_paused = thread.is_paused, True
     try:
         yield

@@ -24,10 +24,10 @@ def are_equal(one: Trace, other: Trace) -> bool:
     """Origins count too. Each capture has symbols of its own, so traces with any never are."""
     if symbols_in(one.inputs, one.nodes) or symbols_in(other.inputs, other.nodes):
         return False
-    twins: dict[Value, Value] = {}
+    counterparts: dict[Value, Value] = {}
 
     def pair(ours: Sequence[Value], theirs: Sequence[Value]) -> bool:
-        twins.update(zip(ours, theirs, strict=False))
+        counterparts.update(zip(ours, theirs, strict=False))
         return _facts(ours) == _facts(theirs)
 
     def agree(a: Any, b: Any) -> bool:
@@ -35,7 +35,7 @@ def are_equal(one: Trace, other: Trace) -> bool:
         if kind is not type(b):
             return False
         if kind is Value:
-            return twins.get(a) is b
+            return counterparts.get(a) is b
         if kind in (tuple, list):
             return len(a) == len(b) and all(map(agree, a, b))
         if kind is dict:

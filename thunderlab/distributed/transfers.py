@@ -110,7 +110,7 @@ def _diverged(first: Signature, second: str) -> RuntimeError:
 
 
 def give_back(transfer: Transfer) -> None:
-    """Latest first. Doing it twice does no harm, as the journal requires."""
+    """Latest first. Doing it twice does no harm, as capture's undo log requires."""
     if not ledger.owed or ledger.owed[0] is not transfer:
         ledger.owed.appendleft(transfer)
 
@@ -145,7 +145,7 @@ def settle(*, succeeded: bool) -> None:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """Collective nodes give stand-ins of the right types, and no other rank is involved."""
+    """Collective nodes give placeholders of the right types, and no other rank is involved."""
     before, ledger.is_silent = ledger.is_silent, True
     try:
         yield

@@ -32,8 +32,7 @@ from thunderlab.jupyter.cell.syntax import names_assigned, placed
 from thunderlab.recording.recorder import Recording
 from thunderlab.recording.stacks import callers
 from thunderlab.report.run.subject import RunSubject
-from thunderlab.runtime import example_inputs
-from thunderlab.runtime import patches
+from thunderlab.runtime import example_inputs, patches
 from thunderlab.runtime.compiled import Options
 from thunderlab.transforms.registry import Choice, resolve_transforms
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from thunderlab.capture import GeneratedFunction, Prologue
-from thunderlab.distributed.collectives import communicates
 from thunderlab.ir import Sizes, SourceLine
 from thunderlab.runtime import hooks
 from thunderlab.runtime.example_inputs import ExampleInputs
@@ -55,7 +54,7 @@ class CacheEntry:
         return self.usage.example_inputs
 
     def sizes(self, example_inputs: ExampleInputs | None = None) -> Sizes:
-        """The symbols' values in a replay of it. Those that come from data are the capture's."""
+        """The symbols' values on its example inputs. Unbacked ones keep the capture's."""
         hints = {each.name: each.hint for each in self.prologue.shape_env.symbols}
         return Sizes(hints | (example_inputs or self.example_inputs).sizes)
 
@@ -68,7 +67,7 @@ class CacheEntry:
 
     @functools.cached_property
     def communicates(self) -> bool:
-        return communicates(self.program.shared.captured)
+        return any(node.op.communicates for node in self.program.shared.captured.nodes)
 
     def program_for(self, setup: Setup) -> Program:
         previous = self.previous_program

@@ -17,7 +17,6 @@ from thunderlab.capture import AutomaticDynamic, Captured, EagerFallback, Raised
 from thunderlab.capture.fallback import REPORT_IT
 from thunderlab.capture.rules.checkpoint_rules import top_saved_tensor_hooks
 from thunderlab.capture.session import MAX_NODES
-from thunderlab.distributed.collectives import communicates
 from thunderlab.ir import CheckFailed, symbols_in
 from thunderlab.ir.faults import log_fault
 from thunderlab.ir.redaction import Redactor
@@ -456,9 +455,8 @@ class CompiledFunction:
 
     def _first_run(self, captured: Captured, program: Program, call: Call) -> FirstRun:
         inputs, held = captured.prologue.run(*call)
-        is_pure = not (
-            captured.has_effects or program.written_inputs or communicates(captured.trace)
-        )
+        communicates = any(node.op.communicates for node in captured.trace.nodes)
+        is_pure = not (captured.has_effects or program.written_inputs or communicates)
         kept = example_inputs.ExampleInputs(
             *call, inputs, is_pure=is_pure, written=program.written_inputs
         )

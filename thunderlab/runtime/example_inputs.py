@@ -151,7 +151,7 @@ class ExampleInputs:
             return
         pairs = zip(self.argument_positions, latest, strict=True)
         if any(each is None or each.shape != inputs[at].shape for at, each in pairs):
-            return  # A replay keeps its sizes.
+            return  # Example inputs keep their sizes.
         with torch.inference_mode(self.modes[1]), torch.no_grad():
             for at, tensor in zip(self.argument_positions, latest, strict=True):
                 inputs[at].copy_(tensor)

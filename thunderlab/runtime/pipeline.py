@@ -9,12 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from thunderlab.capture import Differentiation
-from thunderlab.distributed.passes import plugin  # noqa: F401
 from thunderlab.ir import Trace, Value, sizes_among, symbols_in
 from thunderlab.passes.functionalization.functionalize import Overlaps
 from thunderlab.runtime.autograd.function import Training
 from thunderlab.runtime.autograd.lazy_backward import Backward
-from thunderlab.runtime.modes import call_plainly
+from thunderlab.runtime.autograd.modes import call_plainly
 from thunderlab.runtime.setups import Setup
 from thunderlab.runtime.stages import PassContext, SharedStages
 from thunderlab.transforms.registry import Choice

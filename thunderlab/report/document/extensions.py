@@ -14,7 +14,7 @@ from thunderlab.ir import Decision, Trace
 from thunderlab.report import schema
 from thunderlab.report.document.catalog import without_local_paths
 from thunderlab.report.profile.trial_traces import twin_trace
-from thunderlab.runtime.modes import call_plainly
+from thunderlab.runtime.autograd.modes import call_plainly
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.setups import Setup
 from thunderlab.transforms.registry import TRANSFORMS, Choice, name_of, transform_for

@@ -16,8 +16,8 @@ from thunderlab.ir import Value, for_each_size, sizes_among
 from thunderlab.ops.autograd_operators import AutogradGraph
 from thunderlab.ops.state import GRADIENT_HOOK
 from thunderlab.runtime.autograd.lazy_backward import Backward
+from thunderlab.runtime.autograd.modes import call_plainly
 from thunderlab.runtime.autograd.recompute import Recomputation, graph_anchor, placeholder
-from thunderlab.runtime.modes import call_plainly
 from thunderlab.runtime.stages import SharedStages
 
 _keeps_graph = _torch.get_current_graph_task_keep_graph

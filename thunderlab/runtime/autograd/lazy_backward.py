@@ -12,7 +12,7 @@ from typing import Any
 from thunderlab.autodiff.prune_backward import Pattern, Patterns, absent_values
 from thunderlab.executors.base import Executor
 from thunderlab.ir import Node, Trace, Value
-from thunderlab.runtime.modes import call_plainly
+from thunderlab.runtime.autograd.modes import call_plainly
 from thunderlab.runtime.stages import Lowered, PassContext, SharedStages
 from thunderlab.runtime.usage import Usage
 from thunderlab.util import phases
