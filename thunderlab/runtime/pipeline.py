@@ -1,4 +1,4 @@
-"""From a captured trace to something that runs."""
+"""From a captured trace to something that runs. `PASSES` in `stages.py` lists the steps."""
 
 from __future__ import annotations
 
