@@ -66,7 +66,7 @@ export function headerSwitches(owner: Owner, executors: Executor[], transforms: 
     ...shown.map((executor) => {
       const control = executorSwitch(owner, executor);
       if (!executor.unavailable) return control;
-      return el("span", "nowrap", control, el("span", "toned warning", " unavailable"));
+      return el("span", "unavailable", control, el("span", "toned warning", "unavailable"));
     }),
     ...transforms.map((transform) => transformSwitch(owner, transform)),
   ];

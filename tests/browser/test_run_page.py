@@ -27,7 +27,7 @@ def report(old_report):
 def test_the_run_comes_first_and_leads_to_a_step_then_a_call_and_back(report, open_page):
     view = Viewer(open_page(report))
     shares = view.main.locator(".tl-part-share").all_inner_texts()
-    assert shares == ["6%", "87%", "2%", "3%", "1%", "1%"]
+    assert shares == ["6.3%", "87.1%", "2.1%", "3.0%", "1.0%", "0.5%"]
     assert view.seconds("compile") == 3.5
     heights = [bar.bounding_box()["height"] for bar in view.main.locator(".tl-step-stack").all()]
     assert heights[0] / 3 < heights[1] == pytest.approx(heights[20] / 2, abs=1)

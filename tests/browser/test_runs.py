@@ -171,9 +171,10 @@ def test_training_leads_and_the_evaluation_after_it_is_listed_and_explained(lab,
     modes = {call["id"]: call["mode"] for call in sent["calls"]}
     assert [modes[each["call"]] for each in sent["others"] if each["timings"]] == ["eval"]
 
-    lab.run(DEFINITIONS + "\n    model = Net()")
+    lab.run(DEFINITIONS.replace("tanh", "relu") + "\n    model = Net()")
     lab.rerun(cell)
-    expect(view.main.locator(".tl-run-event").first).to_contain_text("defined")
+    lab.run(DEFINITIONS)
+    expect(view.main.locator(".tl-run-event").first).to_contain_text("Net was defined again")
     expect(view.root).not_to_contain_text(RIDDLE)
 
 

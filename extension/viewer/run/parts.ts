@@ -20,13 +20,13 @@ export function total(seconds: Seconds): number {
   return sum(NAMES.map((part) => seconds[part]));
 }
 
-/** Whole percentages that add up to 100: the largest remainders are rounded up. */
-function percentages(seconds: Seconds): number[] {
+/** Thousandths that add up to 1,000: the largest remainders are rounded up. */
+function thousandths(seconds: Seconds): number[] {
   const whole = total(seconds);
   if (whole <= 0) return NAMES.map(() => 0);
-  const exact = NAMES.map((part) => (100 * seconds[part]) / whole);
+  const exact = NAMES.map((part) => (1000 * seconds[part]) / whole);
   const byRemainder = [...exact.entries()].sort(([, a], [, b]) => (b % 1) - (a % 1));
-  const raised = byRemainder.slice(0, 100 - sum(exact.map(Math.floor))).map(([i]) => i);
+  const raised = byRemainder.slice(0, 1000 - sum(exact.map(Math.floor))).map(([i]) => i);
   return exact.map((share, i) => Math.floor(share) + Number(raised.includes(i)));
 }
 
@@ -50,7 +50,7 @@ export function segments(seconds: Seconds): HTMLElement[] {
 }
 
 export function breakdown(seconds: Seconds): HTMLElement {
-  const shares = percentages(seconds);
+  const shares = thousandths(seconds);
   const items = NAMES.flatMap((part, i) => {
     if (seconds[part] <= 0) return [];
     const item = el(
@@ -61,7 +61,7 @@ export function breakdown(seconds: Seconds): HTMLElement {
         "span",
         "part-figures",
         el("b", "part-time", time(seconds[part])),
-        el("span", "part-share faint", shares[i] ? `${shares[i]}%` : "<1%"),
+        el("span", "part-share faint", shares[i] ? `${(shares[i] / 10).toFixed(1)}%` : "<0.1%"),
       ),
     );
     return [attrs(item, { "data-part": part })];

@@ -54,7 +54,7 @@ export function runView(context: Context): HTMLElement {
   // The first NaN has a panel of its own.
   const findings = context.report.findings.filter((f) => f.message !== run.first_nan?.message);
   const steps = stepsSection(context, run);
-  const rows = list(findings, (finding) => findingRow(context, finding), 2);
+  const rows = list(findings, (finding) => findingRow(context, finding), 3);
   return el(
     "div",
     "page run",

@@ -6,7 +6,7 @@ import type { Run, Steps } from "../schema";
 import { callLink } from "./call_list";
 import { barName, barOf, kindsOf, MARKS, marksOf, symbol, type Mark } from "./marks";
 import { breakdown, total } from "./parts";
-import { timeline } from "./timeline";
+import { hasMeans, timeline } from "./timeline";
 
 function markRow(context: Context, mark: Mark, place: Child): HTMLElement {
   const { label, tone } = MARKS[mark.kind];
@@ -76,12 +76,13 @@ function notableEvents(context: Context, run: Run, choose?: (position: number) =
   return marks.length > 0 && list(marks, (mark) => markRow(context, mark, place(mark)), 3);
 }
 
-function key(run: Run): HTMLElement {
+function key(run: Run, showsEager: boolean): HTMLElement {
   const items = kindsOf(marksOf(run)).map((kind) =>
     el("span", "", symbol(kind), ` ${MARKS[kind].label}`),
   );
   const { estimate } = run;
   const eager =
+    showsEager &&
     estimate &&
     attrs(el("span", "", el("span", "dash"), `eager, estimated: ${time(estimate.eager_step)}`), {
       title: estimate.note,
@@ -104,7 +105,12 @@ export function stepsSection(context: Context, run: Run) {
       ? stepDetails(inner, run, bar, () => choose(null))
       : el("div", "", notableEvents(inner, run, choose));
   });
-  const heading = el("div", "heading row", "Time per step", key(run));
+  const heading = el(
+    "div",
+    "heading row",
+    hasMeans(run) ? "Mean time per step" : "Time per step",
+    key(run, plot.showsEager),
+  );
   // One step would only repeat the bar above it.
   const element =
     run.steps > 1

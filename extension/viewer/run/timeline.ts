@@ -16,12 +16,22 @@ function height({ seconds, count }: Steps): number {
   return total(seconds) / Math.max(count, 1);
 }
 
+export function hasMeans({ timeline }: Run): boolean {
+  return timeline.some(({ count }) => count > 1);
+}
+
+/** The estimate is of a median step, so it is not drawn over means, which outliers raise. */
+function eagerLevel(run: Run): number | undefined {
+  return hasMeans(run) ? undefined : run.estimate?.eager_step;
+}
+
 /** The time per step at the top of the plot. */
-function ceiling({ timeline, estimate }: Run): number {
+function ceiling(run: Run): number {
+  const { timeline } = run;
   const steady = timeline.filter(({ count, seconds }) => count > 0 && seconds.compile === 0);
   const heights = (steady.length ? steady : timeline).map(height).sort((a, b) => a - b);
   const usual = heights[Math.ceil(0.75 * (heights.length - 1))] ?? 0;
-  const fitting = [...heights, estimate?.eager_step ?? 0].filter((h) => h <= TALLEST * usual);
+  const fitting = [...heights, eagerLevel(run) ?? 0].filter((h) => h <= TALLEST * usual);
   const tallest = Math.max(...fitting) || 1;
   const power = 10 ** Math.floor(Math.log10(tallest));
   return power * (ROUND_NUMBERS.find((factor) => factor * power > tallest) ?? 10);
@@ -43,7 +53,7 @@ export function timeline(
   run: Run,
   chosen: number | null,
   choose: (position: number | null) => void,
-): { element: HTMLElement; select: (position: number | null) => void } {
+): { element: HTMLElement; select: (position: number | null) => void; showsEager: boolean } {
   const [top, marks, stride] = [ceiling(run), marksOf(run), tickStride(run.timeline.length)];
   const positions = marks.map(({ step }) => barOf(run, step));
   let labelled = -Infinity;
@@ -96,7 +106,7 @@ export function timeline(
     },
   );
 
-  const eager = run.estimate?.eager_step ?? Infinity;
+  const eager = eagerLevel(run) ?? Infinity;
   const element = el(
     "div",
     "timeline",
@@ -106,5 +116,5 @@ export function timeline(
     row,
     eager <= top && level("eager", eager / top, ""),
   );
-  return { element, select };
+  return { element, select, showsEager: eager <= top };
 }
