@@ -70,12 +70,33 @@ CUDA_ONLY = {
 MEMBERS = {
     "torch.Tensor": "_backward_hooks _base _is_view _is_zerotensor _use_count _version",
     "torch.UntypedStorage": "_cdata",
-    "torch.nn.Module": "_compiled_call_impl _wrapped_call_impl",
+    "torch._C": """
+        _VariableFunctions _fft _group_tensors_by_device_and_dtype _has_torch_function _infer_size
+        _linalg _log_api_usage_once _nn _special
+    """,
+    "torch._C._functions": "AccumulateGrad",
+    "torch._C._functions.PowBackward0": "_raw_saved_self _saved_exponent",
     "torch.autograd": "_engine_run_backward",
     "torch.autograd.forward_ad": "_current_level",
     "torch.autograd.graph.Node": "_sequence_nr",
-    "torch.utils.checkpoint": "_CheckpointFrame _allowed_determinism_checks_to_fns",
+    "torch.distributed._composable_state": "_module_state_mapping",
+    "torch.distributed.fsdp": "_fully_shard",
+    "torch.distributed.tensor.DTensor": "_local_tensor _op_dispatcher _spec",
+    "torch.nn.Module": "_compiled_call_impl _wrapped_call_impl",
+    "torch.nn.parallel.DistributedDataParallel": """
+        _active_ddp_module _distributed_broadcast_coalesced
+    """,
+    "torch.ops.mkldnn": "_linear_pointwise",
+    "torch.utils.checkpoint": """
+        _CheckpointFrame _allowed_determinism_checks_to_fns _enable_checkpoint_early_stop
+    """,
     "torch.utils.data.dataloader": "_BaseDataLoaderIter",
+}
+# Only instances have these, so the test looks for where the module assigns them.
+INSTANCE_ATTRIBUTES = {
+    "torch._dynamo.eval_frame": "_orig_mod _torchdynamo_orig_callable",
+    "torch.nn.modules.module": "_buffers _modules _parameters",
+    "torch.utils.checkpoint": "early_stop recomp_counter weak_holders",
 }
 
 

@@ -27,11 +27,6 @@ from thunderlab.capture.vm import (
 from thunderlab.capture.vm.decoder import NEWEST_PYTHON
 from thunderlab.util.generated_code import GeneratedFunction
 
-# isort: split
-import thunderlab.distributed.capture
-import thunderlab.integrations.dynamo_functions
-import thunderlab.integrations.generation_rules  # noqa: F401
-
 __all__ = [
     "NEWEST_PYTHON",
     "AutomaticDynamic",

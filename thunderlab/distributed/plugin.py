@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import thunderlab.distributed.capture  # noqa: F401
 from thunderlab.distributed import activity, sharded, transfers
 from thunderlab.distributed.handover import handing_over
 from thunderlab.runtime import hooks

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from thunderlab import _torch
 from thunderlab.capture import generated_origins
 from thunderlab.executors.registry import resolve
+from thunderlab.integrations import dynamo_functions  # noqa: F401
 from thunderlab.ir import Origin, SourceLine
 from thunderlab.runtime import hooks
 from thunderlab.runtime.compiled import CompiledFunction, Options

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from thunderlab.capture import is_capturing
+from thunderlab.integrations import generation_rules  # noqa: F401
 from thunderlab.runtime import fallback, hooks
 from thunderlab.runtime.nesting import before_inlining
 

@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
 
 _HISTORY = ("is_leaf", "grad_fn", "retains_grad", "_base", "_version", "output_nr")
+_GRADIENT = ("grad", "_grad")
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks", "_cdata")
 
 
 def get(capture: Capture, tensor: torch.Tensor, name: str) -> Any:
     if name in _HOOKS:
         raise GraphBreak(f"the program reads `{name}` of a tensor")
-    if name in ("grad", "_grad"):
+    if name in _GRADIENT:
         return capture.sources.c_attribute(tensor, "grad")
     if name in _HISTORY:
         capture.tensors.guard_base_of(tensor, "is_leaf" if name == "grad_fn" else name)
@@ -38,7 +39,7 @@ def get(capture: Capture, tensor: torch.Tensor, name: str) -> Any:
 
 def assign(capture: Capture, tensor: torch.Tensor, descriptor: Any, value: Any) -> None:
     name = descriptor.__name__
-    if name in ("grad", "_grad") and capture.sources.knows(tensor):
+    if name in _GRADIENT and capture.sources.knows(tensor):
         capture.side_effects.set_slot(tensor, vars(_torch.TensorBase)["grad"], value)
     elif name == "data" and _is_same_memory(capture, tensor, value):
         return  # As after `p.data -= step`, and in `module.to` when nothing has to move.

@@ -61,6 +61,7 @@ def _broadcast(shape: Shape, group: Group, root: int) -> _Plan:
     return _Exchange(collectives.broadcast, shape, {"root": root}), None
 
 
+_WAITS = ("wait_tensor", "_wrap_tensor_autograd")
 _PLANS: dict[str, Callable[..., _Plan]] = {
     "all_reduce": _all_reduce,
     "all_gather_into_tensor": _all_gather,
@@ -74,7 +75,7 @@ _PLANS: dict[str, Callable[..., _Plan]] = {
 def record_collective(capture: Capture, func: Any, args: Sequence[Any], _: Any) -> torch.Tensor:
     """Record an operator of one of the `c10d` namespaces, and return its result."""
     name = func.overloadpacket.__name__
-    if name in ("wait_tensor", "_wrap_tensor_autograd"):
+    if name in _WAITS:
         return _arrived(capture, func, args[0])
     if not func.namespace.startswith("_c10d_functional") or name not in _PLANS:
         raise GraphBreak(f"the program calls `{func}`")
