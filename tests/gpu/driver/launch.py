@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import torch
 
-from thunderlab import ops
+from thunderlab import _torch, ops
 from thunderlab.executors.base import Context
 from thunderlab.executors.triton import TritonExecutor
 from thunderlab.ir import Builder, ShapeEnv, Sizes, TensorType, Trace, Value
@@ -40,7 +40,6 @@ def on_the_cpu(*shape, device, **options):
 h100 = SimpleNamespace(multi_processor_count=132, L2_cache_size=64)
 vars(torch.cuda).update(
     Event=Event,
-    _sleep=lambda cycles: None,
     current_device=lambda: 0,
     current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
     device=lambda _: contextlib.nullcontext(),
@@ -49,8 +48,9 @@ vars(torch.cuda).update(
     get_device_properties=lambda _: h100,
     is_available=lambda: True,
 )
-torch._C._cuda_getCurrentRawStream = lambda _: STREAM
-torch._C._dynamo.guards._empty_strided_cuda = lambda a, b, c: torch.empty_strided(a, b, dtype=c)
+_torch.sleep = lambda cycles: None
+_torch.cuda_getCurrentRawStream = lambda _: STREAM
+_torch.empty_strided_cuda = lambda a, b, c: torch.empty_strided(a, b, dtype=c)
 torch.empty = on_the_cpu
 
 

@@ -141,13 +141,13 @@ def validated(candidate: Candidate, kernel: Kernel, following: Sequence[Executor
     runs = _Runs(candidate, kernel, following)
     run: Any = candidate.dispatcher(runs) if isinstance(candidate, Specialized) else runs[None]
     if isinstance(run, functools.partial):  # The verdict is yet to come.
-        run = runs.entry = _Redirect(run)
+        run = runs.entry = _Trampoline(run)
     if candidate.c_arguments is not None:
         run.c_arguments = candidate.c_arguments
     return run  # type: ignore[no-any-return]
 
 
-class _Redirect(functools.partial[Tensors]):
+class _Trampoline(functools.partial[Tensors]):
     """Calls a function that can be replaced later, without the cost of a Python frame."""
 
     def to(self, run: Run) -> None:
@@ -160,7 +160,7 @@ class _Runs(dict[Hashable, Run]):
 
     def __init__(self, candidate: Candidate, kernel: Kernel, following: Sequence[Executor]) -> None:
         self._candidate, self._kernel, self._following = candidate, kernel, following
-        self.entry: _Redirect | None = None  # what the program calls, if that is `self[None]`
+        self.entry: _Trampoline | None = None  # what the program calls, if that is `self[None]`
 
     @phases.compiling()
     def __missing__(self, key: Hashable) -> Run:
