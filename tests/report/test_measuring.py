@@ -14,7 +14,7 @@ from thunderlab.report.document import verdict
 from thunderlab.report.document.findings import findings
 from thunderlab.report.document.verdict import speed_against
 from thunderlab.report.profile import timing
-from thunderlab.report.profile.attribution import Span
+from thunderlab.report.profile.attribution import ProfilerEvent
 from thunderlab.report.profile.numerics import CANCELS
 
 
@@ -253,9 +253,9 @@ def test_a_profile_becomes_device_times_and_lanes():
     fast(randn(4))
     (node,) = thunderlab.last_traces(fast)[0].nodes
     spans = [
-        Span("ours", "range", "host", 0.0, 9e-6, "ours"),
-        Span("scan_kernel", "kernel", "GPU 0 stream 7", 2e-5, 3e-6, "ours"),
-        Span("stray", "copy", "GPU 0 stream 7", 3e-5, 1e-6, None),
+        ProfilerEvent("ours", "range", "host", 0.0, 9e-6, "ours"),
+        ProfilerEvent("scan_kernel", "kernel", "GPU 0 stream 7", 2e-5, 3e-6, "ours"),
+        ProfilerEvent("stray", "copy", "GPU 0 stream 7", 3e-5, 1e-6, None),
     ]
     parts = timing.device_parts(spans, {"ours": (node, "forward")})
     assert (parts.nodes[node]["seconds"], parts.nodes[node]["host_seconds"]) == (3e-6, 9e-6)

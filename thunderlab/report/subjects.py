@@ -86,7 +86,7 @@ class Subject:
 
 
 class FunctionSubject(Subject):
-    """A function's variants, and those of the modules compiled by themselves inside it."""
+    """A function's cache entries, and those of the modules compiled by themselves inside it."""
 
     def __init__(self, function: CompiledFunction) -> None:
         super().__init__()

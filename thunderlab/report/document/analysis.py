@@ -36,7 +36,7 @@ class Earlier:
 
 
 class Analysis:
-    """One program of one variant, described and measured on one replay's inputs."""
+    """One program of one cache entry, described and measured on one replay's inputs."""
 
     def __init__(
         self, call: Call, program: Program, sibling: Analysis | None, earlier: Earlier | None

@@ -14,7 +14,7 @@ from thunderlab.report.run import verdict as run_verdict
 
 _MAX_FINDINGS = 3
 _SMALL_NODE = 2e-5  # seconds: about what a few calls from Python cost
-_PRODUCTS = ("linear", "matmul")
+_MATMULS = ("linear", "matmul")
 
 
 def findings(report: schema.Report, random: Container[int]) -> list[schema.Finding]:
@@ -161,7 +161,7 @@ def _costs(report: schema.Report, random: Container[int]) -> Iterator[schema.Fin
         yield _finding("warning", f"It runs {speed} than eager.", step, "executors")
     yield from _left_to_torch(report, timings, whole, random)
     yield from _costly_line(report, timings, whole)
-    yield from _products(report, timings, whole)
+    yield from _matmuls(report, timings, whole)
 
 
 def _left_to_torch(
@@ -203,20 +203,20 @@ def _costly_line(
         )
 
 
-def _products(
+def _matmuls(
     report: schema.Report, timings: schema.Timings, whole: float
 ) -> Iterator[schema.Finding]:
-    products = {
+    matmuls = {
         node["id"]
         for node in report["nodes"]
-        if node["op"] in _PRODUCTS and node["type"].startswith("f32")
+        if node["op"] in _MATMULS and node["type"].startswith("f32")
     }
-    products.update(
+    matmuls.update(
         kernel["node"]
         for kernel in report["kernels"]
-        if not products.isdisjoint(kernel["region"]["nodes"])
+        if not matmuls.isdisjoint(kernel["region"]["nodes"])
     )
-    seconds = sum(time["seconds"] for time in timings["nodes"] if time["node"] in products)
+    seconds = sum(time["seconds"] for time in timings["nodes"] if time["node"] in matmuls)
     if seconds > 0.6 * whole:
         message = f"Matrix products in fp32 take {seconds / whole:.0%} of the time."
         step = "Fusion cannot shorten them. Try bf16 autocast, if the hardware has bf16 units."
