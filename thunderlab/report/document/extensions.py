@@ -73,7 +73,7 @@ def switches(given: Mapping[str, Choice]) -> list[Switch]:
 
 
 class Surveyor:
-    """Serves all programs of one cache entry. It keeps searches and measured effects between them."""
+    """Keeps searches and measured effects between the programs of one cache entry."""
 
     def __init__(self) -> None:
         self._effects: dict[tuple[Any, Setup], schema.Effect] = {}

@@ -35,7 +35,7 @@ def kernel_nodes(trace: ir.Trace) -> Iterator[tuple[ir.Node, ir.Kernel]]:
 
 
 class Describer:
-    """Serves all programs of one cache entry, so that a toggle reprints only the stages it changed."""
+    """Serves all programs of a cache entry, so a toggle reprints only the stages it changed."""
 
     def __init__(self, sizes: ir.Sizes) -> None:
         """Bytes are counted at `sizes`."""
