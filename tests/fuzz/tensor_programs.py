@@ -27,7 +27,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import thunderlab
-from tests.fuzz.surroundings import SURROUNDINGS
+from tests.fuzz.surroundings import SURROUNDINGS, plain
 from tests.fuzz.tensor_statements import (
     random_statement,
     resizable_statement,
@@ -335,6 +335,9 @@ def check(case, executors=None, device="cpu", tally=None):
             return observe(case, surrounded(case, case.load()[1])[1], call, device)
 
         try:
+            if case.surroundings == "checkpointed":
+                # A write to a saved tensor makes eager raise, but in a checkpoint go wrong.
+                observe(case, plain(case.load()[1], lambda f: f)[1], call, device)
             expected = eager()
         except Exception as error:
             tally["calls that eager refuses"] += 1
