@@ -10,6 +10,7 @@ import tomllib
 
 import pytest
 
+import thunderlab
 from tests.release.pages import ON_LOOPBACK, PAGES, ROOT, anchors, blocks, commands, links, tokens
 
 IN_IPYTHON = """
@@ -110,3 +111,24 @@ torch.testing.assert_close(fast(x), F.silu(x) * x * torch.sigmoid(1.702 * x))
 assert "swiglu" in str(thunderlab.last_traces(fast)[-1])
 """
     run_cells([cell], tmp_path)
+
+
+def test_the_architecture_pages_traces_are_the_real_ones():
+    page, scope = "docs/architecture.md", {}
+    (program,) = blocks(page, "python")
+    exec(program, scope)
+    report = thunderlab.explore(scope["fast"]).current()
+    texts = [stage.get("text", "") for stage in report["stages"]]
+    texts += [kernel["sources"]["c"] for kernel in report["kernels"]]
+    real = {line for text in texts for line in text.splitlines()}
+    shown = {line for block in blocks(page, "text") for line in block.splitlines() if line}
+    assert len(shown) > 20 and shown - real == set()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_files_that_a_page_names_exist(page):
+    listed = subprocess.check_output(["git", "ls-files"], cwd=ROOT, text=True).splitlines()
+    text = (ROOT / page).read_text(encoding="utf-8")
+    for name in re.findall(r"`((?:\w+/)+(?:\w+\.(?:py|h|c|ts))?)`", text):
+        is_in_the_cache = name in ("autotune/", "validated/")
+        assert is_in_the_cache or any(f"/{name}" in f"/{path}" for path in listed), name
