@@ -110,6 +110,12 @@ for inputs, targets in DataLoader(rows, batch_size=7):
     assert fact(report["verdict"], "Captured")["tone"] == "warning"
 
 
+def test_a_short_batchs_recompile_points_at_the_call(cell):
+    report = cell(LOOP).current()
+    (event,) = (each for each in report["run"]["events"] if each["kind"] == "recompile")
+    assert line_text(report, event["line"]) == "loss = F.mse_loss(model(inputs), targets)"
+
+
 def test_a_redefined_model_is_explained_in_plain_words(cell, shell):
     for activation in ("tanh", "relu"):
         shell.run_cell(f"class Mine(nn.Module):\n def forward(self, x): return x.{activation}()")

@@ -145,6 +145,8 @@ class StatementSpan(CellFunction):
             results = ast.Tuple([ast.Name(name, ast.Load()) for name in self.results], ast.Load())
             body = [*nodes, placed(ast.Return(results), nodes[-1])]
         module: Any = ast.parse(f"def cell({', '.join(parameters)}): pass")
+        # A guard on an argument is reported at the definition's line.
+        ast.increment_lineno(module, nodes[0].lineno - 1)
         module.body[0].body = body
         code = compile(module, filename, "exec", dont_inherit=True)
         return next(each for each in code.co_consts if isinstance(each, types.CodeType))
