@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from thunderlab.capture.effects.rng import Generators
+    from thunderlab.capture.effects.set_copies import Sets
     from thunderlab.capture.effects.shadows import Shadows
     from thunderlab.capture.effects.side_effects import SideEffects
     from thunderlab.capture.fallback import GraphBreaks
     from thunderlab.capture.guards.backend_flags import BackendFlags
     from thunderlab.capture.guards.prologue import GuardWriter
     from thunderlab.capture.guards.sources import GuardedSources
-    from thunderlab.capture.rules.sets import Sets
     from thunderlab.capture.tracing.dynamic_shapes import SymbolicSizes
     from thunderlab.capture.tracing.eager_saves import SaveTracker
     from thunderlab.capture.tracing.numbers import Numbers

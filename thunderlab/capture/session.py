@@ -15,24 +15,17 @@ from thunderlab.capture.automatic_dynamic import AutomaticDynamic
 from thunderlab.capture.context import Capture, RuleState
 from thunderlab.capture.effects.epilogue import EpilogueWriter
 from thunderlab.capture.effects.rng import Generators
+from thunderlab.capture.effects.set_copies import Sets
 from thunderlab.capture.effects.shadows import NeedsShadows, Shadows
 from thunderlab.capture.effects.side_effects import SideEffects
-from thunderlab.capture.fallback import (
-    GraphBreak,
-    GraphBreaks,
-    fault,
-    is_program_error,
-)
+from thunderlab.capture.fallback import GraphBreak, GraphBreaks, fault, is_program_error
 from thunderlab.capture.guards.arguments import guard_call
 from thunderlab.capture.guards.backend_flags import BackendFlags
 from thunderlab.capture.guards.private_keys import DataKeys
 from thunderlab.capture.guards.prologue import GuardWriter
 from thunderlab.capture.guards.sources import GuardedSources
-from thunderlab.capture.guards.torch_modes import (
-    Modes,
-)
+from thunderlab.capture.guards.torch_modes import Modes
 from thunderlab.capture.outcomes import Captured, EagerFallback, Raised
-from thunderlab.capture.rules.sets import Sets
 from thunderlab.capture.tracing.dispatch_mode import TracingMode
 from thunderlab.capture.tracing.dynamic_shapes import SymbolicSizes
 from thunderlab.capture.tracing.eager_saves import SaveTracker

@@ -7,9 +7,7 @@ from typing import Any
 
 from thunderlab.capture.guards.prologue import GuardWriter
 from thunderlab.capture.guards.source_record import Source
-from thunderlab.capture.vm.atoms import (
-    MISSING,
-)
+from thunderlab.capture.vm.atoms import MISSING
 
 _LOWEST_ADDRESS = 2**32
 

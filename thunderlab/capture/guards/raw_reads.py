@@ -7,9 +7,7 @@ import types
 from collections import OrderedDict, deque
 from typing import Any
 
-from thunderlab.capture.vm.atoms import (
-    MISSING,
-)
+from thunderlab.capture.vm.atoms import MISSING
 
 
 def contents(container: Any) -> list[Any]:

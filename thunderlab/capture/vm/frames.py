@@ -8,13 +8,7 @@ from collections.abc import Callable, Generator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, cast
 
-from thunderlab.capture.fallback import (
-    GraphBreak,
-    fault,
-    is_program_error,
-    native,
-    program_error,
-)
+from thunderlab.capture.fallback import GraphBreak, fault, is_program_error, native, program_error
 from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.decoder import Instruction, decode
 
