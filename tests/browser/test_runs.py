@@ -83,8 +83,8 @@ def test_a_cell_that_asserts_on_the_nan_still_shows_its_run(lab):
 @slow
 def test_rerun_and_catch_it_where_reading_a_loss_would_wait(lab):
     lab.run("""
-        from thunderlab.recording import nan_watch
-        would_block, nan_watch.would_block = nan_watch.would_block, lambda tensor: True
+        from thunderlab.recording import finite
+        would_block, finite.would_block = finite.would_block, lambda tensor: True
     """)
     try:
         view = lab.view(training(rows="bad=7 * 8"))
@@ -93,7 +93,7 @@ def test_rerun_and_catch_it_where_reading_a_loss_would_wait(lab):
         view.button("Rerun and catch it").click()
         expect(panel).to_contain_text(re.compile("step 7.*torch.log"))
     finally:
-        lab.run("nan_watch.would_block = would_block")
+        lab.run("finite.would_block = would_block")
 
 
 @slow
@@ -139,9 +139,9 @@ def test_the_usual_batch_is_measured_also_after_a_rerun_and_a_toggle(lab):
 
 @slow
 def test_training_leads_and_the_evaluation_after_it_is_listed_and_explained(lab, tmp_path):
-    lab.run("model = Net()")
-    cell = lab.run("""
+    view = lab.view("""
         %%thunder
+        model = Net()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         for is_training, count in ((True, 82), (False, 16)):
             model.train(is_training)
@@ -152,7 +152,6 @@ def test_training_leads_and_the_evaluation_after_it_is_listed_and_explained(lab,
                     loss.backward()
                     optimizer.step()
     """)
-    view = Viewer(cell)
     expect(view.main.locator(".tl-call-list tr").nth(1)).to_contain_text("trainx f32[8, 16]")
     assert view.seconds("backward") > 0
     expect(view.main.locator(".tl-run-event").last).to_contain_text("from training to evaluation")
@@ -171,7 +170,12 @@ def test_training_leads_and_the_evaluation_after_it_is_listed_and_explained(lab,
     modes = {call["id"]: call["mode"] for call in sent["calls"]}
     assert [modes[each["call"]] for each in sent["others"] if each["timings"]] == ["eval"]
 
-    lab.run(DEFINITIONS.replace("tanh", "relu") + "\n    model = Net()")
+
+@slow
+def test_a_redefined_model_is_explained_in_plain_words(lab):
+    cell = lab.run(training("--executors torch", rows="16"))
+    view = Viewer(cell)
+    lab.run(DEFINITIONS.replace("tanh", "relu"))
     lab.rerun(cell)
     lab.run(DEFINITIONS)
     expect(view.main.locator(".tl-run-event").first).to_contain_text("Net was defined again")
