@@ -1,4 +1,4 @@
-"""Hands the transfers that an abandoned attempt owes to the native run that replaces it."""
+"""When a call restarts in eager, gives it the results of the collectives already started."""
 
 from __future__ import annotations
 

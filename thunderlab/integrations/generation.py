@@ -21,9 +21,9 @@ _TOKEN_ARGUMENTS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 
 
 def phase_of(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-    """Inside a jitted module's `generate` every call has one: empty for a module on the side.
+    """Prefill, decode, "" for any other module call inside a jitted `generate`, or None.
 
-    Elsewhere only the arguments tell: one token for each sequence, or a key-value cache to fill.
+    Outside it only the arguments tell: one token for each sequence, or a key-value cache to fill.
     """
     is_in_generate = fallback.in_method_of.get() is not None
     otherwise = "" if is_in_generate else None

@@ -10,6 +10,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from time import perf_counter
 from typing import Any
 
 from thunderlab import capture
@@ -226,7 +227,10 @@ class CompiledFunction:
         if checkpoint and self._native_in_checkpoints is not None:
             self.misses += 1
             return self._fall_back(self._native_in_checkpoints, function, args, kwargs)
-        tried, failure, started = self.cache_entries, None, phases.running_time()
+        # `phases.running_time()` is spelled out here and below: this is the path of every call.
+        started = perf_counter() - phases.thread.compile_seconds
+        tried, failure = self.cache_entries, None
+        sizes: usage.SizeKey
         for cache_entry in tried:
             try:
                 inputs, held = cache_entry.prologue.run(function, args, kwargs)
@@ -234,10 +238,12 @@ class CompiledFunction:
                 continue
             if not cache_entry.reusable:
                 continue
-            sizes, kept = usage.size_key(inputs), None
-            if cache_entry.usage.wants_inputs(sizes):  # Before the call writes to them.
-                kept = cache_entry.keep_inputs((function, args, kwargs), inputs)
-                started = phases.running_time()
+            used, sizes, kept = cache_entry.usage, (), None
+            if used.has_symbols or used.observer is not usage.thread.observer:
+                sizes = usage.size_key(inputs)
+                if used.wants_inputs(sizes):  # Before the call writes to them.
+                    kept = cache_entry.keep_inputs((function, args, kwargs), inputs)
+                    started = phases.running_time()
             try:
                 if checkpoint:
                     outputs = checkpoint.run(cache_entry, inputs, held, (function, args, kwargs))
@@ -250,9 +256,9 @@ class CompiledFunction:
                 continue
             self.hits += 1
             if kept is None:
-                cache_entry.usage.example_inputs.note_call(inputs)
+                used.example_inputs.note_call(inputs)
             else:
-                cache_entry.usage = cache_entry.usage.with_inputs(kept, sizes)
+                cache_entry.usage = used.with_inputs(kept, sizes)
             if cache_entry is not self.last:
                 self._promote(cache_entry)
             return self._finish(cache_entry, inputs, held, outputs, sizes, started)
@@ -269,11 +275,14 @@ class CompiledFunction:
     ) -> Any:
         """Run the epilogue, and count the call."""
         result = cache_entry.epilogue.run(outputs, held)
-        seconds = phases.running_time() - started
+        seconds, used = perf_counter() - phases.thread.compile_seconds - started, cache_entry.usage
         cache_entry.calls += 1
-        cache_entry.usage.count(sizes, seconds)
+        used.forward_seconds += seconds
+        used.calls += 1
+        if sizes or used.calls == 1:
+            used.note_sizes(sizes, seconds)
         if (backward := cache_entry.program.backward) is not None:
-            backward.usage = cache_entry.usage
+            backward.usage = used
         if (observer := usage.thread.observer) is not None:
             observer.served(self, cache_entry, inputs, outputs, seconds)
         return result

@@ -140,7 +140,10 @@ class ExampleInputs:
 
     def note_call(self, inputs: Sequence[Any]) -> None:
         """A NaN often needs a later batch. Copying each would be expensive, so only point at it."""
-        self._latest = [weakref.ref(inputs[at]) for at in self.argument_positions]
+        latest = []
+        for at in self.argument_positions:  # A comprehension would cost a call.
+            latest.append(weakref.ref(inputs[at]))
+        self._latest = latest
 
     def _catch_up(self, inputs: list[Any]) -> None:
         """Copy in the latest call's arguments, if the user still holds them all."""

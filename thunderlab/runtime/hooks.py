@@ -33,16 +33,16 @@ class CallWrapper(Protocol):
 # Calls. These are asked before a function's first call and before each compilation, so a plug-in
 # that answers None costs a cache hit nothing.
 call_wrappers: list[Callable[[CompiledFunction], CallWrapper | None]] = []
-# Entered with `is_trial` around a run of a program that communicates. Another run follows if it
-# raises or is a trial.
+# Context managers around each run of a program that has collectives. They are given `is_trial`.
+# The run will be repeated if that is true, or if it raises.
 attempts: list[Context] = []
 # Entered around the native run that takes the place of a capture or a program.
 native_runs: list[Context] = []
 
-# Native code, whose module calls are compiled one by one. These are applied meanwhile.
+# Uncaptured Python, whose module calls are compiled one by one. Patches held while it runs.
 interception_patches: list[Patch] = []
-# A call's phase, such as "decode". Each phase of a module has a cache of its own, and counts as
-# the caller's hit or miss. So does the empty phase, which has no name.
+# Return a name such as "decode" to give these calls of a module a cache of their own, or None to
+# decline. Named calls count in the caller's hits and misses. So does "", which adds no name.
 call_phases: list[Callable[[torch.nn.Module, Args, Kwargs], str | None]] = []
 # What calls a module for its parent function, if the module's hooks have to run natively.
 module_runners: list[Callable[[Any], ModuleRunner | None]] = []

@@ -13,7 +13,7 @@ from thunderlab.ir import Trace, Value, sizes_among, symbols_in
 from thunderlab.passes.functionalization.functionalize import Overlaps
 from thunderlab.runtime.autograd.function import Training
 from thunderlab.runtime.autograd.lazy_backward import Backward
-from thunderlab.runtime.autograd.modes import call_plainly
+from thunderlab.runtime.autograd.modes import call_plainly, plainly
 from thunderlab.runtime.setups import Setup
 from thunderlab.runtime.stages import PassContext, SharedStages
 from thunderlab.transforms.registry import Choice
@@ -93,7 +93,7 @@ class Program:
         forward = context.runnable(stages[-1]).to_callable()
         self.backward = None
         if lowered.split is None:
-            self.run = lambda *inputs: call_plainly(forward, inputs)
+            self.run = plainly(forward)
         else:
             self.backward = Backward(shared, lowered, executors, self.unfused, self._fallback)
             self.run = Training(shared, forward, self.backward).run

@@ -57,6 +57,7 @@ if hasattr(os, "register_at_fork"):  # A data loader's worker is no part of the 
     os.register_at_fork(after_in_child=lambda: setattr(thread, "observer", None))
 
 _ids = itertools.count()
+_CLOSED = object()  # Stands for the observer once its run has ended.
 
 
 def size_key(inputs: Sequence[Any]) -> SizeKey:
@@ -72,8 +73,8 @@ class Usage:
 
     def __init__(self, example_inputs: ExampleInputs, sizes: SizeKey) -> None:
         self.id = next(_ids)
-        self.observer = thread.observer
-        self.is_closed = False  # Its run has ended.
+        self.observer: object = thread.observer
+        self.has_symbols = bool(sizes)
         self.example_inputs, self._example_sizes = example_inputs, sizes
         self.calls = 0
         self.forward_seconds = self.first_seconds = self.backward_seconds = 0.0
@@ -89,10 +90,10 @@ class Usage:
 
     def _is_over(self) -> bool:
         observer = thread.observer
-        return self.is_closed or (observer is not None and observer is not self.observer)
+        return self.observer is _CLOSED or (observer is not None and observer is not self.observer)
 
     def close(self) -> None:
-        self.is_closed, self.observer = True, None
+        self.observer = _CLOSED
 
     def wants_inputs(self, sizes: SizeKey) -> bool:
         """Whether a call starts a new usage, or makes `sizes` the usual ones. Larger win a tie."""
@@ -112,11 +113,10 @@ class Usage:
         self.example_inputs, self._example_sizes = example_inputs, sizes
         return self
 
-    def count(self, sizes: SizeKey, seconds: float) -> None:
-        if not self.calls:
+    def note_sizes(self, sizes: SizeKey, seconds: float) -> None:
+        """After the first call, and after each call with symbols."""
+        if self.calls == 1:
             self.first_seconds = seconds
-        self.calls += 1
-        self.forward_seconds += seconds
         if sizes:
             counts = self._counts
             counts[sizes] = counts.get(sizes, 0) + 1

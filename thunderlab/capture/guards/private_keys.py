@@ -1,6 +1,6 @@
-"""Keeps keys that are data, as a prompt in a cache is, out of the names that capture makes up.
+"""Keeps user data that is a dict's key, such as a prompt, out of generated variable names.
 
-A label may quote such a key, since `ir/redaction.py` finds it there. In an identifier it would not.
+A label may quote such a key, as `ir/redaction.py` finds it there. It cannot find one in a name.
 """
 
 from __future__ import annotations

@@ -150,6 +150,7 @@ class GuardWriter:
         self._lines.pop(text or "", None)
 
     def fetch(self, expression: str, subject: str, word: str = "") -> str:
+        """Evaluate Python source in the prologue, and return the variable that holds its value."""
         public = self.keys.without(subject)
         word = word if public == subject or word.isalpha() else ""  # It may be a piece of a key.
         name = self.scope.names.fresh(word or "_".join(public.split(".")[-2:])[-40:] or "v")
@@ -157,6 +158,7 @@ class GuardWriter:
         return name
 
     def reject(self, condition: str, subject: str, expected: str, found: str = "'changed'") -> str:
+        """Miss if `condition`, which is Python source, holds. The rest words the miss."""
         return self._add(f"if {condition}: raise {self._miss}({found})", subject, expected)
 
     def is_object(self, expression: str, name: str, subject: str, value: Any) -> None:
@@ -185,6 +187,7 @@ class GuardWriter:
         )
 
     def is_like(self, name: str, tensor: torch.Tensor, subject: str) -> None:
+        """Guard a tensor's type, dtype, device, sizes, strides and requires_grad."""
         guard = Guard(subject, describe(tensor), self._current_line())
         self._tensors.append((name, tensor, guard))
 

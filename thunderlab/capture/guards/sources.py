@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
 
 CONTAINERS = (dict, list, set, deque)
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _MAX_ITEMS = 20_000
 
@@ -116,7 +117,9 @@ class GuardedSources:
         if issubclass(kind, torch.Tensor):
             self.capture.tensors.admit(value, name, label)
             return
-        self.guards.has_type(name, kind, label)
+        # Every module has four of these, and torch only asks whether they are empty.
+        if not (kind is OrderedDict and not value and label.endswith(_HOOK_TABLES)):
+            self.guards.has_type(name, kind, label)
         if issubclass(kind, tuple | frozenset):
             self.touch(value)
         elif kind is types.FunctionType:

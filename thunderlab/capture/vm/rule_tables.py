@@ -43,14 +43,17 @@ def _registrar(table: dict[Any, Any], keys: Any) -> Callable[[Rule], Rule]:
 
 
 def calls_of(*functions: Any) -> Callable[[Rule], Rule]:
+    """Register a rule for these C functions or C classes."""
     return _registrar(C_FUNCTIONS, functions)
 
 
 def methods_of(*classes: type) -> Callable[[Rule], Rule]:
+    """Register a rule for all the methods that these C classes define."""
     return _registrar(C_CLASSES, classes)
 
 
 def instead_of(module: str, *names: str) -> Callable[[Rule], Rule]:
+    """Register a rule that runs in place of these Python functions."""
     return _registrar(PYTHON_FUNCTIONS, [(module, name) for name in names])
 
 

@@ -25,3 +25,14 @@ def call_plainly(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         return function(*arguments)
     finally:
         _set_grad_enabled(True)
+
+
+def plainly(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function under `call_plainly`, which inference seldom needs."""
+
+    def call(*arguments: Any) -> Any:
+        if _grad_enabled() or _autocast_enabled():
+            return call_plainly(function, arguments)
+        return function(*arguments)
+
+    return call
