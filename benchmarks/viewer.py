@@ -80,7 +80,7 @@ def measure(lab, code):
 
     if view.switch("c").is_checked():
         after_click(view.switch("c"), ".tl-viewer:has(.tl-progress[hidden]) .tl-compared")
-        switched_on = '.tl-header [data-executor="c"][aria-checked="true"]'
+        switched_on = '.tl-header [data-executor="c"][aria-checked="true"][aria-busy="false"]'
         times["toggle c back on, to its new trace"] = after_click(view.switch("c"), switched_on)
     return times
 
