@@ -13,6 +13,7 @@ from tests.integrations.tiny_models import prompts, tiny_model
 from tests.report.programs import Stack, facts, randn, text_of
 from thunderlab import extend
 from thunderlab.ir import symbols_in
+from thunderlab.report.export.redaction import redacted
 
 
 def resized(function, *shapes, grad=False, **options):
@@ -43,7 +44,8 @@ def look_at_everything(fast, folder):
     assert any(symbol.name in view.graph().source for symbol in constraints.symbols)
     assert view.timings("line").data
     view.save(folder / "report.json")
-    assert thunderlab.load(folder / "report.json").report == json.loads(json.dumps(view.report))
+    saved = json.loads(json.dumps(redacted(view.report)))
+    assert thunderlab.load(folder / "report.json").report == saved
     for subject in (None, view.report["kernels"][0]["name"]):
         thunderlab.save_script(fast, folder / "script.py", subject, real_inputs=True)
         runpy.run_path(str(folder / "script.py"), run_name="__main__")

@@ -204,8 +204,11 @@ class CompiledFunction:
     def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         if not self.misses:
             self._update_wrappers()
-        run = self._wrapped(self._call) if self.wrappers else self._call
-        if (observer := usage.thread.observer) is None:
+        observer = usage.thread.observer
+        if observer is None and not self.wrappers:
+            return self._call(function, args, kwargs, None)
+        run = self._wrapped(functools.partial(self._call, observer=observer))
+        if observer is None:
             return run(function, args, kwargs)
         return observer.around_call(self, run, function, args, kwargs)
 
@@ -220,7 +223,9 @@ class CompiledFunction:
             run = functools.partial(wrapper.around_call, self, run)
         return run
 
-    def _call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _call(
+        self, function: Any, args: Args, kwargs: Kwargs, observer: usage.CallObserver | None
+    ) -> Any:
         checkpoint = top_saved_tensor_hooks(False) and Checkpoint.around(self.name)
         if checkpoint and checkpoint.is_recomputing:
             return self._recompute(checkpoint, function, args, kwargs)
@@ -239,7 +244,7 @@ class CompiledFunction:
             if not cache_entry.reusable:
                 continue
             used, sizes, kept = cache_entry.usage, (), None
-            if used.has_symbols or used.observer is not usage.thread.observer:
+            if used.has_symbols or used.observer is not observer:
                 sizes = usage.size_key(inputs)
                 if used.wants_inputs(sizes):  # Before the call writes to them.
                     kept = cache_entry.keep_inputs((function, args, kwargs), inputs)
@@ -261,7 +266,7 @@ class CompiledFunction:
                 cache_entry.usage = used.with_inputs(kept, sizes)
             if cache_entry is not self.last:
                 self._promote(cache_entry)
-            return self._finish(cache_entry, inputs, held, outputs, sizes, started)
+            return self._finish(cache_entry, inputs, held, outputs, sizes, started, observer)
         return self._miss(function, args, kwargs, tried, failure)
 
     def _finish(
@@ -272,6 +277,7 @@ class CompiledFunction:
         outputs: Sequence[Any],
         sizes: usage.SizeKey,
         started: float,
+        observer: usage.CallObserver | None,
     ) -> Any:
         """Run the epilogue, and count the call."""
         result = cache_entry.epilogue.run(outputs, held)
@@ -283,7 +289,7 @@ class CompiledFunction:
             used.note_sizes(sizes, seconds)
         if (backward := cache_entry.program.backward) is not None:
             backward.usage = used
-        if (observer := usage.thread.observer) is not None:
+        if observer is not None:
             observer.served(self, cache_entry, inputs, outputs, seconds)
         return result
 
@@ -322,7 +328,7 @@ class CompiledFunction:
     ) -> Any:
         call = function, args, kwargs
         if self.before_miss(call, failure):
-            return self._call(*call)
+            return self._call(*call, usage.thread.observer)
         if (stop := self._reason_not_to_capture(call)) is not None:
             self.misses += 1
             return self._fall_back(stop, *call)
@@ -332,12 +338,12 @@ class CompiledFunction:
             raced = not set(self.cache_entries) <= set(tried)
             outcome = None if raced else self._compile(call, failure)
         if outcome is None:  # Another thread has compiled it meanwhile.
-            return self._call(*call)
+            return self._call(*call, usage.thread.observer)
         if isinstance(outcome, Event):
             return self._fall_back(outcome, *call)
         if isinstance(outcome, Raised):
             return self._raise_as_eager(f"capture raised {outcome.error!r}", *call)
-        return self._finish(*outcome)
+        return self._finish(*outcome, usage.thread.observer)
 
     def _reason_not_to_capture(self, call: Call) -> Event | None:
         for ended in self.budget.fallbacks:

@@ -59,10 +59,11 @@ class CompiledModule:
         return cls.__mro__[2](*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        compiled = self._thunderlab
         if is_capturing():
-            before_inlining(self._original, self._thunderlab)
-        elif in_method_of.get() is not self._thunderlab:
-            return self._thunderlab.call(self._original, args, kwargs)
+            before_inlining(self._original, compiled)
+        elif in_method_of.get() is not compiled:
+            return compiled.call(self._original, args, kwargs)
         return self._original(*args, **kwargs)
 
     # A parametrization registered later gives the module another class, with new properties.
