@@ -193,7 +193,7 @@ def test_slices_by_the_loop_counter_do_not_recompile(session):
             total = total + (x[i + 1] - x[i - 1]).tanh() * rows[i] + x[i : i + 2].sum(0)
     """)
     assert_same(ours["total"], eager["total"])
-    assert (session.shown[0].misses, session.shown[0].hits) == (1, 10)
+    assert {(each.misses, each.hits) for each in session.shown} == {(1, 0), (1, 10)}
 
 
 def test_an_index_that_changes_between_two_statements(session):

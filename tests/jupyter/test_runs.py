@@ -124,6 +124,14 @@ def test_a_redefined_model_is_explained_in_plain_words(cell, shell):
     assert "Mine was defined again" in event["message"] and "0x" not in event["message"]
 
 
+def test_a_redefined_model_is_the_news_after_training_and_evaluation(cell, shell):
+    for activation in ("tanh", "relu"):
+        shell.run_cell(f"class Mine(nn.Module):\n def forward(self, x): return x.{activation}()")
+        view = cell("\nmodel = Mine()\ny = model(x)\nwith torch.no_grad():\n y = model(x)")
+    events = view.current()["run"]["events"]
+    assert ["Mine was defined again" in each["message"] for each in events] == [True, True]
+
+
 def test_stop_while_measuring_fails_the_cell_without_a_traceback(cell, monkeypatch, capsys):
     def stop(*_):
         raise KeyboardInterrupt

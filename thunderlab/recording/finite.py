@@ -2,20 +2,40 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import math
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from thunderlab import _torch
+from thunderlab.executors.native import toolchain
 
 MAX_SAMPLED_ELEMENTS = 2**12
+
+# Each row of the table is the address of some floats, their count and the stride to read them at.
+_SCAN = """
+int are_finite(const long *table, int rows) {
+  int is_bad = 0;
+  for (const long *row = table; row < table + 3 * rows; row += 3) {
+    const unsigned *bits = (const unsigned *)row[0], exponent = 0x7f800000;
+    if (row[2] == 1) /* apart, so that it is vectorised */
+      for (long at = 0; at < row[1]; at++) is_bad |= !(~bits[at] & exponent);
+    else
+      for (long at = 0; at < row[1]; at += row[2]) is_bad |= !(~bits[at] & exponent);
+  }
+  return !is_bad;
+}
+"""
 
 
 def readable(item: Any) -> torch.Tensor | None:
     """Its numbers as a plain real tensor, if it has any. Reading a DTensor could communicate."""
-    item = getattr(item, "_local_tensor", item)
+    if type(item) is not torch.Tensor:
+        item = getattr(item, "_local_tensor", item)
     if type(item) not in (torch.Tensor, torch.nn.Parameter) or item.is_meta or item.is_nested:
         return None
     if item.layout is not torch.strided:
@@ -25,13 +45,38 @@ def readable(item: Any) -> torch.Tensor | None:
     return item if item.dtype.itemsize > 1 and item.is_floating_point() and item.numel() else None
 
 
+def _diagonal_stride(count: int, shape: Sequence[int]) -> int:
+    if count <= MAX_SAMPLED_ELEMENTS:
+        return 1
+    return min(count // shape[0], max(shape[-1], count // MAX_SAMPLED_ELEMENTS)) + 1
+
+
 def diagonal(tensor: torch.Tensor) -> torch.Tensor:
     """A sample that crosses rows and columns, which is how NaN spreads through a matmul."""
     count = tensor.numel()
-    if count <= MAX_SAMPLED_ELEMENTS or not tensor.is_contiguous():
+    if not tensor.is_contiguous() or (stride := _diagonal_stride(count, tensor.shape)) == 1:
         return tensor
-    stride = min(count // tensor.shape[0], max(tensor.shape[-1], count // MAX_SAMPLED_ELEMENTS)) + 1
     return tensor.detach().as_strided(((count - 1) // stride + 1,), (stride,))
+
+
+@functools.cache
+def scanner() -> Callable[[bytes, int], int] | None:
+    (library,) = toolchain.build_all([_SCAN])
+    return library.are_finite if isinstance(library, ctypes.CDLL) else None
+
+
+def are_plainly_finite(whole: Sequence[torch.Tensor], sampled: Sequence[torch.Tensor]) -> bool:
+    """One C call settles the usual case, where torch would take several. False leaves it open."""
+    table = array("l")
+    for at, each in enumerate((*whole, *sampled)):
+        if each.dtype is not torch.float32 or would_block(each) or not each.is_contiguous():
+            return False
+        if not (address := each.data_ptr()):
+            return False
+        count = each.numel()
+        stride = 1 if at < len(whole) else _diagonal_stride(count, each.shape)
+        table.extend((address, count, stride))
+    return (scan := scanner()) is not None and bool(scan(table.tobytes(), len(table) // 3))
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

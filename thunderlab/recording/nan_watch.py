@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import sys
 import traceback
 import weakref
@@ -187,6 +189,8 @@ class NanWatch:
             if self._defers(output) or not output.numel():
                 continue
             self.checks.outputs += 1
+            if finite.are_plainly_finite((), [output]):
+                continue
             # Infinities are common in masked results, but not in what may be a loss.
             is_loss = not output.ndim and output.requires_grad
             if not finite.is_finite(output) if is_loss else finite.has_nan(finite.diagonal(output)):
@@ -247,10 +251,12 @@ class NanWatch:
         elapsed = perf_counter() - self._checked_at
         budget = max(elapsed * CHECKED_ELEMENTS_PER_SECOND, MIN_CHECKED_ELEMENTS)
         gradients.sort(key=torch.Tensor.numel)
-        for at, gradient in enumerate(gradients):
-            if (budget := budget - gradient.numel()) < 0:
-                gradients[at], self.checks.sampled_gradients = finite.diagonal(gradient), True
-        if not self._are_finite(step, gradients):
+        fitting = bisect.bisect([*itertools.accumulate(map(torch.Tensor.numel, gradients))], budget)
+        whole, sampled = gradients[:fitting], gradients[fitting:]
+        self.checks.sampled_gradients |= bool(sampled)
+        if not finite.are_plainly_finite(whole, sampled) and not self._are_finite(
+            step, [*whole, *map(finite.diagonal, sampled)]
+        ):
             cause = self._explain(Sighting("gradient", [*filter(torch.is_tensor, roots)]))
             self.found = FirstNan(step, "gradient", cause)
         self._checked_at = perf_counter()

@@ -15,7 +15,7 @@ import torch
 
 from thunderlab.distributed import activity
 from thunderlab.ir import SourceLine
-from thunderlab.recording import torch_hooks
+from thunderlab.recording import finite, torch_hooks
 from thunderlab.recording.nan_watch import Cause, FirstNan, NanChecks, NanWatch, Sighting
 from thunderlab.recording.stacks import StackSampler, callers
 from thunderlab.recording.steps import StepCounter
@@ -89,6 +89,7 @@ class Recorder:
     """The observer of one thread's compiled calls, loaders, backward passes and optimizers."""
 
     def __init__(self, explain: Callable[[Sighting], Cause], catch_nan: bool) -> None:
+        finite.scanner()  # Built before the clock starts, as it is no part of the run.
         self._started = time.time()
         self._clock = PhaseClock()
         self._steps = StepCounter(self._clock, self._restart_steps)

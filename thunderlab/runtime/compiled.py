@@ -16,6 +16,7 @@ from typing import Any
 from thunderlab import capture
 from thunderlab.capture import AutomaticDynamic, Captured, EagerFallback, Raised, capture_call
 from thunderlab.capture.fallback import REPORT_IT
+from thunderlab.capture.guards.torch_modes import current_modes
 from thunderlab.capture.rules.checkpoint_rules import top_saved_tensor_hooks
 from thunderlab.capture.session import MAX_NODES
 from thunderlab.ir import CheckFailed, symbols_in
@@ -448,13 +449,17 @@ class CompiledFunction:
     def _why_guards_miss(self, call: Call) -> Event | None:
         if self.last is None:
             return None
+        modes = current_modes()
+        # After training and evaluation, an edit is the news, and the switch back is not.
+        alike = (each for each in self.cache_entries if each.example_inputs.modes == modes)
+        nearest = next(alike, self.last)
         try:
-            self.last.prologue.run(*call)
+            nearest.prologue.run(*call)
         except Exception as miss:
-            change = self.last.prologue.explain(miss)
-            self._history.numbers |= self.last.prologue.changed_numbers(*call)
+            change = nearest.prologue.explain(miss)
+            self._history.numbers |= nearest.prologue.changed_numbers(*call)
             return recompile_reasons.guard_event(
-                change, miss, self.last.example_inputs.modes, call[0]
+                change, miss, nearest.example_inputs.modes, call[0]
             )
         return None
 
