@@ -92,7 +92,7 @@ class Executed:
     @property
     def results(self):
         """What each viewer says of its results."""
-        verdicts = (viewer[0]["verdict"] for viewer in self.viewers)
+        verdicts = (viewer[0]["replay"] or viewer[0]["verdict"] for viewer in self.viewers)
         return [fact["value"] for facts in verdicts for fact in facts if fact["label"] == "Results"]
 
     def _runs(self):
@@ -146,7 +146,7 @@ def test_02_follows_the_norm_and_the_gelu_into_kernels(execute):
     assert notebook.results == ["match eager"]
     assert "= layer_norm(" in notebook.printed("print(traces[0])")
     assert notebook.printed("print(decomposed)").count("= sum(") == 2
-    assert "layer_norm -> sum" in notebook.printed("decomposed.edits")
+    assert re.match(r"layer_norm -> .*sum.*rsqrt", notebook.printed("decomposed.edits"))
     final = notebook.printed("print(traces[-1])")
     assert final.count("_fusion_") == 3 and "= tanh(" not in final and "del " in final
     assert notebook.printed("last_prologue_traces").count("raise Miss") == 2
@@ -244,8 +244,8 @@ torch.testing.assert_close(backward(grad, a, b), torch.autograd.grad(y, (a, b), 
 def test_07_writes_eagers_text_and_keeps_its_perplexity_in_int8(execute):
     notebook = execute("07-generation")
     assert notebook.results == ["match eager"]
-    ((decode, prefill),) = notebook.viewers
-    assert decode["name"].endswith("decode") and prefill["name"].endswith("prefill")
+    assert [each["mode"] for each in notebook.reports[0]["calls"]].count("prefill") == 1
+    assert "decode" in notebook.viewers[0][0]["name"]
     assert notebook.printed("cache_misses").endswith("eager's: True\ncompiled: 3, reused: 61\n")
     assert "beyond rounding" in notebook.printed("view.weigh")
     exact, rounded = notebook.numbers("perplexity", r"perplexity (\S+)")
