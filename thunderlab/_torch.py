@@ -95,7 +95,10 @@ MEMBERS = {
 # Only instances have these, so the test looks for where the module assigns them.
 INSTANCE_ATTRIBUTES = {
     "torch._dynamo.eval_frame": "_orig_mod _torchdynamo_orig_callable",
-    "torch.nn.modules.module": "_buffers _modules _parameters",
+    "torch.nn.modules.module": """
+        _backward_hooks _backward_pre_hooks _buffers _forward_hooks _forward_pre_hooks _modules
+        _parameters
+    """,
     "torch.utils.checkpoint": "early_stop recomp_counter weak_holders",
 }
 
