@@ -203,7 +203,8 @@ for reduction in (
 ):
     sample(reduction.__name__, lambda x, f=reduction: (f(x, -1), f(x, (0, 1), keepdim=True)), CUBE)
 sample("logsumexp of rows", lambda x: x.logsumexp(-1), MATRIX, extremes=True)
-sample("variance far from zero", lambda x: (x + 1000).var(-1), (3, 64), dtypes=FLOATS[:1])
+# Any further out, the rounding of eager's own mean shows in its gradient.
+sample("variance far from zero", lambda x: (x + 200).var(-1), (3, 64), dtypes=FLOATS[:1])
 sample("std of a constant", lambda x: x.std(1), lambda dtype: torch.full((2, 7), 0.1, dtype=dtype))
 for reduction in (torch.max, torch.min):
     sample(

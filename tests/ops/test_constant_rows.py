@@ -70,6 +70,16 @@ def test_its_spread_is_zero_and_its_mean_is_its_value():
     assert kernels(fast)
 
 
+def test_the_variance_far_from_zero_and_its_gradient_are_as_in_float64():
+    fast = thunderlab.jit(lambda x: x.var(-1), fallback=False)
+    for _ in range(2):
+        x = (torch.randn(30, 64) + 1000).requires_grad_()
+        ours, exact = fast(x), x.double().var(-1).float()
+        torch.testing.assert_close(ours, exact)
+        gradients = (torch.autograd.grad(each.sum(), x) for each in (ours, exact))
+        torch.testing.assert_close(*gradients, rtol=0, atol=1.1e-6)  # half a unit of the mean
+
+
 def test_a_row_far_from_zero_normalises_as_in_float64():
     fast = thunderlab.jit(NORMS["layer"], fallback=False)
     for _ in range(2):
