@@ -384,6 +384,8 @@ def fuzz(seeds, executors=None, device="cpu", tally=None, resize=False):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             case = random_case(seed, resize)
+            if device != "cpu" or "triton" in (executors or ()):
+                case = dataclasses.replace(case, is_exact=False)  # GPU kernels hold halves as f32.
             if check(case, executors, device, tally) is None:
                 continue
             case = shrink(case, lambda each: check(each, executors, device))

@@ -49,6 +49,17 @@ def test_it_saves_within_one_of_four_blocks_of_its_share(share):
     )
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_under_autocast_it_saves_no_rounded_copy_of_a_weight():
+    model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))
+    fast = thunderlab.jit(model, transforms=["autocast", Recompute(0.25)], fallback=False)
+    for _ in range(2):
+        x = torch.randn(32, 64, requires_grad=True)
+        ours, eager = (torch.autograd.grad(each(x).sum(), x)[0] for each in (fast, model))
+        assert 0 < (ours - eager).norm() / eager.norm() < 0.02
+    assert saved_bytes(fast) < 32 * 256 * 2
+
+
 def test_a_budget_in_bytes():
     assert 400_000 < saved_bytes(trained(blocks(), Recompute(max_bytes=600_000))) <= 600_000
 

@@ -8,15 +8,23 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
 
+from thunderlab import ops
 from thunderlab.autodiff.segments import Segment
-from thunderlab.ir import Trace, Value
+from thunderlab.ir import Kind, Trace, Value
 from thunderlab.passes.aliasing import Owners
 
 
 def readable_slots(
-    prepared: Trace, joint: Trace, segments: Sequence[Segment], saved_by_eager: Container[int]
+    prepared: Trace,
+    joint: Trace,
+    segments: Sequence[Segment],
+    saved_by_eager: Container[int],
+    is_rounded: bool,
 ) -> list[frozenset[int]]:
-    """For each segment. One may run without the others, so their reads do not count for it."""
+    """For each segment. One may run without the others, so their reads do not count for it.
+
+    If the trace `is_rounded` by a transform, a cast stands in for the tensor that eager reads.
+    """
     owners, forward = Owners(joint.nodes), set(prepared.nodes)
     ends = (*prepared.inputs, *prepared.outputs)
     slots = {at: owners[v] for at, v in enumerate(ends) if v is not None and at in saved_by_eager}
@@ -33,8 +41,11 @@ def readable_slots(
         while pending:
             if (value := pending.pop()) not in seen:
                 seen.add(value)
-                if value.producer is not None and value.producer not in forward:
-                    pending += value.producer.inputs
+                if (node := value.producer) is None:
+                    continue
+                is_stand_in = is_rounded and (node.op is ops.cast or node.op.kind is Kind.VIEW)
+                if node not in forward or is_stand_in:
+                    pending += node.inputs
         read = in_checkpoints | {owners[value] for value in seen}
         readable.append(frozenset(at for at, owner in slots.items() if owner in read))
     return readable

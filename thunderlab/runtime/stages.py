@@ -195,7 +195,9 @@ class SharedStages:
         grad_dtypes = {prepared.inputs[at]: dtype for at, dtype in self.differentiation.grad_dtypes}
         joint = add_gradients(prepared, self.segments, grad_dtypes)
         self.prepared = prepared
-        self.readable = readable_slots(prepared, joint, self.segments, self.differentiation.saved)
+        saved = self.differentiation.saved
+        is_rounded = any(getattr(each, "rounds", False) for each in self.transforms)
+        self.readable = readable_slots(prepared, joint, self.segments, saved, is_rounded)
         visible = {*prepared.inputs, *self.results}
         entries = [value for segment in self.segments for value in segment.entries]
         for position, gradient in enumerate(joint.outputs[len(prepared.outputs) :]):
