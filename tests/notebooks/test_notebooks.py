@@ -269,7 +269,7 @@ def test_08_keeps_llavas_check_and_draws_eagers_picture(execute):
 def test_09_shows_real_kernels_and_times_them_only_on_a_gpu(execute):
     notebook = execute("09-gpu-kernels")
     assert notebook.results == ["match eager"] * torch.cuda.is_available()
-    assert notebook.printed("def feed_forward").count("= triton_fusion_") == 3
+    assert notebook.printed("def feed_forward").count("= triton_fusion_") == 4
     norm = notebook.printed("def sources")
     assert "tl.arange(0, 1024)" in norm and norm.count("tl.load") == 2 and "for " not in norm
     gradient = notebook.printed("last_backward_traces")
