@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
     from thunderlab.capture import Prologue
     from thunderlab.ir import Trace
+    from thunderlab.recording.recorder import Call
     from thunderlab.report.examine import Examination
     from thunderlab.report.explorer import Explorer
     from thunderlab.report.run.comparison import ComparisonView
@@ -146,6 +147,9 @@ def grad(
 
 
 def _last_cache_entry(fast: Any) -> CacheEntry | None:
+    call: Call | None = getattr(fast, "_thunderlab_call", None)
+    if call is not None:
+        return call.cache_entry
     members = _family(_compiled_function(fast).latest)
     return next((member.last for member in members if member.last is not None), None)
 

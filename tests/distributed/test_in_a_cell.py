@@ -29,7 +29,7 @@ def trains_in_a_cell(wrap):
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, IPYTHONDIR=folder),
-        mock.patch.object(display, "show", shown.extend),
+        mock.patch.object(display, "show", lambda view, measure: shown.append(view)),
     ):
         main = sys.modules["__main__"]
         shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))

@@ -18,10 +18,10 @@ from tests.release.pages import ON_LOOPBACK, PAGES, ROOT, commands
 pytestmark = pytest.mark.slow
 
 OPENS_JUPYTERLAB, RUNS_THE_TESTS = commands("README.md")
-# A command that starts so gets these further arguments, which shorten its run.
+# The first that a command starts with gives further arguments, which shorten its run.
 SHORTER = {
-    "python -m tests.fuzz.": "--minutes 0.02",
     "python -m tests.fuzz.resized_operators": "-k '^softmax$'",
+    "python -m tests.fuzz.": "--minutes 0.02",
     "python benchmarks/cpu.py": "-k softmax --contenders thunderlab --rounds 1",
     "python benchmarks/generate.py": "--contenders thunderlab --tokens 2 --rounds 1",
     "pytest tests/browser": "-k test_cell_shows_a_region",
@@ -126,7 +126,7 @@ def test_the_second_command_runs_the_tests(tested):
 def test_the_commands_of_a_page_run_in_order(page, clone, tested):
     for command in commands(page):
         further = [more for start, more in SHORTER.items() if command.startswith(start)]
-        run(" ".join([command, *further]), clone, clone / ".venv")
+        run(" ".join([command, *further[:1]]), clone, clone / ".venv")
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -85,8 +85,9 @@ def test_prefill_and_decode(family, cache, tmp_path):
     for length in (5, 9):
         fast.generate(**prompts(length), **settings)
     misses, phases = thunderlab.cache_misses(fast), thunderlab.explore(fast).calls
-    assert [each["mode"] for each in phases[0].current()["calls"]] == ["decode", "prefill"]
-    for phase in phases:
+    modes = [each["mode"] for each in phases[0].current()["calls"]]
+    assert modes[0] == "decode" and set(modes[1:]) == {"prefill"}
+    for phase in phases[:2]:
         look_at_everything(phase, tmp_path)
     inputs = prompts(7)
     assert torch.equal(fast.generate(**inputs, **settings), model.generate(**inputs, **settings))

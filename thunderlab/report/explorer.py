@@ -81,6 +81,11 @@ class Explorer(ReportView):
         return self.function
 
     @property
+    def _thunderlab_call(self) -> Call | None:
+        """A view of one call stands for that, and not for the function's latest."""
+        return self._own_call
+
+    @property
     def is_frozen(self) -> bool:
         return self._frozen is not None
 
