@@ -153,6 +153,7 @@ def test_autocast_and_capability_on_a_mock_gpu(monkeypatch):
         "_get_device_properties": lambda index: gpu,
     }.items():
         monkeypatch.setattr(torch.cuda, name, mock, raising=False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")  # torch 2.10 asks before it allows bf16.
 
     def step(x):
         with torch.autocast("cuda", torch.bfloat16):

@@ -50,13 +50,16 @@ class _Flag(NamedTuple):
             self.setter(*value if type(value) is tuple else (value,))
 
 
-_ATTENTION_KERNELS = ("flash", "math", "mem_efficient", "cudnn", "overrideable", "fa3")
+_ATTENTION_KERNELS: tuple[str, ...] = ("flash", "math", "mem_efficient", "cudnn", "overrideable")
 _CUBLAS = (
     "cublas_allow_fp16_accumulation",
     "cublas_allow_fp16_reduced_precision_reduction",
     "cublas_allow_bf16_reduced_precision_reduction",
 )
-_CUDNN = ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "cudnn_depthwise_kernel")
+_CUDNN: tuple[str, ...] = ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")
+if torch.__version__ >= "2.13":  # nvFuser needs torch 2.10, which lacks these.
+    _ATTENTION_KERNELS += ("fa3",)
+    _CUDNN += ("cudnn_depthwise_kernel",)
 _MKLDNN = ("mkldnn_enabled", "mkldnn_deterministic")
 _MATH_ATTENTION = "math_sdp_allow_fp16_bf16_reduction"
 _OLDER_PRECISIONS = ("float32_matmul_precision", "cublas_allow_tf32", "cudnn_allow_tf32")

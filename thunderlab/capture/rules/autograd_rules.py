@@ -189,7 +189,8 @@ def _attach_backward(
     backward = attributes.get(capture, function, "vjp")
     if backward is torch.autograd.Function.vjp:
         backward = attributes.get(capture, function, "backward")
-    is_boxed = bool(attributes.get(capture, function, "boxed_grads_call"))
+    can_box = hasattr(torch.autograd.Function, "boxed_grads_call")  # torch 2.10 cannot.
+    is_boxed = can_box and bool(attributes.get(capture, function, "boxed_grads_call"))
     signature = Signature(args, results, ctx.to_save, positions, capture.sizes.type_of, is_boxed)
     saved = [tensors.value(each) for each in ctx.to_save if each is not None]
     dirty = {id(each) for each in ctx.dirty_tensors}

@@ -7,6 +7,7 @@ import bisect
 import collections
 import functools
 import heapq
+import inspect
 import os
 import sys
 import threading
@@ -68,6 +69,15 @@ def _count_elements(counts: Any, items: Any) -> None:
 @calls_of(collections._count_elements)  # type: ignore[attr-defined]
 def count_elements(capture: Capture, _: Any, counts: Any, items: Any) -> None:
     capture.call(_count_elements, (counts, items))
+
+
+# In C from some version of Python on, where they accept a path object too.
+_PATH_PARSERS = (os.path.normpath, getattr(os.path, "splitroot", None))
+
+
+@calls_of(*filter(inspect.isbuiltin, _PATH_PARSERS))
+def parse_path(capture: Capture, function: Any, path: Any) -> Any:
+    return native(function, path_text(capture, os.fspath, path))
 
 
 @calls_of(os.fspath)

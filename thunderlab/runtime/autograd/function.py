@@ -101,7 +101,7 @@ class Compiled(torch.autograd.Function):
         if torch.is_grad_enabled():
             if kept is None:
                 raise RuntimeError("Trying to backward through the graph a second time")
-            crossings = {value: anchor.unpack() for value, anchor in ctx.anchors.items()}
+            crossings = {v: each.grad_fn.saved_tensors[0] for v, each in ctx.anchors.items()}
             exits = dict(zip(link.saved_exits, extra, strict=False))
             return None, *link.recomputation.gradients(link.index, kept, grads, crossings, exits)
         link.recomputation.note_plain_backward()

@@ -66,11 +66,20 @@ def placeholder(form: TensorType) -> torch.Tensor:
         return torch.empty((), dtype=form.dtype, device=form.device).expand(shape).detach()
 
 
+class _Anchor(torch.autograd.Function):
+    """Only saves its input. No backward pass reaches it."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(tensor)
+        return torch.empty(0, dtype=torch.float32, device="cpu")
+
+
 def graph_anchor(tensor: torch.Tensor) -> Any:
-    """Its `unpack` gives a placeholder at the tensor's present place in the autograd graph."""
+    """Its node has saved a placeholder at the tensor's present place in the autograd graph."""
     _autograd._push_saved_tensors_default_hooks(TensorType.of, placeholder)
     try:
-        return _autograd._make_saved_tensor(tensor, is_output=False)
+        return _Anchor.apply(tensor)
     finally:
         _autograd._pop_saved_tensors_default_hooks()
 
