@@ -147,7 +147,7 @@ def grad(
 
 
 def _last_cache_entry(fast: Any) -> CacheEntry | None:
-    call: Call | None = getattr(fast, "_thunderlab_call", None)
+    call: Call | None = getattr(fast, "_thunderlab_call", None)  # that of a view of one call
     if call is not None:
         return call.cache_entry
     members = _family(_compiled_function(fast).latest)

@@ -119,7 +119,7 @@ def test_threads_and_processes_share_a_cache(source):
     assert other.returncode == 7
 
 
-@pytest.mark.parametrize("command", ["no-such-compiler", "false", "'"])
+@pytest.mark.parametrize("command", ["a-compiler-that-only-this-test-names", "false", "'"])
 def test_without_a_compiler_it_says_so_once(command, monkeypatch, recwarn):
     monkeypatch.setenv("CC", command)
     assert command in EXECUTOR.unavailable_reason()

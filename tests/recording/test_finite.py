@@ -9,6 +9,7 @@ from thunderlab.recording import finite
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("shape", [(), (37,), (70, 90), (3, 50, 41), (9000,)])
 def test_the_scan_reads_what_torch_would(shape, bad):
+    finite.scanner.cache_clear()  # Another test may have taken the C compiler away.
     extremes = torch.tensor([torch.finfo().max, -torch.finfo().max, 1e-44])
     assert finite.are_plainly_finite([extremes, torch.randn(shape)], [torch.randn(shape)])
     count = math.prod(shape)

@@ -55,7 +55,7 @@ class Explorer(ReportView):
     """Describes `call`, or else whichever of the subject's calls has taken the most time."""
 
     def __init__(self, subject: Subject, call: Call | None = None) -> None:
-        self.subject, self._own_call = subject, call
+        self.subject, self._thunderlab_call = subject, call
         # Not the function's lock: the report stays readable while a measurement holds that.
         self._lock = threading.RLock()
         self._analysis: Analysis | None = None
@@ -65,7 +65,7 @@ class Explorer(ReportView):
 
     @property
     def call(self) -> Call | None:
-        return self._own_call or next(iter(self.subject.calls()), None)
+        return self._thunderlab_call or next(iter(self.subject.calls()), None)
 
     @property
     def calls(self) -> Sequence[Explorer]:
@@ -79,11 +79,6 @@ class Explorer(ReportView):
     def _thunderlab(self) -> CompiledFunction:
         """So that `last_traces` and its like take an explorer, which is what the magic binds."""
         return self.function
-
-    @property
-    def _thunderlab_call(self) -> Call | None:
-        """A view of one call stands for that, and not for the function's latest."""
-        return self._own_call
 
     @property
     def is_frozen(self) -> bool:
