@@ -13,6 +13,18 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
+def forgetting_extensions():
+    from thunderlab.executors.registry import EXECUTORS
+    from thunderlab.transforms.registry import TRANSFORMS
+
+    known = [(each, {*each.loaded, *each.built_in}) for each in (EXECUTORS, TRANSFORMS)]
+    yield
+    for registry, names in known:
+        for name in registry.loaded.keys() - names:
+            del registry.loaded[name]
+
+
+@pytest.fixture(autouse=True)
 def logged_faults(request):
     """A call recovers from a fault, some without a warning, so its result would hide them."""
     log, handler, found = logging.getLogger("thunderlab.faults"), logging.Handler(), []

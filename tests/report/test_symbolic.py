@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 import thunderlab
-from tests.extend.conftest import forgetting_extensions  # noqa: F401
 from tests.integrations.tiny_models import prompts, tiny_model
 from tests.report.programs import Stack, facts, randn, text_of
 from thunderlab import extend
