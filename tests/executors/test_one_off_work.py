@@ -11,6 +11,7 @@ from tests.support import kernels
 from thunderlab import extend
 from thunderlab.executors.gemm import tuning
 from thunderlab.executors.kernel.comparison import RegionCheck
+from thunderlab.recording import finite
 from thunderlab.util import phases
 
 # Far more than any step here takes. A clock that jumps stands in for the wait.
@@ -20,6 +21,7 @@ HOUR = 3600.0
 @pytest.fixture
 def delays(monkeypatch, tmp_path):
     """A file. The phases' clock gains an hour for each byte that is added to it."""
+    finite.scanner()  # The recorder builds its own C before its clock starts.
     log = tmp_path / "delays"
     log.touch()
     monkeypatch.setattr(
