@@ -43,6 +43,7 @@ ALWAYS = {
     "torch.autograd.Variable": "_execution_engine",
     "torch.cuda": "_CudaDeviceProperties _sleep",
     "torch.library": "_scoped_library",
+    "torch.mps": "_get_default_mps_generator",
     "torch.nn.Module": "_call_impl",
     "torch.utils": "_device _pytree",
     "torch.utils._device": "DeviceContext",

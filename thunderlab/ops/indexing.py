@@ -30,7 +30,11 @@ def take(x: Value, dim: int, index: Value) -> TensorType:
 
 def _run_take_backward(grad: torch.Tensor, shape: Shape, dim: int, index: torch.Tensor) -> Any:
     rows = grad.reshape(with_size(shape, dim, index.numel()))
-    return grad.new_zeros(shape).index_add_(dim, index.reshape(-1), rows)
+    totals, positions = grad.new_zeros(shape), index.reshape(-1)
+    if grad.is_cpu:
+        return totals.index_add_(dim, positions, rows)
+    # A GPU's `index_add_` uses atomics, so its bits vary, where eager's gradient of `x[i]` sorts.
+    return torch.ops.aten.index_put_.default(totals, [*[None] * dim, positions], rows, True)
 
 
 @primitive(Kind.LIBRARY, _run_take_backward)

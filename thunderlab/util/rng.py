@@ -8,12 +8,22 @@ from typing import Any, TypeAlias
 
 import torch
 
+from thunderlab import _torch
+
 GeneratorStates: TypeAlias = list[tuple[torch.Generator, torch.Tensor]]
 
 
 def default_generators() -> tuple[torch.Generator, ...]:
-    """The CPU's, and each GPU's once CUDA is initialised."""
-    return (torch.default_generator, *torch.cuda.default_generators)
+    """The CPU's, Apple's GPU's, and those of CUDA and XPU once they are initialised."""
+    apple = (_torch.get_default_mps_generator(),) if torch.backends.mps.is_available() else ()
+    gpus = (*torch.cuda.default_generators, *torch.xpu.default_generators, *apple)
+    return (torch.default_generator, *gpus)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type in ("cuda", "xpu"):
+        return getattr(torch, device.type).default_generators[device.index]  # type: ignore[no-any-return]
+    return _torch.get_default_mps_generator() if device.type == "mps" else torch.default_generator
 
 
 def states_of(generators: Iterable[torch.Generator]) -> GeneratorStates:

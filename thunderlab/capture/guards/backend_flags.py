@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -91,7 +91,7 @@ if hasattr(_torch.C, "_cuda_get_cudnn_benchmark_limit"):  # Only in builds for C
         _torch.cuda_get_cudnn_benchmark_limit, _torch.cuda_set_cudnn_benchmark_limit
     )
 
-_ATTENTION = "scaled_dot_product|multi_head_attention|transformer_encoder"
+_ATTENTION = "^attention$|scaled_dot_product|multi_head_attention|transformer_encoder"
 _RECURRENT = "lstm|gru|rnn"
 _CONVOLUTION = "conv(?!ert)"
 _PRODUCT = r"(^|_|add|b)mm(_|$)|^(add)?mv|matmul|^(bi)?linear|einsum|tensordot|^inner|cdist|linalg"
@@ -121,6 +121,13 @@ _READERS = [
 def _flags_read_by(operator: str, *, on_cpu: bool) -> tuple[str, ...]:
     rows = (cpu if on_cpu else gpu for names, cpu, gpu in _READERS if re.search(names, operator))
     return tuple(name for row in rows for name in row)
+
+
+def gpu_flag_getters(operators: Iterable[str]) -> list[Callable[[], Any]]:
+    """For each flag that one of these operators reads on a GPU."""
+    names = {name for each in operators for name in _flags_read_by(each, on_cpu=False)}
+    flags = (_FLAGS[name] for name in sorted(names))
+    return [functools.partial(flag.getter, *flag.key) for flag in flags]
 
 
 def flag_state() -> State:

@@ -10,6 +10,7 @@ import torch
 
 from thunderlab import _torch, ops
 from thunderlab.capture.fallback import GraphBreak, native
+from thunderlab.capture.guards.native_calls import call_guarded
 from thunderlab.capture.tracing.opaque_operators import (
     DEPEND_ON_LAYOUT,
     emit_on_copies,
@@ -202,6 +203,8 @@ def _constant(call: OperatorCall) -> Any:
     (tensor,) = call.args
     require_ordinary(tensor)
     if call.tensors.known_value(tensor) is None and not call.capture.sources.knows(tensor):
+        if tensor.is_cuda:  # The program may have said only "cuda".
+            call_guarded(call.capture, torch.cuda.current_device, (), {})
         call.tensors.bind(tensor, ops.constant(tensor.detach().clone()))
     return tensor
 

@@ -19,7 +19,7 @@ from thunderlab.ir import Node, TensorType, Trace, Value, concrete, hint, rewrit
 from thunderlab.ops.sdpa import attention_by_matmuls, attention_forward
 from thunderlab.passes.free_values import free_values
 from thunderlab.runtime.stages import SharedStages
-from thunderlab.util.rng import drawing_from, states_of
+from thunderlab.util.rng import default_generator, drawing_from, states_of
 
 # Recomputing reads inputs that eager does not save, so it is only safe with copies of them. Few
 # programs need it. One that has needed it always makes the copies, others only within these limits.
@@ -181,7 +181,7 @@ class Recomputation:
         states = []
         if self._shared.is_random:
             generators = [each for each in objects if isinstance(each, torch.Generator)]
-            generators += [_default_generator(device) for device in self._devices]
+            generators += [default_generator(device) for device in self._devices]
             states = states_of(generators)
         effects = [each.keep() for each in self._effects] if self._effects else ()
         return Kept(tensors, objects, states, effects)
@@ -244,9 +244,3 @@ def _twice_differentiable(node: Node) -> tuple[Value, Value]:
     return attention_by_matmuls(*node.args), ops.full(
         logsumexp.shape, 0, logsumexp.dtype, logsumexp.device
     )
-
-
-def _default_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cuda":
-        return torch.cuda.default_generators[device.index]
-    return torch.default_generator
