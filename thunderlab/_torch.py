@@ -24,8 +24,8 @@ ALWAYS = {
         _dispatch_tls_local_exclude_set _dispatch_tls_local_include_set
         _get_deterministic_algorithms _get_deterministic_algorithms_warn_only
         _get_deterministic_fill_uninitialized_memory _get_fp32_precision_getter
-        _get_function_stack_at _has_storage _increment_version _is_any_autocast_enabled
-        _is_tracing _len_torch_dispatch_stack _len_torch_function_stack
+        _get_function_stack_at _get_sdp_priority_order _has_storage _increment_version
+        _is_any_autocast_enabled _is_tracing _len_torch_dispatch_stack _len_torch_function_stack
         _pop_torch_function_stack _push_on_torch_function_stack _set_fp32_precision_setter
         _set_grad_enabled _set_sdp_priority_order _should_allow_numbers_as_tensors
         _storage_Use_Count

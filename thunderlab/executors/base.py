@@ -38,6 +38,11 @@ class Executor:
         """Why it cannot run on this machine, in words for the user."""
         return None
 
+    @property
+    def fuses(self) -> bool:
+        """Whether it ever wants a composite's parts."""
+        return type(self).wants_parts is not Executor.wants_parts
+
     def wants_parts(self, node: Node) -> bool:
         """Whether it would fuse this composite node's primitives. Only then is it decomposed.
 

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 
 from thunderlab.executors.base import Executor
 from thunderlab.util.registry import DEFAULT, Registry
 
-NAMES = ("gemm", "c", "nvfuser", "triton", "inductor", "cudagraphs", "torch")
+_ATTENTION = ("sdpa_cudnn", "sdpa_flash", "sdpa_efficient")
+NAMES = ("gemm", "c", "nvfuser", "triton", "inductor", *_ATTENTION, "cudagraphs", "torch")
 _DEFAULT = ("gemm", "c", "nvfuser", "triton", "torch")
 
-EXECUTORS = Registry(
-    "executor", Executor, {name: f"thunderlab.executors.{name}:EXECUTOR" for name in NAMES}
-)
+_PLACES = {name: f"thunderlab.executors.{name}:EXECUTOR" for name in NAMES}
+_PLACES |= {name: f"thunderlab.executors.sdpa:{name}" for name in _ATTENTION}
+EXECUTORS = Registry("executor", Executor, _PLACES)
+_SKIP = re.compile(r"(.+)-[0-9a-f]{8}")
+
+
+def skip_of(name: object) -> str | None:
+    """For "c-3f9a1c08", which names a region that an executor skips, that executor's name."""
+    match = _SKIP.fullmatch(name) if isinstance(name, str) else None
+    return match[1] if match else None
 
 
 def executor_named(name: str) -> Executor:
@@ -40,7 +49,7 @@ def resolve(
 ) -> tuple[str, ...]:
     """Checked names, without repeats. A string is split at its commas.
 
-    "default" stands for the default ones. "torch" comes last,
+    "default" stands for the default ones. Skipped regions come first, "torch" last,
     and "cudagraphs" just before it, as it wraps the others' kernels.
     """
     if names is None:
@@ -52,7 +61,8 @@ def resolve(
         if name == DEFAULT:
             chosen += default or default_executors()
         else:
-            EXECUTORS.require(name)
+            EXECUTORS.require(skip_of(name) or name)
             chosen.append(name)
     first = dict.fromkeys(name for name in chosen if name not in ("cudagraphs", "torch"))
-    return (*first, *(["cudagraphs"] if "cudagraphs" in chosen else []), "torch")
+    ordered = *sorted(filter(skip_of, first)), *(name for name in first if not skip_of(name))
+    return (*ordered, *(["cudagraphs"] if "cudagraphs" in chosen else []), "torch")

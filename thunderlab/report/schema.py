@@ -24,6 +24,7 @@ View: TypeAlias = Literal[
     "fusion",
     "executors",
     "transforms",
+    "tune",
     "events",
     "numerics",
     "memory",
@@ -139,6 +140,7 @@ class Executor(TypedDict):
     unavailable: str | None
     claimed: int  # operations that it runs in the final stages
     requested: NotRequired[bool]  # the user asked for it by name; absent in version 1
+    skips: NotRequired[list[str]]  # the regions that it leaves to the next one: "c-3f9a1c08"
 
 
 class Spread(TypedDict):
@@ -285,6 +287,15 @@ class Fact(TypedDict):
     view: View  # where to learn more
 
 
+class Remedy(TypedDict):
+    """A change that a finding suggests: a switch, or else tuning, which has no name."""
+
+    kind: Literal["executor", "transform", "tune"]
+    name: str
+    on: bool
+    changes: list[Change] | None  # from the present program to the switched one, once tried
+
+
 class Finding(TypedDict):
     tone: Tone
     message: str
@@ -292,6 +303,7 @@ class Finding(TypedDict):
     view: View
     target: Target
     call: NotRequired[int]  # the id of the call to look at, if it is not this report's
+    remedies: NotRequired[list[Remedy]]
 
 
 class Change(TypedDict):
@@ -355,6 +367,46 @@ class Extension(TypedDict):
     matches: NotRequired[list[Place]]  # of a pattern, also while it is off
     near_misses: NotRequired[list[Place]]
     problem: NotRequired[str]  # why there are neither
+
+
+class Trial(TypedDict):
+    """One candidate of a tuning, timed in turns with the best program so far.
+
+    "withheld": it is faster, but cannot be shown to harm no other call. "idle": it gives the same
+    program as an earlier one.
+    """
+
+    label: str  # "c off", "int8 on"
+    executors: list[str]
+    transforms: list[str]
+    outcome: Literal[
+        "faster", "slower", "same", "withheld", "wrong", "failed", "idle", "not tried"
+    ]
+    time: Spread | None
+    against: Spread | None  # the time of the program that it took turns with
+    difference: str  # "1.4x faster"
+    reason: str
+    fault: str  # what it raised or warned of
+    in_use: bool
+    # Only for a trade-off. An error is the largest relative one against eager; None if not finite.
+    peak: NotRequired[int]
+    error: NotRequired[float | None]
+    gradient_error: NotRequired[float | None]
+    matches: NotRequired[bool]
+
+
+class Tuning(TypedDict):
+    """The latest search for faster executors on this call."""
+
+    budget: float
+    seconds: float
+    message: str
+    gain: Change | None  # None if nothing was kept
+    trials: list[Trial]
+    tradeoffs: list[Trial]  # the best program, and then each transform switched on it
+    magic_line: str
+    jit_arguments: str
+    in_use: bool  # False once something else has been switched
 
 
 class Symbol(TypedDict):
@@ -593,6 +645,7 @@ class Report(TypedDict):
     kernels: list[Kernel]
     executors: list[Executor]
     extensions: NotRequired[list[Extension]]
+    tuning: NotRequired[Tuning]
     unfused: list[int]
     magic_line: str  # reproduces the choice of executors and transforms
     events: list[Event]

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from thunderlab.executors.base import Executor
-from thunderlab.executors.registry import executor_named, resolve
+from thunderlab.executors.registry import executor_named, resolve, skip_of
+from thunderlab.executors.skipping import with_skips
 from thunderlab.ir import Trace
 from thunderlab.transforms.registry import Choice, resolve_transforms, transform_for
 
@@ -30,7 +31,8 @@ class Setup:
         cls, executors: Iterable[str] | None, transforms: Iterable[Choice], unfused: Iterable[int]
     ) -> Setup:
         names, choices = resolve(executors), resolve_transforms(transforms)
-        available = tuple(e for e in map(executor_named, names) if not e.unavailable_reason())
+        named = (executor_named(name) for name in names if not skip_of(name))
+        available = tuple(with_skips(e, names) for e in named if not e.unavailable_reason())
         markings = (each.marking for each in available if each.marking is not None)
         steps: tuple[Any, ...] = (*map(transform_for, choices), *markings)
         return cls(names, choices, frozenset(unfused), available, steps)

@@ -206,7 +206,7 @@ class SharedStages:
         return [*stages, prepared, joint]
 
     def lowered(self, executors: Sequence[Executor]) -> Lowered:
-        fusing = [e for e in executors if type(e).wants_parts is not Executor.wants_parts]
+        fusing = [e for e in executors if e.fuses]
         key = tuple(sorted(executor.name for executor in fusing))
         if key not in self._lowered:
             context = PassContext(self, lambda node: any(e.wants_parts(node) for e in fusing))

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from thunderlab import ir
-from thunderlab.executors.registry import all_executors
+from thunderlab.executors.registry import all_executors, skip_of
 from thunderlab.report import schema
 from thunderlab.report.document.catalog import Catalog, without_local_paths
 from thunderlab.report.document.coverage import operations
@@ -158,6 +158,8 @@ def executors(
             "unavailable": without_local_paths(known[name].unavailable_reason() or "") or None,
             "claimed": claimed[name],
             "requested": name in named,
+            "skips": [each for each in enabled if skip_of(each) == name],
         }
         for name in dict.fromkeys([*enabled, *known])
+        if not skip_of(name)
     ]
