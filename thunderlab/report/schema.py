@@ -15,6 +15,7 @@ FORMAT = "thunderlab-report"
 VERSION = 2
 
 Phase: TypeAlias = Literal["prologue", "forward", "backward", "epilogue"]
+FlowPhase: TypeAlias = Literal["forward", "backward", "optimizer"]
 Tone: TypeAlias = Literal["good", "neutral", "warning", "bad"]
 View: TypeAlias = Literal[
     "run",
@@ -72,6 +73,7 @@ class Node(TypedDict):
     type: str  # of its outputs: "f32[8, 64], f32[8]"
     origins: list[int]
     forward: NotRequired[list[int]]  # for a gradient node, its forward nodes
+    bytes: NotRequired[list[int]]  # of each output
 
 
 class Tensor(TypedDict):
@@ -87,6 +89,17 @@ class Graph(TypedDict):
     nodes: list[int]
     reads: list[list[int]]
     returns: list[int]  # like an entry of `reads`
+    # Reports without `slots` list a node once, however many of its outputs are read.
+    slots: NotRequired[list[list[int]]]  # which output each of `reads`, then of `returns`, is
+    weights: NotRequired[list[int]]  # the positions of the inputs that are parameters or buffers
+
+
+class Dataflow(TypedDict):
+    """The model's own operations. In the backward pass, gradients flow against `graph`'s edges."""
+
+    phase: FlowPhase
+    graph: Graph
+    work: list[list[int]]  # for each node, the operations of the final stages that do its work
 
 
 class Edit(TypedDict):
@@ -641,6 +654,7 @@ class Report(TypedDict):
     origins: list[Origin]
     nodes: list[Node]
     stages: list[Stage]  # by phase, first to last; empty if nothing was captured
+    dataflow: NotRequired[list[Dataflow]]
     decisions: list[Decision]
     kernels: list[Kernel]
     executors: list[Executor]

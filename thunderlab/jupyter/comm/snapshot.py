@@ -75,6 +75,7 @@ def _cuts(report: Report) -> Iterator[Report]:
     ]
     kept = {node for stage in final if "graph" in stage for node in stage["graph"]["nodes"]}
     kept.update(node for kernel in report["kernels"] for node in kernel["region"]["nodes"])
+    kept.update(node for flow in report.get("dataflow", ()) for node in flow["graph"]["nodes"])
     extensions = report.get("extensions", [])
     places = (p for e in extensions for p in (*e.get("matches", ()), *e.get("near_misses", ())))
     kept.update(place["node"] for place in places)
@@ -107,6 +108,7 @@ def _cuts(report: Report) -> Iterator[Report]:
     yield {
         **report,
         "stages": [_omitted(stage) for stage in stages],
+        "dataflow": [],
         "nodes": [],
         "origins": [],
         "kernels": [],

@@ -11,6 +11,7 @@ from thunderlab.report.document import structure
 from thunderlab.report.document.calls import sizes_of
 from thunderlab.report.document.catalog import without_local_paths
 from thunderlab.report.document.coverage import coverage
+from thunderlab.report.document.dataflow import dataflow
 from thunderlab.report.document.extensions import Surveyor
 from thunderlab.report.document.structure import Describer
 from thunderlab.report.profile.profiling_run import outside_effect
@@ -56,6 +57,7 @@ class Analysis:
             *describer.stages("backward", self.backward),
             _python_stage("epilogue", cache_entry.epilogue, 0.0),
         ]
+        self.dataflow = dataflow(describer, program, self.forward, self.backward)
         self.decisions = structure.decisions([*self.forward, *self.backward])
         self.coverage = coverage(self.forward)
         self.forget_results()

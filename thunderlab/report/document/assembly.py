@@ -176,6 +176,7 @@ def _add_program(report: schema.Report, analysis: Analysis) -> Container[int]:
     """Returns the nodes that the report lists."""
     describer, replay = analysis.describer, analysis.example_inputs
     stages = report["stages"] = analysis.stages
+    report["dataflow"] = analysis.dataflow
     kernels = report["kernels"] = [k for trace in analysis.finals for k in describer.kernels(trace)]
     graphs = [*(s["graph"] for s in stages if "graph" in s), *(k["region"] for k in kernels)]
     listed = dict.fromkeys(node for graph in graphs for node in graph["nodes"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from thunderlab import ir
@@ -42,9 +42,11 @@ class Describer:
         self.catalog, self.sizes = Catalog(), sizes
         self._printed: weakref.WeakKeyDictionary[ir.Trace, _Printed] = weakref.WeakKeyDictionary()
 
+    def _bytes(self, value: ir.Value) -> int:
+        return 0 if value.type is None else roofline.sized(value, self.sizes).nbytes
+
     def _tensor(self, value: ir.Value, name: str) -> schema.Tensor:
-        size = 0 if value.type is None else roofline.sized(value, self.sizes).nbytes
-        return {"name": name, "type": str(value.type or "object"), "bytes": size}
+        return {"name": name, "type": str(value.type or "object"), "bytes": self._bytes(value)}
 
     def names(self, trace: ir.Trace) -> dict[ir.Value, str]:
         return self._print(trace).names
@@ -59,20 +61,59 @@ class Describer:
             self._printed[trace] = _Printed(text, graph, node_lines, names)
         return self._printed[trace]
 
+    def _node(self, node: ir.Node) -> int:
+        entry = self.catalog.nodes[self.catalog.node(node)]
+        if "bytes" not in entry:
+            entry["bytes"] = [self._bytes(value) for value in node.outputs]
+        return node.id
+
     def _graph(self, trace: ir.Trace, input_names: Sequence[str]) -> schema.Graph:
-        makers = {value: -1 - position for position, value in enumerate(trace.inputs)}
-        nodes, reads = [], []
-        for node in _working(trace):
-            nodes.append(self.catalog.node(node))
-            reads.append(list(dict.fromkeys([makers[value] for value in node.inputs])))
-            for value in node.outputs:
-                makers[value] = node.id
-        return {
-            "inputs": [self._tensor(*pair) for pair in zip(trace.inputs, input_names, strict=True)],
-            "nodes": nodes,
-            "reads": reads,
-            "returns": list(dict.fromkeys(makers[v] for v in trace.outputs if v is not None)),
+        nodes = _working(trace)
+        return self._described(trace.inputs, input_names, nodes, lambda n: n.inputs, trace.outputs)
+
+    def subgraph(
+        self,
+        trace: ir.Trace,
+        nodes: Sequence[ir.Node],
+        reads: Callable[[ir.Node], Iterable[ir.Value]],
+        returns: Iterable[ir.Value | None],
+    ) -> schema.Graph:
+        """Some nodes and edges of `trace`. Its inputs go by the names that the user knows."""
+        printed = self.names(trace)
+        names = [without_local_paths(value.name) or printed[value] for value in trace.inputs]
+        return self._described(trace.inputs, names, nodes, reads, returns)
+
+    def _described(
+        self,
+        inputs: Sequence[ir.Value],
+        names: Sequence[str],
+        nodes: Sequence[ir.Node],
+        reads: Callable[[ir.Node], Iterable[ir.Value]],
+        returns: Iterable[ir.Value | None],
+    ) -> schema.Graph:
+        """A kernel reads its region's inputs, in their order. Others read each value once."""
+        makers: dict[ir.Value | None, tuple[int, int]] = {
+            value: (-1 - position, 0) for position, value in enumerate(inputs)
         }
+        for node in nodes:
+            makers.update((value, (node.id, slot)) for slot, value in enumerate(node.outputs))
+        read = (n.inputs if isinstance(n.op, ir.Kernel) else dict.fromkeys(reads(n)) for n in nodes)
+        rows = [[makers[v] for v in values if v in makers] for values in (*read, returns)]
+        sources = [[maker for maker, _ in row] for row in rows]
+        graph: schema.Graph = {
+            "inputs": [self._tensor(*pair) for pair in zip(inputs, names, strict=True)],
+            "nodes": [self._node(node) for node in nodes],
+            "reads": sources[:-1],
+            "returns": sources[-1],
+            "slots": [[slot for _, slot in row] for row in rows],
+        }
+        owners = {module["path"] for module in self.catalog.modules} - {""}
+        graph["weights"] = [
+            position
+            for position, value in enumerate(inputs)
+            if value.is_parameter or value.name.rpartition(".")[0] in owners
+        ]
+        return graph
 
     def stages(self, phase: schema.Phase, traces: Sequence[ir.Trace]) -> list[schema.Stage]:
         stages, previous = [], None
@@ -107,7 +148,7 @@ class Describer:
             arguments = [names.get(value) or value.name for value in node.inputs]
             names.update(zip(region.inputs, arguments, strict=True))
             entry: schema.Kernel = {
-                "node": self.catalog.node(node),
+                "node": self._node(node),
                 "name": kernel.name,
                 "executor": kernel.executor,
                 "region": self._graph(region, arguments),

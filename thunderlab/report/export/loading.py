@@ -121,6 +121,9 @@ def _check_references(report: schema.Report) -> None:
         known = {*graph["nodes"], *range(-len(graph["inputs"]), 0)}
         if not all(known.issuperset(reads) for reads in (*graph["reads"], graph["returns"])):
             raise _Damage("reads a node or an input that it does not hold", place)
+        lengths = [len(reads) for reads in (*graph["reads"], graph["returns"])]
+        if "slots" in graph and [len(slots) for slots in graph["slots"]] != lengths:
+            raise _Damage("has not one entry for each read", f"{place}.slots")
 
     require(".lines", "source", (line["source"] for line in report["lines"]))
     for position, module in enumerate(report["modules"]):
@@ -147,6 +150,9 @@ def _check_references(report: schema.Report) -> None:
     for position, stage in enumerate(report["stages"]):
         if "graph" in stage:
             require_graph(f".stages[{position}].graph", stage["graph"])
+    for position, flow in enumerate(report.get("dataflow", ())):
+        require_graph(f".dataflow[{position}].graph", flow["graph"])
+        require(f".dataflow[{position}].work", "node", (n for work in flow["work"] for n in work))
     outer: set[int] = set()
     for position, kernel in enumerate(report["kernels"]):
         outer.add(kernel["node"])

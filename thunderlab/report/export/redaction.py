@@ -17,7 +17,9 @@ from thunderlab.report.schema import Report
 Path = tuple[str | int, ...]
 Redactions = list[tuple[Path, Any]]
 
-_NO_DATA = frozenset({"format", "environment", "magic_line", "nodes", "origins", "lines", "reads"})
+_NO_DATA = frozenset(
+    {"format", "environment", "magic_line", "nodes", "origins", "lines", "reads", "slots", "work"}
+)
 _MAY_QUOTE_NUMBERS = frozenset({"reason", "equals", "fault", "problem"})
 # A version 1 report has no `read_numbers`. Its traces tell, and their names can no longer change.
 _VERSION_1_READS = re.compile(
