@@ -1,6 +1,19 @@
 /** The report, indexed. Nothing here is worked out: it only follows the report's references. */
+import { Costs } from "./costs";
 import { sum } from "./format";
-import type { Decision, Kernel, Node, Phase, Report, Stage, Target, Timings } from "./schema";
+import type {
+  Decision,
+  Kernel,
+  ModuleMemory,
+  Node,
+  Phase,
+  Report,
+  Stage,
+  Target,
+  Timings,
+} from "./schema";
+
+const MOST_NAMES = 4;
 
 export function append<Key, Item>(map: Map<Key, Item[]>, key: Key, item: Item): void {
   const items = map.get(key);
@@ -12,6 +25,15 @@ function reachable(start: Iterable<number>, edges: Map<number, number[]>): Set<n
   const found = new Set(start);
   for (const id of found) for (const next of edges.get(id) ?? []) found.add(next);
   return found;
+}
+
+export type ModuleBytes = Omit<ModuleMemory, "module">;
+export const NO_BYTES = { weights: 0, gradients: 0, optimizer: 0, activations: 0, saved: 0 };
+
+export function addBytes(a: ModuleBytes, b: ModuleBytes): ModuleBytes {
+  const both = { ...NO_BYTES };
+  for (const key of Object.keys(both) as (keyof ModuleBytes)[]) both[key] = a[key] + b[key];
+  return both;
 }
 
 /** Everything that a selection lights up. */
@@ -31,11 +53,13 @@ export class Lookup {
   /** The pass that took a node out, and why. */
   readonly fates = new Map<number, { stage: Stage; reason: string }>();
   readonly totalSeconds: number;
+  readonly costs: Costs;
 
   private readonly kernelsHolding = new Map<number, number[]>();
   private readonly became = new Map<number, number[]>();
   private readonly cameFrom = new Map<number, number[]>();
   private readonly gradients = new Map<number, number[]>();
+  private readonly bytesByModule = new Map<number, ModuleBytes>();
   private readonly sourceLines: string[][];
 
   constructor(readonly report: Report) {
@@ -62,6 +86,12 @@ export class Lookup {
     this.totalSeconds =
       sum(lines.map((share) => share.forward + share.backward)) +
       sum(remainder.map((part) => part.seconds));
+    this.costs = new Costs(this);
+    for (const { module, ...own } of report.memory?.modules ?? []) {
+      for (const index of this.moduleChain(module)) {
+        this.bytesByModule.set(index, addBytes(this.moduleBytes(index), own));
+      }
+    }
   }
 
   private addEdits(stage: Stage): void {
@@ -158,6 +188,19 @@ export class Lookup {
     return best;
   }
 
+  /** Every module for which a node works. A view inside a kernel does no work. */
+  modulesOf(id: number): number[] {
+    const members = this.members(id);
+    const working = members.filter((member) => this.nodes.get(member)?.kind !== "view");
+    const origins = (working.length ? working : members).flatMap((member) => this.origins(member));
+    return [...new Set(origins.flatMap((origin) => origin.module ?? []))];
+  }
+
+  /** The bytes of a module with its submodules: those live at the peak, and those it saves. */
+  moduleBytes(index: number): ModuleBytes {
+    return this.bytesByModule.get(index) ?? NO_BYTES;
+  }
+
   highlight({ node, other, line, module }: Target): Highlight {
     const chosen = [node, other].filter((id) => id !== undefined);
     let related = chosen.flatMap((id) => this.relatives(id));
@@ -196,6 +239,19 @@ export class Lookup {
     return module ? module.path || module.type : "";
   }
 
+  /** With what their paths share written once: "layers.0.attention.{q, k, v}". */
+  moduleNames(indexes: number[]): string {
+    const paths = indexes.map((index) => this.moduleName(index).split("."));
+    const [first = []] = paths;
+    if (paths.length < 2) return first.join(".");
+    let shared = 0;
+    while (paths.every((path) => shared < path.length - 1 && path[shared] === first[shared]))
+      shared++;
+    const ends = paths.slice(0, MOST_NAMES).map((path) => path.slice(shared).join("."));
+    if (paths.length > MOST_NAMES) ends.push(`${paths.length - MOST_NAMES} more`);
+    return shared ? `${first.slice(0, shared).join(".")}.{${ends.join(", ")}}` : ends.join(", ");
+  }
+
   lineName(index: number): string {
     const line = this.report.lines[index];
     return line ? `${this.report.sources[line.source]?.file ?? ""}:${line.number}` : "";
@@ -211,11 +267,7 @@ export class Lookup {
   /** Where a node is, in a few words. */
   place(id: number): string {
     const [line] = this.linesOf(id);
-    const module = this.moduleOf(id);
-    const parts = [
-      module !== null && this.moduleName(module),
-      line !== undefined && this.lineName(line),
-    ];
+    const parts = [this.moduleNames(this.modulesOf(id)), line !== undefined && this.lineName(line)];
     return parts.filter(Boolean).join(" · ");
   }
 }

@@ -32,6 +32,7 @@ View: TypeAlias = Literal[
     "ranks",
 ]
 Part: TypeAlias = Literal["data", "compile", "forward", "backward", "optimizer", "waiting", "other"]
+MemoryKind: TypeAlias = Literal["weights", "gradients", "optimizer", "activations"]
 Mode: TypeAlias = Literal["train", "forward", "eval", "prefill", "decode", "optimizer"]
 
 
@@ -42,6 +43,7 @@ class Source(TypedDict):
     function: str
     first_line: int
     text: str
+    library: NotRequired[bool]  # it is of an installed package, and not the user's own
 
 
 class Line(TypedDict):
@@ -163,6 +165,14 @@ class Spread(TypedDict):
     runs: int
 
 
+class TimePart(TypedDict):
+    """The estimated `share` of a node's time that one of its operations takes for one origin."""
+
+    operation: int  # a node
+    origin: int
+    share: float
+
+
 class NodeTime(TypedDict):
     """One node of a final stage. On a GPU `seconds` is device time."""
 
@@ -172,14 +182,19 @@ class NodeTime(TypedDict):
     host_seconds: NotRequired[float]
     bytes: NotRequired[int]
     flops: NotRequired[int]
+    parts: NotRequired[list[TimePart]]  # their shares add up to 1
 
 
-class Share(TypedDict):
-    """Time of one line, or of one module without its children. None: no line or no module."""
-
-    index: int | None
+class ByPhase(TypedDict):
     forward: float
     backward: float
+
+
+class Share(ByPhase):
+    """Time of one line or module, as `profile/charging.py` defines it. None: of neither."""
+
+    index: int | None
+    estimated: NotRequired[ByPhase]  # the part that comes from dividing kernels; if absent, all
     eager: NotRequired[float]  # what eager spends there, forward and backward
 
 
@@ -218,8 +233,10 @@ class Timings(TypedDict):
     eager: Spread | None
     note: str  # how it was measured, and what stands for eager
     nodes: list[NodeTime]
-    modules: list[Share]
-    lines: list[Share]
+    modules: list[Share]  # without their submodules
+    lines: list[Share]  # without the functions that they call
+    inclusive_modules: NotRequired[list[Share]]
+    inclusive_lines: NotRequired[list[Share]]
     remainder: list[Remainder]
     lanes: list[Lane]
     roofline: Roofline | None
@@ -235,6 +252,19 @@ class MemoryStep(TypedDict):
 class Allocation(Tensor):
     node: int | None  # that made it; None for an input
     line: int | None
+    kind: NotRequired[MemoryKind]
+    module: NotRequired[int | None]
+
+
+class ModuleMemory(TypedDict):
+    """The bytes of one module without its submodules. The kinds are those live at the peak."""
+
+    module: int | None
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    saved: int
 
 
 class Memory(TypedDict):
@@ -247,6 +277,11 @@ class Memory(TypedDict):
     steps: list[MemoryStep]
     at_peak: list[Allocation]
     saved: list[Allocation]
+    # Older reports lack the rest. Their `saved` lists inputs and weights too.
+    saved_bytes: NotRequired[int]  # for the backward pass, beyond inputs and weights
+    kinds: NotRequired[dict[str, list[int]]]  # for each `MemoryKind`, its bytes at each step
+    modules: NotRequired[list[ModuleMemory]]
+    resident: NotRequired[int]  # int8 copies, and optimizer state that the call does not read
 
 
 class Difference(TypedDict):
@@ -258,6 +293,7 @@ class Difference(TypedDict):
     relative: float | None
     note: str
     finite: NotRequired[bool]  # it holds no NaN or infinity; absent in version 1
+    near_tie: NotRequired[bool]  # it matches only once eager breaks near ties the same way
 
 
 class Target(TypedDict, total=False):

@@ -261,12 +261,12 @@ def _replace(rewriter: Rewriter, claims: Sequence[_Claim]) -> None:
     by_anchor = {claim.anchor: claim for claim in claims}
     claimed = {node for claim in claims for node in claim.nodes}
     position = {node: index for index, node in enumerate(trace.nodes)}
-    numbers = itertools.count()
+    numbers, suffix = itertools.count(), "_backward" if trace.name == "backward" else ""
     for node in trace.nodes:
         if node not in claimed:
             rewriter.keep(node)
         elif (claim := by_anchor.get(node)) is not None:
-            name = f"gemm_{claim.label}_{next(numbers)}"
+            name = f"gemm_{claim.label}_{next(numbers)}{suffix}"
             inner = sorted({*claim.views, *claim.nodes}, key=position.__getitem__)
             region = Trace(name, tuple(claim.inputs), tuple(inner), tuple(claim.outputs))
             kernel = Kernel(name, claim.run, executor="gemm", region=region)

@@ -10,6 +10,7 @@ import tokenize
 
 from thunderlab import ir
 from thunderlab.report import schema
+from thunderlab.util.paths import LIBRARY_FOLDERS
 
 _LONGEST_WHOLE_FILE = 80
 _LINES_OF_CONTEXT = 5
@@ -81,6 +82,7 @@ class Catalog:
                 "function": line.function,
                 "first_line": first,
                 "text": without_local_paths("".join(text[first - 1 : last])),
+                "library": line.filename.startswith(LIBRARY_FOLDERS),
             }
         )
         return len(self.sources) - 1

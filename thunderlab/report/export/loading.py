@@ -161,11 +161,18 @@ def _check_references(report: schema.Report) -> None:
         require_graph(f".kernels[{position}].region", kernel["region"])
     if timings := report["timings"]:
         require(".timings.nodes", "node", (each["node"] for each in timings["nodes"]))
-        require(".timings.lines", "line", (each["index"] for each in timings["lines"]))
-        require(".timings.modules", "module", (each["index"] for each in timings["modules"]))
+        parts = [part for each in timings["nodes"] for part in each.get("parts", ())]
+        require(".timings.nodes", "node", (part["operation"] for part in parts))
+        require(".timings.nodes", "origin", (part["origin"] for part in parts))
+        lines = *timings["lines"], *timings.get("inclusive_lines", ())
+        modules = *timings["modules"], *timings.get("inclusive_modules", ())
+        require(".timings.lines", "line", (each["index"] for each in lines))
+        require(".timings.modules", "module", (each["index"] for each in modules))
     if memory := report["memory"]:
         require(".memory.steps", "node", (step["node"] for step in memory["steps"]))
         require(".memory", "line", (each["line"] for each in memory["at_peak"] + memory["saved"]))
+        owned = *memory["at_peak"], *memory["saved"], *memory.get("modules", ())
+        require(".memory", "module", (each.get("module") for each in owned))
     require(".call", "call", [report.get("call")])
     require(".findings", "call", (finding.get("call") for finding in report["findings"]))
     if run := report.get("run"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -27,19 +28,29 @@ def _distinct_bytes(tensor: TensorType) -> int:
     return math.prod(sizes) * tensor.dtype.itemsize
 
 
+def bytes_read(
+    inputs: Sequence[Value], nodes: Sequence[Node], sizes: Sizes | None
+) -> dict[Value, int]:
+    """Of each input of `nodes`, read once. A lookup reads only what it returns."""
+    read = {value: _distinct_bytes(sized(value, sizes)) for value in inputs if value.type}
+    for part in nodes:
+        if part.op.name in ("take", "gather", "embedding", "slice") and part.inputs:
+            table = max(part.inputs, key=lambda value: sized(value, sizes).numel)
+            if table in read and sum(table in other.inputs for other in nodes) == 1:
+                read[table] = min(read[table], sized(part.output, sizes).nbytes)
+        elif part.op.name == "int8_linear" and part.args[1] in read:
+            read[part.args[1]] = sized(part.args[1], sizes).numel
+    return read
+
+
 def bytes_moved(node: Node, sizes: Sizes | None = None) -> int:
-    """Each input read once and each output written once. A lookup reads only what it returns."""
+    """Each input read once and each output written once."""
     if node.op.kind is Kind.VIEW:
         return 0
     inner = node.op.region.nodes if isinstance(node.op, Kernel) else (node,)
     inputs = node.op.region.inputs if isinstance(node.op, Kernel) else node.inputs
-    read = {value: _distinct_bytes(sized(value, sizes)) for value in inputs if value.type}
-    for part in inner:
-        if part.op.name in ("take", "gather", "embedding", "slice") and part.inputs:
-            table = max(part.inputs, key=lambda value: sized(value, sizes).numel)
-            if table in read and sum(table in other.inputs for other in inner) == 1:
-                read[table] = min(read[table], sized(part.output, sizes).nbytes)
-    return sum(read.values()) + sum(sized(v, sizes).nbytes for v in node.outputs if v.type)
+    written = sum(sized(value, sizes).nbytes for value in node.outputs if value.type)
+    return sum(bytes_read(inputs, inner, sizes).values()) + written
 
 
 def flops(node: Node, sizes: Sizes | None = None) -> int:
@@ -52,7 +63,7 @@ def flops(node: Node, sizes: Sizes | None = None) -> int:
         return 0
     if node.op.kind is Kind.LIBRARY:
         name = node.op.name
-        if name in ("linear", "matmul"):
+        if name in ("linear", "matmul", "int8_linear"):
             return 2 * results[0].numel * tensors[0].shape[-1]
         if name == "convolution":
             return 2 * results[0].numel * math.prod(tensors[1].shape[1:])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from collections import defaultdict
@@ -12,12 +13,12 @@ from typing import Any
 import torch
 
 from thunderlab.distributed.collectives import communication
-from thunderlab.ir import Kernel, Kind, Node, Origin, current_sizes
+from thunderlab.ir import Kernel, Node, Origin, current_sizes
 from thunderlab.ir.interpreter import Observer
 from thunderlab.report import schema
 from thunderlab.report.document import wording
 from thunderlab.report.document.catalog import Catalog
-from thunderlab.report.profile import roofline
+from thunderlab.report.profile import charging, roofline
 from thunderlab.report.profile.attribution import (
     ProfilerEvent,
     Totals,
@@ -221,12 +222,13 @@ def measure_time(
             _notes(profiling_run, whole_calls is not None, parts, timings["compiled"])
         ),
         "nodes": list(parts.nodes.values()),
-        "modules": _shares(parts, eager_times, lambda origin: catalog.module(origin.modules)),
-        "lines": _shares(parts, eager_times, lambda origin: catalog.line(origin.line)),
+        "modules": [],
+        "lines": [],
         "remainder": remainder,
         "lanes": parts.lanes,
         "roofline": _limits(profiling_run, parts),
     }
+    _add_charges(document, parts, eager_times, catalog)
     if profiling_run.communicates:
         document["without_communication"] = True
     return document, (spread_of(timings["earlier"]), spread_of(program_time)) if earlier else None
@@ -278,7 +280,6 @@ def _notes(profiling_run: ProfilingRun, native: bool, parts: Parts, whole: Timin
     elif has_custom_backward(profiling_run.program):
         yield "Only the forward pass is replayed: the backward pass would call your own code."
     yield parts.note
-    yield "A kernel's time is divided among its lines and modules by the work of their operations."
     if sum(each["seconds"] for each in parts.nodes.values()) > 1.02 * whole.median:
         yield "Timed one by one, the nodes took longer than the whole call."
 
@@ -310,38 +311,21 @@ def _inside(node: Node) -> Sequence[Node]:
     return node.op.region.nodes or (node,) if isinstance(node.op, Kernel) else (node,)
 
 
-def _fractions(node: Node) -> Iterator[tuple[Origin, float]]:
-    """Each origin's part in a node."""
+def _add_charges(
+    document: schema.Timings, parts: Parts, eager: dict[Node, float], catalog: Catalog
+) -> None:
+    timed = [(entry, charging.parts_of(node)) for node, entry in parts.nodes.items()]
+    for entry, shares in timed:
+        entry["parts"] = [
+            {"operation": operation.id, "origin": catalog.origin(origin), "share": share}
+            for operation, origin, share in shares
+        ]
 
-    def work(part: Node) -> float:
-        sizes = current_sizes()
-        elements = sum(roofline.sized(v, sizes).numel for v in part.outputs if v.type is not None)
-        return 1e-9 if part.op.kind is Kind.VIEW else max(roofline.flops(part, sizes), elements, 1)
+    def enclosing_modules(origin: Origin) -> Iterator[int | None]:
+        return (catalog.module(origin.modules[: at + 1]) for at in range(len(origin.modules)))
 
-    weights = {part: work(part) for part in _inside(node)}
-    total = sum(weights.values())
-    for part, weight in weights.items():
-        origins = part.origins or node.origins or (Origin(),)
-        yield from ((origin, weight / total / len(origins)) for origin in origins)
-
-
-def _shares(
-    parts: Parts, eager: dict[Node, float], place: Callable[[Origin], int | None]
-) -> list[schema.Share]:
-    shares: dict[int | None, schema.Share] = {}
-
-    def share_of(origin: Origin) -> schema.Share:
-        index = place(origin)
-        return shares.setdefault(index, {"index": index, "forward": 0.0, "backward": 0.0})
-
-    for node, timed in parts.nodes.items():
-        for origin, fraction in _fractions(node):
-            share = share_of(origin)
-            share["forward" if timed["phase"] == "forward" else "backward"] += (
-                timed["seconds"] * fraction
-            )
-    for node, seconds in eager.items():
-        for origin, fraction in _fractions(node):
-            share = share_of(origin)
-            share["eager"] = share.get("eager", 0.0) + seconds * fraction
-    return sorted(shares.values(), key=lambda share: -share["forward"] - share["backward"])
+    charge = functools.partial(charging.charge, timed, eager)
+    document["modules"] = charge(lambda origin: [catalog.module(origin.modules)])
+    document["lines"] = charge(lambda origin: [catalog.line(origin.line)])
+    document["inclusive_modules"] = charge(enclosing_modules)
+    document["inclusive_lines"] = charge(lambda origin: map(catalog.line, origin.stack))
