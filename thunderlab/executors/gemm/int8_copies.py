@@ -52,6 +52,17 @@ class _Copy:
 _copies: weakref.WeakValueDictionary[Hashable, _Copy] = weakref.WeakValueDictionary()
 
 
+def _key(weight: torch.Tensor) -> Hashable:
+    view = weight.storage_offset(), weight.shape, weight.stride()
+    return id(weight.untyped_storage()), view, weight.dtype
+
+
+def copy_held_for(weight: torch.Tensor) -> Packed | None:
+    """The copy that some kernel has made of it, if any. It is neither made nor checked here."""
+    copy = _copies.get(_key(weight))
+    return None if copy is None else copy.packed
+
+
 class Copies:
     """The copies that one kernel has used. Each lasts as long as its weight and any such kernel."""
 
@@ -66,7 +77,7 @@ class Copies:
         try:
             copy = self._held[storage][view]
         except KeyError:
-            copy = _copies.setdefault((id(storage), view, weight.dtype), _Copy(weight))
+            copy = _copies.setdefault(_key(weight), _Copy(weight))
             self._held.setdefault(storage, {})[view] = copy
         if storage.nbytes() < copy.end:
             raise RuntimeError(f"the storage of the weight `{self._name}` was freed or shrunk")

@@ -128,12 +128,13 @@ class Catalog:
             target["module"] = module
         return target
 
-    def line_of(self, value: ir.Value) -> int | None:
-        """The line that made a value. For a kernel's output, that of the node inside."""
-        node = value.producer
-        while node is not None and isinstance(node.op, ir.Kernel):
-            inner = node.op.region.outputs[node.outputs.index(value)]
-            if inner is None or inner.producer not in node.op.region.nodes:
-                break
-            value, node = inner, inner.producer
-        return self.line(node.origins[0].line) if node is not None and node.origins else None
+
+def origin_of(value: ir.Value) -> ir.Origin:
+    """Where a value was made. For a kernel's output, that is the origin of the node inside."""
+    node = value.producer
+    while node is not None and isinstance(node.op, ir.Kernel):
+        inner = node.op.region.outputs[node.outputs.index(value)]
+        if inner is None or inner.producer not in node.op.region.nodes:
+            break
+        value, node = inner, inner.producer
+    return node.origins[0] if node is not None and node.origins else ir.Origin()

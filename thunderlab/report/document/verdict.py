@@ -40,6 +40,7 @@ def _cancels(difference: schema.Difference) -> bool:
 def worst_error(numerics: list[schema.Difference]) -> float | None:
     """The largest relative error, among the mismatches if there are any. None if not finite."""
     wrong = [each for each in numerics if not each["matches"]]
+    numerics = [each for each in numerics if not each.get("near_tie")]
     telling = [each for each in numerics if not _cancels(each)]
     errors = [each["relative"] for each in wrong or telling or numerics]
     return None if None in errors else max(filter(None, errors), default=0.0)
@@ -52,6 +53,8 @@ def _accuracy(numerics: list[schema.Difference]) -> str:
     text = f"relative error {error:.1e}" if error else "identical"
     if 0 < (rough := sum(map(_cancels, numerics))) < len(numerics):
         text += f", but for {rough} where {CANCELS}"
+    if ties := sum(each.get("near_tie", False) for each in numerics):
+        text = f"{text}, but for near ties in {ties}" if ties < len(numerics) else "near ties"
     return text
 
 
@@ -133,6 +136,9 @@ def _match_fact(numerics: list[schema.Difference], found: schema.Diagnosis | Non
     if found is not None and found["problem"] == "nonfinite":
         detail = f"not on the replayed inputs, which match eager. {found['message']}"
         return fact("Results", "NaN in the run", detail, "warning", "numerics")
+    if ties := [each for each in numerics if each.get("near_tie")]:
+        detail = f"{len(ties)} of {len(numerics)}; {ties[0]['name']} {ties[0]['note']}"
+        return fact("Results", "match but for near ties", detail, "neutral", "numerics")
     return fact("Results", "match eager", detail, "good", "numerics")
 
 

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
+from thunderlab.executors.kernel.comparison import Mismatch, RegionCheck
 from thunderlab.ir import Kernel, Kind, Node, Trace, Value
 from thunderlab.ir.interpreter import Observer, results_of, run_trace
 from thunderlab.report import schema
 from thunderlab.report.document.catalog import Catalog
 from thunderlab.report.document.wording import counted
 from thunderlab.report.profile.flaws import Culprit, flaw_of, flawed_input, follow_flaws, place_of
-from thunderlab.report.profile.numerics import MORE_EXACT, Widened, judge, judge_replay
+from thunderlab.report.profile.near_ties import TieFollower, TieRecorder, is_discontinuous
+from thunderlab.report.profile.numerics import MORE_EXACT, NearTie, Widened, judge, judge_replay
 from thunderlab.report.profile.profiling_run import (
     ProfilingRun,
     Progress,
@@ -23,6 +25,9 @@ from thunderlab.report.profile.profiling_run import (
 )
 from thunderlab.util.closeness import Comparison, compare
 from thunderlab.util.trees import tensors_in
+
+
+_PRIMITIVES = (Kind.POINTWISE, Kind.REDUCTION, Kind.VIEW, Kind.MOVEMENT, Kind.FACTORY)
 
 
 class _Found(Exception):
@@ -57,6 +62,8 @@ class _KernelChecker(Observer):
             lambda: _numbered(run_trace(region, wide.inputs(args), wide)),
         )
         self.checked += 1
+        if not all(verdicts.values()) and _breaks_a_tie(region, args, results_of(node, returned)):
+            return returned
         for position, verdict in verdicts.items():
             if not verdict.matches and (output := region.outputs[int(position)]) is not None:
                 culprit = Culprit(node, self.phase, verdict.description, output.producer)
@@ -64,6 +71,19 @@ class _KernelChecker(Observer):
                     raise _Found(culprit)
                 self.more_exact = self.more_exact or culprit
         return returned
+
+
+def _breaks_a_tie(region: Trace, args: Sequence[Any], results: Sequence[Any]) -> bool:
+    """Whether interval arithmetic allows the results of a kernel that holds a comparison."""
+    if not any(map(is_discontinuous, region.nodes)) or any(
+        n.op.kind not in _PRIMITIVES for n in region.nodes
+    ):
+        return False
+    try:
+        RegionCheck(region, args).in_full(results, run_trace(region, args, Observer()))
+    except Mismatch:
+        return False
+    return True
 
 
 def _numbered(items: Sequence[Any]) -> dict[str, torch.Tensor]:
@@ -115,7 +135,8 @@ class _Diagnostician:
         expected = profiling_run.named(*profiling_run.eager(Observer()))
         profiling_run.reset()
         actual = profiling_run.named(*profiling_run.compiled())
-        if wrong := _first_wrong(judge_replay(profiling_run, actual, expected)):
+        verdicts = judge_replay(profiling_run, actual, expected)
+        if wrong := _first_wrong(verdicts):
             if checker.more_exact is not None:
                 return self._blame_kernel(checker.more_exact)
             return self._blame_stage(*wrong)
@@ -127,9 +148,17 @@ class _Diagnostician:
             "No NaN, infinity or drift: the results match eager, and no fault was found in "
             f"{counted(checker.checked, 'kernel')}."
         )
+        target: schema.Target = {}
+        if ties := [(name, each) for name, each in verdicts.items() if isinstance(each, NearTie)]:
+            name, tie = ties[0]
+            target = self.catalog.target(tie.node)
+            message = (
+                f"Nothing is at fault. The {name} {tie.description}. Eager gives the same results "
+                "once it breaks those ties the same way."
+            )
         if has_custom_backward(profiling_run.program):
             message += " The backward pass was not checked, as it would call your own code."
-        return {"problem": "none", "message": message, "target": {}}
+        return {"problem": "none", "message": message, "target": target}
 
     def _about(self, culprit: Culprit, message: str) -> schema.Diagnosis:
         return {
@@ -196,10 +225,12 @@ class _Diagnostician:
         """Its outputs, written inputs and gradients, for cotangents that all stages share."""
         profiling_run, program = self.profiling_run, self.profiling_run.program
         profiling_run.reset()
-        inputs = [i.detach() if isinstance(i, torch.Tensor) else i for i in profiling_run.inputs]
+        inputs = profiling_run.detached_inputs()
         count = program.output_count
         if stage in self.backward:
-            returned = run_trace(self.forward[-1], inputs, Observer())
+            # The stage right after the split saves what the joint trace computes, to the last bit.
+            split = self.forward[self.forward.index(self._joints()[-1]) + 1]
+            returned = run_trace(split, inputs, Observer())
             arguments = program.backward_arguments(stage, returned, self._cotangent)
             gradients = run_trace(stage, arguments, observer)
         else:
@@ -211,15 +242,17 @@ class _Diagnostician:
             results = {name: tensor.clone() for name, tensor in results.items()}
         return results | {f"gradient {at}": each for at, each in _numbered(gradients).items()}
 
+    def _joints(self) -> list[Trace]:
+        return [stage for stage in self.forward if len(stage.inputs) > len(self.forward[0].inputs)]
+
     def _stage_pairs(self) -> Iterator[tuple[Trace, Trace]]:
         """Each stage that changed something, with the one whose results it must keep."""
         forward = self.forward
         if has_custom_backward(self.profiling_run.program):
             forward = [s for s in forward if len(s.inputs) == len(forward[0].inputs)]
-        joints = [stage for stage in forward if len(stage.inputs) > len(forward[0].inputs)]
         yield from pairwise(forward)
-        if joints and self.backward:
-            yield joints[-1], self.backward[0]
+        if self.backward:
+            yield self._joints()[-1], self.backward[0]
             # Pruning drops absent cotangents, and so changes the gradients on purpose.
             yield from pairwise(self.backward[1:])
 
@@ -243,7 +276,7 @@ class _Diagnostician:
                     diagnosis = self._about(culprit, f"{message}: it first changes {place}.")
                 diagnosis["stage"] = self.positions[after]
                 return diagnosis
-        joint = next((s for s in self.forward if len(s.inputs) > len(self.forward[0].inputs)), None)
+        joint = next(iter(self._joints()), None)
         if joint is not None and result.startswith("gradient"):
             message = (
                 f"{symptom} Every later stage keeps the gradients of {joint.stage!r}, "
@@ -260,7 +293,8 @@ class _Diagnostician:
         return {"problem": "drift", "message": message, "target": {}}
 
     def _changes_results(self, before: Trace, after: Trace) -> bool:
-        expected, actual = (self._run_stage(stage, Observer()) for stage in (before, after))
+        actual = self._run_stage(after, recorder := TieRecorder())
+        expected = self._run_stage(before, TieFollower(recorder, self.profiling_run.precision))
         shared = [name for name in expected if name in actual]
         wide = Widened(self.profiling_run.precision)
         verdicts = judge(

@@ -41,7 +41,8 @@ def measure(analysis: Analysis, profiling_run: ProfilingRun, progress: Progress)
         v: name for trace in analysis.finals for v, name in analysis.describer.names(trace).items()
     }
     started = time.perf_counter()
-    memory = measure_memory(profiling_run, catalog, names, eager_peak)
+    arguments = analysis.example_inputs.argument_positions
+    memory = measure_memory(profiling_run, catalog, names, eager_peak, arguments)
     wait_for(profiling_run.device)
     step_seconds = time.perf_counter() - started
 

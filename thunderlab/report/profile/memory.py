@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import torch
 
 from thunderlab._torch import TorchDispatchMode
-from thunderlab.ir import Node, Value
+from thunderlab.executors.gemm.int8 import is_int8_matmul
+from thunderlab.executors.gemm.int8_copies import copy_held_for
+from thunderlab.ir import Kernel, Node, Origin, TensorType, Trace, Value
 from thunderlab.ir.interpreter import Observer
 from thunderlab.ops.autograd_operators import AutogradGraph
 from thunderlab.report import schema
-from thunderlab.report.document.catalog import Catalog
+from thunderlab.report.document.catalog import Catalog, origin_of
+from thunderlab.report.profile.holdings import Holdings, Purpose
 from thunderlab.report.profile.profiling_run import ProfilingRun
 from thunderlab.util.trees import tensors_in
 
@@ -23,8 +27,10 @@ Returned = TypeVar("Returned")
 
 _MAX_LISTED = 200
 _NOTE = (
-    "Bytes of all tensors alive in a replay, with inputs, weights and gradients. Scratch memory "
-    "inside an operator and idle memory in allocators are not counted, for eager either."
+    "Bytes of all tensors alive in a replay. Weights include buffers and int8 copies, and "
+    "activations include the inputs. Optimizer state is that of the weights which the call uses. "
+    "Scratch memory inside an operator and idle memory in allocators are not counted, for eager "
+    "either."
 )
 
 
@@ -40,6 +46,7 @@ class _Block:
     size: int
     first_step: int
     end_step: int | None = None
+    purpose: Purpose | None = None  # None for an activation
 
 
 class _Ledger(Observer):
@@ -52,13 +59,29 @@ class _Ledger(Observer):
         # An operator that torch differentiates returns a graph, which holds tensors of its own.
         self._in_graphs: dict[int, list[int]] = {}
         self._blocks_of: dict[Value, list[_Block]] = {}
+        self.int8_copies: dict[int, _Block] = {}
 
     def call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if all(output.type is not None for output in node.outputs):
-            return node.op.run(*args, **kwargs)
+            returned = node.op.run(*args, **kwargs)
+            if isinstance(node.op, Kernel):
+                self._note_int8_copies(node.op.region, args)
+            return returned
         # Under any hooks, a graph lists what it saves.
         with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
             return node.op.run(*args, **kwargs)
+
+    def _note_int8_copies(self, region: Trace, args: Sequence[Any]) -> None:
+        for node in filter(is_int8_matmul, region.nodes):
+            weight = node.args[1]
+            if weight in region.inputs and (
+                packed := copy_held_for(tensor := args[region.inputs.index(weight)])
+            ):
+                stored = self.live[tensor.untyped_storage().data_ptr()].value
+                copy = Value(TensorType.of(packed.levels), f"int8 copy of {stored.name}")
+                purpose = Purpose("weights", node.origins[0] if node.origins else Origin())
+                block = _Block(copy, packed.levels.nbytes + packed.scales.nbytes, 0, None, purpose)
+                self.int8_copies.setdefault(packed.levels.data_ptr(), block)
 
     def hold(self, value: Value, item: Any) -> None:
         is_tensor = isinstance(item, torch.Tensor)
@@ -92,64 +115,142 @@ class _Ledger(Observer):
                 block.end_step = len(self.steps)
                 self._total -= block.size
 
+    def blocks_in(self, item: Any) -> list[_Block]:
+        return [self.live[address] for address in self._addresses(item) if address in self.live]
+
     def blocks_behind(self, values: Iterable[Value | None]) -> list[_Block]:
         blocks = (block for v in values if v is not None for block in self._blocks_of.get(v, ()))
         return list(dict.fromkeys(blocks))
 
 
+class _Census:
+    """Every block of one replay with its purpose, and those that are resident throughout it."""
+
+    def __init__(self, profiling_run: ProfilingRun, arguments: Iterable[int] = ()) -> None:
+        ledger, program = _Ledger(), profiling_run.program
+        holdings = Holdings(profiling_run, arguments)
+        final = program.forward_stages[-1]
+        profiling_run.reset()
+        _, gradients = profiling_run.stepwise(ledger)
+        for value, purpose in zip(final.inputs, holdings.inputs, strict=True):
+            for block in ledger.blocks_behind([value]):
+                block.purpose = block.purpose or purpose
+        for position, gradient in zip(profiling_run.sources, gradients, strict=False):
+            for block in ledger.blocks_in(gradient):
+                block.purpose = block.purpose or holdings.inputs[position]._replace(
+                    kind="gradients"
+                )
+        state = {
+            storage.data_ptr(): _Block(
+                Value(TensorType.of(tensor), name), storage.nbytes(), 0, None, purpose
+            )
+            for name, tensor, purpose in holdings.resident
+            for storage in _storages([tensor])
+        }
+        self.idle_state = _size(state.values())
+        resident = [*state.values(), *ledger.int8_copies.values()]
+        self.resident = _size(resident)
+        self.blocks = [*ledger.blocks, *resident]
+        self.steps: list[schema.MemoryStep] = [
+            {**step, "bytes": step["bytes"] + self.resident} for step in ledger.steps
+        ]
+        totals = [step["bytes"] for step in self.steps]
+        self.peak_step = totals.index(max(totals)) if totals else 0
+        self.at_peak = [
+            block
+            for block in self.blocks
+            if block.first_step <= self.peak_step
+            and (block.end_step is None or self.peak_step < block.end_step)
+        ]
+        saved = ledger.blocks_behind(final.outputs[at] for at in program.saved)
+        # Inputs and weights would be in memory anyway.
+        self.saved = [block for block in saved if block.value.producer is not None]
+
+    def curves(self) -> dict[str, list[int]]:
+        count = len(self.steps)
+        changes = {kind: [0] * (count + 1) for kind in get_args(schema.MemoryKind)}
+        for block in self.blocks:
+            own = changes[_purpose_of(block).kind]
+            own[block.first_step] += block.size
+            own[count if block.end_step is None else block.end_step] -= block.size
+        return {kind: list(itertools.accumulate(own[:count])) for kind, own in changes.items()}
+
+
+def _purpose_of(block: _Block) -> Purpose:
+    return block.purpose or Purpose("activations", origin_of(block.value))
+
+
+def _size(blocks: Iterable[_Block]) -> int:
+    return sum(block.size for block in blocks)
+
+
+def footprint(profiling_run: ProfilingRun) -> tuple[int, int]:
+    """The peak, and the bytes saved for the backward pass."""
+    census = _Census(profiling_run)
+    return _size(census.at_peak), _size(census.saved)
+
+
 def measure_memory(
-    profiling_run: ProfilingRun, catalog: Catalog, names: dict[Value, str], eager_peak: int | None
+    profiling_run: ProfilingRun,
+    catalog: Catalog,
+    names: dict[Value, str],
+    eager_peak: int | None,
+    arguments: Iterable[int],
 ) -> schema.Memory:
-    ledger, program = _Ledger(), profiling_run.program
-    profiling_run.reset()
-    profiling_run.stepwise(ledger)
-    steps = ledger.steps
-    peak_step = max(range(len(steps)), key=lambda step: steps[step]["bytes"], default=0)
-    at_peak = [
-        block
-        for block in ledger.blocks
-        if block.first_step <= peak_step and (block.end_step is None or peak_step < block.end_step)
-    ]
-    saved = ledger.blocks_behind(program.forward_stages[-1].outputs[at] for at in program.saved)
+    """`eager_peak` is from `with_peak`, and `arguments` are as for `Holdings`."""
+    census = _Census(profiling_run, arguments)
 
     def listed(blocks: list[_Block]) -> list[schema.Allocation]:
         blocks = sorted(blocks, key=lambda block: -block.size)
         entries = [_allocation(block, catalog, names) for block in blocks[:_MAX_LISTED]]
         if rest := blocks[_MAX_LISTED:]:
-            size, name = sum(block.size for block in rest), f"{len(rest)} smaller tensors"
+            size, name = _size(rest), f"{len(rest)} smaller tensors"
             entries.append({"name": name, "type": "", "bytes": size, "node": None, "line": None})
         return entries
 
     return {
-        "peak": sum(block.size for block in at_peak),
-        "peak_step": peak_step,
-        "eager_peak": eager_peak,
+        "peak": _size(census.at_peak),
+        "peak_step": census.peak_step,
+        "eager_peak": None if eager_peak is None else eager_peak + census.idle_state,
         "note": _NOTE,
-        "steps": steps,
-        "at_peak": listed(at_peak),
-        "saved": listed(saved),
+        "steps": census.steps,
+        "at_peak": listed(census.at_peak),
+        "saved": listed(census.saved),
+        "saved_bytes": _size(census.saved),
+        "kinds": census.curves(),
+        "modules": _by_module(census, catalog),
+        "resident": census.resident,
     }
 
 
-def footprint(profiling_run: ProfilingRun) -> tuple[int, int]:
-    """The peak, and the bytes saved for the backward pass beyond inputs and weights."""
-    ledger, program = _Ledger(), profiling_run.program
-    profiling_run.reset()
-    profiling_run.stepwise(ledger)
-    saved = ledger.blocks_behind(program.forward_stages[-1].outputs[at] for at in program.saved)
-    peak = max((step["bytes"] for step in ledger.steps), default=0)
-    return peak, sum(block.size for block in saved if block.value.producer is not None)
+def _by_module(census: _Census, catalog: Catalog) -> list[schema.ModuleMemory]:
+    rows: dict[int | None, schema.ModuleMemory] = {}
+
+    def row_of(block: _Block) -> schema.ModuleMemory:
+        module = catalog.module(_purpose_of(block).origin.modules)
+        empty = schema.ModuleMemory(
+            module=module, weights=0, gradients=0, optimizer=0, activations=0, saved=0
+        )
+        return rows.setdefault(module, empty)
+
+    for block in census.at_peak:
+        row_of(block)[_purpose_of(block).kind] += block.size
+    for block in census.saved:
+        row_of(block)["saved"] += block.size
+    return list(rows.values())
 
 
 def _allocation(block: _Block, catalog: Catalog, names: dict[Value, str]) -> schema.Allocation:
-    value, maker = block.value, block.value.producer
+    value, maker, purpose = block.value, block.value.producer, _purpose_of(block)
     known = maker is not None and maker.id in catalog.nodes
     return {
         "name": names.get(value) or value.name or "gradient",
         "type": str(value.type or "kept by torch's autograd"),
         "bytes": block.size,
         "node": maker.id if maker is not None and known else None,
-        "line": catalog.line_of(value),
+        "line": catalog.line(origin_of(value).line),
+        "kind": purpose.kind,
+        "module": catalog.module(purpose.origin.modules),
     }
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from thunderlab.ir import CheckFailed, Kind, Node
 from thunderlab.ir.interpreter import Observer
 from thunderlab.report import schema
+from thunderlab.report.profile.near_ties import TieFollower, record_ties
 from thunderlab.report.profile.profiling_run import ProfilingRun, Results
 from thunderlab.util.closeness import Comparison, compare, tolerance_for
 
@@ -71,16 +73,48 @@ def judge(
     return verdicts
 
 
+@dataclass(frozen=True)
+class NearTie(Comparison):
+    """It matches once the reference breaks near ties the same way. `node` met the first."""
+
+    node: Node = field(kw_only=True)
+
+
+def _near_tie(verdict: Comparison, node: Node) -> NearTie:
+    line = node.origins[0].line
+    place = node.op.name.removeprefix("aten_") + (f" ({line.place})" if line else "")
+    text = f"differs only through near ties, which rounding decides; the first is in {place}"
+    return NearTie(verdict.error, math.inf, text, (), verdict.largest_difference, node=node)
+
+
 def judge_replay(
     profiling_run: ProfilingRun, actual: Results, expected: Results
 ) -> dict[str, Comparison]:
+    """As `judge`, and what still differs gets a third hearing, for near ties."""
+
+    @functools.cache
     def widely() -> Results:
         profiling_run.reset()
         observer = Widened(profiling_run.precision)
         inputs = observer.inputs(profiling_run.inputs)
         return profiling_run.named(*profiling_run.eager(observer, inputs), inputs)
 
-    return judge(actual, expected, profiling_run.precision, widely)
+    verdicts = judge(actual, expected, profiling_run.precision, widely)
+    if all(verdicts.values()):
+        return verdicts
+    try:
+        if (recorder := record_ties(profiling_run)) is None:
+            return verdicts
+        follower = TieFollower(recorder, profiling_run.precision)
+        profiling_run.reset()
+        followed = profiling_run.named(*profiling_run.eager(follower))
+    except CheckFailed:
+        return verdicts
+    if follower.ties:
+        for name, again in judge(actual, followed, profiling_run.precision, widely).items():
+            if again.matches and not verdicts[name].matches:
+                verdicts[name] = _near_tie(verdicts[name], follower.ties[0])
+    return verdicts
 
 
 def largest_magnitude(tensor: torch.Tensor) -> float:
@@ -101,12 +135,13 @@ def differences(
     found: list[schema.Difference] = []
     for name, verdict in judge_replay(profiling_run, actual, expected).items():
         finite = math.isfinite(verdict.error)
-        notes = [] if verdict.matches else [verdict.description]
+        is_tie = isinstance(verdict, NearTie)
+        notes = [] if verdict.matches and not is_tie else [verdict.description]
         holds_finite = name not in actual or math.isfinite(largest_magnitude(actual[name]))
         if not holds_finite:
             notes.append(NONFINITE)
         absolute = verdict.largest_difference
-        if finite and verdict.error:
+        if finite and verdict.error and not is_tie:
             usual = max(tolerance_for(profiling_run.precision), tolerance_for(expected[name].dtype))
             if verdict.matches and verdict.error > usual:
                 notes.insert(0, CANCELS)
@@ -118,6 +153,7 @@ def differences(
                 "relative": verdict.error if finite else None,
                 "note": "; ".join(notes),
                 "finite": holds_finite,
+                "near_tie": is_tie,
             }
         )
     return found

@@ -206,6 +206,9 @@ class ProfilingRun:
         for restore in self._restorers:
             restore()
 
+    def detached_inputs(self) -> list[Any]:
+        return [item.detach() if isinstance(item, torch.Tensor) else item for item in self.inputs]
+
     def cotangent(self, value: Value) -> torch.Tensor:
         """One for a loss. Otherwise random, as a constant would cancel in norms and softmax."""
         form = concrete(value.tensor_type)
@@ -299,8 +302,7 @@ class ProfilingRun:
         """The outputs and the gradients, node by node. The stages default to the final ones."""
         observer.phase = "forward"
         forward = forward or self.program.forward_stages[-1]
-        inputs = [item.detach() if isinstance(item, torch.Tensor) else item for item in self.inputs]
-        returned = run_trace(forward, inputs, observer)
+        returned = run_trace(forward, self.detached_inputs(), observer)
         outputs = returned[: self.program.output_count]
         if not self.cotangents:
             return outputs, []

@@ -42,6 +42,8 @@ def eager_reference(captured: Trace) -> Trace:
             op.run = _saving_copies(op.run)
             args, kwargs = map_values(rewriter.lookup, (node.args, node.kwargs))
             outputs = [Value(output.type, output.name) for output in node.outputs]
-            guarded = Node(op, args, kwargs, outputs, unpacks=node.unpacks, origins=node.origins)
+            guarded = Node(
+                op, args, kwargs, outputs, unpacks=node.unpacks, origins=node.origins, id=node.id
+            )
             rewriter.adopt(node, guarded)
         return rewriter.finish(drop_dead=False)

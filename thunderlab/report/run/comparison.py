@@ -200,7 +200,10 @@ def _replay_groups(before: schema.Report, after: schema.Report) -> list[schema.C
             if rows := _largest_changes(costs(before), costs(after), noise, whole):
                 groups.append({"title": title, "note": note + remark, "changes": rows})
     if (first := before["memory"]) and (second := after["memory"]):
-        rows = [size_change("peak", first["peak"], second["peak"])]
+        peaks = [each["peak"] for each in (first, second)]
+        if ("resident" in first) != ("resident" in second):  # An older report did not count it.
+            peaks = [each["peak"] - each.get("resident", 0) for each in (first, second)]
+        rows = [size_change("peak", *peaks)]
         if rows[0]["difference"] == NO_DIFFERENCE:
             rows[0]["difference"] = "the same"
         groups.append({"title": "Memory", "note": replays, "changes": rows})
