@@ -36,7 +36,7 @@ def rounding_otherwise(trace):
 
     def nudged(node):
         (x,) = node.args
-        return None if x.producer else ops.sin(ops.detach(x) * 3e7) * 5e-7 - x
+        return ops.sin(ops.detach(x) * 3e7) * 5e-7 - x
 
     return ir.rewrite(trace, {ops.neg: nudged}, name="nudge")
 
@@ -78,19 +78,20 @@ def test_a_kernel_that_breaks_a_tie_inside_itself_is_not_at_fault():
     assert view.diagnose()["problem"] == "none"
 
 
-@pytest.mark.slow
-def test_relus_under_autocast_match_at_every_seed():
-    """In bfloat16 some unit is nearly always at zero, and it changes a whole row of a gradient."""
-    layers = [(nn.RMSNorm(32), nn.Linear(32, 32), nn.ReLU()) for _ in range(4)]
-    model = nn.Sequential(*(each for layer in layers for each in layer))
-    fast, notes = thunderlab.jit(model, fallback=False), []
-    for _ in range(8):
-        with torch.autocast("cpu"):
-            fast(x := torch.randn(12, 32))
-        numerics = thunderlab.explore(fast).report["numerics"]
-        assert all(each["matches"] for each in numerics), x
-        notes += (each["note"] for each in numerics)
-    assert any("relu" in note for note in notes)
+def test_a_relu_at_zero_under_autocast_changes_a_row_of_a_gradient_and_is_a_near_tie():
+    layer = nn.Linear(16, 16, bias=False)
+    with torch.no_grad():
+        layer.weight[1:] *= 1e-7
+    fast = thunderlab.jit(
+        lambda x: layer(x).float().neg().relu().sum(),
+        transforms=[rounding_otherwise],
+        fallback=False,
+    )
+    with torch.autocast("cpu"):
+        fast(randn(4, 16))
+    output, gradient = thunderlab.explore(fast).report["numerics"]
+    assert output["matches"] and not output["near_tie"]
+    assert gradient["near_tie"] and gradient["relative"] > 0.1
 
 
 def test_wrong_keys_are_no_near_tie():
