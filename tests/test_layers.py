@@ -23,7 +23,7 @@ CORE = [
     "runtime",
 ]
 PLUG_INS = ["distributed", "integrations"]
-LAYERS = [*CORE, *PLUG_INS, "recording", "report", "extend", "jupyter"]
+LAYERS = [*CORE, *PLUG_INS, "recording", "report", "extend", "jupyter", "cli", "__main__"]
 MAX_FILES = 20
 
 

@@ -24,17 +24,17 @@ from IPython.core.error import UsageError
 from IPython.core.magic import output_can_be_silenced
 from IPython.core.magic_arguments import MagicArgumentParser
 
-from thunderlab.executors.registry import resolve
 from thunderlab.ir.redaction import Redactor
 from thunderlab.jupyter import display
 from thunderlab.jupyter.cell.cell_run import Cell, CellRun
 from thunderlab.jupyter.cell.syntax import names_assigned, placed
+from thunderlab.recording.options import add_options, options_from
 from thunderlab.recording.recorder import Recording
 from thunderlab.recording.stacks import callers
 from thunderlab.report.run.subject import RunSubject
 from thunderlab.runtime import example_inputs, patches
 from thunderlab.runtime.compiled import Options
-from thunderlab.transforms.registry import Choice, resolve_transforms
+from thunderlab.transforms.registry import Choice
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
@@ -66,24 +66,15 @@ class _Parser(MagicArgumentParser):
 def _parse(line: str) -> _Line:
     parser = _Parser(_MAGIC)
     parser.allow_abbrev = False
-    parser.add_argument("--executors", nargs="+")
-    parser.add_argument("--transforms", nargs="+", default=())
     parser.add_argument("--name")
-    parser.add_argument("--strict", action="store_true")
-    parser.add_argument("--check", action="store_true")
-    parser.add_argument("--dynamic", action="store_true", default=None)
-    parser.add_argument("--catch-nan", action="store_true")
+    add_options(parser, words_in_a_list="+")
     try:
         given = parser.parse_args(shlex.split(line, comments=True))
-        named = given.executors and " ".join(given.executors).replace(",", " ").split()
-        executors = resolve(named)
-        transforms = resolve_transforms(",".join(given.transforms))
+        options = options_from(given)
     except ValueError as error:
         raise UsageError(f"{_MAGIC}: {error}") from None
     if given.name is not None and (not given.name.isidentifier() or keyword.iskeyword(given.name)):
         raise UsageError(f"{_MAGIC}: --name takes a variable's name, not {given.name!r}.")
-    flags = not given.strict, given.check, given.dynamic
-    options = Options(executors, transforms, *flags, named_executors=tuple(named or ()))
     return _Line(options, given.name, given.catch_nan)
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from thunderlab.recording.reruns import CellFunction
 from thunderlab.recording.stacks import callers
@@ -65,11 +67,23 @@ class ModuleCalls:
         self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._native: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._kept: list[torch.nn.Module] | None = None
+        self._bytes_left = math.inf
 
-    def keep_modules(self) -> list[torch.nn.Module]:
+    def keep_modules(self, max_bytes: float = math.inf) -> list[torch.nn.Module]:
         """A list that will hold the first modules that are compiled, and so keep them alive."""
-        self._kept = []
+        self._kept, self._bytes_left = [], max_bytes
         return self._kept
+
+    def _keep(self, module: torch.nn.Module) -> None:
+        if self._kept is None or len(self._kept) >= MAX_KEPT_MODULES:
+            return
+        # A lazy module's parameters have no size yet.
+        tensors = [each for each in (*module.parameters(), *module.buffers()) if not is_lazy(each)]
+        if (
+            size := sum(each.numel() * each.element_size() for each in tensors)
+        ) <= self._bytes_left:
+            self._bytes_left -= size
+            self._kept.append(module)
 
     def leave_native(self, module: torch.nn.Module) -> None:
         self._native[id(module)] = module
@@ -81,8 +95,8 @@ class ModuleCalls:
             loads_data = any(f.f_code.co_filename.startswith(_DATA_LOADING) for f in callers())
             if loads_data or is_jitted(module):
                 self.leave_native(module)
-            elif self._kept is not None and len(self._kept) < MAX_KEPT_MODULES:
-                self._kept.append(module)
+            else:
+                self._keep(module)
         if id(module) not in self._native and torch.utils.data.get_worker_info() is None:
             return self._compiler.modules.call_child(callee, args, kwargs)
         if (observer := usage.thread.observer) is None or callee.is_optimizer:

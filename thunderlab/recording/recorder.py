@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -70,6 +71,12 @@ class _OpenStep(NamedTuple):
     frame: FrameType
 
 
+class _StepLimit(NamedTuple):
+    steps: int
+    finish: Callable[[], None]
+    waits_for_optimizer: bool = False
+
+
 class _Closure:
     """An optimizer's closure, whose time is not the optimizer's."""
 
@@ -101,6 +108,7 @@ class Recorder:
         self._backward_seconds: dict[Usage, float] = {}  # as far as they have been charged
         self._loader_workers: set[int] = set()
         self._compiled_seconds = 0.0
+        self._limit: _StepLimit | None = None
         # Of the calls in progress.
         self._depth = 0
         self._updated: int | None = None  # the weight that it has updated
@@ -155,6 +163,29 @@ class Recorder:
             usage.thread.observer, phases.thread.clock = self, self._clock
             self._clock.leave(place)
 
+    def limit(self, steps: int, finish: Callable[[], None]) -> None:
+        """`finish` is called where the step after the last would start, and must end the run."""
+        self._limit = _StepLimit(steps, finish)
+
+    def _ends_at_the_limit(self) -> bool:
+        limit, steps = self._limit, self._steps
+        if limit is None or steps.current < limit.steps:
+            return False
+        # Calls before an optimizer's first step, as in accumulating gradients, are part of step 0.
+        if not steps.has_optimizer:
+            with self.paused():
+                waits = limit.waits_for_optimizer or _is_there_an_optimizer()
+            if waits:
+                self._limit = limit._replace(waits_for_optimizer=True)
+                return False
+        self._limit = None
+        limit.finish()
+        return True
+
+    @property
+    def is_compiling_backward(self) -> bool:
+        return {"backward", "compile"} <= set(self._clock.stack)
+
     def paused(self) -> AbstractContextManager[None]:
         return self._clock.paused()
 
@@ -197,6 +228,8 @@ class Recorder:
         is_outermost = not self._depth and self._optimizer is None
         if is_outermost and not steps.has_optimizer:
             steps.call_starts(callee, is_module, lambda: _has_graph((*args, *kwargs.values())))
+        if self._limit and is_outermost and self._ends_at_the_limit():
+            return call(target, args, kwargs)
         place, self._updated = self._clock.enter("forward"), None
         self._depth += 1
         has_run = True
@@ -271,6 +304,8 @@ class Recorder:
         self._steps.work_starts()
         if not self._depth and self._optimizer is None:
             self._steps.batch_starts()
+            if self._limit and self._ends_at_the_limit():
+                return load(*args, **kwargs)
         place = self._clock.enter("data")
         try:
             return load(*args, **kwargs)
@@ -339,6 +374,10 @@ class Recorder:
 
 def _call_natively(module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
     return module._call_impl(*args, **kwargs)
+
+
+def _is_there_an_optimizer() -> bool:
+    return any(issubclass(type(each), torch.optim.Optimizer) for each in gc.get_objects())
 
 
 def _is_module(target: Any) -> bool:

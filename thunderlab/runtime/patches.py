@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import builtins
 import functools
+import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -130,6 +132,17 @@ def c10d_operators(kernels: Callable[[], Mapping[str, Any]], key: Any) -> Patch:
         library = undo.enter_context(_torch.scoped_library("c10d", "IMPL"))
         for name, kernel in kernels().items():
             library.impl(name, kernel, key.name, with_keyset=True)
+
+    return Patch(install)
+
+
+def process_exits(set_handler: Any, get_handler: Any, exit_now: Any) -> Patch:
+    """Lets `thunderlab run` write its report before a signal or `os._exit` ends the process."""
+
+    def install(undo: ExitStack) -> None:
+        _replace(undo, signal, "signal", signal.signal, set_handler)
+        _replace(undo, signal, "getsignal", signal.getsignal, get_handler)
+        _replace(undo, os, "_exit", os._exit, exit_now)
 
     return Patch(install)
 

@@ -12,6 +12,7 @@ TORCH_FOLDER = torch.__path__[0] + os.sep
 GENERATED_CODE = "<thunderlab "
 LIBRARY_FOLDERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    sysconfig.get_path("scripts") + os.sep,  # such as the `thunderlab` command itself
     OUR_FOLDER,
     TORCH_FOLDER,
     GENERATED_CODE,

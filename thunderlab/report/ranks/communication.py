@@ -178,7 +178,7 @@ def described(
     rank = _rank(log, entries[next(own, 0) :], rows)
     if not rank["collectives"]:
         return None
-    message, note = _add_up(rank), _NOTE if log.is_on else _OFF
+    message, note = _add_up(rank), _NOTE if log.is_on or entries else _OFF
     return {
         "world_size": log.world_size,
         "rank": log.rank,
