@@ -26,7 +26,6 @@ from thunderlab.report.profile.profiling_run import (
 from thunderlab.util.closeness import Comparison, compare
 from thunderlab.util.trees import tensors_in
 
-
 _PRIMITIVES = (Kind.POINTWISE, Kind.REDUCTION, Kind.VIEW, Kind.MOVEMENT, Kind.FACTORY)
 
 
