@@ -1,0 +1,1 @@
+"""`view.tune()`: autotunes the choice of executors, and prices each transform."""
