@@ -51,8 +51,10 @@ export interface Switch {
 export type Command =
   | { action: "report" | "measure" | "diagnose" | "fuse_again" | "free_replay" | "cancel" }
   | { action: "catch_nan" }
-  | ({ action: "switch" } & Pick<Switch, keyof Switch>)
+  | ({ action: "switch" | "try_switch" } & Pick<Switch, keyof Switch>)
   | { action: "set_executors"; names: string[] }
+  | { action: "set_up"; executors: string[]; transforms: string[] }
+  | { action: "tune"; budget: number }
   | { action: "weigh"; kind: string; name: string }
   | { action: "unfuse"; node: number }
   | { action: "script"; node: number; token: string }

@@ -9,10 +9,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.executors.registry import default_executors
+from thunderlab.executors.registry import EXECUTORS, default_executors, resolve, skip_of
 from thunderlab.ir import Kernel, Node
 from thunderlab.recording.recorder import Call
 from thunderlab.report import schema
@@ -27,12 +27,16 @@ from thunderlab.report.profile.measuring import measure
 from thunderlab.report.profile.profiling_run import NO_RESULTS, ProfilingRun, Progress, profiling
 from thunderlab.report.profile.trial_traces import trial_program
 from thunderlab.report.profile.weighing import weigh
+from thunderlab.report.export.redaction import redacted
 from thunderlab.report.ranks import communication
 from thunderlab.report.scripts import script_text
+from thunderlab.report.tuning import tuner
+from thunderlab.report.tuning.results import Results
 from thunderlab.report.views import ReportView
 from thunderlab.runtime.compiled import CompiledFunction, Options, family
 from thunderlab.runtime.pipeline import Program
-from thunderlab.transforms.registry import Choice, name_of
+from thunderlab.runtime.setups import Setup
+from thunderlab.transforms.registry import Choice, name_of, resolve_transforms
 
 if TYPE_CHECKING:
     from thunderlab.report.subjects import Subject
@@ -62,6 +66,8 @@ class Explorer(ReportView):
         self._report: schema.Report | None = None
         self._state: object = None
         self._frozen: tuple[Options, Program | None] | None = None
+        self._results = Results()
+        self.tunings = 0  # How many have finished, so that an output can catch up.
 
     @property
     def call(self) -> Call | None:
@@ -95,6 +101,7 @@ class Explorer(ReportView):
     def _follow(self, call: Call, program: Program) -> Analysis:
         known = self._analysis
         if known is None or known.example_inputs is not call.usage.example_inputs:
+            self._results = Results()
             return Analysis(call, program, None, None)
         if known.program is not program:
             assert self._report is not None
@@ -132,7 +139,7 @@ class Explorer(ReportView):
             options, program = self._frozen or (function.options, call and call.cache_entry.program)
             analysis = self._follow(call, program) if call and program else None
             members, switches = family(function), self._switches()
-            state: list[Any] = [analysis, options, self.subject.state()]
+            state: list[Any] = [analysis, options, self.subject.state(), self._results.version]
             state += [(each, each.record()) for each in switches]
             state += [(each.hits, each.misses, tuple(each.events)) for each in members]
             if analysis is not None:
@@ -143,8 +150,10 @@ class Explorer(ReportView):
             if self._report is None or state != self._state:
                 complete = functools.partial(self.subject.complete, self is self.subject.main)
                 measuring = self._measuring(analysis)
-                self._report = assemble(function, options, analysis, switches, measuring, complete)
-                self._analysis, self._state = analysis, state
+                report = assemble(function, options, analysis, switches, measuring, complete)
+                if analysis is not None:
+                    self._results.add_to(report, options, analysis.program.setup)
+                self._report, self._analysis, self._state = report, analysis, state
             return self._report
 
     @property
@@ -208,36 +217,112 @@ class Explorer(ReportView):
     def set_transforms(self, transforms: Iterable[Choice]) -> None:
         """A name may also be that of a transform that it has had, and that is not registered."""
         self._before_a_change()
+        self.subject.owner_of(self.call).set_transforms(self._choices(transforms))
+
+    def _choices(self, transforms: Iterable[Choice]) -> tuple[Choice, ...]:
         seen = self.subject.transforms_seen
         if not isinstance(transforms, str):
             transforms = [
                 seen.get(each, each) if isinstance(each, str) else each for each in transforms
             ]
-        self.subject.owner_of(self.call).set_transforms(transforms)
+        return resolve_transforms(transforms)
+
+    def _sharing_calls(self) -> list[Call]:
+        """Those that a switch recompiles: the function's, or all of the cell's."""
+        subject, owner = self.subject, self.subject.owner_of(self.call)
+        if not isinstance(owner, CompiledFunction):
+            return [each for each in subject.all_calls() if subject.owner_of(each) is owner]
+        return [Call(f, each, each.usage) for f in family(owner) for each in f.cache_entries]
+
+    def set_up(self, executors: Iterable[str], transforms: Iterable[Choice]) -> None:
+        """Set both. If that fails or is interrupted, both are as they were."""
+        self._before_a_change()
+        owner, names = self.subject.owner_of(self.call), resolve(executors)
+        choices, before = self._choices(transforms), owner.options
+        programs = [(each.cache_entry, each.cache_entry.program) for each in self._sharing_calls()]
+        steps: list[tuple[Callable[[Any], None], Any, Any]] = [
+            (owner.set_executors, before.executors, names),
+            (owner.set_transforms, before.transforms, choices),
+        ]
+        begun = []
+        try:
+            for change, old, new in steps:
+                if new != old:
+                    begun.append((change, old))
+                    change(new)
+        except BaseException:
+            if any(entry.program is not program for entry, program in programs):
+                for change, old in reversed(begun):
+                    change(old)
+            raise
 
     def switch(self, kind: str, name: str, on: bool) -> None:
         """Turn one executor or transform on or off. An executor goes back to where it was."""
         self._before_a_change()
-        options, subject = self.subject.owner_of(self.call).options, self.subject
+        subject, names = self.subject, self.subject.owner_of(self.call).options.executors
+        goes_off = kind == "executor" and not on and name in names
+        if goes_off and not set(names) < set(subject.executor_order):
+            subject.executor_order = names
+        self.set_up(*self._switched(kind, name, on))
+
+    def _switched(self, kind: str, name: str, on: bool) -> tuple[Sequence[str], Sequence[Choice]]:
+        """The executors and the transforms that a switch leads to."""
+        options, earlier = self.subject.owner_of(self.call).options, self.subject.executor_order
+        names, transforms = options.executors, options.transforms
         if kind == "transform":
-            others = [each for each in options.transforms if name_of(each) != name]
-            if on != (len(others) < len(options.transforms)):
-                self.set_transforms([*others, name] if on else others)
-            return
-        names = list(options.executors)
-        if name in names and not on:
-            if not set(names) < set(subject.executor_order):
-                subject.executor_order = tuple(names)
-            names.remove(name)
-        elif on and name not in names:
-            order = (
-                subject.executor_order if name in subject.executor_order else default_executors()
-            )
-            before = order[: order.index(name)] if name in order else ()
-            names.insert(sum(each in before for each in names), name)
-        else:
-            return
-        self.set_executors(names)
+            others = [each for each in transforms if name_of(each) != name]
+            is_on = len(others) < len(transforms)
+            return names, transforms if on == is_on else [*others, name] if on else others
+        EXECUTORS.require(name)
+        if on == (name in names):
+            return names, transforms
+        if not on:
+            return [each for each in names if name not in (each, skip_of(each))], transforms
+        order = earlier if name in earlier else default_executors()
+        before = order[: order.index(name)] if name in order else ()
+        skips = [each for each in order if skip_of(each) == name]
+        position = sum(each in before or bool(skip_of(each)) for each in names)
+        return [*skips, *names[:position], name, *names[position:]], transforms
+
+    def try_switch(
+        self, kind: str, name: str, on: bool, progress: Progress | None = None
+    ) -> list[schema.Change]:
+        """What `switch` would do to time, memory and error. The function stays as it is."""
+        with self._replaying() as (analysis, present):
+            executors, transforms = self._switched(kind, name, on)
+            program = analysis.program
+            setup = Setup.of(executors, self._choices(transforms), program.unfused)
+            with profiling(trial_program(program, setup), present.originals) as other:
+                changes = weigh(present, other, progress or _unwatched)["changes"]
+            self._results.note_tried(program.setup, kind, name, setup, changes)
+        self.current()
+        return changes
+
+    def tune(
+        self,
+        budget: float = tuner.DEFAULT_BUDGET,
+        *,
+        executors: Iterable[str] | None = None,
+        transforms: Iterable[str] | None = None,
+        progress: Progress | None = None,
+    ) -> tuner.Tuned:
+        """Search the executors for about `budget` seconds at most, and keep the fastest choice.
+
+        It also measures each transform, and applies none. `executors` and `transforms` limit which
+        are tried. If it is interrupted or fails, nothing has changed.
+        """
+        request = tuner.Request.of(budget, executors, transforms, self._switches())
+        with self.function.lock:
+            with self._replaying() as (analysis, run):
+                options, calls = self.subject.owner_of(self.call).options, self._sharing_calls()
+                others = [each for each in calls if each.cache_entry is not analysis.cache_entry]
+                found = tuner.search(run, options, others, request, progress or _unwatched)
+            self.set_up(found.options.executors, options.transforms)
+            self._results.note_tuned(found)
+            self.tunings += 1
+            report = self.current()
+        shown = report.get("tuning", found.document)
+        return tuner.Tuned(shown, redacted({**report, "tuning": shown})["tuning"], found.options)
 
     def weigh(
         self, name: str, progress: Progress | None = None, *, kind: str | None = None

@@ -8,6 +8,22 @@ import type { Executor } from "../schema";
 import { enabledNames, executorSwitch } from "../switches";
 import { ownExecutors } from "./extensions";
 
+/** What `set_executors` takes to leave everything as it is. */
+function namesWithSkips(executors: Executor[]): string[] {
+  return [...executors.flatMap(({ skips = [] }) => skips), ...enabledNames(executors)];
+}
+
+function skipped(context: Context, { name, enabled, skips = [] }: Executor): HTMLElement | false {
+  if (!enabled || skips.length === 0) return false;
+  const names = namesWithSkips(context.report.executors).filter((each) => !skips.includes(each));
+  return el(
+    "div",
+    "row",
+    note(`${name} leaves ${count(skips.length, "region")} to the next executor, as tuning chose.`),
+    context.action(`Use ${name} everywhere`, { action: "set_executors", names }),
+  );
+}
+
 function orderButtons(context: Context, executor: Executor): HTMLElement | null {
   const { executors } = context.report;
   const names = enabledNames(executors.filter((e) => e.unavailable === null && e.name !== "torch"));
@@ -15,7 +31,7 @@ function orderButtons(context: Context, executor: Executor): HTMLElement | null 
   if (at < 0) return null;
   const move = (symbol: string, word: string, to: number) => {
     const swap = { [executor.name]: names[to], [names[to] ?? ""]: executor.name };
-    const moved = enabledNames(executors).map((name) => swap[name] ?? name);
+    const moved = namesWithSkips(executors).map((name) => swap[name] ?? name);
     const control = iconButton(symbol, `Move ${executor.name} ${word}`, () =>
       context.host.entry.command({ action: "set_executors", names: moved }),
     );
@@ -71,6 +87,7 @@ export function executorsView(context: Context): HTMLElement {
     comparison(context),
     section("The first executor to claim an operation runs it", rows),
     unfused,
+    ...report.executors.map((executor) => skipped(context, executor)),
     el(
       "div",
       "row",

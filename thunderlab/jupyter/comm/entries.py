@@ -60,6 +60,7 @@ class Entry:
         self.packed_report = b""
         self._view = weakref.ref(view)
         self._published_state: object = None
+        self._published_tunings = 0
         if isinstance(view, Explorer):
             call = view.call
             is_main = not output.entries
@@ -104,6 +105,7 @@ class Entry:
         view = self._living_view()
         report = view.current()
         self._published_state = _state(view)
+        self._published_tunings = view.tunings if isinstance(view, Explorer) else 0
         if report is not self.report:
             changes = redactions(report)  # The page applies them to what it exports.
             self.saved_report = with_redactions(report, changes)
@@ -115,6 +117,12 @@ class Entry:
     def is_outdated(self) -> bool:
         is_known = self.is_live and self.report is not None
         return is_known and _state(self._view()) != self._published_state
+
+    @property
+    def was_tuned_since(self) -> bool:
+        """By `view.tune()` in a cell, whose outcome this entry should show too."""
+        view = self._view()
+        return isinstance(view, Explorer) and view.tunings != self._published_tunings
 
     @property
     def wants_measuring(self) -> bool:

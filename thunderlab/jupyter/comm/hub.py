@@ -58,6 +58,7 @@ class Hub:
         self._shell = shell
         self._execution_count: int | None = None
         self._busy_with: Output | None = None
+        self._is_tuning = False
         self._cancel = threading.Event()
         self._worker = Worker(interrupt=self._cancel.set)
         self._listed: list[dict[str, Any]] = []
@@ -113,7 +114,9 @@ class Hub:
         elif action == "switch":
             output.pending.append({key: request.get(key) for key in ("kind", "name", "on")})
             self._send_status(entry, {"label": "Waiting for the kernel", "fraction": None})
-        if self._busy_with is output and action not in _QUESTIONS:
+        # Opening another call measures it unasked, which must not end a long search.
+        waits = action in _QUESTIONS or (action == "measure" and self._is_tuning)
+        if self._busy_with is output and not waits:
             self._cancel.set()  # what it is measuring is no longer what the user wants
         if action != "cancel":
             self._worker.submit(output, lambda: self._perform_and_save(entry, request))
@@ -130,6 +133,7 @@ class Hub:
         """Carry out a command on this thread. Its failure is shown to the user, not raised."""
         self._cancel.clear()
         self._busy_with, entry.error = entry.output, ""
+        self._is_tuning = command.get("action") == "tune"
         try:
             self._act(entry, command, self._progress_of(entry))
         except Cancelled:
@@ -159,6 +163,14 @@ class Hub:
             case {"action": "weigh", "kind": str(kind), "name": str(name)}:
                 progress("Compiling", None)
                 entry.explorer().weigh(name, progress, kind=kind)
+            case {"action": "try_switch", "kind": str(kind), "name": str(name), "on": bool(on)}:
+                progress("Compiling", None)
+                entry.explorer().try_switch(kind, name, on, progress)
+            case {"action": "tune", "budget": int(budget) | float(budget)}:
+                tune = functools.partial(entry.explorer().tune, budget, progress=progress)
+                self._recompile(entry, tune, progress)
+            case {"action": "set_up", "executors": list(names), "transforms": list(chosen)}:
+                self._recompile(entry, lambda: entry.explorer().set_up(names, chosen), progress)
             case {"action": "diagnose"}:
                 entry.explorer().diagnose(progress)
             case {"action": "free_replay"}:
@@ -248,11 +260,12 @@ class Hub:
         for function in live_functions():
             self._output_of(explorer_for(function))
         registered, self._registered = self._registered, (EXECUTORS.version, TRANSFORMS.version)
-        newest_first = self._all_outputs()[::-1]
-        for output in newest_first if registered != self._registered else ():
-            if (entry := output.entries[0]).is_live and entry.report is not None:
-                job = functools.partial(self._perform_and_save, entry, {"action": "catch_up"})
-                self._worker.submit(output, job)
+        for output in self._all_outputs()[::-1]:
+            for entry in output.entries:
+                has_new_names = entry is entry.main and registered != self._registered
+                if (has_new_names or entry.was_tuned_since) and entry.is_live and entry.report:
+                    job = functools.partial(self._perform_and_save, entry, {"action": "catch_up"})
+                    self._worker.submit(output, job)
         self._send_list_if_changed()
 
     def _send_list_if_changed(self) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
+from typing import Literal
 
 from thunderlab.report import schema
 from thunderlab.report.document import wording
@@ -43,14 +44,33 @@ def _finding(
     next_step: str,
     view: schema.View,
     target: schema.Target | None = None,
+    remedies: Iterable[schema.Remedy] = (),
 ) -> schema.Finding:
-    return {
+    finding: schema.Finding = {
         "tone": tone,
         "message": message,
         "next_step": next_step,
         "view": view,
         "target": target or {},
     }
+    if offered := list(remedies):
+        finding["remedies"] = offered
+    return finding
+
+
+def _switching(
+    report: schema.Report, kind: Literal["executor", "transform"], name: str, *, on: bool
+) -> list[schema.Remedy]:
+    """Empty if that switch is missing, or is set so already."""
+    if kind == "executor":
+        usable = (each for each in report["executors"] if not each["unavailable"])
+        states = {each["name"]: each["enabled"] for each in usable}
+    else:
+        listed = (each for each in report.get("extensions", ()) if each["kind"] == kind)
+        states = {each["name"]: each["enabled"] for each in listed}
+    if states.get(name, on) == on:
+        return []
+    return [{"kind": kind, "name": name, "on": on, "changes": None}]
 
 
 def _named(result: schema.Difference) -> str:
@@ -73,17 +93,20 @@ def _faults(report: schema.Report) -> Iterator[schema.Finding]:
         pass  # The run's own finding says it.
     elif diagnosis and diagnosis["problem"] != "none":
         step = "Look at the operation's inputs, at the line that it came from."
+        remedies = []
         if "executor" in diagnosis:
             step = f"Unfuse that region, or switch {diagnosis['executor']} off."
+            remedies = _switching(report, "executor", diagnosis["executor"], on=False)
         elif "stage" in diagnosis:
             step = "Read the edits of that stage."
-        yield _finding("bad", diagnosis["message"], step, "numerics", diagnosis["target"])
+        yield _finding("bad", diagnosis["message"], step, "numerics", diagnosis["target"], remedies)
     elif wrong := [each for each in numerics if not each["matches"]]:
         message = f"{_named(wrong[0])} differs from eager's: {wrong[0]['note']}."
         on = [e["name"] for e in extensions if e["enabled"] and e["kind"] == "transform"]
         if on:
             step = f"See whether {' or '.join(on)} is worth that."
-            yield _finding("warning", message, step, "transforms")
+            remedies = [r for name in on for r in _switching(report, "transform", name, on=False)]
+            yield _finding("warning", message, step, "transforms", remedies=remedies)
         else:
             yield _finding("bad", message, "Diagnose it, to find the first drift.", "numerics")
     elif nonfinite := nonfinite_results(numerics):
@@ -152,13 +175,17 @@ def _costs(report: schema.Report, random: Container[int]) -> Iterator[schema.Fin
     if overhead > 0.5 * whole and working < _SMALL_NODE * len(timings["nodes"]):
         message = f"{overhead / whole:.0%} of the time is overhead: the operations are very small."
         step = "Compile a larger piece of the program, or use larger batches."
+        remedies = []
         if any(lane["kind"] == "stream" for lane in timings["lanes"]):
             message = f"The GPU waits for the host for {overhead / whole:.0%} of the time."
-            step = "Switch cudagraphs on, or use larger batches."
-        yield _finding("warning" if tone == "warning" else "neutral", message, step, "time")
+            if remedies := _switching(report, "executor", "cudagraphs", on=True):
+                step = "Switch cudagraphs on, or use larger batches."
+        tone = "warning" if tone == "warning" else "neutral"
+        yield _finding(tone, message, step, "time", remedies=remedies)
     elif tone == "warning":
-        step = "Switch the executors off one at a time to see which one loses."
-        yield _finding("warning", f"It runs {speed} than eager.", step, "executors")
+        step = "Tuning finds the executors that lose, and switches them off."
+        tuning: schema.Remedy = {"kind": "tune", "name": "", "on": True, "changes": None}
+        yield _finding("warning", f"It runs {speed} than eager.", step, "tune", remedies=[tuning])
     yield from _left_to_torch(report, timings, whole, random)
     yield from _costly_line(report, timings, whole)
     yield from _matmuls(report, timings, whole)
@@ -177,13 +204,16 @@ def _left_to_torch(
     if name is None or costs[name] < 0.15 * whole:
         return
     node = nodes[max(by_operator[name], key=lambda time: time["seconds"])["node"]]
-    step = "See why each executor declined it."
+    step, remedies = "See why each executor declined it.", []
     if node["id"] in random:
         step = "torch draws random numbers, so that they are eager's. Draw fewer, or use eval()."
     elif node["kind"] == "opaque":
         step = "No executor knows this operator. Written with simpler ones, it could be fused."
+    else:
+        fuser = "c" if report["environment"]["device"].startswith("cpu") else "triton"
+        remedies = _switching(report, "executor", fuser, on=True)
     message = f"{name} runs unfused in torch, and takes {costs[name] / whole:.0%} of the time."
-    yield _finding("neutral", message, step, "fusion", {"node": node["id"]})
+    yield _finding("neutral", message, step, "fusion", {"node": node["id"]}, remedies)
 
 
 def _costly_line(
@@ -220,7 +250,8 @@ def _matmuls(
     if seconds > 0.6 * whole:
         message = f"Matrix products in fp32 take {seconds / whole:.0%} of the time."
         step = "Fusion cannot shorten them. Try bf16 autocast, if the hardware has bf16 units."
-        yield _finding("neutral", message, step, "time")
+        remedies = _switching(report, "transform", "autocast", on=True)
+        yield _finding("neutral", message, step, "time", remedies=remedies)
 
 
 def _memory(report: schema.Report) -> Iterator[schema.Finding]:
@@ -228,4 +259,5 @@ def _memory(report: schema.Report) -> Iterator[schema.Finding]:
     if memory and memory["eager_peak"] and memory["peak"] > 1.2 * memory["eager_peak"] + 1e6:
         peaks = f"{wording.size(memory['peak'])}, and eager's {wording.size(memory['eager_peak'])}"
         step = "See which tensors are live at the peak."
-        yield _finding("warning", f"Its peak memory is {peaks}.", step, "memory")
+        remedies = _switching(report, "transform", "recompute", on=True) if memory["saved"] else []
+        yield _finding("warning", f"Its peak memory is {peaks}.", step, "memory", None, remedies)
