@@ -27,6 +27,7 @@ import { ranksView } from "./views/ranks";
 import { sourceView } from "./views/source";
 import { stagesView } from "./views/stages";
 import { timeView } from "./views/time";
+import { tuneView } from "./views/tune";
 
 export interface Options {
   /** In a cell the viewer has a height of its own. Elsewhere it fills its element. */
@@ -47,6 +48,7 @@ const VIEWS: Record<ViewName, [string, (context: Context) => HTMLElement]> = {
   fusion: ["Fusion", fusionView],
   executors: ["Executors", executorsView],
   transforms: ["Transforms", transformsView],
+  tune: ["Tune", tuneView],
   events: ["Recompiles", eventsView],
   numerics: ["Numerics", numericsView],
   memory: ["Memory", memoryView],

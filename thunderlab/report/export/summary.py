@@ -105,6 +105,8 @@ def summary(report: schema.Report) -> str:
             + ("" if each["difference"] == NOT_MEASURED else f": {each['difference']}")
             for each in earlier["changes"]
         ]
+    if tuning := report.get("tuning"):
+        lines += [f"Tuning: {tuning['message']}", f"  {tuning['magic_line']}"]
     if report["findings"]:
         lines.append("Findings")
     for finding in report["findings"]:
