@@ -42,9 +42,13 @@ class Planted(extend.Executor):
                     continue
                 region = Trace("region", tuple(dict.fromkeys(node.inputs)), (node,), node.outputs)
                 run = self._run(region.to_callable(), self.costs[node.op.name])
-                kernel = Kernel(f"{self.name}_{node.op.name}", run, executor=self.name, region=region)
+                kernel = Kernel(
+                    f"{self.name}_{node.op.name}", run, executor=self.name, region=region
+                )
                 with rewriter.replacing([node], "planted"):
-                    (result,) = emit(kernel, [*map(rewriter.lookup, region.inputs)], [node.output.type])
+                    (result,) = emit(
+                        kernel, [*map(rewriter.lookup, region.inputs)], [node.output.type]
+                    )
                 rewriter.bind(node.output, result)
             return rewriter.finish()
 

@@ -21,13 +21,13 @@ from thunderlab.report.document.assembly import assemble
 from thunderlab.report.document.coverage import operations
 from thunderlab.report.document.extensions import Switch, switches
 from thunderlab.report.document.structure import kernel_nodes
+from thunderlab.report.export.redaction import redacted
 from thunderlab.report.profile import footprint
 from thunderlab.report.profile.diagnosis import diagnose
 from thunderlab.report.profile.measuring import measure
 from thunderlab.report.profile.profiling_run import NO_RESULTS, ProfilingRun, Progress, profiling
 from thunderlab.report.profile.trial_traces import trial_program
 from thunderlab.report.profile.weighing import weigh
-from thunderlab.report.export.redaction import redacted
 from thunderlab.report.ranks import communication
 from thunderlab.report.scripts import script_text
 from thunderlab.report.tuning import tuner
@@ -139,7 +139,8 @@ class Explorer(ReportView):
             options, program = self._frozen or (function.options, call and call.cache_entry.program)
             analysis = self._follow(call, program) if call and program else None
             members, switches = family(function), self._switches()
-            state: list[Any] = [analysis, options, self.subject.state(), self._results.version]
+            state: list[Any] = [analysis, options, self.subject.state()]
+            state += [self._results.version, EXECUTORS.version]
             state += [(each, each.record()) for each in switches]
             state += [(each.hits, each.misses, tuple(each.events)) for each in members]
             if analysis is not None:

@@ -428,9 +428,7 @@ class Trial(TypedDict):
     label: str  # "c off", "int8 on"
     executors: list[str]
     transforms: list[str]
-    outcome: Literal[
-        "faster", "slower", "same", "withheld", "wrong", "failed", "idle", "not tried"
-    ]
+    outcome: Literal["faster", "slower", "same", "withheld", "wrong", "failed", "idle", "not tried"]
     time: Spread | None
     against: Spread | None  # the time of the program that it took turns with
     difference: str  # "1.4x faster"

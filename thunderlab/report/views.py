@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from thunderlab.report import schema
 from thunderlab.report.export import charts
@@ -111,6 +111,9 @@ class SavedReport(ReportView):
         if self._report["diagnosis"] is None:
             raise ValueError("This report was saved without a diagnosis, and cannot be replayed.")
         return self._report["diagnosis"]
+
+    def tune(self, *args: object, **kwargs: object) -> NoReturn:
+        raise ValueError("This report was loaded from a file, so there is nothing to tune.")
 
 
 def load(paths: Location | Iterable[Location]) -> SavedReport:

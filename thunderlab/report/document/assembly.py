@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from thunderlab.executors.registry import default_executors
+from thunderlab.executors.registry import skip_of
 from thunderlab.report import schema
 from thunderlab.report.document import structure, symbols, verdict
 from thunderlab.report.document.analysis import Analysis
@@ -19,6 +19,7 @@ from thunderlab.report.document.findings import findings
 from thunderlab.report.profile.profiling_run import NO_RESULTS, main_device
 from thunderlab.report.profile.timing import describe_device
 from thunderlab.report.ranks import communication
+from thunderlab.report.tuning.spelling import magic_line
 from thunderlab.runtime.cache_entry import Event
 from thunderlab.runtime.compiled import CompiledFunction, Options, family
 from thunderlab.runtime.pipeline import Program
@@ -55,19 +56,12 @@ def _environment(device: torch.device) -> dict[str, str]:
     }
 
 
-def _magic_line(options: Options) -> str:
-    executors, usual = ",".join(options.executors), ",".join(default_executors())
-    words = ["%%thunder"]
-    if executors != usual:
-        words += "--executors", executors.replace(f",{usual}", ",default")
-    if named := [each for each in options.transforms if isinstance(each, str)]:
-        words += "--transforms", ",".join(named)
-    return " ".join(words)
-
-
 def _action(before: Program, after: Program) -> str:
     old, new = ([*map(name_of, p.setup.transforms), *p.executors] for p in (before, after))
-    switched = {"off": [n for n in old if n not in new], "on": [n for n in new if n not in old]}
+    switched = {
+        way: [name for name in names if name not in others and not skip_of(name)]
+        for way, names, others in (("off", old, new), ("on", new, old))
+    }
     finals = (program.forward_stages[-1] for program in (before, after))
     busy = {kernel.executor for trace in finals for _, kernel in structure.kernel_nodes(trace)}
     idle = {*before.executors, *after.executors} - busy  # such as a GPU's, on a CPU
@@ -76,6 +70,8 @@ def _action(before: Program, after: Program) -> str:
         for way, names in switched.items()
         if names
     ]
+    if skipping := {*map(skip_of, {*old} ^ {*new})} & {*old} & {*new}:
+        actions.append(f"changed the regions of {', '.join(sorted(map(str, skipping)))}")
     if before.executors != after.executors and not actions:
         actions.append(f"reordered the executors to {', '.join(after.executors)}")
     if old == new and before.setup.early_steps != after.setup.early_steps:
@@ -129,7 +125,7 @@ def assemble(
         ),
         "extensions": _extensions(switches, options, None, ()),
         "unfused": [],
-        "magic_line": _magic_line(options),
+        "magic_line": magic_line(options),
         "events": events[-_MAX_EVENTS:],
         "cache_hits": shown.hits,
         "cache_misses": shown.misses,

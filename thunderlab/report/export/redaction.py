@@ -18,7 +18,18 @@ Path = tuple[str | int, ...]
 Redactions = list[tuple[Path, Any]]
 
 _NO_DATA = frozenset(
-    {"format", "environment", "magic_line", "nodes", "origins", "lines", "reads", "slots", "work"}
+    {
+        "format",
+        "environment",
+        "magic_line",
+        "jit_arguments",
+        "nodes",
+        "origins",
+        "lines",
+        "reads",
+        "slots",
+        "work",
+    }
 )
 _MAY_QUOTE_NUMBERS = frozenset({"reason", "equals", "fault", "problem"})
 # A version 1 report has no `read_numbers`. Its traces tell, and their names can no longer change.

@@ -45,7 +45,9 @@ def _outcome(trial: schema.Trial) -> str:
         if "gradient_error" in trial:
             parts.append(f"in gradients {_error(trial['gradient_error'])}")
         parts.append("not kept" if trial["outcome"] == "withheld" else "")
-    return ": ".join(filter(None, [", ".join(filter(None, parts)), trial["reason"], trial["fault"]]))
+    return ": ".join(
+        filter(None, [", ".join(filter(None, parts)), trial["reason"], trial["fault"]])
+    )
 
 
 def lines(tuning: schema.Tuning) -> Iterator[str]:
