@@ -1,5 +1,7 @@
 """CUDA graphs and the attention back ends as candidates, with the CPU standing in for a GPU."""
 
+import runpy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -55,11 +57,13 @@ def test_the_fastest_attention_back_end_is_kept(preferred, trains):
     assert view.diagnose()["problem"] == "none"
 
 
-def test_a_script_runs_attention_whose_back_end_was_chosen(preferred, tmp_path):
+def test_a_script_runs_attention_whose_back_end_was_chosen(monkeypatch, tmp_path):
+    monkeypatch.setattr(sdpa.AttentionExecutor, "device_type", "cpu")
     q = torch.randn(1, 2, 4, 8)
     fast, _ = viewed(attend, q, q + 1, executors=["sdpa_flash"])
     thunderlab.save_script(fast, tmp_path / "script.py")
-    compile((tmp_path / "script.py").read_text(), "script.py", "exec")
+    script = runpy.run_path(str(tmp_path / "script.py"))
+    assert_matches(script["sdpa_flash_0"](q, q + 1), [attend(q, q + 1)])
 
 
 @pytest.mark.parametrize(("error", "outcome"), [(0.0, "faster"), (0.1, "wrong")])

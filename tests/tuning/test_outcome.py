@@ -7,6 +7,7 @@ from torch import nn
 import thunderlab
 from tests.tuning.planted import kernels, outcomes, tune, viewed, wave
 from thunderlab import extend
+from thunderlab.report.document.findings import findings
 from thunderlab.transforms.registry import TRANSFORMS
 
 
@@ -119,10 +120,8 @@ def test_a_transform_that_spoils_the_results_is_offered_off(clock):
 
 
 def test_fp32_products_offer_autocast(clock):
-    from thunderlab.report.document.findings import findings
-
     _, view = viewed(nn.Linear(32, 32).requires_grad_(False), torch.randn(8, 32))
     report = view.report
-    nodes = [each | {"seconds": 1.0} for each in report["timings"]["nodes"]]
+    nodes = [each | {"seconds": float(each["flops"])} for each in report["timings"]["nodes"]]
     report = report | {"timings": report["timings"] | {"nodes": nodes, "remainder": []}}
     assert ("transform", "autocast", True) in remedies({"findings": findings(report, ())})
