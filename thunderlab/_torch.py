@@ -78,6 +78,7 @@ MEMBERS = {
     "torch._C._functions": "AccumulateGrad",
     "torch._C._functions.PowBackward0": "_raw_saved_self _saved_exponent",
     "torch.autograd": "_engine_run_backward",
+    "torch.autograd.Function": "_backward_cls",
     "torch.autograd.forward_ad": "_current_level",
     "torch.autograd.graph.Node": "_sequence_nr",
     "torch.distributed._composable_state": "_module_state_mapping",

@@ -6,13 +6,14 @@ crosses from one segment to another is there as a placeholder without memory, to
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from thunderlab import _torch
-from thunderlab.ir import Value, for_each_size, sizes_among
+from thunderlab.ir import Value, for_each_size, sizes_among, symbols_in
 from thunderlab.ops.autograd_operators import AutogradGraph
 from thunderlab.ops.state import GRADIENT_HOOK
 from thunderlab.runtime.autograd.lazy_backward import Backward
@@ -20,7 +21,15 @@ from thunderlab.runtime.autograd.modes import call_plainly
 from thunderlab.runtime.autograd.recompute import Recomputation, graph_anchor, placeholder
 from thunderlab.runtime.stages import SharedStages
 
-_keeps_graph = _torch.get_current_graph_task_keep_graph
+_keeps_graph, _grad_enabled = _torch.get_current_graph_task_keep_graph, torch.is_grad_enabled
+_detach = torch.Tensor.detach
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Gives the items at `positions`, without the cost of a Python frame."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 class _Link:
@@ -51,6 +60,10 @@ class _Link:
         self.holds = bool(self.tensors or self.saved_exits) or self.has_graphs
         inner = [value for value in segment.entries if value.producer is not None]
         self.crossings = {value: slots[value] for value in inner} if self.holds else {}
+        self.pick_entries, self.pick_exits = _picker(self.entries), _picker(self.exits)
+        self.pick_tensors = _picker(self.tensors)
+        # Whether it saves only what the compiled backward pass takes as it is.
+        self.is_plain = not (self.objects or self.saved_exits)
 
 
 def _cells(objects: Sequence[Any]) -> list[list[torch.Tensor]]:
@@ -58,68 +71,78 @@ def _cells(objects: Sequence[Any]) -> list[list[torch.Tensor]]:
 
 
 class Compiled(torch.autograd.Function):
-    """One segment's autograd node."""
+    """One segment's autograd node. Both methods are on the path of every training step."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *entries: torch.Tensor) -> tuple[Any, ...]:
         link, results, tied, ctx.kept, ctx.anchors, ctx.sizes = call
-        ctx.link = link
-        ctx.set_materialize_grads(False)
-        ctx.objects = [results[position] for _, position in link.objects]
+        ctx.link, ctx.materialize_grads = link, False
         # New tensors over the same memory: a saved one must not come to point at its own node.
-        exits = tuple([tied[slot].detach() for slot in link.exits])
-        saved = [results[position] for position in link.tensors]
-        if link.saved_exits:
-            saved += [exits[at] for at in link.saved_exits]
-        if link.has_graphs:
-            saved += [cell.pop() for cell in _cells(ctx.objects)]
-        ctx.save_for_backward(*saved)
+        exits = tuple(map(_detach, link.pick_exits(tied)))
+        saved = link.pick_tensors(results)
+        if not link.is_plain:
+            ctx.objects = [results[position] for _, position in link.objects]
+            saved = [*saved, *(exits[at] for at in link.saved_exits)]
+            saved += [cell.pop() for cell in _cells(ctx.objects)] if link.has_graphs else []
+        ctx.to_save = tuple(saved)
         return exits
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if ctx.sizes is None:
-            return Compiled.gradients(ctx, grads)
+            return _gradients(ctx, grads)
         with ctx.sizes:
-            return Compiled.gradients(ctx, grads)
+            return _gradients(ctx, grads)
 
-    @staticmethod
-    def gradients(ctx: Any, grads: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
-        link, kept, objects = ctx.link, ctx.kept, ctx.objects
-        pattern = tuple([grad is not None for grad in grads])
-        if not any(pattern):
-            return (None,) * (1 + len(link.entries))
-        saved = list(ctx.saved_tensors) if link.holds else []
-        if not _keeps_graph():
-            ctx.kept = None
-            if link.holds:
-                ctx.objects = None
-                ctx.maybe_clear_saved_tensors()
 
-        extra = saved[len(link.tensors) :]
+def _gradients(ctx: Any, grads: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
+    link, kept = ctx.link, ctx.kept
+    pattern = (grads[0] is not None,) if len(grads) == 1 else tuple([g is not None for g in grads])
+    if True not in pattern:
+        return (None,) * (1 + len(link.entries))
+    saved, objects, extra = list(ctx.saved_tensors) if link.holds else [], (), []
+    if not link.is_plain:
+        objects, extra = ctx.objects, saved[len(link.tensors) :]
         del saved[len(link.tensors) :]
-        if torch.is_grad_enabled():
-            if kept is None:
-                raise RuntimeError("Trying to backward through the graph a second time")
-            crossings = {v: each.grad_fn.saved_tensors[0] for v, each in ctx.anchors.items()}
-            exits = dict(zip(link.saved_exits, extra, strict=False))
-            return None, *link.recomputation.gradients(link.index, kept, grads, crossings, exits)
-        link.recomputation.note_plain_backward()
-        function = link.backward.function(link.index, pattern)
-        if ctx.sizes is not None and not ctx.sizes.still_fit():
-            return None, *link.recomputation.gradients(link.index, kept, grads, {}, {})
-        cells = _cells(objects) if link.has_graphs else ()
-        for cell in reversed(cells):
-            cell.append(extra.pop())
-        for number, (at, _) in enumerate(link.objects):
-            saved.insert(at, objects[number])
-        saved += grads
-        del kept, objects, extra
-        try:
-            return None, *call_plainly(function, (saved,))
-        finally:
-            for cell in cells:
-                cell.clear()
+    if not _keeps_graph():
+        ctx.kept = None
+        if link.holds:
+            ctx.objects = None
+            ctx.maybe_clear_saved_tensors()
+    if _grad_enabled():
+        if kept is None:
+            raise RuntimeError("Trying to backward through the graph a second time")
+        crossings = {v: each.grad_fn.saved_tensors[0] for v, each in ctx.anchors.items()}
+        exits = dict(zip(link.saved_exits, extra, strict=False))
+        return None, *link.recomputation.gradients(link.index, kept, grads, crossings, exits)
+    link.recomputation.note_plain_backward()
+    function = link.backward.function(link.index, pattern)
+    if ctx.sizes is not None and not ctx.sizes.still_fit():
+        return None, *link.recomputation.gradients(link.index, kept, grads, {}, {})
+    saved += grads
+    del kept
+    if link.is_plain:
+        return None, *function(saved)
+    cells = _cells(objects) if link.has_graphs else ()
+    for cell in reversed(cells):
+        cell.append(extra.pop())
+    for number, (at, _) in enumerate(link.objects):
+        saved.insert(at, objects[number])
+    del objects, extra
+    try:
+        return None, *function(saved)
+    finally:
+        for cell in cells:
+            cell.clear()
+
+
+# Torch's Python around the two serves `torch.func` and `vjp`, and takes longer than they do.
+_apply = super(torch.autograd.Function, Compiled).apply  # type: ignore[misc]
+Compiled._backward_cls.apply = Compiled.backward  # type: ignore[attr-defined]
+
+
+def _anchors(link: _Link, tied: list[Any]) -> dict[Value, Any]:
+    return {value: graph_anchor(tied[slot]) for value, slot in link.crossings.items()}
 
 
 class Training:
@@ -141,9 +164,10 @@ class Training:
         slots.update((value, self._outputs.start + at) for value, at in shared.results.items())
         hidden = [v for segment in shared.segments for v in segment.exits if v not in slots]
         slots.update((value, slot) for slot, value in enumerate(hidden, self._outputs.stop))
-        self._placeholders = for_each_size(
+        self._placeholders = hidden and for_each_size(
             [value.tensor_type for value in hidden], lambda forms: list(map(placeholder, forms))
         )
+        self._has_symbols = bool(symbols_in(shared.captured.inputs, shared.captured.nodes))
         self._links = [_Link(i, self, shared, slots) for i in range(len(shared.segments))]
 
     def run(self, *inputs: Any, into: Mapping[int, torch.Tensor] | None = None) -> Sequence[Any]:
@@ -151,7 +175,7 @@ class Training:
 
         That tensor then takes its place, so it gets the gradients of the call's later uses too.
         """
-        if not torch.is_grad_enabled():
+        if not _grad_enabled():
             with torch.enable_grad():
                 return self.run(*inputs, into=into)
         kept = self.recomputation.keep(inputs)
@@ -159,15 +183,14 @@ class Training:
         # No check can fail any more, so from here on the caller's hooks may see what is saved.
         kept.save()
 
-        tied = [*inputs, *results[: self._output_count], *self._placeholders()]
-        sizes = sizes_among(inputs) or None
+        tied = [*inputs, *results[: self._output_count]]
+        if self._placeholders:
+            tied += self._placeholders()
+        sizes = (sizes_among(inputs) or None) if self._has_symbols else None
         for link in self._links:
-            entries = [tied[slot] for slot in link.entries]
-            anchors = link.crossings and {
-                v: graph_anchor(tied[s]) for v, s in link.crossings.items()
-            }
-            exits = Compiled.apply((link, results, tied, kept, anchors, sizes), *entries)
-            for slot, tensor in zip(link.exits, exits, strict=True):
+            anchors = link.crossings and _anchors(link, tied)
+            exits = _apply((link, results, tied, kept, anchors, sizes), *link.pick_entries(tied))
+            for slot, tensor in zip(link.exits, exits):  # noqa: B905 (a keyword slows `zip`)
                 target = into.get(slot - self._outputs.start) if into else None
                 tied[slot] = tensor if target is None else target.copy_(tensor)
         outputs = tied[self._outputs]

@@ -7,12 +7,13 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any
 
 from thunderlab.autodiff.prune_backward import Pattern, Patterns, absent_values
 from thunderlab.executors.base import Executor
 from thunderlab.ir import Node, Trace, Value
-from thunderlab.runtime.autograd.modes import call_plainly
+from thunderlab.runtime.autograd.modes import autocast_enabled, call_plainly
 from thunderlab.runtime.stages import Lowered, PassContext, SharedStages
 from thunderlab.runtime.usage import Usage
 from thunderlab.util import phases
@@ -54,24 +55,28 @@ class Backward:
         self._shared.patterns_seen[segment] = pattern
         known = self._functions[segment]
         if is_new := pattern not in known:
-            with self._lock, phases.compiling():
-                # Those that will follow are compiled with it, so their kernels build in parallel.
-                exits = self._shared.segments[segment].exits
-                expected = self._following({v for v, p in zip(exits, pattern, strict=True) if p})
-                pairs = zip(expected, self._functions, strict=True)
-                self._compile(tuple(None if each in done else each for each, done in pairs))
-                if pattern not in known:
-                    self._compile(tuple(pattern if f is known else None for f in self._functions))
-        function: SegmentFunction = functools.partial(self._timed, known[pattern])
+            self._compile_from(segment, pattern)
+        function: SegmentFunction = functools.partial(self._run, known[pattern])
         for wrap in _wrappers:
             function = wrap(function, self._shared.captured.name, is_new)
         return function
 
-    def _timed(self, function: SegmentFunction, saved: list[Any]) -> tuple[Any, ...]:
-        started = phases.running_time()
-        gradients = function(saved)
+    def _compile_from(self, segment: int, pattern: Pattern) -> None:
+        """Those that will follow are compiled with it, so their kernels build in parallel."""
+        known, exits = self._functions[segment], self._shared.segments[segment].exits
+        with self._lock, phases.compiling():
+            expected = self._following({v for v, p in zip(exits, pattern, strict=True) if p})
+            pairs = zip(expected, self._functions, strict=True)
+            self._compile(tuple(None if each in done else each for each, done in pairs))
+            if pattern not in known:
+                self._compile(tuple(pattern if f is known else None for f in self._functions))
+
+    def _run(self, function: SegmentFunction, saved: list[Any]) -> tuple[Any, ...]:
+        """Autograd calls it with gradients off. `phases.running_time()` is spelled out."""
+        started = perf_counter() - phases.thread.compile_seconds
+        gradients = call_plainly(function, (saved,)) if autocast_enabled() else function(saved)
         if self.usage is not None:
-            self.usage.backward_seconds += phases.running_time() - started
+            self.usage.backward_seconds += perf_counter() - phases.thread.compile_seconds - started
         return gradients
 
     def stages(self) -> list[Trace]:

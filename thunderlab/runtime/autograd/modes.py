@@ -10,12 +10,12 @@ import torch
 from thunderlab import _torch
 
 _grad_enabled, _set_grad_enabled = torch.is_grad_enabled, _torch.set_grad_enabled
-_autocast_enabled = _torch.is_any_autocast_enabled
+autocast_enabled = _torch.is_any_autocast_enabled
 
 
 def call_plainly(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     # Spelled out, as the context managers would cost several microseconds a call.
-    if _autocast_enabled():
+    if autocast_enabled():
         with _torch.DisableAutocast():
             return call_plainly(function, arguments)
     if not _grad_enabled():
@@ -31,7 +31,7 @@ def plainly(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function under `call_plainly`, which inference seldom needs."""
 
     def call(*arguments: Any) -> Any:
-        if _grad_enabled() or _autocast_enabled():
+        if _grad_enabled() or autocast_enabled():
             return call_plainly(function, arguments)
         return function(*arguments)
 

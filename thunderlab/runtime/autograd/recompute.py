@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol
@@ -26,8 +27,10 @@ from thunderlab.util.rng import default_generator, drawing_from, states_of
 MAX_UNPROVEN_CALLS, MAX_UNPROVEN_BYTES = 4, 16 * 2**20
 
 _autograd: Any = _torch.autograd
+_top_hooks, _version_of = _torch.top_saved_tensors_default_hooks, operator.attrgetter("_version")
 with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", dtype=torch.float32, requires_grad=True)
+    _NO_TENSOR = _ANCHOR.detach()  # It holds an object's place among a call's tensors.
 
 
 class KeptEffects(Protocol):
@@ -117,15 +120,23 @@ def _take_gradient(recomputed: torch.Tensor, taken: list[Any], index: int) -> No
 class Kept:
     """What recomputing needs of one call: its inputs, generator states and effects."""
 
-    __slots__ = ("_keeper", "_task", "_tensors", "effects", "objects", "states")
+    __slots__ = ("_keeper", "_task", "_tensors", "_versions", "effects", "objects", "states")
 
-    def __init__(self, tensors: list[Any], objects: list[Any], states: Any, effects: Any) -> None:
+    def __init__(self, tensors: Any, objects: Sequence[Any], states: Any, effects: Any) -> None:
         self._tensors: Any = tensors
         self._task: int | None = None  # The backward pass for which the tensors were unpacked.
         self.objects, self.states, self.effects = objects, states, effects
 
     def save(self) -> None:
-        tensors, self._tensors = self._tensors, None
+        """Unless hooks have to see the tensors, noting their versions is as good as saving."""
+        if _top_hooks(False) is None:
+            try:
+                self._versions: list[int] | None = list(map(_version_of, self._tensors))
+                return
+            except RuntimeError:  # An inference tensor has no version.
+                pass
+        tensors = [None if each is _NO_TENSOR else each for each in self._tensors]
+        self._tensors = self._versions = None
         try:
             self._keeper = _Keep.apply(_ANCHOR, tensors)
         except RuntimeError:
@@ -136,7 +147,13 @@ class Kept:
 
     def inputs(self) -> Sequence[Any]:
         """A checkpoint lets a backward pass unpack a tensor only once, so its segments share."""
-        if self._task != (task := _torch.current_graph_task_id()):
+        if self._versions is not None:
+            if list(map(_version_of, self._tensors)) != self._versions:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an "
+                    "inplace operation"
+                )
+        elif self._task != (task := _torch.current_graph_task_id()):
             self._tensors, self._task = self._keeper.grad_fn.saved_tensors, task
         return self._tensors  # type: ignore[no-any-return]
 
@@ -161,6 +178,8 @@ class Recomputation:
         pairs = zip(sizes, totals, strict=True)
         self._copied = [at for (_, at), total in pairs if total <= MAX_UNPROVEN_BYTES]
         self._copying_calls: float = MAX_UNPROVEN_CALLS
+        more = self._objects, shared.overwritten, shared.is_random, self._effects
+        self._keeps_inputs_alone = not any(more)
 
     def note_plain_backward(self) -> None:
         if self._copying_calls < math.inf:
@@ -168,9 +187,11 @@ class Recomputation:
 
     def keep(self, inputs: Sequence[Any]) -> Kept:
         """To be taken before the forward pass runs, and saved after it."""
+        if self._keeps_inputs_alone and self._copying_calls <= 0:
+            return Kept(inputs, (), [], ())
         tensors = list(inputs)
         for position in self._objects:
-            tensors[position] = None
+            tensors[position] = _NO_TENSOR
         for position in self._shared.overwritten:
             tensors[position] = tensors[position].clone()
         if self._copying_calls > 0:
