@@ -6,6 +6,7 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -47,22 +48,28 @@ class _Fusion(Candidate):
         self.ones = ones
         self.definition, self.numbers = definition.translate(region, ones)
         self.sources["nvfuser"] = repr(self.definition)
+        wanted = [value.tensor_type for value in region.inputs], self.numbers
+        self._in_this_call = for_each_size(wanted, lambda each: each)
+
+    def arguments(self, tensors: Tensors) -> list[Any] | None:
+        """The tensors in the layouts that the definition declares, and its numbers, if they fit."""
+        expected, numbers = self._in_this_call()
+        pairs = zip(tensors, expected, strict=True)
+        laid_out = [t if t.stride() == e.strides else conform(t, e) for t, e in pairs]
+        if any(tensor is None for tensor in laid_out) or any(abs(n) >= 2**63 for n in numbers):
+            return None
+        return [*laid_out, *numbers]
 
     def prepare(self, inputs: Tensors) -> Run:
-        wanted = [value.tensor_type for value in self.region.inputs], self.numbers
-        in_this_call, types = for_each_size(wanted, lambda each: each), result_types(self.region)
+        types = result_types(self.region)
         device = types()[0].device.index
 
         def run(*tensors: torch.Tensor) -> Tensors:
-            expected, numbers = in_this_call()
-            pairs = zip(tensors, expected, strict=True)
-            laid_out = [t if t.stride() == e.strides else conform(t, e) for t, e in pairs]
-            if any(tensor is None for tensor in laid_out) or not all(
-                abs(n) < 2**63 for n in numbers
-            ):
+            if (given := self.arguments(tensors)) is None:
                 return self.reference(*tensors)
-            given = [*laid_out, *numbers]
-            results = as_results(self.definition.execute(given, device=device), types(), tensors)
+            # With `x * s` fused into `x * s - max(x * s)`, a row's maximum would not give zero.
+            outputs = self.definition.execute(given, device=device, _disable_options=["fma"])
+            results = as_results(outputs, types(), tensors)
             if "cuda" not in self.sources:
                 self.sources["cuda"] = self._cuda_source(given, device)
             return results

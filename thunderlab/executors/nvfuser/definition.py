@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -95,7 +96,9 @@ class _Translator:
 
     def scalar(self, number: Any, dtype: torch.dtype) -> Any:
         if is_symbolic(number):
-            return self.ops.cast(self.number(number), self.dtype(_compute_dtype(dtype)))
+            # Two casts of a scalar in a row fail an assertion in nvFuser, which adds its own.
+            given, wanted = self.number(number), self.dtype(_compute_dtype(dtype))
+            return given if dtype is torch.int64 else self.ops.cast(given, wanted)
         kind = bool if dtype is torch.bool else float if dtype.is_floating_point else int
         return self.definition.define_scalar(kind(number), self.dtype(_compute_dtype(dtype)))
 
@@ -159,7 +162,11 @@ class _Translator:
             a, b = operands
             wins = self.ops.gt(a, b) if node.op is ops.maximum else self.ops.lt(a, b)
             return self.ops.where(self.ops.ne(a, a), a, self.ops.where(wins, a, b))
-        return getattr(self.ops, _POINTWISE[node.op])(*operands)
+        result = getattr(self.ops, _POINTWISE[node.op])(*operands)
+        if node.op is ops.abs and dtype.is_floating_point:  # nvFuser's gives -0.0 for 0.0.
+            zero = self.scalar(0, dtype)
+            return self.ops.where(self.ops.eq(operands[0], zero), zero, result)
+        return result
 
     def logical(self, op: Operator, a: Any, b: Any = None) -> Any:
         if op is ops.bitwise_not:
@@ -217,7 +224,7 @@ class _Translator:
         return self.ops.pad(self.tensors[x], last_first, self.scalar(fill, x.dtype))
 
     def full(self, node: Node, shape: tuple[int, ...], fill: Scalar, *_: Any) -> Any:
-        dtype = node.output.dtype
+        dtype = _compute_dtype(node.output.dtype)
         return self.ops.full(self.sizes(shape), self.scalar(fill, dtype), self.dtype(dtype))
 
     def iota(self, node: Node, length: int, *_: Any) -> Any:
@@ -272,7 +279,9 @@ def translate(region: Trace, ones: frozenset[int] = frozenset()) -> Translation:
     """For the calls in which, of the symbolic dimensions, just `ones` are 1 and none is 0."""
     import nvfuser_direct
 
-    with nvfuser_direct.FusionDefinition() as definition:
+    with ExitStack() as stack:
+        definition = nvfuser_direct.FusionDefinition().__enter__()
+        stack.callback(definition.__exit__, None, None, None)  # It would print an exception.
         translator = _Translator(nvfuser_direct, definition, ones)
         for value in region.inputs:
             translator.add_input(value)
