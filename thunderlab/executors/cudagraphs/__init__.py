@@ -8,11 +8,13 @@ from collections.abc import Callable
 
 import torch
 
+from thunderlab.capture.guards.backend_flags import gpu_flag_getters
 from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.cudagraphs.by_size import GraphsBySize, symbols_read_by
 from thunderlab.executors.cudagraphs.partitions import GraphPartition, find_partitions, refusal
 from thunderlab.executors.cudagraphs.recording import GraphRecorder
 from thunderlab.executors.cudagraphs.replay import GraphedRegion
+from thunderlab.executors.kernel.autotune import is_deterministic
 from thunderlab.executors.kernel.reference import Run, result_types
 from thunderlab.executors.kernel.validation import summary
 from thunderlab.ir import Decision, Kernel, Kind, Node, Rewriter, Trace, Value, emit, map_values
@@ -82,12 +84,20 @@ class CudaGraphsExecutor(Executor):
 
         plain, types = free_values(region).to_callable(), result_types(region)
         lent = frozenset(position for position, x in enumerate(partition.outputs) if x not in seen)
-        make_recorder = functools.partial(self._recorder, device)
+        # The guards have checked these before the forward pass, but a backward pass runs later.
+        flags = gpu_flag_getters(node.op.name for node in partition.nodes)
+        make_graph = functools.partial(
+            GraphedRegion,
+            plain,
+            lent=lent,
+            make_recorder=functools.partial(self._recorder, device),
+            settings=[is_deterministic, *flags],
+        )
         run: Run
         if names := symbols_read_by(partition.nodes):
-            run = GraphsBySize(names, plain, types, lent, make_recorder, on_failure)
+            run = GraphsBySize(names, plain, types, make_graph, on_failure)
         else:
-            run = GraphedRegion(plain, types(), lent, make_recorder, on_failure)
+            run = make_graph(types(), on_failure=on_failure)
         kernel = Kernel(name, run, executor=self.name, region=region)
         return kernel
 

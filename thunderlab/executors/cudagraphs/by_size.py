@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import torch
 
-from thunderlab.executors.cudagraphs.recording import GraphRecorder
 from thunderlab.executors.cudagraphs.replay import GraphedRegion
 from thunderlab.executors.kernel.reference import Run, Tensors, as_results
 from thunderlab.ir import Kernel, Node, TensorType, current_sizes, symbols_in
@@ -40,13 +39,12 @@ class GraphsBySize:
         names: Sequence[str],
         run: Run,
         output_types: Callable[[], Sequence[TensorType]],
-        lent: frozenset[int],
-        make_recorder: Callable[[], GraphRecorder],
+        make_graph: Callable[..., GraphedRegion],
         on_failure: Callable[[Exception], None],
     ) -> None:
         self._key_of = operator.itemgetter(*names)
-        self._run, self._types, self._lent = run, output_types, lent
-        self._make_recorder, self._on_failure = make_recorder, on_failure
+        self._run, self._types = run, output_types
+        self._make_graph, self._on_failure = make_graph, on_failure
         self._lock = threading.Lock()
         self._sightings: Counter[Hashable] = Counter()
         self._last_used: dict[Hashable, int] = {}
@@ -81,9 +79,7 @@ class GraphsBySize:
                 return None
             del self.graphs[oldest], self._last_used[oldest]
         del self._sightings[key]
-        self.graphs[key] = GraphedRegion(
-            self._run, self._types(), self._lent, self._make_recorder, self._failed, plain_calls=1
-        )
+        self.graphs[key] = self._make_graph(self._types(), on_failure=self._failed, plain_calls=1)
         return self.graphs[key]
 
     def _failed(self, error: Exception) -> None:

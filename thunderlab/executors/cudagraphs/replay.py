@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,7 +12,6 @@ import torch
 
 from thunderlab import _torch
 from thunderlab.executors.cudagraphs.recording import GraphRecorder
-from thunderlab.executors.kernel.autotune import is_deterministic
 from thunderlab.executors.kernel.reference import Tensors, as_results
 from thunderlab.ir import TensorType
 from thunderlab.util import phases
@@ -51,7 +51,8 @@ class GraphedRegion:
 
     An input that stays at one address, as a parameter does, is read there; any other is copied in.
     Outputs are copied out, except the `lent` ones, which the user never sees. While anyone holds
-    one of those (a backward pass that has yet to run), the graph is not replayed.
+    one of those (a backward pass that has yet to run), the graph is not replayed. It is recorded
+    again when one of the `settings`, by which kernels are chosen, gives a new answer.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class GraphedRegion:
         lent: frozenset[int],
         make_recorder: Callable[[], GraphRecorder],
         on_failure: Callable[[Exception], None],
+        settings: Sequence[Callable[[], object]] = (),
         plain_calls: int = _PLAIN_CALLS,
     ) -> None:
         self._run = run
@@ -76,7 +78,7 @@ class GraphedRegion:
         self._moves: Counter[int] = Counter()
         self._plain_calls_left = plain_calls
         self._recordings_left = _MAX_RECORDINGS
-        self._was_deterministic = is_deterministic()
+        self._settings, self._recorded_under = settings, list(map(operator.call, settings))
         self.replays = 0
 
     def __call__(self, *inputs: torch.Tensor) -> Tensors:
@@ -95,8 +97,8 @@ class GraphedRegion:
         self._recorder = self._recorder or self._make_recorder()
         if not self._recorder.is_usable():
             return None
-        if self._was_deterministic is not is_deterministic():  # It decides which kernels run.
-            self._was_deterministic, self._recording = is_deterministic(), None
+        if (settings := list(map(operator.call, self._settings))) != self._recorded_under:
+            self._recorded_under, self._recording = settings, None
             self._plain_calls_left = 1
             return None
         if self._recording is not None:
@@ -128,9 +130,11 @@ class GraphedRegion:
         with torch.inference_mode(False), torch.no_grad():
             staged = {i: tensor.clone() for i, tensor in enumerate(inputs) if i not in steady}
             arguments = [staged.get(i, tensor) for i, tensor in enumerate(inputs)]
-            replay, outputs = recorder.record(
-                lambda: as_results(self._run(*arguments), self._types, arguments)
-            )
+
+            def run() -> Tensors:
+                return as_results(self._run(*arguments), self._types, arguments)
+
+            replay, outputs = recorder.record(run, run)
         storages = [outputs[i].untyped_storage() for i in self._lent]
         return _RecordedGraph(replay, steady, staged, outputs, [(s, _holders(s)) for s in storages])
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import warnings
 from collections.abc import Sequence
 
 import torch
 
 from thunderlab.executors.fusion import Region
 from thunderlab.executors.kernel.executor import FusingExecutor, device_refusal
-from thunderlab.executors.kernel.validation import Candidate
+from thunderlab.executors.kernel.validation import Candidate, summary
 from thunderlab.executors.triton.expressions import TYPES
 from thunderlab.ir import Node
 
@@ -25,6 +26,20 @@ def is_interpreted() -> bool:
 @functools.cache
 def _is_too_old(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < _FIRST_WITH_BFLOAT16
+
+
+@functools.cache
+def _driver_failure() -> str | None:
+    """Triton builds its driver from C at first use. Without it, nothing should be decomposed."""
+    import triton
+
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:
+        reason = f"Triton's driver needs a C compiler, Python.h and libcuda ({summary(error)})"
+        warnings.warn(f"thunderlab makes no Triton kernels: {reason}", stacklevel=2)
+        return reason
+    return None
 
 
 class TritonExecutor(FusingExecutor):
@@ -46,7 +61,7 @@ class TritonExecutor(FusingExecutor):
                 return f"there is no Triton code for {value.dtype}"
             if value.dtype is torch.bfloat16 and _is_too_old(value.device):
                 return "this GPU has no bfloat16 instructions"
-        return None
+        return None if is_interpreted() else _driver_failure()
 
     def build(self, regions: Sequence[Region]) -> Sequence[Candidate | str]:
         from thunderlab.executors.triton.building import build  # imports Triton, which is slow

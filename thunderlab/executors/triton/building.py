@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import triton
 
 from thunderlab.executors.fusion import Region, lower
 from thunderlab.executors.fusion.loops import LoopNest
@@ -118,7 +117,7 @@ class _TritonCandidate(Candidate):
         chosen = self.configs[choice]
         self.sources["triton"] = chosen.text
         if self.compiled:
-            self.sources["ptx"] = "\n".join(self.compiled[k].asm["ptx"] for k in chosen.kernels)
+            self.sources |= compiling.assembly([self.compiled[k] for k in chosen.kernels])
         self.configs, self.compiled = [chosen], {k: self.compiled.get(k) for k in chosen.kernels}
         return runs[choice]
 
@@ -175,14 +174,9 @@ class _BucketedTriton(BucketedCandidate):
 def _compile_and_load(source: KernelSource, device: torch.device) -> Any:
     """The compiled kernel, or the exception that stopped it."""
     try:
-        with torch.cuda.device(device):
-            compiled = compiling.compile_for(
-                source, triton.runtime.driver.active.get_current_target()
-            )
-            compiled._init_handles()
+        return compiling.loaded(source, device)
     except Exception as error:
         return error
-    return compiled
 
 
 def _written(region: Region) -> _TritonCandidate | _Autotuned | _BucketedTriton | str:
@@ -204,10 +198,8 @@ def _compile_all(kernels: Sequence[_TritonCandidate]) -> None:
         for source in config.kernels
     ]
     jobs = list(dict.fromkeys((source, kernel.device) for kernel, source in wanted))
-    # The first is built alone, since it also sets up Triton's driver.
-    results = [_compile_and_load(*job) for job in jobs[:1]]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        results += pool.map(lambda job: _compile_and_load(*job), jobs[1:])
+        results = list(pool.map(lambda job: _compile_and_load(*job), jobs))
     compiled = dict(zip(jobs, results, strict=True))
     for kernel, source in wanted:
         kernel.compiled[source] = compiled[source, kernel.device]

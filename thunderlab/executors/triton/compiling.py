@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import linecache
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -13,6 +15,8 @@ from triton.compiler import ASTSource
 from thunderlab.executors.native import cache
 from thunderlab.executors.triton.writer import HEADER, KernelSource
 from thunderlab.util.generated_code import define, file_name
+
+_MAX_THREADS = 1024
 
 
 @functools.lru_cache(maxsize=1024)
@@ -37,7 +41,7 @@ def compile_for(source: KernelSource, target: GPUTarget) -> Any:
             alignments[position,] = [["tt.divisibility", size.multiple]]
     signature = dict(source.signature) | {size.name: size.type for size in source.sizes}
     options = {
-        "num_warps": source.warps,
+        "num_warps": min(source.warps, _MAX_THREADS // target.warp_size),  # AMD's warps are wider.
         "num_stages": 1,
         # Only in debug mode does a bad index stop the kernel, as it stops torch's.
         "debug": "check_index(" in source.text,
@@ -48,3 +52,22 @@ def compile_for(source: KernelSource, target: GPUTarget) -> Any:
     }
     program = ASTSource(load(source), signature, attrs=alignments)
     return triton.compile(program, target=target, options=options)
+
+
+@functools.cache
+def loaded(source: KernelSource, device: torch.device) -> Any:
+    """The kernel, compiled and on the device for good.
+
+    Triton 3.8 and later unload one that is collected. That spoils a stream capture under way, and
+    any graph of the user's that holds the kernel.
+    """
+    with torch.cuda.device(device):
+        compiled = compile_for(source, triton.runtime.driver.active.get_current_target())
+        compiled._init_handles()
+    return compiled
+
+
+def assembly(kernels: Sequence[Any]) -> dict[str, str]:
+    """The compiled kernels' text, under the name of their device's language."""
+    language = "ptx" if "ptx" in kernels[0].asm else "amdgcn"
+    return {language: "\n".join(kernel.asm[language] for kernel in kernels)}

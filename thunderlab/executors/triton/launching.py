@@ -6,6 +6,7 @@ arguments on every call, which takes longer than many kernels run.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -55,6 +56,34 @@ def _on_device(index: int, run: Run, *inputs: torch.Tensor) -> Tensors:
         return run(*inputs)
 
 
+class _Code(str):
+    """Python source that stands for an argument."""
+
+
+def launch_statement(
+    name: str, compiled: Any, programs: str, arguments: Sequence[str], bound: dict[str, Any]
+) -> str:
+    """Calls Triton's C launcher on the variable `stream`. What it needs is added to `bound`.
+
+    Triton's Python around that launcher takes longer than it does, and its parameters change with
+    each release. So the Python is run once, on source text, to see what it passes on.
+    """
+    wrapper, passed = copy.copy(compiled.run), list[Any]()
+    bound[name], wrapper.launch = wrapper.launch, lambda *given: passed.extend(given)
+    settings = _Code("stream"), compiled.function, compiled.packed_metadata, None, None, None
+    wrapper(_Code(programs), 1, 1, *settings, *map(_Code, arguments))
+
+    def spelled(item: Any) -> str:
+        if type(item) is tuple and _Code in map(type, item):
+            return f"({''.join(f'{spelled(each)}, ' for each in item)})"
+        if item is None or type(item) in (_Code, bool):
+            return str(item)
+        bound[variable := f"{name}_{len(bound)}"] = item
+        return variable
+
+    return f"{name}({', '.join(map(spelled, passed))})"
+
+
 def launcher(
     tensors: Mapping[str, TensorType],
     kernels: Sequence[tuple[KernelSource, Any]],
@@ -96,11 +125,7 @@ def launcher(
             given = f"[{', '.join(taken)}], [{', '.join(values)}]"
             lines.append(f"kernel{number}({source.programs}, {given})")
             continue
-        bound |= {f"kernel{number}": compiled.run, f"metadata{number}": compiled.packed_metadata}
-        settings = f"{source.programs}, 1, 1, stream, {compiled.function}, metadata{number}"
-        given = ", ".join([*(f"{name}_at" for name in taken), *values])
-        lines.append(f"kernel{number}({settings}, None, None, None, {given})")
+        given = [*(f"{name}_at" for name in taken), *values]
+        lines.append(launch_statement(f"kernel{number}", compiled, source.programs, given, bound))
     results = "".join(f"{name}, " for name in tensors if name.startswith("out"))
-    run = launch.function(f"return {results}")
-    vars(run)["kernels"] = kernels  # They own the loaded code.
-    return run
+    return launch.function(f"return {results}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import json
+import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -153,6 +154,8 @@ def profile_call(
     activities = [torch.profiler.ProfilerActivity.CPU]
     if device.type == "cuda":
         activities.append(torch.profiler.ProfilerActivity.CUDA)
+        # Else CUPTI stays attached, and slows every later launch. Its thread reads this afterwards.
+        os.environ.setdefault("TEARDOWN_CUPTI", "1")
         torch.cuda.synchronize(device)
     with torch.profiler.profile(activities=activities) as profiler:
         call()
@@ -162,4 +165,6 @@ def profile_call(
         path = Path(folder, "profile.json")
         profiler.export_chrome_trace(str(path))
         text = path.read_text(encoding="utf-8", errors="replace")
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # CUPTI detaches in the next call to CUDA.
     return attribute(json.loads(text, strict=False), prefix)
