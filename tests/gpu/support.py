@@ -11,7 +11,9 @@ from thunderlab.ir import Kernel
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+HAS_CUDA = torch.cuda.is_available()
+IS_PRETEND = HAS_CUDA and torch.cuda.get_device_name() == "Pretend H100"  # see pretend/cuda.c
+needs_gpu = pytest.mark.skipif(IS_PRETEND or not HAS_CUDA, reason="needs a CUDA GPU")
 
 
 def kernels_in(trace):

@@ -26,7 +26,7 @@ class PretendRecorder:
     def is_usable(self):
         return True
 
-    def record(self, run):
+    def record(self, run, warm_up):
         self.recordings += 1
         outputs = run()
         for output in outputs:
@@ -258,7 +258,7 @@ def test_a_result_that_is_an_input_is_returned_as_a_copy():
 
 def test_a_recording_that_fails_is_reported_once():
     class Failing(PretendRecorder):
-        def record(self, run):
+        def record(self, run, warm_up):
             raise RuntimeError("not capturable")
 
     errors, x = [], torch.randn(3)

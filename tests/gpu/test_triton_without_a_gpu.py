@@ -92,6 +92,20 @@ def test_every_primitive_and_tiling_compiles(name, regions):
     compile_for_h100(regions, slice(None))
 
 
+def test_a_wide_kernel_compiles_for_amd(regions):
+    from triton.backends.compiler import GPUTarget
+
+    from thunderlab.executors.triton.building import configs
+    from thunderlab.executors.triton.compiling import assembly, compile_for
+
+    thunderlab.jit(lambda x: x.exp().sum(1), executors=["triton"])(torch.ones(132, 17000))
+    kernels = [each for config in configs(regions[0], H100_PROCESSORS) for each in config.kernels]
+    widest = max(kernels, key=lambda kernel: kernel.warps)
+    compiled = compile_for(widest, GPUTarget("hip", "gfx942", 64))
+    assert (widest.warps, compiled.metadata.num_warps) == (32, 16)
+    assert "gfx942" in assembly([compiled])["amdgcn"]
+
+
 def test_loads_are_16_bytes_wide(regions):
     x = torch.ones(512, 1024, dtype=torch.bfloat16)
     thunderlab.jit(lambda x, bias: x + bias, executors=["triton"], fallback=False)(x, x[0].clone())

@@ -5,6 +5,7 @@ test_launching.py runs it. Memory is the CPU's, and each "kernel" takes a micros
 
 import contextlib
 import ctypes
+import gc
 from types import SimpleNamespace
 
 import torch
@@ -123,4 +124,8 @@ for rows, columns in ((5, 5), (1, 1), (32, 16), (777, 31), (300, 2000)):
     given = {"size_rows": rows, "size_columns": columns}
     assert sizes[: len(kernel.sizes)] == [given[size.value] for size in kernel.sizes] != []
 assert len(runs) == 2 and count.value == before + 5
+
+del bucketed, candidate, run, runs, specialization, untuned
+gc.collect()
+assert ctypes.c_int.in_dll(driver, "unload_count").value == 0, "a graph may hold that kernel"
 print("launched")

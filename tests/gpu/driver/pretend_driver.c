@@ -22,6 +22,9 @@ int cuLaunchKernelEx(const LaunchConfig* config, void* function, uint64_t** argu
   return function == 0;
 }
 
+int unload_count;
+int cuModuleUnload() { return unload_count++, 0; }
+
 #define GIVES(name, type, value) \
   int name(type* result) { return *result = (value), 0; }
 #define SUCCEEDS(name) \
@@ -44,7 +47,6 @@ SUCCEEDS(cuFuncSetAttribute)
 SUCCEEDS(cuFuncSetCacheConfig)
 SUCCEEDS(cuGetErrorString)
 SUCCEEDS(cuInit)
-SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuPointerGetAttribute)
 SUCCEEDS(cuPointerGetAttributes)
 SUCCEEDS(cuStreamIsCapturing)

@@ -3,8 +3,6 @@
 That tests the translation, not a kernel. It needs the pretend device that .ci/nvfuser preloads.
 """
 
-import os
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,6 +11,7 @@ from torch.utils._pytree import tree_map
 import thunderlab
 from tests.gpu.programs import PRIMITIVES, SYMBOLIC, TILINGS
 from tests.gpu.support import (
+    IS_PRETEND,
     assert_ran_on,
     check_model,
     check_model_sizes,
@@ -27,7 +26,7 @@ from thunderlab.executors.kernel.reference import STEPWISE
 from thunderlab.executors.nvfuser import definition
 from thunderlab.ir import Builder, Kind, TensorType, Trace, Value, concrete, map_values
 
-if "pretend_h100" not in os.environ.get("LD_PRELOAD", ""):
+if not IS_PRETEND:
     pytest.skip("run by .ci/nvfuser", allow_module_level=True)
 
 import nvfuser_direct
@@ -121,12 +120,17 @@ def validate_region(region, inputs, ones=frozenset()):
 
 
 def assert_gets_scheduled(candidate, inputs):
-    """nvFuser resolves the symbolic shapes and picks its schedulers. Compiling needs a device."""
+    """nvFuser resolves the symbolic shapes and picks its schedulers. Compiling would be slow."""
     fusion = definition.translate(candidate.region, candidate.ones).definition.fusion
-    given = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in inputs]
+    given = [
+        torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+        if torch.is_tensor(x)
+        else x
+        for x in candidate.arguments(inputs)
+    ]
     cache = nvfuser_direct.FusionExecutorCache(fusion)
     with pytest.raises(RuntimeError, match="Fusion is not compiled"):
-        cache.get_scheduled_ir([*given, *concrete(candidate.numbers)], device=0)
+        cache.get_scheduled_ir(given, device=0)
 
 
 @pytest.fixture
@@ -239,6 +243,39 @@ def test_an_output_is_defined_in_its_expected_layout():
     fusion = definition.translate(region_of(ops.exp, x)).definition
     _, order = nvfuser_direct.compute_tensor_descriptor(x.shape, x.stride())
     assert f"stride_order={order}" in repr(fusion).rpartition("fd.ops.exp")[2]
+
+
+def test_the_absolute_value_of_zero_is_positive():
+    """The evaluator uses torch's `abs`, so only the source can show it."""
+    assert "? 0.000000000e+00f :" in cuda_source(region_of(ops.abs, torch.ones(64, 64)))
+
+
+def test_a_rejected_region_prints_nothing(capfd, monkeypatch):
+    def reject(*_):
+        raise RuntimeError("no such reshape")
+
+    monkeypatch.setitem(definition._RULES, ops.exp, reject)
+    with pytest.raises(RuntimeError, match="no such reshape"):
+        definition.translate(region_of(ops.exp, torch.ones(3)))
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("name", ["numbers", "softmax"])
+def test_kernels_compile_and_launch_without_fused_multiply_adds(name, monkeypatch):
+    execute, options = nvfuser_direct.FusionDefinition.execute, []
+
+    def noting(*args, **kwargs):
+        options.append(kwargs["_disable_options"])
+        return execute(*args, **kwargs)
+
+    monkeypatch.setattr(nvfuser_direct.FusionDefinition, "execute", noting)
+    function, makers, sizes = SYMBOLIC[name]
+    fast = thunderlab.jit(function, executors=["nvfuser"], dynamic=True, fallback=False)
+    with torch.no_grad():
+        fast(*(make("cuda") for make in makers(*sizes[0])))
+    assert_ran_on(fast, "nvfuser")
+    assert all("__global__" in each.sources["cuda"] for each in kernels_of(fast, "nvfuser"))
+    assert options and all(each == ["fma"] for each in options)
 
 
 def test_views_alone_make_no_region(evaluated):
