@@ -106,7 +106,8 @@ def test_source_numbers_sizes_and_truth_values_are_kept():
         fast(torch.ones(3) * sign, scale, {"bias": torch.ones(3)})
     live = thunderlab.explore(fast).current()
     assert [(e["old"], e["new"]) for e in live["events"]] == [("False", "True"), ("1.25", "2.75")]
-    assert redacted(live) == live
+    captured = [s | {"text": ""} if s["function"] == "<caller>" else s for s in live["sources"]]
+    assert redacted(live) == live | {"sources": captured, "redacted": True}
 
 
 def test_an_errors_message_is_left_out():

@@ -8,12 +8,19 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
+# The `function` of a line that called a compiled function, and is no part of what was captured.
+CALLER = "<caller>"
 
-def short_file_name(filename: str) -> str:
+
+def _cell_name(filename: str) -> str | None:
     """A notebook's cell goes by its number: its file is a temporary one, named after a hash."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     label = shell.compile.format_code_name(filename) if shell is not None else None
-    return f"Cell {label[1].removeprefix('In')}" if label else os.path.basename(filename)
+    return f"Cell {label[1].removeprefix('In')}" if label else None
+
+
+def short_file_name(filename: str) -> str:
+    return _cell_name(filename) or os.path.basename(filename)
 
 
 class SourceLine(NamedTuple):
@@ -31,7 +38,7 @@ class SourceLine(NamedTuple):
         return f"{short_file_name(self.filename)}:{self.line}"
 
     def __str__(self) -> str:
-        return f"{self.filename}:{self.line}"
+        return f"{_cell_name(self.filename) or self.filename}:{self.line}"
 
 
 class Origin(NamedTuple):

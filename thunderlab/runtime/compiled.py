@@ -415,7 +415,7 @@ class CompiledFunction:
         self.budget.compilations += 1
         self.budget.total_nodes += len(captured.trace.nodes)
         if cause is not None:
-            self.events.append(cause)
+            self.events.append(cause := recompile_reasons.located(cause, captured.trace))
         if not self.options.check:
             captured.eager_outputs.clear()
         try:

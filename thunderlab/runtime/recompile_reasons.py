@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+import sys
 import types
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,8 +14,10 @@ import torch
 from thunderlab import capture
 from thunderlab.capture.guards.prologue import Change, Miss
 from thunderlab.capture.guards.torch_modes import current_modes
-from thunderlab.ir import CheckFailed
+from thunderlab.ir import CheckFailed, Kind, SourceLine, Trace
+from thunderlab.ir.origins import CALLER
 from thunderlab.runtime.cache_entry import Event
+from thunderlab.util.paths import LIBRARY_FOLDERS
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _ONCE = "That is expected. Each is compiled once, and both are kept."
@@ -91,4 +95,23 @@ def failure_event(error: Exception) -> Event:
         return Event("recompile", f"the compiled program raised {type(error).__name__}")
     old, new = (capture.describe(each) for each in (error.expected, error.found))
     message = f"{error.label} changed from {old} to {new}"
-    return Event("recompile", message, getattr(error.label, "line", None), error.label, old, new)
+    return Event("recompile", message, None, error.label, old, new)
+
+
+def _calling_line() -> SourceLine | None:
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
+        frame = frame.f_back
+    return frame and SourceLine(frame.f_code.co_filename, frame.f_lineno, CALLER)
+
+
+def located(event: Event, trace: Trace) -> Event:
+    """With the line that read what has changed, or else the user's line that made the call.
+
+    `trace` is the new capture. Arguments and torch's modes are read before any line runs.
+    """
+    if event.line is not None and not event.line.text.startswith(("def ", "@")):
+        return event
+    checks = (node for node in trace.nodes if node.op.kind is Kind.CHECK and node.origins)
+    lines = (node.origins[0].line for node in checks if event.guard in node.args)
+    return replace(event, line=next(lines, None) or _calling_line() or event.line)

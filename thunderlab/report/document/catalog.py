@@ -9,6 +9,7 @@ import re
 import tokenize
 
 from thunderlab import ir
+from thunderlab.ir.origins import CALLER
 from thunderlab.report import schema
 from thunderlab.util.paths import LIBRARY_FOLDERS
 
@@ -30,7 +31,8 @@ def without_local_paths(text: str) -> str:
 
 def _extent(line: ir.SourceLine, text: list[str]) -> tuple[int, int]:
     """The first and last line number of the function around `line`, or of its surroundings."""
-    if line.function in _EXPRESSIONS:  # The lines around are not its source, and may hold a key.
+    # The lines around these are not their source, and may hold a key.
+    if line.function in (*_EXPRESSIONS, CALLER):
         return line.line, line.line
     name = re.escape(line.function.rpartition(".")[2])
     definition = re.compile(rf"\s*(async\s+)?def\s+{name}\b")
@@ -45,6 +47,18 @@ def _extent(line: ir.SourceLine, text: list[str]) -> tuple[int, int]:
     if line.line <= len(text) <= _LONGEST_WHOLE_FILE:
         return 1, len(text)
     return max(line.line - _LINES_OF_CONTEXT, 1), line.line + _LINES_OF_CONTEXT
+
+
+def _qualified(function: str, text: list[str], first: int) -> str:
+    """With its class, if line `first` defines a method: a model has many a `forward`."""
+    definition = re.match(
+        rf"(\s+)(async\s+)?def\s+{re.escape(function)}\b", "".join(text[first - 1 : first])
+    )
+    if definition is None:
+        return function
+    outer = re.compile(rf"\s{{0,{len(definition[1]) - 1}}}(class|def|async def)\s+(\w+)")
+    found = next(filter(None, map(outer.match, reversed(text[: first - 1]))), None)
+    return f"{found[2]}.{function}" if found and found[1] == "class" else function
 
 
 class Catalog:
@@ -79,7 +93,7 @@ class Catalog:
         self.sources.append(
             {
                 "file": ir.short_file_name(line.filename),
-                "function": line.function,
+                "function": _qualified(line.function, text, first),
                 "first_line": first,
                 "text": without_local_paths("".join(text[first - 1 : last])),
                 "library": line.filename.startswith(LIBRARY_FOLDERS),

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from thunderlab.ir.origins import CALLER
 from thunderlab.ir.redaction import HIDDEN, Redactor, are_truth_values
 from thunderlab.report.schema import Report
 
@@ -71,7 +72,8 @@ def redacted_error(text: str) -> str:
 class _Search:
     def __init__(self, report: Report) -> None:
         stages = report["stages"]
-        known = [*(each["text"] for each in report["sources"]), *(repr(s["name"]) for s in stages)]
+        captured = (each for each in report["sources"] if each["function"] != CALLER)
+        known = [*(each["text"] for each in captured), *(repr(s["name"]) for s in stages)]
         self._redactor = Redactor(known)
         # Python may have done anything with a number that it read, so none can be vouched for.
         self._read_numbers = _has_read_numbers(report)
@@ -79,9 +81,12 @@ class _Search:
     def within(self, item: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         for key, part in item.items() if isinstance(item, dict) else enumerate(item):
             place = (*path, key)
-            if key in _NO_DATA or place == ("sources",):
+            if key in _NO_DATA:
                 continue
-            if key == "others":
+            if place == ("sources",):  # A calling line may spell its arguments.
+                callers = (at for at, s in enumerate(part) if s["function"] == CALLER and s["text"])
+                yield from (((key, at, "text"), "") for at in callers)
+            elif key == "others":
                 for position, other in enumerate(part):
                     inner = _Search(other).within(other, ())
                     yield from (((key, position, *at), content) for at, content in inner)
