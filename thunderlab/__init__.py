@@ -116,7 +116,7 @@ def record(
 
 
 def compare(before: ReportView | Location, after: ReportView | Location) -> ComparisonView:
-    """Say whether the second run is faster, and what changed. Each is a view or a report's path.
+    """Say whether the second run is faster, and what changed. Each is a view or a file's path.
 
     It prints the answer, except in a notebook, where the result displays itself.
     """
@@ -232,12 +232,15 @@ def save_script(
     scripts.save_script(cache_entry, path, of, real_inputs)
 
 
-def load(path: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> SavedReport:
-    """Open a report that `explore(fast).save("name.json")` wrote, or several ranks' together."""
+def load(path: Location | Iterable[Location], *more_paths: Location) -> SavedReport:
+    """Open a report that `view.save("name.json")` wrote, or a profile from `torch.profiler`.
+
+    Either may be gzipped. Several files, or a folder of them, are the ranks of one run.
+    """
     from thunderlab.report import views
 
     _enable_display()
-    return views.load(path)
+    return views.load(path, *more_paths)
 
 
 def _enable_display() -> bool:

@@ -33,6 +33,35 @@ View: TypeAlias = Literal[
 ]
 Part: TypeAlias = Literal["data", "compile", "forward", "backward", "optimizer", "waiting", "other"]
 MemoryKind: TypeAlias = Literal["weights", "gradients", "optimizer", "activations"]
+GpuPart: TypeAlias = Literal[
+    "compute",
+    "communication",
+    "copy",
+    "launch",
+    "sync",
+    "data",
+    "compile",
+    "allocation",
+    "operator",
+    "python",
+    "queued",
+    "unknown",
+]
+SpanKind: TypeAlias = Literal[
+    "step",
+    "annotation",
+    "module",
+    "python",
+    "operator",
+    "runtime",
+    "sync",
+    "kernel",
+    "communication",
+    "copy",
+    "memset",
+    "idle",
+]
+GroupedBy: TypeAlias = Literal["operator", "kernel", "module", "line", "annotation", "copy", "host"]
 Mode: TypeAlias = Literal["train", "forward", "eval", "prefill", "decode", "optimizer"]
 
 
@@ -352,6 +381,7 @@ class Finding(TypedDict):
     view: View
     target: Target
     call: NotRequired[int]  # the id of the call to look at, if it is not this report's
+    window: NotRequired[Interval]  # in a profile, where the timeline shows it
     remedies: NotRequired[list[Remedy]]
 
 
@@ -496,7 +526,7 @@ class Collective(TypedDict):
 
 
 class Interval(TypedDict):
-    start: float  # since `Rank.epoch`
+    start: float  # since `Rank.epoch`, or since a profiled rank's first event
     seconds: float
 
 
@@ -635,7 +665,7 @@ class Run(TypedDict):
     seconds: Seconds
     compiled_seconds: float  # the part of forward, backward and optimizer that ran compiled
     steps: int
-    step_ends_at: Literal["optimizer", "call"]
+    step_ends_at: Literal["optimizer", "call", "profiler"]
     step: StepTime | None
     estimate: Estimate | None
     first_nan_step: int | None
@@ -673,6 +703,153 @@ class Measuring(TypedDict):
 
     state: Literal["done", "due", "on request", "impossible"]
     reason: str
+
+
+class GpuSeconds(TypedDict):
+    """A GPU's wall time, each moment counted once. From `launch` on, it was idle for that cause."""
+
+    compute: float
+    communication: float  # while nothing computes
+    copy: float  # while nothing else runs
+    launch: float
+    sync: float
+    data: float
+    compile: float
+    allocation: float
+    operator: float
+    python: float
+    queued: float
+    unknown: float
+
+
+class Gap(Interval):
+    """A stretch in which a GPU ran nothing."""
+
+    cause: GpuPart  # of most of it
+    during: str  # what the host was in, or ""
+    before: str  # the operator or kernel that ended it, or ""
+
+
+class Gpu(TypedDict):
+    name: str
+    seconds: GpuSeconds
+    steps: list[GpuSeconds]  # for each bar of the run's timeline
+    gaps: list[Gap]  # the longest
+
+
+class WorkPart(TypedDict):
+    name: str
+    count: int
+    seconds: float
+
+
+class WorkGroup(WorkPart):
+    """The kernels or operators of one owner. Those that have none are under the name ""."""
+
+    backward: float  # the part of `seconds` in the backward pass
+    longest: int | None  # position in `Spans`; None in the row for all the smallest groups
+    parts: list[WorkPart]  # its costliest kernels, operators or shapes
+
+
+class Grouping(TypedDict):
+    by: GroupedBy
+    groups: list[WorkGroup]  # the costliest first
+
+
+class CollectiveRow(TypedDict):
+    kind: str
+    bytes: int | None  # what this rank puts in
+    count: int
+    seconds: float
+    overlapped: float  # with computation
+    longest: int  # position in `Spans`
+
+
+class Overlap(TypedDict):
+    """`overlapped` and `exposed` count a moment once, however many collectives run in it."""
+
+    count: int
+    seconds: float
+    overlapped: float
+    exposed: float
+    collectives: list[CollectiveRow]
+
+
+class SpanLabel(TypedDict):
+    """`name` and `detail` are positions in `Spans.names`, as are the fields of a `Site`."""
+
+    name: int
+    kind: SpanKind
+    detail: int  # shapes, a kernel's grid, or a copy's size
+    cause: NotRequired[GpuPart]  # of idle time
+
+
+class Site(TypedDict):
+    operator: int
+    module: int
+    line: int
+    annotation: int
+
+
+class SpanLane(TypedDict):
+    """Its spans are `count` consecutive ones from `first`, in the order of their starts."""
+
+    name: str
+    kind: Literal["host", "python", "stream", "idle"]
+    first: int
+    count: int
+    seconds: float  # that they cover
+
+
+class Spans(TypedDict):
+    """Every event of a rank, as columns of whole numbers, since there may be millions."""
+
+    lanes: list[SpanLane]
+    names: list[str]
+    labels: list[SpanLabel]
+    sites: list[Site]
+    start_delta_ns: list[int]  # since the start of the span before
+    duration_ns: list[int]
+    depth: list[int]  # its row in its lane
+    label: list[int]
+    site: list[int]  # or -1
+    link: list[int]  # a kernel's launch, or a backward function's forward operator, or -1
+
+
+class ProfileTotals(TypedDict):
+    events: int
+    operators: int
+    kernels: int  # those that communicate too
+    kernel_seconds: float
+    copies: int
+    copy_seconds: float
+    memsets: int
+    memset_seconds: float
+
+
+class ProfiledRank(TypedDict):
+    """One file of `torch.profiler`. Its times count from its first event."""
+
+    rank: int | None
+    file: str
+    offset: float  # of its first event, on the clock that all ranks share
+    run: Run
+    step_windows: list[Interval]  # for each bar of the run's timeline
+    findings: list[Finding]
+    totals: ProfileTotals
+    gpus: list[Gpu]  # the busiest first
+    groupings: list[Grouping]
+    communication: Overlap | None
+    waited: float | None  # in collectives, for other open ranks
+    held_up: float | None  # how long other ranks were in collectives before this one arrived
+    spans: Spans | None  # None where they were left out for their size
+
+
+class Profile(TypedDict):
+    world_size: int | None
+    ranks: list[ProfiledRank]
+    straggler: int | None
+    message: str  # about the straggler, if several ranks are open
 
 
 class Report(TypedDict):
@@ -717,4 +894,5 @@ class Report(TypedDict):
     run: NotRequired[Run | None]  # only in the report of the run's main call
     since_previous: NotRequired[RunComparison | None]  # against the cell's run before this one
     others: NotRequired[list[Report]]  # in a saved file, the reports of further calls
+    profile: NotRequired[Profile]  # only in a report made from files of `torch.profiler`
     abridged: NotRequired[str]  # what was cut to keep a saved notebook small

@@ -14,7 +14,6 @@ from thunderlab.report.export.graph import as_svg, stage_graph
 from thunderlab.report.export.loading import read_report
 from thunderlab.report.export.redaction import redacted
 from thunderlab.report.export.summary import summary
-from thunderlab.report.ranks import merging
 
 if TYPE_CHECKING:
     import graphviz
@@ -116,12 +115,10 @@ class SavedReport(ReportView):
         raise ValueError("This report was loaded from a file, so there is nothing to tune.")
 
 
-def load(paths: Location | Iterable[Location]) -> SavedReport:
-    """A report that was saved as JSON, or those of several ranks as one."""
-    if isinstance(paths, str | os.PathLike):
-        return SavedReport(read_report(Path(paths).expanduser()))
-    files = [Path(path).expanduser() for path in paths]
-    return SavedReport(merging.together([(str(file), read_report(file)) for file in files]))
+def load(*sources: Location | Iterable[Location]) -> SavedReport:
+    """A saved report or a profile, or those of several ranks as one."""
+    lists = ([each] if isinstance(each, str | os.PathLike) else each for each in sources)
+    return SavedReport(read_report(*(Path(path).expanduser() for each in lists for path in each)))
 
 
 def exported_report(source: ReportView | Location) -> schema.Report:

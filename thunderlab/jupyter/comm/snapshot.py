@@ -11,6 +11,7 @@ from thunderlab.jupyter.comm.entries import Entry
 from thunderlab.report.export.html import packed
 from thunderlab.report.export.redaction import redacted_error
 from thunderlab.report.export.summary import summary
+from thunderlab.report.kineto.assembly import abridged
 from thunderlab.report.schema import Rank, Report, Stage
 
 MIME_TYPE = "application/vnd.thunderlab.report+json"
@@ -66,6 +67,9 @@ def _recent(rank: Rank) -> Rank:
 
 def _cuts(report: Report) -> Iterator[Report]:
     """Ever smaller forms of the report."""
+    if "profile" in report:
+        yield from ({**cut, "abridged": _NOTE.format(part)} for cut, part in abridged(report))
+        return
     note = _NOTE
     stages = report["stages"]
     last = {stage["phase"]: stage for stage in stages if "text" in stage}

@@ -1,10 +1,12 @@
-"""Reads a saved report, and says what is wrong with one that cannot be shown."""
+"""Reads saved reports and profiles, and says what is wrong with one that cannot be shown."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import json
 import math
-import os
+import re
 import typing
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,9 +15,16 @@ from typing import Any
 import msgspec
 
 from thunderlab.report import schema
+from thunderlab.report.export.reading import json_chunks, too_large
+from thunderlab.report.kineto import assembly
+from thunderlab.report.kineto.analysis import Analysis, analyze
+from thunderlab.report.ranks import merging
 
 LARGEST_FILE = 256 * 2**20
-_CHUNK = 2**16
+
+# Inside a string, the quotes would be escaped.
+_PROFILE_KEY = re.compile(rb'"traceEvents"\s*:')
+_JSON_NAME = re.compile(r"[^.].*\.json(\.gz)?", re.I)
 
 
 class _Damage(Exception):
@@ -23,11 +32,51 @@ class _Damage(Exception):
         self.problem, self.place = problem, place
 
 
-def read_report(path: str | os.PathLike[str]) -> schema.Report:
-    path = Path(path)
-    document = _parse(path, _read(path))
+def read_report(*paths: Path) -> schema.Report:
+    """Of one file, or of one file for each rank. A folder stands for the JSON files in it."""
+    reports: list[tuple[str, schema.Report]] = []
+    profiles: list[Analysis] = []
+    for file in (file for path in paths for file in _files(path)):
+        if isinstance(found := _read(file), Analysis):
+            profiles.append(found)
+            assembly.limit_spans(profiles)
+        else:
+            reports.append((str(file), found))
+        if reports and profiles:
+            raise ValueError(
+                f"{reports[0][0]} is a report and {profiles[0].path} a profile from "
+                "torch.profiler: open them one at a time"
+            )
+    return assembly.assemble(profiles) if profiles else merging.together(reports)
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    files = sorted(each for each in path.iterdir() if _JSON_NAME.fullmatch(each.name))
+    if not files:
+        raise ValueError(f"{path} is a folder with no .json or .json.gz file")
+    return files
+
+
+def _read(path: Path) -> schema.Report | Analysis:
+    content = bytearray()
+    with contextlib.closing(json_chunks(path)) as chunks:
+        for chunk in chunks:
+            content += chunk
+            if _PROFILE_KEY.search(content[-2 * len(chunk) - 64 :].replace(b"\0", b"")):
+                return analyze(path, itertools.chain([bytes(content)], chunks))
+            if len(content) > LARGEST_FILE:
+                raise too_large(path, "a report", LARGEST_FILE)
+    return _checked(path, _parse(path, content))
+
+
+def _checked(path: Path, document: Any) -> schema.Report:
     if not isinstance(document, dict) or document.get("format") != schema.FORMAT:
-        raise ValueError(f'{path} is not a thunderlab report: no "format": "{schema.FORMAT}"')
+        raise ValueError(
+            f"{path} is not a thunderlab report or a profile from torch.profiler: it has neither "
+            f'"format": "{schema.FORMAT}" nor "traceEvents"'
+        )
     version = document.get("version")
     if type(version) is int and version > schema.VERSION:
         raise ValueError(
@@ -48,18 +97,6 @@ def read_report(path: str | os.PathLike[str]) -> schema.Report:
     return report
 
 
-def _read(path: Path) -> bytearray:
-    """In chunks: `read(n)` reserves n bytes, and a pipe does not know its size."""
-    content = bytearray()
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
-            content += chunk
-            if len(content) > LARGEST_FILE:
-                limit = f"{LARGEST_FILE // 2**20} MiB"
-                raise ValueError(f"{path} is too large: a report has at most {limit}")
-    return content
-
-
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise OverflowError(text)
@@ -69,8 +106,6 @@ def _finite(text: str) -> float:
 def _parse(path: Path, content: bytearray) -> Any:
     if not content or content.isspace():
         raise ValueError(f"{path} is empty")
-    if content[:200].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
-        raise ValueError(f"{path} is HTML or SVG: open it in a browser. load() reads .json reports")
     try:
         return json.loads(content, parse_float=_finite, parse_constant=_finite)
     except UnicodeDecodeError as error:
@@ -92,6 +127,8 @@ def _check_report(report: schema.Report) -> None:
     if report["version"] < 1:
         raise _Damage(f"is {report['version']}, and versions start at 1", ".version")
     _check_references(report)
+    if "profile" in report and (problem := assembly.damage(report["profile"])):
+        raise _Damage(problem, ".profile")
     for position, other in enumerate(report.get("others", ())):
         try:
             _check_report(other)

@@ -49,6 +49,8 @@ def redacted(report: Report) -> Report:
 
 def redactions(report: Report) -> Redactions:
     """Each place that differs in the redacted report, with what it holds there."""
+    if "profile" in report:  # It holds only names from a file that has left its process already.
+        return []
     found = list(_Search(report).within(report, ()))
     return [*found, (("redacted",), True)] if found else []
 

@@ -10,6 +10,7 @@ from thunderlab.report import schema
 from thunderlab.report.document import calls, wording
 from thunderlab.report.document.verdict import NOT_MEASURED
 from thunderlab.report.export.redaction import redacted
+from thunderlab.report.kineto.costs import profile_summary
 from thunderlab.report.run.verdict import PART_NAMES, parts_of
 
 _COSTLIEST = 5
@@ -96,6 +97,8 @@ def summary(report: schema.Report) -> str:
         lines.append(f"  {'Symbols':<13}measured at {values}")
     if costs := costliest(report):
         lines += ["Costliest", *(f"  {wording.duration(time):>9}  {name}" for name, time in costs)]
+    if "profile" in report:
+        lines += profile_summary(report, _COSTLIEST)
     if others := [each for each in report.get("calls", ()) if each is not call]:
         lines += ["Other calls", *(f"  {_call(each)}" for each in others[:_COSTLIEST])]
     if earlier := report["comparison"]:

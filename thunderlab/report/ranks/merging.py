@@ -15,9 +15,9 @@ from thunderlab.report.document import verdict, wording
 from thunderlab.report.ranks.periods import Periods, Stretch
 
 # A straggler holds the others up for this share of the time, and this much longer than any other.
-_MIN_SHARE, _MIN_LEAD = 0.05, 2.0
+MIN_SHARE, MIN_LEAD = 0.05, 2.0
 # No rank leaves one of these before all have entered it.
-_MEETINGS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
+MEETINGS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
 
 # Each rank's part in one collective, with its kind.
 Meeting = dict[int, tuple[str, schema.Transfer]]
@@ -80,7 +80,7 @@ def _clock_errors(ranks: Sequence[schema.Rank], meetings: Sequence[Meeting]) -> 
                 by_number[number]["epoch"] + _stretch(wait)[1],
             )
             for number, (kind, each) in meeting.items()
-            if kind in _MEETINGS and (wait := each["wait"])
+            if kind in MEETINGS and (wait := each["wait"])
         }
         for one, other in itertools.pairwise(sorted(ends)):
             blocked, gap = min(ends[one][0], ends[other][0]), ends[other][1] - ends[one][1]
@@ -152,7 +152,7 @@ def _judge(ranks: Sequence[schema.Rank], meetings: Sequence[Meeting]) -> tuple[i
     worst, second, *_ = sorted(ranks, key=lambda rank: -rank["held_up"])
     share = worst["held_up"] / steady.seconds
     amount = f"{wording.duration(worst['held_up'])} of {wording.duration(steady.seconds)}"
-    if share >= _MIN_SHARE and worst["held_up"] >= _MIN_LEAD * second["held_up"]:
+    if share >= MIN_SHARE and worst["held_up"] >= MIN_LEAD * second["held_up"]:
         return worst[
             "rank"
         ], f"Rank {worst['rank']} kept the others waiting for {amount} ({share:.0%})."

@@ -19,6 +19,7 @@ from thunderlab.report.document.verdict import (
     times,
 )
 from thunderlab.report.export.summary import module_costs
+from thunderlab.report.kineto import costs as profiled
 from thunderlab.report.run.verdict import PART_NAMES, parts_of
 
 MIME_TYPE = "application/vnd.thunderlab.comparison+json"
@@ -27,6 +28,8 @@ MAX_ROWS = 6
 # The runs did not take turns, so the machine's drift between them is part of the noise.
 NOISE_SHARE, NOISE_SECONDS = 0.1, 1e-4
 WITHIN_NOISE = "within noise"
+
+_PROFILE_TABLES = {"GPU": "gpu", "Operators": "operator", "Modules": "module", "Kernels": "kernel"}
 
 
 def _differ(before: schema.Spread, after: schema.Spread, least_seconds: float) -> bool:
@@ -95,18 +98,23 @@ def _batch_sizes(before: schema.Report, after: schema.Report) -> tuple[int, int]
 def _headline(before: schema.Report, after: schema.Report) -> tuple[Any, schema.Change, str]:
     old_steps, new_steps = _steps(before), _steps(after)
     units = {run["step_ends_at"] for run in (before.get("run"), after.get("run")) if run}
-    if old_steps and new_steps and len(units) == 1:
+    profiles = sum("profile" in each for each in (before, after))
+    if old_steps and new_steps and len(units - {"profiler"}) <= 1:
         rows = _batch_sizes(before, after)
         label = "Step" if rows == (1, 1) else "Step, per row of the batch"
         old, new, differ = _telling(old_steps, new_steps, "whole", rows)
         source = f"Over {old_steps['count']} and {new_steps['count']} steps."
-        if _call(before) != _call(after):
+        if profiles == 1:
+            source += " Only one side ran under torch.profiler, which slows it."
+        elif not profiles and _call(before) != _call(after):
             source += f" They ran {_call(before)} before, and {_call(after)} after."
     elif before["timings"] and after["timings"]:
         label, old, new = "Call", before["timings"]["compiled"], after["timings"]["compiled"]
         source, differ = _calls_note(before, after), _differ(old, new, 0)
     else:
         reason = f"It takes {MIN_STEPS} steps without compiling on both sides, or a measured call."
+        if profiles:
+            reason = f"It takes {MIN_STEPS} like steps on both sides to tell a change from noise."
         return NOT_MEASURED, change("Step", None, None), reason
     noise = (
         f"{source} A difference counts if the usual ranges of the times do not overlap, and their "
@@ -210,6 +218,36 @@ def _replay_groups(before: schema.Report, after: schema.Report) -> list[schema.C
     return groups
 
 
+def _profile_groups(before: schema.Report, after: schema.Report) -> list[schema.ChangeGroup]:
+    if "profile" not in before or "profile" not in after:
+        return []
+    steps = [run["steps"] if (run := each.get("run")) else 0 for each in (before, after)]
+    note = "Totals, divided by the steps." if all(steps) else "Totals."
+    note += f" Changes under {NOISE_SHARE:.0%}, or under 2% of the table, are taken for noise."
+    # Without a GPU an operator's time is the host's, which cannot be set against its kernels'.
+    if bool(profiled.costs(before, "kernel")) != bool(profiled.costs(after, "kernel")):
+        return []
+    groups: list[schema.ChangeGroup] = []
+    for title, by in _PROFILE_TABLES.items():
+        old, new = (
+            {name: time / count for name, time in profiled.costs(report, by).items()}
+            for report, count in zip((before, after), steps if all(steps) else (1, 1), strict=True)
+        )
+        if old and new:
+            rows = _largest_changes(
+                old, new, NOISE_SHARE, max(sum(old.values()), sum(new.values()))
+            )
+            groups.append({"title": title, "note": note, "changes": rows})
+    return groups
+
+
+def _kernel_names(report: schema.Report) -> Counter[str]:
+    if "profile" not in report:
+        return Counter(_kernel_labels(report).values())
+    kernels = profiled.groups(report, "kernel")
+    return Counter(each["name"] for each in kernels if each["longest"] is not None)
+
+
 def _counted(labels: Counter[str]) -> list[str]:
     sign = "\N{MULTIPLICATION SIGN}"
     return [f"{name} {sign} {n}" if n > 1 else name for name, n in labels.most_common(4 * MAX_ROWS)]
@@ -217,7 +255,9 @@ def _counted(labels: Counter[str]) -> list[str]:
 
 def compare_reports(before: schema.Report, after: schema.Report) -> schema.RunComparison:
     verdict, headline, noise = _headline(before, after)
-    old, new = (Counter(_kernel_labels(each).values()) for each in (before, after))
+    old, new = _kernel_names(before), _kernel_names(after)
+    if ("profile" in before) != ("profile" in after):
+        old = new  # They name their kernels differently.
     if "abridged" in before or "abridged" in after:
         old = new  # Either may have lost its kernels.
     return {
@@ -226,7 +266,11 @@ def compare_reports(before: schema.Report, after: schema.Report) -> schema.RunCo
         "verdict": verdict,
         "headline": headline,
         "noise": noise,
-        "groups": [*_phase_groups(before, after), *_replay_groups(before, after)],
+        "groups": [
+            *_phase_groups(before, after),
+            *_profile_groups(before, after),
+            *_replay_groups(before, after),
+        ],
         "kernels_gained": _counted(new - old),
         "kernels_lost": _counted(old - new),
     }

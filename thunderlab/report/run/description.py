@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
@@ -16,10 +14,9 @@ from thunderlab.report import schema
 from thunderlab.report.document import wording
 from thunderlab.report.document.catalog import Catalog, without_local_paths
 from thunderlab.report.document.verdict import NO_DIFFERENCE, are_close, speed_against
-from thunderlab.report.profile.timing import spread_of
 from thunderlab.report.run import verdict
+from thunderlab.report.run.steps import step_statistics
 from thunderlab.util.phases import PHASES
-from thunderlab.util.timer import Timing
 
 MIN_SAMPLES = 4
 MAX_HOT_LINES = 3
@@ -59,25 +56,11 @@ def _bar(bar: Bar, listed: set[int]) -> schema.Steps:
 
 
 def _step_time(timeline: Timeline) -> schema.StepTime | None:
-    def spread(times: Iterator[float]) -> schema.Spread:
-        return spread_of(Timing(tuple(times)))
-
-    def block_means(times: list[float]) -> schema.Spread:
-        count = min(len(times), 3 if len(times) < 100 else 5)
-        ends = [len(times) * at // count for at in range(count + 1)]
-        return spread(statistics.fmean(times[a:b]) for a, b in itertools.pairwise(ends))
-
     if not (steps := timeline.steady):
         return None
-    return {
-        "whole": spread(sum(step.values()) for step in steps),
-        "parts": {phase: spread(step[phase] for step in steps) for phase in PHASES},
-        "means": {
-            "whole": block_means([sum(step.values()) for step in steps]),
-            **{phase: block_means([step[phase] for step in steps]) for phase in PHASES},
-        },
-        "count": timeline.steady_steps,
-    }
+    wholes = [sum(step.values()) for step in steps]
+    parts: dict[str, list[float]] = {phase: [step[phase] for step in steps] for phase in PHASES}
+    return step_statistics(wholes, parts, timeline.steady_steps)
 
 
 def _estimate(

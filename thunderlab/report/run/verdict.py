@@ -31,7 +31,7 @@ def _running_seconds(run: schema.Run) -> float:
     return max(run["wall"] - run["seconds"]["compile"], 1e-9)
 
 
-def _percent(share: float) -> str:
+def percent(share: float) -> str:
     """Never 0% for something, nor 100% for less than all."""
     return "<1%" if 0 < share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{min(share, 1):.0%}"
 
@@ -45,7 +45,7 @@ def _wall(run: schema.Run) -> schema.Fact:
     largest = max(parts, key=parts.__getitem__)
     steps = wording.counted(run["steps"], "step")
     endings = {"raised": f", then {run['error']}", "stopped": ", then it was stopped"}
-    share = _percent(parts[largest] / (run["wall"] or 1))
+    share = percent(parts[largest] / (run["wall"] or 1))
     detail = f"{steps}{endings.get(run['outcome'], '')}; {share} {PART_NAMES[largest]}"
     tone: schema.Tone = "neutral" if run["outcome"] == "finished" else "warning"
     return fact("Run", wording.duration(run["wall"]), detail, tone, "run")
@@ -67,12 +67,12 @@ def _step(run: schema.Run) -> schema.Fact:
 def _compiled(run: schema.Run) -> schema.Fact:
     seconds, compiled = run["seconds"], run["compiled_seconds"]
     model = seconds["forward"] + seconds["backward"] + seconds["optimizer"]
-    of_the_model = _percent(compiled / (model or 1))
+    of_the_model = percent(compiled / (model or 1))
     detail = f"of the run without compiling, and {of_the_model} of the model and optimizer"
     stops = [each for each in run["events"] if each["kind"] not in ("compile", "recompile")]
     if stops:
         detail = f"of the run without compiling; {stops[0]['function']} fell back"
-    share = _percent(compiled / _running_seconds(run))
+    share = percent(compiled / _running_seconds(run))
     return fact("Ran compiled", share, detail, "warning" if stops else "neutral", "run")
 
 
@@ -188,7 +188,7 @@ def _about(part: schema.Part, run: schema.Run, report: schema.Report) -> schema.
     seconds, name = parts_of(run)[part], PART_NAMES[part]
     name = "The optimizer" if part == "optimizer" else name[0].upper() + name[1:]
     message = (
-        f"{name} takes {wording.duration(seconds)}, {_percent(seconds / run['wall'])} of the run"
+        f"{name} takes {wording.duration(seconds)}, {percent(seconds / run['wall'])} of the run"
     )
     target: schema.Target = {}
     hot = next((each for each in run["hot_lines"] if each["part"] == part), None)
