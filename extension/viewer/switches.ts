@@ -61,6 +61,8 @@ export function transformSwitch(owner: Owner, transform: Transform): HTMLButtonE
 export function headerSwitches(owner: Owner, executors: Executor[], transforms: Transform[]) {
   const shown = executors
     .filter(({ name, unavailable, requested }) => name !== "torch" && (!unavailable || requested))
+    // Attention's back ends are alternatives, among which tuning chooses.
+    .filter(({ name, enabled }) => enabled || !name.startsWith("sdpa_"))
     .toSorted((a, b) => a.name.localeCompare(b.name));
   return [
     ...shown.map((executor) => {

@@ -83,7 +83,7 @@ def test_the_outcome_is_saved_without_an_errors_text(clock, tmp_path):
     saved = loaded.report["tuning"]
     assert saved["gain"] == tuned.report["gain"] and len(saved["tradeoffs"]) == 2
     assert saved["jit_arguments"] == 'executors=["fast", "torch"]'
-    assert "Kept fast on" in str(loaded) and tuned.magic_line in str(tuned)
+    assert "faster with fast on" in str(loaded) and tuned.magic_line in str(tuned)
     assert "hunter2" in tuned.report["trials"][0]["fault"]
     assert "hunter2" not in str(tuned) + (tmp_path / "report.json").read_text()
 

@@ -1,14 +1,18 @@
 /** A finding, the link that follows it up, and the buttons that try what it suggests. */
 import { isRunView, type Context } from "../context";
 import { attrs, button, el, note } from "../dom";
-import { changesTable } from "../run/changes";
-import type { Finding, Remedy } from "../schema";
+import type { Change, Finding, Remedy } from "../schema";
 import { tuneButton } from "./tune";
 
 function tuning(context: Context): HTMLElement {
   const outcome = context.report.tuning?.in_use && context.report.tuning.message;
   const details = button("link", () => context.host.show("tune"), "Details");
   return el("div", "remedy", tuneButton(context), outcome && note(outcome, " ", details));
+}
+
+function changeCells({ label, before, after, difference, tone }: Change): HTMLElement[] {
+  const figures = el("div", "faint", `${before} → ${after}`);
+  return [el("span", "", label), el("div", "", el("div", `toned ${tone}`, difference), figures)];
 }
 
 /** Trying changes nothing. Only then is there a button that does. */
@@ -26,7 +30,8 @@ function switching(context: Context, { kind, name, on, changes }: Remedy): HTMLE
   const element = el(
     "div",
     "remedy",
-    changes && changesTable(["Now", `With ${state}`], changes),
+    changes && el("b", "", `With ${state}`),
+    changes && el("div", "facts", ...changes.flatMap(changeCells)),
     el("div", "row", apply, attempt, changes && note("Nothing has been switched yet.")),
   );
   return attrs(element, { role: "group", "aria-label": state });

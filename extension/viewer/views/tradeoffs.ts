@@ -3,7 +3,7 @@ import type { Context } from "../context";
 import { attrs, el, note, type Child } from "../dom";
 import { bytes, spread, time } from "../format";
 import type { Trial } from "../schema";
-import { applyButton, remark, TONES } from "./trials";
+import { applyButton, isIdle, remark, TONES } from "./trials";
 
 /** The error's bar is logarithmic, from about f32's rounding up to no correct digit. */
 const ERROR_DECADES = 8;
@@ -50,13 +50,10 @@ export function tradeoffChart(context: Context, trials: Trial[]): HTMLElement {
     const more = `${bytes(Math.abs(peak - basePeak))} ${peak < basePeak ? "less" : "more"}`;
     const errorTone = trial.matches ? "" : "warning";
     const toned = (name: string, text: string) => el("span", `toned ${name}`, text);
-    const timeBar = bar(
-      ratio(trial) / slowest,
-      1 / slowest,
-      tone,
-      el("span", "", time(own.median)),
-      toned(tone, trial.difference),
-    );
+    const figures = against
+      ? [toned(tone, trial.difference), note(`${time(own.median)} vs ${time(against.median)}`)]
+      : [time(own.median)];
+    const timeBar = bar(ratio(trial) / slowest, 1 / slowest, tone, ...figures);
     const hint = spread(own) + (against ? `, in turns with ${spread(against)} as tuned` : "");
     return [
       attrs(timeBar, { title: hint }),
@@ -85,11 +82,12 @@ export function tradeoffChart(context: Context, trials: Trial[]): HTMLElement {
     const warning = trial.time && trial.fault && el("div", "trade-warning note", trial.fault);
     return attrs(el("div", "trade-row", name, ...cells(trial), pick, warning), { role: "row" });
   };
-  const headings = ["", "Time", "Peak memory", "Relative error against eager (log scale)", ""].map(
-    (heading) => attrs(el("div", "note", heading), { role: "columnheader" }),
+  const headings = ["", "Time", "Peak memory", "Error against eager (log)", ""].map((heading) =>
+    attrs(el("div", "note", heading), { role: "columnheader" }),
   );
   const head = attrs(el("div", "trade-row", ...headings), { role: "row" });
-  const chart = el("div", "trade-chart", head, ...trials.map(row));
+  const chart = el("div", "trade-chart", head, ...trials.filter((t) => !isIdle(t)).map(row));
+  const idle = trials.filter(isIdle).map(({ label }) => label);
   const trains = trials.some((trial) => trial.gradient_error !== undefined);
   return el(
     "div",
@@ -97,7 +95,8 @@ export function tradeoffChart(context: Context, trials: Trial[]): HTMLElement {
     attrs(chart, { role: "table", "aria-label": "Time, memory and error" }),
     note(
       "Shorter is better, and the tick marks the tuned program. The figures are this call's.",
-      trains && " No optimizer steps in a replay, so copies of the weights are made only once.",
+      trains && " A replay updates no weight, so it leaves out remaking any copies of them.",
+      idle.length > 0 && ` These change nothing in it: ${idle.join(", ")}.`,
     ),
   );
 }

@@ -16,7 +16,7 @@ export const TONES: Record<Trial["outcome"], string> = {
 };
 
 const WORDS: Record<Trial["outcome"], string> = {
-  faster: "Kept",
+  faster: "New best",
   slower: "",
   same: "",
   withheld: "Not kept",
@@ -25,6 +25,10 @@ const WORDS: Record<Trial["outcome"], string> = {
   idle: "",
   "not tried": "Not tried",
 };
+
+export function isIdle({ outcome }: Trial): boolean {
+  return outcome === "idle";
+}
 
 export function remark({ outcome, reason, fault }: Trial): HTMLElement {
   const [word, why] = [WORDS[outcome], [reason, fault].filter(Boolean).join("; ")];
@@ -40,7 +44,7 @@ export function applyButton(context: Context, trial: Trial): HTMLElement {
 }
 
 export function trialsTable(context: Context, trials: Trial[]): HTMLElement {
-  const idle = trials.filter(({ outcome }) => outcome === "idle");
+  const idle = trials.filter(isIdle);
   const cells = (trial: Trial): Child[] => [
     attrs(el("span", "nowrap", trial.label), { title: trial.executors.join(", ") }),
     trial.time && attrs(el("span", "", time(trial.time.median)), { title: spread(trial.time) }),
@@ -50,7 +54,7 @@ export function trialsTable(context: Context, trials: Trial[]): HTMLElement {
     remark(trial),
     trial.outcome === "withheld" && applyButton(context, trial),
   ];
-  const shown = trials.filter(({ outcome }) => outcome !== "idle");
+  const shown = trials.filter((trial) => !isIdle(trial));
   const headings = ["Candidate", ">Time", ">Best before it", "Difference", "", ">"];
   const labels = idle.map(({ label }) => label).join(", ");
   return el(

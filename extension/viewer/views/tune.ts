@@ -17,7 +17,12 @@ let budget = 30;
 export function tuneButton(context: Context): HTMLButtonElement {
   const tune = () => context.entry.command({ action: "tune", budget });
   const control = button("button primary", tune, context.report.tuning ? "Tune again" : "Tune");
-  return context.needsKernel(attrs(control, { "data-focus": "tune" }));
+  context.onStatus(() => {
+    const { obstacle, progress } = context.entry;
+    control.disabled = obstacle !== null || progress !== null;
+    control.title = obstacle ?? "";
+  });
+  return control;
 }
 
 function budgetChooser(context: Context): HTMLElement {
@@ -44,7 +49,7 @@ function controls(context: Context): HTMLElement | false {
     "row tune-controls",
     tuneButton(context),
     budgetChooser(context),
-    el("span", "note grow", help),
+    !context.report.tuning && el("span", "note grow", help),
   );
 }
 
@@ -69,13 +74,12 @@ function outcome(tuning: Tuning): HTMLElement {
       `Tuning took ${time(tuning.seconds)}.`,
       !tuning.in_use && " The function has been switched since.",
     ),
-    gain &&
-      el(
-        "div",
-        "row",
-        spelled(magic, magic, "magic line"),
-        spelled(`jit(…, ${given})`, given, "arguments"),
-      ),
+    el(
+      "div",
+      "row",
+      spelled(magic, magic, "magic line"),
+      spelled(`jit(…, ${given})`, given, "arguments"),
+    ),
   );
 }
 

@@ -14,17 +14,20 @@ def message(trials: Sequence[schema.Trial], gain: schema.Change | None, is_right
     def labels(outcome: str) -> list[str]:
         return [each["label"] for each in trials if each["outcome"] == outcome]
 
-    timed = wording.counted(sum(each["time"] is not None for each in trials), "candidate")
+    timed = sum(each["time"] is not None for each in trials)
     if gain is not None:
-        text = f"Kept {', then '.join(labels('faster'))}: {gain['difference']}."
+        latest = {label.split()[0]: label for label in labels("faster")}  # By executor.
+        text = f"{gain['difference']} with {' and '.join(latest.values())}."
     elif withheld := labels("withheld"):
         text = f"Nothing was changed: {withheld[0]} is faster here, but may slow other work."
-    elif any(each["time"] for each in trials):
-        text = f"Nothing was changed: of {timed} timed, none was surely faster."
+    elif timed:
+        count = wording.counted(timed, "candidate")
+        text = f"Nothing was changed: of {count} timed, none was faster beyond noise."
     else:
         text = "Nothing was changed: no candidate was timed."
     if left := labels("not tried"):
-        text += f" A larger budget would try {len(left)} more."
+        more = left[0] if len(left) == 1 else f"{len(left)} more"
+        text += f" A larger budget would try {more}."
     if not is_right:
         text += " The function's results differ from eager's: diagnose it."
     return text
@@ -39,7 +42,8 @@ def _outcome(trial: schema.Trial) -> str:
     if trial["time"] is None:
         parts.append("" if trial["outcome"] == "idle" else trial["outcome"])
     else:
-        parts += wording.duration(trial["time"]["median"]), trial["difference"]
+        medians = (each["median"] for each in (trial["time"], trial["against"]) if each)
+        parts += trial["difference"], " vs ".join(map(wording.duration, medians))
         if "peak" in trial:
             parts += f"peak {wording.size(trial['peak'])}", f"error {_error(trial['error'])}"
         if "gradient_error" in trial:
