@@ -146,6 +146,12 @@ def test_equal_programs_rarely_pass_for_faster_and_a_clear_gain_mostly_does():
     assert passes(1.0) < 10 and passes(0.6) > 950
 
 
+def test_a_drifting_load_hides_no_gain_and_stalls_are_not_overlooked():
+    load = Timing(tuple(1.2**number for number in range(20)))
+    assert evidence.is_surely_faster(Timing(tuple(0.9 * each for each in load.samples)), load)
+    assert not evidence.is_surely_faster(Timing((0.5,) * 19 + (30.0,)), Timing((1.0,) * 20))
+
+
 @pytest.mark.parametrize(("elsewhere", "outcome"), [(1.0, "withheld"), (0.0, "faster")])
 def test_the_functions_other_calls_must_not_lose(clock, elsewhere, outcome):
     clock.executor("picky", sin=lambda x: -0.5 if x.ndim == 1 else elsewhere)

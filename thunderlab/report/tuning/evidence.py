@@ -12,23 +12,29 @@ from thunderlab.util.timer import Timing
 MAX_CHANCE = 0.01
 # The fewest rounds in which winning them all is less likely than that by chance.
 MIN_ROUNDS = math.ceil(-math.log2(MAX_CHANCE))
-_PROMISING = 1.03
-
-
-def speed(time: Timing, other: Timing) -> Literal["faster", "slower", "same"]:
-    """By the viewer's rule for any two timings."""
-    _, tone = speed_against(spread_of(time), spread_of(other))
-    return "faster" if tone == "good" else "same" if tone == "neutral" else "slower"
+_MARGIN = 1.03
 
 
 def is_promising(time: Timing, other: Timing) -> bool:
     """Whether a first, short timing makes a longer one worth its cost."""
-    return time.median * _PROMISING < other.median
+    return time.median * _MARGIN < other.median
 
 
 def is_surely_faster(time: Timing, other: Timing) -> bool:
-    """By the viewer's rule, and by a one-sided sign test on the rounds."""
+    """By a one-sided sign test on the rounds, which a machine whose load drifts does not upset.
+
+    The total must be lower too, or a candidate that sometimes stalls would pass.
+    """
     pairs = list(zip(time.samples, other.samples, strict=True))
-    rounds, wins = len(pairs), sum(ours < theirs for ours, theirs in pairs)
+    rounds, wins = len(pairs), sum(ours * _MARGIN < theirs for ours, theirs in pairs)
     chance: float = sum(math.comb(rounds, k) for k in range(wins, rounds + 1)) / 2**rounds
-    return chance < MAX_CHANCE and speed(time, other) == "faster"
+    is_less_in_all = sum(time.samples) < sum(other.samples)
+    return chance < MAX_CHANCE and is_less_in_all and is_promising(time, other)
+
+
+def speed(time: Timing, other: Timing) -> Literal["faster", "slower", "same"]:
+    """By that test or, as a few rounds cannot pass it, by spreads that do not overlap."""
+    _, tone = speed_against(spread_of(time), spread_of(other))
+    if tone == "good" or is_surely_faster(time, other):
+        return "faster"
+    return "slower" if tone != "neutral" or is_surely_faster(other, time) else "same"

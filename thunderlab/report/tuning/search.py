@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 
 from thunderlab.executors.registry import all_executors, skip_of
 from thunderlab.recording.recorder import Call
 from thunderlab.report import schema
 from thunderlab.report.document import verdict, wording
-from thunderlab.report.profile.timing import spread_of
 from thunderlab.report.tuning import evidence, other_calls
 from thunderlab.report.tuning.bench import Bench, fingerprint, kernels_of
 from thunderlab.report.tuning.regions import losing_regions, region_text
-from thunderlab.report.tuning.trials import attempting, new_trial, note_times
+from thunderlab.report.tuning.trials import attempting, gain_of, new_trial, note_times
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.setups import Setup
 
 # The shares of the budget by which each phase ends. The transforms get the rest.
 _WHOLE_PROGRAMS, _REGIONS = 0.5, 0.75
-_FIRST_ROUNDS, _FIRST_SECONDS, _CONFIRMING_SECONDS = 3, 0.15, 0.5
+_FIRST_ROUNDS, _FIRST_SECONDS, _CONFIRMING_SECONDS = 3, 0.15, 0.7
 # One build of Inductor's can take a minute, and nothing can interrupt it.
 _BUDGET_FOR_INDUCTOR = 120.0
 
@@ -107,7 +107,7 @@ class Search:
         bench = self._bench
         program = bench.build(setup)
         if (code := fingerprint(program)) in self._seen:
-            trial["outcome"], trial["reason"] = "idle", "it gives a program that was timed already"
+            trial["outcome"], trial["reason"] = "idle", "it gives no new program"
             return
         self._seen.add(code)
         bench.warm_up(program)
@@ -122,15 +122,14 @@ class Search:
     def _confirm(self, trial: schema.Trial, program: Program) -> None:
         """On fresh timings: among many candidates, one looks good at first by chance."""
         bench = self._bench
-        time, best, first = bench.time(
-            program,
-            self.best,
-            bench.present,
-            rounds=evidence.MIN_ROUNDS,
-            seconds=_CONFIRMING_SECONDS,
+        timed = functools.partial(
+            bench.time, program, rounds=evidence.MIN_ROUNDS, seconds=_CONFIRMING_SECONDS
         )
-        note_times(trial, time, best)
-        if not (evidence.is_surely_faster(time, best) and evidence.is_surely_faster(time, first)):
+        time, before = timed(self.best)
+        note_times(trial, time, before)
+        if evidence.is_surely_faster(time, before) and self.best is not bench.present:
+            time, before = timed(bench.present)
+        if not evidence.is_surely_faster(time, before):
             if trial["outcome"] == "faster":
                 trial["outcome"], trial["difference"] = "same", verdict.NO_DIFFERENCE
             return
@@ -140,4 +139,4 @@ class Search:
         elif reason := other_calls.objection(self._others, program.executors, self._budget):
             trial["outcome"], trial["reason"] = "withheld", reason
         else:
-            self.best, self.gain = program, verdict.time_change(spread_of(first), spread_of(time))
+            self.best, self.gain = program, gain_of(time, before)

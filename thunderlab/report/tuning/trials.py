@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from thunderlab.executors.kernel.validation import summary
 from thunderlab.ir import CheckFailed
 from thunderlab.report import schema
-from thunderlab.report.document import verdict
+from thunderlab.report.document import verdict, wording
 from thunderlab.report.document.catalog import without_local_paths
 from thunderlab.report.profile.timing import spread_of
 from thunderlab.report.tuning import evidence
@@ -38,9 +38,20 @@ def new_trial(label: str, setup: Setup) -> schema.Trial:
 
 
 def note_times(trial: schema.Trial, time: Timing, against: Timing) -> None:
-    trial["time"], trial["against"] = spreads = spread_of(time), spread_of(against)
-    trial["outcome"] = evidence.speed(time, against)
-    trial["difference"], _ = verdict.speed_against(*spreads)
+    trial["time"], trial["against"] = spread_of(time), spread_of(against)
+    outcome = trial["outcome"] = evidence.speed(time, against)
+    trial["difference"] = (
+        verdict.NO_DIFFERENCE if outcome == "same" else f"{_factor(time, against)} {outcome}"
+    )
+
+
+def _factor(time: Timing, other: Timing) -> str:
+    return verdict.times(max(time.median / other.median, other.median / time.median))
+
+
+def gain_of(time: Timing, before: Timing) -> schema.Change:
+    old, new = (wording.spread(spread_of(each)) for each in (before, time))
+    return verdict.change("Time", old, new, f"{_factor(time, before)} faster", "good")
 
 
 @contextlib.contextmanager
