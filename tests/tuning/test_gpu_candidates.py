@@ -69,8 +69,8 @@ def test_a_script_runs_attention_whose_back_end_was_chosen(monkeypatch, tmp_path
 @pytest.mark.parametrize(("error", "outcome"), [(0.0, "faster"), (0.1, "wrong")])
 def test_a_cuda_graph_is_judged_by_its_replays(clock, monkeypatch, error, outcome):
     class Recorder(PretendRecorder):
-        def record(self, run):
-            replay, outputs = super().record(run)
+        def record(self, *runs):
+            replay, outputs = super().record(*runs)
 
             def quick_replay():
                 clock.now -= USUAL / 2
