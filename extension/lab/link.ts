@@ -2,7 +2,7 @@
 import type { CodeCellModel } from "@jupyterlab/cells";
 import { NotebookActions, type NotebookPanel } from "@jupyterlab/notebook";
 import type { IOutputModel } from "@jupyterlab/rendermime";
-import { CommsOverSubshells, type Kernel } from "@jupyterlab/services";
+import type { CommsOverSubshells, Kernel } from "@jupyterlab/services";
 import type { CommHandler } from "@jupyterlab/services/lib/kernel/comm";
 import { Signal } from "@lumino/signaling";
 import { Connection, type Bundle, type Snapshot, type Update } from "../kernel/connection";
@@ -100,7 +100,8 @@ export class Link {
     };
     // On a subshell of its own, this one is answered while a cell runs. Cancel depends on that.
     const commands = kernel.createComm(COMMANDS) as CommHandler;
-    commands.commsOverSubshells = CommsOverSubshells.PerCommTarget;
+    // JupyterLab before 4.4 has no subshells, and so lacks the enum.
+    commands.commsOverSubshells = "perCommTarget" as CommsOverSubshells;
     await kernel.info;
     if (kernel.supportsSubshells) await commands.subshellStarted;
     if (commands.isDisposed) return;

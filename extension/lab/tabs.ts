@@ -1,6 +1,8 @@
-/** Runs and comparisons, opened in the main area. */
+/** Runs and comparisons, opened in the main area, or over the page where that has no tabs. */
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { MainAreaWidget } from "@jupyterlab/apputils";
+import { closeIcon, ToolbarButton } from "@jupyterlab/ui-components";
+import { Widget } from "@lumino/widgets";
 import type { Entry } from "../kernel/entry";
 import type { Choices } from "../viewer/context";
 import { runName } from "../viewer/format";
@@ -44,6 +46,29 @@ export class Tabs {
     tab.title.label = label;
     tab.title.icon = icon;
     this.app.shell.add(tab, "main");
+    // Notebook 7 holds one document, and ignores any other.
+    if (!tab.parent) this.coverPage(tab);
     return tab;
+  }
+
+  private coverPage(tab: Tab): void {
+    const { shell } = this.app;
+    const [wasInert, focused] = [shell.node.inert, document.activeElement];
+    const onClick = () => tab.dispose();
+    const back = new ToolbarButton({ icon: closeIcon, label: "Back to the notebook", onClick });
+    tab.toolbar.addItem("back", back);
+    tab.node.setAttribute("role", "dialog");
+    tab.node.setAttribute("aria-label", tab.title.label);
+    Object.assign(tab.node.style, { position: "fixed", inset: "0", zIndex: "1000" });
+    const resize = () => tab.update();
+    window.addEventListener("resize", resize);
+    tab.disposed.connect(() => {
+      window.removeEventListener("resize", resize);
+      shell.node.inert = wasInert;
+      if (focused instanceof HTMLElement) focused.focus({ preventScroll: true });
+    });
+    shell.node.inert = true;
+    Widget.attach(tab, document.body);
+    tab.activate();
   }
 }

@@ -67,6 +67,7 @@ def jupyterlab(folder, launcher=None):
         "IdentityProvider.token": server.token,
         "LabApp.open_browser": False,
         "LabApp.expose_app_in_browser": True,
+        "JupyterNotebookApp.expose_app_in_browser": True,
         "LabApp.news_url": None,
         "LabApp.check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
         "LabApp.extension_manager": "readonly",
@@ -108,7 +109,7 @@ def chromium():
 class Lab:
     """One browser window on a new notebook. `errors` gathers the page's uncaught exceptions."""
 
-    def __init__(self, browser, server, *, with_extension=True):
+    def __init__(self, browser, server, *, with_extension=True, in_notebook_7=False):
         self.server = server
         self.context = browser.new_context(
             viewport={"width": 1400, "height": 1000},
@@ -123,9 +124,13 @@ class Lab:
             self.page.route("**/lab/extensions/thunderlab/**", lambda route: route.abort())
         self.name = self.write_notebook()
         workspace = Path(self.name).stem
-        self.page.goto(f"{server.url}/lab/workspaces/{workspace}?token={server.token}")
+        place = f"notebooks/{self.name}" if in_notebook_7 else f"lab/workspaces/{workspace}"
+        self.page.goto(f"{server.url}/{place}?token={server.token}")
         self._wait_for_app()
-        self.open_notebook(self.name)
+        if in_notebook_7:
+            self.wait_until_idle()
+        else:
+            self.open_notebook(self.name)
 
     def close(self):
         stop = "path => jupyterapp.serviceManager.sessions.stopIfNeeded(path)"

@@ -142,6 +142,8 @@ def test_an_install_compiles_and_has_the_viewer(source, tmp_path):
     shutil.rmtree(clone)
     run(f"python -c {shlex.quote(USES_THE_INSTALL)}", folder, environment)
     assert (folder / "report.html").stat().st_size > 100_000
+    run("thunderlab run --help && ! pip show --quiet jupyterlab", folder, environment)
+    run("pip install --quiet jupyterlab", folder, environment)
     listed = run("jupyter labextension list", folder, environment)
     assert any("thunderlab" in line and "OK" in line for line in listed.splitlines()), listed
     shutil.rmtree(environment)

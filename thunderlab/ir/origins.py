@@ -15,8 +15,17 @@ CALLER = "<caller>"
 def _cell_name(filename: str) -> str | None:
     """A notebook's cell goes by its number: its file is a temporary one, named after a hash."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    label = shell.compile.format_code_name(filename) if shell is not None else None
-    return f"Cell {label[1].removeprefix('In')}" if label else None
+    if shell is None:
+        return None
+    if hasattr(shell.compile, "format_code_name"):
+        label = shell.compile.format_code_name(filename)
+        return f"Cell {label[1].removeprefix('In')}" if label else None
+    # An older IPython keeps no table of numbers, so the text is looked up in its history.
+    if filename not in getattr(linecache, "_ipython_cache", ()):
+        return None
+    text = "".join(linecache.getlines(filename)).rstrip("\n")
+    inputs = shell.history_manager.input_hist_parsed
+    return next((f"Cell [{n}]" for n in reversed(range(len(inputs))) if inputs[n] == text), "Cell")
 
 
 def short_file_name(filename: str) -> str:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 from IPython import get_ipython
-from IPython.display import display
+from IPython.display import DisplayHandle
 
 from thunderlab.jupyter.comm import snapshot
 from thunderlab.jupyter.comm.hub import Hub
@@ -57,12 +57,14 @@ def _show_viewer(hub: Hub, view: ReportView, measure: bool) -> None:
     for entry in entries[:MAX_SAVED_CALLS]:  # The others' reports are built when they are picked.
         hub.publish(entry)
     widget = ViewerWidget(hub, entries)
+    handle = DisplayHandle()
 
-    def output() -> dict[str, Any]:
+    def send(how: Callable[..., None]) -> None:
         bundle = snapshot.mime_bundle(entries)
-        return bundle | widget.refreshed(bundle["text/html"])
+        data, metadata = widget.refreshed(bundle["text/html"])
+        how(bundle | data, raw=True, metadata=metadata)
 
-    handle = display(output(), raw=True, display_id=True)
+    send(handle.display)
     if measure and entries[0].wants_measuring:
         hub.perform(entries[0], {"action": "measure"})
-        handle.update(output(), raw=True)
+        send(handle.update)

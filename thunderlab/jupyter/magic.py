@@ -11,17 +11,18 @@ import ast
 import contextlib
 import copy
 import functools
+import io
 import keyword
 import shlex
 import sys
 import threading
+import tokenize
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from IPython.core.error import UsageError
-from IPython.core.magic import output_can_be_silenced
 from IPython.core.magic_arguments import MagicArgumentParser
 
 from thunderlab.ir.redaction import Redactor
@@ -144,7 +145,6 @@ class _Magic:
         self._thread.patches.enter_context(self._begin_name)
         return tree
 
-    @output_can_be_silenced
     def thunder(self, line: str, cell: str) -> Any:
         """Run the cell with its tensor work compiled, and show what the compiler did.
 
@@ -177,7 +177,7 @@ class _Magic:
             self._finish(error)
             raise
         self._finish(None)
-        return value
+        return None if _ends_in_a_semicolon(source) else value
 
     def _cell_for(self, body: list[ast.stmt], options: Options) -> Cell:
         try:
@@ -276,6 +276,14 @@ class _Magic:
 
 def _choices(options: Options) -> tuple[tuple[str, ...], tuple[Choice, ...]]:
     return options.executors, options.transforms
+
+
+def _ends_in_a_semicolon(source: str) -> bool:
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    words = [
+        each.string for each in tokens if each.string.strip() and each.type != tokenize.COMMENT
+    ]
+    return words[-1:] == [";"]
 
 
 def _echo(last: ast.stmt) -> list[ast.stmt]:

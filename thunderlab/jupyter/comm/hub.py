@@ -1,9 +1,4 @@
-"""The kernel's half of the protocol in `extension/kernel/connection.ts`.
-
-Updates go to every front end over one comm that the kernel opens. Commands come in over comms
-that front ends open and the kernel never sends on: ipykernel hands a comm's messages to the shell
-that last sent on it, where a command (Cancel above all) would wait for the running cell.
-"""
+"""The kernel's half of the protocol in `extension/kernel/connection.ts`."""
 
 from __future__ import annotations
 
@@ -15,10 +10,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
-import comm
-
 from thunderlab.executors.registry import EXECUTORS
 from thunderlab.jupyter.comm import snapshot
+from thunderlab.jupyter.comm.channel import ExtensionChannel
 from thunderlab.jupyter.comm.entries import Entry, Output
 from thunderlab.jupyter.comm.worker import Worker
 from thunderlab.report.run.comparison import compare_reports
@@ -32,8 +26,6 @@ if TYPE_CHECKING:
 
     from thunderlab.report.views import ReportView
 
-_UPDATES = "thunderlab.updates"
-_COMMANDS = "thunderlab.commands"
 _PROGRESS_INTERVAL = 0.25
 MAX_REPLACED_OUTPUTS = 20
 # These change no report, so they neither cancel a measurement nor touch the saved output.
@@ -57,14 +49,14 @@ class Hub:
         self._cell: str | None = None
         self._shell = shell
         self._execution_count: int | None = None
+        self._next_execution_count: int | None = None
         self._busy_with: Output | None = None
         self._is_tuning = False
         self._cancel = threading.Event()
         self._worker = Worker(interrupt=self._cancel.set)
         self._listed: list[dict[str, Any]] = []
         self._registered = EXECUTORS.version, TRANSFORMS.version
-        comm.get_comm_manager().register_target(_COMMANDS, self._accept)
-        self._updates = comm.create_comm(target_name=_UPDATES)
+        self._extension = ExtensionChannel(self.handle)
         shell.events.register("pre_run_cell", self._cell_started)
         shell.events.register("post_run_cell", self._cell_ended)
 
@@ -247,15 +239,14 @@ class Hub:
 
         return progress
 
-    def _accept(self, commands: Any, opening: dict[str, Any]) -> None:
-        commands.on_msg(lambda message: self.handle(message["content"]["data"]))
-
     def _cell_started(self, info: ExecutionInfo) -> None:
         self._cell = info.cell_id or self._cell
-        self._execution_count = self._shell.execution_count - info.store_history
+        self._execution_count = self._next_execution_count
         self._worker.cell_started()
 
     def _cell_ended(self, result: Any) -> None:
+        # Read now: IPython counts a cell before it runs, or after, depending on its version.
+        self._next_execution_count = self._shell.execution_count
         self._worker.cell_ended()
         for function in live_functions():
             self._output_of(explorer_for(function))
@@ -290,6 +281,6 @@ class Hub:
         self._send({"type": "status", "id": entry.id, **status})
 
     def _send(self, update: dict[str, Any], *buffers: bytes) -> None:
-        self._updates.send(update, buffers=list(buffers))
+        self._extension.send(update, list(buffers))
         for listener in list(self.listeners):
             listener.receive(update, list(buffers))

@@ -28,10 +28,14 @@ class ViewerWidget(anywidget.AnyWidget):
         self._ids = {entry.id for entry in entries}
         self.on_msg(self._answer)
 
-    def refreshed(self, summary_html: str) -> dict[str, Any]:
-        """The widget's part of an output. `summary_html` shows until a kernel answers."""
+    def refreshed(self, summary_html: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The widget's part of an output's data, and the metadata that Colab needs to load it.
+
+        `summary_html` shows until a kernel answers.
+        """
         self.summary_html = summary_html
-        return {_MIME_TYPE: {"version_major": 2, "version_minor": 1, "model_id": self.model_id}}
+        data, metadata = self._repr_mimebundle_()  # type: ignore[misc]
+        return {_MIME_TYPE: data[_MIME_TYPE]}, metadata
 
     def receive(self, update: dict[str, Any], buffers: list[bytes]) -> None:
         if update["type"] == "runs" or update["id"] in self._ids:
