@@ -116,6 +116,16 @@ def test_it_says_so_if_the_function_is_wrong_already(clock):
     assert "results differ from eager's" in tune(view, "wrong").report["message"]
 
 
+def test_a_candidate_that_changes_a_branch_fails(clock):
+    def branching(x):
+        return x + 1 if (x.sin() == 0).all() else x
+
+    clock.executor("rounds", lambda result: result + 1e-9, sin=-0.5)
+    _, view = viewed(branching, torch.zeros(8))
+    (trial,) = tune(view, "rounds").report["trials"]
+    assert trial["outcome"] == "failed" and "Python reads" in trial["reason"]
+
+
 def test_a_lucky_start_is_not_enough(clock):
     costs = itertools.chain([-0.5] * 6, itertools.repeat(0.0))
     clock.executor("lucky", sin=lambda _: next(costs))

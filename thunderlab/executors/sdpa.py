@@ -25,7 +25,7 @@ class AttentionExecutor(Executor):
     device_type = "cuda"
 
     def __init__(self, name: str, backend: SDPBackend, label: str) -> None:
-        self.name, self._backend = name, int(backend)
+        self.name, self._backend = name, backend.value
         self.description = f"Has torch try {label} first for attention on a GPU"
 
     def unavailable_reason(self) -> str | None:
@@ -60,7 +60,7 @@ class AttentionExecutor(Executor):
             with _lock:
                 order = _torch.get_sdp_priority_order()
                 try:
-                    _torch.set_sdp_priority_order(sorted(order, key=backend.__ne__))
+                    _torch.set_sdp_priority_order(sorted(order, key=lambda each: each != backend))
                     return attend(*inputs)
                 finally:
                     _torch.set_sdp_priority_order(order)

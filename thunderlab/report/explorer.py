@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from thunderlab.report.subjects import Subject
 
 SUPERSEDED = "Its cell has run again since, so this run stays as it is."
+IN_TORCH = "Its Python depends on the last bits of a result, so only torch may run this call."
 
 
 def _unwatched(label: str, fraction: float) -> None:
@@ -316,9 +317,12 @@ class Explorer(ReportView):
         with self.function.lock:
             with self._replaying() as (analysis, run):
                 options, calls = self.subject.owner_of(self.call).options, self._sharing_calls()
+                if analysis.program.executors != options.executors:
+                    raise ValueError(IN_TORCH)
                 others = [each for each in calls if each.cache_entry is not analysis.cache_entry]
                 found = tuner.search(run, options, others, request, progress or _unwatched)
-            self.set_up(found.options.executors, options.transforms)
+            if found.document["gain"] is not None:
+                self.set_up(found.options.executors, options.transforms)
             self._results.note_tuned(found)
             self.tunings += 1
             report = self.current()

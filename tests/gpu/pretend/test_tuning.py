@@ -1,4 +1,4 @@
-"""The GPU's candidates, under torch's real choice of attention kernels. No timing means anything."""
+"""The GPU's candidates, under torch's real choice of attention kernels. Timings mean nothing."""
 
 import pytest
 import torch

@@ -63,7 +63,7 @@ def losing_regions(bench: Bench, program: Program, name: str) -> dict[str, Kerne
 
 
 def region_text(kernel: Kernel) -> str:
-    """ "erf, mul on f32[8, 64]"."""
+    """Such as "erf, mul on f32[8, 64]"."""
     working = (node for node in kernel.region.nodes if node.op.kind is not Kind.VIEW)
     names = list(dict.fromkeys(node.op.name for node in working))
     result = next(value.type for value in kernel.region.outputs if value is not None)

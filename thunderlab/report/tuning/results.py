@@ -17,6 +17,10 @@ def _is_as_defined(setup: Setup) -> bool:
         return False
 
 
+def _choice(options: Options) -> tuple[list[str], list[str]]:
+    return list(options.executors), [name_of(each) for each in options.transforms]
+
+
 class Results:
     """`version` changes whenever what `add_to` adds does."""
 
@@ -43,7 +47,7 @@ class Results:
         found = self._tuned
         if found is None or not all(map(_is_as_defined, found.setups)):
             return
-        choice = list(options.executors), [name_of(each) for each in options.transforms]
+        choice, unfused = _choice(options), found.setups[0].unfused
 
         def marked(trials: list[schema.Trial]) -> list[schema.Trial]:
             return [
@@ -55,5 +59,5 @@ class Results:
             **found.document,
             "trials": marked(found.document["trials"]),
             "tradeoffs": marked(found.document["tradeoffs"]),
-            "in_use": options == found.options and present.unfused == found.setups[0].unfused,
+            "in_use": _choice(found.options) == choice and present.unfused == unfused,
         }

@@ -38,7 +38,7 @@ def _error(error: float | None) -> str:
 
 
 def _outcome(trial: schema.Trial) -> str:
-    parts = []
+    parts: list[str] = []
     if trial["time"] is None:
         parts.append("" if trial["outcome"] == "idle" else trial["outcome"])
     else:
