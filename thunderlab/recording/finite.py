@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import math
+import operator
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,16 +18,21 @@ from thunderlab.executors.native import toolchain
 
 MAX_SAMPLED_ELEMENTS = 2**12
 
-# Each row of the table is the address of some floats, their count and the stride to read them at.
+_traits = operator.attrgetter("dtype", "layout", "is_cpu", "is_nested")
+_shape = operator.attrgetter("shape")
+_SCANNABLE = torch.float32, torch.strided, True, False
+
+# The table has three columns: addresses of floats, their counts, and the strides to read them at.
 _SCAN = """
 int are_finite(const long *table, int rows) {
   int is_bad = 0;
-  for (const long *row = table; row < table + 3 * rows; row += 3) {
+  for (const long *row = table; row < table + rows; row++) {
+    const long count = row[rows], stride = row[2 * rows];
     const unsigned *bits = (const unsigned *)row[0], exponent = 0x7f800000;
-    if (row[2] == 1) /* apart, so that it is vectorised */
-      for (long at = 0; at < row[1]; at++) is_bad |= !(~bits[at] & exponent);
+    if (stride == 1) /* apart, so that it is vectorised */
+      for (long at = 0; at < count; at++) is_bad |= !(~bits[at] & exponent);
     else
-      for (long at = 0; at < row[1]; at += row[2]) is_bad |= !(~bits[at] & exponent);
+      for (long at = 0; at < count; at += stride) is_bad |= !(~bits[at] & exponent);
   }
   return !is_bad;
 }
@@ -45,8 +52,9 @@ def readable(item: Any) -> torch.Tensor | None:
     return item if item.dtype.itemsize > 1 and item.is_floating_point() and item.numel() else None
 
 
-def _diagonal_stride(count: int, shape: Sequence[int]) -> int:
-    if count <= MAX_SAMPLED_ELEMENTS:
+@functools.lru_cache(maxsize=1024)
+def _diagonal_stride(shape: torch.Size) -> int:
+    if (count := shape.numel()) <= MAX_SAMPLED_ELEMENTS:
         return 1
     return min(count // shape[0], max(shape[-1], count // MAX_SAMPLED_ELEMENTS)) + 1
 
@@ -54,7 +62,7 @@ def _diagonal_stride(count: int, shape: Sequence[int]) -> int:
 def diagonal(tensor: torch.Tensor) -> torch.Tensor:
     """A sample that crosses rows and columns, which is how NaN spreads through a matmul."""
     count = tensor.numel()
-    if not tensor.is_contiguous() or (stride := _diagonal_stride(count, tensor.shape)) == 1:
+    if not tensor.is_contiguous() or (stride := _diagonal_stride(tensor.shape)) == 1:
         return tensor
     return tensor.detach().as_strided(((count - 1) // stride + 1,), (stride,))
 
@@ -65,18 +73,26 @@ def scanner() -> Callable[[bytes, int], int] | None:
     return library.are_finite if isinstance(library, ctypes.CDLL) else None
 
 
-def are_plainly_finite(whole: Sequence[torch.Tensor], sampled: Sequence[torch.Tensor]) -> bool:
-    """One C call settles the usual case, where torch would take several. False leaves it open."""
-    table = array("l")
-    for at, each in enumerate((*whole, *sampled)):
-        if each.dtype is not torch.float32 or would_block(each) or not each.is_contiguous():
-            return False
-        if not (address := each.data_ptr()):
-            return False
-        count = each.numel()
-        stride = 1 if at < len(whole) else _diagonal_stride(count, each.shape)
-        table.extend((address, count, stride))
-    return (scan := scanner()) is not None and bool(scan(table.tobytes(), len(table) // 3))
+def can_scan(items: Sequence[Any]) -> bool:
+    """Whether all are contiguous, non-empty float32 on the CPU. `map` keeps this loop in C."""
+    return (
+        all(map(operator.is_, map(type, items), itertools.repeat(torch.Tensor)))
+        and all(map(_SCANNABLE.__eq__, map(_traits, items)))
+        and all(map(torch.Tensor.is_contiguous, items))
+        and all(map(torch.Tensor.numel, items))
+    )
+
+
+def scans_as_finite(whole: Sequence[torch.Tensor], sampled: Sequence[torch.Tensor]) -> bool:
+    """One C call, where torch would take several, if `can_scan`. False leaves the answer open."""
+    tensors = [*whole, *sampled]
+    table = array("l", map(torch.Tensor.data_ptr, tensors))
+    if 0 in table or (scan := scanner()) is None:
+        return False
+    table.extend(map(torch.Tensor.numel, tensors))
+    table.extend(itertools.repeat(1, len(whole)))
+    table.extend(map(_diagonal_stride, map(_shape, sampled)))
+    return bool(scan(table.tobytes(), len(tensors)))
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import operator
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from types import FrameType
@@ -28,6 +29,7 @@ MIN_CHECKED_ELEMENTS, CHECKED_ELEMENTS_PER_SECOND = 2**17, 2**24
 MAX_CHECKED_OUTPUTS = 3
 MAX_SEARCHES = 64  # of the loop's variables, for a loss that it skipped
 _KEY = "thunderlab.call"
+_grad, _is_leaf = operator.attrgetter("grad"), operator.attrgetter("is_leaf")
 
 Subject = Literal["loss", "gradient", "output", "weight"]
 
@@ -189,7 +191,7 @@ class NanWatch:
             if self._defers(output) or not output.numel():
                 continue
             self.checks.outputs += 1
-            if finite.are_plainly_finite((), [output]):
+            if finite.can_scan([output]) and finite.scans_as_finite((), [output]):
                 continue
             # Infinities are common in masked results, but not in what may be a loss.
             is_loss = not output.ndim and output.requires_grad
@@ -220,8 +222,8 @@ class NanWatch:
         calls = [call for call in self._pending if call.is_reached]
         if not self._is_off() and not self.checks.scaled_loss:
             if returned is None:
-                leaves = {id(each): each for each in (*self._weights(), *_leaves(calls))}
-                returned = [each.grad for each in leaves.values()]
+                leaves = self._weights() + _leaves(calls)
+                returned = map(_grad, dict(zip(map(id, leaves), leaves, strict=True)).values())
             self._check_gradients(step, roots, returned)
         for call in calls:
             self._unreached.pop(call.usage.id, None)
@@ -238,14 +240,19 @@ class NanWatch:
             if not self._is_off() and not self.checks.scaled_loss:
                 self._check_gradients(step, (), [each.grad for each in self._weights()])
 
-    def _weights(self) -> Iterator[torch.Tensor]:
+    def _weights(self) -> list[torch.Tensor]:
+        weights: list[torch.Tensor] = []
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                yield from group["params"]
+                weights += group["params"]
+        return weights
 
     def _check_gradients(self, step: int, roots: Sequence[Any], given: Iterable[Any]) -> None:
         """The smallest whole, as far as the budget goes, and a diagonal of each other one."""
-        if not (gradients := _all_readable(given)):
+        gradients = [each for each in given if each is not None]
+        if not (can_scan := finite.can_scan(gradients)):
+            can_scan = finite.can_scan(gradients := _all_readable(gradients))
+        if not gradients:
             return
         self.checks.gradients += 1
         elapsed = perf_counter() - self._checked_at
@@ -254,7 +261,7 @@ class NanWatch:
         fitting = bisect.bisect([*itertools.accumulate(map(torch.Tensor.numel, gradients))], budget)
         whole, sampled = gradients[:fitting], gradients[fitting:]
         self.checks.sampled_gradients |= bool(sampled)
-        if not finite.are_plainly_finite(whole, sampled) and not self._are_finite(
+        if not (can_scan and finite.scans_as_finite(whole, sampled)) and not self._are_finite(
             step, [*whole, *map(finite.diagonal, sampled)]
         ):
             cause = self._explain(Sighting("gradient", [*filter(torch.is_tensor, roots)]))
@@ -311,9 +318,9 @@ class NanWatch:
                 self.found = FirstNan(step, "loss", self._explain(Sighting("loss", [item])))
 
 
-def _leaves(calls: Iterable[PendingCall]) -> Iterator[torch.Tensor]:
+def _leaves(calls: Iterable[PendingCall]) -> list[torch.Tensor]:
+    leaves: list[torch.Tensor] = []
     for call in calls:
         flags = call.program.differentiation.inputs
-        for item, has_gradient in zip(call.inputs, flags, strict=False):
-            if has_gradient and item.is_leaf:
-                yield item
+        leaves += filter(_is_leaf, itertools.compress(call.inputs, flags))
+    return leaves

@@ -72,13 +72,16 @@ class StepCounter:
         if optimizer in self._optimizers:
             self.work_starts()
         if self._ended is None:
-            self._ended, self._ended_steadily = Bar(0), True
+            self._ended_steadily = True
         if not self.has_optimizer:
             self.has_optimizer, self._callees, self._last_was_module = True, set(), False
             self._ended, self.timeline = self.timeline.total(), Timeline()
             self._on_restart()
         self._optimizers.add(optimizer)
-        self._ended.add(self._clock.lap(), self._calls)
+        if self._ended is None:
+            self._ended = Bar(0, seconds=self._clock.lap(), calls=self._calls)
+        else:
+            self._ended.add(self._clock.lap(), self._calls)
         self._ended_steadily &= self.is_steady
         self._calls, self.is_steady = {}, True
 
