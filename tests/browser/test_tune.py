@@ -46,7 +46,7 @@ def test_tuning_keeps_the_winner_and_a_transform_waits_to_be_picked(lab):
     view.tab("Overview")
     view.button("Try rough off").click()
     tried = view.main.get_by_role("group", name="rough off")
-    expect(tried).to_contain_text("Error of resultswithin rounding")
+    expect(tried).to_contain_text("Error of results: within rounding")
     view.settle()
     outputs = (output for cell in lab.saved().cells for output in cell.get("outputs", ()))
     (saved,) = (o["data"][MIME_TYPE]["runs"] for o in outputs if MIME_TYPE in o.get("data", ()))

@@ -10,9 +10,9 @@ function tuning(context: Context): HTMLElement {
   return el("div", "remedy", tuneButton(context), outcome && note(outcome, " ", details));
 }
 
-function changeCells({ label, before, after, difference, tone }: Change): HTMLElement[] {
-  const figures = el("div", "faint", `${before} → ${after}`);
-  return [el("span", "", label), el("div", "", el("div", `toned ${tone}`, difference), figures)];
+function changeRow({ label, before, after, difference, tone }: Change): HTMLElement {
+  const figures = el("span", "faint", `${before} → ${after}`);
+  return el("div", "", `${label}: `, el("span", `toned ${tone}`, difference), ", ", figures);
 }
 
 /** Trying changes nothing. Only then is there a button that does. */
@@ -31,7 +31,7 @@ function switching(context: Context, { kind, name, on, changes }: Remedy): HTMLE
     "div",
     "remedy",
     changes && el("b", "", `With ${state}`),
-    changes && el("div", "facts", ...changes.flatMap(changeCells)),
+    ...(changes ?? []).map(changeRow),
     el("div", "row", apply, attempt, changes && note("Nothing has been switched yet.")),
   );
   return attrs(element, { role: "group", "aria-label": state });

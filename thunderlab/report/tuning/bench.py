@@ -7,7 +7,7 @@ import functools
 import hashlib
 from collections.abc import Iterator
 
-from thunderlab.ir import Kernel, Trace
+from thunderlab.ir import CheckFailed, Kernel, Trace
 from thunderlab.ir.interpreter import Observer
 from thunderlab.report import schema
 from thunderlab.report.document.structure import kernel_nodes
@@ -64,7 +64,12 @@ class Bench:
         """For running `program` node by node."""
         self.run.reset()
         with profiling(program, self.run.originals) as run:
-            yield run
+            try:
+                yield run
+                return
+            except CheckFailed as error:  # `profiling` would blame the weights, not the candidate.
+                failure = error
+        raise failure
 
     def warm_up(self, program: Program) -> None:
         """Until it runs as it will from then on."""
