@@ -100,6 +100,7 @@ def test_the_script_sees_what_it_would_under_python(target, command, write, fold
         "time.sleep(0.2); print('checkpoint saved')",
         "def again(*_): signal.signal(15, before); signal.raise_signal(15)\n"
         "before = signal.signal(15, again); signal.raise_signal(15)",
+        "import warnings; warnings.simplefilter('ignore')  # of forking beside threads\n"
         "if not (child := os.fork()): time.sleep(60)\n"
         "os.kill(child, 15); print(os.waitpid(child, 0)[1])",
     ],

@@ -89,6 +89,8 @@ class ModuleCalls:
         self._native[id(module)] = module
 
     def __call__(self, callee: Callee, args: Args, kwargs: Kwargs) -> Any:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return callee.function(*args, **kwargs)  # An exporter wants the module's own operators.
         module = callee.owner
         if not callee.is_optimizer and id(module) not in self._seen:
             self._seen[id(module)] = module
