@@ -14,6 +14,7 @@ from thunderlab.runtime import registration as _registration
 from thunderlab.transforms import rules as _rules
 from thunderlab.transforms.autocast import Autocast
 from thunderlab.transforms.base import Transform
+from thunderlab.transforms.fp8 import Fp8
 from thunderlab.transforms.int8 import Int8
 from thunderlab.transforms.recompute import Recompute
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Autocast",
     "Executor",
+    "Fp8",
     "Int8",
     "Recompute",
     "Transform",

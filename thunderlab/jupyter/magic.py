@@ -149,7 +149,7 @@ class _Magic:
         """Run the cell with its tensor work compiled, and show what the compiler did.
 
         --executors c,torch  the back ends to use, in order of preference
-        --transforms int8    the transforms to apply, in order: autocast, int8, recompute or yours
+        --transforms int8    the transforms, in order: autocast, fp8, int8, recompute or yours
         --name view          bind the viewer, which has the data as `view.report`, to a variable
         --dynamic            make sizes and numbers symbols from the first call
         --strict             raise where tensor work cannot be compiled

@@ -9,6 +9,7 @@ import torch
 
 from thunderlab.capture import Captured
 from thunderlab.ir import CheckFailed
+from thunderlab.ops.float8 import PRECISE, fp8_linear
 from thunderlab.runtime import hooks
 from thunderlab.runtime.autograd.checkpoints import unseen_by_hooks
 from thunderlab.runtime.cache_entry import CacheEntry
@@ -61,6 +62,8 @@ def _difference(
     early = program.shared.early
     dtypes = {v.dtype for t in (early[0], early[-1]) for n in t.nodes for v in n.outputs if v.type}
     precision = next((each for each in (torch.bfloat16, torch.float16) if each in dtypes), None)
+    if any(node.op is fp8_linear for node in early[-1].nodes):
+        precision = PRECISE  # A last bit can tip an activation to the next of its coarse steps.
     for value, ours, theirs in zip(early[0].outputs, results, expected, strict=True):
         if theirs is None:
             continue

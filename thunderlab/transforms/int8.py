@@ -34,13 +34,13 @@ def _with_int8_weight(node: Node) -> Any:
         x, matrix, bias = node.args[0], ops.transpose(node.args[1], 0, 1), None
     else:
         return None
-    weight = _as_stored(matrix)
+    weight = as_stored(matrix)
     if weight is None or x.dtype not in _FLOATS or weight.numel < _MIN_ELEMENTS:
         return None
     return int8_linear(x, weight, bias)
 
 
-def _as_stored(value: Value) -> Value | None:
+def as_stored(value: Value) -> Value | None:
     """`value` without autocast's rounding, if it is then a parameter or a view of one."""
     node = value.producer
     if node is None:
@@ -48,7 +48,7 @@ def _as_stored(value: Value) -> Value | None:
     is_rounding = node.op is ops.cast and value.dtype in _FLOATS
     if not (is_rounding or node.op in _VIEWS):
         return None
-    source = _as_stored(node.args[0])
+    source = as_stored(node.args[0])
     if is_rounding or source is None:
         return source
     return value if source is node.args[0] else node.op(source, *node.args[1:])  # type: ignore[operator]

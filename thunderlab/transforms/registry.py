@@ -13,7 +13,8 @@ from thunderlab.util.registry import Registry
 Choice: TypeAlias = str | Callable[[Trace], Trace]
 
 _BUILT_IN = {
-    name: f"thunderlab.transforms.{name}:TRANSFORM" for name in ("autocast", "int8", "recompute")
+    name: f"thunderlab.transforms.{name}:TRANSFORM"
+    for name in ("autocast", "fp8", "int8", "recompute")
 }
 
 TRANSFORMS = Registry("transform", Transform, _BUILT_IN)

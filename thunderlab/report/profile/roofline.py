@@ -63,7 +63,7 @@ def flops(node: Node, sizes: Sizes | None = None) -> int:
         return 0
     if node.op.kind is Kind.LIBRARY:
         name = node.op.name
-        if name in ("linear", "matmul", "int8_linear"):
+        if name in ("linear", "matmul", "int8_linear", "fp8_linear"):
             return 2 * results[0].numel * tensors[0].shape[-1]
         if name == "convolution":
             return 2 * results[0].numel * math.prod(tensors[1].shape[1:])
