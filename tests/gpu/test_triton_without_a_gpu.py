@@ -26,7 +26,8 @@ slow = pytest.mark.slow
 
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=slow)])
 def test_in_the_interpreter(marks):
-    tests = [Path(__file__).with_name(name) for name in ("test_triton.py", "test_triton_sizes.py")]
+    names = "test_triton.py", "test_triton_sizes.py", "test_triton_updates.py"
+    tests = [Path(__file__).with_name(name) for name in names]
     finished = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", marks, *tests],
         env={**os.environ, "TRITON_INTERPRET": "1"},

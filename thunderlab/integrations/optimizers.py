@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from thunderlab.capture import is_capturing
 from thunderlab.executors import native
+from thunderlab.executors.registry import executor_named
 from thunderlab.runtime import hooks, patches
 from thunderlab.runtime.interception import Callee, current_handler, hand_over
 
@@ -43,14 +44,17 @@ class _Group:
         return False
 
 
-def _gains(options: Options) -> bool:
-    """The user's transforms are meant for the model, and only `c` makes a step faster."""
-    return not options.transforms and "c" in options.executors and not native.unavailable_reason()
+def _gains(executor: str, options: Options) -> bool:
+    """The user's transforms are meant for the model, and one executor makes a step faster."""
+    is_chosen = not options.transforms and executor in options.executors
+    return is_chosen and not executor_named(executor).unavailable_reason()
 
 
 def _leave_room_to_capture(params: Sequence[torch.Tensor]) -> bool:
     """Capture keeps a copy of the parameters and the state, to undo its own step."""
-    return sum(each.nbytes for each in params) <= native.memory_limit() // _SHARE_OF_MEMORY
+    device = params[0].device
+    room = native.memory_limit() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
+    return sum(each.nbytes for each in params) <= room // _SHARE_OF_MEMORY
 
 
 def _suits(params: Any, kwargs: dict[str, Any]) -> bool:
@@ -59,7 +63,8 @@ def _suits(params: Any, kwargs: dict[str, Any]) -> bool:
         and bool(params)
         and not any(map(kwargs.get, _OWN_IMPLEMENTATIONS))
         and all(each is None or isinstance(each, int | float) for each in kwargs.values())
-        and all(type(p) is torch.nn.Parameter and p.is_cpu and p.dtype in _DTYPES for p in params)
+        and all(type(p) is torch.nn.Parameter and p.dtype in _DTYPES for p in params)
+        and (all(p.is_cpu for p in params) or all(p.is_cuda for p in params))
     )
 
 
@@ -79,9 +84,8 @@ def _intercepted(original: Callable[..., None], optimizer: str) -> Callable[...,
         if not torch.compiler.is_compiling() and not is_capturing() and _suits(params, kwargs):
             group = _group_of(params, groups)
             if (handler := current_handler()) is not None and group.admits(params):
-                callee = Callee(
-                    group, original, f"{optimizer}Step", is_optimizer=True, suits=_gains
-                )
+                gains = functools.partial(_gains, "c" if params[0].is_cpu else "triton")
+                callee = Callee(group, original, f"{optimizer}Step", is_optimizer=True, suits=gains)
                 # NumPy's floats, which a schedule may give, would count as constants.
                 floats = {key: float(x) for key, x in kwargs.items() if isinstance(x, float)}
                 return hand_over(handler, callee, (params, *args), kwargs | floats)

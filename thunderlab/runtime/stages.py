@@ -21,6 +21,7 @@ from thunderlab.capture import Differentiation
 from thunderlab.executors.base import Context, Executor
 from thunderlab.ir import Node, Rewriter, TensorType, Trace, Value, validate
 from thunderlab.passes.aliasing import written_inputs
+from thunderlab.passes.batch_host_numbers import batch_host_numbers
 from thunderlab.passes.cse import common_subexpressions
 from thunderlab.passes.decompose import decompose
 from thunderlab.passes.exact_centring import centre_exactly
@@ -63,6 +64,7 @@ PASSES: list[tuple[PassGroup, Pass]] = [
     ("lowering", lambda t, c: _partitioned(t, c) if c.shared.segments else t),
     ("lowering", lambda t, c: _with_separate_outputs(t, c)),
     # From here the two halves go apart. The backward waits for its first call.
+    ("forward", lambda t, c: batch_host_numbers(t)),
     ("forward", lambda t, c: gather_checks(t)),
     ("backward", lambda t, c: prune_backward(c.halves, c.patterns)),
     ("backward", lambda t, c: _with_separate_gradients(t, c)),

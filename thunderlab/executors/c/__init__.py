@@ -11,7 +11,7 @@ import torch
 from thunderlab.executors import native
 from thunderlab.executors.base import Context
 from thunderlab.executors.c import expressions
-from thunderlab.executors.c.in_place.claiming import as_one_stage, claim_updates
+from thunderlab.executors.c.in_place.claiming import claim_updates
 from thunderlab.executors.c.launcher import make_launcher
 from thunderlab.executors.c.writer import write
 from thunderlab.executors.fusion import Region, lower
@@ -19,6 +19,7 @@ from thunderlab.executors.fusion.size_symbols import may_exceed
 from thunderlab.executors.kernel.executor import FusingExecutor
 from thunderlab.executors.kernel.prebuilt import CountedReference, prebuilt
 from thunderlab.executors.kernel.validation import Candidate
+from thunderlab.executors.updates.replacing import as_one_stage
 from thunderlab.ir import Kind, Node, SymExpr, Trace
 
 _MAX_SCALAR_CALLS = 2048

@@ -192,7 +192,8 @@ class _Runs(dict[Hashable, Run]):
         return (run or self[key])(*inputs)
 
     def _is_on_cuda(self) -> bool:
-        types = (value.type for value in self._kernel.region.outputs if value is not None)
+        region = self._kernel.region
+        types = (value.type for value in (*region.inputs, *region.outputs) if value is not None)
         return any(each is not None and each.device.type == "cuda" for each in types)
 
     def _settle(self, key: Hashable, specialization: Candidate) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from thunderlab.executors import triton
+from thunderlab.executors.base import Context
 from thunderlab.executors.fusion import Region
 from thunderlab.executors.kernel.buckets import BucketsByOnes
 from thunderlab.executors.kernel.executor import FusingExecutor, device_refusal
@@ -17,6 +19,7 @@ from thunderlab.executors.kernel.launcher import conform
 from thunderlab.executors.kernel.reference import Run, Tensors, as_results, result_types
 from thunderlab.executors.kernel.validation import Candidate, summary
 from thunderlab.executors.nvfuser import definition
+from thunderlab.executors.updates.replacing import as_one_stage
 from thunderlab.ir import Node, Trace, for_each_size
 
 # The only torch that nvFuser's wheels are built for.
@@ -102,6 +105,13 @@ class NvFuserExecutor(FusingExecutor):
 
     def operator_refusal(self, node: Node) -> str | None:
         return definition.operator_refusal(node)
+
+    def claim(self, trace: Trace, context: Context) -> Trace:
+        """Updates in place go to Triton first. Fused here, each would have to be copied back."""
+        has_triton = any(each.name == triton.EXECUTOR.name for each in context.following)
+        updating = triton.EXECUTOR.claim_updates(trace, context) if has_triton else trace
+        fused = super().claim(updating, context)
+        return fused if updating is trace else as_one_stage(updating, fused)
 
     def build(self, regions: Sequence[Region]) -> list[Candidate | str]:
         built: list[Candidate | str] = []

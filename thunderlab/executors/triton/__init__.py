@@ -10,11 +10,15 @@ from collections.abc import Sequence
 
 import torch
 
+from thunderlab.executors.base import Context
 from thunderlab.executors.fusion import Region
 from thunderlab.executors.kernel.executor import FusingExecutor, device_refusal
 from thunderlab.executors.kernel.validation import Candidate, summary
 from thunderlab.executors.triton.expressions import TYPES
-from thunderlab.ir import Node
+from thunderlab.executors.updates.finding import find_updates
+from thunderlab.executors.updates.replacing import as_one_stage
+from thunderlab.ir import Kind, Node, Trace
+from thunderlab.ops.state import WRITE
 
 _FIRST_WITH_BFLOAT16 = (8, 0)
 
@@ -67,6 +71,28 @@ class TritonExecutor(FusingExecutor):
         from thunderlab.executors.triton.building import build  # imports Triton, which is slow
 
         return build(regions)
+
+    def claim(self, trace: Trace, context: Context) -> Trace:
+        updating = self.claim_updates(trace, context)
+        fused = super().claim(updating, context)
+        return fused if updating is trace else as_one_stage(updating, fused)
+
+    def claim_updates(self, trace: Trace, context: Context) -> Trace:
+        """`trace` itself if it has no elementwise updates in place that Triton can make."""
+        writes = (node for node in trace.nodes if node.op is WRITE)
+        for device in dict.fromkeys(node.args[0].device for node in writes):
+            accepts = functools.partial(self._updates_with, device)
+            if (updates := find_updates(trace, accepts, context.unfused)).parts:
+                from thunderlab.executors.triton.updating import claim_updates
+
+                earlier, trace = trace, claim_updates(trace, updates)
+                trace = as_one_stage(earlier, trace) if earlier.stage == self.name else trace
+        return trace
+
+    def _updates_with(self, device: torch.device, node: Node) -> bool:
+        """A kernel cannot hold back all its programs' writes for a check."""
+        is_there = all(value.device == device for value in (*node.inputs, *node.outputs))
+        return is_there and node.op.kind is not Kind.CHECK and self.tensors_refusal(node) is None
 
 
 EXECUTOR = TritonExecutor()

@@ -60,7 +60,7 @@ class _Code(str):
     """Python source that stands for an argument."""
 
 
-def launch_statement(
+def _launch_statement(
     name: str, compiled: Any, programs: str, arguments: Sequence[str], bound: dict[str, Any]
 ) -> str:
     """Calls Triton's C launcher on the variable `stream`. What it needs is added to `bound`.
@@ -84,6 +84,38 @@ def launch_statement(
     return f"{name}({', '.join(map(spelled, passed))})"
 
 
+def enter_device(launch: Launcher, device: torch.device) -> None:
+    """The lines that make `device` the current one, and find its `stream`."""
+    if device.type != "cuda":
+        return
+    if torch.cuda.device_count() > 1:
+        launch.bound["current_device"] = _torch.cuda_getDevice
+        launch.bound["on_device"] = functools.partial(_on_device, device.index)
+        launch.lines.append(f"if current_device() != {device.index}:")
+        launch.lines.append(f"    return on_device(launch, {launch.parameters})")
+    launch.bound["current_stream"] = _torch.cuda_getCurrentRawStream
+    launch.lines.append(f"stream = current_stream({device.index})")
+
+
+def add_launch(
+    launch: Launcher,
+    source: KernelSource,
+    compiled: Any,
+    programs: str,
+    tensors: Sequence[str],
+    numbers: Sequence[str],
+) -> None:
+    """Each of `tensors` is a variable, with its address in another that ends in `_at`."""
+    name = f"kernel{len(launch.bound)}"
+    if compiled is None:
+        launch.bound[name] = functools.partial(_interpret, source)
+        line = f"{name}({programs}, [{', '.join(tensors)}], [{', '.join(numbers)}])"
+    else:
+        arguments = [*(f"{tensor}_at" for tensor in tensors), *numbers]
+        line = _launch_statement(name, compiled, programs, arguments, launch.bound)
+    launch.lines.append(line)
+
+
 def launcher(
     tensors: Mapping[str, TensorType],
     kernels: Sequence[tuple[KernelSource, Any]],
@@ -97,16 +129,8 @@ def launcher(
     aligned = [name for name in inputs if any(name in source.aligned for source, _ in kernels)]
     device = tensors["out0"].device
     launch = Launcher(names, sizes, reference=in_torch, aligned=_aligned)
-    lines, bound = launch.lines, launch.bound
-    if device.type == "cuda":
-        if torch.cuda.device_count() > 1:
-            bound["current_device"] = _torch.cuda_getDevice
-            bound["on_device"] = functools.partial(_on_device, device.index)
-            lines.append(f"if current_device() != {device.index}:")
-            lines.append(f"    return on_device(launch, {launch.parameters})")
-        bound["current_stream"] = _torch.cuda_getCurrentRawStream
-        lines.append(f"stream = current_stream({device.index})")
-
+    lines = launch.lines
+    enter_device(launch, device)
     launch.conform_inputs(inputs, check_types=any(each.is_symbolic for each in inputs.values()))
     lines += [f"{name}_at = {name}.data_ptr()" for name in inputs]
     if aligned:
@@ -117,15 +141,8 @@ def launcher(
         if name not in inputs:
             launch.allocate(name, type)
             lines.append(f"{name}_at = {name}.data_ptr()")
-    for number, (source, compiled) in enumerate(kernels):
-        taken = [name for name, _ in source.signature]
-        values = [size.value for size in source.sizes]
-        if compiled is None:
-            bound[f"kernel{number}"] = functools.partial(_interpret, source)
-            given = f"[{', '.join(taken)}], [{', '.join(values)}]"
-            lines.append(f"kernel{number}({source.programs}, {given})")
-            continue
-        given = [*(f"{name}_at" for name in taken), *values]
-        lines.append(launch_statement(f"kernel{number}", compiled, source.programs, given, bound))
+    for source, compiled in kernels:
+        taken, values = [name for name, _ in source.signature], [s.value for s in source.sizes]
+        add_launch(launch, source, compiled, source.programs, taken, values)
     results = "".join(f"{name}, " for name in tensors if name.startswith("out"))
     return launch.function(f"return {results}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import operator
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,28 +14,25 @@ import torch
 from thunderlab import _torch
 from thunderlab.executors import native
 from thunderlab.executors.base import Context
-from thunderlab.executors.c.in_place.finding import Update, find_updates
 from thunderlab.executors.c.in_place.templates import Template, source_of, template_for
-from thunderlab.executors.kernel.comparison import RegionCheck
-from thunderlab.executors.kernel.launcher import KnownLayouts, conform
+from thunderlab.executors.kernel.launcher import KnownLayouts
 from thunderlab.executors.kernel.prebuilt import CountedReference, Prebuilt
 from thunderlab.executors.kernel.reference import Run, Tensors
-from thunderlab.executors.kernel.sampling import window_around
 from thunderlab.executors.kernel.validation import Trial, validated
-from thunderlab.executors.kernel.windows import ValueWindow, count, narrowed
-from thunderlab.ir import Decision, Kernel, Node, Rewriter, Trace, Value, emit, merge_origins
-from thunderlab.ops.state import WRITE
+from thunderlab.executors.updates.finding import Update, find_updates
+from thunderlab.executors.updates.replacing import with_update_kernel
+from thunderlab.executors.updates.trying import conformed, try_update
+from thunderlab.ir import Kernel, Node, Trace, Value
 
 _NAME = "c_update"
 _WORTH_THREADS = 1 << 15
 _MAX_LINES = 20_000
-_MAX_SAMPLE = 1 << 12  # elements of a tensor that the first run is tried on
 _ALIGNMENT = 64  # elements, so that threads share no cache line
 
 
 def claim_updates(trace: Trace, context: Context, declines: Callable[[Node], str | None]) -> Trace:
     """`trace` itself if it has no such updates, or there can be no kernel for them."""
-    updates = find_updates(trace, declines, context.unfused)
+    updates = find_updates(trace, lambda node: declines(node) is None, context.unfused)
     if not updates.parts:
         return trace
     templates: dict[Template, int] = {}
@@ -63,22 +61,7 @@ def claim_updates(trace: Trace, context: Context, declines: Callable[[Node], str
     candidate.bound = bound
     kernel.run = validated(candidate, kernel)
 
-    needed, staying = set(trace.outputs), []
-    for node in reversed(trace.nodes):
-        if node not in members or not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            staying.append(node)
-    staying.reverse()
-    with Rewriter(trace, "c") as rewriter:
-        rewriter.nodes += [node for node in staying if node.op is not WRITE]
-        kept = set(staying)
-        removed = [node for node in nodes if node not in kept]
-        with rewriter.replacing(removed, "fused", merge_origins(n.origins for n in nodes)):
-            emit(kernel, region.inputs, None)
-        rewriter.nodes += [node for node in staying if node.op is WRITE]
-        reason = f"fused into {_NAME}, which writes in place"
-        rewriter.decisions += [Decision("c", node.id, "claimed", reason) for node in removed]
-        return rewriter.finish()
+    return with_update_kernel(trace, kernel)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,10 +73,6 @@ class _BoundUpdate:
     slots: int
     tensors: Sequence[Value]
 
-    @property
-    def writes(self) -> list[Node]:
-        return [end for end in self.update.ends if end.op is WRITE]
-
 
 class _UpdateTable:
     """Holds a `struct plan` of driver.h at `address`. `sizes` are the tensors', in elements."""
@@ -104,7 +83,7 @@ class _UpdateTable:
         rows, operands = array("l"), array("l")
         written = set()
         for each in bound:
-            targets = [end.args[0] for end in each.writes]
+            targets = [end.args[0] for end in each.update.writes]
             size = sizes[targets[0]] if targets else 0
             rows.extend((each.template, len(operands), slots, self.elements, size))
             operands.extend(self.tensors.setdefault(x, len(self.tensors)) for x in each.tensors)
@@ -148,18 +127,14 @@ class _UpdateCall:
         return True
 
     def conformed(self, given: Sequence[torch.Tensor]) -> Sequence[torch.Tensor] | None:
-        tensors: list[Any] = list(map(conform, given, self.types))
-        if any(tensor is None for tensor in tensors):
-            return None
-        if any(tensors[at] is not given[at] for at in self.plan.written):
-            return None
-        if all(ours is theirs for ours, theirs in zip(tensors, given, strict=True)):
+        tensors = conformed(given, self.types, self.plan.written)
+        if tensors is not None and all(map(operator.is_, tensors, given)):
             self.known.learn(*given)
         return tensors
 
 
 class _UpdateCandidate(Prebuilt):
-    """A write cannot be taken back, so each template is first tried on copies of a few elements."""
+    """Each template is tried on its largest update."""
 
     bound: Sequence[_BoundUpdate]
 
@@ -167,41 +142,16 @@ class _UpdateCandidate(Prebuilt):
         if run.conformed(inputs) is None:
             return Trial(None, is_conclusive=False)
         given = dict(zip(self.region.inputs, inputs, strict=True))
-        writing = [each for each in self.bound if each.writes]
-        writing.sort(key=lambda each: each.writes[0].args[0].numel)
+        writing = [each for each in self.bound if each.update.writes]
+        writing.sort(key=lambda each: each.update.writes[0].args[0].numel)
         largest = {each.template: each for each in writing}
         conclusive = [self._try(each, run.kernel, given) for each in largest.values()]
         return Trial(None, all(conclusive))
 
     def _try(self, one: _BoundUpdate, kernel: Any, given: Mapping[Value, torch.Tensor]) -> bool:
-        shape = one.writes[0].args[0].shape
-        window = window_around([n // 2 for n in shape], shape, _MAX_SAMPLE)
-        if count(window) > _ALIGNMENT:  # An odd length reaches the code for a loop's last elements.
-            window = tuple(span[len(span) > 1 and len(span) % 2 == 0 :] for span in window)
-        copies = {
-            x: (narrowed(given[x], window) if x.shape == shape else given[x][(0,) * x.ndim]).clone(
-                memory_format=torch.contiguous_format
-            )
-            for x in one.tensors
-        }
-        plan = _UpdateTable([one], {x: copy.numel() for x, copy in copies.items()})
-        pointers = array("L", (copies[x].data_ptr() for x in plan.tensors))
-        if kernel(plan.address, pointers.buffer_info()[0], torch.get_num_threads()):
-            return False
-        arithmetic = Trace(_NAME, tuple(one.tensors), one.update.nodes, ())
-        check = RegionCheck(arithmetic, [given[x] for x in one.tensors])
-        for target, source in (end.args[:2] for end in one.writes):
-            part = window if source.shape == shape else (range(1),) * source.ndim
-            (expected,) = check.sampler.evaluate(ValueWindow(source, part))
-            check.in_window(source, part, copies[target], expected.expand_as(copies[target]))
-        return check.is_conclusive
+        def launch(copies: Mapping[Value, torch.Tensor]) -> bool:
+            plan = _UpdateTable([one], {x: copy.numel() for x, copy in copies.items()})
+            pointers = array("L", (copies[x].data_ptr() for x in plan.tensors))
+            return not kernel(plan.address, pointers.buffer_info()[0], torch.get_num_threads())
 
-
-def as_one_stage(first: Trace, second: Trace) -> Trace:
-    """`second`, with the record of both passes."""
-    return dataclasses.replace(
-        second,
-        edits=first.edits + second.edits,
-        decisions=first.decisions + second.decisions,
-        seconds=first.seconds + second.seconds,
-    )
+        return try_update(one.update, {x: given[x] for x in one.tensors}, launch)

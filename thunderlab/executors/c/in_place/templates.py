@@ -11,8 +11,8 @@ from thunderlab import ops
 from thunderlab.executors import native
 from thunderlab.executors.c import expressions
 from thunderlab.executors.c.expressions import MEMORY_TYPES, VALUE_TYPES
-from thunderlab.executors.c.in_place.finding import Update
 from thunderlab.executors.fusion.loops import Apply, Step
+from thunderlab.executors.updates.finding import Update
 from thunderlab.ir import Kind, Node, Value
 from thunderlab.ops.state import WRITE
 

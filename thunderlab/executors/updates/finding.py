@@ -35,6 +35,10 @@ class Update:
     nodes: tuple[Node, ...]
     ends: tuple[Node, ...]
 
+    @property
+    def writes(self) -> list[Node]:
+        return [end for end in self.ends if end.op is WRITE]
+
 
 @dataclass(frozen=True)
 class Updates:
@@ -44,16 +48,14 @@ class Updates:
     uniform: set[Value]
 
 
-def find_updates(
-    trace: Trace, declines: Callable[[Node], str | None], unfused: Container[int]
-) -> Updates:
+def find_updates(trace: Trace, accepts: Callable[[Node], bool], unfused: Container[int]) -> Updates:
     """A pass reads a tensor at the element that it writes, and no other pass reads that tensor.
 
     Single numbers are the exception: all are to be read before the first write.
     """
     if not any(node.op is WRITE for node in trace.nodes):
         return Updates([], set())
-    finder = _Finder(trace, lambda node: node.id not in unfused and declines(node) is None)
+    finder = _Finder(trace, lambda node: node.id not in unfused and accepts(node))
     writes = [node for node in trace.nodes if finder.is_plain_write(node)]
     checks = finder.last_checks()
     while writes:
