@@ -200,6 +200,7 @@ class TimePart(TypedDict):
     operation: int  # a node
     origin: int
     share: float
+    phase: NotRequired[FlowPhase]  # if not its node's, as in a whole training step
 
 
 class NodeTime(TypedDict):
@@ -217,6 +218,7 @@ class NodeTime(TypedDict):
 class ByPhase(TypedDict):
     forward: float
     backward: float
+    optimizer: NotRequired[float]
 
 
 class Share(ByPhase):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from thunderlab.report import schema
 from thunderlab.report.document import wording
 
-ESTIMATE_NOTE = "≈ marks an estimate: a kernel's measured time, divided by calibrated costs."
+PHASES: tuple[schema.FlowPhase, ...] = get_args(schema.FlowPhase)
+ESTIMATE_NOTE = "≈ marks an estimate: a part of a kernel that was timed as a whole."
 
 
 class Cost(NamedTuple):
@@ -26,10 +27,10 @@ class Cost(NamedTuple):
         return self.mark + wording.duration(self.seconds)
 
 
-def cost_of(share: schema.Share) -> Cost:
+def cost_of(share: schema.Share, phases: Iterable[schema.FlowPhase] = PHASES) -> Cost:
     """An older report does not say which part is an estimate, so all of it counts as one."""
     estimated = share.get("estimated", share)
-    return Cost(share["forward"] + share["backward"], estimated["forward"] + estimated["backward"])
+    return total(Cost(share.get(phase, 0.0), estimated.get(phase, 0.0)) for phase in phases)
 
 
 def total(costs: Iterable[Cost]) -> Cost:

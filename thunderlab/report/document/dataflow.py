@@ -66,7 +66,7 @@ class _Lineage:
         return dict.fromkeys(found)
 
 
-def _after_gradients(nodes: Sequence[Node]) -> set[Node]:
+def after_gradients(nodes: Sequence[Node]) -> set[Node]:
     """In a whole training step: the gradients, and the optimizer that reads them."""
     late: set[Value] = set()
     found = set()
@@ -109,7 +109,7 @@ def dataflow(
 ) -> list[schema.Dataflow]:
     """`forward` and `backward` are the program's stages."""
     model = forward[1]  # The captured trace has writes, which hide dependencies.
-    late = _after_gradients(model.nodes)
+    late = after_gradients(model.nodes)
     early = [node for node in model.nodes if node not in late]
     update = [node for node in model.nodes if node in late and not _is_gradient(node)]
     own = [node for node in (*early, *update) if node.op not in _MARKERS]

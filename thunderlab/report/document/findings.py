@@ -9,6 +9,7 @@ from typing import Literal
 
 from thunderlab.report import schema
 from thunderlab.report.document import wording
+from thunderlab.report.document.costs import cost_of
 from thunderlab.report.document.verdict import is_interpreted, nonfinite_results, speed_against
 from thunderlab.report.profile.timing import JITTER
 from thunderlab.report.run import verdict as run_verdict
@@ -219,13 +220,11 @@ def _left_to_torch(
 def _costly_line(
     report: schema.Report, timings: schema.Timings, whole: float
 ) -> Iterator[schema.Finding]:
-    costs = {
-        share["index"]: share["forward"] + share["backward"]
-        for share in timings["lines"]
-        if share["index"] is not None
-    }
-    if len(costs) > 1 and costs[line := max(costs, key=costs.__getitem__)] > 0.4 * whole:
-        message = f"{wording.line_place(report, line)} takes {costs[line] / whole:.0%} of the time"
+    costs = {each["index"]: cost_of(each) for each in timings["lines"] if each["index"] is not None}
+    line = max(costs, key=costs.__getitem__, default=0)
+    if len(costs) > 1 and costs[line].seconds > 0.4 * whole:
+        share = f"{costs[line].mark}{costs[line].seconds / whole:.0%}"
+        message = f"{wording.line_place(report, line)} takes {share} of the time"
         text = wording.line_text(report, line)
         step = "Start there: see its kernels on the roofline."
         yield _finding(

@@ -8,13 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 from thunderlab.report import schema
 from thunderlab.report.document import wording
+from thunderlab.report.document.costs import PHASES, cost_of
 from thunderlab.report.ranks import merging
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 _MAX_BARS = 25
-_SERIES = {"forward": "#2563eb", "backward": "#f59e0b", "overhead": "#94a3b8"}
+_SERIES = {
+    "forward": "#2563eb",
+    "backward": "#f59e0b",
+    "optimizer": "#d4737f",
+    "overhead": "#94a3b8",
+}
 
 
 def _timings(report: schema.Report) -> schema.Timings:
@@ -26,23 +32,36 @@ def _timings(report: schema.Report) -> schema.Timings:
 def _bars(report: schema.Report, by: str) -> list[tuple[str, dict[str, float]]]:
     timings = _timings(report)
     bars: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    estimates = set()
     if by == "kernel":
         names = {node["id"]: node["op"] for node in report["nodes"]}
         for time in timings["nodes"]:
-            bars[names[time["node"]]][time["phase"]] += time["seconds"]
+            shares = [(p.get("phase", time["phase"]), p["share"]) for p in time.get("parts", ())]
+            for phase, fraction in shares or [(time["phase"], 1.0)]:
+                bars[names[time["node"]]][phase] += time["seconds"] * fraction
     elif by in ("module", "line"):
         describe = wording.module_name if by == "module" else wording.line_place
+        parents = {module["parent"] for module in report["modules"] if by == "module"} - {None}
         for share in timings["modules"] if by == "module" else timings["lines"]:
             name = f"no {by}" if share["index"] is None else describe(report, share["index"])
-            bars[name]["forward"] += share["forward"]
-            bars[name]["backward"] += share["backward"]
+            name += ", without submodules" if share["index"] in parents else ""
+            for phase in PHASES:
+                bars[name][phase] += share.get(phase, 0.0)
+            if cost_of(share).estimated:
+                estimates.add(name)
     else:
         raise ValueError(f'by must be "kernel", "module" or "line", not {by!r}')
-    ranked = sorted(bars.items(), key=lambda bar: -sum(bar[1].values()))
-    shown, rest = ranked[:_MAX_BARS], ranked[_MAX_BARS:]
-    if rest:
-        together = {series: sum(parts[series] for _, parts in rest) for series in _SERIES}
-        shown.append((wording.counted(len(rest), "other"), together))
+    ranked = sorted(bars, key=lambda name: -sum(bars[name].values()))
+    groups = [(name, [name]) for name in ranked[:_MAX_BARS]]
+    if rest := ranked[_MAX_BARS:]:
+        groups.append((wording.counted(len(rest), "other"), rest))
+    shown = [
+        (
+            label + ("" if estimates.isdisjoint(group) else " (estimate)"),
+            {series: sum(bars[name][series] for name in group) for series in _SERIES},
+        )
+        for label, group in groups
+    ]
     return shown + [(each["label"], {"overhead": each["seconds"]}) for each in timings["remainder"]]
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 
 from thunderlab.ir import as_comment
 from thunderlab.report import schema
 from thunderlab.report.document import calls, wording
+from thunderlab.report.document.costs import ESTIMATE_NOTE, Cost, cost_of, total
 from thunderlab.report.document.verdict import NOT_MEASURED
 from thunderlab.report.export.redaction import redacted
 from thunderlab.report.kineto.costs import profile_summary
@@ -17,41 +19,47 @@ _COSTLIEST = 5
 _LAYER_NUMBER = re.compile(r"\b\d+\b")
 
 
-def costliest(report: schema.Report) -> list[tuple[str, float]]:
-    """Modules without their children, repeated layers together. Lines, if there are no modules."""
-    timings = report["timings"]
-    if timings is None:
+def _layer_groups(report: schema.Report) -> dict[str, list[int]]:
+    """The modules by names that do not depend on the number of layers."""
+    groups: dict[str, list[int]] = defaultdict(list)
+    for position in range(len(report["modules"])):
+        groups[_LAYER_NUMBER.sub("*", wording.module_name(report, position))].append(position)
+    return groups
+
+
+def _costs(shares: Iterable[schema.Share]) -> dict[int, Cost]:
+    return {each["index"]: cost_of(each) for each in shares if each["index"] is not None}
+
+
+def costliest(report: schema.Report) -> list[tuple[str, Cost]]:
+    """Modules without their submodules, repeated layers together. Without modules, lines."""
+    if (timings := report["timings"]) is None:
         return []
-    by_module = sum(share["index"] is not None for share in timings["modules"]) > 1
-
-    def name(position: int) -> str:
-        if by_module:
-            return wording.module_name(report, position)
-        return f"{wording.line_place(report, position)}  {wording.line_text(report, position)}"
-
-    groups: dict[str, list[tuple[str, float]]] = defaultdict(list)
-    for share in timings["modules"] if by_module else timings["lines"]:
-        if share["index"] is not None:
-            label = name(share["index"])
-            folded = _LAYER_NUMBER.sub("*", label) if by_module else label
-            groups[folded].append((label, share["forward"] + share["backward"]))
-    costs = [
-        (f"{folded} \N{MULTIPLICATION SIGN} {len(group)}", sum(seconds for _, seconds in group))
-        if len(group) > 1
-        else group[0]
-        for folded, group in groups.items()
-    ]
-    return sorted(costs, key=lambda cost: -cost[1])[:_COSTLIEST]
+    own = _costs(timings["modules"])
+    if len(own) > 1:
+        parents, costs = {module["parent"] for module in report["modules"]}, []
+        for pattern, group in _layer_groups(report).items():
+            if copies := [position for position in group if position in own]:
+                name = f"{pattern} \N{MULTIPLICATION SIGN} {len(copies)}"
+                name = name if len(copies) > 1 else wording.module_name(report, copies[0])
+                name += "" if parents.isdisjoint(copies) else ", without submodules"
+                costs.append((name, total(own[position] for position in copies)))
+    else:
+        costs = [
+            (f"{wording.line_place(report, line)}  {wording.line_text(report, line)}", cost)
+            for line, cost in _costs(timings["lines"]).items()
+        ]
+    return sorted(costs, key=lambda pair: -pair[1].seconds)[:_COSTLIEST]
 
 
-def module_costs(report: schema.Report) -> dict[str, float]:
-    """By names that do not depend on the number of layers."""
-    costs: dict[str, float] = defaultdict(float)
-    for share in report["timings"]["modules"] if report["timings"] else ():
-        if share["index"] is not None:
-            name = _LAYER_NUMBER.sub("*", wording.module_name(report, share["index"]))
-            costs[name] += share["forward"] + share["backward"]
-    return costs
+def module_costs(report: schema.Report) -> dict[str, Cost]:
+    """Each without its submodules, repeated layers together."""
+    own = _costs(report["timings"]["modules"] if report["timings"] else ())
+    return {
+        pattern: total(own[position] for position in group if position in own)
+        for pattern, group in _layer_groups(report).items()
+        if not own.keys().isdisjoint(group)
+    }
 
 
 def _facts(facts: list[schema.Fact]) -> list[str]:
@@ -96,7 +104,8 @@ def summary(report: schema.Report) -> str:
         values = ", ".join(f"{each['name']} = {each['value']}" for each in symbols)
         lines.append(f"  {'Symbols':<13}measured at {values}")
     if costs := costliest(report):
-        lines += ["Costliest", *(f"  {wording.duration(time):>9}  {name}" for name, time in costs)]
+        lines += ["Costliest", *(f"  {cost.text:>9}  {name}" for name, cost in costs)]
+        lines += [f"  {ESTIMATE_NOTE}"] if any(cost.estimated for _, cost in costs) else []
     if "profile" in report:
         lines += profile_summary(report, _COSTLIEST)
     if others := [each for each in report.get("calls", ()) if each is not call]:

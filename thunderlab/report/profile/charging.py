@@ -9,11 +9,13 @@ node, the amount is an estimate, and is counted in `estimated` too.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from thunderlab.ir import Kernel, Kind, Node, Origin, Value, current_sizes
+from thunderlab.ir import Kernel, Kind, Node, Origin, Trace, Value, current_sizes
 from thunderlab.report import schema
+from thunderlab.report.document.costs import cost_of
+from thunderlab.report.document.dataflow import after_gradients
 from thunderlab.report.profile import roofline
 
 # In additions, for each element. From benchmarks/operation_costs.py, on an x86 CPU in float32.
@@ -80,38 +82,51 @@ def parts_of(node: Node) -> list[Charge]:
     ]
 
 
+class Phases:
+    """Tells the phases of a whole training step apart, which are all in its forward trace."""
+
+    def __init__(self, captured: Trace) -> None:
+        late = after_gradients(captured.nodes)
+        self._optimizer = {o for n in late for o in n.origins if o.forward_node is None}
+        self.is_whole_step = bool(late)
+
+    def of(self, origin: Origin, trace_phase: schema.Phase) -> schema.FlowPhase:
+        if trace_phase == "backward" or (self.is_whole_step and origin.forward_node is not None):
+            return "backward"
+        return "optimizer" if origin in self._optimizer else "forward"
+
+
 def charge(
     timed: Iterable[tuple[schema.NodeTime, Sequence[Charge]]],
     eager: Mapping[Node, float],
+    phases: Phases,
     places: Places,
 ) -> list[schema.Share]:
     """The time of each place, costliest first. `eager` holds that of the captured operations."""
     shares: dict[int | None, schema.Share] = {}
     known: dict[Origin, set[int | None]] = {}
 
-    def divided(parts: Sequence[Charge]) -> Iterable[tuple[schema.Share, float, bool]]:
-        """Each place's fraction of a node, and whether other parts of the node lie outside it."""
-        fractions: dict[int | None, list[float]] = defaultdict(list)
+    def by_place(parts: Sequence[Charge]) -> Iterator[tuple[schema.Share, list[Charge]]]:
+        found: dict[int | None, list[Charge]] = defaultdict(list)
         for part in parts:
             if part.origin not in known:
                 known[part.origin] = set(places(part.origin))
             for index in known[part.origin]:
-                fractions[index].append(part.share)
-        for index, some in fractions.items():
+                found[index].append(part)
+        for index, some in found.items():
             if index not in shares:
                 estimated: schema.ByPhase = {"forward": 0.0, "backward": 0.0}
                 shares[index] = {"index": index, **estimated, "estimated": estimated}
-            is_divided = len(some) < len(parts)
-            yield shares[index], sum(some) if is_divided else 1.0, is_divided
+            yield shares[index], some
 
     for time, parts in timed:
-        phase: Literal["forward", "backward"]
-        phase = "backward" if time["phase"] == "backward" else "forward"
-        for share, fraction, is_divided in divided(parts):
-            share[phase] += time["seconds"] * fraction
-            if is_divided:
-                share["estimated"][phase] += time["seconds"] * fraction
+        for share, some in by_place(parts):
+            charged = [(phases.of(part.origin, time["phase"]), part.share) for part in some]
+            is_divided = len(some) < len(parts) or len(dict(charged)) > 1
+            for sums in (share, share["estimated"]) if is_divided else (share,):
+                for phase, fraction in charged:
+                    sums[phase] = sums.get(phase, 0.0) + time["seconds"] * fraction
     for node, seconds in eager.items():
-        for share, fraction, _ in divided(parts_of(node)):
-            share["eager"] = share.get("eager", 0.0) + seconds * fraction
-    return sorted(shares.values(), key=lambda share: -share["forward"] - share["backward"])
+        for share, some in by_place(parts_of(node)):
+            share["eager"] = share.get("eager", 0.0) + seconds * sum(part.share for part in some)
+    return sorted(shares.values(), key=lambda share: -cost_of(share).seconds)

@@ -228,7 +228,7 @@ def measure_time(
         "lanes": parts.lanes,
         "roofline": _limits(profiling_run, parts),
     }
-    _add_charges(document, parts, eager_times, catalog)
+    _add_charges(document, parts, eager_times, charging.Phases(profiling_run.captured), catalog)
     if profiling_run.communicates:
         document["without_communication"] = True
     return document, (spread_of(timings["earlier"]), spread_of(program_time)) if earlier else None
@@ -312,19 +312,25 @@ def _inside(node: Node) -> Sequence[Node]:
 
 
 def _add_charges(
-    document: schema.Timings, parts: Parts, eager: dict[Node, float], catalog: Catalog
+    document: schema.Timings,
+    parts: Parts,
+    eager: dict[Node, float],
+    phases: charging.Phases,
+    catalog: Catalog,
 ) -> None:
+    def described(part: charging.Charge, trace_phase: schema.Phase) -> schema.TimePart:
+        origin, phase = catalog.origin(part.origin), phases.of(part.origin, trace_phase)
+        entry = schema.TimePart(operation=part.operation.id, origin=origin, share=part.share)
+        return entry if phase == trace_phase else {**entry, "phase": phase}
+
     timed = [(entry, charging.parts_of(node)) for node, entry in parts.nodes.items()]
-    for entry, shares in timed:
-        entry["parts"] = [
-            {"operation": operation.id, "origin": catalog.origin(origin), "share": share}
-            for operation, origin, share in shares
-        ]
+    for entry, charges in timed:
+        entry["parts"] = [described(each, entry["phase"]) for each in charges]
 
     def enclosing_modules(origin: Origin) -> Iterator[int | None]:
         return (catalog.module(origin.modules[: at + 1]) for at in range(len(origin.modules)))
 
-    charge = functools.partial(charging.charge, timed, eager)
+    charge = functools.partial(charging.charge, timed, eager, phases)
     document["modules"] = charge(lambda origin: [catalog.module(origin.modules)])
     document["lines"] = charge(lambda origin: [catalog.line(origin.line)])
     document["inclusive_modules"] = charge(enclosing_modules)

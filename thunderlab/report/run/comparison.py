@@ -11,6 +11,7 @@ from typing import Any
 from thunderlab.ir import as_comment
 from thunderlab.report import schema
 from thunderlab.report.document import calls, wording
+from thunderlab.report.document.costs import ESTIMATE_NOTE, Cost
 from thunderlab.report.document.verdict import (
     NO_DIFFERENCE,
     NOT_MEASURED,
@@ -189,6 +190,19 @@ def _largest_changes(
     ]
 
 
+def _module_changes(
+    before: schema.Report, after: schema.Report, noise: float, whole: float
+) -> list[schema.Change]:
+    old, new = module_costs(before), module_costs(after)
+    seconds = [{name: cost.seconds for name, cost in side.items()} for side in (old, new)]
+    rows = _largest_changes(seconds[0], seconds[1], noise, whole)
+    for row in rows:
+        row["before"], row["after"] = (
+            side.get(row["label"], Cost(0, 0)).text for side in (old, new)
+        )
+    return rows
+
+
 def _replay_groups(before: schema.Report, after: schema.Report) -> list[schema.ChangeGroup]:
     groups: list[schema.ChangeGroup] = []
     replays = _calls_note(before, after)
@@ -200,13 +214,11 @@ def _replay_groups(before: schema.Report, after: schema.Report) -> list[schema.C
         whole = max(each["median"] for each in wholes)
         note = f"{replays} Changes under {noise:.0%}, or under 2% of the call, are noise."
         note = note if noise < 1 else f"{replays} They were too noisy to show small changes."
-        shared = " A fused kernel's time is shared out by an estimate."
-        for title, costs, remark in (
-            ("Modules", module_costs, shared),
-            ("Kernels", _kernel_costs, ""),
-        ):
-            if rows := _largest_changes(costs(before), costs(after), noise, whole):
-                groups.append({"title": title, "note": note + remark, "changes": rows})
+        if rows := _module_changes(before, after, noise, whole):
+            remark = f"{note} Each is without its submodules. {ESTIMATE_NOTE}"
+            groups.append({"title": "Modules", "note": remark, "changes": rows})
+        if rows := _largest_changes(_kernel_costs(before), _kernel_costs(after), noise, whole):
+            groups.append({"title": "Kernels", "note": note, "changes": rows})
     if (first := before["memory"]) and (second := after["memory"]):
         peaks = [each["peak"] for each in (first, second)]
         if ("resident" in first) != ("resident" in second):  # An older report did not count it.
