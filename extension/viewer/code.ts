@@ -4,7 +4,7 @@ import { attrs, el, fill, ownKeys, type Child } from "./dom";
 import { time } from "./format";
 import type { Stage, Target } from "./schema";
 
-const ROW_HEIGHT = 18;
+export const ROW_HEIGHT = 18;
 const SPARE_ROWS = 30;
 const KEYWORDS =
   "def|return|del|if|elif|else|for|while|in|is|not|and|or|with|as|import|from|class|lambda|" +
@@ -33,6 +33,8 @@ export interface Row {
   seconds?: number;
   target?: Target;
   classes?: string;
+  /** The listing opens with this row so many pixels from its top. */
+  anchor?: number;
 }
 
 export function plainRows(text: string): Row[] {
@@ -40,7 +42,7 @@ export function plainRows(text: string): Row[] {
   return lines.map((line, i) => ({ text: line, gutter: String(i + 1) }));
 }
 
-export function traceRows(context: Context, stage: Stage, added = new Set<number>()): Row[] {
+export function traceRows(context: Context, stage: Stage): Row[] {
   const rows = plainRows(stage.text ?? "");
   const isFinal = stage === context.lookup.finalStage(stage.phase);
   stage.graph?.nodes.forEach((node, i) => {
@@ -49,7 +51,6 @@ export function traceRows(context: Context, stage: Stage, added = new Set<number
     if (!row) return;
     row.target = { node };
     if (isFinal) row.seconds = context.lookup.times.get(node)?.seconds;
-    if (added.has(node)) row.classes = "added";
     const [line] = context.lookup.linesOf(node);
     if (above?.text.startsWith("    #") && line !== undefined) above.target = { line };
   });
@@ -127,10 +128,13 @@ export function codeView(context: Context, rows: Row[], mostRows?: number): HTML
     const exact = node === undefined ? -1 : rows.findIndex((row) => row.target?.node === node);
     const current = rows[cursor];
     if (!current || !isLit(current)) cursor = exact >= 0 ? exact : rows.findIndex(isLit);
-    if (cursor < 0 && !revealed) {
+    const anchor = rows.findIndex((row) => row.anchor !== undefined);
+    if (!revealed && anchor >= 0)
+      view.scrollTop = anchor * ROW_HEIGHT - (rows[anchor]?.anchor ?? 0);
+    else if (!revealed && cursor < 0) {
       // A model's parameters fill the first pages of its trace.
-      const added = rows.findIndex((row) => row.classes === "added");
-      scrollTo(added >= 0 ? added : rows.findIndex((row) => row.text === "):"));
+      const changed = rows.findIndex((row) => row.classes === "reason");
+      scrollTo(changed >= 0 ? changed : rows.findIndex((row) => row.text === "):"));
     }
     scrollTo(cursor);
     draw(true);

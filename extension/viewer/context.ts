@@ -2,8 +2,10 @@
 import type { Command, Entry } from "../kernel/entry";
 import type { Calls } from "./calls";
 import { attrs, button, el, note, type Child } from "./dom";
+import type { Half } from "./graph/changes";
+import type { ColourBy } from "./graph/palette";
 import { isLit, type Highlight, type Lookup } from "./lookup";
-import type { Fact, Phase, Report, Target } from "./schema";
+import type { Fact, FlowPhase, Phase, Report, Target } from "./schema";
 
 export type ViewName = Fact["view"] | "overview" | "source";
 
@@ -23,6 +25,10 @@ export interface Choices {
   /** The stage by phase and name, since a toggle moves it. Null follows the last one. */
   stage: string | null;
   stageAs: "code" | "graph" | "edits";
+  half: Half;
+  /** The direction that the graphs of Overview and Fusion show. */
+  flow: FlowPhase;
+  colourBy: ColourBy;
   timeBy: "kernel" | "module" | "line" | "timeline" | "roofline";
   costliest: "modules" | "lines";
   wideInspector: boolean;
@@ -91,11 +97,11 @@ export class Context {
     return redraw;
   }
 
-  /** With Shift held, a second node joins the first. */
+  /** With Shift held, a second node or module joins the first. */
   select(target: Target, event?: { shiftKey: boolean }): void {
-    const first = this.host.entry.selection.node;
-    const pairs = event?.shiftKey && first !== undefined && target.node !== undefined;
-    this.host.entry.select(pairs ? { node: first, other: target.node } : target);
+    const { node, module } = this.entry.selection;
+    const isPair = (node ?? module) !== undefined && (target.node ?? target.module) !== undefined;
+    this.entry.select(event?.shiftKey && isPair ? { node, module, other: target } : target);
   }
 
   isLit(target: Target): boolean {

@@ -18,7 +18,8 @@ export function messageOf(error: unknown): string {
 
 function danglingReference(report: Report): string | undefined {
   const nodes = new Set(report.nodes.map((node) => node.id));
-  const graphs = [...report.stages.map((s) => s.graph), ...report.kernels.map((k) => k.region)];
+  const drawn = [...report.stages, ...(report.dataflow ?? [])];
+  const graphs = [...drawn.map(({ graph }) => graph), ...report.kernels.map((k) => k.region)];
   const calls = new Set(report.calls?.map((call) => call.id));
   const isCall = (id?: number | null) => id === undefined || id === null || calls.has(id);
   const { timeline = [], events = [], hot_lines: hot = [], first_nan: nan } = report.run ?? {};

@@ -2,16 +2,18 @@
 import { Context } from "./context";
 import { messageOf, pack } from "./document";
 import { attrs, button, el } from "./dom";
-import { toDot } from "./graph/dot";
-import { buildTree } from "./graph/folding";
+import { fileDot } from "./graph/dot";
+import { fusionFlows, modelFlows } from "./graph/flow";
 import { layOut } from "./graph/layout";
+import { chosenFlow } from "./graph/panel";
+import { sceneOf } from "./graph/scene";
 import { sightOf } from "./graph/sight";
 import { Lookup } from "./lookup";
 import page from "./page.html";
 import { redacted } from "./redaction";
 import type { Report, Timings } from "./schema";
 import { marksOf } from "./views/ranks";
-import { chosenPosition } from "./views/stages";
+import { chosenStageFlow } from "./views/stages";
 
 async function htmlPage({ choices, host }: Context): Promise<string> {
   const ownSource = await (await fetch(import.meta.url)).text();
@@ -25,12 +27,12 @@ async function htmlPage({ choices, host }: Context): Promise<string> {
 
 function dot(context: Context): string {
   const { lookup, choices } = context;
-  const chosen = choices.view === "stages" ? lookup.content(chosenPosition(context)) : undefined;
-  const graph =
-    chosen?.graph ?? lookup.finalStage(choices.phase)?.graph ?? lookup.finalStage("forward")?.graph;
-  if (!graph) throw new Error("There is no graph to export.");
-  // The tree on the screen has the live report's labels.
-  return toDot(lookup, graph, buildTree(lookup, graph), sightOf(context, graph).open).dot;
+  const flows = (choices.view === "fusion" ? fusionFlows : modelFlows)(lookup);
+  const flow =
+    (choices.view === "stages" && chosenStageFlow(context)) || chosenFlow(context, flows);
+  if (!flow) throw new Error("There is no graph to export.");
+  // The scene on the screen has the live report's labels.
+  return fileDot(lookup, sceneOf(lookup, flow, sightOf(context, flow).open));
 }
 
 /** The ranks' real calls if there are several ranks, or nothing else. Otherwise the replay. */

@@ -16,8 +16,9 @@ import {
 } from "./dom";
 import { saveScript } from "./exports";
 import { bytes, count, percent, sum, time } from "./format";
+import { decisionsAbout } from "./graph/boundaries";
 import type { Kernel, Timings } from "./schema";
-import { decisionRow, decisionsAbout, distinct, whyNotFused } from "./views/blockers";
+import { decisionRow, distinct, whyNotFused } from "./views/blockers";
 import { collectiveFacts } from "./views/ranks";
 
 function cost({ lookup }: Context, seconds: number): string {
@@ -172,20 +173,14 @@ function nodeDetails(context: Context, id: number): Child[] {
     source(context, lines[0]),
     ...decisions(context, id),
     relatedKernels(context, runs ? "Related" : "Runs in", id),
-    note("Shift-click another operation to ask why the two were not fused."),
+    note("Shift-click another operation or module to ask why the two were not fused."),
   ];
 }
 
 function details(context: Context): [string, Child[]] {
   const { lookup, report } = context;
   const { node, other, line, module } = context.host.entry.selection;
-  if (node !== undefined && other !== undefined) {
-    const operands = [node, other].map((id) =>
-      el("div", "clip", context.nodeLink(id), " ", el("span", "faint", lookup.place(id))),
-    );
-    const answer = el("div", "answer", ...whyNotFused(context, node, other));
-    return ["Why not fused?", [el("div", "", ...operands), answer]];
-  }
+  if (other) return ["Why not fused?", whyNotFused(context, { node, module }, other)];
   if (node !== undefined) return [lookup.nodeName(node), nodeDetails(context, node)];
   if (line !== undefined) {
     const shares = report.timings?.lines.filter((share) => share.index === line) ?? [];

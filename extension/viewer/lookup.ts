@@ -202,7 +202,12 @@ export class Lookup {
   }
 
   highlight({ node, other, line, module }: Target): Highlight {
-    const chosen = [node, other].filter((id) => id !== undefined);
+    if (other) {
+      const [a, b] = [this.highlight({ node, module }), this.highlight(other)];
+      const both = (part: keyof Highlight) => new Set([...a[part], ...b[part]]);
+      return { nodes: both("nodes"), lines: both("lines"), modules: both("modules") };
+    }
+    const chosen = node === undefined ? [] : [node];
     let related = chosen.flatMap((id) => this.relatives(id));
     let origins = chosen.flatMap((id) => this.origins(id));
     if (node === undefined) {

@@ -7,8 +7,9 @@ export type * from "../report.schema";
 export type Report = Generated.Report & { redactions?: [(string | number)[], unknown][] };
 
 export type Phase = Generated.Stage["phase"];
+export type FlowPhase = Generated.Dataflow["phase"];
 export type Part = keyof Generated.Seconds;
 export type Transform = Pick<Generated.Extension, "name" | "description" | "enabled">;
 
-/** What a click selects. With `other`, the question is why the two nodes are not fused. */
-export type Target = Generated.Target & { other?: number };
+/** What a click selects. With `other`, the question is why the two are not fused. */
+export type Target = Generated.Target & { other?: Generated.Target };

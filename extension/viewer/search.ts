@@ -5,6 +5,11 @@ import type { Lookup } from "./lookup";
 import type { Target } from "./schema";
 
 const MOST_RESULTS = 30;
+/** What an operator holds that a user may look for by name. */
+const HOLDS: [RegExp, string][] = [
+  [/^attention/, "softmax, scaled_dot_product_attention"],
+  [/^cross_entropy/, "log_softmax, nll_loss"],
+];
 
 interface Hit {
   target: Target;
@@ -26,13 +31,17 @@ function buildIndex(lookup: Lookup): Hit[] {
     if (nodes.has(node)) return;
     const names = /^\s*([\w, ]+)[:=]/.exec(statement)?.[1];
     const phase = lookup.nodes.get(node)?.forward ? "backward · " : "";
-    nodes.set(node, hit({ node }, lookup.nodeName(node), phase + lookup.place(node), names));
+    const name = lookup.nodeName(node);
+    const held = HOLDS.find(([pattern]) => pattern.test(name))?.[1];
+    const label = held ? `${name} (${held})` : name;
+    nodes.set(node, hit({ node }, label, phase + lookup.place(node), names));
   };
   const captured = report.stages.find((stage) => stage.graph);
   for (const stage of [captured, lookup.finalStage("forward"), lookup.finalStage("backward")]) {
     const lines = stage?.text?.split("\n") ?? [];
     stage?.graph?.nodes.forEach((node, i) => add(node, lines[stage.node_lines?.[i] ?? -1] ?? ""));
   }
+  for (const node of report.dataflow?.[0]?.graph.nodes ?? []) add(node, "");
   for (const kernel of report.kernels) for (const node of kernel.region.nodes) add(node, "");
   return [
     ...report.modules.map((m, module) => hit({ module }, lookup.moduleName(module), m.type)),
@@ -41,16 +50,17 @@ function buildIndex(lookup: Lookup): Hit[] {
   ];
 }
 
-function matches(lookup: Lookup, query: string, nodesOnly: boolean): Hit[] {
+function matches(lookup: Lookup, query: string, withoutLines: boolean): Hit[] {
   const index = indexes.get(lookup) ?? buildIndex(lookup);
   indexes.set(lookup, index);
   const words = query.toLowerCase().trim().split(/\s+/);
   const rank = ({ label }: Hit) => {
     const name = label.toLowerCase();
-    return words.includes(name) ? 0 : words.some((word) => name.includes(word)) ? 1 : 2;
+    const isExact = words.includes(name.replace(/ \(.*\)$/, ""));
+    return isExact ? 0 : words.some((word) => name.includes(word)) ? 1 : 2;
   };
   return index
-    .filter((hit) => !nodesOnly || hit.target.node !== undefined)
+    .filter((hit) => !withoutLines || hit.target.line === undefined)
     .filter((hit) => words.every((word) => hit.words.includes(word)))
     .sort((a, b) => rank(a) - rank(b))
     .slice(0, MOST_RESULTS);
@@ -59,7 +69,7 @@ function matches(lookup: Lookup, query: string, nodesOnly: boolean): Hit[] {
 export function searchBox(
   context: Context,
   label: string,
-  nodesOnly: boolean,
+  withoutLines: boolean,
   choose: (target: Target, input: HTMLInputElement) => void,
 ): HTMLElement {
   const input = attrs(el("input", "input"), {
@@ -78,7 +88,7 @@ export function searchBox(
   };
   input.addEventListener("input", () => {
     if (!input.value.trim()) return close();
-    options = matches(context.lookup, input.value, nodesOnly).map((hit) => {
+    options = matches(context.lookup, input.value, withoutLines).map((hit) => {
       const pick = () => {
         close();
         choose(hit.target, input);

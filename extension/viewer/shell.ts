@@ -62,6 +62,9 @@ const FIRST_CHOICES: Choices = {
   phase: "forward",
   stage: null,
   stageAs: "code",
+  half: "forward",
+  flow: "forward",
+  colourBy: "time",
   timeBy: "kernel",
   costliest: "modules",
   wideInspector: false,
@@ -196,8 +199,8 @@ export class Shell {
     const { choices, calls, open } = this;
     const lookup = lookups.get(report) ?? new Lookup(report);
     lookups.set(report, lookup);
-    const { node, other } = entry.selection;
-    if ([node, other].some((id) => id !== undefined && !lookup.nodes.has(id))) entry.selection = {};
+    const chosen = [entry.selection.node, entry.selection.other?.node];
+    if (chosen.some((id) => id !== undefined && !lookup.nodes.has(id))) entry.selection = {};
     const onRun = isRunView(choices.view);
     const turnTo = (view: ViewName) => {
       if (isRunView(view) !== onRun) return open(this.call, view);

@@ -64,10 +64,10 @@ def test_cell_shows_a_region_that_a_switch_removes_and_the_sidebar_lists(lab):
         y = activate(torch.randn(512, 512))
     """)
     view.call("eval").get_by_role("button").click()
-    region = view.root.locator(".tl-viewport .cluster.tl-kernel-box")
+    region = view.regions
     expect(region).to_contain_text("c_fusion_0")
     expect(view.fact("Results")).to_contain_text("match eager")
-    region.locator("path").click(position={"x": 4, "y": 40})
+    region.locator("text").first.click()
     expect(view.inspector.locator(".tl-generated .tl-line").first).to_be_visible()
     view.tab("Time")
     assert "c_fusion_0" in tick_labels(view)
@@ -162,7 +162,7 @@ def test_stages_show_what_a_pass_changed(lab):
         thunderlab.explore(fast)
     """)
     stages = view.tab("Stages").locator(".tl-stage")
-    cosines = view.main.locator(".tl-line.tl-pickable", has_text="= cos(")
+    cosines = view.main.locator(".tl-line.tl-pickable:not(.tl-removed)", has_text="= cos(")
     stages.filter(has_text="capture").click()
     expect(cosines).to_have_count(2)
     merging = stages.filter(has_text="common subexpressions").first
@@ -172,7 +172,7 @@ def test_stages_show_what_a_pass_changed(lab):
     view.tab("Edits")
     expect(view.main.locator(".tl-removed")).to_contain_text("cos")
     view.tab("Graph")
-    expect(view.main.locator(".tl-operation-box", has_text="cos")).to_have_count(1)
+    expect(view.main.locator(".tl-operation-box.tl-gone", has_text="cos")).to_have_count(1)
     view.main.locator(".tl-idle").first.click()
     expect(view.main).to_contain_text("changed nothing")
     view.tab("Code")
@@ -183,9 +183,9 @@ def test_stages_show_what_a_pass_changed(lab):
 @slow
 def test_one_selection_crosses_views_stages_and_directions(lab):
     view = lab.view(STACK.format(gains=[1.0] * 6))
-    expect(view.main.locator(".tl-module-box", has_text="× 6")).to_be_visible()  # noqa: RUF001
+    expect(view.main.locator(".tl-stack-box").first).to_be_visible()
     view.search("layers.4")
-    expect(view.main.locator(".cluster.tl-lit")).to_contain_text("layers.4")
+    expect(view.main.locator(".tl-frame-label.tl-lit")).to_contain_text("layers.4")
 
     stages = view.tab("Stages").locator(".tl-stage")
     stages.filter(has_text="capture").click()
@@ -204,12 +204,10 @@ def test_one_selection_crosses_views_stages_and_directions(lab):
 @slow
 def test_fusion_names_the_blocker(lab):
     view = lab.view(BLOCK)
-    view.main.locator(".tl-operation-box", has_text="tanh").click()
+    view.main.locator(".tl-box-title", has_text="tanh").click()
     expect(view.inspector).to_contain_text("c took it")
-    view.main.locator(".tl-operation-box", has_text="sigmoid").click(modifiers=["Shift"])
-    expect(view.inspector.locator(".tl-answer")).to_contain_text(
-        re.compile("Between them: (matmul|linear)")
-    )
+    view.main.locator(".tl-box-title", has_text="sigmoid").click(modifiers=["Shift"])
+    expect(view.inspector.locator(".tl-answer")).to_contain_text("A matmul lies between them")
     expect(view.inspector.locator(".tl-answer")).to_contain_text("a tuned library runs it")
 
     view.tab("Fusion")
@@ -217,7 +215,7 @@ def test_fusion_names_the_blocker(lab):
     second.fill("mul")
     second.press("Enter")
     expect(view.inspector).to_contain_text("They run together, in c_fusion_0")
-    view.main.get_by_role("button", name="c_fusion_0").click()
+    view.inspector.get_by_role("button", name="c_fusion_0").click()
     expect(view.inspector).to_contain_text("Reads and writes 524 kB")
 
 

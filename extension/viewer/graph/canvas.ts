@@ -1,84 +1,165 @@
-/** The graph on the page: pan, zoom, fold and select. */
+/** The graph on the page: folding, selection, hints, and keeping the user's place. */
 import type { Context } from "../context";
 import { messageOf } from "../document";
-import { attrs, button, el, fill, iconButton, note, ownKeys } from "../dom";
-import type { Graph } from "../schema";
-import { toDot, type Drawing } from "./dot";
-import { pathTo, type Item } from "./folding";
-import { layOut } from "./layout";
-import { forget, sightOf, toggle } from "./sight";
+import { attrs, button, el, fill, iconButton, note, type Child } from "../dom";
+import { boundariesOf } from "./boundaries";
+import { Drawing, sizeOf } from "./drawing";
+import { isView, outermost, type Flow, type Step } from "./flow";
+import { pathTo, treeOf, uncover, unfold, type Item } from "./folding";
+import { contains, geometryOf, middle, type Rect } from "./geometry";
+import { boxHint, edgeHint, kernelHint } from "./hints";
+import { Minimap } from "./minimap";
+import { paletteOf, type ColourBy } from "./palette";
+import { sceneOf, type Box, type Edge } from "./scene";
+import { sightOf, type Place, type Sight } from "./sight";
+import { Viewport } from "./viewport";
 
-const SMALLEST_READABLE = 0.85;
-const NATURAL_SCALE = 1.05;
+/** Graphviz takes seconds beyond this. */
+const MOST_BOXES = 600;
+const MOST_REVEALED = 8;
 
-function currentDrawing(context: Context, graph: Graph): Drawing {
-  const { tree, open } = sightOf(context, graph);
-  return toDot(context.lookup, graph, tree, open);
-}
-
-class Canvas {
-  readonly viewport = attrs(el("div", "viewport"), { tabindex: 0, "aria-label": "Graph" });
-  readonly status = el("div", "graph-status");
-  private svg: SVGSVGElement | null = null;
-  private boxes = new Map<Element, Item>();
-  private scale = 0;
+export class Canvas {
+  readonly element: HTMLElement;
+  readonly legend = el("span", "legend");
+  private readonly viewport = new Viewport((event) => this.click(event));
+  private readonly minimap = new Minimap((point) => this.viewport.put(point, this.viewport.middle));
+  private readonly status = el("div", "graph-status");
+  private readonly trail = el("div", "trail clip");
+  private readonly hint = attrs(el("div", "hint"), { role: "tooltip", hidden: true });
+  private readonly tree: Item;
+  private sight: Sight;
+  private drawing: Drawing | undefined;
   private layout = new AbortController();
-  private selecting = false;
+  private hovered: Element | null = null;
+  private isSelecting = false;
 
   constructor(
     private readonly context: Context,
-    private readonly graph: Graph,
+    private readonly flow: Flow,
+    private colourBy: ColourBy,
   ) {
+    const { viewport } = this;
+    this.tree = treeOf(context.lookup, flow);
+    this.sight = sightOf(context, flow);
+    const tools = el(
+      "div",
+      "graph-tools",
+      iconButton("+", "Zoom in", () => viewport.zoom(1.25)),
+      iconButton("−", "Zoom out", () => viewport.zoom(0.8)),
+      iconButton("Fit", "Fit the whole graph", () => viewport.fit()),
+      iconButton("Unfold", "Unfold one more level", () => this.unfoldLevel()),
+      iconButton("Reset", "Fold as at first", () => this.reset()),
+    );
+    const overlays = [this.trail, this.minimap.element, tools, this.status, this.hint];
+    this.element = el("div", "graph grow", viewport.element, ...overlays);
+
+    viewport.element.addEventListener("scroll", () => this.follow());
+    viewport.element.addEventListener("pointermove", (event) => this.hover(event));
+    viewport.element.addEventListener("pointerleave", () => this.hover(null));
+    for (const type of ["pointerdown", "wheel", "keydown"]) {
+      this.element.addEventListener(type, () => (this.sight.isSettled = true), { passive: true });
+    }
+    const observer = new ResizeObserver(() => this.follow());
+    observer.observe(viewport.element);
     context.onDispose(() => {
       this.layout.abort();
-      const { scrollLeft: left, scrollTop: top } = this.viewport;
-      if (this.svg) sightOf(context, graph).position = { scale: this.scale, left, top };
+      observer.disconnect();
+      this.remember();
     });
-    context.onSelection(() => (this.selecting ? this.light() : this.reveal()));
-    this.listenToPointer();
-    const zooms: Record<string, number> = { "+": 1.25, "=": 1.25, "-": 0.8 };
-    ownKeys(this.viewport, (key) => {
-      if (zooms[key]) this.zoom(zooms[key]);
-      return key in zooms;
-    });
+    context.onSelection(() => (this.isSelecting ? this.light() : this.reveal()));
     this.reveal();
   }
 
-  private isLit(item: Item): boolean {
-    return item.nodes.some((node) => this.context.isLit({ node }));
+  recolour(by: ColourBy): void {
+    this.colourBy = by;
+    this.remember();
+    if (this.drawing) this.show(this.drawing);
   }
 
-  /** Unfolds down to the selection. */
-  private reveal(): void {
-    const { tree, open } = sightOf(this.context, this.graph);
-    const { node, module } = this.context.host.entry.selection;
-    const exact = ({ target }: Item) =>
+  /** Unfolds down to the first box whose steps are all `wanted`, and points at it. */
+  pointAt(wanted: (step: Step) => boolean): void {
+    const path = pathTo(this.tree, ({ steps }) => steps.every(wanted));
+    const key = path?.at(-1)?.key;
+    this.bringUp(path ? [path] : [], () => {
+      for (const [element, { item }] of this.drawing?.boxes ?? []) {
+        element.classList.toggle("tl-pointed", item.key === key);
+      }
+    });
+  }
+
+  private isLit({ node, work, kernels }: Step): boolean {
+    const { nodes } = this.context.host.highlight;
+    const chosen = this.context.entry.selection.node;
+    // A kernel's views are repeated in other kernels, which have nothing else to do with it.
+    if (kernels.length && isView(this.context.lookup, node) && chosen !== node) return false;
+    return nodes.has(node) || work.some((id) => nodes.has(id));
+  }
+
+  private isChosen({ kind, target, steps }: Item): boolean {
+    const { selection } = this.context.entry;
+    return [selection, selection.other ?? {}].some(({ node, module }) =>
       node !== undefined
-        ? target?.node === node
-        : module !== undefined && target?.module === module;
-    const related = (item: Item) => item.target?.node !== undefined && this.isLit(item);
-    const path = (pathTo(tree, exact) ?? pathTo(tree, related) ?? []).filter((k) => !open.has(k));
-    for (const key of path) open.add(key);
-    const focus = () => {
-      const boxes = [...this.boxes];
-      const lit = boxes.filter(([box]) => box.classList.contains("tl-lit"));
-      return (boxes.find(([, item]) => exact(item)) ?? lit[0])?.[0];
+        ? target?.node === node || (steps.length === 1 && steps[0]?.node === node)
+        : module !== undefined && kind === "module" && target?.module === module,
+    );
+  }
+
+  /** Unfolds down to the selection, or else to what it touches. */
+  private reveal(): void {
+    const { lookup, entry } = this.context;
+    const { node, line, module } = entry.selection;
+    if ((node ?? line ?? module) === undefined) return this.bringUp([]);
+    const exact = pathTo(this.tree, (item) => this.isChosen(item));
+    const lit = exact ? [] : this.flow.steps.filter((step) => this.isLit(step));
+    const working = lit.filter((step) => !isView(lookup, step.node));
+    // A kernel's operations belong together. A line's repeat in every layer.
+    const steps = (working.length ? working : lit).slice(0, node === undefined ? 1 : MOST_REVEALED);
+    const isSmallest = ({ kind, children }: Item) =>
+      kind === "kernel" || children.every((child) => /^(operation|view)$/.test(child.kind));
+    const paths = steps.map((step) =>
+      pathTo(
+        this.tree,
+        (item) => item.kind !== "group" && isSmallest(item) && item.steps.includes(step),
+      ),
+    );
+    this.bringUp([exact, ...paths].filter((path) => path !== null));
+  }
+
+  /** Brings the ends of `paths` into sight, and the first into view. */
+  private bringUp(paths: Item[][], then?: () => void): void {
+    const changed = paths.map((path) => uncover(this.tree, path, this.sight.open));
+    const finish = () => {
+      const key = paths[0]?.at(-1)?.key;
+      if (key && this.drawing) this.viewport.include(this.drawing.rect(key));
+      then?.();
     };
     this.light();
-    if (path.length || !this.svg) void this.draw(focus);
-    else this.scrollTo(focus());
+    if (this.drawing && !changed.includes(true)) finish();
+    else void this.draw(finish);
   }
 
   private light(): void {
-    const { node, module } = this.context.host.entry.selection;
-    for (const [box, item] of this.boxes) {
-      const chosen = item.target && item.target.node === node && item.target.module === module;
-      const lit = box.classList.contains("cluster") ? chosen : this.isLit(item);
-      box.classList.toggle("tl-lit", Boolean(lit));
+    const { drawing, context } = this;
+    if (!drawing) return;
+    const { boxes } = drawing.scene;
+    const chosen = boxes.filter(({ item }) => this.isChosen(item));
+    const isModuleShown = chosen.some(({ item }) => item.kind === "module");
+    const touched = boxes.filter(
+      ({ item, children }) =>
+        !isModuleShown && children.length === 0 && item.steps.some((step) => this.isLit(step)),
+    );
+    const lit = new Set([...chosen, ...touched].map(({ item }) => item.key));
+    for (const [element, { item }] of drawing.boxes)
+      element.classList.toggle("tl-lit", lit.has(item.key));
+    for (const [element, node] of drawing.kernels) {
+      element.classList.toggle("tl-lit", context.entry.selection.node === node);
     }
+    this.minimap.draw(drawing, lit);
   }
 
-  private async draw(focus: () => Element | undefined): Promise<void> {
+  /** `anchor` is the box that should stay where it is. By default, the one in the middle. */
+  private async draw(then?: () => void, anchor?: Box): Promise<void> {
+    const { lookup } = this.context;
     this.layout.abort();
     const layout = (this.layout = new AbortController());
     const cancel = () => {
@@ -86,130 +167,174 @@ class Canvas {
       fill(this.status, note("Layout cancelled."));
     };
     fill(this.status, note("Laying out…"), button("button", cancel, "Cancel"));
+    attrs(this.element, { "aria-busy": true });
     try {
-      const { dot, items } = currentDrawing(this.context, this.graph);
-      const text = await layOut(dot, layout.signal);
+      const scene = sceneOf(lookup, this.flow, this.sight.open);
+      const geometry = await geometryOf(scene, (part) => sizeOf(lookup, part), layout.signal);
       if (layout.signal.aborted) return;
       fill(this.status);
-      this.show(text, items);
-      this.scrollTo(focus());
+      this.remember(anchor);
+      this.show({ scene, geometry });
+      then?.();
     } catch (error) {
       if (!layout.signal.aborted) fill(this.status, note(messageOf(error)));
     }
+    if (layout === this.layout) attrs(this.element, { "aria-busy": false });
   }
 
-  private show(text: string, items: Map<string, Item>): void {
-    const parsed = new DOMParser().parseFromString(text, "image/svg+xml").querySelector("svg");
-    if (!parsed) throw new Error("Graphviz returned no drawing.");
-    this.svg = parsed;
-    this.boxes = new Map();
-    for (const group of parsed.querySelectorAll("g")) {
-      const item = items.get(group.id);
-      const title = group.querySelector(":scope > title");
-      group.removeAttribute("id");
-      if (item && title) title.textContent = `${item.title}\n${item.detail}`;
-      else title?.remove();
-      if (item) this.boxes.set(group, item);
-    }
-    // Edges go beneath the clusters, whose labels they would strike through.
-    parsed.querySelector("g")?.prepend(...parsed.querySelectorAll(".edge"));
-    const { viewport, scale } = this;
-    const now = { scale, left: viewport.scrollLeft, top: viewport.scrollTop };
-    const position = scale ? now : sightOf(this.context, this.graph).position;
-    fill(viewport, parsed);
-    const fitting = (viewport.clientWidth - 16) / parsed.viewBox.baseVal.width;
-    this.resize(position?.scale ?? Math.max(SMALLEST_READABLE, Math.min(NATURAL_SCALE, fitting)));
-    const middle = (viewport.scrollWidth - viewport.clientWidth) / 2;
-    viewport.scrollTo(position?.left ?? middle, position?.top ?? 0);
+  private show({ scene, geometry }: Pick<Drawing, "scene" | "geometry">): void {
+    const { context, viewport, sight } = this;
+    const palette = paletteOf(context.lookup, scene, this.colourBy);
+    const drawing = (this.drawing = new Drawing(context.lookup, scene, geometry, palette));
+    fill(this.legend, ...palette.legend);
+    this.hover(null);
+    viewport.show(drawing, sight.scale);
+
+    const [across, down] = viewport.middle;
+    const anchor = sight.place && this.boxAt(drawing, sight.place);
+    const focus = sight.focus === undefined ? undefined : geometry.rects.get(sight.focus);
+    if (sight.place && anchor) {
+      const rect = drawing.rect(anchor.item.key);
+      viewport.put([middle(rect)[0], rect.y], [across + sight.place.x, sight.place.y]);
+    } else if (focus) viewport.put(middle(focus), [across, down]);
+    else viewport.put([geometry.width / 2, 0], [across, down]);
     this.light();
+    this.follow();
   }
 
-  private resize(scale: number): void {
-    if (!this.svg) return;
-    this.scale = Math.max(0.05, Math.min(4, scale));
-    const { width, height } = this.svg.viewBox.baseVal;
-    attrs(this.svg, { width: width * this.scale, height: height * this.scale });
-  }
-
-  zoom(factor: number): void {
-    const { scrollLeft, scrollTop, clientWidth, clientHeight } = this.viewport;
-    const before = this.scale;
-    this.resize(before * factor);
-    const moved = (start: number, size: number) =>
-      ((start + size / 2) * this.scale) / before - size / 2;
-    this.viewport.scrollTo(moved(scrollLeft, clientWidth), moved(scrollTop, clientHeight));
-  }
-
-  fit(): void {
-    if (!this.svg) return;
-    const { width, height } = this.svg.viewBox.baseVal;
-    const { clientWidth, clientHeight } = this.viewport;
-    this.resize(Math.min((clientWidth - 16) / width, (clientHeight - 16) / height, 1.5));
-  }
-
-  refold(): void {
-    forget(this.context);
-    this.scale = 0;
-    void this.draw(() => undefined);
-  }
-
-  private scrollTo(box: Element | undefined): void {
-    if (!box) return;
-    const [inner, outer] = [box.getBoundingClientRect(), this.viewport.getBoundingClientRect()];
-    const across = inner.left < outer.left || inner.right > outer.right;
-    const down = inner.top < outer.top || inner.bottom > outer.bottom;
-    this.viewport.scrollBy(
-      across ? inner.left - outer.left - Math.max(8, (outer.width - inner.width) / 2) : 0,
-      down ? inner.top - outer.top - Math.max(8, (outer.height - inner.height) / 3) : 0,
+  /** In another stage: the box with what became of the place's operation, or else its module. */
+  private boxAt({ scene: { boxes } }: Drawing, { keys, node }: Place): Box | undefined {
+    const byKey = (key: string | undefined) => boxes.find(({ item }) => item.key === key);
+    const holding = (isWanted: (node: number) => boolean) =>
+      boxes.find(
+        ({ item, children }) =>
+          !children.length && item.steps.some((s) => isWanted(s.node) || isWanted(outermost(s))),
+      );
+    const related = () => {
+      const { nodes } = this.context.lookup.highlight({ node });
+      return node === undefined ? undefined : holding((id) => nodes.has(id));
+    };
+    return (
+      byKey(keys[0]) ?? holding((id) => id === node) ?? related() ?? keys.map(byKey).find(Boolean)
     );
+  }
+
+  private remember(anchor?: Box): void {
+    const { drawing, viewport } = this;
+    if (!drawing || !viewport.element.clientHeight) return;
+    const { view, scale } = viewport;
+    const [across, down] = middle(view);
+    const distance = ({ item }: Box) => {
+      const [x, y] = middle(drawing.rect(item.key));
+      return Math.hypot(x - across, y - down);
+    };
+    const closed = drawing.scene.boxes.filter((b) => !b.children.length && b.item.kind !== "view");
+    const box = anchor ?? closed.sort((a, b) => distance(a) - distance(b))[0];
+    if (!box) return;
+    const keys = [];
+    for (let at: Box | undefined = box; at; at = at.parent) keys.push(at.item.key);
+    // The layer that a stack opens, or that has just been folded into one, takes its place.
+    if (anchor?.item.kind === "stack") keys[0] = anchor.item.children[0]?.key ?? "";
+    const rect = drawing.rect(box.item.key);
+    const [x, y] = [(middle(rect)[0] - across) * scale, (rect.y - view.y) * scale];
+    const step = box.item.steps.find(({ node }) => !isView(this.context.lookup, node));
+    Object.assign(this.sight, { scale, place: { keys, node: step?.node, x, y } });
+  }
+
+  /** Keeps the minimap and the name of the module in view up to date. */
+  private follow(): void {
+    const { drawing } = this;
+    if (!drawing) return;
+    const { view } = this.viewport;
+    this.minimap.show(view);
+    const isCut = (rect: Rect) => contains(rect, [view.x + view.width / 2, view.y]);
+    const around = drawing.scene.boxes.findLast(
+      ({ item, children }) =>
+        children.length && item.kind === "module" && isCut(drawing.rect(item.key)),
+    );
+    fill(this.trail, around?.item.title);
+  }
+
+  private unfoldLevel(): void {
+    const { open } = this.sight;
+    const closed = this.drawing?.scene.boxes.filter((b) => !b.children.length) ?? [];
+    const opened = new Set(open);
+    for (const { item } of closed) if (item.children.length) unfold(item, opened);
+    if (sceneOf(this.context.lookup, this.flow, opened).boxes.length > MOST_BOXES) {
+      return fill(this.status, note(`That is over ${MOST_BOXES} boxes. Unfold them one by one.`));
+    }
+    this.sight.open = opened;
+    void this.draw();
+  }
+
+  private reset(): void {
+    this.sight = sightOf(this.context, this.flow, true);
+    this.drawing = undefined;
+    void this.draw();
+  }
+
+  private select(...choice: Parameters<Context["select"]>): void {
+    this.isSelecting = true;
+    this.context.select(...choice);
+    this.isSelecting = false;
+  }
+
+  /** An edge between kernels asks why they are not one. */
+  private clickEdge({ links }: Edge): void {
+    if (this.flow.kind !== "fusion") return;
+    const boundaries = boundariesOf(this.context.lookup, this.flow);
+    const heaviest = [...links].sort((a, b) => b.tensor.bytes - a.tensor.bytes);
+    const [calls] = heaviest.flatMap(({ from, to }) => boundaries.crossed(from, to));
+    if (calls) this.select({ node: calls[0], other: { node: calls[1] } });
   }
 
   /** A click selects, and opens a folded box. A click on an open box's label folds it. */
   private click(event: MouseEvent): void {
-    const clicked = event.target as Element;
-    const box = clicked.closest("g");
-    const item = box && this.boxes.get(box);
-    if (!item) return this.context.select({});
-    const { open } = sightOf(this.context, this.graph);
-    const folding = open.has(item.key) && clicked.tagName === "text";
-    if (item.target && !folding) {
-      this.selecting = true;
-      this.context.select(item.target, event);
-      this.selecting = false;
+    const element = (event.target as Element).closest("g");
+    if (!element || !this.drawing) return this.select({});
+    const { boxes, edges, kernels } = this.drawing;
+    const [box, edge, kernel] = [boxes.get(element), edges.get(element), kernels.get(element)];
+    if (edge) return this.clickEdge(edge);
+    if (kernel !== undefined) return this.select({ node: kernel }, event);
+    if (!box) return this.select({});
+
+    const { item, children } = box;
+    const folds = element.classList.contains("tl-frame-label") && !event.shiftKey;
+    if (item.target && !folds) this.select(item.target, event);
+    if (folds) this.sight.open.delete(item.key);
+    else if (children.length || event.shiftKey || item.children.length === 0) return;
+    else unfold(item, this.sight.open);
+    void this.draw(undefined, box);
+  }
+
+  private hintFor(element: Element, { scene, boxes, edges, kernels }: Drawing): Child[] {
+    const { lookup } = this.context;
+    const [box, edge, kernel] = [boxes.get(element), edges.get(element), kernels.get(element)];
+    if (edge) return edgeHint(scene, edge);
+    if (kernel !== undefined) return kernelHint(lookup, this.flow, kernel);
+    return box && !element.classList.contains("tl-frame") ? boxHint(lookup, scene, box) : [];
+  }
+
+  private hover(event: PointerEvent | null): void {
+    const { drawing, hint } = this;
+    const element = event && !event.buttons ? (event.target as Element).closest("g") : null;
+    if (element !== this.hovered && drawing) {
+      this.hovered = element;
+      const content = element ? this.hintFor(element, drawing) : [];
+      fill(hint, ...content);
+      hint.hidden = content.length === 0;
+      const key = element && drawing.boxes.get(element)?.item.key;
+      for (const [each, { from, to }] of drawing.edges) {
+        each.classList.toggle("tl-near", each === element || from === key || to === key);
+      }
+      const kernel = element && drawing.kernels.get(element);
+      for (const [each, node] of drawing.kernels) each.classList.toggle("tl-near", node === kernel);
     }
-    if (event.shiftKey || item.children.length === 0 || (open.has(item.key) && !folding)) return;
-    toggle(this.context, this.graph, item);
-    void this.draw(() => [...this.boxes].find(([, drawn]) => drawn.key === item.key)?.[0]);
+    if (!event || hint.hidden) return;
+    const { left, top, width, height } = this.element.getBoundingClientRect();
+    const beside = (at: number, size: number, room: number) =>
+      Math.max(2, at + 16 + size <= room ? at + 16 : at - 16 - size);
+    hint.style.left = `${beside(event.clientX - left, hint.offsetWidth, width)}px`;
+    hint.style.top = `${beside(event.clientY - top, hint.offsetHeight, height)}px`;
   }
-
-  private listenToPointer(): void {
-    const { viewport } = this;
-    let dragged = 0;
-    viewport.addEventListener("pointerdown", () => (dragged = 0));
-    viewport.addEventListener("pointermove", ({ buttons, movementX, movementY }) => {
-      if (buttons !== 1) return;
-      dragged += Math.abs(movementX) + Math.abs(movementY);
-      viewport.scrollBy(-movementX, -movementY);
-    });
-    viewport.addEventListener("click", (event) => dragged < 5 && this.click(event));
-    viewport.addEventListener("wheel", (event) => {
-      if (!event.ctrlKey && !event.metaKey) return;
-      event.preventDefault();
-      this.zoom(Math.exp(-event.deltaY / 400));
-    });
-  }
-}
-
-export function graphView(context: Context, graph: Graph | undefined): HTMLElement {
-  if (!graph?.nodes.length) return note("This stage has no tensor operations to draw.");
-  const canvas = new Canvas(context, graph);
-  const tools = el(
-    "div",
-    "graph-tools",
-    iconButton("+", "Zoom in", () => canvas.zoom(1.25)),
-    iconButton("−", "Zoom out", () => canvas.zoom(0.8)),
-    iconButton("Fit", "Fit the whole graph", () => canvas.fit()),
-    iconButton("Fold", "Fold as at first", () => canvas.refold()),
-  );
-  return el("div", "graph grow", canvas.viewport, tools, canvas.status);
 }

@@ -1,155 +1,101 @@
-/** The folded tree as DOT. Its colours serve exported files; the page restyles by class. */
-import { count, percent, shorten, shortenStart, sum, time } from "../format";
+/** A scene as DOT: with only the sizes of its boxes, to be laid out, or with their words, as a file. */
 import type { Lookup } from "../lookup";
-import type { Graph } from "../schema";
-import { drawnChildren, memberKey, type Item } from "./folding";
+import type { Terminal } from "./flow";
+import { costCaption, type Box, type Edge, type Scene } from "./scene";
 
-const MOST_INPUTS = 8;
-const FILLS = { operation: "#ffffff", kernel: "#dff3e6", module: "#e3edf9", group: "#f1f2f4" };
+const HURRY_BEYOND = 150;
+const FILLS: Record<string, string> = {
+  kernel: "#dff3e6",
+  module: "#e3edf9",
+  stack: "#e3edf9",
+  added: "#d5f2dd",
+  replaced: "#fdeccd",
+  removed: "#fbdada",
+};
 
-function quoted(...lines: string[]): string {
+export type Size = [width: number, height: number];
+
+/** The attributes of each part. */
+interface Style {
+  box: (box: Box) => string;
+  terminal: (terminal: Terminal) => string;
+  edge: (edge: Edge) => string;
+  defaults: string[];
+}
+
+function write({ boxes, terminals, edges }: Scene, style: Style): string {
+  const statements = (box: Box): string[] =>
+    box.children.length
+      ? [
+          `subgraph cluster_${box.item.key} { ${style.box(box)}`,
+          ...box.children.flatMap(statements),
+          "}",
+        ]
+      : [`${box.item.key} [${style.box(box)}]`];
+  const hurry = boxes.length > HURRY_BEYOND ? "nslimit=1 mclimit=0.1 splines=line" : "";
+  return [
+    "digraph trace {",
+    `graph [newrank=true ranksep=0.24 nodesep=0.22 labeljust=l ${hurry}]`,
+    "node [shape=box]",
+    "edge [arrowsize=0.6]",
+    ...style.defaults,
+    ...boxes.filter(({ parent }) => !parent).flatMap(statements),
+    ...terminals.map((terminal) => `${terminal.key} [${style.terminal(terminal)}]`),
+    ...edges.map((edge, at) => `${edge.from} -> ${edge.to} [id=${at} ${style.edge(edge)}]`),
+    "}",
+  ].join("\n");
+}
+
+/** No text of the user's is in it. For an open box, `sizeOf` gives the size of the label. */
+export function layoutDot(scene: Scene, sizeOf: (part: Box | Terminal | Edge) => Size): string {
+  const fixed = ([width, height]: Size) => `width=${width / 72} height=${height / 72}`;
+  const space = ([width, height]: Size) =>
+    `label=<<table border="0" cellpadding="0" cellspacing="0"><tr>` +
+    `<td width="${width}" height="${height}"></td></tr></table>>`;
+  return write(scene, {
+    defaults: ['node [fixedsize=true label=""]'],
+    box: (box) => (box.children.length ? space(sizeOf(box)) : fixed(sizeOf(box))),
+    terminal: (terminal) => fixed(sizeOf(terminal)),
+    edge: (edge) => (edge.label.length ? space(sizeOf(edge)) : ""),
+  });
+}
+
+function label(...lines: string[]): string {
   const escape = (line: string) =>
     line
       .replace(/[\\"]/g, "\\$&")
       .replaceAll("&", "&amp;")
       .replace(/\p{Cc}/gu, " ");
-  return `"${lines.filter(Boolean).map(escape).join("\\n")}"`;
+  return `label="${lines.filter(Boolean).map(escape).join("\\n")}"`;
 }
 
-export interface Drawing {
-  dot: string;
-  /** By the id of the SVG group that shows it. */
-  items: Map<string, Item>;
+/** From 1 for an empty edge to 5 for the heaviest. */
+export function edgeWidths({ edges }: Scene): (edge: Edge) => number {
+  const most = edges.reduce((largest, edge) => Math.max(largest, edge.bytes), 1);
+  return (edge) => Number((1 + 4 * (edge.bytes / most) ** 0.7).toFixed(2));
 }
 
-class Writer {
-  readonly lines: string[] = [];
-  readonly items = new Map<string, Item>();
-  /** The box that stands for a node or a region's member, by key. */
-  private readonly boxes = new Map<string, string>();
-  private readonly edges = new Map<string, [string, string]>();
-
-  constructor(
-    private readonly lookup: Lookup,
-    private readonly open: Set<string>,
-    private readonly timed: boolean,
-  ) {}
-
-  private cost(item: Item): string {
-    const seconds = sum(item.nodes.map((id) => this.lookup.times.get(id)?.seconds ?? 0));
-    if (!this.timed || !seconds) return "";
-    return `${time(seconds)} · ${percent(seconds / this.lookup.totalSeconds)}`;
-  }
-
-  write(parent: Item, outerPath = "", kernel?: number): void {
-    for (const item of drawnChildren(parent, this.open)) {
-      this.items.set(item.key, item);
-      const look = `id="${item.key}" class="tl-${item.kind}-box" fillcolor="${FILLS[item.kind]}"`;
-      const cost = kernel === undefined ? this.cost(item) : "";
-      const prefix = `${outerPath}.`;
-      const title = shortenStart(
-        item.title.startsWith(prefix) ? item.title.slice(prefix.length) : item.title,
-        48,
-      );
-      if (this.open.has(item.key) && item.children.length) {
-        const label = quoted(["▾", title, cost].filter(Boolean).join("  "));
-        this.lines.push(`subgraph cluster_${item.key} { ${look} label=${label}`);
-        this.write(
-          item,
-          item.kind === "module" ? item.title : outerPath,
-          kernel ?? (item.kind === "kernel" ? item.nodes[0] : undefined),
-        );
-        this.lines.push("}");
-        continue;
-      }
-      const fused = item.kind === "kernel" && item.children.length > 0;
-      const size = fused ? `${count(this.lookup.members(item.nodes[0] ?? 0).length, "op")}: ` : "";
-      const detail = [shorten(size + item.detail, 28), cost].filter(Boolean).join("  ·  ");
-      const heading = item.children.length ? `▸  ${title}` : title;
-      const label =
-        kernel === undefined ? quoted(heading, detail) : quoted(`${heading}   ${detail}`);
-      this.lines.push(`${item.key} [${look} label=${label}]`);
-      for (const id of item.nodes) {
-        this.boxes.set(kernel === undefined ? `n${id}` : memberKey(kernel, id), item.key);
-      }
-    }
-  }
-
-  /** The box that an edge from `id` starts at. An open region is left by its border. */
-  private tail(id: number): [string | undefined, string] {
-    const box = this.boxes.get(`n${id}`);
-    const region = this.lookup.kernels.get(id)?.region;
-    if (box || !region) return [box, ""];
-    const last = region.nodes.findLast((member) => region.returns.includes(member));
-    const several = region.returns.length > 1;
-    return [this.boxes.get(memberKey(id, last ?? 0)), several ? ` [ltail=cluster_n${id}]` : ""];
-  }
-
-  private edge([from, attributes]: [string | undefined, string], to: string | undefined): void {
-    if (from && to && from !== to) this.edges.set(`${from} -> ${to}${attributes}`, [from, to]);
-  }
-
-  connect(graph: Graph): void {
-    const inputReads: [number, string][] = [];
-    const read = (source: number | undefined, box: string | undefined) => {
-      if (source === undefined || !box) return;
-      if (source < 0) inputReads.push([-1 - source, box]);
-      else this.edge(this.tail(source), box);
-    };
-    graph.nodes.forEach((id, i) => {
-      const reads = graph.reads[i] ?? [];
-      const box = this.boxes.get(`n${id}`);
-      const region = this.lookup.kernels.get(id)?.region;
-      if (box || !region) return reads.forEach((source) => read(source, box));
-      region.nodes.forEach((member, j) => {
-        const inner = this.boxes.get(memberKey(id, member));
-        for (const source of region.reads[j] ?? []) {
-          if (source < 0) read(reads[-1 - source], inner);
-          else this.edge([this.boxes.get(memberKey(id, source)), ""], inner);
-        }
-      });
-    });
-    this.addTerminals(graph, inputReads);
-    this.lines.push(...this.edges.keys());
-  }
-
-  /** A model has hundreds of weights and saved tensors: only where the flow starts and ends shows. */
-  private addTerminals(graph: Graph, inputReads: [number, string][]): void {
-    const fed = new Set([...this.edges.values()].map(([, to]) => to));
-    const feeding = new Set([...this.edges.values()].map(([from]) => from));
-    const terminal = 'class="tl-terminal" shape=plaintext style=""';
-    const shown = new Set<number>();
-    for (const [position, box] of inputReads) {
-      const input = graph.inputs[position];
-      if (!input || (graph.inputs.length > MOST_INPUTS && fed.has(box))) continue;
-      fed.add(box);
-      const label = quoted(shortenStart(input.name, 28), input.type);
-      if (!shown.has(position)) this.lines.push(`in${position} [${terminal} label=${label}]`);
-      shown.add(position);
-      this.edge([`in${position}`, ""], box);
-    }
-    const tails = graph.returns.filter((id) => id >= 0).map((id) => this.tail(id));
-    const ends = tails.filter(([box], i) => i === 0 || !feeding.has(box ?? ""));
-    if (ends.length) this.lines.push(`result [${terminal} label="return"]`);
-    for (const tail of ends) this.edge(tail, "result");
-  }
-}
-
-export function toDot(lookup: Lookup, graph: Graph, tree: Item, open: Set<string>): Drawing {
-  const timed = graph.nodes.every((id) => lookup.finalPhase.has(id));
-  const writer = new Writer(lookup, open, timed);
-  writer.write(tree);
-  writer.connect(graph);
-  const hurry = writer.items.size > 150 ? "nslimit=1 mclimit=0.1 splines=line" : "";
+export function fileDot(lookup: Lookup, scene: Scene): string {
   const font = 'fontname="Helvetica" fontsize=11';
-  const dot = [
-    "digraph trace {",
-    `graph [${font} newrank=true compound=true ranksep=0.22 nodesep=0.2 bgcolor=transparent`,
-    `  labeljust=l style="rounded,filled" color="#b7bec7" ${hurry}]`,
-    `node [${font} shape=box style="rounded,filled" color="#98a1ab" height=0.3 margin="0.14,0.04"]`,
-    'edge [color="#98a1ab" arrowsize=0.6]',
-    ...writer.lines,
-    "}",
-  ].join("\n");
-  return { dot, items: writer.items };
+  const widthOf = edgeWidths(scene);
+  const box = ({ item, children, title, detail, cost, tags, runner }: Box) => {
+    const caption = costCaption(lookup, cost);
+    const change = item.children.length ? undefined : item.steps[0]?.mark?.change;
+    const isPlain = children.length > 0 && item.kind !== "kernel";
+    const fill = `fillcolor="${(!isPlain && FILLS[change ?? item.kind]) || "#ffffff"}"`;
+    if (children.length) return `${fill} ${label(`${title}  ${caption}`.trim())}`;
+    const runs = [...tags.map((tag) => lookup.nodeName(tag)), runner].filter(Boolean).join(", ");
+    return `${fill} ${label(title, [detail, caption].filter(Boolean).join("  ·  "), runs)}`;
+  };
+  return write(scene, {
+    defaults: [
+      `graph [${font} style="rounded,filled" color="#b7bec7"]`,
+      `node [${font} style="rounded,filled" color="#98a1ab" height=0.3 margin="0.14,0.04"]`,
+      `edge [${font} color="#98a1ab"]`,
+    ],
+    box,
+    terminal: ({ title, detail }) => `shape=plaintext style="" ${label(title, detail)}`,
+    edge: (edge) =>
+      `penwidth=${widthOf(edge)} ${edge.ghost ? "style=dashed" : ""} ${label(...edge.label)}`,
+  });
 }

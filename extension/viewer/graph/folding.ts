@@ -1,72 +1,63 @@
-/** A stage as a tree of things that fold: modules, runs of operations, fusion regions. */
+/** A flow as a tree of things that fold: modules, functions, kernels and runs of operations. */
 import { count } from "../format";
-import type { Lookup } from "../lookup";
-import type { Graph, Target } from "../schema";
+import { append, type Lookup } from "../lookup";
+import type { Target } from "../schema";
+import { isView, outermost, type Flow, type Step } from "./flow";
+import { acyclicRuns, runsOf } from "./grouping";
 
 const MOST_CHILDREN = 40;
 const CHUNKS = 10;
-const LONGEST_LOOSE_RUN = 3;
-/** About as many boxes as can be read without zooming. */
-const FIRST_SIGHT = 16;
+const LONGEST_LOOSE_RUN = 6;
+const SMALLEST_FUNCTION = 5;
+const SMALLEST_STACK = 3;
 
 export interface Item {
   key: string;
-  kind: "operation" | "kernel" | "module" | "group";
+  /** A "stack" stands for the closed layers of one list, and what lies between them. */
+  kind: "operation" | "view" | "kernel" | "module" | "function" | "edit" | "group" | "stack";
   title: string;
   detail: string;
   target?: Target;
-  /** The stage's nodes inside it. For an operation in a region, that operation. */
-  nodes: number[];
+  steps: Step[];
   children: Item[];
-  /** Shared by the layers of one stack, which fold into a single box. */
+  /** Shared by the layers of one stack. */
   series?: string;
-  /** Set on the box that stands for several of them. */
-  layers?: number;
+  /** For a module that cannot be one box: which of its boxes this is, and how many there are. */
+  piece?: [number, number];
 }
 
-function operation(lookup: Lookup, id: number, key: string): Item {
-  const { op = "", type = "" } = lookup.nodes.get(id) ?? {};
-  const target = { node: id };
-  return { key, kind: "operation", title: op, detail: type, target, nodes: [id], children: [] };
-}
+type Level = Omit<Item, "steps" | "children">;
 
-export function memberKey(kernel: number, id: number): string {
-  return `n${kernel}_${id}`;
-}
-
-function nodeItem(lookup: Lookup, id: number): Item {
-  const item = operation(lookup, id, `n${id}`);
-  const kernel = lookup.kernels.get(id);
-  if (!kernel) return item;
-  const { nodes } = kernel.region;
-  const members = nodes.length > 1 ? nodes.map((n) => operation(lookup, n, memberKey(id, n))) : [];
-  const detail = members.length ? lookup.kernelSummary(kernel) : item.detail;
-  return { ...item, kind: "kernel", title: kernel.name, detail, children: chunked(members) };
+function distinctTitles(items: { title: string }[]): string {
+  return [...new Set(items.map(({ title }) => title))].slice(0, 8).join(", ");
 }
 
 function group(children: Item[]): Item {
-  const nodes = children.flatMap((child) => child.nodes);
-  const detail = [...new Set(children.map((child) => child.title))].slice(0, 8).join(", ");
-  const key = `g${children[0]?.key ?? ""}_${nodes.length}`;
-  return { key, kind: "group", title: count(nodes.length, "operation"), detail, nodes, children };
+  const steps = children.flatMap((child) => child.steps);
+  const key = `g${steps[0]?.key ?? ""}_${steps.length}`;
+  const title = count(new Set(steps.map(outermost)).size, "operation");
+  return { key, kind: "group", title, detail: distinctTitles(children), steps, children };
 }
 
-/** Neighbours for which `together` holds, gathered into runs. */
-function runsOf(items: Item[], together: (a: Item, b: Item) => boolean): Item[][] {
+/** Whether it is no module, and so may lie between two layers of a stack. */
+const isLoose = (item: Item) => item.kind !== "module";
+
+/** Gathers the layers of each stack for which `folds` holds, with what lies between them. */
+function stackRuns(items: Item[], folds: (item: Item) => boolean): Item[][] {
   const runs: Item[][] = [];
+  let stack = -1;
   for (const item of items) {
-    const run = runs.at(-1);
-    const last = run?.at(-1);
-    if (run && last && together(last, item)) run.push(item);
+    const continues = item.series !== undefined && item.series === runs[stack]?.[0]?.series;
+    if (continues && folds(item)) runs[stack]?.push(...runs.splice(stack + 1).flat(), item);
     else runs.push([item]);
+    if (!folds(item)) stack = -1;
+    else if (!isLoose(item)) stack = runs.length - 1;
   }
   return runs;
 }
 
-const sameSeries = (a: Item, b: Item) => a.series !== undefined && a.series === b.series;
-
 function chunked(items: Item[]): Item[] {
-  if (runsOf(items, sameSeries).length <= MOST_CHILDREN) return items;
+  if (stackRuns(items, () => true).length <= MOST_CHILDREN) return items;
   const size = Math.max(Math.ceil(items.length / CHUNKS), CHUNKS);
   const chunks = [];
   for (let start = 0; start < items.length; start += size) {
@@ -75,99 +66,234 @@ function chunked(items: Item[]): Item[] {
   return chunks;
 }
 
-function tidy(item: Item): Item {
-  let children = item.children.map((child) => (child.kind === "module" ? tidy(child) : child));
-  if (children.some((child) => child.kind === "module")) {
-    const loose = runsOf(children, (a, b) => a.kind !== "module" && b.kind !== "module");
-    children = loose.flatMap((run) => (run.length > LONGEST_LOOSE_RUN ? group(chunked(run)) : run));
+function tidied(items: Item[]): Item[] {
+  const layers = new Map<string | undefined, Item[]>();
+  for (const item of items) if (item.series) append(layers, item.series, item);
+  for (const few of layers.values()) {
+    const modules = new Set(few.map(({ target }) => target?.module));
+    if (modules.size < SMALLEST_STACK) for (const item of few) item.series = undefined;
   }
-  return { ...item, children: chunked(children) };
+  if (items.every(isLoose)) return chunked(items);
+  const isPlain = ({ kind }: Item) => kind === "operation" || kind === "view";
+  const runs = runsOf(items, (a, b) => isPlain(a) && isPlain(b));
+  const isLong = (run: Item[]) => run.filter((i) => i.kind !== "view").length > LONGEST_LOOSE_RUN;
+  return chunked(runs.flatMap((run) => (isLong(run) ? group(chunked(run)) : run)));
 }
 
-export function buildTree(lookup: Lookup, graph: Graph): Item {
-  const root = group([]);
-  const modules = new Map<number, Item>();
-  for (const id of graph.nodes) {
-    let parent = root;
-    for (const module of lookup.moduleChain(lookup.moduleOf(id))) {
-      let item = modules.get(module);
-      if (!item) {
-        const { path = "", type = "" } = lookup.report.modules[module] ?? {};
-        const stack = /^(.*?)\d+$/.exec(path)?.[1];
-        const series = stack === undefined ? undefined : `${stack} ${type}`;
-        const [key, title, detail] = [`m${module}`, path || type, path ? type : ""];
-        item = {
-          key,
-          kind: "module",
-          title,
-          detail,
-          target: { module },
-          nodes: [],
-          children: [],
-          series,
-        };
-        modules.set(module, item);
-        parent.children.push(item);
-      }
-      item.nodes.push(id);
-      parent = item;
+class TreeBuilder {
+  private readonly sources = new Map<Step, Step[]>();
+  private readonly paths = new Map<Step, Level[]>();
+  private readonly places = new Map<number | undefined, Level[]>();
+  private readonly homes = new Map<number, Level[]>();
+  private readonly pieces = new Map<string, Item[]>();
+
+  constructor(
+    private readonly lookup: Lookup,
+    private readonly flow: Flow,
+  ) {
+    const steps = new Map(flow.steps.map((step) => [step.key, step]));
+    for (const link of flow.links) {
+      const [from, to] = [steps.get(link.from), steps.get(link.to)];
+      if (from && to) append(this.sources, to, from);
     }
-    parent.children.push(nodeItem(lookup, id));
+    for (const step of flow.steps) this.paths.set(step, this.pathOf(step));
   }
-  let tree = tidy(root);
-  while (tree.children.length === 1 && tree.children[0]?.kind === "module") tree = tree.children[0];
+
+  build(): Item {
+    const root = { ...group([]), steps: this.flow.steps, children: this.nest(this.flow.steps, 0) };
+    for (const items of this.pieces.values()) {
+      if (items.length === 1 || items[0]?.kind !== "module") continue;
+      items.forEach((item, at) => (item.piece = [at + 1, items.length]));
+    }
+    let tree = root;
+    const isWrapper = ([only, other]: Item[]) =>
+      !other && only?.children.length && (only.kind === "module" || only.kind === "function");
+    while (isWrapper(tree.children)) tree = tree.children[0] ?? tree;
+    return tree;
+  }
+
+  /** The modules of an origin, and the function that the innermost one's `forward` had called. */
+  private place(position: number | undefined): Level[] {
+    const known = this.places.get(position);
+    if (known) return known;
+    const { lookup } = this;
+    const { origins, modules, sources, lines } = lookup.report;
+    const { module: innermost = null, stack = [] } = origins[position ?? -1] ?? {};
+    const levels = lookup.moduleChain(innermost).map((module): Level => {
+      const { path = "", type = "" } = modules[module] ?? {};
+      const list = /^(.*\.)?\d+$/.exec(path);
+      const series = list ? `${list[1] ?? ""} ${type}` : undefined;
+      const [title, detail] = [path || type, path ? type : ""];
+      return { key: `m${module}`, kind: "module", title, detail, target: { module }, series };
+    });
+    const functions = stack.map((line) => sources[lines[line]?.source ?? -1]?.function ?? "");
+    const caller = innermost === null ? 0 : functions.findLastIndex((f) => /\bforward$/.test(f));
+    const [line, name] = [stack[caller], functions[caller + 1]];
+    if (line !== undefined && name && this.flow.kind !== "fusion") {
+      const key = `f${innermost ?? ""}_${line}`;
+      levels.push({ key, kind: "function", title: `${name}()`, detail: "", target: { line } });
+    }
+    this.places.set(position, levels);
+    return levels;
+  }
+
+  /** A kernel is drawn in the innermost module that holds all of its work. */
+  private home(node: number): Level[] {
+    const { lookup } = this;
+    const placeOf = (id: number) => this.place(lookup.nodes.get(id)?.origins[0]);
+    if (!lookup.kernels.has(node)) return placeOf(node);
+    let home = this.homes.get(node);
+    if (home) return home;
+    const members = lookup.members(node);
+    const working = members.filter((id) => !/view|factory/.test(lookup.nodes.get(id)?.kind ?? ""));
+    for (const place of (working.length ? working : members).map(placeOf)) {
+      home = (home ?? place).filter(({ key }, depth) => key === place[depth]?.key);
+    }
+    this.homes.set(node, (home ??= placeOf(node)));
+    return home;
+  }
+
+  private kernelLevel(node: number): Level {
+    const [kernel, title] = [this.lookup.kernels.get(node), this.lookup.nodeName(node)];
+    const detail = kernel ? this.lookup.kernelSummary(kernel) : "";
+    return { key: `n${node}`, kind: "kernel", title, detail, target: { node } };
+  }
+
+  private pathOf(step: Step): Level[] {
+    const { lookup } = this;
+    const path = [...this.home(outermost(step))];
+    const { change, edit } = step.mark ?? {};
+    const [replaced] = edit?.removed ?? [];
+    if (change === "replaced" && replaced !== undefined && (edit?.added.length ?? 0) > 1) {
+      const title = distinctTitles(
+        edit?.removed.map((id) => ({ title: lookup.nodeName(id) })) ?? [],
+      );
+      path.push({
+        key: `e${replaced}`,
+        kind: "edit",
+        title,
+        detail: "",
+        target: { node: replaced },
+      });
+    }
+    for (const node of step.kernels) {
+      path.push({ key: `n${node}`, kind: "kernel", title: "", detail: "", target: { node } });
+    }
+    if (!isView(lookup, step.node)) return path;
+
+    // A chain of views is one small box.
+    const [source] = this.sources.get(step) ?? [];
+    const before = source && source.mark?.change === change ? this.paths.get(source) : undefined;
+    const chain = before?.at(-1);
+    const continues = chain?.kind === "view" && before?.at(-2)?.key === path.at(-1)?.key;
+    return [
+      ...path,
+      continues ? chain : { key: `v${step.key}`, kind: "view", title: "", detail: "" },
+    ];
+  }
+
+  private leaf(step: Step): Item {
+    const { lookup } = this;
+    const { key, node } = step;
+    if (lookup.kernels.has(node)) return { ...this.kernelLevel(node), steps: [step], children: [] };
+    const kind = isView(lookup, node) ? "view" : "operation";
+    const [title, detail] = [lookup.nodeName(node), lookup.nodes.get(node)?.type ?? ""];
+    return { key, kind, title, detail, target: { node }, steps: [step], children: [] };
+  }
+
+  private nest(steps: Step[], depth: number): Item[] {
+    return tidied(this.items(steps, depth));
+  }
+
+  private items(steps: Step[], depth: number): Item[] {
+    const levelOf = (step: Step | undefined) => step && this.paths.get(step)?.[depth];
+    const keyOf = (step: Step) => levelOf(step)?.key ?? step.key;
+    const runs = acyclicRuns(steps, keyOf, (step) => this.sources.get(step) ?? []);
+    return runs.flatMap((run) => {
+      const level = levelOf(run[0]);
+      if (!level) return run.map((step) => this.leaf(step));
+      const isNeedless =
+        (level.kind === "function" && (run.length < SMALLEST_FUNCTION || runs.length === 1)) ||
+        (level.kind === "view" && run.length === 1);
+      return isNeedless ? this.items(run, depth + 1) : this.folded(level, run, depth);
+    });
+  }
+
+  private folded(level: Level, steps: Step[], depth: number): Item {
+    const inner = this.nest(steps, depth + 1);
+    const [only] = inner.length === 1 ? inner : [];
+    const isCall =
+      only?.kind === "kernel" || (this.flow.kind === "fusion" && !only?.children.length);
+    if (only && level.kind === "module" && only.kind !== "module" && isCall) {
+      return { ...only, detail: `${level.title.split(".").at(-1)}: ${only.detail}` };
+    }
+
+    const earlier = this.pieces.get(level.key)?.length;
+    const item: Item = {
+      ...(level.kind === "kernel" ? this.kernelLevel(level.target?.node ?? -1) : level),
+      key: earlier ? `${level.key}_p${earlier}` : level.key,
+      steps,
+      children: steps.length === 1 && only?.kind !== "module" ? [] : inner,
+    };
+    if (level.kind === "view") item.title = distinctTitles(inner);
+    else item.detail ||= level.kind === "module" ? "" : distinctTitles(inner);
+    append(this.pieces, level.key, item);
+    return item;
+  }
+}
+
+const trees = new WeakMap<Flow, Item>();
+
+export function treeOf(lookup: Lookup, flow: Flow): Item {
+  const tree = trees.get(flow) ?? new TreeBuilder(lookup, flow).build();
+  trees.set(flow, tree);
   return tree;
 }
 
-/** An item's children as drawn: closed layers of one stack become one box, which opens the first. */
+function stack(children: Item[]): Item[] {
+  const layers = children.filter((child) => child.series !== undefined);
+  const numbers = new Set(layers.map(({ title }) => Number(/\d+$/.exec(title)?.[0])));
+  const [first] = layers;
+  if (!first || numbers.size === 1) return children;
+  const range = `${Math.min(...numbers)}–${Math.max(...numbers)}`;
+  const title = `${first.title.replace(/\d+$/, range)}  × ${numbers.size}`;
+  const steps = children.flatMap((child) => child.steps);
+  const { detail, target } = first;
+  return [{ key: `s${first.key}`, kind: "stack", title, detail, target, steps, children }];
+}
+
+/** An item's children as drawn. A stack never opens: one of its layers does, and leaves it. */
 export function drawnChildren(item: Item, open: Set<string>): Item[] {
-  const closedSeries = (a: Item, b: Item) =>
-    sameSeries(a, b) && !open.has(a.key) && !open.has(b.key);
-  return runsOf(item.children, closedSeries).flatMap((run) => {
-    const [first] = run;
-    if (!first || run.length === 1) return run;
-    const numbers = run.map((layer) => Number(/\d+$/.exec(layer.title)?.[0]));
-    const range = `${Math.min(...numbers)}–${Math.max(...numbers)}`;
-    const title = `${first.title.replace(/\d+$/, range)}  × ${run.length}`;
-    return { ...first, title, layers: run.length, nodes: run.flatMap((layer) => layer.nodes) };
-  });
+  return stackRuns(item.children, ({ key }) => !open.has(key)).flatMap(stack);
 }
 
-function boxCount(item: Item, open: Set<string>): number {
-  const boxes = (child: Item) => (open.has(child.key) ? boxCount(child, open) : 1);
-  return drawnChildren(item, open).reduce((total, child) => total + boxes(child), 0);
+export function isOpen(item: Item, open: Set<string>): boolean {
+  return item.children.length > 0 && open.has(item.key);
 }
 
-function holdsStack(item: Item): boolean {
-  return (
-    runsOf(item.children, sameSeries).length < item.children.length ||
-    item.children.some(holdsStack)
-  );
+/** Opens `item`, and goes on while that shows only one more box to open. */
+export function unfold(item: Item, open: Set<string>): Item {
+  const [first] = item.children;
+  if (first && item.kind === "stack") return unfold(first, open);
+  open.add(item.key);
+  if (first && item.children.length === 1 && first.kind !== "view") unfold(first, open);
+  return item;
 }
 
-/** Opens the way to each stack of layers, or if there is none what fits, from the outside in. */
-export function firstSight(tree: Item): Set<string> {
-  const open = new Set<string>();
-  const waiting = drawnChildren(tree, open);
-  const [alone, stacked] = [waiting.length === 1, holdsStack(tree)];
-  for (const item of waiting) {
-    const wanted = stacked ? !item.layers && holdsStack(item) : item.kind !== "group" || alone;
-    if (!wanted || item.children.length === 0) continue;
-    open.add(item.key);
-    const limit = item.kind === "kernel" && open.size === 1 ? 2 * FIRST_SIGHT : FIRST_SIGHT;
-    if (boxCount(tree, open) > limit) open.delete(item.key);
-    else waiting.push(...drawnChildren(item, open));
-  }
-  return open;
-}
-
-/** The keys to open so that the first item for which `wanted` holds is in sight. */
-export function pathTo(item: Item, wanted: (item: Item) => boolean): string[] | null {
+/** From the outermost item down to the first for which `wanted` holds. */
+export function pathTo(item: Item, wanted: (item: Item) => boolean): Item[] | null {
   for (const child of item.children) {
-    // A closed layer would stay hidden in its stack.
-    if (wanted(child)) return child.series === undefined ? [] : [child.key];
-    const rest = pathTo(child, wanted);
-    if (rest) return [child.key, ...rest];
+    const rest = wanted(child) ? [] : pathTo(child, wanted);
+    if (rest) return [child, ...rest];
   }
   return null;
+}
+
+/** Brings the last item of `path` into sight. Returns whether that took unfolding. */
+export function uncover(tree: Item, path: Item[], open: Set<string>): boolean {
+  const before = open.size;
+  for (const { key } of path.slice(0, -1)) open.add(key);
+  const last = path.at(-1);
+  if (last && !drawnChildren(path.at(-2) ?? tree, open).includes(last)) open.add(last.key);
+  return open.size > before;
 }

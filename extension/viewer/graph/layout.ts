@@ -1,7 +1,12 @@
-/** DOT to SVG, one graph at a time, in a worker that is replaced if it fails or is cancelled. */
+/** Runs Graphviz on one graph at a time, in a worker that is replaced if it fails or is cancelled. */
 
 const PATIENCE_MS = 30_000;
 const REMEMBERED = 20;
+
+export interface Job {
+  dot: string;
+  format: "svg" | "json0";
+}
 
 let workerUrl: string | undefined;
 let worker: Worker | undefined;
@@ -14,7 +19,7 @@ export function startWorker(): Worker {
   return (worker ??= new Worker(workerUrl));
 }
 
-function runWorker(dot: string, signal?: AbortSignal): Promise<string> {
+function runWorker(job: Job, signal?: AbortSignal): Promise<string> {
   signal?.throwIfAborted();
   const running = startWorker();
   return new Promise((resolve, reject) => {
@@ -36,22 +41,26 @@ function runWorker(dot: string, signal?: AbortSignal): Promise<string> {
     let timer = setTimeout(() => fail("The layout took too long: fold some modules."), PATIENCE_MS);
     signal?.addEventListener("abort", cancel);
     running.onerror = (event) => fail(`Graphviz failed: ${event.message}`);
-    running.onmessage = ({ data }: MessageEvent<{ svg?: string; error?: string }>) => {
-      if (data.svg === undefined) return fail(`Graphviz failed: ${data.error ?? ""}`);
+    running.onmessage = ({ data }: MessageEvent<{ text?: string; error?: string }>) => {
+      if (data.text === undefined) return fail(`Graphviz failed: ${data.error ?? ""}`);
       settle();
-      resolve(data.svg);
+      resolve(data.text);
     };
-    running.postMessage(dot);
+    running.postMessage(job);
   });
 }
 
-export async function layOut(dot: string, signal?: AbortSignal): Promise<string> {
-  const known = finished.get(dot);
+export async function layOut(
+  dot: string,
+  format: Job["format"] = "svg",
+  signal?: AbortSignal,
+): Promise<string> {
+  const known = finished.get(format + dot);
   if (known) return known;
-  const result = queue.then(() => runWorker(dot, signal));
+  const result = queue.then(() => runWorker({ dot, format }, signal));
   queue = result.catch(() => undefined);
-  const svg = await result;
-  finished.set(dot, svg);
+  const text = await result;
+  finished.set(format + dot, text);
   for (const old of [...finished.keys()].slice(0, -REMEMBERED)) finished.delete(old);
-  return svg;
+  return text;
 }

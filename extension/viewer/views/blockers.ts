@@ -1,45 +1,27 @@
-/** Why weren't these two fused? The recorded decisions that lie between two operations. */
+/** Why weren't these two fused? Answered about the two things chosen, in the model's own words. */
 import type { Context } from "../context";
 import { el, note, type Child } from "../dom";
+import { bytes, count } from "../format";
+import {
+  boundariesOf,
+  lieBetween,
+  nounOf,
+  Paths,
+  unfusible,
+  whyByItself,
+} from "../graph/boundaries";
+import { callOf, fusionFlows, isView, type Flow, type Link, type Step } from "../graph/flow";
+import { bytesOf } from "../graph/scene";
 import { append, type Lookup } from "../lookup";
-import type { Decision, Graph } from "../schema";
+import type { Decision, Target } from "../schema";
 
-const MOST_BLOCKERS = 4;
-
-/** The shortest chain of nodes along which data flows from one of `starts` to one of `ends`. */
-function dataPath(graph: Graph, starts: number[], ends: number[]): number[] | null {
-  const users = new Map<number, number[]>();
-  graph.nodes.forEach((id, i) => graph.reads[i]?.forEach((source) => append(users, source, id)));
-  const previous = new Map<number, number | null>(starts.map((id) => [id, null]));
-  for (const id of previous.keys()) {
-    if (ends.includes(id)) {
-      const path = [];
-      for (let at: number | null = id; at !== null; at = previous.get(at) ?? null) path.push(at);
-      return path.reverse();
-    }
-    for (const user of users.get(id) ?? []) if (!previous.has(user)) previous.set(user, id);
-  }
-  return null;
-}
-
-/** The decisions about some nodes, and about the operations of those that are kernels. */
-export function decisionsAbout(lookup: Lookup, ids: number[], verdict: Decision["verdict"]) {
-  const all = ids
-    .flatMap((id) => [...new Set([id, ...lookup.members(id)])])
-    .flatMap((id) => lookup.decisions.get(id) ?? []);
-  return all.filter((decision) => decision.verdict === verdict);
-}
+const MOST_ROWS = 4;
 
 export function distinct(decisions: Decision[]): Decision[] {
   const seen = new Set<string>();
   return decisions.filter(
     ({ executor, reason }) => !seen.has(executor + reason) && seen.add(executor + reason),
   );
-}
-
-function boundaries(lookup: Lookup, first: number[], second: number[]): Decision[] {
-  const others = new Set(decisionsAbout(lookup, second, "boundary"));
-  return distinct(decisionsAbout(lookup, first, "boundary").filter((d) => others.has(d)));
 }
 
 export function decisionRow(context: Context, decision: Decision, named = true): HTMLElement {
@@ -58,55 +40,159 @@ export function decisionRow(context: Context, decision: Decision, named = true):
   );
 }
 
-/** Why `id`, which lies on the way, is in no fusion region. */
-function refusals(context: Context, id: number): HTMLElement[] {
-  const { lookup } = context;
-  const kernel = lookup.kernels.get(id);
-  const declined = distinct(decisionsAbout(lookup, [id], "declined"));
-  if (!kernel && declined.length) return declined.map((d) => decisionRow(context, d));
-  const runner = el("b", "", kernel?.executor ?? "torch");
-  return [el("div", "decision", runner, " runs ", context.nodeLink(id), " as a call of its own.")];
+export function nameOf(lookup: Lookup, { node, module }: Target): string {
+  return node !== undefined ? lookup.nodeName(node) : lookup.moduleName(module ?? -1);
 }
 
-function alongPath(context: Context, path: number[]): Child[] {
-  const { lookup } = context;
-  const between = path.slice(1, -1);
-  const steps = path.flatMap((id, i) => {
-    const found = boundaries(lookup, [id], path.slice(i + 1, i + 2));
-    const fused = lookup.members(id).length > 1;
-    const rows = found.map((decision) => decisionRow(context, decision));
-    return found.length || fused ? rows : refusals(context, id);
-  });
-  const shown = between.slice(0, MOST_BLOCKERS).map((id) => context.nodeLink(id));
-  const more = between.length > shown.length && `and ${between.length - shown.length} more`;
-  return [
-    between.length > 0 && el("div", "", "Between them: ", el("span", "links", ...shown, more)),
-    ...steps.slice(0, MOST_BLOCKERS),
-    steps.length === 0 && note("No executor recorded a reason."),
-  ];
+function link(context: Context, target: Target): HTMLElement {
+  const { node, module } = target;
+  if (node !== undefined) return context.nodeLink(node);
+  return context.pick("link mono", { module }, nameOf(context.lookup, target));
 }
 
-export function whyNotFused(context: Context, a: number, b: number): Child[] {
-  const { lookup } = context;
-  const [first, second] = [lookup.finalNodes(a), lookup.finalNodes(b)];
-  const gone = first.length === 0 ? a : second.length === 0 ? b : null;
-  if (gone !== null) {
-    const fate = lookup.fates.get(gone);
-    const why = fate ? `: "${fate.stage.name}" removed it (${fate.reason}).` : ".";
-    return [el("div", "", context.nodeLink(gone), ` does not run${why}`)];
+/** The steps of `flow` that do the work of an operation of any stage, a kernel or a module. */
+function stepsFor(lookup: Lookup, flow: Flow, { node, module = -1 }: Target): Step[] {
+  const ids = new Set(node === undefined ? [] : [node, ...lookup.descendants(node)]);
+  for (const { graph, work } of lookup.report.dataflow ?? []) {
+    for (const id of work[graph.nodes.indexOf(node ?? -1)] ?? []) ids.add(id);
   }
-  const shared = first.find((id) => second.includes(id));
-  if (shared !== undefined)
-    return [el("div", "", "They run together, in ", context.nodeLink(shared), ".")];
+  const isInModule = (id: number) =>
+    lookup.origins(id).some((origin) => lookup.moduleChain(origin.module).includes(module));
+  const isKernel = lookup.kernels.has(node ?? -1);
+  const steps = flow.steps.filter((step) => {
+    if (node === undefined) return isInModule(step.node);
+    return isKernel ? [step.node, ...step.kernels].includes(node) : ids.has(step.node);
+  });
+  // Views and fills are repeated in every kernel that reads them.
+  const working = steps.filter((s) => !/view|factory/.test(lookup.nodes.get(s.node)?.kind ?? ""));
+  return working.length ? working : steps;
+}
 
-  const direct = boundaries(lookup, first, second);
-  if (direct.length) return direct.map((decision) => decisionRow(context, decision));
-  const phases = (ids: number[]) => ids.map((id) => lookup.finalPhase.get(id));
-  const phase = phases(first).find((candidate) => phases(second).includes(candidate));
-  const graph = phase && lookup.finalStage(phase)?.graph;
-  if (!graph) return ["One runs in the forward pass and the other in the backward pass."];
-  const path = dataPath(graph, first, second) ?? dataPath(graph, second, first);
-  if (path) return alongPath(context, path);
-  const declined = distinct(decisionsAbout(lookup, [...first, ...second], "declined"));
-  return ["Neither uses the other's result.", ...declined.map((d) => decisionRow(context, d))];
+function whyAbsent(context: Context, target: Target): Child[] {
+  const { lookup } = context;
+  const { node = -1 } = target;
+  const fate = lookup.fates.get(node);
+  const why = isView(lookup, node)
+    ? " is a view, which moves no data."
+    : ` does not run${fate ? `: "${fate.stage.name}" removed it (${fate.reason}).` : "."}`;
+  return [el("div", "", link(context, target), why)];
+}
+
+function capitalized(text: string): string {
+  return text.charAt(0).toUpperCase() + text.slice(1);
+}
+
+function atMost(rows: HTMLElement[]): Child[] {
+  const more = rows.length - MOST_ROWS;
+  return [...rows.slice(0, MOST_ROWS), more > 0 && note(`and ${more} more`)];
+}
+
+/** An operation that shares no kernel, where it is, and why. */
+function byItself(context: Context, step: Step): HTMLElement {
+  const { lookup } = context;
+  const name = context.pick("link", { node: step.node }, nounOf(lookup, step.node));
+  const where = lookup.moduleNames(lookup.modulesOf(step.node));
+  const reason = `: ${whyByItself(lookup, callOf(step))}`;
+  return el("div", "decision", name, where && el("span", "faint", ` in ${where}`), reason);
+}
+
+function together(context: Context, first: Step[], second: Step[]): Child[] | null {
+  const [ours, theirs] = [new Set(first.map(callOf)), new Set(second.map(callOf))];
+  const shared = [...ours].filter((call) => theirs.has(call));
+  if (shared.length === 0) return null;
+  const links = el(
+    "span",
+    "links",
+    ...shared.slice(0, MOST_ROWS).map((id) => context.nodeLink(id)),
+  );
+  const others = new Set([...ours, ...theirs]).size - shared.length;
+  if (others === 0) return [el("div", "", "They run together, in ", links, ".")];
+  const rest = `. The rest of their work takes ${count(others, "more call")}.`;
+  return [el("div", "", "They are fused where they meet, in ", links, rest)];
+}
+
+/** Each place on the way where a tensor leaves one kernel for another. */
+function crossings(context: Context, flow: Flow, links: Link[]): Child[] {
+  const boundaries = boundariesOf(context.lookup, flow);
+  const found = new Map<string, Link[]>();
+  for (const each of links) {
+    const [calls] = boundaries.crossed(each.from, each.to);
+    if (calls) append(found, calls.join(), each);
+  }
+  const rows = [...found].map(([calls, some]) => {
+    const [from = -1, to = -1] = calls.split(",").map(Number);
+    const size = bytesOf(some);
+    const route = [context.nodeLink(from), " → ", context.nodeLink(to)];
+    const reason = el("div", "", `${capitalized(boundaries.reason(from, to))}.`);
+    return el(
+      "div",
+      "decision",
+      reason,
+      el("div", "faint", ...route, size > 0 && ` · ${bytes(size)}`),
+    );
+  });
+  return atMost(rows);
+}
+
+function answer(context: Context, flow: Flow, first: Step[], second: Step[]): Child[] {
+  const { lookup } = context;
+  const chosen = new Set([...first, ...second].map(({ key }) => key));
+  if (chosen.size === Math.max(first.length, second.length)) return ["One is a part of the other."];
+  const fused = together(context, first, second);
+  if (fused) return fused;
+
+  const keysOf = (steps: Step[]) => steps.map(({ key }) => key);
+  const edges = flow.links.map(({ from, to }): [string, string] => [from, to]);
+  const paths = new Paths(keysOf(flow.steps), edges);
+  const onTheWay = new Set([
+    ...paths.between(keysOf(first), keysOf(second)),
+    ...paths.between(keysOf(second), keysOf(first)),
+  ]);
+  const isUnfusible = (step: Step) => unfusible(lookup, callOf(step)).includes(step.node);
+  if (onTheWay.size === 0) {
+    const rows = [...first, ...second].filter(isUnfusible).map((step) => byItself(context, step));
+    return ["Neither uses the other's result.", ...atMost(rows)];
+  }
+
+  const between = flow.steps.filter(({ key }) => onTheWay.has(key) && !chosen.has(key));
+  const blockers = between.filter(isUnfusible);
+  if (blockers.length) {
+    const nodes = blockers.map(({ node }) => node);
+    const rows = blockers.map((step) => byItself(context, step));
+    return [el("b", "", `${capitalized(lieBetween(lookup, nodes))}.`), ...atMost(rows)];
+  }
+  const sides = [new Set(keysOf(first)), new Set(keysOf(second))];
+  const leadsOn = ({ from, to }: Link) =>
+    onTheWay.has(from) && onTheWay.has(to) && !sides.some((side) => side.has(from) && side.has(to));
+  return crossings(context, flow, flow.links.filter(leadsOn));
+}
+
+function explain(context: Context, a: Target, b: Target): Child[] {
+  const { lookup, choices } = context;
+  const found = [...fusionFlows(lookup)]
+    .sort(([x], [y]) => Number(y === choices.flow) - Number(x === choices.flow))
+    .map(([, make]) => make())
+    .map((flow) => ({ flow, first: stepsFor(lookup, flow, a), second: stepsFor(lookup, flow, b) }));
+  const both = found.find(({ first, second }) => first.length && second.length);
+  if (both) {
+    const isBackward = both.flow.phase === "backward";
+    return [
+      isBackward && note("In the backward pass:"),
+      ...answer(context, both.flow, both.first, both.second),
+    ];
+  }
+  if (found.every(({ first }) => first.length === 0)) return whyAbsent(context, a);
+  if (found.every(({ second }) => second.length === 0)) return whyAbsent(context, b);
+  return ["One runs in the forward pass and the other in the backward pass."];
+}
+
+/** The two things, and the answer. */
+export function whyNotFused(context: Context, a: Target, b: Target): Child[] {
+  const { lookup, report } = context;
+  const operands = [a, b].map((target) => {
+    const { node, module = -1 } = target;
+    const detail = node !== undefined ? lookup.place(node) : report.modules[module]?.type;
+    return el("div", "clip", link(context, target), " ", el("span", "faint", detail));
+  });
+  return [el("div", "", ...operands), el("div", "answer", ...explain(context, a, b))];
 }

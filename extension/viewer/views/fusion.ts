@@ -1,28 +1,73 @@
-/** The regions, what was left out of them, and the question about any two operations. */
+/** The kernels as a graph, what crosses between them and why, and the question about any two. */
 import type { Context } from "../context";
-import { el, note, section, table } from "../dom";
+import { button, el, list, note, section, table } from "../dom";
 import { bytes, count, time } from "../format";
+import { boundariesOf, nounOf, whyByItself } from "../graph/boundaries";
+import { callOf, fusionFlows, type Flow } from "../graph/flow";
+import { chosenFlow, graphPanel } from "../graph/panel";
+import { bytesOf, linksByReason } from "../graph/scene";
 import { append } from "../lookup";
+import type { Target } from "../schema";
 import { searchBox } from "../search";
+import { nameOf } from "./blockers";
 
 function pairPicker(context: Context): HTMLElement {
-  const pick = (role: "node" | "other", label: string) =>
-    searchBox(context, label, true, ({ node }, input) => {
-      const { selection } = context.host.entry;
-      input.value = node === undefined ? "" : context.lookup.nodeName(node);
-      context.select({ node: selection.node ?? node, other: selection.other, [role]: node });
-    });
-  return section(
-    "Why weren't these two fused?",
-    el("div", "row", pick("node", "First operation"), pick("other", "Second operation")),
-    note("Or click one operation and Shift-click another, in any view."),
+  // Kept here too, so that the second may be named before the first.
+  const pair: (Target | undefined)[] = [];
+  const boxes = ["First operation or module", "Second operation or module"].map((label, at) =>
+    searchBox(context, label, true, (target) => {
+      pair[at] = target;
+      const [first, other] = pair;
+      if (first) context.select({ ...first, other });
+      else show();
+    }),
   );
+  const show = () =>
+    boxes.forEach((box, at) => {
+      const [input, target] = [box.querySelector("input"), pair[at]];
+      if (input) input.value = target ? nameOf(context.lookup, target) : "";
+    });
+  const follow = () => {
+    const { node, module, other } = context.entry.selection;
+    pair.splice(0, 2, (node ?? module) === undefined ? undefined : { node, module }, other);
+    show();
+  };
+  follow();
+  context.onSelection(follow);
+  const hint = el("span", "note", "or click an edge");
+  return el("div", "row pair-picker", el("b", "nowrap", "Why not fused?"), ...boxes, hint);
 }
 
-function regions(context: Context): HTMLElement {
-  const { lookup, report } = context;
+function reasons(context: Context, flow: Flow): HTMLElement | false {
+  const { lookup } = context;
+  const boundaries = boundariesOf(lookup, flow);
+  const found = linksByReason(lookup, flow, flow.links);
+  const most = bytesOf(found[0]?.[1] ?? []);
+  const rows = list(
+    found,
+    ([reason, links]) => {
+      const { from, to } = links.reduce((a, b) => (b.tensor.bytes > a.tensor.bytes ? b : a));
+      const [[node, other] = []] = boundaries.crossed(from, to);
+      const size = bytesOf(links);
+      const ask = () => context.select({ node, other: { node: other } });
+      const row = button(
+        "reason-row",
+        ask,
+        el("span", "", reason),
+        el("span", "number", size > 0 && bytes(size)),
+      );
+      row.style.setProperty("--share", `${(size / (most || 1)) * 100}%`);
+      return row;
+    },
+    5,
+  );
+  return found.length > 0 && section("What crosses between kernels, and why", rows);
+}
+
+function kernelTable(context: Context, calls: number[]): HTMLElement {
+  const { lookup } = context;
   const seconds = (node: number) => lookup.times.get(node)?.seconds ?? 0;
-  const kernels = report.kernels.filter((kernel) => lookup.finalPhase.has(kernel.node));
+  const kernels = calls.flatMap((call) => lookup.kernels.get(call) ?? []);
   kernels.sort((a, b) => seconds(b.node) - seconds(a.node));
   if (kernels.length === 0) return section("Kernels", note("No executor generated a kernel."));
   const rows = table(
@@ -30,39 +75,42 @@ function regions(context: Context): HTMLElement {
     kernels,
     (kernel) => [
       context.nodeLink(kernel.node),
-      el(
-        "span",
-        "clip",
-        el("span", "faint", `${kernel.region.nodes.length}  `),
-        lookup.kernelSummary(kernel),
-        el("span", "faint", `  ${lookup.place(kernel.node)}`),
-      ),
+      el("span", "clip faint", lookup.kernelSummary(kernel)),
       bytes(kernel.bytes),
       seconds(kernel.node) ? time(seconds(kernel.node)) : "",
     ],
-    10,
+    8,
   );
   return section(count(kernels.length, "kernel"), rows);
 }
 
-function leftToTorch(context: Context): HTMLElement | null {
+function leftToTorch(context: Context, calls: number[]): HTMLElement | false {
   const { lookup } = context;
-  const byOperator = new Map<string, number[]>();
-  for (const id of lookup.finalPhase.keys()) {
-    if (!lookup.kernels.has(id)) append(byOperator, lookup.nodeName(id), id);
+  const groups = new Map<string, number[]>();
+  for (const id of calls) {
+    if (!lookup.kernels.has(id))
+      append(groups, `${nounOf(lookup, id)} ${whyByItself(lookup, id)}`, id);
   }
-  if (byOperator.size === 0) return null;
-  const groups = [...byOperator.values()].sort((a, b) => b.length - a.length);
-  const rows = table(["Operation", ">Count", "Why"], groups, (ids) => {
-    const decisions = ids.flatMap((id) => lookup.decisions.get(id) ?? []);
-    const declined = decisions.filter((decision) => decision.verdict === "declined");
-    const reasons = [...new Set(declined.map((d) => `${d.executor}: ${d.reason}`))].slice(0, 3);
-    const why = el("div", "", ...reasons.map((reason) => el("div", "", reason)));
-    return [context.nodeLink(ids[0] ?? -1), String(ids.length), why];
-  });
-  return section("Left to torch", rows);
+  const largestFirst = [...groups.values()].sort((a, b) => b.length - a.length);
+  const rows = table(["Operation", ">Count", "Why"], largestFirst, ([id = -1, ...rest]) => [
+    context.nodeLink(id),
+    String(rest.length + 1),
+    whyByItself(lookup, id),
+  ]);
+  return groups.size > 0 && section("Left to torch", rows);
+}
+
+function summary(context: Context): HTMLElement {
+  const flow = chosenFlow(context, fusionFlows(context.lookup));
+  if (!flow) return el("div");
+  const calls = [...new Set(flow.steps.map(callOf))];
+  const parts = [reasons(context, flow), kernelTable(context, calls), leftToTorch(context, calls)];
+  return el("div", "page", ...parts);
 }
 
 export function fusionView(context: Context): HTMLElement {
-  return el("div", "page", pairPicker(context), regions(context), leftToTorch(context));
+  const lists = el("div", "fusion-lists");
+  const graph = graphPanel(context, fusionFlows(context.lookup), () => redraw());
+  const redraw = context.slot(lists, summary);
+  return el("div", "column grow", pairPicker(context), el("div", "fusion grow", graph, lists));
 }

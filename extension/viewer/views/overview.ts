@@ -1,8 +1,8 @@
 /** A call's first screen: where its time goes, what to do next, and the graph. */
 import { isRunView, type Context } from "../context";
-import { attrs, button, el, note, section, tabs } from "../dom";
+import { attrs, button, el, section, tabs } from "../dom";
 import { percent, shortenStart, sum, time } from "../format";
-import { graphView } from "../graph/canvas";
+import { modelGraph } from "../graph/panel";
 import { append } from "../lookup";
 import type { Target } from "../schema";
 import { findingRow } from "./findings";
@@ -67,7 +67,7 @@ function costs(context: Context): HTMLElement {
 }
 
 export function overview(context: Context): HTMLElement {
-  const { report, lookup, choices } = context;
+  const { report } = context;
   const findings = report.findings
     .filter(({ view, call = report.call }) => !isRunView(view) && call === report.call)
     .slice(0, 3)
@@ -85,20 +85,5 @@ export function overview(context: Context): HTMLElement {
     findings.length > 0 && section("Findings", ...findings),
   );
   if (report.stages.length === 0) return el("div", "page", summary);
-
-  const body = el("div", "column grow");
-  const phase = () => (choices.phase === "backward" && hasBackward ? "backward" : "forward");
-  const hasBackward = lookup.finalPosition("backward") >= 0;
-  const redraw = context.slot(body, (inner) => graphView(inner, lookup.finalStage(phase())?.graph));
-  const labels: [typeof choices.phase, string][] = [
-    ["forward", "Forward"],
-    ["backward", "Backward"],
-  ];
-  const chooser = tabs("segments small", labels, phase(), (chosen) => {
-    choices.phase = chosen;
-    redraw();
-  });
-  const hint = note("Green is a generated kernel. Click to select and unfold.");
-  const bar = el("div", "row", hasBackward && chooser, hint);
-  return el("div", "overview grow", summary, el("div", "column grow", bar, body));
+  return el("div", "overview grow", summary, modelGraph(context));
 }
