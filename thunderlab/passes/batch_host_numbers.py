@@ -56,7 +56,8 @@ class _HostNumbers:
 
     def vector(self, numbers: Sequence[Value]) -> Value:
         """Emits distinct numbers of one form, side by side."""
-        return ops.reshaped(self._emit(tuple(numbers)), (len(numbers),))
+        made = self._emit(tuple(numbers))
+        return made if made.shape else ops.expand(ops.reshape(made, (1,)), (len(numbers),))  # type: ignore[no-any-return]
 
     def _emit(self, wanted: tuple[Value, ...]) -> Value:
         """Where all are one value, the result has no dimensions, and broadcasts."""
@@ -77,6 +78,8 @@ class _HostNumbers:
             stack = opaque_call(torch.ops.aten.stack.default, None)
             return emit(stack, (list(numbers),), form) if form.shape else first
         args = [self._made[operands[at]] if at in operands else x for at, x in enumerate(node.args)]
+        if not any(self._made[each].shape for each in operands.values()):
+            form = TensorType.dense((), first.dtype, _CPU)
         result: Value = args[0] if node.op in _SAME_NUMBER else emit(node.op, args, form)
         return result
 
