@@ -13,7 +13,7 @@ from tests.gpu.support import (
     needs_gpu,
 )
 from thunderlab.executors.cudagraphs import EXECUTOR, by_size
-from thunderlab.executors.cudagraphs.replay import GraphedRegion
+from thunderlab.executors.cudagraphs.replay import GraphedRegion, Recordable
 from thunderlab.ir import Kind, TensorType
 
 
@@ -28,7 +28,7 @@ class PretendRecorder:
 
     def record(self, run, warm_up):
         self.recordings += 1
-        outputs = run()
+        outputs = warm_up()
         for output in outputs:
             output.fill_(1)  # recording computes nothing
 
@@ -120,7 +120,7 @@ def test_a_weight_that_moves_is_read_where_it_now_is(device):
     assert replays(fast)[0] >= 8
 
 
-def test_checks_random_numbers_and_writes_stay_outside(device):
+def test_a_check_stays_outside_and_random_numbers_and_writes_are_eagers(device):
     def function(x, state):
         y = chain(x)
         y = chain(y) if y.abs().sum() > 0 else y
@@ -135,8 +135,31 @@ def test_checks_random_numbers_and_writes_stay_outside(device):
         torch.manual_seed(seed)
         assert_matches((result, ours), (function(x, eager), eager))
     graphs = kernels_of(fast, "cudagraphs")
-    assert len(graphs) == 3 and all(replays(fast))
-    assert not any(node.op.effect for graph in graphs for node in graph.region.nodes)
+    assert len(graphs) == 2 and all(replays(fast))
+    assert graphs[1].random and graphs[1].region.nodes[-1].op.kind is Kind.WRITE
+    assert ours._version >= 6
+
+
+def test_a_written_input_that_moves_is_written_where_it_is(device):
+    def function(x, total):
+        total.add_(chain(x))
+
+    fast, x = jit(function), torch.randn(4, device=device)
+    totals = [torch.zeros(4, device=device) for _ in range(4)]
+    for total in [*totals, *(each for each in totals for _ in range(4))]:
+        fast(x, total)
+    assert_matches(totals, [chain(x) * 5] * 4)
+    assert replays(fast)[0] >= 8
+
+
+def test_writes_in_inference_mode(device):
+    fast = jit(lambda x, total: total.add_(chain(x)))
+    with torch.inference_mode():
+        x, total = torch.randn(4, device=device), torch.zeros(4, device=device)
+        for _ in range(5):
+            fast(x, total)
+        assert_matches(total, chain(x) * 5)
+    assert replays(fast) == [3]
 
 
 def test_a_short_run_gets_no_graph_and_says_why(device):
@@ -151,7 +174,7 @@ def test_a_short_run_gets_no_graph_and_says_why(device):
 def test_views_that_leave_a_graph_are_made_outside_it(device):
     def function(x):
         y = chain(x).T
-        return (y * 2).sum() + torch.rand_like(y) * 0 + y
+        return (y * 2).sum() + y.sort().values + y
 
     fast = jit(function)
     for _ in range(5):
@@ -239,7 +262,8 @@ def test_training_on_batches_of_two_shapes(device):
 
 def region(run, recorder, lent=(), on_failure=None):
     types = [TensorType.of(torch.ones(3))]
-    return GraphedRegion(run, types, frozenset(lent), lambda: recorder, on_failure)
+    how = Recordable(run, run, torch.device("cpu"), frozenset(lent))
+    return GraphedRegion(how, types, lambda _: recorder, on_failure)
 
 
 def test_an_input_that_keeps_moving_is_copied_and_not_recorded_again():

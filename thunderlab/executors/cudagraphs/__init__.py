@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
+import itertools
 import warnings
 from collections.abc import Callable
 
@@ -11,13 +12,21 @@ import torch
 from thunderlab.capture.guards.backend_flags import gpu_flag_getters
 from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.cudagraphs.by_size import GraphsBySize, symbols_read_by
-from thunderlab.executors.cudagraphs.partitions import GraphPartition, find_partitions, refusal
+from thunderlab.executors.cudagraphs.partitions import (
+    GraphPartition,
+    device_of,
+    find_partitions,
+    parts_of,
+    refusal,
+)
 from thunderlab.executors.cudagraphs.recording import GraphRecorder
-from thunderlab.executors.cudagraphs.replay import GraphedRegion
+from thunderlab.executors.cudagraphs.replay import GraphedRegion, Recordable
 from thunderlab.executors.kernel.autotune import is_deterministic
 from thunderlab.executors.kernel.reference import Run, result_types
 from thunderlab.executors.kernel.validation import summary
+from thunderlab.executors.updates.replacing import only_writes
 from thunderlab.ir import Decision, Kernel, Kind, Node, Rewriter, Trace, Value, emit, map_values
+from thunderlab.ops.state import WRITE
 from thunderlab.passes.free_values import free_values
 
 
@@ -31,6 +40,34 @@ def _seen_by_the_user(trace: Trace, context: Context) -> set[Value | None]:
         if may_alias and not seen.isdisjoint(node.outputs):
             seen.update(node.inputs)
     return seen
+
+
+def _recordable(region: Trace, lent: frozenset[int]) -> Recordable:
+    parts = [part for node in region.nodes for part in parts_of(node)]
+    targets = {part.args[0] for part in parts if part.op is WRITE}
+    pure = dataclasses.replace(region, nodes=tuple(n for n in region.nodes if not only_writes(n)))
+    run = free_values(region).to_callable()
+    return Recordable(
+        run,
+        free_values(pure).to_callable() if targets else run,
+        device_of(region.nodes[0]),
+        lent,
+        written=tuple(at for at, value in enumerate(region.inputs) if value in targets),
+        is_random=any(part.op.random for part in parts),
+        # The guards have checked these before the forward pass, but a backward pass runs later.
+        settings=[is_deterministic, *gpu_flag_getters(part.op.name for part in parts)],
+    )
+
+
+def _with_host_writes_last(trace: Trace, device_type: str) -> Trace:
+    """Else the write of a count on the CPU would part a step's other writes from its graph."""
+
+    def is_host_write(node: Node) -> bool:
+        return only_writes(node) and device_of(node).type != device_type
+
+    last = list(itertools.takewhile(only_writes, reversed(trace.nodes)))[::-1]
+    earlier = trace.nodes[: len(trace.nodes) - len(last)]
+    return dataclasses.replace(trace, nodes=(*earlier, *sorted(last, key=is_host_write)))
 
 
 class CudaGraphsExecutor(Executor):
@@ -49,6 +86,7 @@ class CudaGraphsExecutor(Executor):
         return "there is no CUDA device" if is_missing else None
 
     def claim(self, trace: Trace, context: Context) -> Trace:
+        trace = _with_host_writes_last(trace, self._device_type)
         declined = {n: why for n in trace.nodes if (why := refusal(n, self._device_type))}
         declined.update(
             (n, "it was taken out of fusion") for n in trace.nodes if n.id in context.unfused
@@ -74,7 +112,6 @@ class CudaGraphsExecutor(Executor):
 
     def _kernel(self, name: str, partition: GraphPartition, seen: set[Value | None]) -> Kernel:
         region = Trace(name, partition.inputs, partition.nodes, partition.outputs)
-        device = partition.nodes[0].outputs[0].device
 
         def on_failure(error: Exception) -> None:
             kernel.fault = f"it could not be recorded ({summary(error)}); it runs without a graph"
@@ -82,22 +119,14 @@ class CudaGraphsExecutor(Executor):
                 f"thunderlab dropped {name}: {kernel.fault}", RuntimeWarning, stacklevel=2
             )
 
-        plain, types = free_values(region).to_callable(), result_types(region)
         lent = frozenset(position for position, x in enumerate(partition.outputs) if x not in seen)
-        # The guards have checked these before the forward pass, but a backward pass runs later.
-        flags = gpu_flag_getters(node.op.name for node in partition.nodes)
-        make_graph = functools.partial(
-            GraphedRegion,
-            plain,
-            lent=lent,
-            make_recorder=functools.partial(self._recorder, device),
-            settings=[is_deterministic, *flags],
-        )
+        how = _recordable(region, lent)
+        types = result_types(region)
         run: Run
         if names := symbols_read_by(partition.nodes):
-            run = GraphsBySize(names, plain, types, make_graph, on_failure)
+            run = GraphsBySize(names, how, types, self._recorder, on_failure)
         else:
-            run = make_graph(types(), on_failure=on_failure)
+            run = GraphedRegion(how, types(), self._recorder, on_failure)
         kernel = Kernel(name, run, executor=self.name, region=region)
         return kernel
 

@@ -9,8 +9,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import torch
 
-from thunderlab.executors.cudagraphs.replay import GraphedRegion
-from thunderlab.executors.kernel.reference import Run, Tensors, as_results
+from thunderlab.executors.cudagraphs.recording import GraphRecorder
+from thunderlab.executors.cudagraphs.replay import GraphedRegion, Recordable
+from thunderlab.executors.kernel.reference import Tensors, as_results
 from thunderlab.ir import Kernel, Node, TensorType, current_sizes, symbols_in
 
 MAX_GRAPHS = 8
@@ -37,14 +38,14 @@ class GraphsBySize:
     def __init__(
         self,
         names: Sequence[str],
-        run: Run,
+        region: Recordable,
         output_types: Callable[[], Sequence[TensorType]],
-        make_graph: Callable[..., GraphedRegion],
+        make_recorder: Callable[[torch.device], GraphRecorder],
         on_failure: Callable[[Exception], None],
     ) -> None:
         self._key_of = operator.itemgetter(*names)
-        self._run, self._types = run, output_types
-        self._make_graph, self._on_failure = make_graph, on_failure
+        self._region, self._types = region, output_types
+        self._make_recorder, self._on_failure = make_recorder, on_failure
         self._lock = threading.Lock()
         self._sightings: Counter[Hashable] = Counter()
         self._last_used: dict[Hashable, int] = {}
@@ -64,7 +65,7 @@ class GraphsBySize:
             if graph is not None:
                 self._last_used[key] = self._calls
         if graph is None or self._has_failed:
-            return as_results(self._run(*inputs), self._types(), inputs)
+            return as_results(self._region.run(*inputs), self._types(), inputs)
         return graph(*inputs)
 
     def _admitted(self, key: Hashable) -> GraphedRegion | None:
@@ -79,7 +80,9 @@ class GraphsBySize:
                 return None
             del self.graphs[oldest], self._last_used[oldest]
         del self._sightings[key]
-        self.graphs[key] = self._make_graph(self._types(), on_failure=self._failed, plain_calls=1)
+        self.graphs[key] = GraphedRegion(
+            self._region, self._types(), self._make_recorder, self._failed, plain_calls=1
+        )
         return self.graphs[key]
 
     def _failed(self, error: Exception) -> None:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from thunderlab.ir import Kind, Node, Trace, Value
+from thunderlab.executors.updates.replacing import only_writes
+from thunderlab.ir import Kernel, Kind, Node, Trace, Value
+from thunderlab.ops.autograd_operators import AUTOGRAD_BACKWARD, OR_ZEROS, UnderAutograd
 
 # A replay and its copies cost about as much as this many launches.
 MIN_LAUNCHES = 4
 # A failed recording can leave torch's CUDA state broken, so unknown operators are never tried.
 _RECORDABLE_OPAQUE = frozenset((
-    "argmax", "argmin", "cumsum", "index_copy", "native_dropout_backward", "roll", "scatter",
-    "scatter_add", "topk", "tril", "triu",
+    "_foreach_norm", "argmax", "argmin", "cumsum", "index_copy", "native_dropout_backward", "roll",
+    "scatter", "scatter_add", "topk", "tril", "triu",
+    # A replay draws the numbers that these would draw if they were launched.
+    "_scaled_dot_product_cudnn_attention", "_scaled_dot_product_flash_attention", "bernoulli",
+    "bernoulli_", "native_dropout", "rand", "rand_like", "randn", "randn_like",
 ))  # fmt: skip
+# They are recorded only with the operator whose gradient they take or pass on.
+_OF_A_GRADIENT = (AUTOGRAD_BACKWARD, OR_ZEROS)
 
 
 @dataclass(frozen=True)
@@ -32,21 +39,31 @@ class GraphPartition:
     views: tuple[Node, ...]
 
 
+def parts_of(node: Node) -> Sequence[Node]:
+    return node.op.region.nodes if isinstance(node.op, Kernel) else (node,)
+
+
+def _devices(node: Node) -> set[torch.device]:
+    tensors = (value for value in (*node.inputs, *node.outputs) if value.type is not None)
+    constants = (arg for arg in node.args if isinstance(arg, torch.Tensor))
+    return {each.device for each in (*tensors, *constants)}
+
+
+def device_of(node: Node) -> torch.device:
+    """Of a node whose tensors are all on one."""
+    return _devices(node).pop()
+
+
 def refusal(node: Node, device_type: str) -> str | None:
-    op, values = node.op, (*node.inputs, *node.outputs)
-    if op.random:
-        return "torch draws the random numbers, so that they are eager's"
+    op = node.op.recorded if isinstance(node.op, UnderAutograd) else node.op
     if op.kind is Kind.CHECK:
         return "a check waits for the device"
-    if op.effect:
+    if op.effect and not only_writes(node) and not (op.random and op.kind is Kind.OPAQUE):
         return "it has an effect outside the trace"
-    if any(value.type is None for value in values):
-        return "it handles a Python object"
-    devices = {value.device for value in values}
-    devices.update(arg.device for arg in node.args if isinstance(arg, torch.Tensor))
-    if len(devices) != 1 or devices.pop().type != device_type:
+    if [device.type for device in _devices(node)] != [device_type]:
         return "its tensors are not all on one GPU"
-    if op.kind is Kind.OPAQUE and op.name.removeprefix("aten_") not in _RECORDABLE_OPAQUE:
+    is_known = op.name.removeprefix("aten_") in _RECORDABLE_OPAQUE or op in _OF_A_GRADIENT
+    if op.kind is Kind.OPAQUE and not is_known:
         return "it is not known never to wait for the device"
     return None
 
@@ -54,12 +71,33 @@ def refusal(node: Node, device_type: str) -> str | None:
 def _runs(trace: Trace, declined: dict[Node, str]) -> Iterator[list[Node]]:
     run: list[Node] = []
     for node in trace.nodes:
-        if run and (node in declined or node.outputs[0].device != run[0].outputs[0].device):
+        if run and (node in declined or device_of(node) != device_of(run[0])):
             yield run
             run = []
         if node not in declined:
             run.append(node)
     yield run
+
+
+def _runs_without_objects(trace: Trace, declined: dict[Node, str]) -> list[list[Node]]:
+    """A Python object may only be made and used within one run, as a replay makes none."""
+    users, returned = trace.users(), set(trace.outputs)
+    while True:
+        runs, crossing = list(_runs(trace, declined)), []
+        for members in map(set, runs):
+            for node in members:
+                made = [value for value in node.outputs if value.type is None]
+                if any(x.type is None and x.producer not in members for x in node.inputs) or any(
+                    x in returned or not members.issuperset(users.get(x, ())) for x in made
+                ):
+                    crossing.append(node)
+        if not crossing:
+            return runs
+        declined.update(dict.fromkeys(crossing, "it handles a Python object"))
+
+
+def _launches(run: list[Node]) -> int:
+    return sum(node.op.kind is not Kind.VIEW and node.op not in _OF_A_GRADIENT for node in run)
 
 
 def _partition(run: list[Node], read_outside: set[Value]) -> GraphPartition:
@@ -88,8 +126,8 @@ def find_partitions(
 ) -> Iterator[tuple[list[Node], GraphPartition]]:
     """Each run of nodes that is worth a graph, and its partition. The rest join `declined`."""
     users = trace.users()
-    for run in list(_runs(trace, declined)):
-        if sum(node.op.kind is not Kind.VIEW for node in run) < MIN_LAUNCHES:
+    for run in _runs_without_objects(trace, declined):
+        if _launches(run) < MIN_LAUNCHES:
             reason = f"a graph of fewer than {MIN_LAUNCHES} launches would save nothing"
             declined.update(dict.fromkeys(run, reason))
             continue

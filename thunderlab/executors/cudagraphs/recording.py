@@ -75,7 +75,8 @@ class GraphRecorder:
         with _lock, _without_garbage_collection(), torch.cuda.device(self._device):
             side = _capture_stream_for(self._stream)
             side.stream.wait_stream(self._stream)
-            with torch.cuda.stream(side.stream):
+            # A backward pass inside stays on this thread, whose cuBLAS handle has the workspaces.
+            with torch.cuda.stream(side.stream), torch.autograd.set_multithreading_enabled(False):
                 try:
                     side.make_workspaces()
                     warm_up()

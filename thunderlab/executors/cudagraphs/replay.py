@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
 from collections import Counter
@@ -12,9 +13,11 @@ import torch
 
 from thunderlab import _torch
 from thunderlab.executors.cudagraphs.recording import GraphRecorder
-from thunderlab.executors.kernel.reference import Tensors, as_results
+from thunderlab.executors.kernel.launcher import KnownLayouts
+from thunderlab.executors.kernel.reference import Run, Tensors, as_results
 from thunderlab.ir import TensorType
 from thunderlab.util import phases
+from thunderlab.util.rng import default_generator, drawing_from, states_of
 
 # Kernels are built in the first call. A backward pass sees its inputs settle in the third.
 _PLAIN_CALLS = 2
@@ -25,52 +28,94 @@ _MAX_RECORDINGS = 12
 Place = tuple[int, tuple[int, ...]]
 
 
+@dataclass(frozen=True)
+class Recordable:
+    """What a graph is made of. `without_writes` gives the results of `run`, and writes nothing.
+
+    `lent` are the positions of outputs that the user never sees, and `written` those of the inputs
+    that `run` writes to. Each of `settings` reads something by which kernels are chosen.
+    """
+
+    run: Run
+    without_writes: Run
+    device: torch.device
+    lent: frozenset[int] = frozenset()
+    written: tuple[int, ...] = ()
+    is_random: bool = False
+    settings: Sequence[Callable[[], object]] = ()
+
+
 def _holders(storage: torch.UntypedStorage) -> int:
     return _torch.storage_Use_Count(storage._cdata)
 
 
-def _copy_all(targets: Tensors, sources: Tensors) -> None:
-    if targets:
-        _torch.foreach_copy_(list(targets), list(sources))
+def _by_dtype(tensors: dict[int, torch.Tensor]) -> list[tuple[list[int], list[torch.Tensor]]]:
+    """With their positions. Torch copies a list with one launch only if it has one dtype."""
+    groups: dict[torch.dtype, list[int]] = {}
+    for position, tensor in tensors.items():
+        groups.setdefault(tensor.dtype, []).append(position)
+    return [(group, [tensors[at] for at in group]) for group in groups.values()]
 
 
-@dataclass
 class _RecordedGraph:
-    replay: Callable[[], None]
-    in_place: dict[int, Place]
-    staged: dict[int, torch.Tensor]
-    outputs: Tensors
-    idle_holders: list[tuple[torch.UntypedStorage, int]]
+    """Its methods are the path of every call, which may have a thousand inputs."""
+
+    def __init__(
+        self,
+        replay: Callable[[], None],
+        in_place: dict[int, Place],
+        staged: dict[int, torch.Tensor],
+        outputs: Tensors,
+        lent: frozenset[int],
+    ) -> None:
+        self.in_place, self.layouts = in_place, KnownLayouts()
+        self._replay, self._addresses = replay, [address for address, _ in in_place.values()]
+        self._staged = _by_dtype(staged)
+        self._copied = _by_dtype({at: x for at, x in enumerate(outputs) if at not in lent})
+        self._makers = [
+            x.detach if at in lent else functools.partial(torch.empty_like, x)
+            for at, x in enumerate(outputs)
+        ]
+        storages = [outputs[at].untyped_storage() for at in lent]
+        self._storages, self._idle_holders = storages, list(map(_holders, storages))
+
+    def reads(self, inputs: Tensors) -> bool:
+        addresses = map(torch.Tensor.data_ptr, map(inputs.__getitem__, self.in_place))
+        return self.layouts.match(*inputs) and list(addresses) == self._addresses
 
     def is_lent(self) -> bool:
-        return any(_holders(storage) != idle for storage, idle in self.idle_holders)
+        return list(map(_holders, self._storages)) != self._idle_holders
+
+    def run(self, inputs: Tensors) -> Tensors:
+        results = list(map(operator.call, self._makers))  # First, as it may find no memory.
+        with torch.no_grad():
+            for positions, buffers in self._staged:
+                _torch.foreach_copy_(buffers, list(map(inputs.__getitem__, positions)))
+            self._replay()
+            for positions, buffers in self._copied:
+                _torch.foreach_copy_(list(map(results.__getitem__, positions)), buffers)
+        return results
 
 
 class GraphedRegion:
-    """Runs a pure function by replaying a graph of it, or directly when a replay is not safe.
+    """Runs a region by replaying a graph of it, or directly when a replay is not safe.
 
     An input that stays at one address, as a parameter does, is read there; any other is copied in.
-    Outputs are copied out, except the `lent` ones, which the user never sees. While anyone holds
-    one of those (a backward pass that has yet to run), the graph is not replayed. It is recorded
-    again when one of the `settings`, by which kernels are chosen, gives a new answer.
+    So there is no graph while a written input moves. Outputs are copied out, except the lent ones.
+    While anyone holds one of those (a backward pass that has yet to run), the graph is not
+    replayed. It is recorded again when a setting changes.
     """
 
     def __init__(
         self,
-        run: Callable[..., Tensors],
+        region: Recordable,
         output_types: Sequence[TensorType],
-        lent: frozenset[int],
-        make_recorder: Callable[[], GraphRecorder],
+        make_recorder: Callable[[torch.device], GraphRecorder],
         on_failure: Callable[[Exception], None],
-        settings: Sequence[Callable[[], object]] = (),
         plain_calls: int = _PLAIN_CALLS,
     ) -> None:
-        self._run = run
-        self._types = output_types
-        self._copied = {i: type for i, type in enumerate(output_types) if i not in lent}
-        self._lent = lent
-        self._make_recorder = make_recorder
-        self._on_failure = on_failure
+        self._region, self._types = region, output_types
+        self._make_recorder, self._on_failure = make_recorder, on_failure
         self._lock = threading.Lock()
         self._recorder: GraphRecorder | None = None
         self._recording: _RecordedGraph | None = None
@@ -78,74 +123,80 @@ class GraphedRegion:
         self._moves: Counter[int] = Counter()
         self._plain_calls_left = plain_calls
         self._recordings_left = _MAX_RECORDINGS
-        self._settings, self._recorded_under = settings, list(map(operator.call, settings))
+        self._settings = list(map(operator.call, region.settings))
         self.replays = 0
 
     def __call__(self, *inputs: torch.Tensor) -> Tensors:
         with self._lock:
-            recording = self._recording_for(inputs)
-            if recording is not None:
-                return self._replay(recording, inputs)
-        return as_results(self._run(*inputs), self._types, inputs)
+            if (recording := self._recording_for(inputs)) is not None:
+                results = recording.run(inputs)
+                if written := self._region.written:
+                    _torch.increment_version(list(map(inputs.__getitem__, written)))
+                self.replays += 1
+                return results
+        return self._directly(self._region.run, inputs)
+
+    def _directly(self, run: Run, inputs: Tensors) -> Tensors:
+        return as_results(run(*inputs), self._types, inputs)
 
     def _recording_for(self, inputs: Tensors) -> _RecordedGraph | None:
+        if (settings := list(map(operator.call, self._region.settings))) != self._settings:
+            self._settings, self._recording = settings, None
+            self._plain_calls_left = max(self._plain_calls_left, 1)
+        self._recorder = self._recorder or self._make_recorder(self._region.device)
+        if not self._recorder.is_usable():
+            if self._recordings_left == _MAX_RECORDINGS:  # The first calls may have been a warm-up.
+                self._recorder = None
+            return None
+        if self._recording is None or not self._recording.reads(inputs):
+            self._follow(self._recorder, inputs)
+        return None if self._recording is None or self._recording.is_lent() else self._recording
+
+    def _follow(self, recorder: GraphRecorder, inputs: Tensors) -> None:
+        """Drops the recording if its inputs have moved, and makes one once they have settled."""
+        if self._recording is None and not self._recordings_left:
+            return
         places = [(tensor.data_ptr(), tensor.stride()) for tensor in inputs]
         previous, self._previous = self._previous, places
         if self._plain_calls_left:
             self._plain_calls_left -= 1
-            return None
-        self._recorder = self._recorder or self._make_recorder()
-        if not self._recorder.is_usable():
-            return None
-        if (settings := list(map(operator.call, self._settings))) != self._recorded_under:
-            self._recorded_under, self._recording = settings, None
-            self._plain_calls_left = 1
-            return None
-        if self._recording is not None:
-            moved = [i for i, place in self._recording.in_place.items() if places[i] != place]
-            if not moved:
-                return None if self._recording.is_lent() else self._recording
-            # The next call shows whether they have settled somewhere else.
-            self._moves.update(moved)
-            self._recording = None
-        elif self._recordings_left:
-            self._recordings_left -= 1
+        elif self._recording is not None:
+            if moved := [at for at, was in self._recording.in_place.items() if places[at] != was]:
+                self._moves.update(moved)
+                self._recording = None
+            else:
+                self._recording.layouts.learn(*inputs)
+        else:
             steady = {
-                i: place
-                for i, place in enumerate(places)
-                if place == previous[i] and self._moves[i] < _MAX_MOVES
+                at: place
+                for at, place in enumerate(places)
+                if place == previous[at]
+                and (self._moves[at] < _MAX_MOVES or at in self._region.written)
             }
-            try:
-                self._recording = self._record(self._recorder, inputs, steady)
-            except RuntimeError as error:
-                self._recordings_left = 0
-                self._on_failure(error)
-        return self._recording
+            if steady.keys() >= set(self._region.written):
+                self._recordings_left -= 1
+                try:
+                    self._recording = self._record(recorder, inputs, steady)
+                except RuntimeError as error:
+                    self._recordings_left = 0
+                    self._on_failure(error)
 
     @phases.compiling()
     def _record(
         self, recorder: GraphRecorder, inputs: Tensors, steady: dict[int, Place]
     ) -> _RecordedGraph:
+        region = self._region
         # Buffers made in inference mode could not be written outside it.
         with torch.inference_mode(False), torch.no_grad():
-            staged = {i: tensor.clone() for i, tensor in enumerate(inputs) if i not in steady}
-            arguments = [staged.get(i, tensor) for i, tensor in enumerate(inputs)]
-
-            def run() -> Tensors:
-                return as_results(self._run(*arguments), self._types, arguments)
-
-            replay, outputs = recorder.record(run, run)
-        storages = [outputs[i].untyped_storage() for i in self._lent]
-        return _RecordedGraph(replay, steady, staged, outputs, [(s, _holders(s)) for s in storages])
-
-    def _replay(self, recording: _RecordedGraph, inputs: Tensors) -> Tensors:
-        copies = {
-            i: torch.empty_strided(type.shape, type.strides, dtype=type.dtype, device=type.device)
-            for i, type in self._copied.items()
-        }
-        with torch.no_grad():
-            _copy_all(list(recording.staged.values()), [inputs[i] for i in recording.staged])
-            recording.replay()
-            _copy_all(list(copies.values()), [recording.outputs[i] for i in copies])
-        self.replays += 1
-        return [copies[i] if i in copies else t.detach() for i, t in enumerate(recording.outputs)]
+            staged = {at: tensor.clone() for at, tensor in enumerate(inputs) if at not in steady}
+        arguments = [staged.get(at, tensor) for at, tensor in enumerate(inputs)]
+        run, warm_up = (
+            functools.partial(self._directly, each, arguments)
+            for each in (region.run, region.without_writes)
+        )
+        is_inference = any(inputs[at].is_inference() for at in region.written)
+        # The warm-up draws numbers, which the replay has to draw again.
+        states = states_of([default_generator(region.device)] if region.is_random else [])
+        with torch.inference_mode(is_inference), torch.no_grad(), drawing_from(states):
+            replay, outputs = recorder.record(run, warm_up)
+        return _RecordedGraph(replay, steady, staged, outputs, region.lent)

@@ -69,7 +69,8 @@ def _launch_statement(
     each release. So the Python is run once, on source text, to see what it passes on.
     """
     wrapper, passed = copy.copy(compiled.run), list[Any]()
-    bound[name], wrapper.launch = wrapper.launch, lambda *given: passed.extend(given)
+    bound[name] = wrapper.launch
+    wrapper.launch = lambda *given: passed.extend(given)
     settings = _Code("stream"), compiled.function, compiled.packed_metadata, None, None, None
     wrapper(_Code(programs), 1, 1, *settings, *map(_Code, arguments))
 

@@ -12,7 +12,8 @@ def only_writes(node: Node) -> bool:
     """Whether it is one of a trace's last writes, which have no result and check nothing."""
     if node.outputs or not isinstance(node.op, Kernel):
         return node.op is WRITE
-    return all(part.op is WRITE for part in node.op.region.nodes if part.op.effect)
+    effects = {part.op for part in node.op.region.nodes if part.op.effect or part.op.may_raise}
+    return effects == {WRITE}
 
 
 def with_update_kernel(trace: Trace, kernel: Kernel) -> Trace:
