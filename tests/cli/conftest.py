@@ -17,7 +17,7 @@ PATIENCE = 120
 def launcher():
     with subprocess.Popen(
         [sys.executable, Path(__file__).with_name("launcher.py")],
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         bufsize=0,

@@ -131,6 +131,16 @@ IN_CAPTURE = """
     sys.setprofile(stop_inside)
     torch.nn.Tanh()(torch.ones(4))
 """
+TWO_INTERRUPTS = """
+    from thunderlab.cli import outputs
+
+    def interrupted(*arguments, write=outputs.replace_with):
+        signal.raise_signal(signal.SIGINT)
+        write(*arguments)
+
+    outputs.replace_with = interrupted
+    signal.raise_signal(signal.SIGINT)
+"""
 
 
 @pytest.mark.parametrize(
@@ -142,8 +152,9 @@ IN_CAPTURE = """
         ("try: signal.raise_signal(15)\nfinally: print('unwound', flush=True)", -15, "stopped"),
         (STUCK_IN_C, -signal.SIGTERM, "stopped"),
         (IN_CAPTURE, -signal.SIGTERM, "stopped"),
+        (TWO_INTERRUPTS, -signal.SIGINT, "stopped"),
     ],
-    ids=["raises", "exit 0", "exit 3", "SIGTERM", "SIGTERM in C", "SIGTERM in capture"],
+    ids=["raises", "exit 0", "exit 3", "SIGTERM", "SIGTERM in C", "in capture", "Ctrl-C twice"],
 )
 def test_the_steps_before_the_end_are_reported(ending, code, outcome, command, write, folder):
     write("train.py", TRAINING, "train(4)\n", ending)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from thunderlab.cli.outputs import Outputs
 from thunderlab.cli.script import Script, hide_our_frames
-from thunderlab.cli.signals import ExitGuard
+from thunderlab.cli.signals import ExitGuard, deferring_interrupts
 from thunderlab.ir.faults import log_fault
 from thunderlab.recording.modules import ModuleCalls, ModuleCompiler
 from thunderlab.report.document import wording
@@ -88,13 +88,14 @@ class ScriptRun:
         if isinstance(error, SystemExit) and error.code in (None, 0):
             error = None
         with self._sparing_the_script():
-            self._finish_and_write(error)
-            if self._is_due and may_measure and error is None:
-                try:
+            try:
+                with deferring_interrupts():
+                    self._finish_and_write(error)
+                if self._is_due and may_measure and error is None:
                     self._measure(is_early)
-                except KeyboardInterrupt:
-                    if is_early:
-                        raise
+            except KeyboardInterrupt:
+                if is_early:  # Otherwise the script has ended, and keeps its exit code.
+                    raise
             if self._is_due:
                 self._is_due = False
                 self._tell()

@@ -14,7 +14,7 @@ import select
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from thunderlab.runtime import patches
@@ -146,6 +146,30 @@ class ExitGuard:
         saving = threading.Thread(target=self._save, args=(error,), daemon=True)
         saving.start()
         saving.join(MAX_SAVING_SECONDS)
+
+
+@contextlib.contextmanager
+def deferring_interrupts() -> Iterator[None]:
+    """Ctrl-C is often pressed twice, or passed on by a launcher too. It waits for the block."""
+    handler, deadline = signal.getsignal(signal.SIGINT), time.monotonic() + MAX_SAVING_SECONDS
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    deferred: list[int] = []
+
+    def defer(number: int, frame: Any) -> None:
+        if time.monotonic() > deadline:
+            handler(number, frame)
+        else:
+            deferred.append(number)
+
+    signal.signal(signal.SIGINT, defer)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if deferred:
+        handler(signal.SIGINT, None)
 
 
 def _pause() -> NoReturn:

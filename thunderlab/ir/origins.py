@@ -21,11 +21,10 @@ def _cell_name(filename: str) -> str | None:
         label = shell.compile.format_code_name(filename)
         return f"Cell {label[1].removeprefix('In')}" if label else None
     # An older IPython keeps no table of numbers, so the text is looked up in its history.
-    if filename not in getattr(linecache, "_ipython_cache", ()):
+    if os.path.exists(filename) or not (text := "".join(linecache.getlines(filename)).rstrip("\n")):
         return None
-    text = "".join(linecache.getlines(filename)).rstrip("\n")
     inputs = shell.history_manager.input_hist_parsed
-    return next((f"Cell [{n}]" for n in reversed(range(len(inputs))) if inputs[n] == text), "Cell")
+    return next((f"Cell [{n}]" for n in reversed(range(len(inputs))) if inputs[n] == text), None)
 
 
 def short_file_name(filename: str) -> str:
