@@ -1,5 +1,7 @@
 """Runs a program eagerly and compiled, forward and backward, and says which kernels ran."""
 
+import sys
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -14,6 +16,26 @@ TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, tor
 HAS_CUDA = torch.cuda.is_available()
 IS_PRETEND = HAS_CUDA and torch.cuda.get_device_name() == "Pretend H100"  # see pretend/cuda.c
 needs_gpu = pytest.mark.skipif(IS_PRETEND or not HAS_CUDA, reason="needs a CUDA GPU")
+
+
+def python_instructions(call):
+    """How many bytecode instructions it runs, those of its backward pass included."""
+    count, tracer = 0, sys.gettrace()
+
+    def trace(frame, event, _):
+        nonlocal count
+        frame.f_trace_opcodes = True
+        count += event == "opcode"
+        return trace
+
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 sends these events only after this.
+    with torch.autograd.set_multithreading_enabled(False):
+        sys.settrace(trace)
+        try:
+            call()
+        finally:
+            sys.settrace(tracer)
+    return count
 
 
 def kernels_in(trace):

@@ -17,7 +17,8 @@ from tests.gpu.support import (
     kernels_of,
     needs_gpu,
 )
-from thunderlab.executors.triton import EXECUTOR, indices, is_interpreted
+from thunderlab.executors.kernel import validation
+from thunderlab.executors.triton import EXECUTOR, expressions, indices, is_interpreted
 
 DEVICE = "cpu" if is_interpreted() else "cuda"
 pytestmark = [] if is_interpreted() else [needs_gpu]
@@ -61,6 +62,16 @@ def test_64_bit_indices(name, monkeypatch, fresh_kernels):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_language_models(family, dtype):
     assert_ran_on(check_model(family, DEVICE, ["triton"], dtype), "triton")
+
+
+def test_samples_of_a_large_result_find_a_wrong_kernel(monkeypatch, fresh_kernels):
+    monkeypatch.setattr(validation, "_MAX_COMPARED_WHOLE", 100)
+    monkeypatch.delattr(validation.RegionCheck, "in_full")
+    assert_ran_on(check_program(TILINGS["softmax"], DEVICE, ["triton"], calls=1), "triton")
+    monkeypatch.setitem(expressions._GENERAL, "exp", "tl.exp({0} * 1.01)")
+    x = torch.randn(30, 70, device=DEVICE)
+    with pytest.warns(RuntimeWarning, match="dropped triton_fusion.*differed"):
+        assert_matches(jit(lambda x: x.exp() + 1)(x), x.exp() + 1)
 
 
 def test_the_sign_of_zero_is_kept():

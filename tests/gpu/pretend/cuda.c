@@ -193,7 +193,9 @@ int cuDeviceGetAttribute(int* value, int which) { return *value = attribute(whic
 int cudaDeviceGetStreamPriorityRange(int* least, int* most) { return *least = 0, *most = -5, 0; }
 int cuDevicePrimaryCtxGetState(int device, int* flags, int* active) { return *active = 1, 0; }
 int cudaFuncGetAttributes(struct cudaFuncAttributes* result) {
-  return *result = (struct cudaFuncAttributes){.maxThreadsPerBlock = 1024, .ptxVersion = 90}, 0;
+  struct cudaFuncAttributes any = {
+      .maxThreadsPerBlock = 1024, .binaryVersion = 90, .ptxVersion = 90};
+  return *result = any, 0;
 }
 // Attribute 0 is the most threads of a block. The others count registers and bytes.
 int cuFuncGetAttribute(int* value, int which) { return *value = which ? 0 : 1024, 0; }

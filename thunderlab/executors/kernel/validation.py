@@ -18,11 +18,13 @@ from thunderlab import _torch
 from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.kernel.comparison import Mismatch, RegionCheck
 from thunderlab.executors.kernel.reference import Run, Tensors, in_torch
-from thunderlab.ir import Kernel, Trace
+from thunderlab.ir import Kernel, Trace, concrete
 from thunderlab.util import phases
 
 # Inputs that give only zeros prove little, so this many calls are compared in the hope of others.
 _MAX_TRIALS = 8
+# Elements. Comparing a whole result takes several times its memory, which eager would not need.
+_MAX_COMPARED_WHOLE = 1 << 22
 
 
 def summary(error: BaseException) -> str:
@@ -32,6 +34,10 @@ def summary(error: BaseException) -> str:
     message = getattr(error, "error_message", None) or str(error)
     cause = message.partition("Exception raised from")[0]
     return f"{type(error).__name__}: {textwrap.shorten(cause, 500, placeholder=' ...')}"
+
+
+def _largest_value(region: Trace) -> int:
+    return max(concrete(value.numel) for node in region.nodes for value in node.outputs)
 
 
 class Trial(NamedTuple):
@@ -48,6 +54,7 @@ class Candidate:
     """
 
     may_fail_later = False  # It compiles anew for other sizes, or is the user's own code.
+    samples_when_large = False  # Its region holds only primitives, of which parts can be computed.
     c_arguments: tuple[Any, ...] | None = None  # For a script that calls its C by itself.
 
     def __init__(self, region: Trace) -> None:
@@ -69,9 +76,12 @@ class Candidate:
 
     def trial(self, run: Run, inputs: Tensors) -> Trial:
         """Raises `Mismatch`."""
-        expected, results = self.reference(*inputs), run(*inputs)
         check = RegionCheck(self.region, inputs)
-        check.in_full(results, expected)
+        if self.samples_when_large and _largest_value(self.region) > _MAX_COMPARED_WHOLE:
+            check.in_samples(results := run(*inputs))
+        else:
+            expected, results = self.reference(*inputs), run(*inputs)
+            check.in_full(results, expected)
         return Trial(results, check.is_conclusive)
 
     def recall(self) -> None:

@@ -46,6 +46,8 @@ def _unavailable_reason() -> str | None:
 
 
 class _Fusion(Candidate):
+    samples_when_large = True
+
     def __init__(self, region: Trace, ones: frozenset[int] = frozenset()) -> None:
         super().__init__(region)
         self.ones = ones

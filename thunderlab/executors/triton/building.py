@@ -87,6 +87,8 @@ def _worth_timing(region: Region) -> list[KernelConfig]:
 
 
 class _TritonCandidate(Candidate):
+    samples_when_large = True
+
     def __init__(self, region: Trace, choices: list[KernelConfig]) -> None:
         super().__init__(region)
         self.device, self.configs = _device(region), choices
