@@ -1,264 +1,244 @@
-"""Runs the GPU tests, then times eager, torch.compile and thunderlab on Llama-sized work in bf16.
+"""Checks thunderlab against eager on a GPU and times it, within ten minutes from cold caches.
 
-Needs torch, Triton and transformers, a GPU with 40 GB, and pytest for the tests. A time is wall
-time for one step in a run of steps, so it is the larger of the host's and the device's.
+The most valuable cases come first, then the GPU tests, and last the same cases beside
+torch.compile, whose builds are slow. Each result is written as it comes. A case that crashes or
+hangs costs only itself, as another process takes over.
+
+Needs Triton, transformers, pytest and a GPU with 40 GB. A time is wall time for one step in a run
+of steps, so it is the larger of the host's and the device's.
 """
 
 import argparse
+import functools
 import gc
-import importlib.util
 import json
+import multiprocessing
 import statistics
 import subprocess
 import sys
 import time
+import traceback
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from gpu_cases import CASES, Sizes, Step
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 import thunderlab  # noqa: E402
-from thunderlab.executors.registry import default_executors  # noqa: E402
 from thunderlab.util.closeness import compare  # noqa: E402
 
-# Llama 2 7B's sizes, on a batch of 4 sequences of 2,048 tokens.
-BATCH, LENGTH, HIDDEN, INTERMEDIATE, HEADS, VOCABULARY = 4, 2048, 4096, 11008, 32, 32000
-TOKENS = BATCH * LENGTH
 ROUNDS, ROUND_SECONDS = 7, 0.04
+WARM_UP_STEPS = 8  # By then each system has compiled for good, and replays its graphs.
+CASE_SECONDS = 120
+TESTS_SHARE = 0.5  # of the time that is left for the tests and torch.compile
+
+
+def jit(**options: Any) -> Callable[[Any], Any]:
+    return functools.partial(thunderlab.jit, fallback=False, **options)
+
 
 SYSTEMS: dict[str, Callable[[Any], Any]] = {
-    "eager": lambda f: f,
-    "compile": lambda f: torch.compile(f, dynamic=False),
-    "compile+graphs": lambda f: torch.compile(f, dynamic=False, mode="reduce-overhead"),
-    "thunderlab": lambda f: thunderlab.jit(f, fallback=False),
-    "thunderlab+graphs": lambda f: thunderlab.jit(
-        f, executors=[*default_executors(), "cudagraphs"], fallback=False
-    ),
+    "eager": lambda function: function,
+    "thunderlab": jit(),
+    "thunderlab+graphs": jit(executors=["default", "cudagraphs"]),
+    "compile": torch.compile,
+    "compile+graphs": functools.partial(torch.compile, mode="reduce-overhead"),
+    **{name: jit(transforms=[name]) for name in ("fp8", "recompute", "autocast", "int8")},
 }
-
-
-@dataclass
-class Workload:
-    """With `weights`, a step also takes their gradients."""
-
-    function: Callable[..., Tensor]
-    inputs: tuple[Tensor, ...]
-    weights: tuple[Tensor, ...] = ()
-
-
-def normal(*shape: int) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-
-
-def tokens(*shape: int) -> Tensor:
-    return torch.randint(VOCABULARY, shape, device="cuda")
-
-
-def trained(function: Callable[..., Tensor], *inputs: Tensor) -> Workload:
-    return Workload(
-        function, inputs, tuple(x.requires_grad_() for x in inputs if x.is_floating_point())
-    )
-
-
-def rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
-    y = (x + residual).float()
-    return weight * (y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
-
-
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return F.layer_norm(x, weight.shape, weight, bias)
-
-
-def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    x = x.transpose(1, 2)
-    low, high = x.chunk(2, -1)
-    return x * cos + torch.cat((-high, low), -1) * sin
-
-
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate) * up
-
-
-def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
-    return F.gelu(x + bias, approximate="tanh")
-
-
-def masked_softmax(scores: Tensor, hidden: Tensor) -> Tensor:
-    return (scores * 0.125).masked_fill(hidden, float("-inf")).softmax(-1)
-
-
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float(), labels)
-
-
-class LanguageModel(torch.nn.Module):
-    def __init__(self, family: str, layers: int, train: bool) -> None:
-        import transformers
-
-        super().__init__()
-        if family == "llama":
-            config = transformers.LlamaConfig(num_hidden_layers=layers)
-        else:
-            config = transformers.GPT2Config(
-                n_layer=layers, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0
-            )
-        config.use_cache = False
-        with torch.device("cuda"):
-            self.model = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
-        self.train(train).requires_grad_(train)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.model(ids, labels=ids).loss if self.training else self.model(ids).logits
-
-
-def language_model(family: str, layers: int, shape: tuple[int, int], train: bool) -> Workload:
-    model = LanguageModel(family, layers, train)
-    return Workload(model, (tokens(*shape),), tuple(model.parameters()) if train else ())
-
-
-def norm_inputs() -> tuple[Tensor, ...]:
-    return normal(TOKENS, HIDDEN), normal(TOKENS, HIDDEN), normal(HIDDEN)
-
-
-def rope_inputs() -> tuple[Tensor, ...]:
-    width = HIDDEN // HEADS
-    return normal(BATCH, LENGTH, HEADS, width), normal(LENGTH, width), normal(LENGTH, width)
-
-
-def causal_scores() -> tuple[Tensor, ...]:
-    hidden = torch.ones(LENGTH, LENGTH, dtype=torch.bool, device="cuda").triu(1)
-    return normal(1, HEADS, LENGTH, LENGTH), hidden
-
-
-WORKLOADS: dict[str, Callable[[], Workload]] = {
-    "rms_norm": lambda: Workload(rms_norm, norm_inputs()),
-    "rope": lambda: Workload(rope, rope_inputs()),
-    "masked_softmax": lambda: Workload(masked_softmax, causal_scores()),
-    "rms_norm_train": lambda: trained(rms_norm, *norm_inputs()),
-    "layer_norm_train": lambda: trained(
-        layer_norm, normal(TOKENS, HIDDEN), normal(HIDDEN), normal(HIDDEN)
-    ),
-    "swiglu_train": lambda: trained(
-        swiglu, normal(TOKENS, INTERMEDIATE), normal(TOKENS, INTERMEDIATE)
-    ),
-    "bias_gelu_train": lambda: trained(
-        bias_gelu, normal(TOKENS, INTERMEDIATE), normal(INTERMEDIATE)
-    ),
-    "cross_entropy_train": lambda: trained(
-        cross_entropy, normal(TOKENS, VOCABULARY), tokens(TOKENS)
-    ),
-    "llama_prefill": lambda: language_model("llama", 4, (1, LENGTH), train=False),
-    "llama_one_token": lambda: language_model("llama", 4, (1, 1), train=False),
-    "llama_train": lambda: language_model("llama", 2, (2, LENGTH), train=True),
-    "gpt2_train": lambda: language_model("gpt2", 4, (8, 1024), train=True),
+OURS, RIVALS = ["thunderlab", "thunderlab+graphs"], ["compile", "compile+graphs"]
+TRANSFORMS = {
+    "transforms": ["thunderlab", "fp8", "recompute"],
+    "autocast": ["thunderlab", "autocast", "int8"],
 }
+# `torch.compile(model).generate` would compile nothing.
+WITHOUT_RIVALS = {*TRANSFORMS, "generate", "generate_static", "one_rank"}
 
 
-def make_step(
-    workload: Workload, function: Callable[..., Tensor], seed: Tensor
-) -> Callable[[], Any]:
-    def step() -> Any:
-        torch.compiler.cudagraph_mark_step_begin()
-        result = function(*workload.inputs)
-        if not workload.weights:
-            return result
-        return result, torch.autograd.grad(result, workload.weights, seed)
-
-    return step
-
-
-def seconds_per_step(step: Callable[[], Any], count: int) -> float:
-    torch.cuda.synchronize()
+def seconds_per_step(step: Step, count: int, device: str) -> float:
+    synchronize = getattr(torch, device).synchronize
+    synchronize()
     started = time.perf_counter()
     for _ in range(count):
+        torch.compiler.cudagraph_mark_step_begin()
         step()
-    torch.cuda.synchronize()
+    synchronize()
     return (time.perf_counter() - started) / count
 
 
-def measure(workload: Workload, systems: list[str]) -> dict[str, dict[str, float]]:
-    """The systems take turns, and each is first compared with eager."""
-    seed = torch.randn_like(workload.function(*workload.inputs))
-    expected = make_step(workload, workload.function, seed)()
-    steps, first_step, counts = {}, {}, {}
+def measure(case: str, systems: list[str], sizes: Sizes, report: Path | None) -> dict[str, Any]:
+    """Each system starts from one seed, and is compared with eager after as many steps."""
+    steps, counts, found, compiled, expected = {}, {}, {}, {}, None
     for name in systems:
-        step = steps[name] = make_step(workload, SYSTEMS[name](workload.function), seed)
-        first_step[name] = seconds_per_step(step, 1)
-        seconds_per_step(step, 10)
-        found = compare(step(), expected, precision=torch.bfloat16)
-        if not found:
-            print(f"  {name} differs from eager: {found.description}")
-        counts[name] = max(3, round(ROUND_SECONDS / seconds_per_step(step, 3)))
+
+        def compile(function: Any, name: str = name) -> Any:
+            compiled[name] = SYSTEMS[name](function)
+            return compiled[name]
+
+        torch.manual_seed(0)
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            step = steps[name] = CASES[case](sizes, compile)
+            first = seconds_per_step(step, 1, sizes.device)
+            seconds_per_step(step, WARM_UP_STEPS, sizes.device)
+        torch.compiler.cudagraph_mark_step_begin()
+        result = step()
+        expected = result if name == "eager" else expected
+        close = compare(result, expected, precision=torch.bfloat16)
+        del result
+        complaints = [str(each.message) for each in warned if "thunderlab " in str(each.message)]
+        found[name] = {"first_step": first, "difference": close.description, "matches": bool(close)}
+        found[name]["warnings"] = complaints
+        counts[name] = max(1, round(ROUND_SECONDS / seconds_per_step(step, 2, sizes.device)))
     samples: dict[str, list[float]] = {name: [] for name in systems}
     for turn in range(ROUNDS):
         for name in systems[:: 1 if turn % 2 else -1]:
-            steps[name]()
-            samples[name].append(seconds_per_step(steps[name], counts[name]))
-    return {
-        name: {"step": statistics.median(samples[name]), "first_step": first_step[name]}
-        for name in systems
-    }
+            samples[name].append(seconds_per_step(steps[name], counts[name], sizes.device))
+    for name in systems:
+        found[name]["step"] = statistics.median(samples[name])
+    if report is not None:
+        view = thunderlab.explore(compiled["thunderlab"])
+        view.measure()
+        view.save(report)
+    return found
 
 
-def run_tests() -> bool:
-    if importlib.util.find_spec("pytest") is None:
-        print("pytest is not installed, so the GPU tests did not run")
-        return True
-    workers = ["-n", "8"] if importlib.util.find_spec("xdist") else []
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        *workers,
-        "-k",
-        "not without_a_gpu and not driver",
-        "tests/gpu",
-    ]
-    return subprocess.run(command, cwd=ROOT).returncode == 0
+def serve(connection: Connection) -> None:
+    """Measures what it is sent, until a case fails: after a CUDA error, no other would work."""
+    try:
+        while True:
+            connection.send({"systems": measure(*connection.recv())})
+            torch.compiler.reset()
+            gc.collect()
+            torch.cuda.empty_cache()
+    except Exception:
+        connection.send({"failure": traceback.format_exc()})
 
 
-def print_row(label: str, cells: list[str]) -> None:
-    print(f"{label:24}" + "".join(f"{cell:>19}" for cell in cells), flush=True)
+class Worker:
+    """A process that is started when it is needed, and again after any failure."""
+
+    def __init__(self) -> None:
+        self._process: Any = None
+
+    def measure(self, seconds: float, *request: Any) -> dict[str, Any]:
+        if self._process is None:
+            self._connection, theirs = multiprocessing.Pipe()
+            context = multiprocessing.get_context("spawn")
+            self._process = context.Process(target=serve, args=(theirs,))
+            self._process.start()
+            theirs.close()
+        try:
+            self._connection.send(request)
+            has_answered = self._connection.poll(seconds)
+            result = self._connection.recv() if has_answered else {"out_of_time": seconds}
+        except (EOFError, ConnectionError):
+            result = {"failure": "its process died"}
+        if "systems" not in result:
+            self.stop()
+        return result  # type: ignore[no-any-return]
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.join()
+            self._process = None
+
+
+def run_tests(seconds: float, log: Path) -> dict[str, Any]:
+    """The log has a line for each test, so one that is cut short still shows what had passed."""
+    names = "on_a_gpu", "triton_updates", "cudagraphs", "triton_sizes", "triton", "gathered_checks"
+    files = [f"tests/gpu/test_{name}.py" for name in (*names, "aligned_products", "annotation")]
+    command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-k", "not cpu", *files]
+    with log.open("w") as output:
+        try:
+            finished = subprocess.run(command, cwd=ROOT, stdout=output, timeout=seconds)
+        except subprocess.TimeoutExpired:
+            finished = None
+    text = log.read_text()
+    counts = {"passed": text.count(" PASSED "), "failed": text.count(" FAILED ")}
+    if counts["failed"] or (finished is not None and finished.returncode):
+        return counts | {"failure": f"see {log}"}
+    return counts if finished is not None else counts | {"out_of_time": seconds}
+
+
+def describe(result: dict[str, Any]) -> list[str]:
+    lines = [result["case"] + (f": {result['passed']} passed" if "passed" in result else "")]
+    if "failure" in result:
+        lines.append(f"  FAILED: {result['failure']}")
+    if "out_of_time" in result:
+        lines.append(f"  not finished in {result['out_of_time']:.0f} s")
+    for name, each in result.get("systems", {}).items():
+        speedup = result["systems"]["eager"]["step"] / each["step"]
+        times = f"{each['step'] * 1e3:9.3f} ms {speedup:6.2f}x  first {each['first_step']:5.1f} s"
+        verdict = "" if each["matches"] else f"  differs from eager: {each['difference']}"
+        lines += [f"  {name:18}{times}{verdict}", *(f"    {text}" for text in each["warnings"])]
+    return lines
+
+
+def is_bad(result: dict[str, Any]) -> bool:
+    return "failure" in result or any(s["warnings"] for s in result.get("systems", {}).values())
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"default: {', '.join(WORKLOADS)}")
-    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("cases", nargs="*", help=f"default: {', '.join(CASES)}")
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--output", type=Path, default=Path("gpu-results"), help="a folder")
     parser.add_argument("--no-tests", action="store_true")
-    parser.add_argument("--json", type=Path, help="also write the times, in seconds, to this file")
+    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--small", action="store_true", help="tiny sizes, to try the script out")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     options = parser.parse_args()
-    if unknown := set(options.workloads) - set(WORKLOADS):
-        parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
-    if not torch.cuda.is_available():
-        parser.error("there is no CUDA device")
-    passed = options.no_tests or run_tests()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no CUDA device; `--device cpu --small` tries the script out")
 
-    systems, results = list(dict.fromkeys(["eager", *options.systems])), {}
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print_row("ms a step (first, s)", systems)
-    for name in options.workloads or WORKLOADS:
-        torch.manual_seed(0)
-        row = results[name] = measure(WORKLOADS[name](), systems)
-        print_row(name, [f"{t['step'] * 1e3:.3f} ({t['first_step']:.1f})" for t in row.values()])
-        torch.compiler.reset()
-        gc.collect()
-        torch.cuda.empty_cache()
-    speedups = [
-        [r["eager"]["step"] / r[name]["step"] for r in results.values()] for name in systems
-    ]
-    print_row("speed-up, geometric mean", [f"{statistics.geometric_mean(s):.2f}" for s in speedups])
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1))
-    return 0 if passed else 1
+    deadline = time.monotonic() + options.minutes * 60 - 15  # Starting and stopping take the rest.
+    sizes = (Sizes.small if options.small else Sizes)(options.device)
+    device = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
+    machine = {"device": device, "torch": torch.__version__, "small": options.small}
+    print(f"{device}, torch {torch.__version__}")
+    options.output.mkdir(parents=True, exist_ok=True)
+    cases, worker, results, left_out = options.cases or list(CASES), Worker(), [], []
+
+    def note(case: str, result: dict[str, Any]) -> None:
+        results.append(result := {"case": case, **machine, **result})
+        with (options.output / "results.jsonl").open("a") as file:
+            print(json.dumps(result), file=file)
+        print(*describe(result), sep="\n", flush=True)
+
+    def run(case: str, systems: list[str], label: str, report: Path | None = None) -> None:
+        if (seconds := min(deadline - time.monotonic(), CASE_SECONDS)) <= 0:
+            left_out.append(label)
+        else:
+            note(label, worker.measure(seconds, case, ["eager", *systems], sizes, report))
+
+    try:
+        for case in cases:
+            run(case, TRANSFORMS.get(case, OURS), case)
+            if case == cases[0]:  # Apart, so that a fault in the viewer loses no timing.
+                run(case, ["thunderlab"], f"{case}, as report.html", options.output / "report.html")
+        if not options.no_tests and (left := deadline - time.monotonic()) > 0:
+            worker.stop()  # The tests need its memory.
+            share = 1 if options.no_compile else TESTS_SHARE
+            note("tests", run_tests(left * share, options.output / "tests.log"))
+        elif not options.no_tests:
+            left_out.append("tests")
+        for case in () if options.no_compile else cases:
+            if case not in WITHOUT_RIVALS:
+                run(case, OURS + RIVALS, f"{case}, beside torch.compile")
+    finally:
+        worker.stop()
+    if left_out:
+        print(f"No time was left for: {'; '.join(left_out)}")
+    return int(any(map(is_bad, results)))
 
 
 if __name__ == "__main__":
