@@ -31,6 +31,7 @@ class GradientSum:
         self._value, self._dtype = value, dtype
         self._sum: Value | None = None
         self._pieces: list[_Piece] = []
+        self.is_reached = False  # If so, its total is zeros rather than None.
 
     def add(self, grad: Value) -> None:
         piece = _as_piece(grad)
@@ -52,6 +53,8 @@ class GradientSum:
             run.append(piece)
         if run:
             self._add_now(self._joined(run))
+        if self._sum is None and self.is_reached:
+            self._add_now(ops.zeros_like(self._value))
         return self._sum
 
     def _add_now(self, grad: Value) -> None:

@@ -22,6 +22,7 @@ from thunderlab.ops.autograd_operators import (
     UnderAutograd,
     or_zeros,
 )
+from thunderlab.ops.differentiation import REACHING, pullback
 from thunderlab.ops.state import CHECK_SHAPE, CUSTOM_GRADIENT, GRADIENT_HOOK
 from thunderlab.passes.aliasing import fresh_type
 from thunderlab.passes.functionalization.markers import (
@@ -48,7 +49,7 @@ def add_gradients(
         for segment in reversed(segments):
             seeds = [Value(fresh_type(value), f"grad_{value.name}") for value in segment.exits]
             cotangents[:0] = seeds
-            gradients[:0] = _differentiate(rewriter, segment, seeds, hooks, grad_dtypes)
+            gradients[:0] = differentiate(rewriter, segment, seeds, hooks, grad_dtypes)
         rewriter.nodes += [node for node in trace.nodes if node.op.kind is Kind.WRITE]
         return rewriter.finish(
             inputs=[*trace.inputs, *cotangents], outputs=[*trace.outputs, *gradients]
@@ -63,18 +64,25 @@ def backward_origins(node: Node) -> tuple[Origin, ...]:
     )
 
 
-def _differentiate(
+def differentiate(
     rewriter: Rewriter,
     segment: Segment,
     seeds: Sequence[Value],
     hooks: dict[Value, list[Node]],
     grad_dtypes: Mapping[Value, torch.dtype],
+    *,
+    order: int = 1,
 ) -> list[Value | None]:
+    """Emit the gradient of each of the segment's entries, given a seed for each of its exits.
+
+    An `order` of 2 says that the gradients will be differentiated, and 3 that theirs will too.
+    """
     wanted = set(segment.entries)
     wanted.update(out for node in segment.nodes for out in node.outputs if carries_gradient(out))
     sums = {value: GradientSum(value, grad_dtypes.get(value)) for value in wanted}
     for value, seed in zip(segment.exits, seeds, strict=True):
-        sums[value].add(seed)
+        if value in wanted:
+            sums[value].add(seed)
 
     def total(value: Value) -> Value | None:
         grad = sums[value].total() if value in sums else None
@@ -87,14 +95,17 @@ def _differentiate(
         with rewriter.replacing([], f"gradient of {node.op.name}", backward_origins(node)):
             grads = [total(output) for output in node.outputs]
             if any(grad is not None for grad in grads):
-                for value, grad in _contributions(rewriter, node, grads, wanted):
+                for value, grad in _contributions(rewriter, node, grads, wanted, order):
                     if value in wanted:
                         sums[value].add(grad)
+                for value in wanted.intersection(node.args[1]) if node.op is REACHING else ():
+                    sums[value].is_reached = True
 
     readers = {value: node for node in reversed(segment.nodes) for value in gradient_sources(node)}
     gradients = []
     for value in segment.entries:
-        with rewriter.replacing([], "sum of gradients", backward_origins(readers[value])):
+        origins = backward_origins(readers[value]) if value in readers else rewriter.origins
+        with rewriter.replacing([], "sum of gradients", origins):
             gradients.append(result := sums[value].total())
         if result is not None and value.name and not result.name:
             result.name = f"grad_{value.name}"
@@ -102,7 +113,7 @@ def _differentiate(
 
 
 def _contributions(
-    rewriter: Rewriter, node: Node, grads: Sequence[Value | None], wanted: set[Value]
+    rewriter: Rewriter, node: Node, grads: Sequence[Value | None], wanted: set[Value], order: int
 ) -> Iterable[tuple[Value, Value]]:
     op = node.op
     if isinstance(op, UnderAutograd):
@@ -114,17 +125,22 @@ def _contributions(
         for grad, output in zip(grads, node.outputs, strict=True)
     ]
     if op is CUSTOM_GRADIENT:
-        backward, inputs, _, saved = node.args
+        backward, inputs, plain, saved = node.args
         if (traced := traced_backward(node)) is not None:
             assert tensors[0] is not None
-            pairs = zip(inputs, inline_backward(rewriter, node, traced, tensors[0]), strict=True)
-            return [(value, grad) for value, grad in pairs if grad is not None]
+            if order > 1:  # A second derivative goes through a saved result's own backward.
+                saved = [node.output if each is plain[0] else each for each in saved]
+            found = inline_backward(rewriter, node, traced, saved, tensors[0])
+            return [(x, grad) for x, grad in zip(inputs, found, strict=True) if grad is not None]
         results = emit(CUSTOM_BACKWARD, (backward, saved, tuple(tensors)), [None] * len(inputs))
         return zip(inputs, results, strict=True)
     if op is OVERWRITING:
         assert tensors[0] is not None
         return [(node.args[0], tensors[0]), (node.args[1], ops.zeros_like(node.output))]
-    if op is CHECK_SHAPE or op is WITH_GRADIENT_OF:
+    if op in (CHECK_SHAPE, REACHING, WITH_GRADIENT_OF):
         assert tensors[0] is not None
         return [(gradient_sources(node)[0], tensors[0])]
-    return ops.gradients(node, tensors, wanted) or ()
+    if ops.has_gradient(op, order):
+        return ops.gradients(node, tensors, wanted) or ()
+    inputs = [value for value in dict.fromkeys(node.inputs) if value in wanted]
+    return zip(inputs, pullback(node, tensors, inputs), strict=True)

@@ -8,11 +8,12 @@ from typing import Any
 from thunderlab import ops
 from thunderlab.autodiff.segments import gradient_sources, spread_differentiability
 from thunderlab.ir import Kind, Node, Rewriter, Trace, Value, rewired, values_in
-from thunderlab.ops.autograd_operators import record
+from thunderlab.ops.autograd_operators import UnderAutograd, record
+from thunderlab.ops.differentiation import REACHING
 from thunderlab.ops.state import CHECK_SHAPE, CUSTOM_GRADIENT
 from thunderlab.passes.functionalization.markers import OVERWRITING, WITH_GRADIENT_OF
 
-_KNOWN_TO_THE_PASS = (CHECK_SHAPE, CUSTOM_GRADIENT, OVERWRITING, WITH_GRADIENT_OF)
+_KNOWN_TO_THE_PASS = (CHECK_SHAPE, CUSTOM_GRADIENT, OVERWRITING, REACHING, WITH_GRADIENT_OF)
 
 
 def prepare_gradients(trace: Trace, inputs: Sequence[int], outputs: Sequence[int]) -> Trace:
@@ -22,7 +23,7 @@ def prepare_gradients(trace: Trace, inputs: Sequence[int], outputs: Sequence[int
         if not useful.isdisjoint(node.outputs):
             useful.update(gradient_sources(node))
 
-    with _Preparer(trace, {trace.inputs[position] for position in inputs}) as rewriter:
+    with Preparer(trace, "prepare gradients", {trace.inputs[at] for at in inputs}) as rewriter:
         for old in trace.nodes:
             node = rewired(old, rewriter.lookup)
             rewriter.origins, start = node.origins, len(rewriter.nodes)
@@ -44,30 +45,39 @@ def prepare_gradients(trace: Trace, inputs: Sequence[int], outputs: Sequence[int
         return rewriter.finish(outputs=results)
 
 
-class _Preparer(Rewriter):
-    def __init__(self, trace: Trace, differentiable: set[Value]) -> None:
-        super().__init__(trace, "prepare gradients")
-        self._differentiable = differentiable
+class Preparer(Rewriter):
+    """While `twice` is set, the nodes' gradients must have gradients of their own."""
+
+    twice = False
+
+    def __init__(self, trace: Trace, stage: str, differentiable: set[Value]) -> None:
+        super().__init__(trace, stage)
+        self.differentiable = differentiable
 
     def prepare(self, node: Node, *, may_replace: bool = True) -> Sequence[Value]:
         """Append the node, or what replaces it, and return the values for its outputs."""
-        if not spread_differentiability(node, self._differentiable):
+        if not spread_differentiability(node, self.differentiable):
             self.nodes.append(node)
             return node.outputs
-        start = len(self.nodes)
+        op, start = node.op, len(self.nodes)
+        if self.twice and op is ops.attention and node.output.device.type == "cpu":
+            # Torch's flash kernel has no second derivative.
+            return self.prepare_since(start, ops.attention_by_matmuls(*node.args), may_replace=True)
         if may_replace and (result := ops.for_training(node)) is not None:
-            return self._prepare_since(start, result, may_replace=False)
-        if node.op in _KNOWN_TO_THE_PASS or ops.has_gradient(node.op):
+            return self.prepare_since(start, result, may_replace=False)
+        is_known = op in _KNOWN_TO_THE_PASS or ops.has_gradient(op) or type(op) is UnderAutograd
+        if not is_known and op.kind is Kind.COMPOSITE:
+            return self.prepare_since(start, ops.decompose(node), may_replace=True)
+        if is_known or (self.twice and not op.effect):  # A `Pullback` runs the latter again.
             self.nodes.append(node)
             return node.outputs
-        if node.op.kind is Kind.COMPOSITE:
-            return self._prepare_since(start, ops.decompose(node), may_replace=True)
-        wanted = [value for value in dict.fromkeys(node.inputs) if value in self._differentiable]
+        wanted = [value for value in dict.fromkeys(node.inputs) if value in self.differentiable]
         results = record(node, wanted)[:-1]
-        spread_differentiability(self.nodes[-1], self._differentiable)
+        spread_differentiability(self.nodes[-1], self.differentiable)
         return results
 
-    def _prepare_since(self, start: int, result: Any, *, may_replace: bool) -> Sequence[Value]:
+    def prepare_since(self, start: int, result: Any, *, may_replace: bool) -> Sequence[Value]:
+        """Prepare the nodes from `start` on, and return what then stands for `result`."""
         parts = self.nodes[start:]
         del self.nodes[start:]
         replaced: dict[Value, Value] = {}

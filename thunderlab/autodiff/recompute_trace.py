@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from thunderlab.autodiff.segments import Segment
-from thunderlab.ir import Kind, Rewriter, Trace, Value, emit, map_values
+from thunderlab.ir import Kind, Operator, Rewriter, Trace, Value, emit, map_values
 from thunderlab.ops.autograd_operators import UnderAutograd
+from thunderlab.ops.differentiation import DROP_GRADIENTS
 from thunderlab.ops.state import CHECK_VALUE, GRADIENT_HOOK
 from thunderlab.passes.functionalization.markers import with_gradient_of
 
@@ -19,7 +20,7 @@ def recompute_trace(trace: Trace, segment: Segment) -> Trace:
     results = {value for node in segment.nodes for value in node.outputs}
     anchors = {value: Value(value.type, f"{value.name}_anchor") for value in segment.entries}
     tied: dict[Value, Value] = {}
-    remaining = len(own)
+    remaining, users = len(own), trace.users()
 
     def read_by_segment(value: Value) -> Value:
         if value in anchors and value not in tied:
@@ -33,15 +34,18 @@ def recompute_trace(trace: Trace, segment: Segment) -> Trace:
                 if node.args[0] in results:
                     rewriter.keep(node)
                 continue
-            if not remaining or op is CHECK_VALUE or op.kind is Kind.WRITE:
+            if not remaining or op in (CHECK_VALUE, DROP_GRADIENTS) or op.kind is Kind.WRITE:
                 continue
             is_repeatable = op.random or op.kind is Kind.CHECK or op.communicates
             if op.effect and not is_repeatable:
-                raise RuntimeError(
-                    f"this gradient needs the compiled forward pass to run again, but {op.name} "
-                    "must run only once; call the function without thunderlab.jit"
-                )
+                raise _runs_only_once(op)
             if isinstance(op, UnderAutograd):
+                if outputs[-1] in users:  # A backward pass inside the trace runs its graph.
+                    rewriter.keep(node)
+                    if node not in own:
+                        continue
+                    if op.effect:
+                        raise _runs_only_once(op)
                 unpacks, outputs, op = op.recorded_unpacks, outputs[:-1], op.recorded
             read = read_by_segment if node in own else rewriter.lookup
             args, kwargs = map_values(read, (node.args, node.kwargs))
@@ -55,3 +59,10 @@ def recompute_trace(trace: Trace, segment: Segment) -> Trace:
             outputs=[*map(rewriter.lookup, segment.exits), *map(read_by_segment, segment.entries)],
             keep_raising=False,
         )
+
+
+def _runs_only_once(op: Operator) -> RuntimeError:
+    return RuntimeError(
+        f"this gradient needs the compiled forward pass to run again, but {op.name} "
+        "must run only once; call the function without thunderlab.jit"
+    )

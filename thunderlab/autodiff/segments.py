@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from thunderlab import ops
 from thunderlab.autodiff.traced_backward import may_communicate, may_give_none
 from thunderlab.ir import Node, Trace, Value
+from thunderlab.ops.differentiation import GRADIENTS
 from thunderlab.ops.state import CUSTOM_GRADIENT
 from thunderlab.passes.functionalization.markers import WITH_GRADIENT_OF, carries_gradient
 
@@ -38,7 +39,7 @@ class Segment:
 
 def gradient_sources(node: Node) -> Sequence[Value]:
     """The arguments to which the node can pass a gradient."""
-    if node.op is ops.detach:
+    if node.op is ops.detach or (node.op is GRADIENTS and not node.kwargs["create_graph"]):
         return ()
     if node.op is WITH_GRADIENT_OF:
         return node.args[1:]

@@ -55,11 +55,11 @@ def may_give_none(node: Node) -> bool:
 
 
 def inline_backward(
-    rewriter: Rewriter, node: Node, backward: Trace, grad: Value
+    rewriter: Rewriter, node: Node, backward: Trace, saved: Sequence[Value], grad: Value
 ) -> Sequence[Value | None]:
     """Emit it, and return a gradient or None for each of the node's differentiable inputs."""
     values: dict[Value, Value] = {}
-    for own, given in zip(backward.inputs, (*node.args[3], grad), strict=True):
+    for own, given in zip(backward.inputs, (*saved, grad), strict=True):
         fits = same_layout(own.shape, own.strides, given.strides) or own is not backward.inputs[-1]
         values[own] = given if fits else ops.clone(given, own.strides)
     outer = rewriter.origins

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from thunderlab.ir import Kind, Node, Operator, TensorType, Value, concrete, den
 from thunderlab.ops.state import Box
 
 Gradient = torch.Tensor | None
+# A node's arguments with only their values, and for each of those its place among the wanted.
+Places = tuple[Any, list[int | None]]
 
 
 class AutogradGraph:
@@ -52,6 +54,41 @@ def _only_values(item: Any) -> Any:
     return item if type(item) is Value else None
 
 
+def places_of(node: Node, wanted: Sequence[Value]) -> Places:
+    slots = {value: slot for slot, value in enumerate(wanted)}
+    return _only_values((node.args, node.kwargs)), [slots.get(value) for value in node.inputs]
+
+
+def new_leaf(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_()
+
+
+def with_leaves(
+    places: Places, arguments: Any, as_leaf: Callable[[Any], Any], as_other: Callable[[Any], Any]
+) -> tuple[Any, Any, list[Any]]:
+    """The real `(args, kwargs)` with each tensor converted, and what the wanted ones became."""
+    leaves: dict[int, Any] = {}
+    slots = iter(places[1])
+
+    def converted(item: Any) -> Any:
+        slot = next(slots)
+        if slot is None:
+            return as_other(item) if isinstance(item, torch.Tensor) else item
+        if slot not in leaves:
+            leaves[slot] = as_leaf(item)
+        return leaves[slot]
+
+    return *_at_values(converted, places[0], arguments), [leaves[at] for at in sorted(leaves)]
+
+
+def _at_values(convert: Callable[[Any], Any], template: Any, item: Any) -> Any:
+    if type(template) in (tuple, list):
+        return type(item)([_at_values(convert, *pair) for pair in zip(template, item, strict=True)])
+    if type(template) is dict:
+        return {key: _at_values(convert, template[key], each) for key, each in item.items()}
+    return convert(item) if type(template) is Value else item
+
+
 class UnderAutograd(Operator):
     """Runs a node under torch's autograd. Returns the node's results, and then their graph."""
 
@@ -67,31 +104,14 @@ class UnderAutograd(Operator):
         )
         self.recorded = op
         self.recorded_unpacks = node.unpacks
-        slots = {value: slot for slot, value in enumerate(wanted)}
-        self._slots = [slots.get(value) for value in node.inputs]
+        self._places = places_of(node, wanted)
         # Where in a node's `inputs` each argument that gets a gradient stands.
-        self.wanted = [self._slots.index(slot) for slot in slots.values()]
-        self._template = _only_values((node.args, node.kwargs))
+        self.wanted = [node.inputs.index(value) for value in wanted]
 
     def _run(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        leaves: list[Any] = [None] * len(self.wanted)
-        slots = iter(self._slots)
-
-        def as_argument(template: Any, item: Any) -> Any:
-            if type(template) is Value:
-                slot = next(slots)
-                if slot is None:
-                    return item.detach() if isinstance(item, torch.Tensor) else item
-                if leaves[slot] is None:
-                    leaves[slot] = item.detach().requires_grad_()
-                return leaves[slot]
-            if type(template) in (tuple, list):
-                return type(item)(map(as_argument, template, item))
-            if type(template) is dict:
-                return {key: as_argument(template[key], each) for key, each in item.items()}
-            return item
-
-        args, kwargs = as_argument(self._template, (args, kwargs))
+        args, kwargs, leaves = with_leaves(
+            self._places, (args, kwargs), new_leaf, torch.Tensor.detach
+        )
         cells: list[list[torch.Tensor]] = []
         with torch.enable_grad(), _saving_into(cells):
             result = self.recorded.run(*args, **kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -27,6 +28,9 @@ class Defined(Operator):
 
     `build` takes the call's arguments and emits it; its parameters name the node's arguments.
     """
+
+    # Beyond derivatives of this order, what its gradient rule emits does not give eager's.
+    max_order = math.inf
 
     def __init__(
         self,
@@ -212,9 +216,9 @@ def gradients(
     ]
 
 
-def has_gradient(op: Operator) -> bool:
+def has_gradient(op: Operator, order: int = 1) -> bool:
     """Whether `gradients` answers for it. A primitive without rules passes no gradient on."""
-    if not isinstance(op, Defined):
+    if not isinstance(op, Defined) or order > op.max_order:
         return False
     return bool(op.rules or op.joint_rule) or op.kind not in (Kind.COMPOSITE, Kind.LIBRARY)
 

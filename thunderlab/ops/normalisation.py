@@ -74,6 +74,7 @@ def _normalised(
 
 def _define_gradient(op: Defined, arguments: Callable[..., tuple[Any, ...]]) -> None:
     """`arguments` turns those of a node into those of `_normalised`."""
+    op.max_order = 2  # Eager's third derivative takes the statistics for constants.
 
     @op.joint_gradient
     def rule(node: Node, grads: Sequence[Value], wanted: Container[Value]) -> Gradients:

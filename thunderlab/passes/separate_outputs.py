@@ -27,13 +27,14 @@ def separate_outputs(
     may share memory only with the inputs and outputs whose slots are `readable` for it.
     """
     owners = Owners(trace.nodes)
-    taken = set(trace.inputs)
+    taken, returned = set(trace.inputs), set(trace.outputs)
     slots = {value: slot for slot, value in enumerate(trace.inputs)}
     writes = [node for node in trace.nodes if node.op is WRITE]
 
     with _Separator(trace) as rewriter:
         for node in trace.nodes:
-            if isinstance(node.op, UnderAutograd) and not is_alias(node):
+            is_saved = isinstance(node.op, UnderAutograd) and node.outputs[-1] in returned
+            if is_saved and not is_alias(node):
                 # Its graph may keep any argument or result.
                 taken.update(owners[value] for value in (*node.inputs, *node.outputs))
                 copies = {v: rewriter.copy(v) for v in node.inputs if owners[v] in overwritten}

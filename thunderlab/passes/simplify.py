@@ -12,6 +12,7 @@ import torch
 
 from thunderlab import ops
 from thunderlab.ir import Kind, Node, Operator, Rule, Trace, Value, hint, rewrite
+from thunderlab.ops.differentiation import REACHING
 from thunderlab.ops.layout import view_strides
 from thunderlab.ops.state import CUSTOM_GRADIENT, GRADIENT_HOOK
 from thunderlab.passes.aliasing import same_layout
@@ -138,7 +139,7 @@ def _pick_before_widening(node: Node) -> Any:
 
 _RULES: dict[Operator, Rule] = {
     **dict.fromkeys(
-        (ops.detach, OVERWRITING, WITH_GRADIENT_OF, CUSTOM_GRADIENT, GRADIENT_HOOK),
+        (ops.detach, OVERWRITING, REACHING, WITH_GRADIENT_OF, CUSTOM_GRADIENT, GRADIENT_HOOK),
         _only_autograd_needs_it,
     ),
     ops.reshape: _merge_reshapes,

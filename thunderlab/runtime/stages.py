@@ -11,15 +11,18 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from thunderlab.autodiff.callers_tensors import needing_copies, readable_slots
+from thunderlab.autodiff.inline_gradients import inline_gradients
 from thunderlab.autodiff.joint_graph import add_gradients
 from thunderlab.autodiff.output_hooks import without_output_hooks
 from thunderlab.autodiff.partitioner import Split, partition
 from thunderlab.autodiff.prepare_gradients import prepare_gradients
 from thunderlab.autodiff.prune_backward import Pattern, Patterns, prune_backward
+from thunderlab.autodiff.recompute_in_step import recompute_in_step
 from thunderlab.autodiff.segments import Segment, find_segments
 from thunderlab.capture import Differentiation
 from thunderlab.executors.base import Context, Executor
 from thunderlab.ir import Node, Rewriter, TensorType, Trace, Value, validate
+from thunderlab.ops.differentiation import takes_gradients
 from thunderlab.passes.aliasing import written_inputs
 from thunderlab.passes.batch_host_numbers import batch_host_numbers
 from thunderlab.passes.cse import common_subexpressions
@@ -53,6 +56,7 @@ PASSES: list[tuple[PassGroup, Pass]] = [
     ("functional", lambda t, c: join_slice_writes(t)),
     ("functional", lambda t, c: _transformed_stages(t, c.shared.transforms)),
     ("functional", lambda t, c: pad_matmuls(t)),
+    ("functional", lambda t, c: c.shared.inline_gradients(t)),
     ("joint", lambda t, c: c.shared.differentiate(t)),
     # Once for each set of executors that fuse. In training, on the joint trace.
     ("lowering", lambda t, c: centre_exactly(t, c.fusible)),
@@ -60,8 +64,8 @@ PASSES: list[tuple[PassGroup, Pass]] = [
     ("lowering", lambda t, c: simplify(t)),
     ("lowering", lambda t, c: fold_constants(t)),
     ("lowering", lambda t, c: common_subexpressions(t)),
-    ("lowering", lambda t, c: narrow_masks(t, c.fusible) if c.shared.segments else t),
-    ("lowering", lambda t, c: _partitioned(t, c) if c.shared.segments else t),
+    ("lowering", lambda t, c: narrow_masks(t, c.fusible) if c.shared.trains else t),
+    ("lowering", lambda t, c: _partitioned(t, c) if c.shared.trains else t),
     ("lowering", lambda t, c: _with_separate_outputs(t, c)),
     # From here the two halves go apart. The backward waits for its first call.
     ("forward", lambda t, c: batch_host_numbers(t)),
@@ -142,6 +146,7 @@ class SharedStages:
         self.captured, self.overlaps = captured, overlaps
         self.transforms: tuple[Transform, ...] = tuple(transforms)
         self.differentiation = differentiation
+        self.takes_gradients = takes_gradients(captured)  # It holds a backward pass of its own.
         self.declared: list[TensorType | None] = [
             None if value is None else value.type for value in captured.outputs
         ]
@@ -170,10 +175,18 @@ class SharedStages:
         self.patterns_seen: list[Pattern | None] = [None] * len(self.segments)
         self._lowered: dict[tuple[str, ...], Lowered] = {}
 
+    @property
+    def trains(self) -> bool:
+        return self.takes_gradients or bool(self.segments)
+
     def functionalize(self, trace: Trace) -> Trace:
-        training = any(self.differentiation.outputs)
+        training = self.takes_gradients or any(self.differentiation.outputs)
         in_place = not training and all(getattr(t, "keeps_order", False) for t in self.transforms)
         return functionalize(trace, self.overlaps, training=training, in_place=in_place)
+
+    def inline_gradients(self, trace: Trace) -> Trace:
+        inputs = [position for position, flag in enumerate(self.differentiation.inputs) if flag]
+        return inline_gradients(trace, inputs, has_outer_graph=any(self.differentiation.outputs))
 
     def differentiate(self, trace: Trace) -> list[Trace]:
         """The stages up to the joint trace. There are none if nothing needs a gradient."""
@@ -229,11 +242,12 @@ class SharedStages:
 
 
 def _partitioned(joint: Trace, context: PassContext) -> Trace:
-    """The forward half. Both are left in `context.split`."""
-    shared = context.shared
+    """The forward half. Both are left in `context.split`. A whole step stays in one piece."""
+    shared, choose = context.shared, rematerialization_policy(context.shared.transforms)
+    if not shared.segments:
+        return recompute_in_step(joint, context.fusible, choose)
     counts = len(shared.prepared.inputs), len(shared.declared)
     copied = needing_copies(joint, *counts, shared.readable) | shared.overwritten_values()
-    choose = rematerialization_policy(shared.transforms)
     context.split = partition(joint, shared.segments, copied, context.fusible, choose)
     return context.split.forward
 

@@ -55,6 +55,8 @@ class _WiderDtypes(Observer):
 class Matched(Defined):
     """Takes the match's tensors. Returns its results and then, if it `saves`, a `Saved`."""
 
+    max_order = 1
+
     def __init__(self, name: str, match: Match, *, has_backward: bool, saves: bool) -> None:
         super().__init__(name, Kind.LIBRARY, self._in_torch, self._emit)
         self.region, self.saves = match.traced.trace, saves
