@@ -28,7 +28,6 @@ declare module "thunderlab:validators" {
 declare const LAYOUT_WORKER: string;
 
 declare module "plotly.js/lib/bar";
-declare module "plotly.js/lib/treemap";
 declare module "plotly.js/lib/core" {
   export type Trace = Record<string, unknown>;
   export type Layout = Record<string, unknown>;

@@ -10,10 +10,18 @@ export const loadPlotly = async () => (await import("./plotly")).default;
 export const COLOURS = {
   forward: "#4c8dd6",
   backward: "#a078d0",
+  optimizer: "#d4737f",
   other: "#98a1ab",
   lit: "#f2a93b",
   grid: "rgba(128, 128, 128, 0.2)",
 };
+
+export const MEMORY_KINDS = [
+  { kind: "weights", label: "Weights", colour: "#4fa596" },
+  { kind: "optimizer", label: "Optimizer state", colour: COLOURS.optimizer },
+  { kind: "gradients", label: "Gradients", colour: COLOURS.backward },
+  { kind: "activations", label: "Activations", colour: COLOURS.forward },
+] as const;
 
 /** Plotly reads labels as a subset of HTML. */
 export function literal(...lines: string[]): string {
@@ -45,8 +53,11 @@ export function chart(context: Context, series: Series[], layout: Layout, height
         if (target && context.isLit(target)) return COLOURS.lit;
         return Array.isArray(colour) ? colour[i] : colour;
       });
-      const paint = trace.type === "treemap" ? { colors: colours } : { color: colours };
-      return { hoverinfo: "text", ...trace, marker: { ...(trace.marker as object), ...paint } };
+      return {
+        hoverinfo: "text",
+        ...trace,
+        marker: { ...(trace.marker as object), color: colours },
+      };
     });
 
   let listening = false;

@@ -1,7 +1,7 @@
 /** Code listings. Only the rows in sight exist, so a trace of any length scrolls at once. */
 import type { Context } from "./context";
+import { costHint, costText, type Cost } from "./costs";
 import { attrs, el, fill, ownKeys, type Child } from "./dom";
-import { time } from "./format";
 import type { Stage, Target } from "./schema";
 
 export const ROW_HEIGHT = 18;
@@ -29,9 +29,12 @@ export function coloured(text: string): Child[] {
 export interface Row {
   text: string;
   gutter?: string;
-  /** A measured time, shown in the margin. */
-  seconds?: number;
+  /** Shown in the margin, with the part that is not spent in calls. */
+  cost?: Cost;
+  ownSeconds?: number;
   target?: Target;
+  /** What a click does, in place of selecting. */
+  action?: () => void;
   classes?: string;
   /** The listing opens with this row so many pixels from its top. */
   anchor?: number;
@@ -50,15 +53,18 @@ export function traceRows(context: Context, stage: Stage): Row[] {
     const [row, above] = [rows[at], rows[at - 1]];
     if (!row) return;
     row.target = { node };
-    if (isFinal) row.seconds = context.lookup.times.get(node)?.seconds;
+    if (isFinal) row.cost = context.lookup.costs.ofNode(node);
     const [line] = context.lookup.linesOf(node);
     if (above?.text.startsWith("    #") && line !== undefined) above.target = { line };
   });
   return rows;
 }
 
-export function sourceRows(context: Context, source: number): Row[] {
-  const { sources, lines, timings } = context.report;
+/** With `scope`, the times are only those of that module. */
+export function sourceRows(context: Context, source: number, scope?: number): Row[] {
+  const { sources, lines } = context.report;
+  const { costs } = context.lookup;
+  const [inclusive, own] = [costs.byLine(scope), costs.byOwnLine(scope)];
   const { text = "", first_line: first = 1 } = sources[source] ?? {};
   const texts = text.trimEnd().split("\n");
   const indents = texts.filter((line) => line.trim()).map((line) => line.search(/\S/));
@@ -68,17 +74,34 @@ export function sourceRows(context: Context, source: number): Row[] {
     const row = rows[line.number - first];
     if (line.source !== source || !row) return;
     row.target = { line: index };
-    const share = timings?.lines.find((entry) => entry.index === index);
-    if (share) row.seconds = share.forward + share.backward;
+    [row.cost, row.ownSeconds] = [inclusive.get(index), own.get(index)?.seconds ?? 0];
   });
   return rows;
 }
 
-/** Fills its parent, or with `mostRows` is as tall as its text up to that many rows. */
-export function codeView(context: Context, rows: Row[], mostRows?: number): HTMLElement {
+function costMargin({ cost, ownSeconds, action }: Row, slowest: number): HTMLElement {
+  if (!cost?.seconds) return el("span", "cost");
+  const own = action ? 0 : (ownSeconds ?? cost.seconds);
+  const margin = el("span", "cost", costText(cost));
+  margin.style.setProperty("--share", `${(cost.seconds / slowest) * 100}%`);
+  margin.style.setProperty("--own", `${(own / slowest) * 100}%`);
+  const calls = own < 0.999 * cost.seconds ? "With what it calls. " : "";
+  return attrs(margin, { title: calls + costHint(cost) });
+}
+
+/**
+ * Fills its parent, or with `mostRows` is as tall as its text up to that many rows.
+ * With `staysAtAnchor` it does not open on a selection that lies elsewhere.
+ */
+export function codeView(
+  context: Context,
+  rows: Row[],
+  mostRows?: number,
+  staysAtAnchor = false,
+): HTMLElement {
   const sheet = el("div", "sheet");
   const view = attrs(el("div", "code", sheet), { tabindex: 0 });
-  const slowest = rows.reduce((most, row) => Math.max(most, row.seconds ?? 0), 0);
+  const slowest = rows.reduce((most, row) => Math.max(most, row.cost?.seconds ?? 0), 0);
   const widest = rows.reduce((most, row) => Math.max(most, row.text.length), 0);
   sheet.style.height = `${rows.length * ROW_HEIGHT}px`;
   sheet.style.minWidth = `${widest + (slowest ? 18 : 8)}ch`;
@@ -93,14 +116,14 @@ export function codeView(context: Context, rows: Row[], mostRows?: number): HTML
   let cursor = -1;
 
   function drawRow(row: Row, index: number): HTMLElement {
-    const margin = slowest > 0 && el("span", "cost", row.seconds ? time(row.seconds) : "");
-    if (margin) margin.style.setProperty("--share", `${((row.seconds ?? 0) / slowest) * 100}%`);
-    const classes = `line ${row.classes ?? ""} ${row.target ? "pickable" : ""} ${isLit(row) ? "lit" : ""}`;
+    const margin = slowest > 0 && costMargin(row, slowest);
+    const classes = `line ${row.classes ?? ""} ${(row.target ?? row.action) ? "pickable" : ""} ${isLit(row) ? "lit" : ""}`;
     const gutter = el("span", "gutter", row.gutter);
     const line = el("div", classes, gutter, margin, el("span", "text", ...coloured(row.text)));
     line.style.top = `${index * ROW_HEIGHT}px`;
     line.addEventListener("click", (event) => {
       const draggedOverText = !event.shiftKey && getSelection()?.isCollapsed === false;
+      if (!draggedOverText) row.action?.();
       if (!row.target || draggedOverText) return;
       cursor = index;
       context.select(row.target, event);
@@ -136,7 +159,7 @@ export function codeView(context: Context, rows: Row[], mostRows?: number): HTML
       const changed = rows.findIndex((row) => row.classes === "reason");
       scrollTo(changed >= 0 ? changed : rows.findIndex((row) => row.text === "):"));
     }
-    scrollTo(cursor);
+    if (revealed || !staysAtAnchor) scrollTo(cursor);
     draw(true);
   }
 

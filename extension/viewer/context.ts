@@ -4,6 +4,7 @@ import type { Calls } from "./calls";
 import { attrs, button, el, note, type Child } from "./dom";
 import type { Half } from "./graph/changes";
 import type { ColourBy } from "./graph/palette";
+import type { Grouping } from "./flame/frames";
 import { isLit, type Highlight, type Lookup } from "./lookup";
 import type { Fact, FlowPhase, Phase, Report, Target } from "./schema";
 
@@ -29,7 +30,8 @@ export interface Choices {
   /** The direction that the graphs of Overview and Fusion show. */
   flow: FlowPhase;
   colourBy: ColourBy;
-  timeBy: "kernel" | "module" | "line" | "timeline" | "roofline";
+  flameBy: Grouping;
+  timeBy: "flame" | "kernel" | "module" | "line" | "timeline" | "roofline";
   costliest: "modules" | "lines";
   wideInspector: boolean;
 }

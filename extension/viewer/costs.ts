@@ -1,7 +1,7 @@
 /** The times of modules, lines and operations, as `report/profile/charging.py` charged them. */
 import { sum, time } from "./format";
 import type { Lookup } from "./lookup";
-import type { NodeTime, Phase, Share, TimePart } from "./schema";
+import type { ByPhase, NodeTime, Origin, Phase, Share, Target, TimePart } from "./schema";
 
 /** `estimated` is the part of `seconds` that comes from dividing a kernel. */
 export interface Cost {
@@ -10,8 +10,7 @@ export interface Cost {
 }
 
 export const NO_COST: Cost = { seconds: 0, estimated: 0 };
-export const ESTIMATE_NOTE =
-  "≈ marks an estimate: a kernel's measured time, divided by calibrated costs.";
+export const ESTIMATE_NOTE = "≈ marks an estimate: a part of a kernel that was timed as a whole.";
 
 export function total(costs: Cost[]): Cost {
   return {
@@ -34,12 +33,19 @@ export function costHint({ seconds, estimated }: Cost): string {
   return `${amount} is an estimated part of kernels that do other work too.`;
 }
 
+/** In a whole training step, one trace holds all three phases. */
+export const PHASES = ["forward", "backward", "optimizer"] as const;
+export type TimePhase = (typeof PHASES)[number];
+
+export function phaseOf(row: NodeTime, part?: TimePart): TimePhase {
+  return part?.phase ?? (row.phase === "backward" ? "backward" : "forward");
+}
+
 /** An older report does not say which part is an estimate, so all of it counts as one. */
-export function costOf(share: Share | undefined, phase?: Phase): Cost {
+export function costOf(share: Share | undefined, phase?: Phase | TimePhase): Cost {
   if (!share) return NO_COST;
-  const of = ({ forward, backward }: Pick<Share, "forward" | "backward">) =>
-    (phase === "backward" ? 0 : forward) +
-    (phase === undefined || phase === "backward" ? backward : 0);
+  const chosen = PHASES.filter((each) => each === (phase ?? each));
+  const of = (times: ByPhase) => sum(chosen.map((each) => times[each] ?? 0));
   return { seconds: of(share), estimated: of(share.estimated ?? share) };
 }
 
@@ -55,9 +61,17 @@ export class Costs {
   readonly modules: Map<number | null, Share>;
   readonly lines: Map<number | null, Share>;
   private readonly holders = new Map<number, Set<NodeTime>>();
+  /** For each of the model's operations, the final ones that compute it, and its gradient. */
+  private readonly work = new Map<number, number[]>();
+  private readonly gradientWork = new Map<number, number[]>();
+  private readonly tallies = new Map<string, Map<number, Cost>>();
 
   constructor(private readonly lookup: Lookup) {
-    const { timings } = lookup.report;
+    const { timings, dataflow = [] } = lookup.report;
+    for (const { phase, graph, work } of dataflow) {
+      const known = phase === "backward" ? this.gradientWork : this.work;
+      graph.nodes.forEach((id, at) => known.set(id, work[at] ?? []));
+    }
     this.ownModules = byIndex(timings?.modules);
     this.ownLines = byIndex(timings?.lines);
     this.modules = byIndex(timings?.inclusive_modules ?? this.withSubmodules());
@@ -87,19 +101,70 @@ export class Costs {
   }
 
   /** With its submodules. Without a phase, forward and backward. */
-  ofModule(index: number, phase?: Phase): Cost {
+  ofModule(index: number, phase?: Phase | TimePhase): Cost {
     return costOf(this.modules.get(index), phase);
   }
 
   /** With the functions that it calls. */
-  ofLine(index: number, phase?: Phase): Cost {
+  ofLine(index: number, phase?: Phase | TimePhase): Cost {
     return costOf(this.lines.get(index), phase);
   }
 
   /** Of a node of any stage, a kernel, or an operation inside one. Gradients are not included. */
   ofNode(id: number): Cost {
     const timed = this.lookup.times.get(id);
-    return timed ? { seconds: timed.seconds, estimated: 0 } : this.ofNodes([id]);
+    return timed
+      ? { seconds: timed.seconds, estimated: 0 }
+      : this.ofNodes(this.work.get(id) ?? [id]);
+  }
+
+  /** Of the gradient of one of the model's operations. */
+  ofGradient(id: number): Cost {
+    return this.ofNodes(this.gradientWork.get(id) ?? []);
+  }
+
+  /** The module to which a selection narrows the times of lines, if the report allows that. */
+  scopeOf({ node, line, module }: Target): number | undefined {
+    return node === undefined && line === undefined && this.holders.size ? module : undefined;
+  }
+
+  /** Each line's time with what it calls: in all, or only for the operations of `scope`. */
+  byLine(scope?: number): Map<number, Cost> {
+    if (scope !== undefined) return this.tally("line", scope, ({ stack }) => stack);
+    return new Map([...this.lines].map(([line, share]) => [line ?? -1, costOf(share)]));
+  }
+
+  /** The same without what it calls. */
+  byOwnLine(scope?: number): Map<number, Cost> {
+    if (scope !== undefined) return this.tally("own line", scope, ({ stack }) => stack.slice(-1));
+    return new Map([...this.ownLines].map(([line, share]) => [line ?? -1, costOf(share)]));
+  }
+
+  /** Each function's time with what it calls. */
+  bySource(scope?: number): Map<number, Cost> {
+    const { lines } = this.lookup.report;
+    return this.tally("source", scope, ({ stack }) =>
+      stack.flatMap((at) => lines[at]?.source ?? []),
+    );
+  }
+
+  private tally(name: string, scope: number | undefined, keysOf: (origin: Origin) => number[]) {
+    const { lookup, tallies } = this;
+    const known = tallies.get(`${name} ${scope}`);
+    if (known) return known;
+    const keys = lookup.report.origins.map((origin) => {
+      const counts = scope === undefined || lookup.moduleChain(origin.module).includes(scope);
+      return new Set(counts ? keysOf(origin) : []);
+    });
+    const costs = new Map<number, Cost>();
+    for (const row of lookup.times.values()) {
+      for (const key of new Set(row.parts?.flatMap(({ origin }) => [...(keys[origin] ?? [])]))) {
+        const cost = costOfParts(row, ({ origin }) => keys[origin]?.has(key) ?? false);
+        costs.set(key, total([costs.get(key) ?? NO_COST, cost]));
+      }
+    }
+    tallies.set(`${name} ${scope}`, costs);
+    return costs;
   }
 
   /** A kernel that lies wholly among them counts as measured. */
@@ -108,7 +173,7 @@ export class Costs {
     const chosen = new Set<number>();
     for (const id of ids) {
       chosen.add(id);
-      if (lookup.times.has(id)) continue;
+      if (this.holders.has(id) || lookup.times.has(id)) continue;
       for (const later of lookup.descendants(id)) chosen.add(later);
     }
     const rows = new Set(

@@ -1,6 +1,17 @@
 /** Everything that the report says about the selection. */
-import { codeView, plainRows, sourceRows } from "./code";
+import { MEMORY_KINDS } from "./charts";
+import { codeView, plainRows, ROW_HEIGHT, sourceRows } from "./code";
 import { isRunView, type Context } from "./context";
+import {
+  costHint,
+  costOf,
+  costOfParts,
+  costText,
+  estimateMark,
+  phaseOf,
+  PHASES,
+  type Cost,
+} from "./costs";
 import {
   attrs,
   button,
@@ -15,14 +26,16 @@ import {
   type Child,
 } from "./dom";
 import { saveScript } from "./exports";
-import { bytes, count, percent, sum, time } from "./format";
+import { bytes, count, percent, shortenStart, time } from "./format";
 import { decisionsAbout } from "./graph/boundaries";
-import type { Kernel, Timings } from "./schema";
+import type { Kernel, Share, TimePart } from "./schema";
 import { decisionRow, distinct, whyNotFused } from "./views/blockers";
 import { collectiveFacts } from "./views/ranks";
 
-function cost({ lookup }: Context, seconds: number): string {
-  return `${time(seconds)} · ${percent(seconds / lookup.totalSeconds)}`;
+function cost({ lookup }: Context, amount: Cost): HTMLElement | false {
+  const share = estimateMark(amount) + percent(amount.seconds / lookup.totalSeconds);
+  const text = el("span", "", `${costText(amount)} · ${share}`);
+  return amount.seconds > 0 && attrs(text, { title: costHint(amount) });
 }
 
 function facts(entries: Record<string, Child>): HTMLElement {
@@ -32,16 +45,71 @@ function facts(entries: Record<string, Child>): HTMLElement {
   return el("div", "facts", ...cells);
 }
 
-function shareFacts(context: Context, shares: Timings["lines"]): Record<string, Child> {
-  const [forward, backward] = [
-    sum(shares.map((s) => s.forward)),
-    sum(shares.map((s) => s.backward)),
-  ];
+/** `own` leaves out what `without` names. */
+function shareFacts(
+  context: Context,
+  whole: Share | undefined,
+  own: Share | undefined,
+  without: string,
+) {
+  const phases = PHASES.filter((phase) => whole?.[phase]);
+  const parts = phases.map((phase) => `${phase} ${costText(costOf(whole, phase))}`);
+  const [all, alone] = [costOf(whole), costOf(own)];
   return {
-    Forward: forward > 0 && cost(context, forward),
-    Backward: backward > 0 && cost(context, backward),
-    "In eager": shares.some((s) => s.eager) && time(sum(shares.map((s) => s.eager ?? 0))),
+    Time: cost(context, all),
+    "Of which": phases.length > 1 && parts.join(", "),
+    [`Without ${without}`]: alone.seconds < 0.999 * all.seconds && cost(context, alone),
+    "In eager": whole?.eager ? time(whole.eager) : null,
   };
+}
+
+function memoryFacts({ lookup }: Context, module: number): Record<string, Child> {
+  const held = lookup.moduleBytes(module);
+  const kinds = MEMORY_KINDS.filter(({ kind }) => held[kind] > 0);
+  return {
+    "At the peak": kinds.map((k) => `${k.label.toLowerCase()} ${bytes(held[k.kind])}`).join(", "),
+    "Saved for backward": held.saved > 0 && bytes(held.saved),
+  };
+}
+
+/** How a kernel's time is divided, if among more than one group. */
+function division<Key>(
+  context: Context,
+  id: number,
+  title: string,
+  keyOf: (part: TimePart) => Key,
+  label: (key: Key, first: TimePart) => Child,
+): HTMLElement | null {
+  const row = context.lookup.times.get(id);
+  const groups = new Map(row?.parts?.toReversed().map((part) => [keyOf(part), part]));
+  if (!row || groups.size < 2) return null;
+  const entries = [...groups]
+    .map(([key, first]) => ({ key, first, amount: costOfParts(row, (p) => keyOf(p) === key) }))
+    .sort((a, b) => b.amount.seconds - a.amount.seconds);
+  const cells = ({ key, first, amount }: (typeof entries)[number]) => [
+    el("span", "clip", label(key, first)),
+    costText(amount),
+    el("span", "faint", `≈${percent(amount.seconds / row.seconds)}`),
+  ];
+  return section(`Its time by ${title}, estimated`, table(["", ">", ">"], entries, cells, 5));
+}
+
+function divisions(context: Context, id: number): Child[] {
+  const { lookup, report } = context;
+  const moduleLink = (module: number | null) =>
+    module === null
+      ? "outside modules"
+      : context.pick("link", { module }, shortenStart(lookup.moduleName(module), 36));
+  return [
+    division(context, id, "module", (p) => report.origins[p.origin]?.module ?? null, moduleLink),
+    division(
+      context,
+      id,
+      "operation",
+      ({ operation }) => lookup.nodeName(operation),
+      (_, { operation }) => context.nodeLink(operation),
+    ),
+  ];
 }
 
 /** What runs for the selection, costliest first. */
@@ -56,17 +124,17 @@ function relatedKernels(context: Context, title: string, except?: number): HTMLE
     el("span", "faint", lookup.finalPhase.get(id)),
     seconds(id) ? time(seconds(id)) : "",
   ];
-  return section(title, table(["", "", ">"], ids, cells, 6));
+  return section(`${title}, with each one's whole time`, table(["", "", ">"], ids, cells, 6));
 }
 
 function source(context: Context, line: number | undefined): HTMLElement | null {
   const index = line === undefined ? undefined : context.report.lines[line]?.source;
   const found = index === undefined ? undefined : context.report.sources[index];
   if (index === undefined || !found?.text) return null;
-  return section(
-    `${found.file}: ${found.function}`,
-    codeView(context, sourceRows(context, index), 7),
-  );
+  const rows = sourceRows(context, index, context.lookup.costs.scopeOf(context.entry.selection));
+  const row = rows.find(({ target }) => target?.line === line);
+  if (row) row.anchor = 3 * ROW_HEIGHT;
+  return section(`${found.file}: ${found.function}`, codeView(context, rows, 7, true));
 }
 
 function generatedSource(context: Context, { sources }: Kernel): HTMLElement | null {
@@ -109,6 +177,7 @@ function kernelDetails(context: Context, kernel: Kernel): Child[] {
   const members = el("div", "links", ...nodes.slice(0, 60).map((id) => context.nodeLink(id)));
   return [
     kernel.fault && el("div", "finding bad", kernel.fault),
+    ...divisions(context, kernel.node),
     generatedSource(context, kernel),
     section(`Reads and writes ${bytes(kernel.bytes)}`, rows),
     section(count(nodes.length, "operation"), members),
@@ -141,7 +210,7 @@ function nodeDetails(context: Context, id: number): Child[] {
     lookup.times.get(id),
     lookup.fates.get(id),
   ];
-  const [module, lines] = [lookup.moduleOf(id), lookup.linesOf(id)];
+  const [modules, lines] = [lookup.modulesOf(id), lookup.linesOf(id)];
   const runs = lookup.finalPhase.has(id);
   const callers = lookup.origins(id)[0]?.stack.slice(0, -1).reverse() ?? [];
   const links = (some: number[]) =>
@@ -150,14 +219,26 @@ function nodeDetails(context: Context, id: number): Child[] {
   return [
     facts({
       Result: !kernel && el("span", "mono", lookup.nodes.get(id)?.type),
-      Time: timing && `${cost(context, timing.seconds)} · ${timing.phase}`,
+      Time: cost(context, lookup.costs.ofNode(id)),
+      "Its gradient": cost(context, lookup.costs.ofGradient(id)),
+      Pass:
+        [...new Set(timing?.parts?.map((part) => phaseOf(timing, part)))].join(", ") ||
+        timing?.phase,
       ...collectiveFacts(context, id),
       "On the host": timing?.host_seconds !== undefined && time(timing.host_seconds),
       Bandwidth:
         timing?.bytes && timing.seconds ? `${bytes(timing.bytes / timing.seconds)}/s` : null,
       "Run by": runs && (kernel?.executor ?? "torch"),
       Then: !runs && fate && `${fate.reason} (stage "${fate.stage.name}")`,
-      Module: module !== null && context.pick("link", { module }, lookup.moduleName(module)),
+      [modules.length > 1 ? "Modules" : "Module"]:
+        modules.length > 0 &&
+        el(
+          "span",
+          "links",
+          ...modules
+            .slice(0, 6)
+            .map((module) => context.pick("link", { module }, lookup.moduleName(module))),
+        ),
       Source: links(lines),
       "Called from": !kernel && links(callers.slice(0, 3)),
     }),
@@ -179,27 +260,26 @@ function nodeDetails(context: Context, id: number): Child[] {
 
 function details(context: Context): [string, Child[]] {
   const { lookup, report } = context;
+  const { costs } = lookup;
   const { node, other, line, module } = context.host.entry.selection;
   if (other) return ["Why not fused?", whyNotFused(context, { node, module }, other)];
   if (node !== undefined) return [lookup.nodeName(node), nodeDetails(context, node)];
   if (line !== undefined) {
-    const shares = report.timings?.lines.filter((share) => share.index === line) ?? [];
-    const parts = [facts(shareFacts(context, shares)), source(context, line)];
+    const times = shareFacts(context, costs.lines.get(line), costs.ownLines.get(line), "calls");
+    const parts = [facts(times), source(context, line)];
     return [lookup.lineName(line), [...parts, relatedKernels(context, "Runs in")]];
   }
   const chosen = module ?? -1;
   const { type, parent = null } = report.modules[chosen] ?? {};
-  const shares = report.timings?.modules.filter((s) =>
-    lookup.moduleChain(s.index).includes(chosen),
-  );
+  const [whole, own] = [costs.modules.get(chosen), costs.ownModules.get(chosen)];
+  const times = shareFacts(context, whole, own, "submodules");
   const inside =
     parent !== null && context.pick("link", { module: parent }, lookup.moduleName(parent));
-  const own = report.origins.find((origin) => origin.module === chosen)?.stack.at(-1);
   return [
     lookup.moduleName(chosen),
     [
-      facts({ Class: type, Inside: inside, ...shareFacts(context, shares ?? []) }),
-      source(context, own),
+      facts({ Class: type, Inside: inside, ...times, ...memoryFacts(context, chosen) }),
+      source(context, lookup.lineOfModule(chosen)),
       relatedKernels(context, "Runs in"),
     ],
   ];

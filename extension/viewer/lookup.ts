@@ -1,5 +1,5 @@
 /** The report, indexed. Nothing here is worked out: it only follows the report's references. */
-import { Costs } from "./costs";
+import { costOf, Costs } from "./costs";
 import { sum } from "./format";
 import type {
   Decision,
@@ -84,8 +84,7 @@ export class Lookup {
     const { nodes = [], lines = [], remainder = [] } = report.timings ?? {};
     for (const row of nodes) this.times.set(row.node, row);
     this.totalSeconds =
-      sum(lines.map((share) => share.forward + share.backward)) +
-      sum(remainder.map((part) => part.seconds));
+      sum(lines.map((share) => costOf(share).seconds)) + sum(remainder.map((part) => part.seconds));
     this.costs = new Costs(this);
     for (const { module, ...own } of report.memory?.modules ?? []) {
       for (const index of this.moduleChain(module)) {
@@ -242,6 +241,26 @@ export class Lookup {
   moduleName(index: number): string {
     const module = this.report.modules[index];
     return module ? module.path || module.type : "";
+  }
+
+  /** The same for a module's copies in the layers of a stack: "h.*.mlp". */
+  layerName(index: number): string {
+    return this.moduleName(index).replace(/\b\d+\b/g, "*");
+  }
+
+  /** Its costliest line, or the one that calls it if it is torch's own. */
+  lineOfModule(index: number): number | undefined {
+    const inside = this.report.origins.filter((o) => this.moduleChain(o.module).includes(index));
+    // Its own code is where the stacks of its operations part.
+    const first = inside[0]?.stack ?? [];
+    const parting = first.findIndex((line, at) => inside.some(({ stack }) => stack[at] !== line));
+    const lines = inside.flatMap(({ stack }) => stack.at(parting) ?? []);
+    const costs = this.costs.byLine(index);
+    return lines.sort((a, b) => (costs.get(b)?.seconds ?? 0) - (costs.get(a)?.seconds ?? 0))[0];
+  }
+
+  isLibraryLine(index: number): boolean {
+    return this.report.sources[this.report.lines[index]?.source ?? -1]?.library ?? false;
   }
 
   /** With what their paths share written once: "layers.0.attention.{q, k, v}". */

@@ -65,7 +65,8 @@ const FIRST_CHOICES: Choices = {
   half: "forward",
   flow: "forward",
   colourBy: "time",
-  timeBy: "kernel",
+  timeBy: "flame",
+  flameBy: "layers",
   costliest: "modules",
   wideInspector: false,
 };

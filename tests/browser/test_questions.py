@@ -69,7 +69,7 @@ def test_cell_shows_a_region_that_a_switch_removes_and_the_sidebar_lists(lab):
     expect(view.fact("Results")).to_contain_text("match eager")
     region.locator("text").first.click()
     expect(view.inspector.locator(".tl-generated .tl-line").first).to_be_visible()
-    view.tab("Time")
+    view.tab("Time", "Kernels")
     assert "c_fusion_0" in tick_labels(view)
     time_before = view.fact("Time").inner_text()
 
@@ -135,7 +135,7 @@ def test_time_finds_a_slow_line(lab):
         thunderlab.explore(fast)
     """)
     expect(view.main.locator(".tl-cost-row").first).to_contain_text("slow = torch.sort")
-    view.tab("Time")
+    view.tab("Time", "Kernels")
     assert "sort" in tick_labels(view)[0]
     captions = view.main.locator(".textpoint text").all_text_contents()
     shares = [float(re.search(r"([\d.]+)%", caption)[1]) for caption in captions]
@@ -351,7 +351,7 @@ def test_exports_open_without_the_notebook(lab, tmp_path):
     lab.run(f"thunderlab.explore(fast).save({str(tmp_path / 'saved.html')!r});")
     page.goto((tmp_path / "saved.html").as_uri())
     expect(sent.regions).to_have_count(2)
-    sent.tab("Time")
+    sent.tab("Time", "Kernels")
     assert "c_fusion_1" in tick_labels(sent)
     offline.close()
 

@@ -25,7 +25,7 @@ function diagnosis(context: Context, found: Diagnosis): HTMLElement {
   }).flatMap(([label, value]) =>
     value ? [el("span", "faint", label), el("span", "", value)] : [],
   );
-  const tone = found.problem === "none" ? "good" : "bad";
+  const tone = found.problem !== "none" ? "bad" : node === undefined ? "good" : "neutral";
   return el(
     "div",
     `finding diagnosis ${tone}`,
@@ -34,12 +34,14 @@ function diagnosis(context: Context, found: Diagnosis): HTMLElement {
   );
 }
 
-function errorText(error: number | null): string {
+function errorText(error: number | null, { near_tie: isTie }: Difference): string {
+  if (isTie && error === null) return ""; // Indexes have no error to measure.
   return error === null ? "not finite" : error === 0 ? "0" : error.toExponential(1);
 }
 
-function outcome({ matches, finite }: Difference): HTMLElement {
+function outcome({ matches, finite, near_tie: isTie }: Difference): HTMLElement {
   if (!matches) return el("b", "toned bad", "differs");
+  if (isTie) return el("b", "nowrap", "near tie");
   return finite ? el("span", "toned good", "matches") : el("b", "toned warning", "as in eager");
 }
 
@@ -58,8 +60,8 @@ export function numericsView(context: Context): HTMLElement {
     table(["Result", "", ">Absolute error", ">Relative error"], results, (result) => [
       el("div", "", el("span", "mono", result.name), result.note !== "" && note(result.note)),
       outcome(result),
-      errorText(result.absolute),
-      errorText(result.relative),
+      errorText(result.absolute, result),
+      errorText(result.relative, result),
     ]);
   return el(
     "div",

@@ -1,52 +1,103 @@
 /** A call's first screen: where its time goes, what to do next, and the graph. */
 import { isRunView, type Context } from "../context";
-import { attrs, button, el, section, tabs } from "../dom";
-import { percent, shortenStart, sum, time } from "../format";
+import {
+  costHint,
+  costOf,
+  costText,
+  ESTIMATE_NOTE,
+  estimateMark,
+  total,
+  type Cost,
+} from "../costs";
+import { attrs, button, el, note, section, tabs } from "../dom";
+import { percent, sum, time } from "../format";
 import { modelGraph } from "../graph/panel";
 import { append } from "../lookup";
 import type { Target } from "../schema";
 import { findingRow } from "./findings";
 import { symbolsInBrief } from "./symbols";
 
-function costRow(context: Context, target: Target, label: string, hint: string, seconds: number) {
-  const share = seconds / context.lookup.totalSeconds;
+const LISTED = 5;
+
+interface Entry {
+  target: Target;
+  label: string;
+  hint: string;
+  cost: Cost;
+  /** What the figure leaves out, if anything. */
+  remark?: string;
+}
+
+function costRow(context: Context, { target, label, hint, cost, remark }: Entry): HTMLElement {
+  const share = cost.seconds / context.lookup.totalSeconds;
   const row = context.pick(
     "cost-row",
     target,
-    el("span", "clip mono", label),
-    el("span", "number", time(seconds)),
-    el("span", "number faint", percent(share)),
+    el("span", target.module === undefined ? "clip mono" : "mono", label),
+    el("span", "number", costText(cost)),
+    el("span", "number faint", estimateMark(cost) + percent(share)),
+    remark && el("span", "note clip", remark),
   );
   row.style.setProperty("--share", `${share * 100}%`);
-  return attrs(row, { title: hint });
+  return attrs(row, { title: `${hint}\n${costHint(cost)}` });
+}
+
+function remarkOn(own: Cost, whole: Cost, what: string): string | undefined {
+  const leavesOut = whole.seconds > own.seconds * (1 + 1e-9);
+  return leavesOut ? `without ${what}; ${costText(whole)} in all` : undefined;
+}
+
+function lineEntries({ lookup }: Context): Entry[] {
+  return [...lookup.costs.ownLines].flatMap(([line, share]) => {
+    if (line === null) return [];
+    const [text, hint, cost] = [lookup.lineText(line), lookup.lineName(line), costOf(share)];
+    const remark = remarkOn(cost, lookup.costs.ofLine(line), "what it calls");
+    return { target: { line }, label: text || hint, hint, cost, remark };
+  });
 }
 
 /** The same module in every layer of a stack counts as one, and its slowest copy stands for it. */
+function moduleEntries({ lookup, report }: Context): Entry[] {
+  const { costs } = lookup;
+  const groups = new Map<string, number[]>();
+  report.modules.forEach(({ type }, module) => {
+    if (costs.modules.has(module)) append(groups, `${lookup.layerName(module)} ${type}`, module);
+  });
+  const own = (module: number) => costOf(costs.ownModules.get(module));
+  return [...groups.values()].map((copies) => {
+    const module = copies.reduce((a, b) => (own(b).seconds > own(a).seconds ? b : a));
+    const [name, cost] = [lookup.moduleName(module), total(copies.map(own))];
+    const remark = remarkOn(cost, total(copies.map((at) => costs.ofModule(at))), "submodules");
+    if (copies.length === 1) return { target: { module }, label: name, hint: name, cost, remark };
+    const pattern = lookup.layerName(module);
+    const type = pattern.endsWith("*") ? ` (${report.modules[module]?.type})` : "";
+    const label = `${pattern}${type} × ${copies.length}`;
+    return { target: { module }, label, hint: `Slowest: ${name}`, cost, remark };
+  });
+}
+
+/** The costliest few, and what else makes up the whole. */
 function costliest(context: Context, by: "modules" | "lines"): HTMLElement {
   const { lookup, report } = context;
-  const groups = new Map<string, { index: number; seconds: number }[]>();
-  for (const { index, forward, backward } of report.timings?.[by] ?? []) {
-    if (index === null) continue;
-    const key =
-      by === "lines" ? `${index}` : lookup.moduleName(index).replace(/(?<=^|\.)\d+(?=\.)/g, "*");
-    append(groups, key, { index, seconds: forward + backward });
-  }
-  const rows = [...groups]
-    .map(([pattern, copies]) => ({ pattern, copies, seconds: sum(copies.map((c) => c.seconds)) }))
-    .sort((a, b) => b.seconds - a.seconds)
-    .slice(0, 5)
-    .map(({ pattern, copies, seconds }) => {
-      const { index } = copies.reduce((a, b) => (b.seconds > a.seconds ? b : a));
-      if (by === "lines") {
-        const [text, name] = [lookup.lineText(index), lookup.lineName(index)];
-        return costRow(context, { line: index }, text || name, name, seconds);
-      }
-      const name = lookup.moduleName(index);
-      if (copies.length === 1) return costRow(context, { module: index }, name, name, seconds);
-      const label = `${shortenStart(pattern, 26)} × ${copies.length}`;
-      return costRow(context, { module: index }, label, `Slowest: ${name}`, seconds);
-    });
-  return el("div", "list", ...rows);
+  const entries = (by === "lines" ? lineEntries : moduleEntries)(context)
+    .filter(({ cost }) => cost.seconds > 0)
+    .sort((a, b) => b.cost.seconds - a.cost.seconds);
+  const [listed, others] = [entries.slice(0, LISTED), entries.slice(LISTED)];
+  const unplaced = costOf(
+    (by === "lines" ? lookup.costs.ownLines : lookup.costs.ownModules).get(null),
+  );
+  const overhead = sum(report.timings?.remainder.map(({ seconds }) => seconds) ?? []);
+  const rest = [
+    others.length > 0 && `${costText(total(others.map(({ cost }) => cost)))} in other ${by}`,
+    unplaced.seconds > 0 && `${costText(unplaced)} in no ${by.slice(0, -1)}`,
+    overhead > 0 && `${time(overhead)} of overhead`,
+  ].filter(Boolean);
+  const remarks = [
+    rest.length > 0 && `Not listed: ${rest.join(", ")}.`,
+    entries.some(({ cost }) => cost.estimated > 0) && "≈ is an estimate.",
+  ];
+  const footer = attrs(note(remarks.filter(Boolean).join(" ")), { title: ESTIMATE_NOTE });
+  return el("div", "list", ...listed.map((entry) => costRow(context, entry)), footer);
 }
 
 function costs(context: Context): HTMLElement {

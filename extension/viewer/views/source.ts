@@ -1,21 +1,152 @@
-/** The user's code above the trace that it became. */
-import { codeView, sourceRows, traceRows, type Row } from "../code";
+/** The user's code with its times, above the trace that it became. Libraries' code is folded. */
+import { codeView, ROW_HEIGHT, sourceRows, traceRows, type Row } from "../code";
 import type { Context } from "../context";
-import { el, note } from "../dom";
+import { costOf, costText, ESTIMATE_NOTE, NO_COST } from "../costs";
+import { attrs, button, el, fill, note } from "../dom";
+import type { Lookup } from "../lookup";
 import { chosenPosition } from "./stages";
 
+const ROWS_ABOVE_FOCUS = 9;
+
+/** The functions in which operations began, in the order of their first call. */
+function sourcesInUse({ report }: Lookup): number[] {
+  const stacks = report.origins.flatMap(({ stack }) => stack);
+  const lines = stacks.length ? stacks : report.lines.keys();
+  return [...new Set([...lines].flatMap((line) => report.lines[line]?.source ?? []))];
+}
+
+/** The line whose own operations take longest. */
+function hottestLine({ costs }: Lookup): number | undefined {
+  const shares = [...costs.ownLines.values()].filter(({ index }) => index !== null);
+  shares.sort((a, b) => costOf(b).seconds - costOf(a).seconds);
+  return shares[0]?.index ?? undefined;
+}
+
+/** The user's last line on the way to the hottest one, or that one itself if there is none. */
+function firstLine(lookup: Lookup, hottest: number | undefined): number | undefined {
+  const { stack = [] } = lookup.report.origins.find((o) => o.stack.at(-1) === hottest) ?? {};
+  return stack.findLast((line) => !lookup.isLibraryLine(line)) ?? hottest;
+}
+
+class SourceListing {
+  readonly bar = el("div", "row source-bar");
+  readonly body = el("div", "column grow source");
+  private readonly own: number[];
+  private readonly libraries: number[];
+  private readonly open: Set<number>;
+  private readonly hottest: number | undefined;
+  private readonly redraw: () => void;
+  /** The line to scroll to at the next drawing. Without one, the listing stays where it is. */
+  private focus: number | undefined;
+  private scrolled = 0;
+  private scope: number | undefined;
+
+  constructor(private readonly context: Context) {
+    const { lookup, report } = context;
+    const sources = sourcesInUse(lookup);
+    this.own = sources.filter((index) => !report.sources[index]?.library);
+    this.libraries = sources.filter((index) => report.sources[index]?.library);
+    this.open = new Set(this.own);
+    this.hottest = hottestLine(lookup);
+    this.follow(this.selectedLine() ?? firstLine(lookup, this.hottest));
+    this.redraw = context.slot(this.body, (inner) => this.draw(inner));
+    context.onSelection(() => {
+      const [scope, count] = [this.scope, this.open.size];
+      // What was clicked in the listing is in sight already.
+      this.follow(this.hasFocus ? undefined : this.selectedLine());
+      if (scope !== this.scope || count !== this.open.size) this.drawAgain();
+    });
+  }
+
+  private get hasFocus(): boolean {
+    return this.body.contains(document.activeElement);
+  }
+
+  private selectedLine(): number | undefined {
+    const { lookup, entry } = this.context;
+    const { line, node, module } = entry.selection;
+    if (node !== undefined) return lookup.linesOf(node)[0];
+    return module === undefined ? line : lookup.lineOfModule(module);
+  }
+
+  private follow(line: number | undefined): void {
+    const source = line === undefined ? undefined : this.context.report.lines[line]?.source;
+    if (source !== undefined) this.open.add(source);
+    this.focus = line;
+    this.scope = this.context.lookup.costs.scopeOf(this.context.entry.selection);
+  }
+
+  private drawAgain(): void {
+    const { body, hasFocus } = this;
+    this.scrolled = body.firstElementChild?.scrollTop ?? 0;
+    this.redraw();
+    if (hasFocus) body.querySelector<HTMLElement>(".tl-code")?.focus({ preventScroll: true });
+  }
+
+  private functionRows(index: number): Row[] {
+    const { context, open, scope } = this;
+    const { file = "", function: name = "" } = context.report.sources[index] ?? {};
+    const title: Row = {
+      text: `${open.has(index) ? "▾" : "▸"} ${name}  # ${file}`,
+      classes: "title",
+      cost: context.lookup.costs.bySource(scope).get(index),
+      action: () => {
+        if (!open.delete(index)) open.add(index);
+        this.focus = undefined;
+        this.drawAgain();
+      },
+    };
+    return open.has(index) ? [title, ...sourceRows(context, index, scope), { text: "" }] : [title];
+  }
+
+  private draw(context: Context): HTMLElement {
+    const costs = context.lookup.costs.bySource(this.scope);
+    const seconds = (index: number) => (costs.get(index) ?? NO_COST).seconds;
+    const libraries = this.libraries.toSorted((a, b) => seconds(b) - seconds(a));
+    const rows = [
+      ...this.own.flatMap((index) => this.functionRows(index)),
+      ...(libraries.length ? [{ text: "# In libraries, costliest first. Click to unfold." }] : []),
+      ...libraries.flatMap((index) => this.functionRows(index)),
+    ];
+    const focused = rows.find(({ target }) => target && target.line === this.focus);
+    const anchor = focused ?? rows[0];
+    if (anchor) anchor.anchor = focused ? ROWS_ABOVE_FOCUS * ROW_HEIGHT : -this.scrolled;
+    this.drawBar();
+    return rows.length ? codeView(context, rows, undefined, true) : note("No source was kept.");
+  }
+
+  private drawBar(): void {
+    const { context, hottest, scope } = this;
+    const { lookup } = context;
+    if (hottest === undefined) return;
+    const jump = () => {
+      context.select({ line: hottest });
+      this.follow(hottest);
+      this.drawAgain();
+    };
+    const cost = costText(costOf(lookup.costs.ownLines.get(hottest)));
+    const link = button("link nowrap", jump, `Hottest line: ${lookup.lineName(hottest)}, ${cost}`);
+    const hasCalls = context.report.timings?.inclusive_lines;
+    const meaning =
+      scope === undefined
+        ? `A line's time is over all its runs, ${hasCalls ? "with" : "without"} what it calls.`
+        : `Times are those of ${lookup.moduleName(scope)} alone: ${costText(lookup.costs.ofModule(scope))}.`;
+    const text = attrs(el("span", "note clip grow", `${meaning} ≈ is an estimate.`), {
+      title: ESTIMATE_NOTE,
+    });
+    fill(this.bar, text, attrs(link, { title: lookup.lineText(hottest) }));
+  }
+}
+
 export function sourceView(context: Context): HTMLElement {
-  const rows = context.report.sources.flatMap((source, index): Row[] => [
-    { text: `# ${source.file}: ${source.function}`, classes: "title" },
-    ...sourceRows(context, index),
-    { text: "" },
-  ]);
+  const { bar, body } = new SourceListing(context);
   const position = chosenPosition(context);
   const [stage, content] = [context.report.stages[position], context.lookup.content(position)];
   return el(
     "div",
     "column grow",
-    rows.length ? codeView(context, rows) : note("This report has no source."),
+    bar,
+    body,
     stage && el("div", "heading", `${stage.phase}: ${stage.name}`),
     content && codeView(context, traceRows(context, content)),
   );

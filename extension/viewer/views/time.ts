@@ -1,66 +1,78 @@
 /** Where does the time go? */
 import { axis, chart, COLOURS, legend, literal, type Series } from "../charts";
 import type { Choices, Context } from "../context";
-import { el, note, tabs } from "../dom";
 import {
-  bytes,
-  count,
-  percent,
-  shorten,
-  shortenStart,
-  spread,
-  sum,
-  time,
-  timeUnit,
-} from "../format";
-import type { Phase, Target, Timings } from "../schema";
+  costHint,
+  costOf,
+  costOfParts,
+  costText,
+  ESTIMATE_NOTE,
+  estimateMark,
+  NO_COST,
+  phaseOf,
+  PHASES,
+  total,
+  type Cost,
+} from "../costs";
+import { el, fill, note, tabs } from "../dom";
+import { flameChart } from "../flame/chart";
+import { framesOf, hasParts, type Grouping } from "../flame/frames";
+import { bytes, count, percent, shorten, shortenStart, spread, time, timeUnit } from "../format";
+import type { Share, Target, Timings } from "../schema";
 import { roofline, timeline } from "./hardware";
 
 const MOST_BARS = 18;
-const PARTS = ["forward", "backward", "other"] as const;
+const PARTS = [...PHASES, "other"] as const;
+const GROUPINGS: [Grouping, string][] = [
+  ["layers", "Layers together"],
+  ["modules", "Each layer"],
+  ["lines", "By call stack"],
+  ["order", "As it ran"],
+];
 
 interface Bar {
   label: string;
   hover: string[];
   target?: Target;
-  forward?: number;
-  backward?: number;
-  other?: number;
+  times: Partial<Record<(typeof PARTS)[number], Cost>>;
+  cost: Cost;
   eager?: number;
 }
 
-const total = (bar: Bar) => sum(PARTS.map((part) => bar[part] ?? 0));
-const phasePart = (phase: Phase) => (phase === "backward" ? "backward" : "forward");
-
 /** The costliest bars, then one for all the rest, then the overheads: together, the whole. */
 function bars(context: Context, timings: Timings, all: Bar[], noun: string): HTMLElement {
-  all.sort((a, b) => total(b) - total(a));
-  const rest = all.slice(MOST_BARS);
-  const shown = all.slice(0, MOST_BARS);
+  all.sort((a, b) => b.cost.seconds - a.cost.seconds);
+  const [shown, rest] = [all.slice(0, MOST_BARS), all.slice(MOST_BARS)];
   if (rest.length) {
-    const parts = PARTS.map((part) => [part, sum(rest.map((bar) => bar[part] ?? 0))] as const);
+    const parts = PARTS.map((part) => [
+      part,
+      total(rest.flatMap(({ times }) => times[part] ?? [])),
+    ]);
     shown.push({
       label: count(rest.length, `other ${noun}`),
       hover: [],
-      ...Object.fromEntries(parts),
+      times: Object.fromEntries(parts) as Bar["times"],
+      cost: total(rest.map(({ cost }) => cost)),
     });
   }
-  shown.push(...timings.remainder.map((r) => ({ label: r.label, hover: [], other: r.seconds })));
-
-  const longest = Math.max(...shown.map(total));
+  for (const { label, seconds } of timings.remainder) {
+    const cost = { seconds, estimated: 0 };
+    shown.push({ label, hover: [], times: { other: cost }, cost });
+  }
+  const longest = Math.max(...shown.map(({ cost }) => cost.seconds));
   const [unit, scale] = timeUnit(longest);
   const y = shown.map((_, i) => i);
-  const caption = (bar: Bar) =>
-    `${time(total(bar))} · ${percent(total(bar) / context.lookup.totalSeconds)}`;
+  const caption = ({ cost }: Bar) =>
+    `${costText(cost)} · ${estimateMark(cost)}${percent(cost.seconds / context.lookup.totalSeconds)}`;
   const series = PARTS.map((part): Series => {
-    const x = shown.map((bar) => (bar[part] ?? 0) * scale);
-    const hovertext = shown.map((b) =>
-      literal(b.label, ...b.hover, `${part}: ${time(b[part] ?? 0)}`),
+    const x = shown.map(({ times }) => (times[part]?.seconds ?? 0) * scale);
+    const hovertext = shown.map(({ label, hover, times: { [part]: cost = NO_COST } }) =>
+      literal(label, ...hover, `${part}: ${costText(cost)}`, costHint(cost)),
     );
     const trace = { type: "bar", orientation: "h", x, y, hovertext };
     return { trace, targets: shown.map((bar) => bar.target), colour: COLOURS[part] };
   });
-  const x = shown.map((bar) => total(bar) * scale);
+  const x = shown.map(({ cost }) => cost.seconds * scale);
   const text = shown.map(
     (bar) => ` ${caption(bar)}${bar.eager ? ` · eager ${time(bar.eager)}` : ""}`,
   );
@@ -71,11 +83,11 @@ function bars(context: Context, timings: Timings, all: Bar[], noun: string): HTM
     cliponaxis: false,
   };
   series.push({ trace: { type: "scatter", x, y, text, ...captions } });
-  const ticktext = shown.map((bar) => literal(`${shorten(bar.label, 40)} `));
+  const ticktext = shown.map((bar) => literal(`${shorten(bar.label, 72)} `));
   const layout = {
     barmode: "stack",
     bargap: 0.25,
-    margin: { l: 8, r: shown.some((bar) => bar.eager) ? 175 : 96, t: 4, b: 8 },
+    margin: { l: 8, r: shown.some((bar) => bar.eager) ? 190 : 110, t: 4, b: 8 },
     xaxis: axis(unit, { range: [0, longest * scale * 1.02] }),
     yaxis: axis("", {
       tickvals: y,
@@ -90,80 +102,82 @@ function bars(context: Context, timings: Timings, all: Bar[], noun: string): HTM
 
 function byKernel(context: Context, timings: Timings): HTMLElement {
   const { lookup } = context;
-  const all = timings.nodes.map(
-    ({ node, phase, seconds, host_seconds: host, bytes: moved }): Bar => {
-      const kernel = lookup.kernels.get(node);
-      const hover = [
-        lookup.place(node),
-        kernel ? shorten(lookup.kernelSummary(kernel), 70) : "",
-        host === undefined ? "" : `host: ${time(host)}`,
-        moved && seconds ? `${bytes(moved / seconds)}/s` : "",
-      ];
-      const module = lookup.moduleOf(node);
-      const where = module === null ? "" : lookup.report.modules[module]?.path;
-      const label = [lookup.nodeName(node), shortenStart(where ?? "", 18)]
-        .filter(Boolean)
-        .join(" · ");
-      return { label, hover, target: { node }, [phasePart(phase)]: seconds };
-    },
-  );
+  const all = timings.nodes.map((row): Bar => {
+    const { node, seconds, host_seconds: host, bytes: moved } = row;
+    const kernel = lookup.kernels.get(node);
+    const hover = [
+      lookup.place(node),
+      kernel ? shorten(lookup.kernelSummary(kernel), 70) : "",
+      host === undefined ? "" : `host: ${time(host)}`,
+      moved && seconds ? `${bytes(moved / seconds)}/s` : "",
+    ];
+    const modules = lookup.modulesOf(node).filter((at) => lookup.report.modules[at]?.path);
+    const where = shortenStart(lookup.moduleNames(modules), 40);
+    const label = [lookup.nodeName(node), where].filter(Boolean).join(" · ");
+    const parts = row.parts
+      ? PHASES.map((phase) => [phase, costOfParts(row, (part) => phaseOf(row, part) === phase)])
+      : [[phaseOf(row), { seconds, estimated: 0 }]];
+    const times = Object.fromEntries(parts) as Bar["times"];
+    return { label, hover, target: { node }, times, cost: { seconds, estimated: 0 } };
+  });
   return bars(context, timings, all, "kernel");
+}
+
+function timesOf(share: Share): Pick<Bar, "times" | "cost" | "eager"> {
+  const times = Object.fromEntries(PHASES.map((phase) => [phase, costOf(share, phase)]));
+  return { times, cost: costOf(share), eager: share.eager };
 }
 
 function byLine(context: Context, timings: Timings): HTMLElement {
   const { lookup } = context;
-  const all = timings.lines.map(({ index, ...times }): Bar => {
-    if (index === null) return { label: "no source line", hover: [], ...times };
-    const [text, name] = [lookup.lineText(index), lookup.lineName(index)];
-    return { label: text || name, hover: [name], target: { line: index }, ...times };
+  const all = timings.lines.map((share): Bar => {
+    const { index: line } = share;
+    if (line === null) return { label: "no source line", hover: [], ...timesOf(share) };
+    const [text, name] = [lookup.lineText(line), lookup.lineName(line)];
+    return { label: text || name, hover: [name], target: { line }, ...timesOf(share) };
   });
-  return bars(context, timings, all, "line");
-}
-
-function moduleMap(context: Context, timings: Timings): HTMLElement {
-  const { lookup, report } = context;
-  const own = report.modules.map(() => 0);
-  const whole = report.modules.map(() => 0);
-  for (const { index, forward, backward } of timings.modules) {
-    if (index !== null) own[index] = forward + backward;
-    for (const at of lookup.moduleChain(index)) whole[at] = (whole[at] ?? 0) + forward + backward;
-  }
-  const labels = report.modules.map(({ path, type, parent }) => {
-    const outer = parent === null ? "" : report.modules[parent]?.path;
-    return literal(
-      (outer && path.startsWith(`${outer}.`) ? path.slice(outer.length + 1) : path) || type,
-    );
-  });
-  const trace = {
-    type: "treemap",
-    ids: report.modules.map((_, i) => `m${i}`),
-    parents: report.modules.map(({ parent }) => (parent === null ? "" : `m${parent}`)),
-    labels,
-    values: own,
-    hovertext: report.modules.map((m, i) => literal(m.path, m.type, time(whole[i] ?? 0))),
-    maxdepth: 4,
-    tiling: { pad: 1 },
-    marker: { pad: { t: 18, l: 3, r: 3, b: 3 }, line: { width: 1, color: COLOURS.grid } },
-  };
-  const targets = report.modules.map((_, module) => ({ module }));
-  const layout = { margin: { l: 0, r: 0, t: 22, b: 0 } };
-  return chart(context, [{ trace, targets, colour: "rgba(76, 141, 214, 0.14)" }], layout, 220);
+  const meaning = note("Each line without the functions that it calls. Source has it with them.");
+  return el("div", "", meaning, bars(context, timings, all, "line"));
 }
 
 function byModule(context: Context, timings: Timings): HTMLElement {
   const { lookup, report } = context;
-  const all = timings.modules.map(({ index, ...times }): Bar => {
-    if (index === null) return { label: "outside modules", hover: [], ...times };
-    const hover = [report.modules[index]?.type ?? "", "without its submodules"];
-    return {
-      label: shortenStart(lookup.moduleName(index), 40),
-      hover,
-      target: { module: index },
-      ...times,
-    };
+  const parents = new Set(report.modules.map(({ parent }) => parent));
+  const all = timings.modules.map((share): Bar => {
+    const { index: module } = share;
+    if (module === null) return { label: "outside modules", hover: [], ...timesOf(share) };
+    const isParent = parents.has(module);
+    const label = shortenStart(lookup.moduleName(module), 56) + (isParent ? " (own)" : "");
+    const hover = [
+      report.modules[module]?.type ?? "",
+      isParent ? `${costText(lookup.costs.ofModule(module))} with its submodules` : "",
+    ];
+    return { label, hover, target: { module }, ...timesOf(share) };
   });
-  const map = report.modules.length > 1 && moduleMap(context, timings);
-  return el("div", "", map, bars(context, timings, all, "module"));
+  const meaning = note('"(own)" leaves out the submodules, which have bars of their own.');
+  return el("div", "", meaning, bars(context, timings, all, "module"));
+}
+
+function flame(context: Context, timings: Timings): HTMLElement {
+  const { lookup, report, choices } = context;
+  const offered = GROUPINGS.filter(([grouping]) =>
+    hasParts(timings)
+      ? report.modules.length > 0 || grouping === "order" || grouping === "lines"
+      : grouping === "layers" || grouping === "modules",
+  );
+  const chosen = () =>
+    (offered.find(([by]) => by === choices.flameBy) ?? offered[0])?.[0] ?? "lines";
+  const [body, tools] = [el("div"), el("div", "row grow")];
+  const redraw = context.slot(body, (inner) => {
+    const [element, buttons] = flameChart(inner, framesOf(lookup, timings, chosen()));
+    fill(tools, buttons);
+    return element;
+  });
+  const chooser = tabs("segments small", offered, chosen(), (grouping) => {
+    choices.flameBy = grouping;
+    redraw();
+  });
+  return el("div", "", el("div", "row", chooser, tools), body);
 }
 
 /** The whole call beside eager's, and beside the run before the last toggle. */
@@ -179,8 +193,9 @@ function totals({ report }: Context, { compiled, eager }: Timings): HTMLElement 
   return el("div", "totals", ...rows);
 }
 
-const CHARTS = { kernel: byKernel, module: byModule, line: byLine, timeline, roofline };
+const CHARTS = { flame, kernel: byKernel, module: byModule, line: byLine, timeline, roofline };
 const LABELS: [Choices["timeBy"], string][] = [
+  ["flame", "Flame chart"],
   ["kernel", "Kernels"],
   ["module", "Modules"],
   ["line", "Lines"],
@@ -192,15 +207,19 @@ export function timeView(context: Context): HTMLElement {
   const { report, choices } = context;
   const { timings } = report;
   if (!timings) return el("div", "page", context.unmeasured("Time", "time"));
+  // An older report's flame chart shows only modules.
+  const hasFlame = hasParts(timings) || report.modules.length > 0;
+  const labels = LABELS.filter(([by]) => hasFlame || by !== "flame");
+  const chosen = () => (hasFlame || choices.timeBy !== "flame" ? choices.timeBy : "kernel");
   const body = el("div");
-  const redraw = context.slot(body, (inner) => CHARTS[choices.timeBy](inner, timings));
-  const chooser = tabs("segments", LABELS, choices.timeBy, (by) => {
+  const redraw = context.slot(body, (inner) => CHARTS[chosen()](inner, timings));
+  const chooser = tabs("segments", labels, chosen(), (by) => {
     choices.timeBy = by;
     redraw();
   });
-  const key: [string, string][] = [["forward", COLOURS.forward]];
-  if (timings.nodes.some((row) => row.phase === "backward"))
-    key.push(["backward", COLOURS.backward]);
+  const key = PHASES.filter((phase) => timings.lines.some((share) => share[phase])).map(
+    (phase): [string, string] => [phase, COLOURS[phase]],
+  );
   key.push(["overhead", COLOURS.other]);
   const again =
     report.replay_bytes !== null && context.action("Measure again", { action: "measure" });
@@ -210,6 +229,6 @@ export function timeView(context: Context): HTMLElement {
     totals(context, timings),
     el("div", "row", chooser, legend(key)),
     body,
-    el("div", "row spread", note(`${timings.device}. ${timings.note}`), again),
+    el("div", "row spread", note(`${ESTIMATE_NOTE} ${timings.device}. ${timings.note}`), again),
   );
 }
