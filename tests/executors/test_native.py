@@ -1,6 +1,7 @@
 """The C toolchain, its disk cache and the buffer pool, when things go wrong."""
 
 import copy
+import gc
 import io
 import os
 import pickle
@@ -17,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import thunderlab
 from tests.executors.fusing import fused, kernels, one_kernel, traced
 from thunderlab import ops
 from thunderlab.executors import native
@@ -243,6 +245,7 @@ assert os.wait()[1] == 0
 
 @pytest.fixture
 def allocate():
+    gc.collect()  # A function that dies empties the pool.
     buffers.release()
     yield buffers.allocator((256, 256), (256, 1), torch.float32)
     buffers.release()
@@ -399,3 +402,32 @@ def test_a_call_looks_at_few_of_the_results_that_are_kept(allocate, monkeypatch)
     kept += [allocate() for _ in range(100)]
     assert len({tensor.data_ptr() for tensor in kept}) == 1100
     assert 100 <= len(looks) < 100 * 200
+
+
+def test_a_buffer_is_freed_once_it_has_lain_idle_between_two_sweeps(allocate):
+    kept, other = allocate(), buffers.allocator((512, 256), (256, 1), torch.float32)
+    for _ in range(3):
+        other()
+        buffers._pool.sweep()
+        assert buffers.held_bytes() == 3 * kept.nbytes
+    buffers._pool.sweep()
+    assert buffers.held_bytes() == kept.nbytes
+
+
+def test_a_large_pool_is_swept_by_a_thread_that_ends_with_it(allocate, monkeypatch):
+    monkeypatch.setattr(buffers, "_IDLE_SECONDS", 0.01)
+    before = set(threading.enumerate())
+    buffers.empty((4 << 20,), (1,), torch.float32)
+    for sweeper in set(threading.enumerate()) - before:
+        sweeper.join(60)
+    assert buffers.held_bytes() == 0
+
+
+def test_the_pool_is_emptied_when_a_function_is_gone(allocate):
+    fast, x = thunderlab.jit(lambda x: x * 2), torch.ones(5 << 20)
+    for _ in range(2):
+        result = fast(x)
+    assert buffers.held_bytes()
+    del fast
+    gc.collect()
+    assert buffers.held_bytes() == 0 and result.eq(2).all()

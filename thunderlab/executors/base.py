@@ -16,11 +16,13 @@ class Context:
     `scratch_outputs` holds the positions of outputs that the user never sees (tensors saved for
     the backward pass), which may have any layout and may alias anything.
     `following` holds the available executors after the one that is asked.
+    `inputs_overlap` says whether an input that is written shares memory with another.
     """
 
     unfused: frozenset[int] = frozenset()
     scratch_outputs: frozenset[int] = frozenset()
     following: tuple[Executor, ...] = ()
+    inputs_overlap: bool = False
 
 
 class Executor:

@@ -48,6 +48,7 @@ class Operator:
     """
 
     communicates = False
+    is_reversible = False  # A write that leaves no trace if the call then fails.
 
     def __init__(
         self,

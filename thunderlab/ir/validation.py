@@ -41,7 +41,7 @@ def validate(trace: Trace) -> None:
         if node.op.kind is Kind.FREE:
             available.difference_update(node.inputs)
         if trace.stage != CAPTURED:
-            has_written |= node.op.kind is Kind.WRITE
+            has_written |= node.op.kind is Kind.WRITE and not node.op.is_reversible
             require(not (has_written and node.op.kind is Kind.CHECK), "follows a write", node)
     for output in trace.outputs:
         require(output is None or output in available, "is returned but undefined", output)

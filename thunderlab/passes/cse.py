@@ -2,17 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from thunderlab.ir import Node, Rewriter, SymExpr, Trace, Value, map_values, merge_origins
+from thunderlab.passes.liveness import Liveness
 
 _BY_VALUE = (int, SymExpr, bool, str, type(None), torch.dtype, torch.device, torch.Size)
 
 
-def common_subexpressions(trace: Trace) -> Trace:
+def common_subexpressions(trace: Trace, *, is_joint: bool = False) -> Trace:
+    """A second pass over a loop's chunks computes them again, rather than keep them all.
+
+    In a joint trace all is merged, as the partitioner decides what is kept.
+    """
+    merged, liveness = _merged(trace, lambda first, repeat: True), Liveness(trace)
+    if is_joint or liveness.is_negligible or len(merged.nodes) == len(trace.nodes):
+        return merged
+    offsets = liveness.offsets(liveness.sizes)
+
+    def limited(reach: int) -> Trace:
+        return _merged(trace, lambda first, repeat: offsets[repeat] - offsets[first] <= reach)
+
+    return liveness.within_budget(_peak(trace), merged, limited, _peak)
+
+
+def _peak(trace: Trace) -> int:
+    liveness = Liveness(trace)
+    return max(liveness.live_bytes(liveness.in_program_order()))
+
+
+def _merged(trace: Trace, is_near: Callable[[Node, Node], bool]) -> Trace:
     first_of: dict[Value, Value] = {}
     seen: dict[Hashable, Node] = {}
     repeats: dict[Node, list[Node]] = {}
@@ -36,8 +58,10 @@ def common_subexpressions(trace: Trace) -> Trace:
     for node in trace.nodes:
         if node.op.effect or not node.outputs:
             continue
-        first = seen.setdefault((node.op, key(node.args), key(node.kwargs)), node)
-        if first is not node:
+        first = seen.setdefault(call := (node.op, key(node.args), key(node.kwargs)), node)
+        if not is_near(first, node):
+            seen[call] = node
+        elif first is not node:
             first_of.update(zip(node.outputs, first.outputs, strict=True))
             repeats.setdefault(first, []).append(node)
 

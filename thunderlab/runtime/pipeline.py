@@ -9,8 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from thunderlab.capture import Differentiation
+from thunderlab.executors.native import buffers
 from thunderlab.ir import Trace, Value, sizes_among, symbols_in
 from thunderlab.passes.functionalization.functionalize import Overlaps
+from thunderlab.passes.functionalization.reinplace import reversibly
+from thunderlab.passes.liveness import Liveness
 from thunderlab.runtime.autograd.function import Training
 from thunderlab.runtime.autograd.lazy_backward import Backward
 from thunderlab.runtime.autograd.modes import call_plainly, plainly
@@ -55,6 +58,8 @@ class Program:
         setup = Setup.of(executors, transforms, unfused)
         self._share(captured, overlaps, setup)
         call_plainly(self._compile, (setup, started))
+        if not Liveness(captured).is_negligible:
+            buffers.release_with(captured)
 
     def _share(self, captured: Trace, overlaps: Overlaps, setup: Setup) -> None:
         arguments = (captured, self.differentiation, overlaps, setup.early_steps)
@@ -90,7 +95,7 @@ class Program:
         stages += context.run(stages[-1], "forward", "claiming", "final")
         self.forward_stages = stages
 
-        forward = context.runnable(stages[-1]).to_callable()
+        forward = reversibly(context.runnable(stages[-1]))
         self.backward = None
         if lowered.split is None:
             self.run = plainly(forward)

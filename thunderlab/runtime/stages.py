@@ -33,6 +33,7 @@ from thunderlab.passes.free_values import free_values
 from thunderlab.passes.functionalization.functionalize import Overlaps, functionalize
 from thunderlab.passes.functionalization.join_slice_writes import join_slice_writes
 from thunderlab.passes.functionalization.markers import as_autograd_sees
+from thunderlab.passes.functionalization.reinplace import reinplace
 from thunderlab.passes.gather_checks import gather_checks
 from thunderlab.passes.lay_out_outputs import lay_out_outputs
 from thunderlab.passes.narrow_masks import narrow_masks
@@ -63,13 +64,14 @@ PASSES: list[tuple[PassGroup, Pass]] = [
     ("lowering", lambda t, c: decompose(t, c.fusible)),
     ("lowering", lambda t, c: simplify(t)),
     ("lowering", lambda t, c: fold_constants(t)),
-    ("lowering", lambda t, c: common_subexpressions(t)),
+    ("lowering", lambda t, c: common_subexpressions(t, is_joint=c.shared.trains)),
     ("lowering", lambda t, c: narrow_masks(t, c.fusible) if c.shared.trains else t),
     ("lowering", lambda t, c: _partitioned(t, c) if c.shared.trains else t),
     ("lowering", lambda t, c: _with_separate_outputs(t, c)),
     # From here the two halves go apart. The backward waits for its first call.
     ("forward", lambda t, c: batch_host_numbers(t)),
     ("forward", lambda t, c: gather_checks(t)),
+    ("forward", lambda t, c: reinplace(t, c.shared.overlaps)),
     ("backward", lambda t, c: prune_backward(c.halves, c.patterns)),
     ("backward", lambda t, c: _with_separate_gradients(t, c)),
     # On each half.
@@ -272,7 +274,8 @@ def _claimed_stages(trace: Trace, context: PassContext) -> list[Trace]:
     stages = []
     for position, executor in enumerate(context.executors, 1):
         later = tuple(context.executors[position:])
-        claimed = executor.claim(trace, Context(context.unfused, context.saved, later))
+        known = Context(context.unfused, context.saved, later, bool(context.shared.overlaps))
+        claimed = executor.claim(trace, known)
         if claimed is not trace:
             stages.append(trace := claimed)
     return stages

@@ -8,13 +8,14 @@ import operator
 import sys
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.capture.fallback import native
+from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.rules.builtin_rules import as_number, interpreted
 from thunderlab.capture.rules.containers import ordering_options
 from thunderlab.capture.rules.sets import in_any_order
 from thunderlab.capture.vm import attributes, protocols
 from thunderlab.capture.vm.atoms import ATOMS, MISSING
+from thunderlab.capture.vm.frames import TENSOR_FREE_BUDGET
 from thunderlab.capture.vm.rule_tables import calls_of
 
 if TYPE_CHECKING:
@@ -121,10 +122,21 @@ def quantify(capture: Capture, function: Any, items: Any) -> Any:
 
 @calls_of(sum)
 def total(capture: Capture, function: Any, items: Any, start: Any = 0) -> Any:
-    items = protocols.collect(capture, items)
-    if isinstance(start, str) or all(type(item) in ATOMS for item in (start, *items)):
-        return native(sum, items, start)  # CPython sums floats with compensation.
-    return functools.reduce(functools.partial(protocols.binary, capture, "+"), items, start)
+    """Each tensor is added as it comes, so that a generator's items are not all alive at once."""
+    if isinstance(start, str):
+        return native(sum, (), start)  # It raises.
+    take = functools.partial(native, next, protocols.iterate(capture, items), MISSING)
+    numbers: list[Any] = []
+    while type(item := take()) in ATOMS and item is not MISSING and type(start) in ATOMS:
+        numbers.append(item)
+        if len(numbers) == TENSOR_FREE_BUDGET:
+            raise GraphBreak(f"the program sums {TENSOR_FREE_BUDGET:,} numbers or more")
+    result = native(sum, numbers, start)  # CPython sums floats with compensation.
+    while item is not MISSING:
+        result = protocols.binary(capture, "+", result, item)
+        del item
+        item = take()
+    return result
 
 
 @calls_of(sorted, min, max)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import torch
 
 from thunderlab.executors import native
 from thunderlab.executors.base import Context
 from thunderlab.executors.c import expressions
+from thunderlab.executors.c.in_place.blocks import claim_block_updates, find_block_updates
 from thunderlab.executors.c.in_place.claiming import claim_updates
 from thunderlab.executors.c.launcher import make_launcher
 from thunderlab.executors.c.writer import write
@@ -96,9 +98,15 @@ class CExecutor(FusingExecutor):
         return node.op.kind is not Kind.COMPOSITE or not is_large_double
 
     def claim(self, trace: Trace, context: Context) -> Trace:
-        updating = claim_updates(trace, context, _declines)
-        fused = super().claim(updating, context)
-        return fused if updating is trace else as_one_stage(updating, fused)
+        fuse = functools.partial(super().claim, context=context)
+        # The kernel for all updates would store a result that other nodes read too.
+        shared = {u.write.id for u in find_block_updates(trace, context, _declines) if u.is_shared}
+        others = replace(context, unfused=context.unfused | shared)
+        updating = claim_updates(trace, others, _declines)
+        large = find_block_updates(updating, context, _declines)
+        in_blocks = claim_block_updates(updating, large, fuse)
+        stages = dict.fromkeys((updating, in_blocks, fuse(in_blocks)))
+        return functools.reduce(as_one_stage, [each for each in stages if each is not trace])
 
 
 EXECUTOR = CExecutor()

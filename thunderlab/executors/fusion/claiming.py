@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from thunderlab.executors.base import Context
-from thunderlab.executors.fusion.planner import FusionPlan, Policy, is_free, plan
-from thunderlab.executors.fusion.regions import Region, region_of
-from thunderlab.ir import Decision, Kernel, Kind, Node, Rewriter, Trace, Value, emit, merge_origins
+from thunderlab.executors.fusion.planner import FusionPlan, Policy, is_free
+from thunderlab.executors.fusion.regions import Region
+from thunderlab.executors.fusion.scheduling import in_running_order, schedule
+from thunderlab.ir import Decision, Kernel, Kind, Node, Rewriter, Trace, emit, merge_origins
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,7 @@ def fuse(
     build: Callable[[list[Region]], Sequence[Built | str]],
 ) -> Trace:
     """The next stage. `build` answers each region with its kernel, or with why there is none."""
-    planned = plan(trace, policy, context.unfused)
-    positions = {node: position for position, node in enumerate(trace.nodes)}
-    regions = [
-        region_of(group, positions)
-        for group in planned.groups
-        if any(node.op.kind not in (Kind.VIEW, Kind.FACTORY) for node in group.nodes)
-    ]
+    planned, regions = schedule(trace, policy, context.unfused)
     built: dict[Region, Built] = {}
     for region, result in zip(regions, build(regions) if regions else (), strict=True):
         if isinstance(result, str):
@@ -43,7 +38,7 @@ def fuse(
         else:
             built[region] = result
     with Rewriter(trace, policy.name) as rewriter:
-        order = _in_running_order(trace, built)
+        order = in_running_order(trace, built)
         kept = {unit for unit in order if isinstance(unit, Node)}
         names: dict[Region, str] = {}
         suffix = "_backward" if trace.name == "backward" else ""
@@ -56,27 +51,6 @@ def fuse(
         rewriter.decisions += _verdicts(trace, planned, names, policy.name)
         rewriter.decisions += _boundaries(trace, planned, names, kept, policy.name)
         return rewriter.finish()
-
-
-def _in_running_order(trace: Trace, built: dict[Region, Built]) -> list[Node | Region]:
-    """A region runs where its last node stood, or earlier if something there reads it."""
-    makers: dict[Value | None, Node | Region] = {x: n for n in trace.nodes for x in n.outputs}
-    makers.update((value, region) for region in built for value in region.trace.outputs)
-    fused = {node for region in built for node in region.trace.nodes}
-    ending = {region.trace.nodes[-1]: region for region in built}
-    goals = [ending.get(n, n) for n in trace.nodes if n in ending or n not in fused]
-    goals += [makers[value] for value in trace.outputs if value in makers]
-    order: dict[Node | Region, None] = {}
-    pending = goals[::-1]
-    while pending:
-        unit = pending[-1]
-        inputs = unit.inputs if isinstance(unit, Node) else unit.trace.inputs
-        missing = [makers[x] for x in inputs if x in makers and makers[x] not in order]
-        if missing:
-            pending += missing[::-1]
-        else:
-            order[pending.pop()] = None
-    return list(order)
 
 
 def _emit_kernel(

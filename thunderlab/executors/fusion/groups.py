@@ -94,6 +94,7 @@ class FusionGroup:
         self.epoch, self.totals = epoch, totals
         self.time: int | None = None
         self.needed = 0
+        self.first_offset = self.last_offset = 0  # see `Reach`
         self.merged_into: FusionGroup | None = None
 
         placement = self.anchors[root] = fresh(root.output.shape)
@@ -227,6 +228,8 @@ class FusionGroup:
         self.reductions |= other.reductions
         self.time = min((t for t in (self.time, other.time) if t is not None), default=None)
         self.needed = max(self.needed, other.needed)
+        self.first_offset = min(self.first_offset, other.first_offset)
+        self.last_offset = max(self.last_offset, other.last_offset)
         other.merged_into = self
         return True
 

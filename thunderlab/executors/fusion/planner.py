@@ -8,7 +8,7 @@ time as soon as something outside it feeds it, and takes in only what is not nee
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from thunderlab import ops
@@ -53,6 +53,14 @@ class FusionPlan:
     groups: list[FusionGroup] = field(default_factory=list)
     declined: dict[Node, str] = field(default_factory=dict)
     boundaries: dict[tuple[int, FusionGroup], str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The `offsets` of a region's nodes may differ by at `most` so many bytes."""
+
+    offsets: Mapping[Node, int]
+    most: int
 
 
 def is_free(node: Node) -> bool:
@@ -109,8 +117,9 @@ def _largest_first(groups: Iterable[FusionGroup]) -> list[FusionGroup]:
 
 
 class _Planner:
-    def __init__(self, trace: Trace, policy: Policy) -> None:
-        self.policy = policy
+    def __init__(self, trace: Trace, policy: Policy, reach: Reach | None) -> None:
+        self.policy, self.reach = policy, reach
+        self.offset = 0  # of the node that is being placed
         self.plan = FusionPlan()
         self.row_values = _row_values(trace)
         self.clock = 0
@@ -125,6 +134,13 @@ class _Planner:
 
     def need(self, value: Value, time: int) -> None:
         self.needed[value] = max(self.needed.get(value, 0), time)
+
+    def reaches(self, *groups: FusionGroup, node_too: bool = False) -> bool:
+        """Whether one region may hold the nodes of these groups, and the one being placed."""
+        if self.reach is None:
+            return True
+        first = self.offset if node_too else min(group.first_offset for group in groups)
+        return max(group.last_offset for group in groups) - first <= self.reach.most
 
     def feed_from_outside(self, value: Value, group: FusionGroup) -> None:
         if group.time is None:
@@ -149,6 +165,7 @@ class _Planner:
             if not any(
                 other.absorb(group, here, there, per_row)
                 for other in reversed(kept[-_MERGE_ATTEMPTS:])
+                if self.reaches(other, group)
                 for here in readers[other][:_MERGE_ATTEMPTS]
                 for there in readers[group][:_MERGE_ATTEMPTS]
             ):
@@ -199,11 +216,13 @@ class _Planner:
                 self.feed_from_outside(value, group)
         if host is None:
             host = FusionGroup(node, self.epoch, self.policy.totals)
+            host.last_offset = self.offset
             self.plan.groups.append(host)
             readers[host] = [host.anchors[node]]
         if value in self.needed:
             host.outputs.append(value)
             host.needed = max(host.needed, self.needed[value])
+        host.first_offset = self.offset
         self.add(host, node, readers[host])
 
     def is_cheaper_repeated(self, node: Node, readers: dict[FusionGroup, list[Placement]]) -> bool:
@@ -216,7 +235,9 @@ class _Planner:
         large = [x for x in set(node.inputs) if typical(x.numel) * 8 > typical(value.numel)]
         read = sum(typical(x.tensor_type.nbytes) for x in large)
         return read <= typical(value.tensor_type.nbytes) and all(
-            group.epoch == self.epoch and group.admit(node, places, False, False) is None
+            group.epoch == self.epoch
+            and self.reaches(group, node_too=True)
+            and group.admit(node, places, False, False) is None
             for group, places in readers.items()
         )
 
@@ -232,6 +253,8 @@ class _Planner:
                 reason: str | None = "a check or a write stands between them"
             elif host is not None or (group.time is not None and group.time < first):
                 reason = "its result is needed before this region can run"
+            elif not self.reaches(group, node_too=True):
+                reason = "one kernel for both would keep too many tensors alive until it runs"
             else:
                 reason = group.admit(node, readers[group], stored, node.output in self.row_values)
             if reason is None:
@@ -241,10 +264,11 @@ class _Planner:
         return host
 
 
-def plan(trace: Trace, policy: Policy, unfused: Container[int]) -> FusionPlan:
-    planner = _Planner(trace, policy)
+def plan(trace: Trace, policy: Policy, unfused: Container[int], reach: Reach | None) -> FusionPlan:
+    planner = _Planner(trace, policy, reach)
     result = planner.plan
     for node in reversed(trace.nodes):
+        planner.offset = reach.offsets[node] if reach else 0
         if reason := _why_not_fusible(node, policy, unfused):
             result.declined[node] = reason
             planner.leave_to_others(node)

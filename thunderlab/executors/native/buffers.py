@@ -8,12 +8,15 @@ tensor, view, NumPy array or pending backward pass can see the reuse, or the res
 from __future__ import annotations
 
 import bisect
+import contextlib
 import ctypes
 import functools
 import math
 import mmap
 import os
 import threading
+import time
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 
@@ -29,6 +32,9 @@ _SPARE_FRACTION = 0.05  # what the pool may hold beyond the most that was in use
 _SHARE_OF_MEMORY = 8
 _SIZES_PER_DOUBLING = 8
 _LOOSEST_FIT = 2  # a result that is kept pins at most this many times its size
+# A buffer is freed once it has been idle for so long, and a second more for each 512 MiB in the
+# pool: then faulting it in again is cheap beside the pause. A small pool is not worth a thread.
+_IDLE_SECONDS, _BYTES_PER_IDLE_SECOND, _WORTH_SWEEPING = 2.0, 512 << 20, 16 << 20
 _CPU = torch.device("cpu")
 _HEAD_WORDS = 8  # of a `c10::StorageImpl`, within which its size and flags lie
 _TRIAL_BYTES = 1234
@@ -67,11 +73,12 @@ _flag_at = ctypes.c_bool.from_address
 
 
 class _Buffer:
-    __slots__ = ("handle", "nbytes", "storage")
+    __slots__ = ("handle", "is_recent", "nbytes", "storage")
 
     def __init__(self, nbytes: int) -> None:
         self.storage = torch.UntypedStorage(nbytes, device=_CPU)
         self.nbytes, self.handle = nbytes, self.storage._cdata
+        self.is_recent = True  # It has been in use since the last sweep.
         _ask_for_huge_pages(self.storage.data_ptr(), nbytes)
 
     def is_idle(self) -> bool:
@@ -87,6 +94,7 @@ class _Pool:
         self.by_size: dict[int, deque[_Buffer]] = {}
         self.sizes: list[int] = []  # the keys of `by_size`, in order
         self.held = self.budget = 0
+        self.is_swept = False
 
     def take(self, nbytes: int, capacity: int, most: int = 0) -> torch.UntypedStorage:
         """`nbytes` in a buffer of `capacity`, or in the smallest that is idle up to `most`.
@@ -103,6 +111,7 @@ class _Pool:
                 buffer = self._pick_larger(capacity, most)
             if buffer is not None:
                 self.buffers.move_to_end(buffer)
+                buffer.is_recent = True
             elif capacity > _limit():
                 return _Buffer(nbytes).storage
             else:
@@ -143,6 +152,27 @@ class _Pool:
         self.by_size[buffer.nbytes].append(buffer)
         self.buffers[buffer] = None
         self.held += buffer.nbytes
+        if self.held >= _WORTH_SWEEPING and not self.is_swept:
+            self.is_swept = True
+            sweeper = threading.Thread(
+                target=_sweep_from_time_to_time,
+                args=(weakref.ref(self),),
+                name="thunderlab buffer pool",
+                daemon=True,
+            )
+            with contextlib.suppress(RuntimeError):  # Python is exiting, or is out of threads.
+                sweeper.start()
+
+    def sweep(self) -> None:
+        """Free the buffers that nobody has used since the last sweep."""
+        with self.lock:
+            before = self.held
+            for buffer in list(self.buffers):
+                was_recent, buffer.is_recent = buffer.is_recent, not buffer.is_idle()
+                if not (was_recent or buffer.is_recent):
+                    self._drop(buffer)
+            self.budget -= before - self.held
+            self.is_swept = self.held >= _WORTH_SWEEPING
 
     def _drop(self, buffer: _Buffer) -> None:
         del self.buffers[buffer]
@@ -153,6 +183,17 @@ class _Pool:
                 self.by_size[buffer.nbytes],
                 self.sizes[bisect.bisect_left(self.sizes, buffer.nbytes)],
             )
+
+
+def _sweep_from_time_to_time(reference: weakref.ref[_Pool]) -> None:
+    while (pool := reference()) is not None:
+        with pool.lock:
+            pool.sweep()
+            if not pool.is_swept:
+                return
+        seconds = _IDLE_SECONDS + pool.held / _BYTES_PER_IDLE_SECOND
+        del pool  # `release` has to free it at once.
+        time.sleep(seconds)
 
 
 def _pick_idle(same_size: deque[_Buffer] | None) -> _Buffer | None:
@@ -239,6 +280,11 @@ def release() -> None:
     """Free the idle memory. What is in use is freed with its last tensor."""
     global _pool
     _pool = _Pool()
+
+
+def release_with(owner: object) -> None:
+    """`release` when `owner` is gone. Other functions take what they need again."""
+    weakref.finalize(owner, release).atexit = False
 
 
 if hasattr(os, "register_at_fork"):

@@ -15,6 +15,11 @@ from thunderlab.passes.functionalization.in_place_writes import (
     updated_in_place,
 )
 from thunderlab.passes.functionalization.markers import overwriting, with_gradient_of
+from thunderlab.passes.functionalization.partial_writes import (
+    PartialWrites,
+    updated,
+    without_copies_back,
+)
 from thunderlab.passes.functionalization.view_inverses import (
     Placement,
     may_repeat_elements,
@@ -32,12 +37,19 @@ def functionalize(
 ) -> Trace:
     """Without `training`, gradient paths are ignored. Then `in_place` lets some writes stay."""
     shared = {trace.inputs[position] for group in overlaps for position, _ in group}
-    staying = in_place_writes(trace, shared) if in_place else {}
-    absorbed: dict[Node | None, tuple[Any, ...]] = dict.fromkeys(staying.values(), ())
+    needed = without_copies_back(trace)
+    staying = in_place_writes(needed, shared) if in_place else {}
+    partial = PartialWrites(needed, shared, staying, is_inference=in_place)
+    updates = (*staying.values(), *partial.updates.values())
+    absorbed: dict[Node | None, tuple[Any, ...]] = dict.fromkeys(updates, ())
     with _Purifier(trace, overlaps, training) as purifier:
-        for node in trace.nodes:
+        for node in needed.nodes:
             if node in staying:
                 purifier.write_in_place(node, staying[node], absorbed[staying[node]])
+            elif node in partial.updates:
+                purifier.write_part(node, partial.updates[node], absorbed[partial.updates[node]])
+            elif node in partial.last:
+                purifier.write_last(node)
             elif node in absorbed:
                 absorbed[node] = map_values(purifier.read, node.args[1:])
             else:
@@ -67,6 +79,7 @@ class _Purifier(Rewriter):
         self._write_counts: dict[Value, int] = {}
         self._read_at: dict[Value, int] = {}
         self._input_writes: dict[Value, Node] = {}
+        self._window_writes: dict[Node, tuple[Value, Value]] = {}
         self._placements: dict[Value, Placement] = {}
         self._groups: dict[Value, list[Value]] = {}
         for group in overlaps:
@@ -166,7 +179,23 @@ class _Purifier(Rewriter):
             self.bind(base, updated_in_place(base, self.read(target), in_place_form(update), args))
         self._write_counts[base] = 1
 
+    def write_part(self, node: Node, update: Node | None, args: tuple[Any, ...]) -> None:
+        target, source = node.args[:2]
+        base = self._bases.get(target, target)
+        args, kwargs = args or (self.read(source),), update.kwargs if update else {}
+        with self.replacing([update, node] if update else [node], "a write makes a new value"):
+            old = ops.detach(self.lookup(base)) if self._training else self.lookup(base)
+            self._store(base, updated(old, target, in_place_form(update), args, kwargs), False)
+        if base in self._inputs:
+            self._input_writes[base] = node
+
+    def write_last(self, node: Node) -> None:
+        self._window_writes[node] = self.read(node.args[0]), self.read(node.args[1])
+
     def write_inputs(self) -> None:
+        for node, (window, source) in self._window_writes.items():
+            with self.replacing([node], "writes to inputs come last"):
+                write(window, source, False)
         for target, last in self._input_writes.items():
             with self.replacing([], "writes to inputs come last", last.origins):
                 write(target, self.lookup(target), False)

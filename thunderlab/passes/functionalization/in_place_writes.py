@@ -8,7 +8,7 @@ old contents: then running the call again natively, after an error, just repeats
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,14 +19,15 @@ from thunderlab.ops.state import WRITE
 from thunderlab.passes.aliasing import Owners
 
 _aten = torch.ops.aten
+WINDOW_VIEWS = (ops.slice, ops.permute, ops.reshape, ops.detach)  # They repeat no element.
 # Operators that overwrite some elements of their first argument. Their nodes work on a copy of it.
 _OVERWRITING = (_aten.index_copy_.default, _aten.index_put_.default, _aten.scatter_.src)
 
 
 def _update_in_place(
-    tensor: torch.Tensor, part: torch.Tensor, update: Callable[..., Any], *args: Any
+    tensor: torch.Tensor, part: torch.Tensor, update: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> torch.Tensor:
-    update(part, *args)
+    update(part, *args, **kwargs)
     return tensor
 
 
@@ -78,7 +79,7 @@ def in_place_form(update: Node | None) -> Any:
 
 def _is_window(view: Value) -> bool:
     while view.producer is not None:
-        if view.producer.op not in (ops.slice, ops.permute, ops.reshape, ops.detach):
+        if view.producer.op not in WINDOW_VIEWS:
             return False
         view = view.producer.inputs[0]
     return True
@@ -86,10 +87,17 @@ def _is_window(view: Value) -> bool:
 
 def _only_overwrites(node: Node, target: Value, owners: Owners) -> bool:
     overload = getattr(node.op, "overload", None)
-    if overload not in _OVERWRITING or node.kwargs:
-        return False
-    if overload is _aten.index_put_.default and any(node.args[3:]):
-        return False  # it accumulates
+    return is_overwriting(overload, node.args[1:], node.kwargs) and updates(node, target, owners)
+
+
+def is_overwriting(update: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether what `update(part, *args, **kwargs)` writes is independent of what `part` held."""
+    accumulates = update is _aten.index_put_.default and any(args[2:])
+    return update in (torch.Tensor.copy_, *_OVERWRITING) and not (kwargs or accumulates)
+
+
+def updates(node: Node, target: Value, owners: Owners) -> bool:
+    """Whether `target` is the node's first argument, and shares no memory with the others."""
     first = node.args[0]
     while first is not target and first.producer and first.producer.op is ops.detach:
         first = first.producer.inputs[0]
