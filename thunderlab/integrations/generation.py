@@ -5,8 +5,10 @@ The two differ in their arguments and in which sizes vary, so each has a cache o
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +20,30 @@ from thunderlab.runtime import fallback, hooks
 from thunderlab.runtime.nesting import before_inlining
 
 _TOKEN_ARGUMENTS = ("decoder_input_ids", "input_ids", "inputs_embeds")
+
+
+_PICKING = frozenset(("argmax", "multinomial", "topk", "Categorical"))
+_GROWING = frozenset(("cat", "concat", "concatenate", "hstack", "append"))
+
+
+def is_generation_loop(function: types.FunctionType) -> bool:
+    """Whether it has a loop that picks tokens, by its name or by the names that the loop uses.
+
+    Unrolled, that would be one trace for each length of text. A wrong answer costs only time.
+    """
+    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+    if code.co_name == "forward":  # Routing to experts has the same names.
+        return False
+    is_named = code.co_name.lstrip("_").startswith("generate")
+    if not is_named and _PICKING.isdisjoint(code.co_names):
+        return False
+    steps = list(dis.get_instructions(code))
+    for jump in (each for each in steps if "BACKWARD" in each.opname):
+        body = (each for each in steps if jump.argval <= each.offset < jump.offset)
+        names = {each.argval for each in body if each.opcode in dis.hasname}
+        if is_named or (names & _PICKING and names & _GROWING):
+            return True
+    return False
 
 
 def phase_of(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:

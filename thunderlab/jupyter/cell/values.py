@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from thunderlab import _torch
+from thunderlab.integrations.generation import is_generation_loop
 from thunderlab.runtime.wrappers import is_jitted
 from thunderlab.util.paths import LIBRARY_FOLDERS
 
@@ -162,6 +163,14 @@ def _hands_over_a_new_tensor(node: ast.AST, scope: Mapping[str, Any]) -> bool:
     )
 
 
+def _generates(value: Any) -> bool:
+    """Whether it is the user's loop over tokens, or calls one. Its module calls are compiled."""
+    if not is_users_function(value):
+        return False
+    names = getattr(inspect.unwrap(value), "__code__", value.__code__).co_names
+    return any(name.lstrip("_") == "generate" for name in names) or is_generation_loop(value)
+
+
 def is_tensor_work(node: ast.AST, scope: Mapping[str, Any], pending: Collection[str]) -> bool:
     """`pending` names the results of the statements before it, which have no value yet."""
     if not all(
@@ -177,7 +186,7 @@ def is_tensor_work(node: ast.AST, scope: Mapping[str, Any], pending: Collection[
         needs_owner = path[-1] is _UNKNOWN or _is(path[-1], types.FunctionType | property)
         for value in (v for each in path[-1 - needs_owner :] for v in _reachable(each)):
             # What the user jitted keeps its own cache, and a loader's loop is too long to unroll.
-            if is_jitted(value) or _is(value, torch.utils.data.DataLoader):
+            if is_jitted(value) or _is(value, torch.utils.data.DataLoader) or _generates(value):
                 return False
             found |= _is(value, torch.Tensor | torch.nn.Module)
     return found

@@ -1,0 +1,163 @@
+"""Compiles the methods of a jitted module other than `forward`, such as `training_step`.
+
+Most methods of a model do no tensor work, and capturing `save` or a getter would only cost time.
+So a call is captured if it looks like tensor work, and counts only once that has proved true.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import itertools
+import types
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from thunderlab.capture import is_capturing
+from thunderlab.integrations.generation import is_generation_loop
+from thunderlab.ir import Kind
+from thunderlab.runtime import fallback, hooks
+from thunderlab.runtime.compiled import CompiledFunction, family
+from thunderlab.runtime.function_wrappers import is_jitted_function
+from thunderlab.runtime.hooks import Args, Kwargs
+from thunderlab.runtime.interception import Callee
+from thunderlab.runtime.nesting import before_inlining
+from thunderlab.util.paths import LIBRARY_FOLDERS, TORCH_FOLDER
+
+_ITEMS_SAMPLED, _DEPTH = 8, 3
+# A method without tensor work may do some later: it is tried again after so many native calls.
+_PAUSES = (2, 64, 4096)
+_NO_WORK = (Kind.VIEW, Kind.CHECK, Kind.FACTORY)
+
+
+def holds_tensor(value: Any, depth: int = _DEPTH) -> bool:
+    """Whether it is a tensor other than a parameter, or a batch of some kind with one in it."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        return not issubclass(kind, torch.nn.Parameter)
+    if issubclass(kind, dict):
+        parts: Any = dict.values(value)
+    elif issubclass(kind, tuple | list):
+        parts = value
+    elif kind.__dictoffset__ and not callable(value):
+        parts = object.__getattribute__(value, "__dict__").values()
+    else:
+        return False
+    sample = list(itertools.islice(parts, _ITEMS_SAMPLED)) if depth else ()
+    return any(holds_tensor(part, depth - 1) for part in sample)
+
+
+def _calls_one_of(code: types.CodeType, names: Mapping[str, Any]) -> bool:
+    """Whether it has a call such as `self.decoder(...)`."""
+    return any(
+        each.argval in names and (each.opname == "LOAD_METHOD" or "NULL" in each.argrepr)
+        for each in dis.get_instructions(code)
+        if each.opname in ("LOAD_METHOD", "LOAD_ATTR")
+    )
+
+
+class _Method:
+    """One method of one jitted module: whether its calls are worth capturing."""
+
+    def __init__(self, name: str, function: types.FunctionType, module: torch.nn.Module) -> None:
+        self.name, self.phase = name, f"{name}()"
+        code = inspect.unwrap(function).__code__
+        self._is_loop = is_generation_loop(function)
+        self._is_users = not code.co_filename.startswith(LIBRARY_FOLDERS)
+        # Whether a call is tried even if it is given no tensor.
+        self._needs_no_tensor = _calls_one_of(code, {**module._modules, "forward": None})
+        self._updates = any(n.endswith("_") and n in vars(_TENSOR) for n in code.co_names)
+        self._pauses, self._pause = iter(_PAUSES), 0.0
+
+    def call(self, wrapper: Any, args: Args, kwargs: Kwargs) -> Any:
+        parent, module = wrapper._thunderlab, wrapper._original
+        function = getattr(type(module), self.name)
+        if is_capturing():
+            before_inlining(module, parent)
+            return function(module, *args, **kwargs)
+        if fallback.in_method_of.get() is parent:
+            return function(wrapper, *args, **kwargs)
+        if self._is_loop:
+            return fallback.run_method(parent, function, (wrapper, *args), kwargs)
+        bound, name = types.MethodType(function, module), f"{parent.name}.{self.name}"
+        if parent.child_table.get(module, self.phase) is not None:
+            result = parent.call_child(Callee(module, bound, name, self.phase), args, kwargs)
+        elif (is_given_tensors := self._is_worth_trying(args, kwargs)) is not None:
+            # Without a tensor it may well be `save`, which `fallback=False` is not meant for.
+            options = parent.options if is_given_tensors else replace(parent.options, fallback=True)
+            result = self._try(parent, CompiledFunction(name, options), bound, args, kwargs)
+        else:
+            result = function(wrapper, *args, **kwargs)
+            if self._is_users and not self._needs_no_tensor:
+                self._needs_no_tensor = self._updates or holds_tensor(result, 1)
+        return wrapper if result is module else result
+
+    def _is_worth_trying(self, args: Args, kwargs: Kwargs) -> bool | None:
+        """None if it is not. Else whether the call is given a tensor."""
+        if self._pause:
+            self._pause -= 1
+            return None
+        is_given_tensors = any(map(holds_tensor, (*args, *kwargs.values())))
+        return is_given_tensors if is_given_tensors or self._needs_no_tensor else None
+
+    def _try(
+        self, parent: CompiledFunction, child: CompiledFunction, bound: Any, args: Args, kw: Kwargs
+    ) -> Any:
+        child.phase, child.is_child = self.phase, True
+        result = child.call(bound, args, kw)
+        if any(map(_has_work, family(child))):
+            child.is_child = False
+            parent.child_table.put(bound.__self__, self.phase, child)
+            parent.child_for(Callee(bound.__self__, bound, child.name, self.phase))  # The latest.
+        else:
+            self._pause = next(self._pauses, float("inf"))
+        return result
+
+
+_TENSOR = torch.Tensor.__mro__[1]  # The class that has the methods written in C.
+
+
+def _has_work(function: CompiledFunction) -> bool:
+    traces = (entry.program.shared.captured for entry in function.cache_entries)
+    return any(node.op.kind not in _NO_WORK for trace in traces for node in trace.nodes)
+
+
+def _may_compute(name: str, function: Any, module: torch.nn.Module) -> bool:
+    """A library's method, such as `log` or `save_pretrained`, has to use a part of the module."""
+    if type(function) is not types.FunctionType or is_jitted_function(function):
+        return False
+    if name.startswith("__") or name == "generate" or hasattr(torch.nn.Module, name):
+        return False
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE):
+        return False
+    if not code.co_filename.startswith(LIBRARY_FOLDERS):
+        return True
+    is_private = name.startswith("_") or code.co_filename.startswith(TORCH_FOLDER)
+    parts = module._modules.keys() | module._parameters.keys()
+    return not is_private and not parts.isdisjoint(code.co_names)
+
+
+def _compiling(method: _Method, function: types.FunctionType) -> Any:
+    @functools.wraps(function)
+    def compiled_method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return method.call(self, args, kwargs)
+
+    return compiled_method
+
+
+def methods_for(module: torch.nn.Module) -> dict[str, Any]:
+    """What the class of the jitted `module` overrides."""
+    members = {k: v for kind in reversed(type(module).__mro__) for k, v in vars(kind).items()}
+    return {
+        name: _compiling(_Method(name, function, module), function)
+        for name, function in members.items()
+        if _may_compute(name, function, module)
+    }
+
+
+hooks.module_methods.append(methods_for)
