@@ -5,15 +5,18 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from thunderlab import extend
 from thunderlab.distributed import plugin as _distributed  # noqa: F401
 from thunderlab.distributed.passes import plugin as _distributed_passes  # noqa: F401
 from thunderlab.executors.registry import resolve as _resolve
 from thunderlab.integrations import dynamo as _dynamo  # noqa: F401
+from thunderlab.integrations import einops_rules as _einops_rules  # noqa: F401
 from thunderlab.integrations import generation as _generation  # noqa: F401
+from thunderlab.integrations import methods as _methods  # noqa: F401
 from thunderlab.integrations import optimizers as _optimizers  # noqa: F401
+from thunderlab.integrations import triton_kernels as _triton_kernels  # noqa: F401
 from thunderlab.runtime.compiled import CompiledFunction as _CompiledFunction
 from thunderlab.runtime.compiled import Options as _Options
 from thunderlab.runtime.compiled import compiled_function as _compiled_function
@@ -56,14 +59,39 @@ __all__ = [
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+_NOT_GIVEN: Any = object()
+
+
+@overload
 def jit(
     fn_or_module: _Function,
+    executors: Iterable[str] | None = ...,
+    transforms: Iterable[str | Callable[[Trace], Trace]] = ...,
+    fallback: bool = ...,
+    check: bool = ...,
+    dynamic: bool | None = ...,
+) -> _Function: ...
+
+
+@overload
+def jit(
+    *,
+    executors: Iterable[str] | None = ...,
+    transforms: Iterable[str | Callable[[Trace], Trace]] = ...,
+    fallback: bool = ...,
+    check: bool = ...,
+    dynamic: bool | None = ...,
+) -> Callable[[_Function], _Function]: ...
+
+
+def jit(
+    fn_or_module: Any = _NOT_GIVEN,
     executors: Iterable[str] | None = None,
     transforms: Iterable[str | Callable[[Trace], Trace]] = (),
     fallback: bool = True,
     check: bool = False,
     dynamic: bool | None = None,
-) -> _Function:
+) -> Any:
     """Compile a function or module when it is first called. The result is used like the original.
 
     `executors` names the back ends in order of preference; `torch` takes what they leave.
@@ -72,11 +100,16 @@ def jit(
     With `check=True`, a new compilation whose results differ from eager's raises.
     A size or number becomes a symbol once it has changed; with `dynamic=True` those of the
     arguments are symbols from the start, and with `dynamic=False` none ever is.
+    Given only options, it returns a decorator: `@jit(dynamic=True)`.
     """
-    if not callable(fn_or_module):
-        raise TypeError(f"jit takes a function or a module, not a {type(fn_or_module).__name__}")
     options = _options(executors, transforms, fallback, check, dynamic)
-    return _wrap(fn_or_module, options)  # type: ignore[no-any-return]
+
+    def decorate(function: Any) -> Any:
+        if not callable(function):
+            raise TypeError(f"jit takes a function or a module, not a {type(function).__name__}")
+        return _wrap(function, options)
+
+    return decorate if fn_or_module is _NOT_GIVEN else decorate(fn_or_module)
 
 
 def _options(

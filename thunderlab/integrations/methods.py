@@ -11,12 +11,13 @@ import functools
 import inspect
 import itertools
 import types
-from collections.abc import Mapping
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from thunderlab import _torch
 from thunderlab.capture import is_capturing
 from thunderlab.integrations.generation import is_generation_loop
 from thunderlab.ir import Kind
@@ -51,7 +52,7 @@ def holds_tensor(value: Any, depth: int = _DEPTH) -> bool:
     return any(holds_tensor(part, depth - 1) for part in sample)
 
 
-def _calls_one_of(code: types.CodeType, names: Mapping[str, Any]) -> bool:
+def _calls_one_of(code: types.CodeType, names: Container[str]) -> bool:
     """Whether it has a call such as `self.decoder(...)`."""
     return any(
         each.argval in names and (each.opname == "LOAD_METHOD" or "NULL" in each.argrepr)
@@ -63,14 +64,14 @@ def _calls_one_of(code: types.CodeType, names: Mapping[str, Any]) -> bool:
 class _Method:
     """One method of one jitted module: whether its calls are worth capturing."""
 
-    def __init__(self, name: str, function: types.FunctionType, module: torch.nn.Module) -> None:
+    def __init__(self, name: str, function: types.FunctionType) -> None:
         self.name, self.phase = name, f"{name}()"
-        code = inspect.unwrap(function).__code__
+        self._code = code = inspect.unwrap(function).__code__
         self._is_loop = is_generation_loop(function)
         self._is_users = not code.co_filename.startswith(LIBRARY_FOLDERS)
-        # Whether a call is tried even if it is given no tensor.
-        self._needs_no_tensor = _calls_one_of(code, {**module._modules, "forward": None})
-        self._updates = any(n.endswith("_") and n in vars(_TENSOR) for n in code.co_names)
+        self._updates = any(n.endswith("_") and n in vars(_torch.TensorBase) for n in code.co_names)
+        # Whether a call is tried even if it is given no tensor. The first call looks it up.
+        self._needs_no_tensor: bool | None = None
         self._pauses, self._pause = iter(_PAUSES), 0.0
 
     def call(self, wrapper: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -78,11 +79,14 @@ class _Method:
         function = getattr(type(module), self.name)
         if is_capturing():
             before_inlining(module, parent)
-            return function(module, *args, **kwargs)
+            result = function(module, *args, **kwargs)
+            return wrapper if result is module else result
         if fallback.in_method_of.get() is parent:
             return function(wrapper, *args, **kwargs)
         if self._is_loop:
             return fallback.run_method(parent, function, (wrapper, *args), kwargs)
+        if self._needs_no_tensor is None:
+            self._needs_no_tensor = _calls_one_of(self._code, {*module._modules, "forward"})
         bound, name = types.MethodType(function, module), f"{parent.name}.{self.name}"
         if parent.child_table.get(module, self.phase) is not None:
             result = parent.call_child(Callee(module, bound, name, self.phase), args, kwargs)
@@ -118,9 +122,6 @@ class _Method:
         return result
 
 
-_TENSOR = torch.Tensor.__mro__[1]  # The class that has the methods written in C.
-
-
 def _has_work(function: CompiledFunction) -> bool:
     traces = (entry.program.shared.captured for entry in function.cache_entries)
     return any(node.op.kind not in _NO_WORK for trace in traces for node in trace.nodes)
@@ -138,7 +139,7 @@ def _may_compute(name: str, function: Any, module: torch.nn.Module) -> bool:
     if not code.co_filename.startswith(LIBRARY_FOLDERS):
         return True
     is_private = name.startswith("_") or code.co_filename.startswith(TORCH_FOLDER)
-    parts = module._modules.keys() | module._parameters.keys()
+    parts = {*vars(module).get("_modules", ()), *vars(module).get("_parameters", ())}
     return not is_private and not parts.isdisjoint(code.co_names)
 
 
@@ -154,7 +155,7 @@ def methods_for(module: torch.nn.Module) -> dict[str, Any]:
     """What the class of the jitted `module` overrides."""
     members = {k: v for kind in reversed(type(module).__mro__) for k, v in vars(kind).items()}
     return {
-        name: _compiling(_Method(name, function, module), function)
+        name: _compiling(_Method(name, function), function)
         for name, function in members.items()
         if _may_compute(name, function, module)
     }
