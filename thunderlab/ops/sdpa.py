@@ -15,10 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from thunderlab import _torch, ops
-from thunderlab.ir import Kind, Node, TensorType, Value
+from thunderlab.ir import Kind, Node, TensorType, Value, emit
 from thunderlab.ops.definition import Gradients, primitive, require, spelled
 from thunderlab.ops.layout import agree, broadcast_shapes, dense_like, strides_in_format, with_size
 from thunderlab.ops.movement import above_diagonal
+from thunderlab.ops.opaque import opaque_call
 from thunderlab.ops.pointwise import widened
 from thunderlab.ops.repetition import repeat_interleave
 from thunderlab.ops.softmaxes import safe_softmax, softmax_backward
@@ -71,10 +72,14 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    require(not dropout_p and query.dtype.is_floating_point)
-    # With a kernel ruled out, the parts that torch chooses are recorded. Capture guards the flags.
+    require(query.dtype.is_floating_point)
+    # Where this declines, the parts that torch chooses are recorded. Capture guards the flags.
     kernels = torch.backends.cuda
-    require(kernels.flash_sdp_enabled() and kernels.math_sdp_enabled())
+    if query.device.type == "cpu":
+        require(not dropout_p and kernels.flash_sdp_enabled() and kernels.math_sdp_enabled())
+    else:  # A GPU's fused kernels cannot be recorded as parts, as they return Python numbers.
+        fused = kernels.flash_sdp_enabled(), kernels.mem_efficient_sdp_enabled()
+        require(any(fused) or kernels.cudnn_sdp_enabled())
     require(query.ndim == key.ndim and query.shape[:-3] == key.shape[:-3])
     require(key.shape[:-1] == value.shape[:-1] and (enable_gqa or not _is_grouped(query, key)))
     agree(query.shape[-1:], key.shape[-1:])
@@ -86,6 +91,11 @@ def _attention(
             # As eager does on each call. Here, layers that share a mask convert it once.
             mask = ops.where(mask, ops.full((), 0.0, query.dtype, mask.device), -math.inf)
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    if dropout_p:
+        whole = opaque_call(torch.ops.aten.scaled_dot_product_attention.default, None, random=True)
+        form = dense_like(query, (*query.shape[:-1], value.shape[-1]))
+        options = {"scale": scale, "enable_gqa": enable_gqa}
+        return emit(whole, (query, key, value, mask, dropout_p, is_causal), form, options)
     return attention(query, key, value, mask, is_causal, scale)
 
 

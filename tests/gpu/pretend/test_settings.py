@@ -58,6 +58,25 @@ def test_attention_runs_the_kernel_that_sdpa_kernel_leaves(is_inside):
         assert f"aten::_scaled_dot_product_{name}_attention" in operators_of(run, q)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_attention_is_captured_with_dropout_or_with_one_kernel_allowed(dropout, dynamic):
+    def attend(q):
+        return F.scaled_dot_product_attention(q * 2, q, q, dropout_p=dropout, is_causal=True)
+
+    fast = thunderlab.jit(attend, executors=["torch"], dynamic=dynamic, fallback=False)
+    for length in (16, 24 if dynamic else 16):
+        q = torch.ones(3, 2, length, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        offsets = []
+        for function in (fast, attend):
+            torch.manual_seed(0)
+            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+                function(q).sum().backward()
+            offsets.append(torch.cuda.default_generators[0].get_offset())
+        assert offsets[0] == offsets[1] and bool(offsets[0]) == bool(dropout)
+    assert thunderlab.cache_misses(fast) == 1
+
+
 @pytest.mark.parametrize("make", [torch.zeros, torch.tensor], ids=["factory", "from data"])
 def test_cuda_without_a_number_is_the_device_of_each_call(make, monkeypatch):
     fast = jit(lambda: make([2], device="cuda") + 1)
