@@ -4,10 +4,7 @@ import { attrs, el } from "../dom";
 import { sum, time } from "../format";
 import type { Part, Seconds } from "../schema";
 
-/** A colour is any CSS background. */
-export type Palette<Name extends string> = Record<Name, { label: string; colour: string }>;
-
-export const PARTS: Palette<Part> = {
+export const PARTS: Record<Part, { label: string; colour: string }> = {
   data: { label: "Data loading", colour: "#e9a23b" },
   compile: { label: "Compiling", colour: "#dd7fa4" },
   forward: { label: "Forward", colour: COLOURS.forward },
@@ -17,58 +14,49 @@ export const PARTS: Palette<Part> = {
   other: { label: "Other Python", colour: COLOURS.other },
 };
 
-function namesOf<Name extends string>(palette: Palette<Name>): Name[] {
-  return Object.keys(palette) as Name[];
-}
+const NAMES = Object.keys(PARTS) as Part[];
 
 export function total(seconds: Seconds): number {
-  return sum(namesOf(PARTS).map((part) => seconds[part]));
+  return sum(NAMES.map((part) => seconds[part]));
 }
 
 /** Thousandths that add up to 1,000: the largest remainders are rounded up. */
-function thousandths(times: number[]): number[] {
-  const whole = sum(times);
-  if (whole <= 0) return times.map(() => 0);
-  const exact = times.map((seconds) => (1000 * seconds) / whole);
+function thousandths(seconds: Seconds): number[] {
+  const whole = total(seconds);
+  if (whole <= 0) return NAMES.map(() => 0);
+  const exact = NAMES.map((part) => (1000 * seconds[part]) / whole);
   const byRemainder = [...exact.entries()].sort(([, a], [, b]) => (b % 1) - (a % 1));
   const raised = byRemainder.slice(0, 1000 - sum(exact.map(Math.floor))).map(([i]) => i);
   return exact.map((share, i) => Math.floor(share) + Number(raised.includes(i)));
 }
 
-function coloured(element: HTMLElement, colour: string): HTMLElement {
-  element.style.background = colour;
+function coloured(element: HTMLElement, part: Part): HTMLElement {
+  element.style.background = PARTS[part].colour;
   return element;
 }
 
-export function swatch(colour: string): HTMLElement {
-  return coloured(el("span", "swatch"), colour);
+export function swatch(part: Part): HTMLElement {
+  return coloured(el("span", "swatch"), part);
 }
 
 /** Flex items that fill their container in proportion. */
-export function segments<Name extends string>(
-  palette: Palette<Name>,
-  seconds: Record<Name, number>,
-): HTMLElement[] {
-  const names = namesOf(palette).filter((part) => seconds[part] > 0);
-  const whole = sum(names.map((part) => seconds[part]));
-  return names.map((part) => {
-    const segment = coloured(el("span", "segment"), palette[part].colour);
+export function segments(seconds: Seconds): HTMLElement[] {
+  const whole = total(seconds);
+  return NAMES.filter((part) => seconds[part] > 0).map((part) => {
+    const segment = coloured(el("span", "segment"), part);
     segment.style.flexGrow = String((1000 * seconds[part]) / whole);
     return segment;
   });
 }
 
-export function breakdown<Name extends string>(
-  palette: Palette<Name>,
-  seconds: Record<Name, number>,
-): HTMLElement {
-  const names = namesOf(palette).filter((part) => seconds[part] > 0);
-  const shares = thousandths(names.map((part) => seconds[part]));
-  const items = names.map((part, i) => {
+export function breakdown(seconds: Seconds): HTMLElement {
+  const shares = thousandths(seconds);
+  const items = NAMES.flatMap((part, i) => {
+    if (seconds[part] <= 0) return [];
     const item = el(
       "div",
       "part",
-      el("span", "faint", swatch(palette[part].colour), palette[part].label),
+      el("span", "faint", swatch(part), PARTS[part].label),
       el(
         "span",
         "part-figures",
@@ -76,8 +64,8 @@ export function breakdown<Name extends string>(
         el("span", "part-share faint", shares[i] ? `${(shares[i] / 10).toFixed(1)}%` : "<0.1%"),
       ),
     );
-    return attrs(item, { "data-part": part });
+    return [attrs(item, { "data-part": part })];
   });
-  const bar = attrs(el("div", "stack", ...segments(palette, seconds)), { "aria-hidden": true });
+  const bar = attrs(el("div", "stack", ...segments(seconds)), { "aria-hidden": true });
   return el("div", "breakdown", bar, el("div", "parts", ...items));
 }

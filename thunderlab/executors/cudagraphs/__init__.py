@@ -36,7 +36,7 @@ def _seen_by_the_user(trace: Trace, context: Context) -> set[Value | None]:
         x for position, x in enumerate(trace.outputs) if position not in context.scratch_outputs
     }
     for node in reversed(trace.nodes):
-        may_alias = node.op.kind in (Kind.VIEW, Kind.CHECK, Kind.OPAQUE)
+        may_alias = node.op.kind in (Kind.VIEW, Kind.CHECK, Kind.OPAQUE, Kind.WRITE)
         if may_alias and not seen.isdisjoint(node.outputs):
             seen.update(node.inputs)
     return seen

@@ -10,6 +10,7 @@ import torch
 from thunderlab.executors.updates.replacing import only_writes
 from thunderlab.ir import Kernel, Kind, Node, Trace, Value
 from thunderlab.ops.autograd_operators import AUTOGRAD_BACKWARD, OR_ZEROS, UnderAutograd
+from thunderlab.ops.differentiation import UNSHARED
 
 # A replay and its copies cost about as much as this many launches.
 MIN_LAUNCHES = 4
@@ -18,11 +19,11 @@ _RECORDABLE_OPAQUE = frozenset((
     "_foreach_norm", "argmax", "argmin", "cumsum", "index_copy", "native_dropout_backward", "roll",
     "scatter", "scatter_add", "topk", "tril", "triu",
     # A replay draws the numbers that these would draw if they were launched.
-    "_scaled_dot_product_cudnn_attention", "_scaled_dot_product_flash_attention", "bernoulli",
-    "bernoulli_", "native_dropout", "rand", "rand_like", "randn", "randn_like",
+    "bernoulli", "bernoulli_", "native_dropout", "rand", "rand_like", "randn", "randn_like",
+    "scaled_dot_product_attention",
 ))  # fmt: skip
-# They are recorded only with the operator whose gradient they take or pass on.
-_OF_A_GRADIENT = (AUTOGRAD_BACKWARD, OR_ZEROS)
+# They take or pass on the gradient of an operator that torch differentiates.
+_OF_A_GRADIENT = (AUTOGRAD_BACKWARD, OR_ZEROS, UNSHARED)
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,8 @@ def parts_of(node: Node) -> Sequence[Node]:
 
 
 def _devices(node: Node) -> set[torch.device]:
-    tensors = (value for value in (*node.inputs, *node.outputs) if value.type is not None)
-    constants = (arg for arg in node.args if isinstance(arg, torch.Tensor))
-    return {each.device for each in (*tensors, *constants)}
+    found = {value.device for value in (*node.inputs, *node.outputs) if value.type is not None}
+    return found | {arg.device for arg in node.args if isinstance(arg, torch.Tensor)}
 
 
 def device_of(node: Node) -> torch.device:

@@ -68,8 +68,7 @@ def _recent(rank: Rank) -> Rank:
 def _cuts(report: Report) -> Iterator[Report]:
     """Ever smaller forms of the report."""
     if "profile" in report:
-        for smaller, part in abridged(report):
-            yield {**smaller, "abridged": _NOTE.format(part)}
+        yield from ({**cut, "abridged": _NOTE.format(part)} for cut, part in abridged(report))
         return
     note = _NOTE
     stages = report["stages"]
