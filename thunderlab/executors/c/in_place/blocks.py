@@ -67,7 +67,7 @@ def find_block_updates(
     owners, users = Owners(trace.nodes), trace.users()
     position = {node: at for at, node in enumerate(trace.nodes)}
     stored = {owners[value] for value in trace.outputs if value is not None}
-    written = set()
+    written: set[Value] = set()
     for node in trace.nodes:
         inner = node.op.region.nodes if isinstance(node.op, Kernel) else ()
         targets = {each.args[0] for each in inner if each.op is WRITE}
