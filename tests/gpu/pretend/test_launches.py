@@ -121,3 +121,12 @@ def test_fp8_leaves_an_older_gpu_alone_and_says_so(monkeypatch):
     with pytest.warns(RuntimeWarning, match="fp8 does nothing on cuda:0.*8.9"):
         fast(torch.ones(16, 64, device="cuda"))
     assert "fp8_linear" not in str(thunderlab.last_traces(fast)[-1])
+
+
+def test_one_compilation_launches_at_every_size():
+    fast = thunderlab.jit(torch.softmax, executors=["triton"], dynamic=True, fallback=False)
+    for shape in ((3, 5), (7, 30), (4, 300)):
+        fast(x := torch.ones(shape, device="cuda"), -1)
+        assert work_of(fast, x, -1) == (1, 0, 0, 0)
+    assert_ran_on(fast, "triton")
+    assert thunderlab.cache_misses(fast) == 1
