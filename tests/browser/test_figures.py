@@ -140,9 +140,7 @@ def planted():
 def test_overview_says_what_its_list_leaves_out(planted, open_page):
     view = Viewer(open_page(planted))
     first = view.main.locator(".tl-cost-row").first
-    expect(first).to_contain_text(
-        re.compile(rf"model\.\* \(Layer\) . 3≈.*without submodules; {TIME}")
-    )
+    expect(first).to_contain_text(re.compile(rf"^\* \(Layer\)\s.\s3≈.*without submodules; {TIME}"))
     expect(view.main.locator(".tl-summary")).to_contain_text("100 µs of overhead")
 
 
@@ -199,7 +197,7 @@ def test_memory_is_split_by_kind_and_module(planted, open_page):
     view = Viewer(open_page(planted))
     kinds = view.tab("Memory").locator(".tl-memory-kinds")
     for label in ("Weights", "Optimizer state"):
-        expect(kinds).to_contain_text(f"{label} at the peak49.2 kB")
+        expect(kinds).to_contain_text(f"{label}49.2 kB")
     row = view.main.locator(".tl-memory-modules tr", has_text="linear")
     expect(row.locator("td").nth(3)).to_have_text("49.2 kB")
     saved = kinds.locator("b").last.inner_text()

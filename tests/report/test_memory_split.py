@@ -103,3 +103,11 @@ def test_int8_copies_count():
     change = next(c for c in report["comparison"]["changes"] if c["label"] == "Peak memory")
     assert change["difference"] == "33.8 kB more"
     assert view.weigh("int8")["off"]["peak"] == plain
+
+
+def test_the_parts_of_a_tied_weights_gradient_are_no_activations():
+    layer = nn.Linear(200, 200, bias=False)
+    memory = explored(lambda x: layer(layer(x).tanh()).sum(), randn(1, 200)).report["memory"]
+    assert_adds_up(memory)
+    assert max(memory["kinds"]["gradients"]) >= 2 * 200 * 200 * 4
+    assert max(memory["kinds"]["activations"]) < 10_000

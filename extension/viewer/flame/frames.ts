@@ -61,10 +61,11 @@ class Builder {
     const together = this.grouping === "layers";
     const name = (at: number) => (together ? lookup.layerName(at) : lookup.moduleName(at));
     const [whole, outer] = [name(module), parent === null ? "" : `${name(parent)}.`];
+    const label = outer && whole.startsWith(outer) ? whole.slice(outer.length) : whole;
     return {
       key: together ? `${whole} ${type}` : `m${module}`,
       look: "module",
-      label: outer && whole.startsWith(outer) ? whole.slice(outer.length) : whole,
+      label: label.endsWith("*") ? `${label} (${type})` : label,
       detail: type,
       target: { module },
     };
@@ -137,6 +138,17 @@ class Builder {
   }
 }
 
+/** Leaves out the lines of a library's wrappers, which only pass all their time on. */
+function skipWrappers(frame: Frame): void {
+  const isLine = (each: Frame) => each.target?.line !== undefined;
+  for (;;) {
+    const [only, second] = frame.children;
+    if (second || only?.look !== "library" || !only.children.every(isLine)) break;
+    frame.children = only.children;
+  }
+  frame.children.forEach(skipWrappers);
+}
+
 function place(frame: Frame, start: number, heaviestFirst: boolean): void {
   frame.start = start;
   if (heaviestFirst) frame.children.sort((a, b) => b.cost.seconds - a.cost.seconds);
@@ -155,6 +167,7 @@ export function framesOf(lookup: Lookup, timings: Timings, grouping: Grouping): 
   const { root } = builder;
   if (hasParts(timings)) for (const row of timings.nodes) builder.addNode(row);
   else builder.addModules(timings);
+  if (grouping === "lines") root.children.forEach(skipWrappers);
   place(root, 0, grouping === "layers" || grouping === "lines");
   let start = total(root.children.map(({ cost }) => cost)).seconds;
   for (const { label, seconds } of timings.remainder) {

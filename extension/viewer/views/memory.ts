@@ -27,11 +27,11 @@ function kindsAtPeak(memory: Memory): HTMLElement | null {
   const figures = curvesOf(memory).map(({ label, colour, sizes }) => {
     const [size, most] = [sizes[memory.peak_step] ?? 0, sizes.reduce((a, b) => Math.max(a, b), 0)];
     const remark = bytes(most) === bytes(size) ? "" : `at most ${bytes(most)}`;
-    return figure(`${label} at the peak`, size, remark, colour);
+    return figure(label, size, remark, colour);
   });
   const saved = memory.saved_bytes ?? 0;
-  const kept = saved > 0 && figure("Saved for backward", saved, "of activations");
-  return el("div", "memory-kinds", ...figures, kept);
+  const kept = saved > 0 && figure("Saved for backward", saved, "");
+  return el("div", "memory-kinds", figure("At the peak", memory.peak, "="), ...figures, kept);
 }
 
 function curve(context: Context, memory: Memory): HTMLElement {
@@ -84,18 +84,20 @@ function curve(context: Context, memory: Memory): HTMLElement {
 }
 
 function tensors(context: Context, title: string, all: Allocation[]): HTMLElement | null {
+  const { lookup } = context;
   if (all.length === 0) return null;
-  const cells = ({ name, type, bytes: size, node, line, kind }: Allocation) => [
+  const cells = ({ name, type, bytes: size, node, line, kind, module = null }: Allocation) => [
     node === null ? el("span", "mono", name) : context.pick("link mono", { node }, name),
     el("span", "mono faint nowrap", type),
     el("span", "faint", kind),
     bytes(size),
-    line !== null &&
-      context.pick(
-        "link clip",
-        { line },
-        context.lookup.lineText(line) || context.lookup.lineName(line),
-      ),
+    el(
+      "span",
+      "clip",
+      line !== null &&
+        context.pick("link", { line }, lookup.lineText(line) || lookup.lineName(line)),
+      line !== null && module !== null && el("span", "faint", `  ${lookup.moduleName(module)}`),
+    ),
   ];
   const rows = table(["Tensor", "Type", "", ">Size", "Source line"], all, cells, 6);
   return section(`${title}: ${bytes(sum(all.map((tensor) => tensor.bytes)))}`, rows);

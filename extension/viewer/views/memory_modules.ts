@@ -85,10 +85,12 @@ export function memoryByModule(context: Context, { modules, peak }: Memory): HTM
     return branches.flatMap((branch) => {
       const isOpen = toggled.has(branch) !== sizeOf(branch) >= LARGE_SHARE * peak;
       const toggle = () => {
+        const position = [...body.querySelectorAll(".tl-fold")].indexOf(fold);
         if (!toggled.delete(branch)) toggled.add(branch);
         redraw();
+        body.querySelectorAll<HTMLElement>(".tl-fold")[position]?.focus();
       };
-      const fold = branch.children.size
+      const fold: HTMLElement = branch.children.size
         ? attrs(button("fold", toggle, isOpen ? "▾" : "▸"), {
             "aria-label": `Submodules of ${branch.name}`,
             "aria-expanded": isOpen,

@@ -63,16 +63,20 @@ function moduleEntries({ lookup, report }: Context): Entry[] {
   report.modules.forEach(({ type }, module) => {
     if (costs.modules.has(module)) append(groups, `${lookup.layerName(module)} ${type}`, module);
   });
+  const [root, ...otherRoots] = report.modules.filter(({ parent }) => parent === null);
+  const prefix = otherRoots.length ? "" : `${root?.path ?? ""}.`;
+  const short = (path: string) => (path.startsWith(prefix) ? path.slice(prefix.length) : path);
   const own = (module: number) => costOf(costs.ownModules.get(module));
   return [...groups.values()].map((copies) => {
     const module = copies.reduce((a, b) => (own(b).seconds > own(a).seconds ? b : a));
     const [name, cost] = [lookup.moduleName(module), total(copies.map(own))];
     const remark = remarkOn(cost, total(copies.map((at) => costs.ofModule(at))), "submodules");
-    if (copies.length === 1) return { target: { module }, label: name, hint: name, cost, remark };
-    const pattern = lookup.layerName(module);
+    const target = { module };
+    if (copies.length === 1) return { target, label: short(name), hint: name, cost, remark };
+    const pattern = short(lookup.layerName(module));
     const type = pattern.endsWith("*") ? ` (${report.modules[module]?.type})` : "";
-    const label = `${pattern}${type} × ${copies.length}`;
-    return { target: { module }, label, hint: `Slowest: ${name}`, cost, remark };
+    const label = `${pattern}${type}\u00a0×\u00a0${copies.length}`;
+    return { target, label, hint: `Slowest: ${name}`, cost, remark };
   });
 }
 

@@ -34,7 +34,7 @@ class SourceListing {
   private readonly own: number[];
   private readonly libraries: number[];
   private readonly open: Set<number>;
-  private readonly hottest: number | undefined;
+  private readonly meaning = attrs(el("span", "note clip grow"), { title: ESTIMATE_NOTE });
   private readonly redraw: () => void;
   /** The line to scroll to at the next drawing. Without one, the listing stays where it is. */
   private focus: number | undefined;
@@ -47,8 +47,9 @@ class SourceListing {
     this.own = sources.filter((index) => !report.sources[index]?.library);
     this.libraries = sources.filter((index) => report.sources[index]?.library);
     this.open = new Set(this.own);
-    this.hottest = hottestLine(lookup);
-    this.follow(this.selectedLine() ?? firstLine(lookup, this.hottest));
+    const hottest = hottestLine(lookup);
+    if (hottest !== undefined) fill(this.bar, this.meaning, this.hottestLink(hottest));
+    this.follow(this.selectedLine() ?? firstLine(lookup, hottest));
     this.redraw = context.slot(this.body, (inner) => this.draw(inner));
     context.onSelection(() => {
       const [scope, count] = [this.scope, this.open.size];
@@ -111,30 +112,31 @@ class SourceListing {
     const focused = rows.find(({ target }) => target && target.line === this.focus);
     const anchor = focused ?? rows[0];
     if (anchor) anchor.anchor = focused ? ROWS_ABOVE_FOCUS * ROW_HEIGHT : -this.scrolled;
-    this.drawBar();
+    this.meaning.textContent = `${this.meaningOfTimes()} ≈ is an estimate.`;
     return rows.length ? codeView(context, rows, undefined, true) : note("No source was kept.");
   }
 
-  private drawBar(): void {
-    const { context, hottest, scope } = this;
+  private hottestLink(line: number): HTMLElement {
+    const { context } = this;
     const { lookup } = context;
-    if (hottest === undefined) return;
     const jump = () => {
-      context.select({ line: hottest });
-      this.follow(hottest);
+      context.select({ line });
+      this.follow(line);
       this.drawAgain();
     };
-    const cost = costText(costOf(lookup.costs.ownLines.get(hottest)));
-    const link = button("link nowrap", jump, `Hottest line: ${lookup.lineName(hottest)}, ${cost}`);
-    const hasCalls = context.report.timings?.inclusive_lines;
-    const meaning =
-      scope === undefined
-        ? `A line's time is over all its runs, ${hasCalls ? "with" : "without"} what it calls.`
-        : `Times are those of ${lookup.moduleName(scope)} alone: ${costText(lookup.costs.ofModule(scope))}.`;
-    const text = attrs(el("span", "note clip grow", `${meaning} ≈ is an estimate.`), {
-      title: ESTIMATE_NOTE,
-    });
-    fill(this.bar, text, attrs(link, { title: lookup.lineText(hottest) }));
+    const cost = costText(costOf(lookup.costs.ownLines.get(line)));
+    const link = button("link nowrap", jump, `Hottest line: ${lookup.lineName(line)}, ${cost}`);
+    return attrs(link, { title: lookup.lineText(line) });
+  }
+
+  private meaningOfTimes(): string {
+    const { lookup, report } = this.context;
+    if (this.scope === undefined) {
+      const calls = report.timings?.inclusive_lines ? "with" : "without";
+      return `A line's time is over all its runs, ${calls} what it calls.`;
+    }
+    const whole = costText(lookup.costs.ofModule(this.scope));
+    return `Times are the ${whole} of ${lookup.moduleName(this.scope)} alone.`;
   }
 }
 

@@ -43,6 +43,7 @@ interface Bar {
 function bars(context: Context, timings: Timings, all: Bar[], noun: string): HTMLElement {
   all.sort((a, b) => b.cost.seconds - a.cost.seconds);
   const [shown, rest] = [all.slice(0, MOST_BARS), all.slice(MOST_BARS)];
+  const longest = shown[0]?.cost.seconds ?? context.lookup.totalSeconds;
   if (rest.length) {
     const parts = PARTS.map((part) => [
       part,
@@ -59,20 +60,22 @@ function bars(context: Context, timings: Timings, all: Bar[], noun: string): HTM
     const cost = { seconds, estimated: 0 };
     shown.push({ label, hover: [], times: { other: cost }, cost });
   }
-  const longest = Math.max(...shown.map(({ cost }) => cost.seconds));
   const [unit, scale] = timeUnit(longest);
+  // The sum of the rest would flatten the bars that the chart is about.
+  const squeeze = ({ cost }: Bar) => Math.min(1, longest / cost.seconds) * scale;
   const y = shown.map((_, i) => i);
   const caption = ({ cost }: Bar) =>
     `${costText(cost)} · ${estimateMark(cost)}${percent(cost.seconds / context.lookup.totalSeconds)}`;
   const series = PARTS.map((part): Series => {
-    const x = shown.map(({ times }) => (times[part]?.seconds ?? 0) * scale);
+    const x = shown.map((bar) => (bar.times[part]?.seconds ?? 0) * squeeze(bar));
     const hovertext = shown.map(({ label, hover, times: { [part]: cost = NO_COST } }) =>
       literal(label, ...hover, `${part}: ${costText(cost)}`, costHint(cost)),
     );
-    const trace = { type: "bar", orientation: "h", x, y, hovertext };
+    const opacity = shown.map(({ cost }) => (cost.seconds > longest ? 0.45 : 1));
+    const trace = { type: "bar", orientation: "h", x, y, hovertext, marker: { opacity } };
     return { trace, targets: shown.map((bar) => bar.target), colour: COLOURS[part] };
   });
-  const x = shown.map(({ cost }) => cost.seconds * scale);
+  const x = shown.map((bar) => bar.cost.seconds * squeeze(bar));
   const text = shown.map(
     (bar) => ` ${caption(bar)}${bar.eager ? ` · eager ${time(bar.eager)}` : ""}`,
   );
@@ -83,7 +86,9 @@ function bars(context: Context, timings: Timings, all: Bar[], noun: string): HTM
     cliponaxis: false,
   };
   series.push({ trace: { type: "scatter", x, y, text, ...captions } });
-  const ticktext = shown.map((bar) => literal(`${shorten(bar.label, 72)} `));
+  const ticktext = shown.map(({ label, cost }) =>
+    literal(`${shorten(label, 72)}${cost.seconds > longest ? " (off the scale)" : ""} `),
+  );
   const layout = {
     barmode: "stack",
     bargap: 0.25,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from thunderlab.ir import Kind, Origin, Trace, Value
+from thunderlab.ir import Kernel, Kind, Origin, Trace, Value
 from thunderlab.report import schema
 from thunderlab.report.profile.profiling_run import ProfilingRun
 from thunderlab.util.paths import TORCH_FOLDER
@@ -57,6 +57,26 @@ def _first_readers(trace: Trace) -> dict[Value, Origin]:
         if node.op.kind is not Kind.CHECK and node.origins:
             readers |= {value: node.origins[0] for value in node.inputs if value not in readers}
     return readers
+
+
+def terms_of(gradient: Value) -> set[Value]:
+    """The values that are only added up, cast or viewed to make it, as a tied weight's parts are."""
+    terms: set[Value] = set()
+    pending: list[tuple[Value, dict[Value, Value]]] = [(gradient, {})]
+    while pending:
+        value, arguments = pending.pop()
+        if value in arguments:  # An input of the kernel that was entered.
+            value, arguments = arguments[value], {}
+        if value in terms or (node := value.producer) is None:
+            continue
+        terms.add(value)
+        if isinstance(node.op, Kernel):
+            region = node.op.region
+            if (inner := region.outputs[node.outputs.index(value)]) is not None:
+                pending.append((inner, dict(zip(region.inputs, node.args, strict=True))))
+        elif node.op.kind is Kind.VIEW or node.op.name in ("add", "cast", "clone"):
+            pending += ((each, arguments) for each in node.inputs if each.type is not None)
+    return terms
 
 
 def _is_optimizer_step(trace: Trace) -> bool:

@@ -19,7 +19,7 @@ from thunderlab.ir.interpreter import Observer
 from thunderlab.ops.autograd_operators import AutogradGraph
 from thunderlab.report import schema
 from thunderlab.report.document.catalog import Catalog, origin_of
-from thunderlab.report.profile.holdings import Holdings, Purpose
+from thunderlab.report.profile.holdings import Holdings, Purpose, terms_of
 from thunderlab.report.profile.profiling_run import ProfilingRun
 from thunderlab.util.trees import tensors_in
 
@@ -136,7 +136,10 @@ class _Census:
             for block in ledger.blocks_behind([value]):
                 block.purpose = block.purpose or purpose
         for position, gradient in zip(profiling_run.sources, gradients, strict=False):
-            for block in ledger.blocks_in(gradient):
+            blocks = ledger.blocks_in(gradient)
+            if holdings.inputs[position].kind == "weights":
+                blocks += ledger.blocks_behind(t for each in blocks for t in terms_of(each.value))
+            for block in blocks:
                 block.purpose = block.purpose or holdings.inputs[position]._replace(
                     kind="gradients"
                 )
@@ -244,7 +247,7 @@ def _allocation(block: _Block, catalog: Catalog, names: dict[Value, str]) -> sch
     value, maker, purpose = block.value, block.value.producer, _purpose_of(block)
     known = maker is not None and maker.id in catalog.nodes
     return {
-        "name": names.get(value) or value.name or "gradient",
+        "name": (maker is None and value.name) or names.get(value) or value.name or "gradient",
         "type": str(value.type or "kept by torch's autograd"),
         "bytes": block.size,
         "node": maker.id if maker is not None and known else None,
