@@ -229,3 +229,15 @@ def test_a_buffer_is_filled_piece_by_piece(is_given):
     shapes = (CHUNKS, 16, 4), (4, 128), (CHUNKS, 16, 128)
     fast = assert_matches_eager(fill, *[tuple(map(torch.randn, shapes)) for _ in range(2)])
     assert peak(thunderlab.last_traces(fast)[-1]) <= (2 if is_given else CHUNKS + 2) * PRODUCT
+
+
+def test_large_moments_are_updated_by_the_kernel_that_reads_them():
+    def update(weight, moment, grad):
+        moment.lerp_(grad, 0.1)
+        weight.sub_(moment, alpha=0.5)
+
+    fast = assert_matches_eager(
+        update, *([torch.randn(64, 64) for _ in range(3)] for _ in range(2))
+    )
+    assert len(kernels(fast)) == 1
+    assert peak(thunderlab.last_traces(fast)[-1]) == 0

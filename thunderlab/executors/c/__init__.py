@@ -100,7 +100,8 @@ class CExecutor(FusingExecutor):
     def claim(self, trace: Trace, context: Context) -> Trace:
         fuse = functools.partial(super().claim, context=context)
         # The kernel for all updates would store a result that other nodes read too.
-        shared = {u.write.id for u in find_block_updates(trace, context, _declines) if u.is_shared}
+        candidates = find_block_updates(trace, context, _declines)
+        shared = {each.write.id for each in candidates if each.is_needed_elsewhere}
         others = replace(context, unfused=context.unfused | shared)
         updating = claim_updates(trace, others, _declines)
         large = find_block_updates(updating, context, _declines)

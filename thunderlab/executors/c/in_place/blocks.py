@@ -45,6 +45,7 @@ class BlockUpdate:
     """`nodes` compute the source of `write` from `operands`, the first of which is its target.
 
     It `is_shared` if other nodes read some of their results, and so compute them too.
+    It `is_needed_elsewhere` if one of those belongs to no update, unlike those of an optimizer.
     """
 
     write: Node
@@ -52,6 +53,7 @@ class BlockUpdate:
     operands: tuple[Value, ...]
     overwritten: tuple[Value, ...]  # The other operands that some write changes.
     is_shared: bool
+    is_needed_elsewhere: bool
 
 
 def find_block_updates(
@@ -78,16 +80,17 @@ def find_block_updates(
         elif node.op.kind not in _FUSED or not accepts(node):
             stored.update(owners[value] for value in node.inputs)
 
+    cones = {write: _cone(write, stored, accepts) for write in filter(accepts, large)}
+    updating = set(cones).union(*(cone for cone, _ in cones.values()))
     found = []
-    for write in filter(accepts, large):
+    for write, (cone, operands) in cones.items():
         target = write.args[0]
-        cone, operands = _cone(write, stored, accepts)
         overwritten = tuple(x for x in operands[1:] if owners[x] in written)
         if 0 < len(cone) <= _MAX_NODES and sum(map(bytes_of, overwritten)) < bytes_of(target) / 8:
             readers = {user for node in cone for user in users[node.output]}
             nodes = tuple(sorted(cone, key=position.__getitem__))
-            is_shared = not readers <= {write, *cone}
-            found.append(BlockUpdate(write, nodes, operands, overwritten, is_shared))
+            is_shared, elsewhere = not readers <= {write, *cone}, not readers <= updating
+            found.append(BlockUpdate(write, nodes, operands, overwritten, is_shared, elsewhere))
     return found
 
 
