@@ -78,6 +78,8 @@ def measure(lab, code):
     lines = view.main.locator(".tl-line.tl-pickable")
     times["select a trace line"] = statistics.median(after_click(lines.nth(i)) for i in range(15))
 
+    times["open Fusion"] = after_click(view.root.get_by_role("tab", name="Fusion"), ".tl-box")
+
     if view.switch("c").is_checked():
         after_click(view.switch("c"), ".tl-viewer:has(.tl-progress[hidden]) .tl-compared")
         switched_on = '.tl-header [data-executor="c"][aria-checked="true"][aria-busy="false"]'

@@ -29,7 +29,7 @@ import { saveScript } from "./exports";
 import { bytes, count, percent, shortenStart, time } from "./format";
 import { decisionsAbout } from "./graph/boundaries";
 import type { Kernel, Share, TimePart } from "./schema";
-import { decisionRow, distinct, whyNotFused } from "./views/blockers";
+import { decisionRow, distinct, whereFusionStops, whyNotFused } from "./views/blockers";
 import { collectiveFacts } from "./views/ranks";
 
 function cost({ lookup }: Context, amount: Cost): HTMLElement | false {
@@ -191,15 +191,11 @@ function decisions(context: Context, id: number): Child[] {
     ...decisionsAbout(lookup, ids, "declined"),
     ...decisionsAbout(lookup, ids, "claimed"),
   ]);
-  const ends = distinct(decisionsAbout(lookup, ids, "boundary"));
+  const ends = whereFusionStops(context, id);
   const verdictRows = list(verdicts, (d) => decisionRow(context, d, d.node !== id), 6);
   return [
     verdicts.length > 0 && section("Who took it, and why", verdictRows),
-    ends.length > 0 &&
-      section(
-        "Where fusion stops",
-        list(ends, (d) => decisionRow(context, d), 4),
-      ),
+    ends.length > 0 && section("Where fusion stops", ...ends),
   ];
 }
 

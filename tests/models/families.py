@@ -77,13 +77,21 @@ QUICK = ("vit", "resnet")
 NAMES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
 
 
+def loss_of(result):
+    return result["loss"] if "loss" in result else result["sample"].square().mean()
+
+
 @functools.cache
-def training_report(name):
-    """Of a forward and a backward pass. It is shared, so copy it before changing it."""
+def trained(name):
+    """The model, its batch, and the report of a forward and a backward pass."""
     torch.manual_seed(0)
     model, inputs = FAMILIES[name]()
     fast = thunderlab.jit(model, fallback=False)
-    result = fast(**inputs())
-    (result["loss"] if "loss" in result else result["sample"].square().mean()).backward()
+    loss_of(fast(**(batch := inputs()))).backward()
     with mock.patch.object(timing, "_BUDGET", 0.0):
-        return thunderlab.explore(fast).report
+        return model, batch, thunderlab.explore(fast).report
+
+
+def training_report(name):
+    """It is shared, so copy it before changing it."""
+    return trained(name)[-1]

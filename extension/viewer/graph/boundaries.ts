@@ -2,7 +2,7 @@
 import { append, type Lookup } from "../lookup";
 import type { Decision } from "../schema";
 import { callOf, isView, type Flow } from "./flow";
-import { executorOf } from "./measures";
+import { executorOf, purposeOf } from "./measures";
 
 const NUMBERS = ["no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"];
 const NOUNS: [RegExp, string][] = [
@@ -31,8 +31,8 @@ export function nounOf(lookup: Lookup, node: number): string {
   return forward === name ? noun : `${noun} gradient`;
 }
 
-/** "attention and two matmuls lie between them". */
-export function lieBetween(lookup: Lookup, nodes: number[]): string {
+/** "attention and two matmuls". */
+export function listed(lookup: Lookup, nodes: number[]): string {
   const byNoun = new Map<string, number[]>();
   for (const node of nodes) append(byNoun, nounOf(lookup, node), node);
   const phrases = [...byNoun]
@@ -42,8 +42,11 @@ export function lieBetween(lookup: Lookup, nodes: number[]): string {
       if (length === 1) return isCountable ? `${/^[aeiou]/.test(noun) ? "an" : "a"} ${noun}` : noun;
       return `${NUMBERS[length] ?? length} ${noun}${isCountable ? "s" : " calls"}`;
     });
-  const list = new Intl.ListFormat("en-GB").format(phrases);
-  return `${list} ${nodes.length === 1 ? "lies" : "lie"} between them`;
+  return new Intl.ListFormat("en-GB").format(phrases);
+}
+
+export function lieBetween(lookup: Lookup, nodes: number[]): string {
+  return `${listed(lookup, nodes)} ${nodes.length === 1 ? "lies" : "lie"} between them`;
 }
 
 /** The operations for which a call is run by itself. None for a fusion region. */
@@ -127,7 +130,10 @@ export class Boundaries {
     if (blockers.length) return lieBetween(lookup, blockers);
     const theirs = new Set(decisionsAbout(lookup, [to], "boundary"));
     const recorded = decisionsAbout(lookup, [from], "boundary").find((each) => theirs.has(each));
-    return recorded?.reason ?? "no reason was recorded";
+    if (!recorded) return "no reason was recorded";
+    // The planner names a primitive, which the user may never have written.
+    const subject = `${lookup.nodeName(recorded.node)} runs apart:`;
+    return recorded.reason.replace(subject, () => `${purposeOf(lookup, recorded.node)}:`);
   }
 }
 

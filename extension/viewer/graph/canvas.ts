@@ -5,7 +5,7 @@ import { attrs, button, el, fill, iconButton, note, type Child } from "../dom";
 import { boundariesOf } from "./boundaries";
 import { Drawing, sizeOf } from "./drawing";
 import { isView, outermost, type Flow, type Step } from "./flow";
-import { pathTo, treeOf, uncover, unfold, type Item } from "./folding";
+import { hasStructure, pathTo, pathToStep, treeOf, uncover, unfold, type Item } from "./folding";
 import { contains, geometryOf, middle, type Rect } from "./geometry";
 import { boxHint, edgeHint, kernelHint } from "./hints";
 import { Minimap } from "./minimap";
@@ -41,6 +41,11 @@ export class Canvas {
     const { viewport } = this;
     this.tree = treeOf(context.lookup, flow);
     this.sight = sightOf(context, flow);
+    const paths = this.sight.place?.keys.map((key) =>
+      pathTo(this.tree, (item) => item.key === key),
+    );
+    uncover(this.tree, paths?.find(Boolean) ?? [], this.sight.open);
+
     const tools = el(
       "div",
       "graph-tools",
@@ -109,20 +114,12 @@ export class Canvas {
     const { lookup, entry } = this.context;
     const { node, line, module } = entry.selection;
     if ((node ?? line ?? module) === undefined) return this.bringUp([]);
-    const exact = pathTo(this.tree, (item) => this.isChosen(item));
+    const exact = line === undefined ? pathTo(this.tree, (item) => this.isChosen(item)) : null;
     const lit = exact ? [] : this.flow.steps.filter((step) => this.isLit(step));
     const working = lit.filter((step) => !isView(lookup, step.node));
     // A kernel's operations belong together. A line's repeat in every layer.
     const steps = (working.length ? working : lit).slice(0, node === undefined ? 1 : MOST_REVEALED);
-    const isSmallest = ({ kind, children }: Item) =>
-      kind === "kernel" || children.every((child) => /^(operation|view)$/.test(child.kind));
-    const paths = steps.map((step) =>
-      pathTo(
-        this.tree,
-        (item) => item.kind !== "group" && isSmallest(item) && item.steps.includes(step),
-      ),
-    );
-    this.bringUp([exact, ...paths].filter((path) => path !== null));
+    this.bringUp(exact ? [exact] : steps.map((step) => pathToStep(this.tree, step)));
   }
 
   /** Brings the ends of `paths` into sight, and the first into view. */
@@ -154,7 +151,7 @@ export class Canvas {
     for (const [element, node] of drawing.kernels) {
       element.classList.toggle("tl-lit", context.entry.selection.node === node);
     }
-    this.minimap.draw(drawing, lit);
+    this.minimap.light(lit);
   }
 
   /** `anchor` is the box that should stay where it is. By default, the one in the middle. */
@@ -187,6 +184,7 @@ export class Canvas {
     const palette = paletteOf(context.lookup, scene, this.colourBy);
     const drawing = (this.drawing = new Drawing(context.lookup, scene, geometry, palette));
     fill(this.legend, ...palette.legend);
+    this.minimap.draw(drawing);
     this.hover(null);
     viewport.show(drawing, sight.scale);
 
@@ -259,7 +257,12 @@ export class Canvas {
     const { open } = this.sight;
     const closed = this.drawing?.scene.boxes.filter((b) => !b.children.length) ?? [];
     const opened = new Set(open);
-    for (const { item } of closed) if (item.children.length) unfold(item, opened);
+    const folded = closed
+      .map(({ item }) => item)
+      .filter((i) => i.children.length && i.kind !== "view");
+    for (const item of folded.some(hasStructure) ? folded.filter(hasStructure) : folded) {
+      unfold(item, opened);
+    }
     if (sceneOf(this.context.lookup, this.flow, opened).boxes.length > MOST_BOXES) {
       return fill(this.status, note(`That is over ${MOST_BOXES} boxes. Unfold them one by one.`));
     }

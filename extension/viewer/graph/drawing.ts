@@ -2,12 +2,19 @@
 import { attrs } from "../dom";
 import { shortenStart, sum } from "../format";
 import { append, type Lookup } from "../lookup";
-import { edgeWidths, type Size } from "./dot";
 import type { Terminal } from "./flow";
-import { contains, middle, type Geometry, type Point, type Rect, type Route } from "./geometry";
+import {
+  contains,
+  middle,
+  type Geometry,
+  type Point,
+  type Rect,
+  type Route,
+  type Size,
+} from "./geometry";
 import { executorOf } from "./measures";
 import { executorColour, type Paint, type Palette } from "./palette";
-import type { Box, Edge, Scene } from "./scene";
+import { edgeWidths, type Box, type Edge, type Scene } from "./scene";
 
 const PADDING = 8;
 const GAP = 10;
@@ -51,7 +58,7 @@ const terminalTitle = ({ title }: Terminal) => shortenStart(title, 36);
 export function sizeOf(lookup: Lookup, part: Box | Terminal | Edge): Size {
   if ("label" in part) {
     const widths = part.label.map((line) => widthOf(line, "tiny"));
-    return [Math.max(...widths) + GAP, LINE * widths.length];
+    return [Math.max(...widths) + GAP, LINE * widths.length + 2];
   }
   if (!("item" in part)) {
     const text = widthOf(terminalTitle(part), "title") + widthOf(` ${part.detail}`, "small");
@@ -159,7 +166,7 @@ export class Drawing {
     const { figure } = this.palette.paint(box);
     const words = [
       svg("tspan", "box-title", {}, heading(box)),
-      svg("tspan", "", { dx: GAP }, figure),
+      svg("tspan", "", { dx: GAP / 2 }, ` ${figure}`),
     ];
     const element = svg("g", "frame-label", {}, svg("text", "", { x: x + 7, y: y + 15 }, ...words));
     return this.register(box, element, { figure });
@@ -210,13 +217,11 @@ export class Drawing {
   private edge(edge: Edge, width: number): SVGElement[] {
     const route = this.geometry.routes.get(edge);
     if (!route) return [];
-    const [[across, down], [x, y] = [0, 0]] = [
-      edge.label.length ? sizeOf(this.lookup, edge) : [0, 0],
-      route.label,
-    ];
-    const lines = edge.label.map((line, at) =>
-      text(at ? "tiny" : "tiny figure", x - across / 2 + 7, y - down / 2 + LINE * at + 9, line),
-    );
+    const { label } = route;
+    const lines = edge.label.map((line, at) => {
+      const [x, y] = label ? [middle(label)[0], label.y + LINE * at + 10] : [0, 0];
+      return text(at ? "tiny centred" : "tiny centred figure", x, y, line);
+    });
     const element = svg(
       "g",
       edge.ghost ? "edge gone" : "edge",
@@ -224,6 +229,7 @@ export class Drawing {
       svg("path", "reach", { d: pathOf(route) }),
       svg("path", "wire", { d: pathOf(route), "stroke-width": edge.ghost ? 1 : width }),
       svg("path", "arrow", { d: arrowhead(route, edge.ghost ? 1 : width) }),
+      label && svg("rect", "edge-label", { ...label, rx: 4 }),
       ...lines,
     );
     this.edges.set(element, edge);

@@ -28,6 +28,8 @@ export interface Step {
   /** What it reads that has no box, such as weights. */
   hidden: Carried[];
   mark?: Mark;
+  /** It has no gradient, but the backward pass computes it again for another's. */
+  isRecomputed?: boolean;
 }
 
 export interface Link {
@@ -187,6 +189,8 @@ function modelFlow(lookup: Lookup, { phase, graph, work }: Dataflow): Flow {
   const works = new Map(graph.nodes.map((node, at) => [node, work[at] ?? []]));
   for (const step of flow.steps) step.work = works.get(step.node) ?? [];
   if (phase !== "backward") return flow;
+  const linked = new Set(flow.links.flatMap(({ from, to }) => [from, to]));
+  for (const step of flow.steps) step.isRecomputed = !linked.has(step.key) && !step.hidden.length;
   return {
     ...flow,
     steps: flow.steps.reverse(),

@@ -4,12 +4,15 @@ import { append, type Lookup } from "../lookup";
 import type { Target } from "../schema";
 import { isView, outermost, type Flow, type Step } from "./flow";
 import { acyclicRuns, runsOf } from "./grouping";
+import { doesWork, purposeOf } from "./measures";
 
 const MOST_CHILDREN = 40;
 const CHUNKS = 10;
 const LONGEST_LOOSE_RUN = 6;
 const SMALLEST_FUNCTION = 5;
 const SMALLEST_STACK = 3;
+const APART = "apart";
+const DECORATOR = /wrap|decorat|\binner$/;
 
 export interface Item {
   key: string;
@@ -32,11 +35,18 @@ function distinctTitles(items: { title: string }[]): string {
   return [...new Set(items.map(({ title }) => title))].slice(0, 8).join(", ");
 }
 
+/** A kernel's name says less than what it does. */
+function contents(items: Item[]): string {
+  const words = ({ kind, title, detail }: Item) =>
+    kind === "kernel" || kind === "group" ? detail.split(", ") : title;
+  return distinctTitles(items.flatMap(words).map((title) => ({ title })));
+}
+
 function group(children: Item[]): Item {
   const steps = children.flatMap((child) => child.steps);
   const key = `g${steps[0]?.key ?? ""}_${steps.length}`;
   const title = count(new Set(steps.map(outermost)).size, "operation");
-  return { key, kind: "group", title, detail: distinctTitles(children), steps, children };
+  return { key, kind: "group", title, detail: contents(children), steps, children };
 }
 
 /** Whether it is no module, and so may lie between two layers of a stack. */
@@ -80,12 +90,25 @@ function tidied(items: Item[]): Item[] {
   return chunked(runs.flatMap((run) => (isLong(run) ? group(chunked(run)) : run)));
 }
 
+/** The nodes that no edge touches, such as copies of weights, if they would clutter the rest. */
+function unconnected({ steps, links }: Flow): Set<number> {
+  const nodes = new Map(steps.map((step) => [step.key, outermost(step)]));
+  const found = new Set(nodes.values());
+  const all = found.size;
+  for (const link of links) {
+    const [from = -1, to = -1] = [nodes.get(link.from), nodes.get(link.to)];
+    if (from !== to) [from, to].forEach((node) => found.delete(node));
+  }
+  return found.size > 2 && found.size < all ? found : new Set();
+}
+
 class TreeBuilder {
   private readonly sources = new Map<Step, Step[]>();
   private readonly paths = new Map<Step, Level[]>();
   private readonly places = new Map<number | undefined, Level[]>();
   private readonly homes = new Map<number, Level[]>();
   private readonly pieces = new Map<string, Item[]>();
+  private readonly unconnected: Set<number>;
 
   constructor(
     private readonly lookup: Lookup,
@@ -96,6 +119,7 @@ class TreeBuilder {
       const [from, to] = [steps.get(link.from), steps.get(link.to)];
       if (from && to) append(this.sources, to, from);
     }
+    this.unconnected = flow.kind === "model" ? new Set() : unconnected(flow);
     for (const step of flow.steps) this.paths.set(step, this.pathOf(step));
   }
 
@@ -105,11 +129,13 @@ class TreeBuilder {
       if (items.length === 1 || items[0]?.kind !== "module") continue;
       items.forEach((item, at) => (item.piece = [at + 1, items.length]));
     }
-    let tree = root;
+    // A frame around everything says nothing.
+    const apart = root.children.filter(({ key }) => key === APART);
+    let tree = { ...root, children: root.children.filter(({ key }) => key !== APART) };
     const isWrapper = ([only, other]: Item[]) =>
       !other && only?.children.length && (only.kind === "module" || only.kind === "function");
     while (isWrapper(tree.children)) tree = tree.children[0] ?? tree;
-    return tree;
+    return { ...tree, steps: root.steps, children: [...tree.children, ...apart] };
   }
 
   /** The modules of an origin, and the function that the innermost one's `forward` had called. */
@@ -128,7 +154,8 @@ class TreeBuilder {
     });
     const functions = stack.map((line) => sources[lines[line]?.source ?? -1]?.function ?? "");
     const caller = innermost === null ? 0 : functions.findLastIndex((f) => /\bforward$/.test(f));
-    const [line, name] = [stack[caller], functions[caller + 1]];
+    const name = functions.slice(caller + 1).find((each) => !DECORATOR.test(each));
+    const line = stack[caller];
     if (line !== undefined && name && this.flow.kind !== "fusion") {
       const key = `f${innermost ?? ""}_${line}`;
       levels.push({ key, kind: "function", title: `${name}()`, detail: "", target: { line } });
@@ -145,7 +172,7 @@ class TreeBuilder {
     let home = this.homes.get(node);
     if (home) return home;
     const members = lookup.members(node);
-    const working = members.filter((id) => !/view|factory/.test(lookup.nodes.get(id)?.kind ?? ""));
+    const working = members.filter((id) => doesWork(lookup, id));
     for (const place of (working.length ? working : members).map(placeOf)) {
       home = (home ?? place).filter(({ key }, depth) => key === place[depth]?.key);
     }
@@ -154,14 +181,16 @@ class TreeBuilder {
   }
 
   private kernelLevel(node: number): Level {
-    const [kernel, title] = [this.lookup.kernels.get(node), this.lookup.nodeName(node)];
-    const detail = kernel ? this.lookup.kernelSummary(kernel) : "";
+    const [title, detail] = [this.lookup.nodeName(node), purposeOf(this.lookup, node)];
     return { key: `n${node}`, kind: "kernel", title, detail, target: { node } };
   }
 
   private pathOf(step: Step): Level[] {
     const { lookup } = this;
-    const path = [...this.home(outermost(step))];
+    const isApart = this.unconnected.has(outermost(step));
+    const path: Level[] = isApart
+      ? [{ key: APART, kind: "group", title: `${this.unconnected.size} unconnected`, detail: "" }]
+      : [...this.home(outermost(step))];
     const { change, edit } = step.mark ?? {};
     const [replaced] = edit?.removed ?? [];
     if (change === "replaced" && replaced !== undefined && (edit?.added.length ?? 0) > 1) {
@@ -197,7 +226,10 @@ class TreeBuilder {
     const { key, node } = step;
     if (lookup.kernels.has(node)) return { ...this.kernelLevel(node), steps: [step], children: [] };
     const kind = isView(lookup, node) ? "view" : "operation";
-    const [title, detail] = [lookup.nodeName(node), lookup.nodes.get(node)?.type ?? ""];
+    const title = lookup.nodeName(node);
+    const isCall = this.flow.kind === "fusion" && step.kernels.length === 0;
+    const purpose = isCall ? purposeOf(lookup, node) : title;
+    const detail = purpose === title ? (lookup.nodes.get(node)?.type ?? "") : purpose;
     return { key, kind, title, detail, target: { node }, steps: [step], children: [] };
   }
 
@@ -224,9 +256,7 @@ class TreeBuilder {
     const [only] = inner.length === 1 ? inner : [];
     const isCall =
       only?.kind === "kernel" || (this.flow.kind === "fusion" && !only?.children.length);
-    if (only && level.kind === "module" && only.kind !== "module" && isCall) {
-      return { ...only, detail: `${level.title.split(".").at(-1)}: ${only.detail}` };
-    }
+    if (only && level.kind === "module" && only.kind !== "module" && isCall) return only;
 
     const earlier = this.pieces.get(level.key)?.length;
     const item: Item = {
@@ -236,7 +266,7 @@ class TreeBuilder {
       children: steps.length === 1 && only?.kind !== "module" ? [] : inner,
     };
     if (level.kind === "view") item.title = distinctTitles(inner);
-    else item.detail ||= level.kind === "module" ? "" : distinctTitles(inner);
+    else if (level.kind !== "module") item.detail ||= contents(inner);
     append(this.pieces, level.key, item);
     return item;
   }
@@ -267,6 +297,13 @@ export function drawnChildren(item: Item, open: Set<string>): Item[] {
   return stackRuns(item.children, ({ key }) => !open.has(key)).flatMap(stack);
 }
 
+/** Whether it is more than one of the model's building blocks, as the parts of a `LayerNorm` are. */
+export function hasStructure({ kind, children }: Item): boolean {
+  if (kind === "group" || kind === "stack") return true;
+  const isPart = (child: Item) => /^(operation|view|edit)$/.test(child.kind);
+  return kind === "module" && !children.every(isPart);
+}
+
 export function isOpen(item: Item, open: Set<string>): boolean {
   return item.children.length > 0 && open.has(item.key);
 }
@@ -287,6 +324,13 @@ export function pathTo(item: Item, wanted: (item: Item) => boolean): Item[] | nu
     if (rest) return [child, ...rest];
   }
   return null;
+}
+
+/** From the outermost item down to the kernel, leaf module or operation that holds `step`. */
+export function pathToStep(item: Item, step: Step): Item[] {
+  const child = item.children.find(({ steps }) => steps.includes(step));
+  if (!child) return [];
+  return hasStructure(child) ? [child, ...pathToStep(child, step)] : [child];
 }
 
 /** Brings the last item of `path` into sight. Returns whether that took unfolding. */

@@ -58,8 +58,7 @@ export function boxHint(lookup: Lookup, { flow, edges }: Scene, { item, cost }: 
     facts({
       Time: costCaption(lookup, cost),
       "All its calls":
-        typeof whole === "number" &&
-        costCaption(lookup, lookup.costs.ofModule(whole, isGradient ? "backward" : "forward")),
+        typeof whole === "number" && costCaption(lookup, lookup.costs.ofModule(whole, flow.phase)),
       Writes: written > 0 && bytes(written),
       "Runs in": some(calls.map((call) => callName(lookup, call))),
       Gives: tensorList(distinct(leaving)),

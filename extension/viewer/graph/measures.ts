@@ -34,15 +34,51 @@ export function executorOf(lookup: Lookup, call: number): string {
   return lookup.kernels.get(call)?.executor ?? "torch";
 }
 
+/** Views and fills are repeated in every kernel that reads them, so they say nothing about one. */
+export function doesWork(lookup: Lookup, node: number): boolean {
+  return !/^(view|factory)$/.test(lookup.nodes.get(node)?.kind ?? "");
+}
+
+export function isCopy(lookup: Lookup, call: number): boolean {
+  return lookup.members(call).every((id) => isView(lookup, id) || lookup.nodeName(id) === "clone");
+}
+
+/** For each operation that runs, the model's names for it: a leaf module's, or else an operator's. */
+const modelNames = perReport((lookup) => {
+  const { dataflow = [], modules } = lookup.report;
+  const parents = new Set(modules.map(({ parent }) => parent));
+  const names = new Map<number, string[]>();
+  for (const { graph, work } of dataflow) {
+    graph.nodes.forEach((node, at) => {
+      const module = lookup.origins(node)[0]?.module ?? null;
+      const { path = "", type = "" } =
+        module === null || parents.has(module) ? {} : (modules[module] ?? {});
+      const name = /[^.]*$/.exec(path)?.[0] ?? "";
+      const known = !path ? lookup.nodeName(node) : /^\d+$/.test(name) ? type : name;
+      for (const id of work[at] ?? []) append(names, id, known);
+    });
+  }
+  return names;
+});
+
+/** What a call does, in the model's words: "add, ln_2". */
+export function purposeOf(lookup: Lookup, call: number): string {
+  const [members, names] = [lookup.members(call), modelNames(lookup)];
+  const working = members.filter((id) => doesWork(lookup, id));
+  const all = (working.length ? working : members).flatMap(
+    (id) => names.get(id) ?? lookup.nodeName(id),
+  );
+  const list = [...new Set(all)].join(", ");
+  return isCopy(lookup, call) && list !== "clone" ? `a copy for ${list}` : list;
+}
+
 /** The kernels, and the operations left to torch, that do the item's work. */
 export function callsOf(lookup: Lookup, flow: Flow, item: Item): number[] {
   const { calls } = running(lookup);
   if (flow.kind !== "model") return [...new Set(item.steps.map(callOf))];
-  // Every kernel that reads a view repeats it, which is no work for the view's module.
-  const working = workOf(item).filter(
-    (id) => !/view|factory/.test(lookup.nodes.get(id)?.kind ?? ""),
-  );
-  return [...new Set(working.flatMap((id) => calls.get(id) ?? []))];
+  const work = workOf(item).filter((id) => !isView(lookup, id));
+  const working = work.filter((id) => doesWork(lookup, id));
+  return [...new Set((working.length ? working : work).flatMap((id) => calls.get(id) ?? []))];
 }
 
 export function bytesWritten(lookup: Lookup, item: Item): number {
@@ -64,8 +100,7 @@ export function costOf(lookup: Lookup, flow: Flow, item: Item): Cost | null {
     return total(item.children.flatMap((child) => costOf(lookup, flow, child) ?? []));
   }
   const module = item.kind === "module" && !item.piece ? item.target?.module : undefined;
-  if (module === undefined || flow.phase === "optimizer") return costs.ofNodes(workOf(item));
-  return costs.ofModule(module, flow.phase);
+  return module === undefined ? costs.ofNodes(workOf(item)) : costs.ofModule(module, flow.phase);
 }
 
 /** Orders boxes by how much they matter: by changes in a stage, and otherwise by time. */

@@ -9,6 +9,7 @@ const MOST_HEIGHT = 170;
 export class Minimap {
   readonly element = attrs(el("div", "minimap"), { hidden: true, "aria-label": "Minimap" });
   private readonly window = svg("rect", "window");
+  private readonly spots = new Map<string, Element>();
   private size: Point = [1, 1];
 
   constructor(centreOn: (point: Point) => void) {
@@ -27,9 +28,10 @@ export class Minimap {
   }
 
   /** A tall graph is squeezed, as in true proportion it would be a line. */
-  draw(drawing: Drawing, lit: Set<string>): void {
+  draw(drawing: Drawing): void {
     const { width, height } = drawing.geometry;
     this.size = [width, height];
+    this.spots.clear();
     const map = svg("svg", "", {
       viewBox: `0 0 ${width} ${height}`,
       preserveAspectRatio: "none",
@@ -38,14 +40,18 @@ export class Minimap {
     });
     for (const box of drawing.scene.boxes) {
       const { key } = box.item;
-      const classes = `${box.children.length ? "outline" : "spot"} ${lit.has(key) ? "lit" : ""}`;
-      const spot = svg("rect", classes, { ...drawing.rect(key) });
+      const spot = svg("rect", box.children.length ? "outline" : "spot", { ...drawing.rect(key) });
+      this.spots.set(key, spot);
       const { colour, strength = 0 } = drawing.palette.paint(box);
       if (colour) spot.style.cssText = `--tl-paint: ${colour}; --tl-strength: ${strength}`;
       map.append(spot);
     }
     map.append(this.window);
     fill(this.element, map);
+  }
+
+  light(lit: Set<string>): void {
+    for (const [key, spot] of this.spots) spot.classList.toggle("tl-lit", lit.has(key));
   }
 
   show(view: Rect): void {

@@ -3,6 +3,7 @@ import { el } from "../dom";
 import { bytes, time } from "../format";
 import { append, type Lookup } from "../lookup";
 import type { Mark } from "./flow";
+import { hasStructure } from "./folding";
 import { bytesWritten, callsOf, changesIn, executorOf } from "./measures";
 import { costCaption, type Box, type Scene } from "./scene";
 
@@ -51,7 +52,7 @@ function key(label: string, colour: string): HTMLElement {
   return el("span", "nowrap", swatch, label);
 }
 
-/** On a log scale. A stack is left out of the scale, or its one open layer would be all pale. */
+/** On a log scale. Folded parts of the model are left out of it, or all else would be pale. */
 function heat(
   scene: Scene,
   colour: string,
@@ -59,8 +60,9 @@ function heat(
   figureOf: (box: Box) => string,
   format: (value: number) => string,
 ): Palette {
-  const single = scene.boxes.filter((box) => !box.children.length && box.item.kind !== "stack");
-  const most = single.reduce((largest, box) => Math.max(largest, valueOf(box)), 0);
+  const closed = scene.boxes.filter(({ children }) => children.length === 0);
+  const largest = (boxes: Box[]) => Math.max(0, ...boxes.map(valueOf));
+  const most = largest(closed.filter(({ item }) => !hasStructure(item))) || largest(closed);
   const strength = (box: Box) => {
     const level = 1 - Math.log(valueOf(box) / most) / Math.log(COLDEST);
     return Math.max(0, Math.min(1, level || 0)) ** 1.5;

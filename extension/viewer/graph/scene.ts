@@ -5,7 +5,7 @@ import { append, type Lookup } from "../lookup";
 import { boundariesOf } from "./boundaries";
 import type { Carried, Flow, Link, Terminal } from "./flow";
 import { drawnChildren, isOpen, treeOf, type Item } from "./folding";
-import { callsOf, costOf } from "./measures";
+import { callsOf, costOf, isCopy } from "./measures";
 
 const MOST_TAGS = 2;
 const LABEL_WIDTH = 26;
@@ -58,6 +58,15 @@ export function bytesOf(links: Link[]): number {
   return sum(tensorsOf(links).map((tensor) => tensor.bytes));
 }
 
+/** From 1 for an empty edge to 4 for the heaviest. What stays inside a kernel is thin. */
+export function edgeWidths({ edges, flow }: Scene): (edge: Edge) => number {
+  const ends = new Set(flow.terminals.map(({ key }) => key));
+  const most = edges.reduce((largest, edge) => Math.max(largest, edge.bytes), 1);
+  const isInside = ({ from, to, reasons }: Edge) =>
+    flow.kind === "fusion" && reasons.length === 0 && !ends.has(from) && !ends.has(to);
+  return (edge) => (isInside(edge) ? 1 : Number((1 + 3 * (edge.bytes / most) ** 0.7).toFixed(2)));
+}
+
 /** The links that leave one call for another, by the reason, those with the most bytes first. */
 export function linksByReason(lookup: Lookup, flow: Flow, links: Link[]): [string, Link[]][] {
   const boundaries = boundariesOf(lookup, flow);
@@ -84,23 +93,33 @@ function runners(lookup: Lookup, flow: Flow, item: Item): Pick<Box, "tags" | "ru
   const calls = callsOf(lookup, flow, item);
   const kernels = calls.filter((call) => lookup.kernels.has(call));
   const others = calls.length > kernels.length ? "torch" : "";
-  if (flow.kind === "model" && kernels.length <= MOST_TAGS) {
+  // The copies that keep a weight for the backward pass would crowd out the kernel that computes.
+  const computing = kernels.filter((kernel) => !isCopy(lookup, kernel));
+  const tags = kernels.length > 1 && computing.length ? computing : kernels;
+  if (flow.kind === "model" && tags.length <= MOST_TAGS) {
     const isGone = flow.phase === "forward" && item.steps.every(({ work }) => work.length === 0);
-    return { tags: kernels, runner: isGone ? "optimized away" : others };
+    const copies = kernels.length - tags.length;
+    const rest = [others, copies > 0 && (copies > 1 ? `${copies} copies` : "a copy")];
+    const runner =
+      rest.filter(Boolean).join(" + ") + (tags.length && rest.some(Boolean) ? " +" : "");
+    return { tags, runner: isGone ? "optimized away" : runner };
   }
   const parts = [kernels.length > 0 && count(kernels.length, "kernel"), others];
   return { tags: [], runner: parts.filter(Boolean).join(" + ") };
 }
 
 function boxOf(lookup: Lookup, flow: Flow, item: Item, parent: Box | undefined, path: string): Box {
-  const own = item.title.startsWith(`${path}.`) ? item.title.slice(path.length + 1) : item.title;
+  // A bare number says little, so it keeps the name of its list.
+  const outer = /^\.\d/.test(item.title.slice(path.length)) ? path.replace(/\.?[^.]*$/, "") : path;
+  const own = item.title.startsWith(`${outer}.`) ? item.title.slice(outer.length + 1) : item.title;
+  const detail = item.steps.every((step) => step.isRecomputed) ? "recomputed" : item.detail;
   const piece = item.piece ? ` (${item.piece[0]} of ${item.piece[1]})` : "";
   return {
     item,
     parent,
     children: [],
     title: shortenStart(own, 48) + piece,
-    detail: item.kind === "view" ? "" : shorten(item.detail, 30),
+    detail: item.kind === "view" ? "" : shorten(detail, 30),
     cost: costOf(lookup, flow, item),
     ...runners(lookup, flow, item),
   };

@@ -4,7 +4,16 @@ import type { Context } from "../context";
 import { sum } from "../format";
 import type { Lookup } from "../lookup";
 import type { Flow, Step } from "./flow";
-import { drawnChildren, isOpen, pathTo, treeOf, uncover, unfold, type Item } from "./folding";
+import {
+  drawnChildren,
+  hasStructure,
+  isOpen,
+  pathTo,
+  treeOf,
+  uncover,
+  unfold,
+  type Item,
+} from "./folding";
 import { weightOf } from "./measures";
 
 /** About as many boxes as two screens hold. */
@@ -13,7 +22,7 @@ const FIRST_SIGHT = 26;
 const SMALL = 32;
 const LEAST_SHARE = 0.05;
 /** A layer that takes this many times the mean stands for its stack. Otherwise the first does. */
-const OUTLIER = 1.5;
+const OUTLIER = 1.3;
 
 /** A box, and where it stood: from the middle of the viewport's top edge, in pixels. */
 export interface Place {
@@ -38,13 +47,6 @@ export interface Sight {
 function boxCount(item: Item, open: Set<string>): number {
   const boxes = (child: Item) => (isOpen(child, open) ? boxCount(child, open) : 1);
   return sum(drawnChildren(item, open).map(boxes));
-}
-
-/** Whether it is worth opening at first sight. The parts of one `LayerNorm` are not. */
-function hasStructure({ kind, children }: Item): boolean {
-  if (kind === "group" || kind === "stack") return true;
-  const isPart = (child: Item) => /^(operation|view|edit)$/.test(child.kind);
-  return kind === "module" && !children.every(isPart);
 }
 
 class Opener {
@@ -156,5 +158,8 @@ export function sightOf({ entry, lookup }: Context, flow: Flow, afresh = false):
     for (const each of firstSight(lookup, flow).open) sight.open.add(each);
   }
   sight.flow = flow;
+  // The modules around everything have no box here, but may have one in the next stage.
+  const outermost = treeOf(lookup, flow).target?.module ?? null;
+  for (const module of lookup.moduleChain(outermost)) sight.open.add(`m${module}`);
   return sight;
 }

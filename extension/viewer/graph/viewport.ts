@@ -3,7 +3,7 @@ import { attrs, el, fill, ownKeys } from "../dom";
 import type { Drawing } from "./drawing";
 import type { Point, Rect } from "./geometry";
 
-const SMALLEST_READABLE = 0.8;
+const SMALLEST_READABLE = 0.85;
 const EDGE = 12;
 
 export class Viewport {

@@ -5,12 +5,14 @@ import { bytes, count } from "../format";
 import {
   boundariesOf,
   lieBetween,
+  listed,
   nounOf,
   Paths,
   unfusible,
   whyByItself,
 } from "../graph/boundaries";
 import { callOf, fusionFlows, isView, type Flow, type Link, type Step } from "../graph/flow";
+import { doesWork } from "../graph/measures";
 import { bytesOf } from "../graph/scene";
 import { append, type Lookup } from "../lookup";
 import type { Decision, Target } from "../schema";
@@ -24,18 +26,17 @@ export function distinct(decisions: Decision[]): Decision[] {
   );
 }
 
-export function decisionRow(context: Context, decision: Decision, named = true): HTMLElement {
-  const { executor, verdict, node, other, reason } = decision;
-  const subject: Child[] =
-    other !== undefined
-      ? ["keeps ", context.nodeLink(node), " and ", context.nodeLink(other), " apart"]
-      : [verdict === "claimed" ? "took " : "declined ", named ? context.nodeLink(node) : "it"];
+/** That an executor took an operation or declined it, and why. */
+export function decisionRow(context: Context, decision: Decision, named: boolean): HTMLElement {
+  const { executor, verdict, node, reason } = decision;
+  const verb = verdict === "claimed" ? " took " : " declined ";
+  const subject = named ? context.nodeLink(node) : "it";
   return el(
     "div",
     `decision ${verdict}`,
     el("b", "", executor),
-    " ",
-    ...subject,
+    verb,
+    subject,
     reason && `: ${reason}`,
   );
 }
@@ -63,8 +64,7 @@ function stepsFor(lookup: Lookup, flow: Flow, { node, module = -1 }: Target): St
     if (node === undefined) return isInModule(step.node);
     return isKernel ? [step.node, ...step.kernels].includes(node) : ids.has(step.node);
   });
-  // Views and fills are repeated in every kernel that reads them.
-  const working = steps.filter((s) => !/view|factory/.test(lookup.nodes.get(s.node)?.kind ?? ""));
+  const working = steps.filter((s) => doesWork(lookup, s.node));
   return working.length ? working : steps;
 }
 
@@ -108,7 +108,7 @@ function together(context: Context, first: Step[], second: Step[]): Child[] | nu
   const others = new Set([...ours, ...theirs]).size - shared.length;
   if (others === 0) return [el("div", "", "They run together, in ", links, ".")];
   const rest = `. The rest of their work takes ${count(others, "more call")}.`;
-  return [el("div", "", "They are fused where they meet, in ", links, rest)];
+  return [el("div", "", "Parts of them run together, in ", links, rest)];
 }
 
 /** Each place on the way where a tensor leaves one kernel for another. */
@@ -138,8 +138,6 @@ function answer(context: Context, flow: Flow, first: Step[], second: Step[]): Ch
   const { lookup } = context;
   const chosen = new Set([...first, ...second].map(({ key }) => key));
   if (chosen.size === Math.max(first.length, second.length)) return ["One is a part of the other."];
-  const fused = together(context, first, second);
-  if (fused) return fused;
 
   const keysOf = (steps: Step[]) => steps.map(({ key }) => key);
   const edges = flow.links.map(({ from, to }): [string, string] => [from, to]);
@@ -149,22 +147,50 @@ function answer(context: Context, flow: Flow, first: Step[], second: Step[]): Ch
     ...paths.between(keysOf(second), keysOf(first)),
   ]);
   const isUnfusible = (step: Step) => unfusible(lookup, callOf(step)).includes(step.node);
+  const naming = (steps: Step[], sentence: (nodes: number[]) => string) => [
+    el("b", "", `${capitalized(sentence(steps.map(({ node }) => node)))}.`),
+    ...atMost(steps.map((step) => byItself(context, step))),
+  ];
+
+  const between = flow.steps.filter(({ key }) => onTheWay.has(key) && !chosen.has(key));
+  const blockers = between.filter(isUnfusible);
+  if (blockers.length) return naming(blockers, (nodes) => lieBetween(lookup, nodes));
+  const fused = together(context, first, second);
+  if (fused) return fused;
   if (onTheWay.size === 0) {
     const rows = [...first, ...second].filter(isUnfusible).map((step) => byItself(context, step));
     return ["Neither uses the other's result.", ...atMost(rows)];
   }
 
-  const between = flow.steps.filter(({ key }) => onTheWay.has(key) && !chosen.has(key));
-  const blockers = between.filter(isUnfusible);
-  if (blockers.length) {
-    const nodes = blockers.map(({ node }) => node);
-    const rows = blockers.map((step) => byItself(context, step));
-    return [el("b", "", `${capitalized(lieBetween(lookup, nodes))}.`), ...atMost(rows)];
+  const boundaries = boundariesOf(lookup, flow);
+  const sides = [first, second].map((steps) => new Set(steps.map(callOf)));
+  const leadsOn = (calls: number[]) => !sides.some((side) => calls.every((id) => side.has(id)));
+  const links = flow.links.filter(
+    ({ from, to }) =>
+      onTheWay.has(from) && onTheWay.has(to) && boundaries.crossed(from, to).some(leadsOn),
+  );
+  const touched = new Set(links.flatMap(({ from, to }) => boundaries.crossed(from, to).flat()));
+  const ends = [...first, ...second].filter((s) => touched.has(callOf(s)) && isUnfusible(s));
+  if (ends.length) return naming(ends, (nodes) => `fusion stops at ${listed(lookup, nodes)}`);
+  return crossings(context, flow, links);
+}
+
+/** The boundaries of the kernels that do an operation's work. */
+export function whereFusionStops(context: Context, node: number): Child[] {
+  const { lookup } = context;
+  for (const make of fusionFlows(lookup).values()) {
+    const flow = make();
+    const calls = new Set(stepsFor(lookup, flow, { node }).map(callOf));
+    if (calls.size === 0) continue;
+    const { calls: all } = boundariesOf(lookup, flow);
+    const isOurs = (key: string) => calls.has(all.get(key) ?? -1);
+    return crossings(
+      context,
+      flow,
+      flow.links.filter(({ from, to }) => isOurs(from) || isOurs(to)),
+    ).filter(Boolean);
   }
-  const sides = [new Set(keysOf(first)), new Set(keysOf(second))];
-  const leadsOn = ({ from, to }: Link) =>
-    onTheWay.has(from) && onTheWay.has(to) && !sides.some((side) => side.has(from) && side.has(to));
-  return crossings(context, flow, flow.links.filter(leadsOn));
+  return [];
 }
 
 function explain(context: Context, a: Target, b: Target): Child[] {

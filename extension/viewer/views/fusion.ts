@@ -4,6 +4,7 @@ import { button, el, list, note, section, table } from "../dom";
 import { bytes, count, time } from "../format";
 import { boundariesOf, nounOf, whyByItself } from "../graph/boundaries";
 import { callOf, fusionFlows, type Flow } from "../graph/flow";
+import { purposeOf } from "../graph/measures";
 import { chosenFlow, graphPanel } from "../graph/panel";
 import { bytesOf, linksByReason } from "../graph/scene";
 import { append } from "../lookup";
@@ -71,11 +72,15 @@ function kernelTable(context: Context, calls: number[]): HTMLElement {
   kernels.sort((a, b) => seconds(b.node) - seconds(a.node));
   if (kernels.length === 0) return section("Kernels", note("No executor generated a kernel."));
   const rows = table(
-    ["Kernel", "Operations", ">Moves", ">Time"],
+    ["Kernel", ">Moves", ">Time"],
     kernels,
     (kernel) => [
-      context.nodeLink(kernel.node),
-      el("span", "clip faint", lookup.kernelSummary(kernel)),
+      el(
+        "span",
+        "clip faint",
+        context.nodeLink(kernel.node),
+        `  ${purposeOf(lookup, kernel.node)}`,
+      ),
       bytes(kernel.bytes),
       seconds(kernel.node) ? time(seconds(kernel.node)) : "",
     ],

@@ -138,7 +138,7 @@ function stageBody(context: Context, stage: Stage, changes: Changes, redraw: () 
     edits.length > 0 && legend,
   ];
   // The row is there even if empty, so that nothing moves from one stage to the next.
-  return el("div", "column grow", el("div", "row changes", ...controls), element);
+  return el("div", "column grow", el("div", "row change-bar", ...controls), element);
 }
 
 function stagePane(context: Context): HTMLElement {

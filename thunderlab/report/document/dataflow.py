@@ -80,7 +80,8 @@ def after_gradients(nodes: Sequence[Node]) -> set[Node]:
 def _seeded_outputs(program: Program, model: Trace, backward: Trace) -> list[Value]:
     """The results whose gradients this backward pass reads."""
     assert program.backward is not None
-    shared, read = program.shared, {*backward.users(), *backward.outputs}
+    shared, read = program.shared, set(backward.outputs)
+    read.update(v for node in backward.nodes if node.op.kind is not Kind.FREE for v in node.inputs)
     seeded = (
         model.outputs[shared.results[value]]
         for segment, part in zip(shared.segments, program.backward.split.parts, strict=True)
@@ -149,7 +150,8 @@ def dataflow(
         return [value for value in gradient_sources(node) if gets_one and value in reached]
 
     # An operation without a gradient may still be recomputed for another's.
-    shown = [n for n in early if not reached.isdisjoint(n.outputs) or (True, n.id) in work]
+    again = {node for node in working if node.op.kind is not Kind.VIEW}
+    shown = [node for node in early if node in again or not reached.isdisjoint(node.outputs)]
     if shown:
         flows.append(flow("backward", shown, passes_gradient, seeds if backward else ()))
     if update:

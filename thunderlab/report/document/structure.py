@@ -79,8 +79,7 @@ class Describer:
         returns: Iterable[ir.Value | None],
     ) -> schema.Graph:
         """Some nodes and edges of `trace`. Its inputs go by the names that the user knows."""
-        printed = self.names(trace)
-        names = [without_local_paths(value.name) or printed[value] for value in trace.inputs]
+        names = [without_local_paths(value.name) or "input" for value in trace.inputs]
         return self._described(trace.inputs, names, nodes, reads, returns)
 
     def _described(

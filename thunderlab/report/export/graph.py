@@ -72,6 +72,11 @@ class _Drawing:
     def _time(self, node: int) -> str:
         return wording.duration(self.seconds[node]) if node in self.seconds else ""
 
+    def _module(self, node: schema.Node) -> str:
+        """One kernel may hold the same operator for several modules."""
+        module = self.report["origins"][node["origins"][0]]["module"] if node["origins"] else None
+        return "" if module is None else self.report["modules"][module]["path"]
+
     def _tooltip(self, node: schema.Node) -> str:
         stack = self.report["origins"][node["origins"][0]]["stack"] if node["origins"] else []
         return _label(wording.line_place(self.report, stack[-1]) if stack else node["op"])
@@ -80,7 +85,7 @@ class _Drawing:
         for node_id in graph["nodes"]:
             node = self.nodes[node_id]
             if not self._is_cluster(node_id):
-                label = _label(node["op"], node["type"], self._time(node_id))
+                label = _label(node["op"], self._module(node), node["type"], self._time(node_id))
                 parent.node(f"n{node_id}", label, tooltip=self._tooltip(node))
                 continue
             kernel = self.kernels[node_id]
@@ -102,7 +107,7 @@ class _Drawing:
             *zip(graph["nodes"], graph["reads"], strict=True),
             (None, graph["returns"]),
         ):
-            for read in reads:
+            for read in dict.fromkeys(reads):
                 self._edge(read, reader)
         self._connect_regions(graph)
 
@@ -110,7 +115,7 @@ class _Drawing:
         for node in filter(self._is_cluster, graph["nodes"]):
             region = self.kernels[node]["region"]
             for reader, reads in zip(region["nodes"], region["reads"], strict=True):
-                for read in reads:
+                for read in dict.fromkeys(reads):
                     if read >= 0:
                         self._edge(read, reader)
             self._connect_regions(region)
