@@ -52,7 +52,8 @@ def claim_updates(trace: Trace, updates: Updates) -> Trace:
     inputs = tuple(dict.fromkeys(_place_of(x)[0] for x in values))
     region = Trace(_NAME, inputs, tuple(node for node in trace.nodes if node in members), ())
     candidate = _UpdateCandidate(region, by_template)
-    kernel = Kernel(_NAME, validated, executor="triton", region=region, sources=candidate.sources)
+    sources = candidate.sources
+    kernel = Kernel(_NAME, candidate.reference, executor="triton", region=region, sources=sources)
     kernel.run = validated(candidate, kernel)
     return with_update_kernel(trace, kernel)
 
