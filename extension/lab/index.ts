@@ -5,31 +5,26 @@ import {
   type JupyterFrontEndPlugin,
 } from "@jupyterlab/application";
 import { ICommandPalette } from "@jupyterlab/apputils";
+import { IFileBrowserFactory } from "@jupyterlab/filebrowser";
 import { INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
 import type { Entry } from "../kernel/entry";
 import { cardsOf } from "./cards";
+import { registerFiles } from "./files";
 import { icon } from "./icon";
 import { Link } from "./link";
-import { outputFactory, ReportFileFactory } from "./outputs";
+import { outputFactory } from "./outputs";
 import { Sidebar } from "./sidebar";
 import { Tabs } from "./tabs";
 
 /** Lower wins. The widget in the same output has -10. */
 const OUTPUT_RANK = -20;
 
-function registerReportFiles({ docRegistry }: JupyterFrontEnd): void {
-  const name = "thunderlab report";
-  docRegistry.addFileType({ name, displayName: name, extensions: [".thunderlab.json"], icon });
-  docRegistry.addWidgetFactory(
-    new ReportFileFactory({ name, fileTypes: [name, "json"], defaultFor: [name], readOnly: true }),
-  );
-}
-
 function activate(
   app: JupyterFrontEnd,
   notebooks: INotebookTracker,
   restorer: ILayoutRestorer | null,
   palette: ICommandPalette | null,
+  browsers: IFileBrowserFactory | null,
 ): void {
   const tabs = new Tabs(app);
   const links = new WeakMap<NotebookPanel, Link>();
@@ -57,7 +52,7 @@ function activate(
   notebooks.currentChanged.connect((_, notebook) =>
     sidebar.follow(notebook ? linkOf(notebook) : undefined),
   );
-  registerReportFiles(app);
+  registerFiles(app, browsers);
 
   const add = (command: string, label: string, execute: () => void, isEnabled = () => true) => {
     app.commands.addCommand(`thunderlab:${command}`, { label, execute, isEnabled });
@@ -93,7 +88,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
   description: "Shows what the thunderlab compiler made of a notebook's code.",
   autoStart: true,
   requires: [INotebookTracker],
-  optional: [ILayoutRestorer, ICommandPalette],
+  optional: [ILayoutRestorer, ICommandPalette, IFileBrowserFactory],
   activate,
 };
 

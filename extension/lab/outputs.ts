@@ -1,5 +1,4 @@
 /** Widgets that hold the viewer: a cell's output, a tab, and a report file. */
-import { ABCWidgetFactory, DocumentWidget, type DocumentRegistry } from "@jupyterlab/docregistry";
 import type { IRenderMime } from "@jupyterlab/rendermime";
 import { Widget } from "@lumino/widgets";
 import type { Connection, Snapshot } from "../kernel/connection";
@@ -78,17 +77,4 @@ export function outputFactory(
     createRenderer: ({ mimeType }) =>
       mimeType === MIME_TYPE ? new Output(connection, actions) : new ComparisonOutput(),
   };
-}
-
-export class ReportFileFactory extends ABCWidgetFactory<DocumentWidget> {
-  protected createNewWidget(context: DocumentRegistry.Context): DocumentWidget {
-    const content = new ViewerWidget();
-    const show = () =>
-      void content.display((viewer) => viewer.mountText(content.node, context.model.toString()));
-    void context.ready.then(() => {
-      show();
-      context.model.contentChanged.connect(show, content);
-    });
-    return new DocumentWidget({ content, context });
-  }
 }

@@ -6,6 +6,7 @@ import type { Half } from "./graph/changes";
 import type { ColourBy } from "./graph/palette";
 import type { Grouping } from "./flame/frames";
 import { isLit, type Highlight, type Lookup } from "./lookup";
+import type { ProfileChoices } from "./profile/scope";
 import type { Fact, FlowPhase, Phase, Report, Target } from "./schema";
 
 export type ViewName = Fact["view"] | "overview" | "source";
@@ -34,6 +35,8 @@ export interface Choices {
   timeBy: "flame" | "kernel" | "module" | "line" | "timeline" | "roofline";
   costliest: "modules" | "lines";
   wideInspector: boolean;
+  /** Set once a profile has been shown. */
+  profile?: ProfileChoices;
 }
 
 export interface Host {

@@ -85,7 +85,9 @@ export function saveScript({ host, lookup }: Context, node: number): void {
 export function exportMenu(context: Context): HTMLElement {
   const { entry } = context;
   const stem = context.report.name.replace(/[^\p{L}\p{N}_-]+/gu, "_") || "report";
-  const options = FORMATS.map(([label, suffix, make]) => {
+  // A profile has no graph, and is a Chrome trace already.
+  const formats = context.report.profile ? FORMATS.slice(0, 2) : FORMATS;
+  const options = formats.map(([label, suffix, make]) => {
     const save = async () => {
       menu.open = false;
       try {

@@ -11,6 +11,7 @@ import type { Target } from "./schema";
 import { Shell, type Options } from "./shell";
 import { addStyle } from "./theme";
 
+export { unpack };
 export { Connection } from "../kernel/connection";
 
 /** Starts Graphviz and Plotly ahead of their first use. */

@@ -9,6 +9,7 @@ import { exportMenu } from "./exports";
 import { clock, runName } from "./format";
 import { inspector } from "./inspector";
 import { Lookup } from "./lookup";
+import { profileScreen } from "./profile/screen";
 import { sizesNote } from "./run/call_list";
 import { changesView } from "./run/changes";
 import { runView } from "./run/screen";
@@ -152,6 +153,7 @@ export class Shell {
   }
 
   private settleView(main: Report): void {
+    if (main.profile) return;
     const { choices } = this;
     const hasRanks = (main.communication?.ranks.length ?? 0) > 1;
     if (hasRanks && !this.hasOpened && !this.options.choices?.view) choices.view = "ranks";
@@ -214,6 +216,10 @@ export class Shell {
     const host: Host = { entry, calls, lookup, choices, highlight, show, open, rerun };
     const context = (this.context = new Context(host));
 
+    if (report.profile) {
+      const screen = profileScreen(context, report.profile, this.tools(context));
+      return [screen, entry.error !== "" && this.status.notices];
+    }
     const [main, side] = [el("div", "main"), el("div", "side")];
     context.onSelection(context.slot(side, inspector));
     const drawView = context.slot(main, (inner) => VIEWS[choices.view][1](inner));
@@ -276,12 +282,17 @@ export class Shell {
     );
   }
 
-  private header(context: Context): HTMLElement {
-    const { choices, options, calls } = this;
-    const { report, host } = context;
-    const { openLarge } = options;
+  private tools(context: Context): (HTMLElement | undefined)[] {
+    const { choices, calls } = this;
+    const { openLarge } = this.options;
     const large =
       openLarge && button("button", () => openLarge(calls.main, choices), "Open in a tab");
+    return [large, exportMenu(context)];
+  }
+
+  private header(context: Context): HTMLElement {
+    const { choices } = this;
+    const { report, host } = context;
     const search = searchBox(context, "Search", false, (target) => {
       context.select(target);
       if (isRunView(choices.view)) host.show("overview");
@@ -292,7 +303,7 @@ export class Shell {
       this.title(),
       el("div", "row switches", ...headerSwitches(context, report.executors, transformsOf(report))),
       el("div", "grow", this.status.progress),
-      el("div", "tools", search, large, exportMenu(context)),
+      el("div", "tools", search, ...this.tools(context)),
     );
   }
 }

@@ -62,7 +62,7 @@ def test_a_gradients_kernel_has_the_module_and_line_of_its_forward_operator(open
     assert "someone" not in str(rank)
     lanes = [lane["name"] for lane in rank["spans"]["lanes"]]
     assert lanes == [
-        "Main thread, Python",
+        "Python stack",
         "Main thread",
         "Backward thread",
         "GPU 0 stream 7",

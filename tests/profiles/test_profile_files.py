@@ -47,11 +47,23 @@ def edited(edit):
         TEXT.encode("utf-16"),
         json.dumps(json.loads(TEXT), indent=2, sort_keys=True).replace("\n", "\r\n").encode(),
         edited(list.reverse),
+        TEXT.replace('"dur": 4,', '"dur": "4",').replace('"tid": 7,', '"tid": 7.0,').encode(),
         TEXT.replace('"kernel"', '"Kernel"').replace("cuda_runtime", "Runtime").encode(),
         edited(lambda events: events.append({"ph": "C", "name": "power", "args": {"watts": 1}})),
         edited(lambda events: events.append(events[-1] | {"ts": 0, "dur": 0})),
     ],
-    ids=["gzip", "members", "bom", "utf-16", "indented", "reversed", "old", "counter", "untimed"],
+    ids=[
+        "gzip",
+        "members",
+        "bom",
+        "utf-16",
+        "indented",
+        "reversed",
+        "text",
+        "old",
+        "counter",
+        "untimed",
+    ],
 )
 def test_other_forms_give_the_same_figures(tmp_path, content):
     plain, other = (load(tmp_path, each).report["profile"] for each in (TEXT.encode(), content))
@@ -154,3 +166,11 @@ def test_a_notebook_keeps_the_figures_of_a_profile_whose_lanes_do_not_fit(tmp_pa
     (rank,) = cut["profile"]["ranks"]
     assert rank["spans"] is None and "the timeline" in cut["abridged"]
     assert rank["groupings"] == report["profile"]["ranks"][0]["groupings"]
+
+
+def test_a_profiles_figure_has_its_kernels_time(tmp_path):
+    view = load(tmp_path, TEXT.encode())
+    (bars,) = view.timings("operator").data
+    assert (bars.y, bars.x) == (("aten::add",), pytest.approx((0.4,)))
+    with pytest.raises(ValueError, match=r'by "operator", "kernel".* not by .module'):
+        view.timings("module")

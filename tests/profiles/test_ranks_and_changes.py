@@ -98,3 +98,10 @@ def test_two_profiles_compare_per_step(tmp_path):
 def test_two_steps_are_too_few_for_a_verdict(tmp_path):
     result = thunderlab.compare(*saved(tmp_path, launch_bound(2), launch_bound(2, pace=80)))
     assert result.verdict == "not measured" and "GPU" in str(result)
+
+
+def test_a_comparison_says_if_only_one_side_recorded_stacks(tmp_path):
+    slowed = launch_bound(pace=80)
+    slowed.python("train.py(1): main", 0, 100)
+    result = thunderlab.compare(*saved(tmp_path, slowed, launch_bound()))
+    assert "Only one side was profiled with_stack" in result.data["noise"]

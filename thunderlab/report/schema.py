@@ -834,6 +834,7 @@ class ProfiledRank(TypedDict):
 
     rank: int | None
     file: str
+    has_stacks: bool  # it was recorded `with_stack`
     offset: float  # of its first event, on the clock that all ranks share
     run: Run
     step_windows: list[Interval]  # for each bar of the run's timeline

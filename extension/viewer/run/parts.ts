@@ -4,7 +4,10 @@ import { attrs, el } from "../dom";
 import { sum, time } from "../format";
 import type { Part, Seconds } from "../schema";
 
-export const PARTS: Record<Part, { label: string; colour: string }> = {
+/** A colour is any CSS background. */
+export type Palette<Name extends string> = Record<Name, { label: string; colour: string }>;
+
+export const PARTS: Palette<Part> = {
   data: { label: "Data loading", colour: "#e9a23b" },
   compile: { label: "Compiling", colour: "#dd7fa4" },
   forward: { label: "Forward", colour: COLOURS.forward },
@@ -14,49 +17,58 @@ export const PARTS: Record<Part, { label: string; colour: string }> = {
   other: { label: "Other Python", colour: COLOURS.other },
 };
 
-const NAMES = Object.keys(PARTS) as Part[];
+function namesOf<Name extends string>(palette: Palette<Name>): Name[] {
+  return Object.keys(palette) as Name[];
+}
 
 export function total(seconds: Seconds): number {
-  return sum(NAMES.map((part) => seconds[part]));
+  return sum(namesOf(PARTS).map((part) => seconds[part]));
 }
 
 /** Thousandths that add up to 1,000: the largest remainders are rounded up. */
-function thousandths(seconds: Seconds): number[] {
-  const whole = total(seconds);
-  if (whole <= 0) return NAMES.map(() => 0);
-  const exact = NAMES.map((part) => (1000 * seconds[part]) / whole);
+function thousandths(times: number[]): number[] {
+  const whole = sum(times);
+  if (whole <= 0) return times.map(() => 0);
+  const exact = times.map((seconds) => (1000 * seconds) / whole);
   const byRemainder = [...exact.entries()].sort(([, a], [, b]) => (b % 1) - (a % 1));
   const raised = byRemainder.slice(0, 1000 - sum(exact.map(Math.floor))).map(([i]) => i);
   return exact.map((share, i) => Math.floor(share) + Number(raised.includes(i)));
 }
 
-function coloured(element: HTMLElement, part: Part): HTMLElement {
-  element.style.background = PARTS[part].colour;
+function coloured(element: HTMLElement, colour: string): HTMLElement {
+  element.style.background = colour;
   return element;
 }
 
-export function swatch(part: Part): HTMLElement {
-  return coloured(el("span", "swatch"), part);
+export function swatch(colour: string): HTMLElement {
+  return coloured(el("span", "swatch"), colour);
 }
 
 /** Flex items that fill their container in proportion. */
-export function segments(seconds: Seconds): HTMLElement[] {
-  const whole = total(seconds);
-  return NAMES.filter((part) => seconds[part] > 0).map((part) => {
-    const segment = coloured(el("span", "segment"), part);
+export function segments<Name extends string>(
+  palette: Palette<Name>,
+  seconds: Record<Name, number>,
+): HTMLElement[] {
+  const names = namesOf(palette).filter((part) => seconds[part] > 0);
+  const whole = sum(names.map((part) => seconds[part]));
+  return names.map((part) => {
+    const segment = coloured(el("span", "segment"), palette[part].colour);
     segment.style.flexGrow = String((1000 * seconds[part]) / whole);
     return segment;
   });
 }
 
-export function breakdown(seconds: Seconds): HTMLElement {
-  const shares = thousandths(seconds);
-  const items = NAMES.flatMap((part, i) => {
-    if (seconds[part] <= 0) return [];
+export function breakdown<Name extends string>(
+  palette: Palette<Name>,
+  seconds: Record<Name, number>,
+): HTMLElement {
+  const names = namesOf(palette).filter((part) => seconds[part] > 0);
+  const shares = thousandths(names.map((part) => seconds[part]));
+  const items = names.map((part, i) => {
     const item = el(
       "div",
       "part",
-      el("span", "faint", swatch(part), PARTS[part].label),
+      el("span", "faint", swatch(palette[part].colour), palette[part].label),
       el(
         "span",
         "part-figures",
@@ -64,8 +76,8 @@ export function breakdown(seconds: Seconds): HTMLElement {
         el("span", "part-share faint", shares[i] ? `${(shares[i] / 10).toFixed(1)}%` : "<0.1%"),
       ),
     );
-    return [attrs(item, { "data-part": part })];
+    return attrs(item, { "data-part": part });
   });
-  const bar = attrs(el("div", "stack", ...segments(seconds)), { "aria-hidden": true });
+  const bar = attrs(el("div", "stack", ...segments(palette, seconds)), { "aria-hidden": true });
   return el("div", "breakdown", bar, el("div", "parts", ...items));
 }

@@ -41,7 +41,7 @@ function sampledLines(context: Context, run: Run): HTMLElement | false {
   const lines = run.hot_lines.toSorted((a, b) => weight(b) - weight(a));
   const cells = ({ part, line, share }: HotLine) => [
     sourceLine(context, line),
-    el("span", "nowrap", swatch(part), PARTS[part].label),
+    el("span", "nowrap", swatch(PARTS[part].colour), PARTS[part].label),
     `≈ ${percent(share)}`,
   ];
   const headings = ["Sampled lines: estimates, not timings", "Part", ">Share of the part"];
@@ -60,7 +60,7 @@ export function runView(context: Context): HTMLElement {
     "page run",
     firstNan(context, run, steps.showStep),
     changeInBrief(context),
-    section("Where the time went", breakdown(run.seconds)),
+    section("Where the time went", breakdown(PARTS, run.seconds)),
     findings.length > 0 && el("section", "section findings", rows),
     steps.element,
     callList(context),

@@ -5,7 +5,7 @@ import { time } from "../format";
 import type { Run, Steps } from "../schema";
 import { callLink } from "./call_list";
 import { barName, barOf, kindsOf, MARKS, marksOf, symbol, type Mark } from "./marks";
-import { breakdown, total } from "./parts";
+import { breakdown, PARTS, total } from "./parts";
 import { hasMeans, timeline } from "./timeline";
 
 function markRow(context: Context, mark: Mark, place: Child): HTMLElement {
@@ -46,7 +46,7 @@ function stepDetails(context: Context, run: Run, bar: Steps, close: () => void):
       el("span", "", el("b", "", barName(bar)), " ", el("span", "faint", figure)),
       iconButton("✕", "Close this step", close),
     ),
-    breakdown(bar.seconds),
+    breakdown(PARTS, bar.seconds),
     marks.length > 0 &&
       list(
         marks,

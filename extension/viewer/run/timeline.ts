@@ -3,7 +3,7 @@ import { attrs, button, el, ownKeys } from "../dom";
 import { time } from "../format";
 import type { Run, Steps } from "../schema";
 import { barName, barOf, kindsOf, MARKS, marksOf, symbol } from "./marks";
-import { segments, total } from "./parts";
+import { PARTS, segments, total } from "./parts";
 
 /** A step that is this many times the usual is cut off, so that it does not flatten the rest. */
 const TALLEST = 3;
@@ -61,7 +61,11 @@ export function timeline(
   const bars = run.timeline.map((bar, position) => {
     const kinds = kindsOf(marks.filter((_, i) => positions[i] === position));
     const isCut = height(bar) > top;
-    const stack = el("span", isCut ? "step-stack cut" : "step-stack", ...segments(bar.seconds));
+    const stack = el(
+      "span",
+      isCut ? "step-stack cut" : "step-stack",
+      ...segments(PARTS, bar.seconds),
+    );
     const isLabelled = isCut && position - labelled >= LABEL_ROOM * run.timeline.length;
     if (isLabelled) labelled = position;
     const figure = time(height(bar)) + (bar.count > 1 ? " each" : "");

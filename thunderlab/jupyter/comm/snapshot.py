@@ -68,7 +68,8 @@ def _recent(rank: Rank) -> Rank:
 def _cuts(report: Report) -> Iterator[Report]:
     """Ever smaller forms of the report."""
     if "profile" in report:
-        yield from ({**cut, "abridged": _NOTE.format(part)} for cut, part in abridged(report))
+        for smaller, part in abridged(report):
+            yield {**smaller, "abridged": _NOTE.format(part)}
         return
     note = _NOTE
     stages = report["stages"]

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from thunderlab.report import schema
 from thunderlab.report.document import wording
 from thunderlab.report.document.costs import PHASES, cost_of
+from thunderlab.report.kineto import costs as profiled
+from thunderlab.report.kineto.assembly import shown_rank
 from thunderlab.report.ranks import merging
 
 if TYPE_CHECKING:
@@ -65,27 +67,51 @@ def _bars(report: schema.Report, by: str) -> list[tuple[str, dict[str, float]]]:
     return shown + [(each["label"], {"overhead": each["seconds"]}) for each in timings["remainder"]]
 
 
+def _profile_bars(report: schema.Report, by: str) -> list[tuple[str, dict[str, float]]]:
+    if not (groups := profiled.groups(report, by)):
+        known = ", ".join(f'"{each["by"]}"' for each in shown_rank(report["profile"])["groupings"])
+        raise ValueError(f"this profile has its times by {known}, and not by {by!r}")
+    bars = [(each["name"] or f"no {by}", [each]) for each in groups[:_MAX_BARS]]
+    bars += [("the others", rest)] if (rest := groups[_MAX_BARS:]) else []
+    return [
+        (
+            name,
+            {
+                "outside backward": sum(each["seconds"] - each["backward"] for each in members),
+                "backward": sum(each["backward"] for each in members),
+            },
+        )
+        for name, members in bars
+    ]
+
+
 def timings_figure(report: schema.Report, by: str) -> Figure:
     from plotly import graph_objects
 
-    timings, bars = _timings(report), _bars(report, by)
+    title, colours = report["name"], _SERIES
+    if "profile" in report:
+        bars, device = _profile_bars(report, by), report["environment"]["device"]
+        colours = {"outside backward": _SERIES["forward"], "backward": _SERIES["backward"]}
+    else:
+        timings = _timings(report)
+        bars, device = _bars(report, by), timings["device"]
+        title += f": {wording.spread(timings['compiled'])}"
+        if timings["eager"]:
+            title += f", eager {wording.spread(timings['eager'])}"
     figure = graph_objects.Figure()
-    for series, colour in _SERIES.items():
+    for series, colour in colours.items():
         milliseconds = [parts.get(series, 0.0) * 1e3 for _, parts in bars]
         if any(milliseconds):
             labels = [html.escape(name, quote=False) for name, _ in bars]
             figure.add_bar(
                 x=milliseconds, y=labels, name=series, orientation="h", marker_color=colour
             )
-    title = f"{report['name']}: {wording.spread(timings['compiled'])}"
-    if timings["eager"]:
-        title += f", eager {wording.spread(timings['eager'])}"
     figure.update_layout(
         title=html.escape(title, quote=False),
         barmode="stack",
         template="plotly_white",
         height=200 + 22 * len(bars),
-        xaxis={"title": f"ms on {html.escape(timings['device'])}"},
+        xaxis={"title": f"ms on {html.escape(device)}"},
         yaxis={"autorange": "reversed", "type": "category"},
     )
     return figure
@@ -93,6 +119,8 @@ def timings_figure(report: schema.Report, by: str) -> Figure:
 
 def chrome_trace(report: schema.Report) -> dict[str, Any]:
     """The timeline in the form that Perfetto and chrome://tracing open."""
+    if "profile" in report:
+        raise ValueError("a profile's own file is a Chrome trace already: save as .html or .json")
     nodes = {node["id"]: node for node in report["nodes"]}
 
     def place(node: schema.Node | None) -> dict[str, str]:

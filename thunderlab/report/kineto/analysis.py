@@ -50,6 +50,7 @@ def analyze(path: Path, chunks: Iterable[bytes]) -> Analysis:
     rank: schema.ProfiledRank = {
         "rank": header.distributed_info.rank,
         "file": path.name,
+        "has_stacks": any(each.kind == "python" for each in events.tracks),
         "offset": 0.0,
         "run": _run(events, host, steps, step),
         "step_windows": [*map(interval, *steps.bar_windows())],

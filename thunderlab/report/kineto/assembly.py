@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from thunderlab.report import schema
 from thunderlab.report.kineto import ranks
 from thunderlab.report.kineto.analysis import Analysis
+from thunderlab.report.kineto.verdict import MAX_FINDINGS
 
 # Of all ranks together, so that a saved report stays one that the viewer opens.
 MAX_DRAWN_EVENTS = 7_000_000
@@ -39,7 +40,7 @@ def assemble(analyses: Sequence[Analysis]) -> schema.Report:
             "target": {},
         }
         for each in profile["ranks"]:
-            each["findings"].insert(0, finding.copy())
+            each["findings"] = [finding.copy(), *each["findings"]][:MAX_FINDINGS]
     shown = shown_rank(profile)
     others = f", rank {shown['rank']} of the {len(analyses)} open" * (len(analyses) > 1)
     return {

@@ -16,6 +16,10 @@ def groups(report: schema.Report, by: str) -> list[schema.WorkGroup]:
     return groups_by(shown_rank(report["profile"]), by)
 
 
+def has_stacks(report: schema.Report) -> bool:
+    return shown_rank(report["profile"])["has_stacks"]
+
+
 def costs(report: schema.Report, by: str) -> Mapping[str, float]:
     """The costliest first. `by` is a `schema.GroupedBy`, or "gpu" for the busiest GPU's time."""
     if by != "gpu":

@@ -42,7 +42,7 @@ class Events:
         self._zero = float(starts.min())
         if (starts + durations).max() - self._zero > _MAX_DAYS * 86400e6:
             raise ValueError(f"{path} is damaged: its events span over {_MAX_DAYS} days")
-        self.epoch_ns = parsed.header.base_time_nanoseconds + round(self._zero * 1000)
+        self.epoch_ns = round(parsed.header.base_time_nanoseconds) + round(self._zero * 1000)
         start = self._since_zero(starts)
         end = start + np.rint(durations * 1000).astype(np.int64)
         label = np.asarray(parsed.label)

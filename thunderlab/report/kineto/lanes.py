@@ -97,7 +97,8 @@ def _thread_lanes(events: Events) -> tuple[list[schema.SpanLane], list[schema.Sp
         thread = events.positions.get(track._replace(kind="host"), position)
         role = 0 if thread == events.main else 1 if thread in in_backward else 2
         name = ("Main thread", "Backward thread", f"Thread {track.thread}")[role]
-        name += ", Python" * (track.kind == "python")
+        if track.kind == "python":
+            name = "Python stack" if role == 0 else f"Python, {name.lower()}"
         ranked.append((role, thread, track.kind == "host", position, name))
     lanes = [_lane(events, position, name) for *_, position, name in sorted(ranked)]
     in_loop = sum(role < 2 for role, *_ in ranked)

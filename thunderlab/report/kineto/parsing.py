@@ -81,7 +81,7 @@ class _Device(Struct):
 class Header(Struct, rename="camel"):
     distributed_info: _World = msgspec.field(default_factory=_World)
     device_properties: list[_Device] = []
-    base_time_nanoseconds: _Int64 = 0
+    base_time_nanoseconds: Annotated[float, msgspec.Meta(ge=0, le=1e19)] = 0.0
     host: str = msgspec.field(default="", name="host_name")
 
 

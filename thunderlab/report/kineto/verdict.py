@@ -64,7 +64,7 @@ def facts(rank: schema.ProfiledRank, runs_ahead: bool) -> list[schema.Fact]:
 
 def _step(run: schema.Run, runs_ahead: bool) -> schema.Fact:
     if (step := run["step"]) is None:
-        reason = "each step compiled" if run["steps"] else "call the profiler's step() in the loop"
+        reason = "each step compiled" if run["steps"] else "give the profiler a schedule"
         return fact("Step", NOT_MEASURED, reason, "neutral", "run")
     time = step["whole"]
     detail = f"{wording.duration(time['low'])} to {wording.duration(time['high'])}"
@@ -172,8 +172,8 @@ class Findings:
             advice += "avoid empty_cache() and changing sizes."
         elif cause == "queued":
             message = f"The GPU idles with work already queued for {amount}."
-            advice = "Look for a stream that waits for another, or for another process on the GPU. "
-            advice += "Very short kernels do this too: fuse them."
+            advice = "Look for a stream that waits for another, a second process on the GPU, very "
+            advice += "short kernels, or kernels that the profile has dropped."
         elif cause == "operator":
             message = f"The GPU waits for slow calls on the host for {amount}."
             advice = "Move that work to the GPU or out of the loop, and profile after a warm-up."
@@ -213,9 +213,8 @@ class Findings:
         return f" The longest stretch, {length}, is in {_short(name)}." if name else ""
 
     def _python_advice(self) -> str:
-        has_frames = any(each.kind == "python" for each in self.events.tracks)
         slowed = "Recording the stack slows Python: check it in a profile without with_stack."
-        return slowed if has_frames else _PYTHON_ADVICE
+        return slowed if self.rank["has_stacks"] else _PYTHON_ADVICE
 
     def _top(self) -> str:
         groups = groups_by(self.rank, "operator") or groups_by(self.rank, "kernel")

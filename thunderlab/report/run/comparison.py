@@ -107,6 +107,8 @@ def _headline(before: schema.Report, after: schema.Report) -> tuple[Any, schema.
         source = f"Over {old_steps['count']} and {new_steps['count']} steps."
         if profiles == 1:
             source += " Only one side ran under torch.profiler, which slows it."
+        elif profiles and profiled.has_stacks(before) != profiled.has_stacks(after):
+            source += " Only one side was profiled with_stack, which slows it."
         elif not profiles and _call(before) != _call(after):
             source += f" They ran {_call(before)} before, and {_call(after)} after."
     elif before["timings"] and after["timings"]:
