@@ -1,6 +1,5 @@
 /** Reports and profiles, opened from the file browser. */
 import type { JupyterFrontEnd } from "@jupyterlab/application";
-import { MainAreaWidget } from "@jupyterlab/apputils";
 import {
   ABCWidgetFactory,
   DocumentModel,
@@ -16,6 +15,7 @@ import { addStyle } from "../viewer/theme";
 import { icon } from "./icon";
 import { loadInKernel } from "./loading";
 import { ViewerWidget } from "./outputs";
+import type { Tabs } from "./tabs";
 import { loadViewer } from "./viewer";
 
 const REPORT = "thunderlab report";
@@ -90,7 +90,7 @@ class FileFactory extends ABCWidgetFactory<DocumentWidget> {
   }
 }
 
-function addRanksCommand(app: JupyterFrontEnd, browsers: IFileBrowserFactory): void {
+function addRanksCommand(app: JupyterFrontEnd, tabs: Tabs, browsers: IFileBrowserFactory): void {
   const selected = () => [...(browsers.tracker.currentWidget?.selectedItems() ?? [])];
   app.commands.addCommand(OPEN_RANKS, {
     label: "Open as the Ranks of One Run",
@@ -98,10 +98,7 @@ function addRanksCommand(app: JupyterFrontEnd, browsers: IFileBrowserFactory): v
     isVisible: () => selected().length > 1 && selected().every(({ name }) => JSON_NAME.test(name)),
     execute: () => {
       const paths = selected().map(({ path }) => path);
-      const tab = new MainAreaWidget({ content: new ViewerWidget() });
-      [tab.title.label, tab.title.icon] = [`${paths.length} ranks`, icon];
-      tab.title.closable = true;
-      app.shell.add(tab, "main");
+      const tab = tabs.add(`${paths.length} ranks`);
       app.shell.activateById(tab.id);
       void showFiles(tab.content, app.serviceManager, paths);
     },
@@ -109,7 +106,11 @@ function addRanksCommand(app: JupyterFrontEnd, browsers: IFileBrowserFactory): v
   app.contextMenu.addItem({ command: OPEN_RANKS, selector: ".jp-DirListing-item", rank: 1.5 });
 }
 
-export function registerFiles(app: JupyterFrontEnd, browsers: IFileBrowserFactory | null): void {
+export function registerFiles(
+  app: JupyterFrontEnd,
+  tabs: Tabs,
+  browsers: IFileBrowserFactory | null,
+): void {
   const { docRegistry, serviceManager } = app;
   docRegistry.addModelFactory(new UnreadModelFactory(false));
   const kinds = [
@@ -127,5 +128,5 @@ export function registerFiles(app: JupyterFrontEnd, browsers: IFileBrowserFactor
     const options = { name, modelName, fileTypes: [name, "json"], defaultFor: [name] };
     docRegistry.addWidgetFactory(new FileFactory(serviceManager, options));
   }
-  if (browsers) addRanksCommand(app, browsers);
+  if (browsers) addRanksCommand(app, tabs, browsers);
 }

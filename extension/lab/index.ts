@@ -52,7 +52,7 @@ function activate(
   notebooks.currentChanged.connect((_, notebook) =>
     sidebar.follow(notebook ? linkOf(notebook) : undefined),
   );
-  registerFiles(app, browsers);
+  registerFiles(app, tabs, browsers);
 
   const add = (command: string, label: string, execute: () => void, isEnabled = () => true) => {
     app.commands.addCommand(`thunderlab:${command}`, { label, execute, isEnabled });

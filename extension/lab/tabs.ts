@@ -41,7 +41,7 @@ export class Tabs {
     });
   }
 
-  private add(label: string): Tab {
+  add(label: string): Tab {
     const tab = new MainAreaWidget({ content: new ViewerWidget() });
     tab.title.label = label;
     tab.title.icon = icon;

@@ -152,7 +152,13 @@ def test_the_file_browser_opens_profiles_and_leaves_them_as_they_are(lab):
     expect(lab.main_area().get_by_role("alert")).to_contain_text("its gzip is cut short")
     files.filter(has_text="a.pt").dblclick()
     expect(Viewer(lab.main_area()).fact("Kernels")).to_contain_text("8 kernels")
+    assert len([*folder.rglob("*.json*")]) == 3  # No copy went into a checkpoint.
     lab.command("docmanager:save")
+
+    thunderlab.load(first).save(folder.parent / "saved.thunderlab.json")
+    lab.command("docmanager:open", path="saved.thunderlab.json")
+    expect(lab.page.locator(".lm-TabBar-tab.jp-mod-current")).to_have_text("saved.thunderlab.json")
+    expect(Viewer(lab.main_area()).fact("Kernels")).to_contain_text("8 kernels")
 
     files.filter(has_text="a.pt").click()
     files.filter(has_text="b.pt").click(modifiers=["Control"])
@@ -161,4 +167,4 @@ def test_the_file_browser_opens_profiles_and_leaves_them_as_they_are(lab):
     expect(lab.main_area()).to_contain_text("Rank 1 kept the others waiting")
     running = "[...jupyterapp.serviceManager.sessions.running()]"
     lab.page.wait_for_function(f"{running}.every(({{ type }}) => type !== 'thunderlab')")
-    assert first.read_bytes() == content and len([*folder.rglob("*.*json*")]) == 3
+    assert first.read_bytes() == content

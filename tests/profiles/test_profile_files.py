@@ -104,6 +104,7 @@ def test_a_gzip_opens_from_a_pipe(tmp_path):
         (edited(lambda events: events[3].update(ts="soon")), r"`traceEvents\[3\].ts`"),
         (edited(lambda events: events[3].update(dur=1e300)), r"`traceEvents\[3\].dur`"),
         (edited(lambda events: events[3].pop("dur")), r"`traceEvents\[3\]` lacks"),
+        (edited(lambda es: [e["args"].update(device=id(e)) for e in es]), "over 64 GPUs"),
         (edited(lambda events: events[3].update(ts=5)), "span over 30 days"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -20,6 +20,7 @@ from thunderlab.report.kineto import labels
 from thunderlab.report.kineto.labels import Label
 
 MAX_EVENTS = 5_000_000
+MAX_GPUS = 64
 
 # An event is at most four objects: itself, its arguments and the two ends of an arrow.
 _OBJECTS_PER_EVENT = 4
@@ -130,6 +131,8 @@ def parse(path: Path, chunks: Iterable[bytes]) -> Parsed:
         raise ValueError(f"{path} is damaged: {_problem(error, content)}") from None
     except RecursionError:
         raise ValueError(f"{path} is damaged: its JSON is nested too deeply") from None
+    if len({each.process for each in parsed.tracks if each.kind == "stream"}) > MAX_GPUS:
+        raise ValueError(f"{path} has over {MAX_GPUS} GPUs: give each rank's own file")
     if not parsed.starts:
         raise ValueError(
             f"{path} is not a thunderlab report, and as a profile it is empty: it has no operator, "
