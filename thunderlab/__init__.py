@@ -184,7 +184,8 @@ def _last_cache_entry(fast: Any) -> CacheEntry | None:
     if call is not None:
         return call.cache_entry
     members = _family(_compiled_function(fast).latest)
-    return next((member.last for member in members if member.last is not None), None)
+    latest = [member.last for member in members if member.last is not None]
+    return min(latest, key=lambda each: each.is_idle, default=None)
 
 
 def last_traces(fast: Any) -> list[Trace]:

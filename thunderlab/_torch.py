@@ -16,7 +16,7 @@ ALWAYS = {
         _log_softmax_backward_data _scaled_dot_product_flash_attention_for_cpu _scaled_mm
         _softmax_backward_data _tensor_classes
     """,
-    "torch.Tensor": "_make_wrapper_subclass",
+    "torch.Tensor": "_make_subclass _make_wrapper_subclass",
     "torch._C": """
         DispatchKey DispatchKeySet StorageBase TensorBase _DisableAutocast _ForceDispatchKeyGuard
         _InferenceMode _SDPBackend _are_functorch_transforms_active _autograd _current_autograd_node
@@ -26,12 +26,15 @@ ALWAYS = {
         _get_deterministic_fill_uninitialized_memory _get_fp32_precision_getter
         _get_function_stack_at _get_sdp_priority_order _has_storage _increment_version
         _is_any_autocast_enabled _is_tracing _len_torch_dispatch_stack _len_torch_function_stack
+        _pop_torch_dispatch_stack _push_on_torch_dispatch_stack
+        _dispatch_tls_set_dispatch_key_excluded
         _pop_torch_function_stack _push_on_torch_function_stack _set_fp32_precision_setter
         _set_grad_enabled _set_sdp_priority_order _should_allow_numbers_as_tensors
         _storage_Use_Count
     """,
     "torch._C._autograd": """
         _get_current_graph_task_keep_graph _top_saved_tensors_default_hooks
+        _pop_saved_tensors_default_hooks _push_saved_tensors_default_hooks
         _unsafe_set_version_counter
     """,
     "torch._C._dynamo": "eval_frame",
@@ -47,9 +50,9 @@ ALWAYS = {
     "torch.nn.Module": "_call_impl",
     "torch.utils": "_device _pytree",
     "torch.utils._device": "DeviceContext",
-    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
+    "torch.utils._python_dispatch": "TorchDispatchMode",
     "torch.utils._pytree": "tree_flatten tree_leaves tree_unflatten",
-    "torch.utils.checkpoint": "_StopRecomputationError",
+    "torch.utils.checkpoint": "_StopRecomputationError _checkpoint_without_reentrant_generator",
 }
 # Bound on first use: they are slow to import, or need a build with `torch.distributed`.
 ON_DEMAND = {

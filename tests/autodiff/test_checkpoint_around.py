@@ -145,7 +145,7 @@ class Ramp(nn.Module):
         self.step, self.is_scaled = 0, is_scaled
 
     def forward(self, x, scale=0.5):
-        self.step += self.is_scaled is not None
+        self.step += int(self.is_scaled is not None)
         return (x * scale * (self.step if self.is_scaled else 1)).tanh()
 
 
@@ -153,15 +153,17 @@ class Ramp(nn.Module):
 @pytest.mark.parametrize("source", ["counter", "argument"])
 def test_a_number_that_differs_in_the_recomputation_makes_later_calls_native(source, dynamic):
     def gradients(module):
-        scales = (0.1 * n if source == "argument" else 0.5 for n in range(1, 9))
+        scales = (0.1 * n if source == "argument" else 0.5 for n in range(1, 13))
         x = torch.linspace(0, 1, 4, requires_grad=True)
-        return [grad(checkpoint(lambda x: module(x, next(scales)), x).sum(), x) for _ in range(4)]
+        return [grad(checkpoint(lambda x: module(x, next(scales)), x).sum(), x) for _ in range(6)]
 
     is_scaled = True if source == "counter" else None
     fast = thunderlab.jit(Ramp(is_scaled), dynamic=dynamic, **TORCH)
     with pytest.warns(RuntimeWarning, match="runs natively from now on") as caught:
         ours = gradients(fast)
-    torch.testing.assert_close(ours[1:], gradients(Ramp(is_scaled))[1:])
+    pairs = zip(ours, gradients(Ramp(is_scaled)), strict=True)
+    are_eagers = [torch.allclose(one[0], other[0]) for one, other in pairs]
+    assert are_eagers.count(False) <= 1 and all(are_eagers[-3:])
     assert len(caught) == 1
 
 

@@ -89,19 +89,22 @@ def raises_until_it_is_ready(compile):
         raises_until_it_is_ready,
     ],
 )
-def test_a_cached_function_that_cannot_run_early_is_left_to_eager(scenario):
+def test_a_cached_function_with_effects_has_them_once_and_in_order(scenario):
     expected = observe(scenario, lambda function: function)
     assert_same(observe(scenario, functools.partial(jit, fallback=True)), expected)
-    with pytest.raises(FallbackError, match="cache"):
-        observe(scenario, jit)
+    if scenario in (takes_a_written_tensor, evicts_its_own_entry):
+        with pytest.raises(FallbackError, match="cache"):
+            observe(scenario, jit)
+    else:
+        assert_same(observe(scenario, jit), expected)
 
 
-def test_the_call_is_compiled_once_the_cache_is_filled():
+def test_the_call_that_fills_a_cache_is_compiled():
     noise = functools.cache(lambda: torch.rand(3))
-    fast = jit(lambda x: x + noise(), fallback=True)
+    fast = jit(lambda x: x + noise())
     for _ in range(3):
         assert_same(fast(X), X + noise())
-    assert thunderlab.cache_hits(fast) == 1
+    assert thunderlab.cache_hits(fast) == 2
 
 
 @pytest.mark.parametrize("options", [{"maxsize": None}, {"maxsize": 4}, {"typed": True}])
@@ -137,7 +140,7 @@ def test_a_cached_function_prints_once_and_in_order(capsys):
     fast(X), fast(X), say_once.cache_clear(), fast(X)
     first = ["before", "once", "after"]
     assert capsys.readouterr().out.split() == [*first, "before", "after", *first]
-    assert thunderlab.cache_hits(fast) == 2
+    assert thunderlab.cache_hits(fast) == 1
 
 
 class Located:

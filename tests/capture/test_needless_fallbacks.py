@@ -179,9 +179,9 @@ def test_a_first_miss_may_use_numpy_and_ask_about_files(function):
     assert_captured(functools.partial(cached, function))
 
 
-def test_a_first_miss_that_draws_with_numpy_is_left_to_eager():
+def test_a_first_miss_may_draw_with_numpy():
     draw = lambda n: torch.from_numpy(numpy.random.rand(n))  # noqa: E731
-    assert_left_to_eager(functools.partial(cached, draw), "cached function")
+    assert_captured(functools.partial(cached, draw))
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_a_first_miss_that_writes_to_an_outside_array_does_so_once(write):
         kept = numpy.zeros(2)
         return cached(lambda n: (write(kept), n)[1], compile), kept.tolist()
 
-    assert_left_to_eager(scenario, "cached function")
+    assert_captured(scenario)
 
 
 @pytest.mark.parametrize("key", [lambda x: x.shape, lambda x: (x.shape, len(x))])

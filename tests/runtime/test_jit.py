@@ -124,7 +124,7 @@ def test_the_module_stands_in_for_the_original():
         assert kernels(twin) and twin[0].weight is not model[0].weight
 
 
-def test_after_a_fallback_modules_are_compiled_by_themselves():
+def test_after_a_graph_break_the_rest_is_compiled():
     model, stream = mlp(), io.StringIO()
 
     def logged(x):

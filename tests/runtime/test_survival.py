@@ -52,7 +52,7 @@ def interrupted(call, after):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_an_interrupt_while_compiling_leaves_the_state_untouched():
+def test_an_interrupt_while_compiling_leaves_what_eager_could_have():
     def step(x, log):
         log.append(1)
         with torch.no_grad(), torch.autocast("cpu"):
@@ -62,11 +62,8 @@ def test_an_interrupt_while_compiling_leaves_the_state_untouched():
     after, stopped = 1, True
     while stopped:
         fast, x, log = thunderlab.jit(step, executors=["torch"]), torch.zeros(2), []
-        state = torch.get_rng_state()
         stopped = interrupted(lambda: fast(x, log), after)  # noqa: B023
-        if fast._thunderlab.last is None and x.sum() == 0:
-            assert (log, x._version) == ([], 0) and torch.equal(torch.get_rng_state(), state)
-        assert x.tolist() in ([0, 0], [1, 1]) and log in ([], [1])
+        assert (log, x.tolist()) in [([], [0, 0]), ([1], [0, 0]), ([1], [1, 1])]
         assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
         assert (torch.ones(1, requires_grad=True) * 2).requires_grad
         assert torch._C._len_torch_dispatch_stack() == 0

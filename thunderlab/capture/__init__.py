@@ -1,7 +1,8 @@
 """Python to trace: the interpreter, guards and side effects."""
 
+from thunderlab.capture.driver import capture_call
 from thunderlab.capture.outcomes import Captured, EagerFallback, Raised
-from thunderlab.capture.session import capture_call, is_capturing
+from thunderlab.capture.session import CaptureOptions, is_capturing
 from thunderlab.capture.tracing.origins import generated_origins
 
 # isort: split
@@ -30,6 +31,7 @@ from thunderlab.util.generated_code import GeneratedFunction
 __all__ = [
     "NEWEST_PYTHON",
     "AutomaticDynamic",
+    "CaptureOptions",
     "Captured",
     "Differentiation",
     "EagerFallback",

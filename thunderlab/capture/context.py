@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
+    from thunderlab.capture.breaks.tracker import GraphBreaks
+    from thunderlab.capture.effects.earlier_state import EarlierState
     from thunderlab.capture.effects.rng import Generators
-    from thunderlab.capture.effects.set_copies import Sets
-    from thunderlab.capture.effects.shadows import Shadows
+    from thunderlab.capture.effects.set_orders import Sets
     from thunderlab.capture.effects.side_effects import SideEffects
-    from thunderlab.capture.fallback import GraphBreaks
     from thunderlab.capture.guards.backend_flags import BackendFlags
     from thunderlab.capture.guards.prologue import GuardWriter
     from thunderlab.capture.guards.sources import GuardedSources
@@ -32,15 +32,14 @@ _State = TypeVar("_State", bound="RuleState")
 class Capture(abc.ABC):
     """The parts of one capture, each with one job. Every rule is given this first.
 
-    `session.py` builds the parts and runs the call. What only one group of rules needs is not
-    here, but in a `RuleState` of theirs.
+    `session.py` builds the parts, and `driver.py` runs the call. What only one group of rules
+    needs is not here, but in a `RuleState` of theirs.
     """
 
     function: Any  # What is being captured.
     max_nodes: int
-    is_live: bool  # False once undone: a generator that outlives the capture must not run.
-    # If set, it is asked for the rule for each callable before the tables are.
-    find_rule: Callable[[Any], Callable[..., Any] | None] | None
+    is_live: bool  # False once tracing has stopped. The rules in progress then finish natively.
+    is_discarded: bool  # The call will be made again, so a generator that is left must not run.
 
     # Interpreting Python
     stack: CallStack
@@ -56,7 +55,7 @@ class Capture(abc.ABC):
     side_effects: SideEffects
     sets: Sets
     generators: Generators
-    shadows: Shadows | None
+    earlier: EarlierState | None
 
     # The trace
     tensors: Tensors
@@ -80,6 +79,22 @@ class Capture(abc.ABC):
     def optional_attribute(self, owner: Any, name: str) -> Any:
         """Interpret `getattr(owner, name, MISSING)`."""
 
+    @abc.abstractmethod
+    def can_restart(self) -> bool:
+        """Whether nobody could tell that the call has run this far."""
+
+    @abc.abstractmethod
+    def go_native(self) -> None:
+        """Give up the trace. From here on the call runs natively."""
+
+    @abc.abstractmethod
+    def call_natively(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make a call once tracing has stopped."""
+
+    @abc.abstractmethod
+    def settle(self, roots: Iterable[Any]) -> list[Any]:
+        """These objects as eager has them, with none of the interpreter's own inside."""
+
     def state(self, kind: type[_State]) -> _State:
         return self.states[kind]  # type: ignore[return-value]
 
@@ -100,13 +115,17 @@ class RuleState:
         """Before the function runs: guard what the whole call depends on."""
 
     def on_return(self) -> None:
-        """After it has returned: raise `GraphBreak` if it has left something unfinished."""
+        """Where the trace ends: raise `GraphBreak` if it has left something unfinished."""
 
     def before_epilogue(self) -> None:
         """The side effects are complete, and are about to become a program."""
 
-    def undo(self) -> None:
-        """Whatever the outcome, give back what the call still holds."""
+    def has_effects(self) -> bool:
+        """Whether the call has changed something by now, other than through `SideEffects`."""
+        return False
+
+    def discard(self) -> None:
+        """The call will be made again: give back what it still holds."""
 
     def is_reusable(self) -> bool:
         """Whether the compiled program may serve later calls too."""

@@ -1,26 +1,31 @@
-"""The two ways in which a capture stops early: a graph break, and the program's own error."""
+"""The two ways in which tracing stops early: a graph break, and the program's own error."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from types import CodeType
+from typing import Any, Literal, TypeAlias, TypeVar
 
-from thunderlab.capture.vm.call_stack import CallStack
 from thunderlab.ir import SourceLine
+from thunderlab.util.interrupts import is_interrupt
 
 Error = TypeVar("Error", bound=BaseException)
-BreakKind = Literal["fallback", "limit", "fault", "wrapper"]
+# After a "fallback" or an "exit", tracing resumes. An exit is our own choice, and is not reported.
+BreakKind = Literal["fallback", "exit", "limit", "fault", "wrapper"]
+# An instruction, and the calls that lead to it: each frame's code and position, outermost first.
+Site: TypeAlias = tuple[tuple[CodeType, int], ...]
 
 REPORT_IT = "This is a fault in thunderlab. Please report it."
-MOVE_IT_OUT = "Move this out of the compiled function, or compile the parts around it."
+MOVE_IT_OUT = "Move this out of the compiled function, to fuse the work on either side of it."
 BACKWARD_HAS_EFFECTS = "it has an effect outside its results"
 _MARK = "__raised_by_the_program__"
 
 
 class GraphBreak(BaseException):
-    """The program does something that a trace cannot stand for, so the whole call runs in eager.
+    """The program does something that a trace cannot stand for, so that has to run natively.
 
-    Not an `Exception`, so that nothing between here and the top of the capture swallows it.
+    Raise it before the step in hand has had any effect, as the step is then made again. Later
+    than that, use `GraphBreaks.stop`. Not an `Exception`, so that no handler swallows it.
     """
 
     def __init__(
@@ -32,6 +37,24 @@ class GraphBreak(BaseException):
         self.kind = kind
         self.line: SourceLine | None = None
         self.entry_line: int | None = None  # How far the outermost function had come.
+        self.site: Site = ()  # The instruction that runs natively. With none, all the rest does.
+        self.is_placed = False
+        self.names_internals = False  # Inside a library, the library's function is named instead.
+        self.is_optional = False  # If tracing cannot resume there, it may as well go on.
+        self.spans_frames = False  # It is the fault of the calls in progress, not of one step.
+        self.compiles_modules = True  # Those that the native step calls.
+
+    def without_frames(self) -> GraphBreak:
+        self.__traceback__ = self.__cause__ = self.__context__ = None
+        return self
+
+
+class Outlives(GraphBreak):
+    """An object that the epilogue cannot make again is still in use where the trace ends."""
+
+    def __init__(self, reason: str, value: object) -> None:
+        super().__init__(reason)
+        self.address = id(value)
 
 
 def program_error(error: Error) -> Error:
@@ -48,6 +71,11 @@ def is_program_error(error: BaseException) -> bool:
     return _MARK in error.__dict__
 
 
+def unmarked(error: Error) -> Error:
+    error.__dict__.pop(_MARK, None)
+    return error
+
+
 def visible_attributes(instance: object) -> dict[str, Any]:
     return {
         name: value
@@ -60,42 +88,25 @@ def native(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Do for real something that the program asked for."""
     try:
         return function(*args, **kwargs)
-    except (GraphBreak, KeyboardInterrupt, RecursionError, MemoryError):
+    except (GraphBreak, RecursionError, MemoryError):
         raise
     except BaseException as error:
-        program_error(error)
+        if not is_interrupt(error):
+            program_error(error)
         raise
 
 
-def fault(error: BaseException) -> GraphBreak:
+def as_graph_break(error: BaseException) -> GraphBreak | None:
+    """What an exception in the interpreter amounts to. None if it belongs to the program."""
+    if isinstance(error, GraphBreak):
+        return error
+    if is_program_error(error) or not isinstance(error, Exception) or is_interrupt(error):
+        return None
     if isinstance(error, RecursionError | MemoryError):
-        return GraphBreak(f"capture ran into a {type(error).__name__}")
-    reason = f"the interpreter failed with {type(error).__name__}: {error}"
-    return GraphBreak(reason, REPORT_IT, kind="fault")
-
-
-class GraphBreaks:
-    """The graph breaks of one capture, kept in case C code or a finaliser swallows one."""
-
-    def __init__(self, stack: CallStack) -> None:
-        self.stack = stack
-        self.first: GraphBreak | None = None
-        self.pending: GraphBreak | None = None
-
-    def note(self, graph_break: GraphBreak) -> GraphBreak:
-        """Remember it, and where it happened, if it is the first. The caller raises it."""
-        if self.first is None:
-            self.first, frames = graph_break, self.stack.frames
-            graph_break.line = graph_break.line or self.stack.current_line()
-            graph_break.entry_line = frames[0].instruction.line if frames else None
-        return graph_break
-
-    def at_return(self, reason: str) -> None:
-        """Break when the call returns, unless the program raises first."""
-        if self.pending is None:
-            self.pending = GraphBreak(reason)
-            self.pending.line = self.stack.current_line()
-
-    def raise_any(self) -> None:
-        if graph_break := self.first or self.pending:
-            raise graph_break
+        found = GraphBreak(f"capture ran into a {type(error).__name__}")
+        found.spans_frames = True
+    else:
+        reason = f"the interpreter failed with {type(error).__name__}: {error}"
+        found = GraphBreak(reason, REPORT_IT, kind="fault")
+    found.__cause__ = error
+    return found

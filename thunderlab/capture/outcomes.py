@@ -1,13 +1,19 @@
-"""What a capture gives: a program, an eager fallback, or the program's own error."""
+"""What a capture gives: a program, an eager fallback, or the program's own error.
+
+Each has a `rest` if the call has had effects, and so cannot be made again. That finishes it.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from thunderlab.capture.fallback import BreakKind
+from thunderlab.capture.breaks.suspension import Suspension
+from thunderlab.capture.effects.earlier_state import EarlierState
+from thunderlab.capture.fallback import BreakKind, GraphBreak
 from thunderlab.capture.guards.prologue import Prologue
 from thunderlab.capture.tracing.eager_saves import Differentiation
 from thunderlab.ir import SourceLine, Trace
@@ -16,8 +22,26 @@ from thunderlab.util.generated_code import GeneratedFunction
 
 
 @dataclass
+class RealCall:
+    """A captured call that has had its effects. Its program first runs on the next call.
+
+    With `earlier`, the program can be run from the state before the call. `adopt` must then be
+    called once, with its outputs or with None, to put them in the place of capture's own.
+    """
+
+    rest: Suspension
+    inputs: list[Any]
+    outputs: list[torch.Tensor | None]
+    earlier: EarlierState | None
+    adopt: Callable[[Sequence[Any] | None], None]
+
+
+@dataclass
 class Captured:
-    """A call as a program. `eager_outputs` holds what capture computed for the trace's outputs."""
+    """A call as a program. `eager_outputs` holds what capture computed for the trace's outputs.
+
+    If it `ends_at` a graph break, its epilogue returns a `Suspension`.
+    """
 
     prologue: Prologue
     trace: Trace
@@ -31,18 +55,24 @@ class Captured:
     seconds: float
     globals_read: frozenset[Any]
     globals_written: frozenset[Any]
+    ends_at: GraphBreak | None
+    real: RealCall | None
 
 
 @dataclass
 class EagerFallback:
-    """Capture met a graph break. The prologue tells which calls would stop at the same place."""
+    """Capture has no trace to give. The prologue tells which calls would stop at the same place.
+
+    It has none if the next capture will do better.
+    """
 
     kind: BreakKind
     reason: str
     advice: str
     line: SourceLine | None
-    prologue: Prologue
+    prologue: Prologue | None
     entry_line: int | None = None
+    rest: Suspension | None = None
 
 
 @dataclass
@@ -50,3 +80,4 @@ class Raised:
     """The program itself raised."""
 
     error: BaseException
+    rest: Suspension | None = None

@@ -1,57 +1,73 @@
-"""One capture: interpret a call for real, keep what it did as a program, and undo it."""
+"""The parts of one capture, and the states that it goes through: tracing, native, discarded."""
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
-import copy
 import sys
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from thunderlab.capture.automatic_dynamic import AutomaticDynamic
+from thunderlab.capture.breaks.sites import KnownBreaks
+from thunderlab.capture.breaks.tracker import GraphBreaks
 from thunderlab.capture.context import Capture, RuleState
-from thunderlab.capture.effects.epilogue import EpilogueWriter
+from thunderlab.capture.effects.earlier_state import EarlierState
 from thunderlab.capture.effects.rng import Generators
-from thunderlab.capture.effects.set_copies import Sets
-from thunderlab.capture.effects.shadows import NeedsShadows, Shadows
-from thunderlab.capture.effects.side_effects import SideEffects
-from thunderlab.capture.fallback import GraphBreak, GraphBreaks, fault, is_program_error
-from thunderlab.capture.guards.arguments import guard_call
+from thunderlab.capture.effects.set_orders import Sets
+from thunderlab.capture.effects.settling import Settler
+from thunderlab.capture.effects.side_effects import Effect, SideEffects, put_item
+from thunderlab.capture.fallback import native
 from thunderlab.capture.guards.backend_flags import BackendFlags
 from thunderlab.capture.guards.private_keys import DataKeys
 from thunderlab.capture.guards.prologue import GuardWriter
 from thunderlab.capture.guards.sources import GuardedSources
-from thunderlab.capture.guards.torch_modes import Modes
-from thunderlab.capture.outcomes import Captured, EagerFallback, Raised
+from thunderlab.capture.guards.thread_modes import AUTOGRAD_KEYS, ThreadModes, exclude_autograd
 from thunderlab.capture.tracing.dispatch_mode import TracingMode
 from thunderlab.capture.tracing.dynamic_shapes import SymbolicSizes
 from thunderlab.capture.tracing.eager_saves import SaveTracker
-from thunderlab.capture.tracing.inference_blocks import exit_open_blocks
-from thunderlab.capture.tracing.numbers import Numbers
+from thunderlab.capture.tracing.inference_blocks import outside_open_blocks
+from thunderlab.capture.tracing.numbers import Numbers, plain
 from thunderlab.capture.tracing.origins import Origins
+from thunderlab.capture.tracing.saved_tensors import CallersHooks
 from thunderlab.capture.tracing.symbolic_calls import SymbolicCalls
 from thunderlab.capture.tracing.tensors import Tensors
 from thunderlab.capture.vm import attributes, calls
+from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.call_stack import CallStack
-from thunderlab.capture.vm.frames import Frame, run
+from thunderlab.capture.vm.execution import run
+from thunderlab.capture.vm.frames import Frame
 from thunderlab.capture.vm.rule_tables import TENSOR_SUBCLASSES, instead_of
 from thunderlab.capture.vm.special_methods import SpecialMethods
 from thunderlab.ir import building_line
-from thunderlab.ir.faults import log_fault
 
 MAX_NODES = 200_000
 
-# Two captures at once would see each other's writes before they are undone.
-_lock = threading.RLock()
-_capturing_thread: int | None = None
+
+@dataclass(frozen=True)
+class CaptureOptions:
+    """What the compiled function asks of a capture."""
+
+    max_nodes: int = MAX_NODES
+    known_breaks: KnownBreaks | None = None  # Without them, tracing does not resume after a break.
+    is_strict: bool = False  # Tracing resumes only after a side exit.
+    will_rerun: bool = False  # The program has to give the first call's result too.
+    drops_saved_tensors: bool = False  # With `will_rerun`, where memory is the point.
+    # Variables of the outermost frame that other code knows as globals, as in a notebook's cell.
+    shared_names: frozenset[str] = frozenset()
+    on_native: Callable[[], None] = lambda: None  # Called before the rest of a call runs natively.
+
+
+class _Thread(threading.local):
+    session: Session | None = None
+
+
+thread = _Thread()
 
 
 def is_capturing() -> bool:
-    """Whether this thread is inside a capture, where a compiled function is just its original."""
-    return _capturing_thread is not None and _capturing_thread == threading.get_ident()
+    """Whether this thread is being traced, so that a compiled function is just its original."""
+    return thread.session is not None and thread.session.is_live
 
 
 @instead_of(__name__, "is_capturing")
@@ -60,38 +76,39 @@ def _yes(capture: Capture, function: Any) -> bool:
 
 
 class Session(Capture):
-    """Builds the parts of a capture, runs the call through them, and undoes it."""
+    """Builds the parts of a capture, and switches tracing on and off."""
 
     def __init__(
-        self,
-        automatic_dynamic: AutomaticDynamic,
-        max_nodes: int,
-        *,
-        with_shadows: bool,
-        with_symbols: bool,
+        self, automatic_dynamic: AutomaticDynamic, options: CaptureOptions, *, with_symbols: bool
     ) -> None:
-        self.function = self.find_rule = None
-        self.max_nodes, self.is_live = max_nodes, True
+        self.function, self.options = None, options
+        self.max_nodes, self.is_live, self.is_discarded = options.max_nodes, True, False
+        self.earlier = EarlierState() if options.will_rerun else None
+        self.modes_at_start = ThreadModes()
         self.stack = CallStack()
-        self.breaks = GraphBreaks(self.stack)
+        self.breaks = GraphBreaks(self, options.known_breaks)
         self.special_methods = SpecialMethods(self)
-        self.guards = GuardWriter(self.stack.current_line, DataKeys(self.stack.frames))
+        self.guards = GuardWriter(
+            self.stack.current_line, DataKeys(self.stack.frames), self.breaks.stop
+        )
         self.sources = GuardedSources(self)
-        self.side_effects = SideEffects(self.sources)
+        self.side_effects = SideEffects(self)
         self.tensors = Tensors(self)
         self.origins = Origins(self)
-        self.saves = SaveTracker(self)
+        self.saves = SaveTracker(self, drops=options.drops_saved_tensors)
         self.numbers = Numbers(self)
         self.sizes = SymbolicSizes(self, automatic_dynamic, enabled=with_symbols)
         self.symbolic = SymbolicCalls(self)
         self.generators = Generators(self)
         self.sets = Sets(self)
         self.flags = BackendFlags(self)
-        self.shadows = Shadows(self) if with_shadows else None
         self.states = {kind: kind(self) for kind in RuleState.__subclasses__()}
         self.subclasses = [
             make(self) for module, make in TENSOR_SUBCLASSES.items() if module in sys.modules
         ]
+        self.callers_hooks: CallersHooks | None = None
+        self._shared: tuple[dict[str, Any], dict[str, Any]] = {}, {}
+        self._is_switched_on = False
 
     def call(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
@@ -102,153 +119,101 @@ class Session(Capture):
     def optional_attribute(self, owner: Any, name: str) -> Any:
         return attributes.optional(self, owner, name)
 
-    def interpret(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run the whole call, from its first guard to the checks on what it leaves behind."""
-        self.function = function
-        modes = self.state(Modes)
-        modes.guard()
-        for state in self.states.values():
-            state.on_call()
-        args, kwargs = guard_call(self, function, args, kwargs)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.tensors.builder)
-            stack.enter_context(self.tensors.dispatch_keys(with_autograd=False))
-            stack.enter_context(TracingMode(self))
-            stack.callback(exit_open_blocks, self)
-            result = self.call(function, args, kwargs)
-            modes.note_return()
-        self.breaks.raise_any()
-        for state in self.states.values():
-            state.on_return()
-        self.flags.finish()
-        return result
+    def share_variables(self, frame: Frame) -> None:
+        frame.shared_names = names = self.options.shared_names
+        self._shared = frame.globals, {name: frame.globals.get(name, MISSING) for name in names}
 
-    def undo(self) -> None:
-        self.is_live = False
+    # Tracing on and off
+
+    def switch_on(self) -> None:
+        self.callers_hooks = CallersHooks()
+        self._is_switched_on = True
+        self.tensors.builder.__enter__()
+        exclude_autograd(AUTOGRAD_KEYS)
+        TracingMode(self).__enter__()
+
+    def switch_off(self) -> None:
+        """Leave torch as eager would have it here. Inside an operator, that has to wait."""
+        if self._is_switched_on and not self.tensors.nesting:
+            self._is_switched_on = False
+            outside_open_blocks(self, self.modes_at_start.restore_dispatch)
+
+    def can_restart(self) -> bool:
+        """Whether nobody could tell that the call has run this far."""
+        tensors = self.tensors
+        can_be_put_back = self.earlier is not None and not tensors.rewritten
+        return (
+            self.is_live
+            and not self.side_effects.have_happened
+            and (can_be_put_back or not tensors.have_changed)
+            and not any(state.has_effects() for state in self.states.values())
+        )
+
+    def go_native(self) -> None:
+        if self.is_live:
+            self.is_live = False
+            self.settle(self.stack.frames)
+            self.hand_over_saves()
+            self.options.on_native()
+        self.switch_off()
+
+    def call_natively(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.switch_off()
+        self.stack.progress += 1
+        return native(function, *map(plain, args), **kwargs)
+
+    def hand_over_saves(self) -> None:
+        if self.callers_hooks is not None:
+            self.callers_hooks.remove(hands_over=True)
+
+    def settler(self) -> Callable[[Iterable[Any], Callable[[Any], Any] | None], list[Any]]:
+        """Settles some objects, and all else that the call leaves behind. It outlives the parts."""
+        outside, effects = dict(self.sources.by_id), list(self.side_effects.deferred)
+        effects += [Effect(call[0], (None, *call[1:]), {}) for _, call in self.side_effects.boxes]
+        names = self._shared[0]
+        effects += [Effect(put_item, (names, n, names.get(n)), {}) for n in self._shared[1]]
+        return lambda roots, replace: Settler(outside, replace).settle(roots, effects)
+
+    def settle(self, roots: Iterable[Any]) -> list[Any]:
+        return self.settler()(roots, None)
+
+    # The end
+
+    def close(self) -> None:
+        """Stop tracing. What the call has done stands."""
+        self.is_live, self.tensors.nesting = False, 0
+        self.switch_off()
+        if self.callers_hooks is not None:
+            self.callers_hooks.remove(hands_over=False)
+
+    def abort(self) -> None:
+        """Stop tracing, and leave the blocks that the call has open without running its code."""
+        self.is_discarded = True
+        self.tensors.close_inference_blocks()
+        self.close()
         for state in self.states.values():
-            state.undo()
-        self.side_effects.undo()
+            state.discard()
+        self.modes_at_start.restore()
+
+    def discard(self) -> None:
+        """Stop tracing a call that has had no effect, and will be made again."""
+        self.abort()
+        if self.earlier is not None:
+            self.earlier.exchange()
+        for name, value in self._shared[1].items():
+            put_item(self._shared[0], name, value)
 
     def release(self) -> None:
         """Break the cycles, so that the user's tensors are freed without the garbage collector."""
         self.sizes.shape_env.close(building_line)
         for part in (
             self.guards, self.sources, self.side_effects, self.tensors, self.saves, self.numbers,
-            self.sizes, self.symbolic, self.generators, self.flags, self.sets,
+            self.sizes, self.symbolic, self.generators, self.flags, self.sets, self.breaks,
             self.special_methods, *self.states.values(),
         ):  # fmt: skip
             vars(part).clear()
+        is_discarded = self.is_discarded
         vars(self).clear()
-        self.is_live = False
-
-
-@contextlib.contextmanager
-def trial_of(capture: Capture) -> Iterator[Session]:
-    """Another capture, from the state that this one has reached. All that it does is undone."""
-    trial = Session(AutomaticDynamic(), capture.max_nodes, with_shadows=False, with_symbols=False)
-    try:
-        yield trial
-    finally:
-        trial.undo()
-        trial.release()
-
-
-def capture_call(
-    function: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    *,
-    name: str,
-    automatic_dynamic: AutomaticDynamic | None = None,
-    max_nodes: int = MAX_NODES,
-) -> Captured | EagerFallback | Raised:
-    """Whatever the outcome, the user's objects, tensors and generators are as they were before.
-
-    `automatic_dynamic` says which sizes and numbers should be symbolic, and learns from the call.
-    """
-    global _capturing_thread
-    automatic_dynamic = automatic_dynamic or AutomaticDynamic()
-    with_shadows, with_symbols = False, True
-    with _lock:
-        while True:
-            attempt = copy.deepcopy(automatic_dynamic)
-            capture = Session(
-                attempt, max_nodes, with_shadows=with_shadows, with_symbols=with_symbols
-            )
-            _capturing_thread = threading.get_ident()
-            try:
-                context = contextvars.copy_context()
-                outcome = context.run(_capture, capture, function, args, kwargs, name)
-                failed = type(outcome) is Raised or getattr(outcome, "kind", "") == "fault"
-                if isinstance(capture.breaks.first, NeedsShadows) and not with_shadows:
-                    with_shadows = True
-                elif failed and capture.sizes.shape_env.symbols and with_symbols:
-                    with_symbols = False  # The symbols may be to blame.
-                else:
-                    automatic_dynamic.layouts = attempt.layouts
-                    return outcome
-            finally:
-                _capturing_thread = None
-                capture.release()
-
-
-def _capture(
-    capture: Session, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str
-) -> Captured | EagerFallback | Raised:
-    started, tensors, writer = time.perf_counter(), capture.tensors, EpilogueWriter(capture)
-    try:
-        try:
-            result = capture.interpret(function, args, kwargs)
-            for state in capture.states.values():
-                state.before_epilogue()
-            capture.sources.identity.guard_addresses()
-            tensors.keep_versions()
-            epilogue = writer.finish(result)
-            outputs = list(writer.outputs)
-            eager_outputs = tensors.real_tensors(outputs)
-        finally:
-            capture.undo()
-        capture.sources.identity.guard_distinctness()
-        overlaps = tensors.guard_overlaps()
-        tensors.finish_sizes(outputs)
-        differentiation = capture.saves.finish(outputs)
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:
-        if capture.breaks.first is None and is_program_error(error):
-            return Raised(error.with_traceback(None))
-        graph_break = capture.breaks.first or (
-            error if isinstance(error, GraphBreak) else fault(error)
-        )
-        if graph_break.kind == "fault":
-            log_fault(graph_break.reason, graph_break.__cause__ or error)
-        # These hold the frames.
-        graph_break.__traceback__ = graph_break.__cause__ = graph_break.__context__ = None
-        prologue = capture.guards.finish([], [], capture.sizes.shape_env)
-        return EagerFallback(
-            graph_break.kind,
-            graph_break.reason,
-            graph_break.advice,
-            graph_break.line,
-            prologue,
-            graph_break.entry_line,
-        )
-    globals_read, globals_written = capture.sources.globals_used(function)
-    return Captured(
-        capture.guards.finish(
-            tensors.input_expressions(), list(writer.held), capture.sizes.shape_env
-        ),
-        tensors.finish(name, outputs),
-        epilogue,
-        differentiation,
-        tuple(writer.rewritten),
-        overlaps,
-        eager_outputs,
-        has_effects=bool(
-            capture.side_effects.deferred or capture.side_effects.boxes or tensors.rewritten
-        ),
-        reusable=all(state.is_reusable() for state in capture.states.values()),
-        seconds=time.perf_counter() - started,
-        globals_read=globals_read,
-        globals_written=globals_written,
-    )
+        # A generator or an iterator that outlives the capture goes on natively through these.
+        self.is_live = self._is_switched_on = False
+        self.is_discarded, self.stack = is_discarded, CallStack()

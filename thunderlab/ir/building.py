@@ -34,6 +34,11 @@ class Builder:
         _active.builders.pop()
 
 
+def open_builders() -> list[Builder]:
+    """This thread's, innermost last."""
+    return _active.builders
+
+
 def building_line() -> SourceLine | None:
     """The user's line that the nodes now being emitted stand for."""
     origins = _active.builders[-1].origins if _active.builders else ()

@@ -13,6 +13,7 @@ from thunderlab import ops
 from thunderlab.ir import Kind, Node, Trace, Value, rewrite, symbols_in
 from thunderlab.ir.interpreter import Interpreter, Observer
 from thunderlab.ops.state import CHECK_VALUE
+from thunderlab.util.interrupts import pass_on_interrupt
 
 _LARGEST_CONSTANT = 1 << 10
 _LARGEST_INTERMEDIATE = 1 << 20
@@ -50,7 +51,10 @@ def fold_constants(trace: Trace) -> Trace:
                 known.update(node.outputs)
                 return None
             evaluate(node.outputs)
-        except Exception:  # it will raise when the program runs, which is the time to say so
+        except (
+            Exception
+        ) as error:  # it will raise when the program runs, which is the time to say so
+            pass_on_interrupt(error)
             return None
         result, tensor = node.output, tensors[node.output]
         if tensor.shape != result.shape:

@@ -13,10 +13,11 @@ from thunderlab.capture import GeneratedFunction
 from thunderlab.capture.guards.raw_reads import real_dict
 from thunderlab.capture.vm.atoms import is_constant, same
 from thunderlab.runtime.cache_entry import CacheEntry
-from thunderlab.runtime.compiled import Call, CompiledFunction, Event, Options
+from thunderlab.runtime.compiled import Budget, Call, CompiledFunction, Event, Options
 from thunderlab.runtime.hooks import Args, Kwargs
 from thunderlab.runtime.interception import Callee
 from thunderlab.runtime.setups import Setup
+from thunderlab.util.interrupts import pass_on_interrupt
 
 # Nobody asked for this very function to be compiled, so it gives up sooner than `jit`'s.
 _MAX_UNREPAID_COMPILATIONS = 4
@@ -58,6 +59,8 @@ class CellFunction(CompiledFunction):
             self._earlier = {cache_entry: cache_entry.calls for cache_entry in self.cache_entries}
             self.budget.fallbacks = self.budget.fallbacks[-2:]
             self.run_calls = self._run_hits = self.budget.compilations = self.budget.total_nodes = 0
+            for continuation in self.continuations.functions():
+                continuation.budget = Budget()
             self._modules.clear()
             for function in self._module_functions:
                 function.start_run()
@@ -128,7 +131,8 @@ def _inputs(prologue: GeneratedFunction, call: tuple[Any, ...]) -> Any:
     """None if a guard misses."""
     try:
         return prologue.run(*call)[0]
-    except Exception:
+    except Exception as error:
+        pass_on_interrupt(error)
         return None
 
 

@@ -348,7 +348,7 @@ class Diagnosis(TypedDict):
 
 
 class Event(TypedDict):
-    kind: Literal["recompile", "fallback", "limit", "fault"]
+    kind: Literal["recompile", "break", "fallback", "limit", "fault"]
     message: str
     line: int | None
     guard: str
@@ -618,7 +618,7 @@ class RunEvent(TypedDict):
     """A mark on the timeline. A fallback is marked where it first happens."""
 
     step: int  # equal to `Run.steps` after the last step
-    kind: Literal["compile", "recompile", "fallback", "limit", "fault"]
+    kind: Literal["compile", "recompile", "break", "fallback", "limit", "fault"]
     function: str
     message: str
     advice: str

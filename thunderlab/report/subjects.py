@@ -96,7 +96,10 @@ class FunctionSubject(Subject):
     def all_calls(self) -> list[Call]:
         members = family(self._function)
         return [
-            Call(member, each, each.usage) for member in members for each in member.cache_entries
+            Call(member, each, each.usage)
+            for member in members
+            for each in member.cache_entries
+            if not each.is_idle
         ]
 
     def calls(self) -> list[Call]:

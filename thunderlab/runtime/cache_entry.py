@@ -8,21 +8,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from thunderlab.capture import GeneratedFunction, Prologue
-from thunderlab.ir import Sizes, SourceLine
+from thunderlab.capture import Captured, GeneratedFunction, Prologue
+from thunderlab.capture.fallback import GraphBreak
+from thunderlab.ir import Kind, Sizes, SourceLine
 from thunderlab.runtime import hooks
 from thunderlab.runtime.example_inputs import ExampleInputs
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.setups import Setup
 from thunderlab.runtime.usage import Usage
+from thunderlab.util.interrupts import is_interrupt
 from thunderlab.util.rng import generator_states, restore_generators
 
 
 @dataclass(frozen=True)
 class Event:
-    """Why a call was compiled again, or was not compiled."""
+    """Why a call was compiled again, or not at all; or, for a "break", why one step was not."""
 
-    kind: Literal["recompile", "fallback", "limit", "fault"]
+    kind: Literal["recompile", "break", "fallback", "limit", "fault"]
     message: str
     line: SourceLine | None = None
     guard: str = ""
@@ -46,8 +48,30 @@ class CacheEntry:
     # For each input that is written differentiably: its new value's position among the outputs,
     # and its own among what the prologue holds for the epilogue.
     rewritten: tuple[tuple[int, int], ...] = ()
+    ends_at: GraphBreak | None = None  # Its epilogue then returns the suspended call.
+    is_idle: bool = False  # It lies before or after a graph break, and computes nothing.
+    has_checks: bool = False
+    has_several_effects: bool = False  # An interrupt must not come between them.
     calls: int = 0
     previous_program: Program | None = None  # Kept, as a switch is often switched back.
+
+    @staticmethod
+    def of(captured: Captured, program: Program, usage: Usage, *, is_whole: bool) -> CacheEntry:
+        kinds = {node.op.kind for node in captured.trace.nodes}
+        writes = len(program.written_inputs)
+        return CacheEntry(
+            captured.prologue,
+            program,
+            captured.epilogue,
+            captured.seconds,
+            usage,
+            captured.reusable,
+            captured.rewritten,
+            captured.ends_at,
+            is_idle=not is_whole and kinds <= {Kind.VIEW},
+            has_checks=Kind.CHECK in kinds,
+            has_several_effects=writes > 1 or (writes > 0 and captured.has_effects),
+        )
 
     @property
     def example_inputs(self) -> ExampleInputs:
@@ -93,6 +117,7 @@ def _drawing_once(run: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> S
     states = generator_states(inputs)
     try:
         return run(*inputs)
-    except BaseException:
-        restore_generators(states)
+    except Exception as error:
+        if not is_interrupt(error):  # The call will be made again, and must draw the same.
+            restore_generators(states)
         raise

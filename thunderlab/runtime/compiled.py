@@ -5,41 +5,56 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
 from thunderlab import capture
-from thunderlab.capture import AutomaticDynamic, Captured, EagerFallback, Raised, capture_call
+from thunderlab.capture import (
+    AutomaticDynamic,
+    Captured,
+    CaptureOptions,
+    EagerFallback,
+    Raised,
+    capture_call,
+)
+from thunderlab.capture.breaks.suspension import Suspension
 from thunderlab.capture.fallback import REPORT_IT
+from thunderlab.capture.guards.prologue import Miss
+from thunderlab.capture.guards.thread_modes import ThreadModes
 from thunderlab.capture.guards.torch_modes import current_modes
 from thunderlab.capture.rules.checkpoint_rules import top_saved_tensor_hooks
 from thunderlab.capture.session import MAX_NODES
+from thunderlab.capture.vm.tracebacks import with_frame
 from thunderlab.ir import CheckFailed, symbols_in
 from thunderlab.ir.faults import log_fault
 from thunderlab.ir.redaction import Redactor
-from thunderlab.runtime import example_inputs, fallback, hooks, recompile_reasons, usage
+from thunderlab.runtime import example_inputs, fallback, hooks, patches, recompile_reasons, usage
 from thunderlab.runtime.autograd.checkpoints import NUMBER_CHANGED, Checkpoint, CompiledRun
 from thunderlab.runtime.cache_entry import CacheEntry, Event
 from thunderlab.runtime.checking import mismatch
+from thunderlab.runtime.continuations import Continuations
+from thunderlab.runtime.first_call import FirstCall, first_call
 from thunderlab.runtime.hooks import Args, Kwargs
 from thunderlab.runtime.interception import Callee, compiling_modules, overrides_autocast
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.setups import Setup
-from thunderlab.transforms.registry import Choice
+from thunderlab.transforms.registry import Choice, name_of
 from thunderlab.util import phases
+from thunderlab.util.interrupts import is_interrupt, pass_on_interrupt
+from thunderlab.util.locks import reentrant_lock
 
 # A function always gets MIN_CACHE_ENTRIES compilations, and more while they stay small in total.
 MIN_CACHE_ENTRIES, MAX_CACHE_ENTRIES, SMALL_TOTAL_NODES = 8, 64, 4000
 MAX_FALLBACKS = 4
+# After so many compilations for other values in tensors, each read of a value ends a trace instead.
+MAX_FAILED_CHECKS = 3
 
 Call = tuple[Any, Args, Kwargs]
-# A new cache entry with its inputs, held objects, outputs and sizes, and when it began to run.
-FirstRun = tuple[CacheEntry, Sequence[Any], Any, Sequence[Any], usage.SizeKey, float]
 
 
 class FallbackError(RuntimeError):
@@ -69,6 +84,7 @@ class Budget:
 
     compilations: int = 0
     total_nodes: int = 0
+    failed_checks: int = 0
     fallbacks: list[EagerFallback] = field(default_factory=list)  # Each with its guards.
     gave_up: Event | None = None
 
@@ -87,7 +103,7 @@ def all_functions() -> list[CompiledFunction]:
 
 
 def family(function: CompiledFunction) -> list[CompiledFunction]:
-    """The function, and the modules that were compiled by themselves when it fell back."""
+    """The function, and all that is compiled by itself inside it."""
     members = [function]
     for member in members:
         members += [child for child in member.children if child not in members]
@@ -98,12 +114,14 @@ class CompiledFunction:
     """The cache behind one `jit`, and the miss path: capture, compile, run, or else fall back.
 
     It is handed the function on every call, and so never keeps it, or a module, alive. Plug-ins
-    reach every function through `hooks.py`. A subclass may set the two attributes below, and
+    reach every function through `hooks.py`. A subclass may set the attributes below, and
     override public methods; those from `before_miss` to `child_for` exist for that.
     """
 
     max_nodes = MAX_NODES
     warns_of_limits = True
+    resumes_after_breaks = True
+    shared_names: frozenset[str] = frozenset()  # See `CaptureOptions`.
 
     def __init__(self, name: str, options: Options, *, is_child: bool = False) -> None:
         self.name, self.options, self.is_child = name, options, is_child
@@ -113,11 +131,13 @@ class CompiledFunction:
         self.hits = self.misses = 0
         self.events: list[Event] = []
         self.unfused: frozenset[int] = frozenset()
-        self.lock = threading.RLock()
+        self.lock = reentrant_lock()
         self.explorer: Any = None
         self.budget = Budget()
         self.wrappers: tuple[hooks.CallWrapper, ...] = ()
         self.child_table = fallback.ChildTable()
+        self.continuations = Continuations()
+        self.is_continuation = False
         # Of a child: those of the `Callee` that it serves.
         self.phase: str | None = None
         self.is_optimizer = False
@@ -132,8 +152,8 @@ class CompiledFunction:
 
     @property
     def children(self) -> list[CompiledFunction]:
-        """The modules that were compiled by themselves while this function ran natively."""
-        return self.child_table.functions()
+        """What follows its graph breaks, and the modules that its native code has called."""
+        return [*self.continuations.functions(), *self.child_table.functions()]
 
     @property
     def counted(self) -> list[CompiledFunction]:
@@ -184,7 +204,7 @@ class CompiledFunction:
         """A program that is known to serve the capture, if there is one. It may also raise."""
         return None
 
-    def before_fallback(self, reason: Event | None) -> None:
+    def before_fallback(self, reason: Event | None, rest: Suspension | None) -> None:
         """It may raise, to keep the call from running natively. With None, the call will raise."""
 
     def child_for(self, callee: Callee) -> CompiledFunction:
@@ -197,21 +217,50 @@ class CompiledFunction:
             self._latest_phase = weakref.ref(child), self.hits + self.misses
         return child
 
+    def continuation(self, name: str) -> CompiledFunction:
+        """The function that compiles what follows one graph break."""
+        function = CompiledFunction(name, self.options, is_child=True)
+        function.is_continuation, function.warns_of_limits = True, False
+        function.continuations.known_breaks = self.continuations.known_breaks.shared()
+        return function
+
+    def note_break(self, event: Event, target: Any) -> None:
+        self._note(event)
+        if (observer := usage.thread.observer) is not None:
+            observer.fell_back(self, event, target)
+
     def call_child(self, callee: Callee, args: Args, kwargs: Kwargs) -> Any:
         if not callee.suits(self.options) or overrides_autocast(self.options):
             return callee.function(*args, **kwargs)
         return self.child_for(callee).call(callee.function, args, kwargs)
 
     def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        if not self.misses:
+        if not (misses := self.misses):
             self._update_wrappers()
         observer = usage.thread.observer
         if observer is None and not self.wrappers:
-            return self._call(function, args, kwargs, None)
-        run = self._wrapped(functools.partial(self._call, observer=observer))
+            result = self._call(function, args, kwargs, None)
+            return self._resume(result, function, misses) if type(result) is Suspension else result
+        run = self._wrapped(functools.partial(self._call_whole, observer=observer))
         if observer is None:
             return run(function, args, kwargs)
         return observer.around_call(self, run, function, args, kwargs)
+
+    def _call_whole(
+        self, function: Any, args: Args, kwargs: Kwargs, observer: usage.CallObserver | None
+    ) -> Any:
+        misses, result = self.misses, self._call(function, args, kwargs, observer)
+        return self._resume(result, function, misses) if type(result) is Suspension else result
+
+    def _resume(self, rest: Suspension, function: Any, misses_before: int) -> Any:
+        """Take the call on from a graph break. It is a hit only if all its traces are."""
+        if self.is_continuation:
+            return rest
+        was_hit = self.misses == misses_before
+        result, is_hit = self.continuations.finish(self, rest, function)
+        if was_hit and not is_hit:
+            self.hits, self.misses = self.hits - 1, self.misses + 1
+        return result
 
     def _update_wrappers(self) -> bool:
         """Returns whether they have changed."""
@@ -240,9 +289,12 @@ class CompiledFunction:
         for cache_entry in tried:
             try:
                 inputs, held = cache_entry.prologue.run(function, args, kwargs)
-            except Exception:
+            except Miss:
                 continue
-            if not cache_entry.reusable:
+            except Exception as error:
+                pass_on_interrupt(error)
+                continue
+            if not cache_entry.reusable or (checkpoint and cache_entry.ends_at):
                 continue
             used, sizes, kept = cache_entry.usage, (), None
             if used.has_symbols or used.observer is not observer:
@@ -250,16 +302,22 @@ class CompiledFunction:
                 if used.wants_inputs(sizes):  # Before the call writes to them.
                     kept = cache_entry.keep_inputs((function, args, kwargs), inputs)
                     started = phases.running_time()
+            signals = patches.HeldSignals() if cache_entry.has_several_effects else None
             try:
-                if checkpoint:
-                    outputs = checkpoint.run(cache_entry, inputs, held, (function, args, kwargs))
-                else:
-                    outputs = cache_entry.run(inputs, held)
-            except Exception as error:
-                # The program may well handle this error itself, which a new capture will show.
-                failure = recompile_reasons.failure_event(error)
-                self._history.note_failure(error)
-                continue
+                try:
+                    if checkpoint:
+                        call = function, args, kwargs
+                        outputs = checkpoint.run(cache_entry, inputs, held, call)
+                    else:
+                        outputs = cache_entry.run(inputs, held)
+                except Exception as error:
+                    # The program may well handle this error itself, which a new capture will show.
+                    failure = self._note_failure(error)
+                    continue
+                result = cache_entry.epilogue.run(outputs, held)
+            finally:
+                if signals is not None:
+                    signals.release()
             self.hits += 1
             if kept is None:
                 used.example_inputs.note_call(inputs)
@@ -267,22 +325,26 @@ class CompiledFunction:
                 cache_entry.usage = used.with_inputs(kept, sizes)
             if cache_entry is not self.last:
                 self._promote(cache_entry)
-            return self._finish(cache_entry, inputs, held, outputs, sizes, started, observer)
+            seconds = perf_counter() - phases.thread.compile_seconds - started
+            self._count(cache_entry, inputs, outputs, sizes, seconds, observer)
+            return result
         return self._miss(function, args, kwargs, tried, failure)
 
-    def _finish(
+    def _note_failure(self, error: Exception) -> Event:
+        pass_on_interrupt(error)
+        self._history.note_failure(error)
+        return recompile_reasons.failure_event(error)
+
+    def _count(
         self,
         cache_entry: CacheEntry,
         inputs: Sequence[Any],
-        held: Any,
         outputs: Sequence[Any],
         sizes: usage.SizeKey,
-        started: float,
+        seconds: float,
         observer: usage.CallObserver | None,
-    ) -> Any:
-        """Run the epilogue, and count the call."""
-        result = cache_entry.epilogue.run(outputs, held)
-        seconds, used = perf_counter() - phases.thread.compile_seconds - started, cache_entry.usage
+    ) -> None:
+        used = cache_entry.usage
         cache_entry.calls += 1
         used.forward_seconds += seconds
         used.calls += 1
@@ -290,9 +352,8 @@ class CompiledFunction:
             used.note_sizes(sizes, seconds)
         if (backward := cache_entry.program.backward) is not None:
             backward.usage = used
-        if observer is not None:
+        if observer is not None and not cache_entry.is_idle:
             observer.served(self, cache_entry, inputs, outputs, seconds)
-        return result
 
     def _recompute(self, checkpoint: Checkpoint, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """Run as the checkpoint's forward pass did, whatever has been compiled or set since."""
@@ -335,22 +396,27 @@ class CompiledFunction:
             return self._fall_back(stop, *call)
         if self._update_wrappers():
             return self._wrapped(self._miss)(*call, tried, failure)
-        with self.lock, phases.compiling():
-            raced = not set(self.cache_entries) <= set(tried)
-            outcome = None if raced else self._compile(call, failure)
-        if outcome is None:  # Another thread has compiled it meanwhile.
-            return self._call(*call, usage.thread.observer)
-        if isinstance(outcome, Event):
-            return self._fall_back(outcome, *call)
-        if isinstance(outcome, Raised):
-            return self._raise_as_eager(f"capture raised {outcome.error!r}", *call)
-        return self._finish(*outcome, usage.thread.observer)
+        modes = ThreadModes()
+        try:
+            with ExitStack() as compiling:
+                for context in (self.lock, phases.compiling(), compiling_modules(None)):
+                    compiling.enter_context(context)
+                raced = not set(self.cache_entries) <= set(tried)
+                finish = None if raced else self._compile(call, failure, compiling.close)
+            if finish is None:  # Another thread has compiled it meanwhile.
+                return self._call(*call, usage.thread.observer)
+            return finish()
+        except BaseException as error:
+            if is_interrupt(error):  # It may have come between any two steps of ours.
+                modes.restore()
+            raise
 
     def _reason_not_to_capture(self, call: Call) -> Event | None:
         for ended in self.budget.fallbacks:
             try:
-                ended.prologue.run(*call)
-            except Exception:
+                ended.prologue.run(*call)  # type: ignore[union-attr]
+            except Exception as error:
+                pass_on_interrupt(error)
                 continue
             return _fallback_event(ended)
         if self.budget.gave_up is not None:
@@ -360,21 +426,21 @@ class CompiledFunction:
         if sys.version_info[:2] > capture.NEWEST_PYTHON:
             version = ".".join(map(str, capture.NEWEST_PYTHON))
             message = f"thunderlab knows Python up to {version} only"
-            return self._give_up(Event("limit", message, affects_modules=True))
+            return self.give_up(Event("limit", message, affects_modules=True))
         is_small = self.budget.total_nodes < SMALL_TOTAL_NODES
         if self.budget.compilations >= (MAX_CACHE_ENTRIES if is_small else MIN_CACHE_ENTRIES):
             count, cause = self.budget.compilations, self.latest_recompile()
             message = f"it has been compiled {count} times, last because {cause.message}"
             advice = "Keep the values that Python reads, and the sizes that it pins, the same."
-            return self._give_up(replace(cause, kind="limit", message=message, advice=advice))
-        return None if (limit := self.further_limit()) is None else self._give_up(limit)
+            return self.give_up(replace(cause, kind="limit", message=message, advice=advice))
+        return None if (limit := self.further_limit()) is None else self.give_up(limit)
 
     def latest_recompile(self) -> Event:
         """Why it was last compiled again. Only an entry that is not reusable leaves no event."""
         earlier = [event for event in self.events if event.kind == "recompile"]
         return earlier[-1] if earlier else Event("recompile", "it writes under a lock")
 
-    def _give_up(self, event: Event) -> Event:
+    def give_up(self, event: Event) -> Event:
         self.budget.gave_up = event
         self._note(event)
         return event
@@ -393,58 +459,101 @@ class CompiledFunction:
         where = f"\n  {event.line}: {event.line.text}" if event.line else ""
         return f"thunderlab does not compile `{self.name}`: {event.message}.{where}\n{event.advice}"
 
-    def _compile(self, call: Call, failure: Event | None) -> FirstRun | Event | Raised:
-        """Capture the call, compile it, and run the new program."""
+    def _capture_options(
+        self, failure: Event | None, on_native: Callable[[], None]
+    ) -> CaptureOptions:
+        known = self.continuations.known_breaks
+        self.budget.failed_checks += failure is not None and bool(failure.guard)
+        # A checkpoint's recomputation could not follow a call from one continuation to the next.
+        resumes = self.resumes_after_breaks and Checkpoint.around(self.name) is None
+        if resumes and self.budget.failed_checks > MAX_FAILED_CHECKS:
+            known.exits_at_checks = True
+            self.cache_entries = tuple(each for each in self.cache_entries if not each.has_checks)
+        return CaptureOptions(
+            self.max_nodes,
+            known if resumes else None,
+            is_strict=not self.options.fallback,
+            will_rerun=bool(self.options.transforms) or self.options.check,
+            drops_saved_tensors=any(name_of(t) == "recompute" for t in self.options.transforms),
+            shared_names=self.shared_names,
+            on_native=on_native,
+        )
+
+    def _compile(
+        self, call: Call, failure: Event | None, on_native: Callable[[], None]
+    ) -> Callable[[], Any]:
+        """Capture the call and compile it. Returns what finishes the call, outside the lock."""
         self.misses += 1
         for wrapper in self.wrappers:
             wrapper.note_compiling()
         cause = failure or self._why_guards_miss(call)
-        with compiling_modules(None):
-            captured = capture_call(
-                *call, name=self.name, automatic_dynamic=self._history, max_nodes=self.max_nodes
-            )
+        options = self._capture_options(failure, on_native)
+        captured = capture_call(
+            *call, name=self.name, automatic_dynamic=self._history, options=options
+        )
         if isinstance(captured, Raised):
-            return captured
-        if isinstance(captured, EagerFallback):
-            if self.options.fallback or captured.kind == "wrapper":
-                self.budget.fallbacks.append(captured)
-            event = _fallback_event(captured)
-            self._note(event)
-            return event
-        known = self.after_capture(captured)
-        self.budget.compilations += 1
-        self.budget.total_nodes += len(captured.trace.nodes)
-        if cause is not None:
-            self.events.append(cause := recompile_reasons.located(cause, captured.trace))
-        if not self.options.check:
-            captured.eager_outputs.clear()
-        try:
-            first = self._first_run(captured, known or self._program_of(captured), call)
-        except MismatchError:
-            raise
-        except Exception as error:
-            if symbols_in(captured.trace.inputs, captured.trace.nodes):
-                log_fault(f"compiling `{self.name}` with symbols failed", error)
-                self._history.dynamic = False  # The symbols may be to blame.
-                self.misses -= 1
-                return self._compile(call, failure)
-            if self.options.transforms:
-                raise
-            ended = EagerFallback(
-                "fault", f"compiling it raised {error!r}", REPORT_IT, None, captured.prologue
+            if captured.rest is not None:
+                return functools.partial(self._finish_natively, captured.rest)
+            return functools.partial(
+                self._raise_as_eager, f"capture raised {captured.error!r}", *call
             )
-            if isinstance(error, CheckFailed):
-                reason = f"{error.label} differs from run to run"
-                ended = replace(ended, kind="limit", reason=reason, advice="")
-            event = _fallback_event(ended)
-            if not self.options.fallback:
-                raise FallbackError(self._explain(event)) from error
-            self.budget.fallbacks.append(ended)
-            self._note(event)
-            return event
-        if (observer := usage.thread.observer) is not None:
+        if isinstance(captured, EagerFallback):
+            return self._after_fallback(captured, call)
+        real = captured.real
+        try:
+            known = self.after_capture(captured)
+            self.budget.compilations += 1
+            self.budget.total_nodes += len(captured.trace.nodes)
+            if cause is not None:
+                self.events.append(cause := recompile_reasons.located(cause, captured.trace))
+            first = self._first_call(captured, known, call)
+        except BaseException as error:
+            if real is not None:
+                real.adopt(None)
+            if not isinstance(error, Exception) or isinstance(error, MismatchError):
+                raise
+            return self._after_fault(error, captured, call, (failure, on_native))
+        if (observer := usage.thread.observer) is not None and not first.cache_entry.is_idle:
             observer.compiled(self, cause)
-        return first
+        return functools.partial(self._finish_first_call, first, real and real.rest)
+
+    def _after_fallback(self, ended: EagerFallback, call: Call) -> Callable[[], Any]:
+        rest = ended.rest
+        if ended.prologue is None:  # The next capture will do better.
+            self.budget.compilations += 1
+            if rest is not None and rest.cause is not None:
+                return lambda: rest
+            if rest is not None and ended.kind == "exit":
+                return functools.partial(self._finish_natively, rest)
+        elif self.options.fallback or ended.kind == "wrapper":
+            self.budget.fallbacks.append(replace(ended, rest=None))
+        event = _fallback_event(ended)
+        self._note(event)
+        return functools.partial(self._fall_back, event, *call, rest)
+
+    def _after_fault(
+        self, error: Exception, captured: Captured, call: Call, attempt: tuple[Any, Any]
+    ) -> Callable[[], Any]:
+        """Compiling the trace has raised, or its first run has."""
+        pass_on_interrupt(error)
+        rest = captured.real and captured.real.rest
+        if symbols_in(captured.trace.inputs, captured.trace.nodes):
+            log_fault(f"compiling `{self.name}` with symbols failed", error)
+            self._history.dynamic = False  # The symbols may be to blame.
+            if rest is not None:
+                return lambda: rest if rest.frames else rest.finish()
+            self.misses -= 1
+            return self._compile(call, *attempt)
+        if self.options.transforms:
+            raise error
+        reason = f"compiling it raised {error!r}"
+        ended = EagerFallback("fault", reason, REPORT_IT, None, captured.prologue, rest=rest)
+        if isinstance(error, CheckFailed):
+            reason = f"{error.label} differs from run to run"
+            ended = replace(ended, kind="limit", reason=reason, advice="")
+        if not self.options.fallback:
+            raise FallbackError(self._explain(_fallback_event(ended))) from error
+        return self._after_fallback(ended, call)
 
     def _why_guards_miss(self, call: Call) -> Event | None:
         if self.last is None:
@@ -456,6 +565,7 @@ class CompiledFunction:
         try:
             nearest.prologue.run(*call)
         except Exception as miss:
+            pass_on_interrupt(miss)
             change = nearest.prologue.explain(miss)
             self._history.numbers |= nearest.prologue.changed_numbers(*call)
             return recompile_reasons.guard_event(
@@ -473,79 +583,89 @@ class CompiledFunction:
             fallback=self.options.fallback,
         )
 
-    def _first_run(self, captured: Captured, program: Program, call: Call) -> FirstRun:
-        inputs, held = captured.prologue.run(*call)
-        communicates = any(node.op.communicates for node in captured.trace.nodes)
-        is_pure = not (captured.has_effects or program.written_inputs or communicates)
-        kept = example_inputs.ExampleInputs(
-            *call, inputs, is_pure=is_pure, written=program.written_inputs
-        )
-        sizes = usage.size_key(inputs)
-        used = usage.Usage(kept, sizes)
-        cache_entry = CacheEntry(
-            captured.prologue, program, captured.epilogue, captured.seconds, used, captured.reusable
-        )
-        cache_entry.rewritten = captured.rewritten
-        kept.cache_entry = weakref.ref(cache_entry)
-        checkpoint = Checkpoint.around(self.name)
+    def _first_call(self, captured: Captured, program: Program | None, call: Call) -> FirstCall:
+        def check(cache_entry: CacheEntry, inputs: Sequence[Any]) -> None:
+            if found := mismatch(cache_entry, inputs, captured):
+                executors = ", ".join(self.executors)
+                raise MismatchError(f"compiled with {executors}, `{self.name}` {found}")
 
-        def run() -> Sequence[Any]:
-            if self.options.check:
-                self._check(cache_entry, inputs, captured)
-            with phases.running():
-                if checkpoint:
-                    return checkpoint.run(cache_entry, inputs, held, call)
-                return cache_entry.run(inputs, held)
-
-        started = phases.running_time()
-        try:
-            outputs = run()
-        except CheckFailed:
-            # Python depends on the last bits of a float, which fused kernels round differently.
-            cache_entry.program = program.with_executors(("torch",))
-            outputs = run()
-        self._promote(cache_entry)
+        if not self.options.check:
+            captured.eager_outputs.clear()
+        program, checkpoint = program or self._program_of(captured), Checkpoint.around(self.name)
+        first = first_call(
+            captured, program, call, checkpoint, check if self.options.check else None
+        )
+        self._promote(first.cache_entry)
         total = 0
         for each in self.cache_entries:
             total += each.example_inputs.nbytes
             if total > example_inputs.MAX_BYTES:
                 each.example_inputs.free()
-        return cache_entry, inputs, held, outputs, sizes, started
+        return first
 
-    def _check(self, cache_entry: CacheEntry, inputs: Sequence[Any], captured: Captured) -> None:
-        if found := mismatch(cache_entry, inputs, captured):
-            raise MismatchError(f"compiled with {', '.join(self.executors)}, `{self.name}` {found}")
+    def _finish_first_call(self, first: FirstCall, rest: Suspension | None) -> Any:
+        """With a `rest`, capture has had the call's effects. Its time then counts as compiling."""
+        cache_entry, inputs, held, outputs, sizes, started = first
+        if rest is None:
+            result = cache_entry.epilogue.run(outputs, held)
+        else:
+            result = rest if rest.frames else rest.finish()
+        seconds = 0.0 if started is None else phases.running_time() - started
+        self._count(cache_entry, inputs, outputs, sizes, seconds, usage.thread.observer)
+        return result
 
-    def _fall_back(self, event: Event, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        self.before_fallback(event)
+    def _fall_back(
+        self,
+        event: Event,
+        function: Any,
+        args: Args,
+        kwargs: Kwargs,
+        rest: Suspension | None = None,
+    ) -> Any:
+        """Run the call natively: the whole, or the `rest` that capture has left."""
+        self.before_fallback(event, rest)
         if checkpoint := Checkpoint.around(self.name):
             checkpoint.note_native(event)
         if (observer := usage.thread.observer) is not None:
             observer.fell_back(self, event, function)
+        if rest is not None:
+            function, args, kwargs = rest.finish, (), {}
         if event.at_wrapper:
             return fallback.run_around_wrapper(self, function, args, kwargs)
         if not self.options.fallback:
+            if rest is not None:
+                rest.abandon()
             raise FallbackError(self._explain(event))
         handler = None if event.kind == "fault" or event.affects_modules else self.call_child
         return fallback.run_natively(handler, function, args, kwargs)
 
+    def _finish_natively(self, rest: Suspension) -> Any:
+        if checkpoint := Checkpoint.around(self.name):
+            checkpoint.note_native(None)
+        try:
+            return fallback.run_natively(None, rest.finish, (), {})
+        except BaseException as error:
+            error.__traceback__ = with_frame(error.__traceback__, None)
+            raise
+
     def _raise_as_eager(self, what: str, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """Run natively, so that the user gets eager's writes, error and traceback."""
-        self.before_fallback(None)
+        self.before_fallback(None, None)
         if checkpoint := Checkpoint.around(self.name):
             checkpoint.note_native(None)
         result = fallback.run_natively(None, function, args, kwargs)
         event = Event("fault", f"{what}, but eager does not", advice=REPORT_IT)
         if not self.options.fallback:
             raise FallbackError(self._explain(event))
-        self._give_up(event)
+        self.give_up(event)
         return result
 
 
 def _fallback_event(ended: EagerFallback) -> Event:
     if ended.kind == "wrapper":
         return Event("fallback", ended.reason, ended.line, advice=ended.advice, at_wrapper=True)
-    return Event(ended.kind, ended.reason, ended.line, advice=ended.advice)
+    kind = "fallback" if ended.kind == "exit" else ended.kind
+    return Event(kind, ended.reason, ended.line, advice=ended.advice)
 
 
 def compiled_function(fast: Any) -> CompiledFunction:

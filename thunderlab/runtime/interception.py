@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from thunderlab import _torch
-from thunderlab.capture.guards.torch_modes import autocast_nesting
+from thunderlab.capture.guards.thread_modes import autocast_nesting
 from thunderlab.runtime import hooks, patches
 from thunderlab.runtime.hooks import Args, Kwargs
 from thunderlab.transforms.registry import name_of

@@ -25,13 +25,22 @@ def combined(inner: Options, outer: Options) -> Options:
 
 
 def before_inlining(function: Any, compiled: CompiledFunction) -> None:
-    """Capture interprets this, and so guards the options that it reads.
-
-    Strictness needs nothing: if the outer capture ends inside, the inner function is then called.
-    """
+    """Capture interprets this, and so guards the options that it reads."""
     options = compiled.options
     if options.transforms or options.check:
         _keep_apart(function, compiled.name)
+    if not options.fallback:
+        _keep_whole()
+
+
+def _keep_whole() -> None:
+    pass
+
+
+@instead_of(__name__, "_keep_whole")
+def _forbid_breaks_inside(capture: Capture, _: Any) -> None:
+    """A break inside a strict function then makes its call native, and that raises."""
+    capture.stack.frames[-2].must_stay_whole = True
 
 
 def _keep_apart(function: Any, name: str) -> None:

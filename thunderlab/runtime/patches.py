@@ -7,6 +7,7 @@ for one `with` block are made by lower layers, which cannot import it; the page 
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import builtins
 import functools
 import os
@@ -22,9 +23,10 @@ from torch.optim import optimizer as optimizers
 from torch.utils.data import dataloader
 
 from thunderlab import _torch
+from thunderlab.util.locks import reentrant_lock
 
 # Reentrant, since the garbage collector may release a patch at any point.
-_lock = threading.RLock()
+_lock = reentrant_lock()
 _originals: dict[Any, Any] = {}  # By wrapper.
 
 
@@ -155,3 +157,40 @@ def builtin_name(name: str, value: object) -> Patch:
         undo.callback(vars(builtins).pop, name, None)
 
     return Patch(install)
+
+
+_NAMES = "SIGINT", "SIGTERM", "SIGALRM", "SIGVTALRM", "SIGHUP", "SIGUSR1", "SIGUSR2"
+_SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
+
+
+class HeldSignals:
+    """Until `release`, Python's handler for one signal waits. A second signal lets both through.
+
+    A program has its effects in another order than eager, so it must have all or none. The module
+    `signal` would spend longer on its enums than a small program runs.
+    """
+
+    def __init__(self) -> None:
+        self._handlers: dict[int, Any] = {}
+        self._waiting: list[int] = []
+        self._is_holding = threading.get_ident() == threading.main_thread().ident
+        for number in _SIGNALS if self._is_holding else ():
+            if callable(handler := _signal.getsignal(number)):
+                self._handlers[number] = handler
+                _signal.signal(number, self)
+
+    def __call__(self, number: int, frame: Any) -> None:
+        if self._is_holding and not self._waiting:
+            self._waiting.append(number)
+        else:
+            self.release()
+            self._handlers[number](number, sys._getframe())
+
+    def release(self) -> None:
+        self._is_holding = False
+        for number, handler in self._handlers.items():
+            if _signal.getsignal(number) is self:
+                _signal.signal(number, handler)
+        while self._waiting:
+            number = self._waiting.pop()
+            self._handlers[number](number, sys._getframe())

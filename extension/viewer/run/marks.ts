@@ -10,6 +10,7 @@ export interface Mark extends Omit<RunEvent, "kind"> {
 export const MARKS: Record<Mark["kind"], { label: string; symbol: string; tone: string }> = {
   nan: { label: "first NaN", symbol: "✕", tone: "bad" },
   fault: { label: "fault", symbol: "■", tone: "bad" },
+  break: { label: "graph break", symbol: "▼", tone: "warning" },
   fallback: { label: "fallback", symbol: "▼", tone: "warning" },
   limit: { label: "recompile limit", symbol: "▽", tone: "warning" },
   recompile: { label: "recompile", symbol: "◆", tone: "warning" },

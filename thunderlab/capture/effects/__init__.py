@@ -1,1 +1,1 @@
-"""Side effects: undone after capture, and replayed by the epilogue."""
+"""Side effects: done once during capture, and by the epilogue on later calls."""

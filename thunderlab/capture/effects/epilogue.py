@@ -6,13 +6,14 @@ import functools
 import types
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from thunderlab import _torch, ops
 from thunderlab.capture.effects.side_effects import put_cell, put_contents
-from thunderlab.capture.fallback import GraphBreak, visible_attributes
+from thunderlab.capture.fallback import GraphBreak, Outlives, visible_attributes
 from thunderlab.capture.guards.raw_reads import attribute_or_missing, cell_contents, contents
 from thunderlab.capture.rules.autograd_rules import HookHandle
 from thunderlab.capture.tracing.inference_blocks import as_inference_tensor
@@ -28,6 +29,7 @@ from thunderlab.capture.vm.atoms import (
     is_constant,
 )
 from thunderlab.capture.vm.calls import FILLED_LATER
+from thunderlab.capture.vm.frames import Unread
 from thunderlab.ir import SymExpr, Value, text_of
 from thunderlab.util.generated_code import GeneratedFunction, Scope, as_tuple
 from thunderlab.util.trees import leaves
@@ -66,13 +68,17 @@ class EpilogueWriter:
         self.outputs: dict[Value, str] = {}
         self.held: dict[str, str] = {}
         self.rewritten: list[tuple[int, int]] = []  # Pairs of positions in those two.
+        self.bases: dict[int, Value] = {}  # By the address of each tensor that is made again.
         self._lines: list[str] = []
         self._built: dict[int, tuple[Any, str]] = {}
         self._views: dict[tuple[Value, bool], str] = {}
-
-    def finish(self, result: Any) -> GeneratedFunction:
         self._finish_writes()
+
+    def finish(self, result: Any, convert: Callable[[Any], Any] | None = None) -> GeneratedFunction:
+        """The epilogue returns `result`, or what `convert` makes of it."""
         returned = self.build(result)
+        if convert is not None:
+            returned = f"{self.scope.constant(convert, 'suspend')}({returned})"
         effects = []
         for box, (function, *args) in self.capture.side_effects.boxes:
             parts = [
@@ -124,6 +130,8 @@ class EpilogueWriter:
             return self._address(value)
         if kind in ATOMS:
             return self.scope.constant(value)
+        if kind is Unread:
+            return self.hold(self.capture.guards.fetch(value.expression, "variable"))
         if kind is Value:
             return self._view(value, with_grad=True)
         if kind is SymExpr:
@@ -166,6 +174,10 @@ class EpilogueWriter:
         if subclass := self.capture.subclass_rules(type(tensor)):
             return self._assign(tensor, self._call(*subclass.rebuilding(tensor)))
         value = tensors.value(tensor)
+        self.bases[id(tensor)] = base = view_chain(value)[-1]
+        if base in tensors.new_leaves:
+            reason = "a tensor that the call makes require a gradient outlives the call"
+            raise Outlives(reason, base)
         # A view made under `no_grad` claims to require a gradient, but passes none on.
         implicit = tensor.requires_grad and not set(view_chain(value)).isdisjoint(
             tensors.implicit_detaches
@@ -181,8 +193,6 @@ class EpilogueWriter:
             return self.hold(tensors.name_of(value))
         if (value, with_grad) in self._views:
             return self._views[value, with_grad]
-        if value in tensors.new_leaves:
-            raise GraphBreak("a tensor that the call makes require a gradient outlives the call")
         assert node is not None
         if view_chain(value)[-1] is value:
             name = self.outputs.setdefault(value, self.scope.names.fresh(value.name))
@@ -193,6 +203,8 @@ class EpilogueWriter:
                 expression = f"{share}({name}, {self.build(tensors.stands_for[value])})"
             else:
                 return name
+        elif value in tensors.through_data:  # It has a version counter of its own.
+            expression = f"{self._view(node.args[0], with_grad=with_grad)}.data"
         elif node.op is ops.detach and not with_grad:
             return self._view(node.args[0], with_grad=False)
         else:
@@ -256,7 +268,7 @@ class EpilogueWriter:
     def _empty_then_filled(self, value: Any) -> str:
         kind, base = type(value), c_base(type(value))
         if kind is HookHandle or not (base in FILLED_LATER or issubclass(base, BaseException)):
-            raise GraphBreak(f"a `{kind.__name__}` object that the call makes outlives the call")
+            raise Outlives(f"a `{kind.__name__}` object that the call makes outlives it", value)
         literal = "[]" if kind is list else "{}" if kind is dict else None
         name = self._assign(value, literal or self._call(base.__new__, (kind,), {}))
         if base is defaultdict:

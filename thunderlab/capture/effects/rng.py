@@ -1,7 +1,8 @@
-"""Random number generators: put back after capture, and driven by nodes in the trace."""
+"""Random number generators, which nodes of the trace make, seed and draw from."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,18 +29,16 @@ class Generators:
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
         self.values: dict[int, tuple[torch.Generator, Value]] = {}
-        self._defaults_saved = False
 
     def before_draw(self) -> None:
-        """Only a capture that draws puts the generators back: other threads may be using them."""
-        if not self._defaults_saved:
-            self._defaults_saved = True
-            for generator in default_generators():
-                self._save(generator)
+        self.capture.side_effects.permit()
+        self.capture.stack.progress += 1
+        self._keep(default_generators())
 
-    def _save(self, generator: torch.Generator) -> None:
-        with self.capture.tensors.paused():
-            self.capture.side_effects.on_undo(generator.set_state, generator.get_state())
+    def _keep(self, generators: Iterable[torch.Generator]) -> None:
+        if self.capture.earlier is not None:
+            with self.capture.tensors.paused():
+                self.capture.earlier.keep_generators(generators)
 
     def value(self, generator: torch.Generator) -> Value:
         key = generator._cdata  # type: ignore[attr-defined]
@@ -52,7 +51,7 @@ class Generators:
             if source is None:
                 raise GraphBreak("a random number generator comes from C code")
             self.capture.sources.slot(source.value, vars(torch.Generator)["device"])
-            self._save(generator)
+            self._keep([source.value])
             value = self.capture.tensors.add_input(source.value, source.name, source.label)
             self.values[key] = generator, value
         return self.values[key][1]
@@ -61,6 +60,7 @@ class Generators:
 @calls_of(torch.Generator)
 def make_generator(capture: Capture, _: Any, device: Any = "cpu") -> torch.Generator:
     generator: torch.Generator = native(torch.Generator, device)
+    capture.breaks.note_made(generator)
     capture.origins.update()
     (value,) = emit(generator_call(_new_generator, "generator"), (generator.device,), [None])
     capture.generators.values[generator._cdata] = generator, value  # type: ignore[attr-defined]
@@ -78,6 +78,8 @@ def generator_method(capture: Capture, method: Any, generator: Any, *args: Any) 
         for each in args
     ]
     operands.insert(0, capture.generators.value(generator))
+    capture.generators.before_draw()
+    tensors.note_draw()
     with tensors.paused():
         result = native(method, generator, *args)
     capture.origins.update()
@@ -92,6 +94,7 @@ def generator_method(capture: Capture, method: Any, generator: Any, *args: Any) 
 def seed_everything(capture: Capture, function: Any, seed: Any) -> torch.Generator:
     seed = capture.numbers.specialize(capture.call(int, (seed,)))
     capture.generators.before_draw()
+    capture.tensors.note_draw()
     generator = call_as_constant(capture, function, seed)
     capture.origins.update()
     emit(generator_call(function, "manual_seed"), (seed,), None)

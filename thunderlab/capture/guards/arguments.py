@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import itertools
 import types
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunderlab.capture.breaks.resume_points import ResumePoint
 from thunderlab.capture.tracing.origins import MODULE_CALL
+from thunderlab.capture.tracing.torch_size import VaryingShape
+from thunderlab.capture.vm.frames import Frame, Unread
 from thunderlab.ir import SourceLine
 
 if TYPE_CHECKING:
@@ -52,6 +57,49 @@ def guard_call(
         key: read(a, f"kwargs[{key!r}]", named[key], may_vary=True) for key, a in kwargs.items()
     }
     return args, kwargs
+
+
+def guard_resumed(capture: Capture, point: ResumePoint, values: tuple[Any, ...]) -> list[Frame]:
+    """The frames after a graph break. Their variables are guarded as they are read."""
+    capture.stack.definition, sources, positions = point.line, capture.sources, itertools.count()
+    labels = iter(point.modules)
+
+    def take(frame: Frame, slot: int | None, value: Any) -> Any:
+        expression = f"args[{(position := next(positions))}]"
+        if slot is None:
+            return _read_resumed(capture, value, expression, f"result{position}", is_new=True)
+        label = frame.slot_names[slot]
+        if slot == 0:
+            label = frame.module_label or label
+        read = functools.partial(_read_resumed, capture, value, expression, label, is_new=False)
+        return Unread(value, expression, read)
+
+    def prepare(frame: Frame) -> None:
+        frame.capture, frame.module_label = capture, next(labels, "")
+        sources.add_namespace(frame.globals, "")
+        sources.add_namespace(frame.builtins, "")
+
+    return point.frames(iter(values), prepare, take)
+
+
+def _read_resumed(
+    capture: Capture, value: Any, expression: str, label: str, *, is_new: bool
+) -> Any:
+    """What native code returns, such as a time or a random number, is seldom the same twice."""
+    sizes, read = capture.sizes, capture.sources.read
+    if not isinstance(value, torch.nn.Module | types.CellType):
+        sizes.arguments.add(label)
+    if type(value) is float or (is_new and type(value) is int):
+        sizes.automatic_dynamic.numbers.add(label)
+    if type(value) is not torch.Size or not value:
+        return read(value, expression, label, may_vary=True)
+    name = capture.guards.fetch(expression, label)
+    capture.guards.has_type(name, torch.Size, label)
+    capture.guards.equals(f"len({name})", len(value), f"len({label})")
+    items = [
+        read(n, f"{name}[{at}]", f"{label}[{at}]", may_vary=True) for at, n in enumerate(value)
+    ]
+    return value if all(type(each) is int for each in items) else VaryingShape(items)
 
 
 def _parameters(function: Any) -> dict[str, inspect.Parameter]:

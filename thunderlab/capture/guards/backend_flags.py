@@ -183,8 +183,8 @@ class BackendFlags:
         return None
 
     def before_change(self) -> None:
+        self.capture.side_effects.note_effect()
         state = flag_state()
-        self.capture.side_effects.on_undo(set_flag_state, state)
         if self.at_start is None:
             self.at_start = dict(zip(_FLAGS, state, strict=True))
             for name, value in self.at_start.items():
@@ -218,5 +218,5 @@ def choose_attention(capture: Capture, generator: Any, /, *args: Any, **kwargs: 
     guard_deeply(capture, (args, kwargs), "compared")
     capture.flags.before_change()
     choice = native(generator, *args, **kwargs)
-    capture.side_effects.on_undo(choice.close)
+    capture.breaks.note_made(choice)
     return choice

@@ -42,17 +42,26 @@ def formats_only_numbers(template: str) -> bool:
 
 def guard_deeply(capture: Capture, value: Any, use: Use, *, asked_again: bool = False) -> None:
     """With `asked_again`, the prologue repeats the native call, special methods and all."""
-    if type(value) in ATOMS:
+    if type(value) in ATOMS or not capture.is_live:
         return
+    try:
+        _guard(capture, value, use, asked_again)
+    except GraphBreak as graph_break:  # The caller goes on to run C code, as eager does.
+        capture.breaks.stop(graph_break)
+
+
+def _guard(capture: Capture, value: Any, use: Use, asked_again: bool) -> None:
     seen: dict[int, Any] = {}
     _visit(capture, value, use, seen)
     # Their state comes last: interpreting a special method may fill a cache in it.
     done: set[int] = set()
-    while objects := [
-        each
-        for key, each in list(seen.items())
-        if key not in done and _has_special_methods(capture, each, use)
-    ]:
+    while capture.is_live and (
+        objects := [
+            each
+            for key, each in list(seen.items())
+            if key not in done and _has_special_methods(capture, each, use)
+        ]
+    ):
         others = [each for each in seen.values() if type(each) in ATOMS]
         done.update(seen)
         if use == "text":
@@ -92,8 +101,8 @@ def _parts(capture: Capture, value: Any, use: Use) -> list[Any]:
     parts = []
     if issubclass(kind, _CONTAINERS):
         sources.touch(value)
-        if capture.sets.current(value) is not value:
-            raise GraphBreak("C code would look inside a set that the call has changed")
+        if use == "text" and id(value) in capture.sets.tables_before:
+            raise GraphBreak("C code would print a set that the call has changed")
         parts = contents(value)
         if issubclass(kind, dict):
             parts = [part for pair in parts for part in pair]

@@ -12,13 +12,14 @@ from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.guards.native_arguments import guard_by_value
 from thunderlab.capture.tracing.torch_size import VaryingShape
 from thunderlab.capture.vm.atoms import MISSING
+from thunderlab.util.interrupts import pass_on_interrupt
 
 if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
 
 
 def call_untraced(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call it natively, neither undone nor replayed. The caller guards all that it reads."""
+    """Call it natively, on this call only. The caller guards all that it reads."""
     with capture.tensors.paused():
         return native(function, *args, **kwargs)
 
@@ -90,5 +91,6 @@ def error_of(function: Any, /, *args: Any, **kwargs: Any) -> type | None:
     try:
         function(*args, **kwargs)
     except Exception as error:
+        pass_on_interrupt(error)
         return type(error)
     return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import reprlib
 import sys
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ from thunderlab.capture.guards.private_keys import DataKeys
 from thunderlab.capture.vm.atoms import SINGLETONS, is_constant, same
 from thunderlab.ir import ShapeEnv, Sizes, SourceLine, TensorType, as_comment
 from thunderlab.util.generated_code import GeneratedFunction, Scope, as_tuple
+from thunderlab.util.interrupts import pass_on_interrupt
 
 MAX_GUARDS = 400_000
 
@@ -100,8 +100,10 @@ class Prologue(GeneratedFunction):
                 changed.add(guard.subject)
 
         lenient = self.text.replace(": raise Miss(", ": Miss(")
-        with contextlib.suppress(Exception):
+        try:
             GeneratedFunction(self.name, lenient, self.run.__globals__ | {"Miss": note}).run(*call)
+        except Exception as error:
+            pass_on_interrupt(error)
         return changed
 
 
@@ -127,8 +129,13 @@ def _size_check(shape_env: ShapeEnv) -> Callable[[Sizes], Change | None]:
 class GuardWriter:
     """Collects the prologue's lines, each of which raises if what it reads has changed."""
 
-    def __init__(self, current_line: Callable[[], SourceLine | None], keys: DataKeys) -> None:
-        self.scope, self.keys = Scope(), keys
+    def __init__(
+        self,
+        current_line: Callable[[], SourceLine | None],
+        keys: DataKeys,
+        stop: Callable[[GraphBreak], None],
+    ) -> None:
+        self.scope, self.keys, self._stop = Scope(), keys, stop
         self._current_line = current_line
         self._lines: dict[str, Guard] = {}
         self._tensors: list[tuple[str, torch.Tensor, Guard]] = []
@@ -139,9 +146,8 @@ class GuardWriter:
     def _add(self, text: str, subject: str, expected: str, *, is_number: bool = False) -> str:
         if text not in self._lines:
             if len(self._lines) > MAX_GUARDS:
-                raise GraphBreak(
-                    f"the call reads more than {MAX_GUARDS:,} Python values", kind="limit"
-                )
+                reason = f"the call reads more than {MAX_GUARDS:,} Python values"
+                self._stop(GraphBreak(reason, kind="limit"))
             self._lines[text] = Guard(subject, expected, self._current_line(), is_number)
         return text
 
@@ -160,6 +166,12 @@ class GuardWriter:
     def reject(self, condition: str, subject: str, expected: str, found: str = "'changed'") -> str:
         """Miss if `condition`, which is Python source, holds. The rest words the miss."""
         return self._add(f"if {condition}: raise {self._miss}({found})", subject, expected)
+
+    def has_length(self, size: str, count: int, subject: str, condition: str) -> None:
+        """`size` is source for a container's length, and `condition` holds if that has changed."""
+        self._add(
+            f"if {condition}: raise {self._miss}({size})", subject, str(count), is_number=True
+        )
 
     def is_object(self, expression: str, name: str, subject: str, value: Any) -> None:
         self.reject(f"(found := {expression}) is not {name}", subject, describe(value), "found")
@@ -191,6 +203,13 @@ class GuardWriter:
         guard = Guard(subject, describe(tensor), self._current_line())
         self._tensors.append((name, tensor, guard))
 
+    def keep_as_it_is(self, tensor: torch.Tensor, twin: torch.Tensor) -> None:
+        """The call is about to change what the guard on a tensor reads. `twin` stays as it was."""
+        for guarded in (self._tensors, self._symbolic_tensors):
+            for at, (name, each, *rest) in enumerate(guarded):
+                if each is tensor:
+                    guarded[at] = name, twin, *rest  # type: ignore[call-overload]
+
     def is_of_kind(self, name: str, tensor: torch.Tensor) -> None:
         """As `is_like`, but for any sizes and strides."""
         self._symbolic_tensors.append((name, tensor))
@@ -205,7 +224,7 @@ class GuardWriter:
         return f"if not {check}(*(found := {as_tuple(names)})): raise {self._miss}(found)"
 
     def finish(self, inputs: list[str], held: list[str], shape_env: ShapeEnv) -> Prologue:
-        """Call it once capture is undone: it looks at the tensors and this thread's modes again."""
+        """Call it under the modes in which the call began, which the tensor guards take in."""
         lines = list(self._lines.items())
         if self._tensors:
             check = self._check_tensors(self._tensors, "tensors_are_as_captured", any_size=False)

@@ -6,12 +6,14 @@ under the name by which the prologue fetches it; any other was made during the c
 
 from __future__ import annotations
 
+import operator
 import types
 from collections import OrderedDict, deque
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunderlab.capture.breaks.tracker import side_exit
 from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.guards.identity import IdentityGuards
 from thunderlab.capture.guards.prologue import are_floats, describe
@@ -72,6 +74,9 @@ class GuardedSources:
         is_written = bool(source.written) or source.original is not None
         return is_written or (names is not None and self.has_changed(names))
 
+    def has_written(self, container: Any, key: Any) -> bool:
+        return (source := self.source(container)) is not None and key in source.written
+
     def add_namespace(self, value: Any, label: str) -> Any:
         """Register a namespace that generated code can refer to directly."""
         if id(value) not in self.by_id:
@@ -81,8 +86,10 @@ class GuardedSources:
 
     def read(self, value: Any, expression: str, label: str, *, may_vary: bool = False) -> Any:
         """Guard that `expression` gives something like `value`, and return what stands for it."""
-        if type(value) in VARYING:  # Only a trial meets one, which the capture around it has left.
-            raise GraphBreak("it reads a number that varies from call to call")
+        if type(value) in VARYING:
+            self.capture.breaks.stop(side_exit("it reads a number that another capture has stored"))
+        if not self.capture.is_live:
+            return value
         if may_vary and type(value) in (int, float) and self.capture.sizes.number_varies(label):
             number = self.capture.numbers.from_source(value, expression, label)
             self.identity.note_possible_addresses(number)
@@ -115,7 +122,10 @@ class GuardedSources:
         if source.is_namespace:
             source.label = label.rpartition(".")[0]
         if issubclass(kind, torch.Tensor):
-            self.capture.tensors.admit(value, name, label)
+            try:
+                self.capture.tensors.admit(value, name, label)
+            except GraphBreak as graph_break:
+                self.capture.breaks.stop(graph_break)
             return
         # Every module has four of these, and torch only asks whether they are empty.
         if not (kind is OrderedDict and not value and label.endswith(_HOOK_TABLES)):
@@ -327,9 +337,21 @@ class GuardedSources:
             condition = (
                 source.name if count == 0 and size.startswith("len(") else f"{size} != {count}"
             )
-            self.guards.reject(condition, f"len({source.label})", str(count), size)
+            self.guards.has_length(size, count, f"len({source.label})", condition)
             source.length_seen = True
         return base.__len__(container)  # type: ignore[no-any-return]
+
+    def varying_length(self, items: Any) -> int:
+        """For the program's own `len`, of a list that may grow from call to call."""
+        source = self.source(items)
+        label = f"len({source.label})" if source and type(items) is list else ""
+        if not source or source.length_seen or source.seen_whole:
+            return self.length(items)
+        if not self.capture.sizes.number_varies(label):
+            return self.length(items)
+        count = len(items if source.original is None else source.original)
+        before = self._once(source, "length", count, f"len({source.name})", label)
+        return self.capture.numbers.combine(operator.add, before, len(items) - count)  # type: ignore[no-any-return]
 
     def element(self, sequence: list[Any], index: int) -> Any:
         source = self.source(sequence)
@@ -354,7 +376,8 @@ class GuardedSources:
             return
         items = contents(container) if source.original is None else source.original
         if len(items) > _MAX_ITEMS:
-            raise GraphBreak(f"the call reads all {len(items):,} items of `{source.label}`")
+            reason = f"the call reads all {len(items):,} items of `{source.label}`"
+            return self.capture.breaks.stop(GraphBreak(reason))
         if not isinstance(container, dict):
             self._read_all(items, f"{self.constant(contents)}({source.name})", source)
             source.seen_whole = True

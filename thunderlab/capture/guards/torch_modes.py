@@ -1,8 +1,8 @@
-"""This thread's torch modes: guarded at the start, and put back when capture ends."""
+"""This thread's torch modes: guarded at the start, and set by the epilogue to how they ended."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -13,12 +13,9 @@ from thunderlab.capture.context import Capture, RuleState
 from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.guards.native_calls import call_guarded
+from thunderlab.capture.guards.thread_modes import DEVICES, Settings, function_modes
+from thunderlab.capture.tracing.inference_blocks import steps_to_modes
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of
-
-if TYPE_CHECKING:
-    from thunderlab.capture.effects.side_effects import SideEffects
-
-DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
 def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
@@ -29,22 +26,9 @@ def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
     )
 
 
-def _function_modes() -> list[Any]:
-    return [_torch.get_function_stack_at(at) for at in range(_torch.len_torch_function_stack())]
-
-
-def _set_function_modes(modes: list[Any], device: Any) -> None:
-    """For a capture that ends inside `with torch.device(...)`."""
-    while _torch.len_torch_function_stack():
-        _torch.pop_torch_function_stack()
-    for mode in modes:
-        _torch.push_on_torch_function_stack(mode)
-    _torch.device.CURRENT_DEVICE = device
-
-
 def _interceptors() -> tuple[Any, ...]:
     """The default device, and anything else that changes what torch calls do."""
-    modes = _function_modes()
+    modes = function_modes()
     found = [
         mode.device if type(mode) is DeviceContext else "a torch function mode" for mode in modes
     ]
@@ -77,10 +61,10 @@ _HAS_MPS = torch.backends.mps.is_built()  # `_is_any_autocast_enabled` leaves th
 
 
 class Modes(RuleState):
-    """The modes at the start of the call and at its end. Only grad mode may differ."""
+    """The modes at the start of the call and at its end."""
 
     def guard(self) -> None:
-        modes = self._at_start = current_modes()
+        modes = current_modes()
         guards = self.capture.guards
         subject = "the modes (grad, inference, default dtype, autocast, others)"
         ask, expected = guards.scope.constant(current_modes), guards.scope.constant(modes, "modes")
@@ -89,21 +73,15 @@ class Modes(RuleState):
             if isinstance(interceptor, str):
                 raise GraphBreak(f"the call runs under {interceptor}", "Call it outside that mode.")
         _guard_determinism(self.capture)
-        self.autocast_at_start = _autocast_settings()
-        remember_modes(self.capture.side_effects)
-
-    def note_return(self) -> None:
-        """Call it before the call's open `inference_mode` blocks are closed."""
-        with self.capture.tensors.paused():
-            self._at_return = current_modes()
+        self.settings_at_start, self._function_modes = Settings.now(), function_modes()
 
     def on_return(self) -> None:
-        if self._at_return[0] != self._at_start[0]:
-            self.capture.side_effects.defer(_torch.set_grad_enabled, self._at_return[0])
-        if self._at_return[1:] != self._at_start[1:]:
+        """After a graph break, the program is often inside `no_grad` or `autocast`."""
+        if function_modes() != self._function_modes:
             raise GraphBreak("the call returns with a torch mode changed")
-        if _autocast_settings() != self.autocast_at_start:
-            raise GraphBreak("the call returns with autocast's settings changed")
+        blocks = self.capture.tensors.inference_blocks
+        for step in steps_to_modes(blocks, self.settings_at_start, Settings.now()):
+            self.capture.side_effects.defer(*step)
 
 
 def _guard_determinism(capture: Capture) -> None:
@@ -119,35 +97,6 @@ def _guard_determinism(capture: Capture) -> None:
         capture.guards.equals(f"{capture.guards.scope.constant(getter)}()", getter(), subject)
 
 
-def remember_modes(side_effects: SideEffects) -> None:
-    side_effects.on_undo(
-        torch.clear_autocast_cache
-    )  # Its casts belong to capture's autograd graph.
-    side_effects.on_undo(_torch.set_grad_enabled, torch.is_grad_enabled())
-    side_effects.on_undo(_set_function_modes, _function_modes(), _torch.device.CURRENT_DEVICE)
-    side_effects.on_undo(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-    side_effects.on_undo(_set_autocast_nesting, autocast_nesting())
-    for device in DEVICES:
-        side_effects.on_undo(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
-        side_effects.on_undo(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
-
-
-def autocast_nesting() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
-
-
-def _set_autocast_nesting(depth: int) -> None:
-    while autocast_nesting() > depth:
-        torch.autocast_decrement_nesting()
-
-
-def _autocast_settings() -> dict[str, Any]:
-    """Those that `current_modes` leaves out, since they matter only to a call that touches them."""
-    dtypes = {device: torch.get_autocast_dtype(device) for device in DEVICES}
-    return dtypes | {"cache": torch.is_autocast_cache_enabled(), "nesting": autocast_nesting()}
-
-
 @calls_of(*(getattr(_torch.C, name) for name in dir(_torch.C) if "autocast" in name))
 def autocast_call(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The program's own `with` blocks change the settings, so the guards are on their start."""
@@ -155,20 +104,22 @@ def autocast_call(capture: Capture, function: Any, /, *args: Any, **kwargs: Any)
     name, guards, at_start = (
         function.__name__,
         capture.guards,
-        capture.state(Modes).autocast_at_start,
+        capture.state(Modes).settings_at_start,
     )
     named = next((each for each in (*args, *kwargs.values()) if isinstance(each, str)), None)
     device = named or next((each for each in ("cpu", "ipu", "xla") if each in name), "cuda")
     if "cache_enabled" in name:
         ask = guards.scope.constant(torch.is_autocast_cache_enabled)
-        guards.equals(f"{ask}()", at_start["cache"], "whether autocast caches")
+        guards.equals(f"{ask}()", at_start.caches_casts, "whether autocast caches")
     elif device not in DEVICES and "available" not in name:
         if name.startswith("set_"):
             raise GraphBreak(f"the program sets autocast for the device `{device}`")
         return call_guarded(capture, function, args, kwargs)
     elif name.startswith("set_") or name.endswith("dtype"):
         ask = guards.scope.constant(torch.get_autocast_dtype)
-        guards.equals(f"{ask}({device!r})", at_start[device], f"autocast's dtype for {device}")
+        dtype = at_start.dtypes[DEVICES.index(device)]
+        guards.equals(f"{ask}({device!r})", dtype, f"autocast's dtype for {device}")
+    capture.stack.progress += not name.lstrip("_").startswith(("is_", "get_"))
     return native(function, *args, **kwargs)
 
 
@@ -177,6 +128,7 @@ def grad_mode_call(capture: Capture, function: Any, *args: Any) -> Any:
     guard_deeply(capture, args, "data")
     if capture.tensors.inference_blocks and any(args):
         raise GraphBreak("the program enables gradients inside an `inference_mode` block")
+    capture.stack.progress += len(args)
     return native(function, *args)
 
 
@@ -186,6 +138,6 @@ def grad_mode_call(capture: Capture, function: Any, *args: Any) -> Any:
     "get_device_capability", "get_device_name", "get_device_properties",
 )  # fmt: skip
 def ask_about_gpu(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """They start CUDA on first use, which cannot be undone and need not be."""
+    """They start CUDA on first use, which later calls need not repeat."""
     guard_deeply(capture, (args, kwargs), "data")
     return call_guarded(capture, function, args, kwargs)

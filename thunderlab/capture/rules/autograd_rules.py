@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from thunderlab.capture.tracing.backward_tracing import trace_backward
 from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.capture.vm import attributes
 from thunderlab.capture.vm.rule_tables import instead_of
-from thunderlab.ir import TensorType, concrete
+from thunderlab.ir import TensorType, Value, concrete, hinted
 
 if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
@@ -89,6 +90,7 @@ class Signature:
         ctx: Any,
         saved: Sequence[torch.Tensor],
         grads: Sequence[Gradient],
+        sizes_of: Callable[[Any], Any] = concrete,
     ) -> tuple[Gradient, ...]:
         remaining = iter(saved)
         ctx.saved_tensors = tuple(kind and next(remaining) for kind in self.saved)
@@ -96,7 +98,7 @@ class Signature:
         incoming = [given.get(at) for at in range(len(self.results))]
         for at, kind in enumerate(self.results):
             if kind is not None and incoming[at] is None and ctx.materialize_grads:
-                shape = concrete(kind.shape)
+                shape = sizes_of(kind.shape)
                 incoming[at] = torch.zeros(shape, dtype=kind.dtype, device=kind.device)
         try:
             outgoing = backward(ctx, incoming) if self.is_boxed else backward(ctx, *incoming)
@@ -109,21 +111,36 @@ class Signature:
                 f"function {name}Backward returned an incorrect number of gradients "
                 f"(expected {count}, got {len(outgoing)})"
             )
-        return tuple(_fitted(outgoing[at], self.args[at]) for at in self.wanted)
+        return tuple(_fitted(outgoing[at], self.args[at], sizes_of) for at in self.wanted)
 
 
-def _fitted(grad: Gradient, kind: Any) -> Gradient:
+def _fitted(grad: Gradient, kind: Any, sizes_of: Callable[[Any], Any]) -> Gradient:
     if grad is None:
         return None
-    return grad.sum_to_size(concrete(kind.shape)).to(kind.device, kind.dtype)
+    return grad.sum_to_size(sizes_of(kind.shape)).to(kind.device, kind.dtype)
 
 
 class Differentiable(torch.autograd.Function):
-    """Gives capture's real results the `requires_grad` that eager's would have."""
+    """Ties a capture's real results into autograd: `backward(saved, grads)` gives the gradients.
+
+    Those of the `results` that are `dirty` are among the inputs, and have been written to.
+    """
 
     @staticmethod
-    def forward(ctx: Any, results: list[torch.Tensor], *inputs: torch.Tensor) -> Any:
-        return tuple(result.detach() for result in results)
+    def forward(
+        ctx: Any, facts: tuple[Any, Sequence[Any], Sequence[Any], Sequence[Any]], *inputs: Any
+    ) -> Any:
+        ctx.backward_of_user, results, saved, dirty = facts
+        outputs = {id(each): each.detach() for each in results} | {id(each): each for each in dirty}
+        ctx.save_for_backward(*(outputs.get(id(each), each) for each in saved))
+        ctx.mark_dirty(*dirty)
+        ctx.set_materialize_grads(False)
+        return tuple(outputs[id(each)] for each in results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Gradient) -> Any:
+        found = ctx.backward_of_user(ctx.saved_tensors, grads)
+        return None, *found, *[None] * (len(ctx.needs_input_grad) - 1 - len(found))
 
 
 def _without_grad(
@@ -192,41 +209,76 @@ def _attach_backward(
     can_box = hasattr(torch.autograd.Function, "boxed_grads_call")  # torch 2.10 cannot.
     is_boxed = can_box and bool(attributes.get(capture, function, "boxed_grads_call"))
     signature = Signature(args, results, ctx.to_save, positions, capture.sizes.type_of, is_boxed)
-    saved = [tensors.value(each) for each in ctx.to_save if each is not None]
-    dirty = {id(each) for each in ctx.dirty_tensors}
-    if not all(each.requires_grad and not each.is_leaf for each in ctx.dirty_tensors):
-        raise GraphBreak(f"`{function.__name__}` changes a leaf tensor in place")
-    to_save, ctx.to_save = ctx.to_save, ()
-    ctx.non_differentiable = ctx.dirty_tensors = ()
-    traced = trace_backward(
-        capture, backward, ctx, to_save, results, args, signature.wanted, is_boxed
-    )
+    to_save, dirty = ctx.to_save, ctx.dirty_tensors
+    ctx.to_save = ctx.non_differentiable = ctx.dirty_tensors = ()
     inputs, plain = [args[at] for at in signature.wanted], [results[at] for at in positions]
-    capture.origins.update()
-    values = ops.state.custom_gradient(
-        capture.tensors.add_box(signature.backward, function.__name__, backward, ctx),
-        [tensors.value(each) for each in inputs],
-        [tensors.value(each) for each in plain],
-        saved,
-        traced,
-    )
+    kept, values = [each for each in to_save if each is not None], None
+    try:
+        if capture.is_live:
+            values = _trace_function(
+                capture, function, backward, ctx, signature, args, results, to_save, dirty
+            )
+    except GraphBreak as graph_break:
+        capture.breaks.stop(graph_break)
+    real_backward = functools.partial(_real_backward, signature, function.__name__, backward, ctx)
+    others = [each for each in dirty if all(each is not given for given in inputs)]
     with tensors.paused():
-        outputs = Differentiable.apply(plain, *inputs)
+        outputs = native(
+            Differentiable.apply, (real_backward, plain, kept, dirty), *inputs, *others
+        )
+    before = results[:]
+    for at, output in zip(positions, outputs, strict=True):
+        results[at] = output
+    if values is None or not capture.is_live:
+        return
     bases = {view_chain(tensors.value(each))[-1] for each in args if isinstance(each, torch.Tensor)}
-    own = [at for at in positions if any(results[at] is each for each in to_save)]
     for at, output, value in zip(positions, outputs, values, strict=True):
-        if id(results[at]) in dirty:
-            tensors.before_write(results[at], tracked=True)
-            tensors.write(results[at], value)
+        if any(before[at] is each for each in dirty):
+            tensors.write(before[at], value)
             continue
-        aliased = tensors.value(results[at])
+        aliased = tensors.value(before[at])
         if (base := view_chain(aliased)[-1]) in bases:
             tensors.frozen.update((base, value))
             tensors.stands_for[value] = aliased
         tensors.bind(output, value)
-        results[at] = output
-    if kept := [each for each in to_save if each is not None]:
-        capture.saves.note(kept, [results[at] for at in own])
+    if kept:
+        own = [results[at] for at in positions if any(before[at] is each for each in kept)]
+        capture.saves.note(kept, own)
+
+
+def _real_backward(signature: Signature, *args: Any) -> tuple[Gradient, ...]:
+    return signature.backward(*args, sizes_of=hinted)
+
+
+def _trace_function(
+    capture: Capture,
+    function: Any,
+    backward: Any,
+    ctx: FunctionContext,
+    signature: Signature,
+    args: Sequence[Any],
+    results: Sequence[Any],
+    to_save: Sequence[Gradient],
+    dirty: Sequence[torch.Tensor],
+) -> Sequence[Value]:
+    tensors, wanted = capture.tensors, signature.wanted
+    saved = [tensors.value(each) for each in to_save if each is not None]
+    if not all(each.requires_grad and not each.is_leaf for each in dirty):
+        raise GraphBreak(f"`{function.__name__}` changes a leaf tensor in place")
+    traced = trace_backward(
+        capture, backward, ctx, to_save, results, args, wanted, signature.is_boxed
+    )
+    capture.origins.update()
+    values = ops.state.custom_gradient(
+        tensors.add_box(signature.backward, function.__name__, backward, ctx),
+        [tensors.value(args[at]) for at in wanted],
+        [tensors.value(results[at]) for at in signature.differentiable],
+        saved,
+        traced,
+    )
+    for each in dirty:
+        tensors.before_write(each, tracked=True)
+    return values
 
 
 def _apply_hook(hook: Callable[[torch.Tensor], Gradient], grad: torch.Tensor) -> torch.Tensor:
@@ -235,31 +287,37 @@ def _apply_hook(hook: Callable[[torch.Tensor], Gradient], grad: torch.Tensor) ->
 
 
 class HookHandle:
-    """The epilogue cannot rebuild this, so a program that keeps one runs natively."""
+    """The epilogue cannot make this again, so a hook whose handle is kept is added natively."""
 
-    def __init__(self, entries: list[Any]) -> None:
+    def __init__(self, real: Any, entries: list[Any]) -> None:
+        self.real = real
         self.entries, self.entry = entries, entries[-1]  # The trace's nodes, or the effects.
 
     def remove(self) -> None:
-        """`remove_hook` runs in its place."""
+        """While tracing, `remove_hook` runs in its place."""
+        self.real.remove()
 
 
 @instead_of("torch._tensor", "Tensor.register_hook")
 def register_hook(capture: Capture, function: Any, tensor: torch.Tensor, hook: Any) -> Any:
     if not tensor.requires_grad:
         return native(function, tensor, hook)  # It raises.
+    tensors, effects = capture.tensors, capture.side_effects
     if capture.sources.knows(tensor):
-        if capture.shadows:
-            capture.shadows.refuse(tensor, "registers a hook")
-        capture.side_effects.defer(function, tensor, hook)
-        return HookHandle(capture.side_effects.deferred)
-    capture.origins.update()
-    ops.state.gradient_hook(
-        capture.tensors.value(tensor), capture.tensors.add_box(_apply_hook, hook)
-    )
-    return HookHandle(capture.tensors.builder.nodes)
+        if tensors.known_value(tensor) in tensors.rewritten:
+            raise GraphBreak("the program registers a hook on an input that it has written to")
+        handle = HookHandle(effects.perform(function, tensor, hook), effects.deferred)
+    else:
+        capture.origins.update()
+        ops.state.gradient_hook(tensors.value(tensor), tensors.add_box(_apply_hook, hook))
+        capture.stack.progress += 1
+        handle = HookHandle(call_untraced(capture, function, tensor, hook), tensors.builder.nodes)
+    capture.breaks.note_made(handle)
+    return handle
 
 
 @instead_of(__name__, "HookHandle.remove")
 def remove_hook(capture: Capture, function: Any, handle: HookHandle) -> None:
+    capture.stack.progress += 1
+    handle.remove()
     handle.entries[:] = [each for each in handle.entries if each is not handle.entry]

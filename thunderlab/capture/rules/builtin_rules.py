@@ -182,7 +182,7 @@ def attribute(capture: Capture, function: Any, owner: Any, name: Any, value: Any
 
 @calls_of(vars, locals, globals)
 def namespace(capture: Capture, function: Any, *args: Any) -> Any:
-    frame = capture.stack.frames[-1]
+    frame: Any = capture.stack.frames[-1]
     if args:
         names = attributes.optional(capture, args[0], "__dict__")
         return native(vars, *args) if names is MISSING else names
@@ -191,7 +191,9 @@ def namespace(capture: Capture, function: Any, *args: Any) -> Any:
     cells = (*frame.code.co_cellvars, *frame.code.co_freevars)
     values = {
         name: capture.sources.cell_contents(value) if name in cells else value
-        for name, value in zip(frame.slot_names, frame.slots, strict=True)
+        for name, value in zip(
+            frame.slot_names, map(frame.local, range(len(frame.slots))), strict=True
+        )
         if value is not MISSING
     }
     return frame.namespace or {

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from thunderlab import _torch
 from thunderlab.capture.context import Capture, RuleState
 from thunderlab.capture.effects.side_effects import Effect, put_item
 from thunderlab.capture.fallback import GraphBreak, native
+from thunderlab.capture.guards.native_calls import call_untraced
 from thunderlab.capture.rules.output_rules import filters_mutated, warn_from
 from thunderlab.capture.tracing.eager_saves import Moment
 from thunderlab.capture.tracing.numbers import VARYING
@@ -123,6 +124,12 @@ class Checkpoints(RuleState):
     def __init__(self, capture: Capture) -> None:
         super().__init__(capture)
         self.repeated: list[tuple[Effect, Moment]] = []  # Each with the end of its recomputation.
+        self.under_way: list[Generator[Any]] = []
+        self._may_be_stopped_early = may_be_stopped_early()  # Capture's own hooks will hide it.
+
+    def discard(self) -> None:
+        for real in reversed(self.under_way):
+            real.close()
 
     def on_return(self) -> None:
         if not all(_changes_nothing_if_repeated(self.capture, *each) for each in self.repeated):
@@ -138,7 +145,7 @@ class Checkpoints(RuleState):
         writes = _writes_tensors(capture, last, now, since=Moment(0, 0))
         if not late and not writes:
             return
-        ask, found = capture.guards.scope.constant(may_be_stopped_early), may_be_stopped_early()
+        ask, found = capture.guards.scope.constant(may_be_stopped_early), self._may_be_stopped_early
         capture.guards.equals(f"{ask}()", found, "being inside a checkpoint")
         if not found:
             return
@@ -154,31 +161,39 @@ class Checkpoints(RuleState):
 
 
 @contextlib.contextmanager
-def _recomputed(capture: Capture, *, preserves_rng: bool, stops_early: bool) -> Iterator[None]:
-    """The operations are marked in their origins, and the backward pass recomputes them."""
-    saves = capture.saves
-    outer = saves.checkpoint
+def _recomputed(
+    capture: Capture, real: Generator[Any], *, preserves_rng: bool, stops_early: bool
+) -> Iterator[None]:
+    """The operations are marked in their origins, and the backward pass recomputes them.
+
+    `real` is torch's own generator, which sees to that for the graph of the capturing call.
+    """
+    saves, state = capture.saves, capture.state(Checkpoints)
+    outer, under_way = saves.checkpoint, state.under_way
     saves.checkpoints_so_far += 1
     saves.checkpoint = outer or saves.checkpoints_so_far
     start, saved_before = saves.now(), saves.last
+    under_way.append(real)
     try:
+        call_untraced(capture, next, real)
         yield
+        native(next, real, None)
     finally:
         saves.checkpoint = outer
-    if stops_early and saves.last is saved_before:
+        under_way.remove(real)
+        real.close()
+    if not capture.is_live or (stops_early and saves.last is saved_before):
         return
     stop = saves.last if stops_early else saves.now()
     effects = _effects_between(capture, start, stop).values()
     are_stores = all(_is_plain_store(capture, each) for each in effects)
-    if not are_stores or _writes_tensors(capture, start, stop, since=start):
-        raise _repeats_side_effects()
-    capture.state(Checkpoints).repeated += [(each, stop) for each in effects]
     nodes = capture.tensors.builder.nodes[start.nodes : stop.nodes]
-    if not preserves_rng and any(node.op.random for node in nodes):
-        raise GraphBreak(
-            "a checkpointed function draws random numbers, which the backward pass draws anew",
-            "Leave `preserve_rng_state` on.",
-        )
+    if not are_stores or _writes_tensors(capture, start, stop, since=start):
+        capture.breaks.stop(_repeats_side_effects())
+    elif not preserves_rng and any(node.op.random for node in nodes):
+        reason = "a checkpointed function draws random numbers, which the backward pass draws anew"
+        capture.breaks.stop(GraphBreak(reason, "Leave `preserve_rng_state` on."))
+    state.repeated += [(each, stop) for each in effects]
 
 
 def reentrant_checkpoint(capture: Capture, function: Any, preserves_rng: Any, *args: Any) -> Any:
@@ -188,7 +203,10 @@ def reentrant_checkpoint(capture: Capture, function: Any, preserves_rng: Any, *a
     if not (has_grad and torch.is_grad_enabled()):
         with torch.no_grad():
             return capture.call(function, args)
-    with _recomputed(capture, preserves_rng=bool(preserves_rng), stops_early=False):
+    preserves_rng = bool(preserves_rng)
+    options = preserves_rng, _MODULE.noop_context_fn, "default", False, False
+    real = _torch.checkpoint_without_reentrant_generator(function, *options, *args)
+    with _recomputed(capture, real, preserves_rng=preserves_rng, stops_early=False):
         result = capture.call(function, args)
     capture.saves.note([each for each in args if isinstance(each, torch.Tensor)], ())
     return result
@@ -211,10 +229,13 @@ def non_reentrant_checkpoint(
     if options["determinism_check"] not in _MODULE._allowed_determinism_checks_to_fns:
         raise GraphBreak("the program gives `checkpoint` an unknown `determinism_check`")
     if not torch.is_grad_enabled():
-        yield
-        return
+        return _around(contextlib.nullcontext())
     overriding = attributes.get(capture, _MODULE, "_enable_checkpoint_early_stop")
-    stops_early = options["early_stop"] if overriding is None else overriding
-    preserves_rng = bool(options["preserve_rng_state"])
-    with _recomputed(capture, preserves_rng=preserves_rng, stops_early=bool(stops_early)):
+    stops_early = bool(options["early_stop"] if overriding is None else overriding)
+    preserves_rng, real = bool(options["preserve_rng_state"]), generator(*args, **kwargs)
+    return _around(_recomputed(capture, real, preserves_rng=preserves_rng, stops_early=stops_early))
+
+
+def _around(context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+    with context:
         yield

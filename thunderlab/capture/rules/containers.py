@@ -198,7 +198,7 @@ def sequence_method(capture: Capture, method: Any, items: Any, *args: Any, **kwa
     sources, name = capture.sources, method.__name__
     match name:
         case "__len__" if not isinstance(items, tuple):
-            return sources.length(items)
+            return sources.varying_length(items)
         case "__eq__" | "__ne__" if isinstance(args[0], method.__objclass__) and (
             holds_varying(items) or holds_varying(*args)
         ):

@@ -1,4 +1,4 @@
-"""`print`, logging and warnings: worded when the program makes them, and sent by the epilogue."""
+"""`print`, logging and warnings: sent at once, and on later calls by the epilogue."""
 
 from __future__ import annotations
 
@@ -51,14 +51,15 @@ def _printable(capture: Capture, value: Any) -> Any:
 
 
 @calls_of(print)
-def print_later(capture: Capture, function: Any, /, *values: Any, **options: Any) -> None:
+def print_values(capture: Capture, function: Any, /, *values: Any, **options: Any) -> None:
     file = options.get("file")
     is_stream = isinstance(file, io.IOBase) and type(file.write) is not types.MethodType
     if not (is_stream or any(file is s for s in (None, sys.stdout, sys.stderr))):
         raise GraphBreak(f"the program prints to a `{type(file).__name__}`, which it may read")
     guard_deeply(capture, {key: each for key, each in options.items() if key != "file"}, "data")
     native(print, **options | {"file": io.StringIO()})  # The program may catch a bad option.
-    capture.side_effects.defer(print, *(_printable(capture, value) for value in values), **options)
+    printable = [_printable(capture, value) for value in values]
+    capture.side_effects.perform(print, *printable, **options)
 
 
 # Where a message comes from
@@ -133,7 +134,7 @@ def log_from(where: Any, logger: Any, level: int, message: Any, args: Any, extra
 
 
 @instead_of("logging", "Logger._log")
-def log_later(
+def log_record(
     capture: Capture,
     _: Any,
     logger: Any,
@@ -162,7 +163,7 @@ def log_later(
             raise
     frames = [each for each in capture.stack.frames if each.code.co_filename != logging.__file__]
     where = _where(frames, stacklevel)
-    capture.side_effects.defer(log_from, where, logger, level, message, args, extra)
+    capture.side_effects.perform(log_from, where, logger, level, message, args, extra)
 
 
 @instead_of(
@@ -275,7 +276,7 @@ def _has_set(capture: Capture, name: str) -> bool:
 
 
 @calls_of(warnings.warn)
-def warn_later(
+def warn(
     capture: Capture,
     function: Any,
     message: Any,
@@ -302,7 +303,11 @@ def warn_later(
         message = capture.call(category, (message,)) if raises else text
     if raises:
         raise program_error(message)
-    capture.side_effects.defer(warn_from, where, message, category)
+    # A custom backward's warning comes with the compiled forward pass.
+    effects = capture.side_effects
+    (effects.defer if effects.allowed == "none" else effects.perform)(
+        warn_from, where, message, category
+    )
 
 
 def filters_mutated() -> None:
@@ -311,7 +316,7 @@ def filters_mutated() -> None:
 
 @calls_of(*(getattr(_warnings, name) for name in dir(_warnings) if "filters_mutated" in name))
 def filters_changed(capture: Capture, function: Any) -> None:
-    capture.side_effects.defer(filters_mutated)
+    capture.side_effects.perform(filters_mutated)
 
 
 @calls_of(*(getattr(_warnings, name) for name in dir(_warnings) if name.endswith("e_lock")))

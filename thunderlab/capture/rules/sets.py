@@ -1,10 +1,9 @@
-"""The C methods of sets. `effects/set_copies.py` keeps what they change."""
+"""The C methods of sets. `effects/set_orders.py` keeps their order."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.capture.effects.set_copies import exact_copy
 from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.rules.containers import guarded_key
@@ -26,14 +25,13 @@ def in_any_order(capture: Capture, iterable: Any) -> list[Any]:
     """Its items, for a use to which their order makes no difference."""
     if type(iterable) is set:
         capture.sources.touch(iterable)
-        return list(capture.sets.current(iterable))
+        return list(iterable)
     return protocols.collect(capture, iterable)
 
 
 def _operand(capture: Capture, name: str, value: Any) -> Any:
     if isinstance(value, set | frozenset):
         capture.sources.touch(value)
-        value = capture.sets.current(value)
     elif name in _BY_KEY:
         return guarded_key(capture, value)
     elif name == "__init__" or not name.startswith("__"):
@@ -55,19 +53,16 @@ def set_method(capture: Capture, method: Any, members: Any, *args: Any) -> Any:
     elif name not in _BY_KEY or is_source:
         sources.touch(members)
         if args or name == "__repr__":
-            guard_deeply(capture, sets.current(members), "compared" if args else "text")
+            guard_deeply(capture, members, "compared" if args else "text")
     if is_source and name in _MUTATING:
         return _change_outside_set(capture, method, members, args, operands)
-    if sets.current(members) is not members and name in ("__iter__", "__repr__", "__reduce__"):
+    if id(members) in sets.tables_before and name in ("__iter__", "__repr__", "__reduce__"):
         _require_known_order(capture, members)
-    current = sets.current(members)
     if name in _MUTATING:
         sets.note_change(members, method, list(map(sets.maker, operands)))
-    result = native(method, current, *operands)
+    result = native(method, members, *operands)
     if type(result) is set and name not in _MUTATING:
-        sets.note_made(result, method, list(map(sets.maker, (current, *operands))))
-    elif name == "__iter__" and is_source and current is members:
-        sets.iterators.append(result)
+        sets.note_made(result, method, list(map(sets.maker, (members, *operands))))
     return result
 
 
@@ -76,16 +71,16 @@ def _change_outside_set(
 ) -> Any:
     if method.__name__ == "pop":
         raise GraphBreak("the program pops from a set from outside, which may give any member")
-    copy = capture.sets.copy_to_change(members)
     replayed = [
         given if isinstance(given, set) and capture.sources.knows(given) else _frozen(capture, used)
         for given, used in zip(args, operands, strict=True)
     ]
-    result = native(method, copy, *operands)
+    capture.sets.before_outside_change(members)
+    result = native(method, members, *operands)
     if method.__name__ in _BY_KEY and not isinstance(operands[0], set):
         capture.sources.by_id[id(members)].written.add(operands[0])
     capture.side_effects.defer(method, members, *replayed)
-    return members if result is copy else result
+    return result
 
 
 def _frozen(capture: Capture, operand: Any) -> Any:
@@ -99,10 +94,10 @@ def _frozen(capture: Capture, operand: Any) -> Any:
 
 def _require_known_order(capture: Capture, members: set[Any]) -> None:
     source = capture.sources.by_id[id(members)]
-    if exact_copy(members) is None:
+    if (table := capture.sets.tables_before[id(members)]) is None:
         raise GraphBreak(
             f"the program changes the set `{source.label}`, and then depends on its order",
             "Iterate over `sorted(...)` of it.",
         )
     size = f"{source.name}.__sizeof__()"
-    capture.guards.equals(size, members.__sizeof__(), f"the table of {source.label}")
+    capture.guards.equals(size, table, f"the table of {source.label}")

@@ -62,13 +62,13 @@ def retain_grad(capture: Capture, tensor: torch.Tensor) -> None:
     """A result gets the whole of its gradient, so the epilogue can ask for it to be kept."""
     if not tensor.requires_grad:
         native(tensor.retain_grad)  # It raises.
-    if capture.shadows:
-        capture.shadows.refuse(tensor, "calls `retain_grad`")
     value = capture.tensors.value(tensor)
+    if value in capture.tensors.rewritten:
+        raise GraphBreak("the program calls `retain_grad` on an input that it has written to")
     if view_chain(value)[-1] is not value:
         raise GraphBreak("the program calls `retain_grad` on a view")
     if value not in capture.tensors.new_leaves:
-        capture.side_effects.defer(torch.Tensor.retain_grad, tensor)
+        capture.side_effects.perform(torch.Tensor.retain_grad, tensor)
 
 
 def anchor(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -89,6 +89,7 @@ def set_requires_grad(
             "Set it before the call, on a tensor that is passed in.",
         )
     before = tensors.value(tensor)
+    capture.stack.progress += 1
     with tensors.paused():
         native(torch.Tensor.requires_grad_, tensor)
         zero = anchor(tensor.dtype, tensor.device)
@@ -98,5 +99,6 @@ def set_requires_grad(
     leaf = emit(ops.sub, (ops.detach(before), tensors.value(zero)), before.type)
     tensors.frozen.update((view_chain(before)[-1], leaf))
     tensors.new_leaves.add(leaf)
+    capture.breaks.note_made(leaf)
     tensors.bind(tensor, leaf)
     return tensor

@@ -8,8 +8,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from thunderlab.capture.breaks.tracker import side_exit
 from thunderlab.capture.context import Capture, RuleState
-from thunderlab.capture.fallback import BACKWARD_HAS_EFFECTS, GraphBreak, native
+from thunderlab.capture.fallback import BACKWARD_HAS_EFFECTS, GraphBreak, Outlives, native
 from thunderlab.capture.rules.builtin_rules import structural
 from thunderlab.capture.vm import calls
 from thunderlab.capture.vm.atoms import MISSING
@@ -31,13 +32,16 @@ class ThreadState(RuleState):
 
     def on_return(self) -> None:
         if self.held_locks:
-            raise GraphBreak("the call returns with a lock held")
+            raise Outlives("the call returns with a lock held", self.held_locks[0])
         defer = self.capture.side_effects.defer
         for variable, depth in self.context_depth.items():
             if depth:
                 defer(contextvars.ContextVar.set, variable, variable.get(MISSING))
 
-    def undo(self) -> None:
+    def has_effects(self) -> bool:
+        return any(self.context_depth.values())
+
+    def discard(self) -> None:
         while self.held_locks:
             self.held_locks.pop().release()
 
@@ -51,7 +55,7 @@ class ThreadState(RuleState):
         try:
             yield
         finally:
-            inner.undo()
+            inner.discard()
             self.capture.states[ThreadState] = self
         if inner.took_a_lock or inner.context_depth:
             raise GraphBreak(BACKWARD_HAS_EFFECTS)
@@ -62,15 +66,18 @@ def lock_method(capture: Capture, method: Any, lock: Any, /, *args: Any, **kwarg
     state = capture.state(ThreadState)
     held = state.held_locks
     if method.__name__ in ("acquire", "__enter__"):
-        # Waiting could deadlock: its holder may be waiting to capture.
+        # Waiting while tracing could deadlock: its holder may be waiting for this compilation.
         if not lock.acquire(False):
             raise GraphBreak("the program waits for a lock")
         held.append(lock)
         state.took_a_lock = True
+        capture.stack.progress += 1
+        capture.breaks.note_made(lock)
         return True
     if method.__name__ not in ("release", "__exit__") or lock not in held:
         raise calls.unknown_c_code(method)
     held.remove(lock)
+    capture.stack.progress += 1
     return native(method, lock, *args)
 
 
@@ -83,14 +90,17 @@ def context_value(variable: contextvars.ContextVar[Any], with_default: bool) -> 
 
 @methods_of(contextvars.ContextVar)
 def context_variable(capture: Capture, method: Any, variable: Any, *args: Any) -> Any:
-    """Capture runs in a copy of the context, so its writes need no undoing."""
     depth = capture.state(ThreadState).context_depth
     if method.__name__ == "get" and not depth.get(variable):
         sources, with_default = capture.sources, not args
         arguments = f"{sources.constant(variable)}, {with_default}"
         expression = f"{sources.constant(context_value)}({arguments})"
         sources.read(context_value(variable, with_default), expression, variable.name)
+    if method.__name__ == "reset" and capture.sources.knows(*args):
+        raise side_exit("it resets a context variable that was set before a graph break")
     result = native(method, variable, *args)
-    step = {"set": 1, "reset": -1}.get(method.__name__, 0)
+    if step := {"set": 1, "reset": -1}.get(method.__name__, 0):
+        capture.stack.progress += 1
+        capture.breaks.note_made(result)
     depth[variable] = depth.get(variable, 0) + step
     return result

@@ -54,6 +54,8 @@ _QUERY = re.compile(
 
 def call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call something whose only effects are the operators that it dispatches."""
+    if not capture.is_live:
+        return capture.call_natively(function, args, kwargs)
     with relaying_warnings(capture):
         return _call(capture, function, args, kwargs)
 
@@ -82,7 +84,9 @@ def _call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[s
         result = capture.symbolic.call(function, args, kwargs)
         result = map_leaves(capture.numbers.of_size, result)
     if result is None and capture.tensors.operators_seen == dispatched and name != "__setitem__":
-        raise GraphBreak(f"the program calls `{name}`, whose effect the dispatcher does not see")
+        capture.side_effects.note_effect()
+        reason = f"the program calls `{name}`, whose effect the dispatcher does not see"
+        capture.breaks.stop(GraphBreak(reason))
     return result if round_to is None else result.to(round_to)
 
 
@@ -168,7 +172,9 @@ def call_function(
             return call_guarded(capture, function, args, kwargs)
         if "functorch" in function.__module__ or "functional" in name:
             return native(function, *args, **kwargs)
-    raise GraphBreak(f"the program calls `torch._C.{name}`, whose effects are not known")
+    graph_break = GraphBreak(f"the program calls `torch._C.{name}`, whose effects are not known")
+    graph_break.names_internals = True
+    raise graph_break
 
 
 def _has_torch_function(capture: Capture, items: Any) -> bool:
@@ -315,4 +321,11 @@ def only_annotates(capture: Capture, function: Any, /, *args: Any, **kwargs: Any
 @instead_of("torch._compile", "_disable_dynamo.<locals>.inner")
 def see_through_dynamo(capture: Capture, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     cell = capture.sources.closure_of(wrapper)[wrapper.__code__.co_freevars.index("fn")]
-    return capture.call(capture.sources.cell_contents(cell), args, kwargs)
+    function = capture.sources.cell_contents(cell)
+    module = str(getattr(function, "__module__", "")).partition(".")[0]
+    if wrapper.__code__.co_qualname.startswith("DisableContext") and module != "torch":
+        name = getattr(function, "__name__", type(function).__name__)
+        graph_break = GraphBreak(f"`{name}` is marked with `torch.compiler.disable`", "")
+        graph_break.compiles_modules = False
+        raise graph_break
+    return capture.call(function, args, kwargs)

@@ -21,11 +21,10 @@ from thunderlab.capture.effects.side_effects import SideEffects
 from thunderlab.capture.fallback import (
     BACKWARD_HAS_EFFECTS,
     GraphBreak,
-    GraphBreaks,
     is_program_error,
 )
 from thunderlab.capture.guards.raw_reads import cell_contents
-from thunderlab.capture.guards.torch_modes import DEVICES, remember_modes
+from thunderlab.capture.guards.thread_modes import DEVICES, ThreadModes
 from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.capture.vm.atoms import ATOMS, MISSING, has_stable_identity
 from thunderlab.ir import CAPTURED, Kind, Node, SymExpr, TensorType, Trace, Value
@@ -124,20 +123,6 @@ class _WatchedSources:
     element, touch = _looks_inside("element"), _looks_inside("touch")
 
 
-class _RefusingSideEffects(SideEffects):
-    def defer(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
-        if function.__name__ != "warn_from":  # A warning may as well come with the forward pass.
-            self.on_undo()
-        super().defer(function, *args, **kwargs)
-
-    def on_undo(self, *_: Any) -> None:
-        raise GraphBreak(BACKWARD_HAS_EFFECTS)
-
-    def _before_write(self, container: Any, *, restore: bool = True) -> None:
-        if self.sources.knows(container):
-            self.on_undo()
-
-
 class _NoGenerators:
     def __getattr__(self, name: str) -> Any:
         _refuse("may draw random numbers")
@@ -146,28 +131,24 @@ class _NoGenerators:
 @contextlib.contextmanager
 def _as_in_backward(capture: Capture) -> Iterator[None]:
     """Nothing that happens inside can reach the rest of the capture, or another rank."""
-    modes = SideEffects(capture.sources)
-    remember_modes(modes)
-    outer = capture.sources, capture.side_effects, capture.generators, capture.shadows
-    breaks, effects = capture.breaks, _RefusingSideEffects(capture.sources)
-    capture.sources = cast("GuardedSources", _WatchedSources(capture))
-    capture.side_effects, capture.generators = effects, cast("Generators", _NoGenerators())
-    capture.shadows, capture.breaks = None, GraphBreaks(capture.stack)
+    modes, effects = ThreadModes(), SideEffects(capture)
+    effects.allowed = "none"
+    outer = capture.sources, capture.side_effects, capture.generators
     try:
+        capture.sources = cast("GuardedSources", _WatchedSources(capture))
+        capture.side_effects, capture.generators = effects, cast("Generators", _NoGenerators())
         _torch.set_grad_enabled(False)
         for device in DEVICES:
             torch.set_autocast_enabled(device, False)
-        with contextlib.ExitStack() as stack:
+        with capture.breaks.speculating(), contextlib.ExitStack() as stack:
             for state in list(capture.states.values()):
                 stack.enter_context(state.in_backward())
             yield
-            capture.breaks.raise_any()
         if effects.boxes:
             raise GraphBreak(BACKWARD_HAS_EFFECTS)
     finally:
-        capture.sources, capture.side_effects, capture.generators, capture.shadows = outer
-        capture.breaks = breaks
-        modes.undo()
+        capture.sources, capture.side_effects, capture.generators = outer
+        modes.restore()
     capture.side_effects.deferred += effects.deferred
 
 

@@ -2,7 +2,7 @@
 
 Autograd's dispatch keys are switched off above this mode and on again below it. So operators
 arrive as the user wrote them (`linear`, not `t` and `addmm`), with autocast already applied, and
-their results still get eager's `requires_grad`, views and errors.
+their results still get eager's autograd graph, views and errors.
 """
 
 from __future__ import annotations
@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunderlab import _torch
 from thunderlab._torch import TorchDispatchMode
-from thunderlab.capture.fallback import GraphBreak, fault, is_program_error
+from thunderlab.capture.fallback import as_graph_break, native
 from thunderlab.capture.tracing.operator_call import OperatorCall
 from thunderlab.capture.tracing.operator_recording import record_operator
 from thunderlab.util.trees import tensors_in
@@ -36,35 +37,76 @@ class TracingMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # The default wraps the handler in a decorator that imports Dynamo.
 
+    # The inherited pair also sets flags for the whole process, which threads would mix up.
+    def __enter__(self) -> TracingMode:
+        _torch.push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _torch.pop_torch_dispatch_stack(None)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.capture.symbolic.fake_tensors is not None and func.overloadpacket in _PLAIN_SIZES:
+        capture, symbolic = self.capture, self.capture.symbolic
+        if symbolic.fake_tensors is not None and func.overloadpacket in _PLAIN_SIZES:
             raise NotImplementedError("this code of torch's needs plain sizes")
-        self.capture.stack.tensor_free_steps = 0
-        self.capture.tensors.operators_seen += 1
-        self.capture.origins.update()
-        symbolic = self.capture.symbolic
         fake_tensors, symbolic.fake_tensors = symbolic.fake_tensors, None
+        self.tensors.nesting += 1
         try:
             if fake_tensors is not None:
                 args, kwargs = symbolic.revealed((args, kwargs))
-            if subclass := next(filter(None, map(self.capture.subclass_rules, types)), None):
-                with self, self.tensors.dispatch_keys(with_autograd=False):
-                    return subclass.dispatch(func, args, kwargs or {})
-            call = OperatorCall(self.capture, self, func, args, kwargs or {})
-            result = record_operator(call)
-            if "empty" in call.name and isinstance(result, torch.Tensor) and result.numel():
-                self.tensors.blank.add(self.tensors.value(result))
-            if self.capture.saves.checkpoint:
-                self.capture.saves.note_recomputed(call.operands)
-            if call.saved:
-                self.capture.saves.note(*map(call.saved_among, (call.operands, tensors_in(result))))
+            if not capture.is_live:
+                return self._untraced(func, args, kwargs or {})
+            result = self._traced(func, types, args, kwargs or {})
             symbolic.fake_tensors = fake_tensors
-            return result if fake_tensors is None else symbolic.disguised(result)
-        except GraphBreak as graph_break:
-            raise self.capture.breaks.note(graph_break) from None
-        except Exception as error:
-            if is_program_error(error):
-                raise
-            raise self.capture.breaks.note(fault(error)) from error
+            is_plain = fake_tensors is None or not capture.is_live
+            return result if is_plain else symbolic.disguised(result)
         finally:
             symbolic.fake_tensors = fake_tensors
+            self.tensors.nesting -= 1
+
+    def _untraced(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """For the rest of the torch function in which tracing has stopped."""
+        args, kwargs = self.capture.sizes.plain((tuple(args), kwargs))
+        self.capture.stack.progress += 1
+        with self.tensors.dispatch_keys(with_autograd=True):
+            return native(func, *args, **kwargs)
+
+    def _traced(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        capture, nodes = self.capture, self.tensors.builder.nodes
+        capture.stack.tensor_free_steps = 0
+        self.tensors.operators_seen += 1
+        progress, start, call = capture.stack.progress, len(nodes), None
+        try:
+            capture.origins.update()
+            if subclass := next(filter(None, map(capture.subclass_rules, types)), None):
+                with self, self.tensors.dispatch_keys(with_autograd=False):
+                    return subclass.dispatch(func, args, kwargs)
+            call = OperatorCall(capture, self, func, args, kwargs)
+            result = record_operator(call)
+            if call.schema.is_random and any(node.op.random for node in nodes[start:]):
+                self.tensors.note_draw(is_custom=not call.schema.is_builtin)
+            if capture.is_live:
+                self._note_result(call, result)
+            return result
+        except BaseException as error:
+            has_run = call is not None and bool(call.results)
+            if call is not None and call.has_begun and call.schema.is_random:
+                self.tensors.note_draw(is_custom=not call.schema.is_builtin)
+            if (graph_break := as_graph_break(error)) is None:
+                raise
+            if not capture.breaks.takes_over(
+                graph_break, capture.stack.progress if has_run else progress
+            ):
+                raise graph_break from graph_break.__cause__
+        if call is not None and has_run:
+            return call.results[0]
+        return self._untraced(func, args, kwargs)
+
+    def _note_result(self, call: OperatorCall, result: Any) -> None:
+        saves = self.capture.saves
+        if "empty" in call.name and isinstance(result, torch.Tensor) and result.numel():
+            self.tensors.blank.add(self.tensors.value(result))
+        if saves.checkpoint:
+            saves.note_recomputed(call.operands)
+        if call.saved:
+            saves.note(*map(call.saved_among, (call.operands, tensors_in(result))))

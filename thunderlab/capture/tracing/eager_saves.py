@@ -38,8 +38,10 @@ class Moment(NamedTuple):
 class SaveTracker:
     """Follows what eager's autograd saves during one capture."""
 
-    def __init__(self, capture: Capture) -> None:
+    def __init__(self, capture: Capture, *, drops: bool) -> None:
         self._capture = capture
+        self.drops = drops  # The real autograd graph keeps nothing, as the program will be run.
+        self.numbers: set[int] = set()  # The storages of tensors that are Python numbers in eager.
         self._results: set[Value] = set()
         self.last = Moment(0, 0)
         self.checkpoint = 0  # The number of the outermost checkpoint that is open, if any.
@@ -69,10 +71,11 @@ class SaveTracker:
                 self._capture.tensors.kept_for_backward.add(base)
 
     def finish(self, outputs: Sequence[Value]) -> Differentiation:
-        """Call it once capture is undone, as it looks at the inputs again."""
         tensors = self._capture.tensors
         kept = {*tensors.kept_for_backward, *tensors.rewritten}  # The latter are private copies.
-        inputs = tuple(getattr(real, "requires_grad", False) for real in tensors.inputs.values())
+        inputs = tuple(
+            getattr(real, "requires_grad", False) for real in tensors.as_given().values()
+        )
         results = tuple(value in tensors.differentiable for value in outputs)
         return Differentiation(
             inputs,
@@ -84,7 +87,7 @@ class SaveTracker:
 
     def _guard_grad_dtypes(self) -> Iterator[tuple[int, torch.dtype]]:
         tensors, guards = self._capture.tensors, self._capture.guards
-        for at, (value, real) in enumerate(tensors.inputs.items()):
+        for at, (value, real) in enumerate(tensors.as_given().items()):
             if getattr(real, "requires_grad", False):
                 name, own = tensors.input_names[at], guards.scope.constant(real.dtype)
                 dtype = real.grad_dtype if real.is_leaf else real.dtype

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from thunderlab.capture.tracing.numbers import VARYING
+from thunderlab.capture.tracing.saved_tensors import storage_id
 from thunderlab.capture.vm.atoms import TENSORS
 from thunderlab.ops.pointwise import HALF_DTYPES, rounds_addends
 from thunderlab.ops.promotion import rounds_scaled_addend
@@ -68,7 +69,9 @@ def _beside(capture: Capture, number: Any, tensor: Any) -> torch.Tensor | None:
     if is_whole and not -(2**63) <= number < 2**63:
         return None
     if dtype in (torch.float32, torch.float64) or (is_whole and dtype is torch.int64):
-        return capture.numbers.as_tensor(number, dtype, tensor.device)
+        held = capture.numbers.as_tensor(number, dtype, tensor.device)
+        capture.saves.numbers.add(storage_id(held))
+        return held
     return None
 
 

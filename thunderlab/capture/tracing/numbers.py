@@ -18,6 +18,7 @@ import torch
 from thunderlab import ops
 from thunderlab.capture.fallback import native
 from thunderlab.ir import guard_equal, is_symbolic
+from thunderlab.util.interrupts import pass_on_interrupt
 
 if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
@@ -133,6 +134,7 @@ class Numbers:
                 word = number.label.rpartition(".")[2]
                 number.size = sizes.symbol(word, value, number.name, number.label, None)
             elif sizes.automatic_dynamic.data_varies:
+                self.capture.breaks.before_check()
                 source = self.capture.tensors.value(number.tensor)
                 label = self.capture.origins.describe_read(source)
                 number.size = sizes.symbol_from_data(value, label, None)
@@ -166,13 +168,13 @@ class Numbers:
     def specialize(self, number: Any) -> Any:
         """The plain number, which the compiled program is from now on specialized on."""
         if type(number) in VARYING and not number.is_specialized:
-            number.is_specialized = True
             if number.size is not None:
                 int(number.size)
             elif number.tensor is not None:
                 self.capture.tensors.check_contents(number.tensor)
             else:
                 self.guards.equals(number.name, plain(number), number.label)
+            number.is_specialized = True
         return plain(number)
 
     def is_within(self, number: Any, limit: float) -> bool:
@@ -252,7 +254,8 @@ class Numbers:
         """A pure function of numbers, such as `math.cos`, which the prologue calls if it can."""
         try:
             result = function(*map(plain, operands))
-        except Exception:
+        except Exception as error:
+            pass_on_interrupt(error)
             result = None
         varying = [each for each in operands if type(each) in VARYING and not each.is_specialized]
         if varying and type(result) in (int, float) and all(each.name for each in varying):

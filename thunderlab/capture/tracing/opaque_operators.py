@@ -10,7 +10,8 @@ import torch
 from thunderlab import ops
 from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.guards.backend_flags import under_flags
-from thunderlab.capture.tracing.operator_call import OperatorCall, storage_id
+from thunderlab.capture.tracing.operator_call import OperatorCall
+from thunderlab.capture.tracing.saved_tensors import storage_id
 from thunderlab.ir import TensorType, Value, dense_strides, emit, map_values
 from thunderlab.ops import opaque
 from thunderlab.util.trees import leaves, tensors_in
@@ -83,8 +84,7 @@ def emit_on_copies(
 
 
 def _bind_fresh(call: OperatorCall, result: torch.Tensor, value: Value) -> None:
-    masked = any(each.dtype in (torch.bool, torch.uint8) for each in call.operands[1:])
-    unbacked = call.schema.shape_depends_on_data and (call.name != "index" or masked)
+    unbacked = call.has_unbacked_result()
     if call.is_symbolic and call.name in _KEEP_THE_SHAPE:
         value.type = call.sizes.like(call.sizes.type_of(call.args[0]).shape, result)
     elif unbacked or call.is_symbolic:

@@ -6,18 +6,19 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.autograd.graph import saved_tensors_hooks
 
 from thunderlab import _torch, ops
 from thunderlab._torch import TorchDispatchMode
 from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.guards.backend_flags import State
 from thunderlab.capture.guards.native_calls import call_guarded
+from thunderlab.capture.tracing.saved_tensors import noting_saves, storage_id
 from thunderlab.capture.tracing.schemas import Schema, schema_of
 from thunderlab.capture.tracing.tensors import require_ordinary
 from thunderlab.ir import Value, emit
 from thunderlab.ops import opaque
 from thunderlab.ops.sdpa import is_math_on_cpu
+from thunderlab.util.interrupts import pass_on_interrupt
 from thunderlab.util.trees import leaves, tensors_in
 
 if TYPE_CHECKING:
@@ -27,15 +28,6 @@ _TAKE_SYMBOLIC_SCALARS = {
     "arange", "full", "full_like", "new_full", "scalar_tensor", "fill", "masked_fill", "where",
     "eq", "ne", "lt", "le", "gt", "ge", "clamp", "clamp_min", "clamp_max",
 }  # fmt: skip
-
-
-def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
-def _note_storage(storages: set[int], tensor: torch.Tensor) -> None:
-    if _torch.has_storage(tensor):
-        storages.add(storage_id(tensor))
 
 
 class OperatorCall:
@@ -67,6 +59,8 @@ class OperatorCall:
             )
         self.saved: set[int] = set()  # The storages that autograd keeps for the backward pass.
         self.own_flags: State | None = None  # The backend flags, if the call has set any it reads.
+        self.has_begun = False  # Whether torch has been given the real operator.
+        self.results: list[Any] = []  # What that returned, once it has.
 
     def guard_settings(self) -> None:
         for each in (*self.args, *self.kwargs.values()):
@@ -78,6 +72,11 @@ class OperatorCall:
         self.own_flags = self.capture.flags.before_operator(self.name, device)
         if self.name == "scaled_dot_product_attention" and is_math_on_cpu(device):
             self.own_flags = None  # Its parts are recorded, and each takes the flags that it reads.
+
+    def has_unbacked_result(self) -> bool:
+        """Whether the result's shape depends on the contents of a tensor."""
+        is_masked = any(each.dtype in (torch.bool, torch.uint8) for each in self.operands[1:])
+        return self.schema.shape_depends_on_data and (self.name != "index" or is_masked)
 
     def saved_among(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         return [t for t in tensors if _torch.has_storage(t) and storage_id(t) in self.saved]
@@ -100,43 +99,38 @@ class OperatorCall:
         self.start = len(self.nodes)
 
     def run(self, *, writes: bool = False) -> Any:
+        capture, saves = self.capture, self.capture.saves
         if self.schema.is_random:
-            self.capture.generators.before_draw()
-        # Capture's autograd graph is never run. A checkpoint around the call must not count it.
-        saved = self.saved
-        hooks = saved_tensors_hooks(lambda each: _note_storage(saved, each), lambda _: _)
+            capture.generators.before_draw()
+        elif self.schema.returns_a_number or self.has_unbacked_result():
+            capture.breaks.before_check()
+        capture.stack.progress += writes
+        hooks, self.has_begun = noting_saves(self.saved, saves.numbers, drops=saves.drops), True
         try:
             with self.tensors.dispatch_keys(with_autograd=True), hooks, ExitStack() as stack:
                 if self.func.namespace != "aten":
-                    for state in self.capture.states.values():
+                    for state in capture.states.values():
                         stack.enter_context(state.in_custom_operator(self.func))
-                result = self.run_on_shadows(writes=writes)
+                result = native(self.func, *self.args, **self.kwargs)
         except Exception as error:
             # The program may catch this, and other data may not raise it.
             del self.nodes[self.start :]
             if writes or self.schema.is_random:
-                self.capture.breaks.at_return(f"the program catches an error from `{self.func}`")
+                capture.breaks.at_return(f"the program catches an error from `{self.func}`")
             else:
                 check = opaque.check_raises(self.func, type(error))  # type: ignore[arg-type]
                 emit(check, self.values, None, self.keywords)
             raise
+        self.results[:] = [result]
         for tensor in tensors_in(result):
             require_ordinary(tensor)
-        return result
-
-    def run_on_shadows(self, *, writes: bool) -> Any:
-        if (shadows := self.capture.shadows) is None:
-            return native(self.func, *self.args, **self.kwargs)
-        kwargs = {key: shadows.substitute(each) for key, each in self.kwargs.items()}
-        result = shadows.restore(native(self.func, *shadows.substitute(self.args), **kwargs))
-        if writes:
-            shadows.show_gradients()
         return result
 
     def recognise(self, func: Any, keywords: dict[str, Any]) -> list[Value] | None:
         try:
             result = ops.recognise(func, self.values, keywords)
-        except Exception:  # Torch has not seen the arguments yet, and may refuse them.
+        except Exception as error:  # Torch has not seen the arguments yet, and may refuse them.
+            pass_on_interrupt(error)
             result = NotImplemented
         if result is NotImplemented:
             del self.nodes[self.start :]

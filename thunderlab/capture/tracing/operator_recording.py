@@ -66,7 +66,7 @@ def _record(call: OperatorCall) -> Any:
     del call.nodes[call.start :]
     if written:
         raise GraphBreak(f"`{call.func}` gave an unexpected result")
-    if schema.is_composite and not call.own_flags:
+    if schema.is_composite and not call.own_flags and not schema.is_random:  # Or it draws twice.
         return _decomposed(call)
     record_opaque(call, result)
     return result
@@ -180,8 +180,6 @@ def _change_metadata(call: OperatorCall) -> Any:
     """`t_`, `unsqueeze_` and the like: the tensor now stands for a view of what it was."""
     tensor, tensors = call.args[0], call.tensors
     is_input = call.capture.sources.knows(tensor)
-    if call.capture.shadows:
-        call.capture.shadows.refuse(tensor, f"calls `{call.name}`")
     if call.name == "detach_" and not tensor.requires_grad:
         return call.run(writes=True)
     if call.name.startswith("resize") or call.schema.functional is None:
@@ -192,6 +190,8 @@ def _change_metadata(call: OperatorCall) -> Any:
         view = native(call.schema.functional, *call.args, **call.kwargs)
     if is_input:
         tensors.before_write(tensor, tracked=False)
+        tensors.keep_as_given(tensor)
+        call.capture.side_effects.note_effect()
         call.capture.side_effects.defer(call.func, *call.args, **call.kwargs)
     result = call.run(writes=True)
     tensors.bind(tensor, tensors.value(view))

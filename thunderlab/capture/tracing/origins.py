@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab import _torch
-from thunderlab.capture.guards.torch_modes import autocast_nesting
+from thunderlab.capture.guards.raw_reads import cell_contents
+from thunderlab.capture.guards.thread_modes import autocast_nesting
 from thunderlab.capture.vm.atoms import TENSORS
 from thunderlab.capture.vm.call_stack import FrameView, is_users, line_of
+from thunderlab.capture.vm.frames import Unread
 from thunderlab.ir import Origin, Value
 
 if TYPE_CHECKING:
@@ -29,8 +31,14 @@ def _fixes_precision(frame: FrameView) -> bool:
     """Whether it is a `custom_fwd(cast_inputs=...)`, which turns autocast off for its function."""
     if frame.code is not _CUSTOM_FORWARD:
         return False
-    dtype = frame.slots[frame.slot_names.index("cast_inputs")].cell_contents
+    dtype = _held_in(frame.slots[frame.slot_names.index("cast_inputs")])
     return dtype in (torch.float32, torch.float64)
+
+
+def _held_in(slot: Any) -> Any:
+    """For naming only: this guards nothing."""
+    value = slot.value if type(slot) is Unread else slot
+    return cell_contents(value) if type(value) is types.CellType else value
 
 
 class Origins:
@@ -52,14 +60,20 @@ class Origins:
         modules = []
         for frame in frames:
             if frame.code is MODULE_CALL:
-                module = frame.slots[0].cell_contents
-                label = source.label if (source := self.capture.sources.source(module)) else ""
+                module, label = _held_in(frame.slots[0]), self.module_of(frame)
                 path = "" if label == "self" else label.removeprefix("self.")
                 modules.append((path, type(module).__name__))
         in_autocast = autocast_nesting() > self._autocast_nesting or any(
             map(_fixes_precision, frames)
         )
         return Origin(stack, tuple(modules), None, self.capture.saves.checkpoint, in_autocast)
+
+    def module_of(self, frame: FrameView) -> str:
+        """The label of the module whose method the frame runs, if it is one."""
+        module = _held_in(frame.slots[0]) if frame.code.co_argcount else None
+        if frame.is_resumed or not issubclass(type(module), torch.nn.Module):
+            return frame.module_label
+        return source.label if (source := self.capture.sources.source(module)) else ""
 
     def describe_read(self, value: Value) -> str:
         line = self.capture.stack.current_line()

@@ -36,6 +36,7 @@ class Schema:
     changes_metadata: bool
     shape_depends_on_data: bool
     returns_a_list: bool
+    returns_a_number: bool
     functional: Any  # For an in-place or out= operator: the one that returns the result instead.
 
     def locate(self, position: int, args: tuple[Any, ...]) -> Where:
@@ -100,6 +101,7 @@ def schema_of(overload: Any) -> Schema:
         torch.Tag.inplace_view in tags,
         torch.Tag.dynamic_output_shape in tags or not is_builtin,
         any("List" in str(each.type) for each in overload._schema.returns),
+        torch.Tag.data_dependent_output in tags,
         _functional(overload, name) if is_builtin and len(written) == 1 else None,
     )
 

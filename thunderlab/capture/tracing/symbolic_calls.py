@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab import _torch
-from thunderlab.capture.fallback import GraphBreak, native
+from thunderlab.capture.fallback import GraphBreak, is_program_error, native
 from thunderlab.capture.tracing.torch_size import VaryingShape
 from thunderlab.capture.vm.atoms import TENSORS
 from thunderlab.ir import (
@@ -29,6 +29,7 @@ from thunderlab.ir import (
     surely_equal,
 )
 from thunderlab.ops.layout import channels_last_strides
+from thunderlab.util.interrupts import pass_on_interrupt
 
 if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
@@ -258,8 +259,11 @@ class SymbolicCalls:
         except GraphBreak:
             raise
         except Exception as error:
+            pass_on_interrupt(error)
             # The code needs plain sizes, or the program is wrong. Either way torch decides anew.
             if any(node.op.effect and node.op.kind is not Kind.CHECK for node in nodes[start:]):
+                if is_program_error(error):
+                    raise
                 raise GraphBreak(f"`{function}` fails on symbolic sizes", kind="fault") from error
         finally:
             self.fake_tensors = outer

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from thunderlab import _torch, ops
-from thunderlab._torch import disable_current_modes
-from thunderlab.capture.effects.shadows import SHARED_MEMORY, NeedsShadows
 from thunderlab.capture.fallback import GraphBreak
+from thunderlab.capture.guards.thread_modes import AUTOGRAD_KEYS, exclude_autograd
 from thunderlab.capture.vm.atoms import TENSORS
 from thunderlab.ir import (
     CAPTURED,
@@ -31,14 +29,9 @@ from thunderlab.util.generated_code import as_tuple
 
 if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
+    from thunderlab.capture.tracing.inference_blocks import OpenBlock
 
-_Key, _Keys = _torch.DispatchKey, _torch.DispatchKeySet
-AUTOGRAD_KEYS = (
-    _Keys(_Key.AutogradFunctionality)  # type: ignore[attr-defined]
-    | _Keys(_Key.AutogradOther)
-    | _Keys(_Key.AutogradNestedTensor)
-    | _Keys(_Key.ADInplaceOrView)  # type: ignore[attr-defined]
-)
+_SHARED_MEMORY = "the program writes differentiably to inputs that share memory"
 
 
 def require_ordinary(tensor: torch.Tensor) -> None:
@@ -63,13 +56,24 @@ def view_chain(value: Value) -> list[Value]:
     return chain
 
 
-def _restore(tensor: torch.Tensor, saved: torch.Tensor, layout: Any, version: int | None) -> None:
-    with torch.no_grad():
-        if (tensor.shape, tensor.stride(), tensor.storage_offset()) != layout:
-            tensor.as_strided_(*layout)
-        tensor.detach().copy_(saved)
-    if version is not None:
-        _torch.unsafe_set_version_counter((tensor,), (version,))
+class _Paused:
+    """Not a generator, which an interrupt could leave to restore the tracer's state much later."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+
+    def __enter__(self) -> None:
+        self._tensors.nesting += 1
+        self._excluded = _torch.dispatch_tls_local_exclude_set()
+        count = _torch.len_torch_dispatch_stack()
+        self._modes = [_torch.pop_torch_dispatch_stack(None) for _ in range(count)]
+        exclude_autograd(self._tensors.excluded_in_eager)
+
+    def __exit__(self, *error: object) -> None:
+        exclude_autograd(self._excluded)
+        for mode in reversed(self._modes):
+            _torch.push_on_torch_dispatch_stack(mode)
+        self._tensors.nesting -= 1
 
 
 class Tensors:
@@ -79,7 +83,10 @@ class Tensors:
         self.capture = capture
         self.builder = Builder()
         self.operators_seen = 0
-        self.inference_blocks: list[tuple[Any, Any]] = []  # Those that the call has open.
+        self.inference_blocks: list[OpenBlock] = []  # Those that the call has open.
+        self.nesting = 0  # Dispatches and pauses under way. Tracing is switched off outside them.
+        self.have_changed = False  # An input has been written to, or a generator drawn from.
+        self.has_draws = self.has_custom_operators = False
         self.inputs: dict[Value, Any] = {}  # The real tensor, generator or None for a box.
         self.input_names: list[str] = []
         self.differentiable: set[Value] = set()  # The bases that require a gradient.
@@ -97,6 +104,7 @@ class Tensors:
         # Weak, so that capture needs no more memory than eager does.
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
         self._unused: dict[int, tuple[str, str]] = {}
+        self._twins: dict[int, torch.Tensor] = {}
         self.excluded_in_eager = _torch.dispatch_tls_local_exclude_set() & AUTOGRAD_KEYS
 
     def admit(self, tensor: torch.Tensor, name: str, label: str) -> None:
@@ -105,8 +113,8 @@ class Tensors:
             subclass.admit(tensor, name, label)
             return
         require_ordinary(tensor)
-        if self.capture.shadows:
-            self.capture.shadows.admit(tensor)
+        if self.rewritten and any(tensor._base is self.inputs[each] for each in self.rewritten):
+            raise GraphBreak(_SHARED_MEMORY)
         if self.capture.sizes.admit(tensor, name, label):
             self.capture.guards.is_of_kind(name, tensor)
         else:
@@ -134,8 +142,9 @@ class Tensors:
         value = self.known_value(tensor)
         real = tensor if value is None else self.inputs.get(view_chain(value)[-1])
         if real is not None and (source := self.capture.sources.source(real)):
-            if self.capture.shadows and not fact.endswith("()"):
-                self.capture.shadows.refuse(real, f"reads `{fact}` of a tensor")
+            base = value and view_chain(value)[-1]
+            if base in (self.versions if fact == "_version" else self.rewritten):
+                raise GraphBreak(f"the program reads `{fact}` of a tensor that it has written to")
             found = getattr(real, fact.removesuffix("()"))
             found = found() if fact.endswith("()") else found
             self.capture.sources.read(found, f"{source.name}.{fact}", f"{source.label}.{fact}")
@@ -155,7 +164,8 @@ class Tensors:
 
     def bind(self, tensor: torch.Tensor, value: Value) -> None:
         if len(self.builder.nodes) > (most := self.capture.max_nodes):
-            raise GraphBreak(f"the trace is longer than {most:,} operations", kind="limit")
+            reason = f"the trace is longer than {most:,} operations"
+            self.capture.breaks.stop(GraphBreak(reason, kind="limit"))
         self._values[id(tensor)] = weakref.ref(tensor), value
         if tensor.requires_grad and view_chain(value)[-1] is value:
             self.differentiable.add(value)
@@ -165,8 +175,8 @@ class Tensors:
     def real_tensors(self, values: list[Value]) -> list[torch.Tensor | None]:
         """The tensor that stands for each value, if one is still alive."""
         alive = {value: reference() for reference, value in self._values.values()}
-        alive |= dict.fromkeys(self.rewritten)  # These are about to be put back.
-        return [None if (real := alive.get(value)) is None else real.detach() for value in values]
+        alive |= dict.fromkeys(self.rewritten)  # The program's results for these are copies.
+        return list(map(alive.get, values))
 
     def operand(self, tensor: torch.Tensor) -> Value:
         """The tensor as an operation sees it. A trace has no grad mode, so `no_grad` detaches."""
@@ -185,14 +195,24 @@ class Tensors:
         included = _torch.dispatch_tls_local_include_set()
         return _torch.ForceDispatchKeyGuard(included, excluded)
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Run torch as eager does, unrecorded."""
-        with disable_current_modes(), self.dispatch_keys(with_autograd=True):
-            yield
+    def paused(self) -> _Paused:
+        """Inside it, torch runs as eager does, unrecorded."""
+        return _Paused(self)
+
+    def close_inference_blocks(self, keep: int = 0) -> None:
+        while len(self.inference_blocks) > keep:
+            block = self.inference_blocks.pop()
+            self.excluded_in_eager = block.excluded_in_eager
+            block.guard.__exit__(None, None, None)
+
+    def note_draw(self, *, is_custom: bool = False) -> None:
+        """Nothing says what a custom operator does, so it counts as a draw too."""
+        self.have_changed = self.has_draws = True
+        self.has_custom_operators |= is_custom
 
     def check_contents(self, tensor: torch.Tensor) -> Any:
         """`tensor.tolist()`, which the compiled program will check."""
+        self.capture.breaks.before_check()
         self.capture.origins.update()
         with self.paused():
             found = tensor.tolist()
@@ -216,27 +236,43 @@ class Tensors:
             raise GraphBreak("the program writes to a view whose windows overlap")
         if base not in self.inputs:
             return
-        real = self.inputs[base]
-        if tracked and not (real.is_leaf and real.requires_grad):  # Torch refuses the other case.
+        real, effects = self.inputs[base], self.capture.side_effects
+        # Torch refuses to track a write to a leaf.
+        if is_rewritten := tracked and not (real.is_leaf and real.requires_grad):
             if span(real) != real.nbytes or real.is_inference():
                 raise GraphBreak(
                     f"the program writes a differentiable value into `{base.name}`, "
                     "a strided or inference tensor from outside",
                     "Use the out-of-place form of the operation, or clone the tensor first.",
                 )
-            if self.capture.shadows is None:
-                raise self.capture.breaks.note(NeedsShadows())
             if self.capture.sources.c_attribute(real, "retains_grad"):
                 raise GraphBreak(f"the program writes to `{base.name}`, whose gradient is kept")
+            if any(each.args[:1] and each.args[0] is real for each in effects.deferred):
+                raise GraphBreak(f"the program writes to `{base.name}`, which it has given a hook")
+        if base not in self.versions and _torch.debug_has_internal_overlap(real) == 1:
+            raise GraphBreak(f"the program writes to `{base.name}`, which overlaps itself")
+        effects.permit()
+        if is_rewritten:
+            self.keep_as_given(real)
             self.rewritten[base] = None
         if base not in self.versions:
-            if _torch.debug_has_internal_overlap(real) == 1:
-                raise GraphBreak(f"the program writes to `{base.name}`, which overlaps itself")
-            layout = real.shape, real.stride(), real.storage_offset()
-            version = self.versions[base] = None if real.is_inference() else real._version
-            with self.dispatch_keys(with_autograd=True):
-                saved = real.detach().clone()
-            self.capture.side_effects.on_undo(_restore, real, saved, layout, version)
+            self.versions[base] = None if real.is_inference() else real._version
+            self.have_changed = True
+            if self.capture.earlier is not None:
+                with self.paused():
+                    self.capture.earlier.keep_tensor(real)
+
+    def keep_as_given(self, tensor: torch.Tensor) -> None:
+        """The call is about to change an input's layout or its place in autograd's graph."""
+        if id(tensor) not in self._twins:
+            with self.paused():
+                twin = _torch.make_subclass(type(tensor), tensor.detach(), tensor.requires_grad)
+            self._twins[id(tensor)] = twin
+            self.capture.guards.keep_as_it_is(tensor, twin)
+
+    def as_given(self) -> dict[Value, Any]:
+        """The inputs, each with the layout and `requires_grad` that it came with."""
+        return {value: self._twins.get(id(real), real) for value, real in self.inputs.items()}
 
     def write(self, tensor: torch.Tensor, source: Value) -> None:
         target = self.value(tensor)
@@ -252,8 +288,7 @@ class Tensors:
 
     def keep_versions(self) -> None:
         """Autograd does not count a write through `.data`, or to a normalisation's statistics."""
-        if self.capture.shadows:  # They count for themselves.
-            return
+        self.unversioned.clear()
         names = dict(zip(self.inputs, self.input_names, strict=True))
         for value, version in self.versions.items():
             if version is not None and self.inputs[value]._version == version:
@@ -292,7 +327,8 @@ class Tensors:
         written = frozenset(at for at, value in enumerate(values) if value in bases)
         if not written or len(values) < 2:
             return ()
-        tensors, guards = [self.inputs[value] for value in values], self.capture.guards
+        given, guards = self.as_given(), self.capture.guards
+        tensors = [given[value] for value in values]
         spans = tuple(map(span, tensors))
         groups = overlapping(tensors, spans, written)
         self.capture.sizes.specialize([tensors[at] for group in groups for at, _ in group])
@@ -312,7 +348,7 @@ class Tensors:
         overlaps = []
         for group in groups:
             if any(values[at] in self.rewritten for at, _ in group):
-                raise GraphBreak(SHARED_MEMORY)
+                raise GraphBreak(_SHARED_MEMORY)
             dtype, *others = {values[at].dtype for at, _ in group}
             if others or any(offset % dtype.itemsize for _, offset in group):
                 raise GraphBreak("the program writes to memory that it also views as another dtype")

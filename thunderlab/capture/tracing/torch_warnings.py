@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.capture.fallback import GraphBreak
+from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.ops.opaque import Opaque
 
 if TYPE_CHECKING:
@@ -52,13 +52,18 @@ def relaying_warnings(capture: Capture) -> Iterator[None]:
         listener.thread = None
         with contextlib.suppress(ValueError):  # Another thread may have reset the filters.
             filters.remove(entry)
+    if not capture.is_live:
+        for text in listener.heard:
+            native(warnings.warn, text)
+        return
     effects = capture.side_effects.deferred
     count = len(effects)
     for text in listener.heard:
         try:
             capture.call(warnings.warn, (text,))
         except UserWarning:
-            raise GraphBreak("a filter turns a warning of torch's into an error") from None
+            capture.breaks.stop(GraphBreak("a filter turns a warning of torch's into an error"))
+            raise
     ops = (node.op for node in nodes[start:] if isinstance(node.op, Opaque))
     if listener.heard and any(op.overload.namespace != "aten" for op in ops):
         del effects[count:]  # A custom operator warns again when the compiled program runs it.

@@ -21,6 +21,11 @@ class FrameView(Protocol):
     slots: list[Any]
     slot_names: tuple[str, ...]
     handling: BaseException | None
+    position: int
+    is_resumed: bool
+    must_stay_whole: bool
+    operators_before: int
+    module_label: str
 
     @property
     def instruction(self) -> Instruction: ...
@@ -41,9 +46,13 @@ class CallStack:
         self.frames: list[FrameView] = []
         self.definition: SourceLine | None = None  # The line to blame before any frame runs.
         self.tensor_free_steps = 0  # Bytecodes since the last tensor operation.
+        self.resumable = 0  # How many frames lie outside every rule. Tracing can resume in those.
+        # Grows with each step that running it again would repeat, such as a write or a `next`.
+        self.progress = 0
+        self.progress_before = 0  # As the innermost resumable frame began its instruction.
 
-    def current_line(self) -> SourceLine | None:
-        for frame in reversed(self.frames):
+    def current_line(self, depth: int | None = None) -> SourceLine | None:
+        for frame in reversed(self.frames[:depth]):
             if is_users(frame):
                 return line_of(frame)
         return line_of(self.frames[-1]) if self.frames else self.definition

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd.function import FunctionMeta
 
+from thunderlab.capture.breaks.resume_points import ResumePoint
 from thunderlab.capture.fallback import GraphBreak, native, program_error
 from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.rules import torch_calls
@@ -19,7 +20,8 @@ from thunderlab.capture.tracing.numbers import VARYING
 from thunderlab.capture.tracing.torch_size import VaryingShape
 from thunderlab.capture.vm import attributes, protocols
 from thunderlab.capture.vm.atoms import ATOMS, BOUND_C_METHODS, C_METHODS, MISSING, is_free_function
-from thunderlab.capture.vm.frames import Frame, enter, run
+from thunderlab.capture.vm.execution import run
+from thunderlab.capture.vm.frames import Frame, enter
 from thunderlab.capture.vm.rule_tables import (
     C_CLASSES,
     C_FUNCTIONS,
@@ -44,9 +46,18 @@ _PREDICTABLE_ITERATORS: tuple[type, ...] = (
 
 def begin(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The call's result, or the frame that will give it."""
+    if capture.is_live:
+        progress = capture.stack.progress
+        try:
+            return _begin(capture, function, args, kwargs)
+        except GraphBreak as graph_break:
+            if not capture.breaks.takes_over(graph_break, progress):
+                raise
+    return capture.call_natively(function, args, kwargs)
+
+
+def _begin(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     kind, sources = type(function), capture.sources
-    if capture.find_rule and (rule := capture.find_rule(function)):
-        return rule(capture, function, *args, **kwargs)
     if kind is types.FunctionType:
         module = function.__globals__.get("__name__")
         rule = PYTHON_FUNCTIONS.get((module, function.__code__.co_qualname))
@@ -83,7 +94,9 @@ def unknown_c_code(function: Any) -> GraphBreak:
     name = getattr(function, "__qualname__", None) or type(function).__name__
     module = getattr(function, "__module__", None)
     name = f"{module}.{name}" if module and module != "builtins" else name
-    return GraphBreak(f"the program calls `{name}`, C code whose effects are not known")
+    graph_break = GraphBreak(f"the program calls `{name}`, C code whose effects are not known")
+    graph_break.names_internals = True
+    return graph_break
 
 
 def _call_c_function(
@@ -143,7 +156,10 @@ def iterator_method(capture: Capture, method: Any, source: Any, *args: Any) -> A
         raise GraphBreak(
             "the program advances an iterator that it did not create",
             "Take the item outside the compiled function, and pass it in.",
+            # After a break, the iterators of the call's own loops are from outside too.
+            kind="exit" if type(capture.function) is ResumePoint else "fallback",
         )
+    capture.stack.progress += method.__name__ != "__iter__"
     return native(method, source, *args)
 
 
@@ -160,16 +176,16 @@ def item_ahead(iterator: Any, steps: int) -> Any:
 
 
 def _take_ahead(capture: Capture, iterator: Any) -> Any:
-    """Capture only looks ahead, and the epilogue does the advancing."""
+    """The prologue only looks ahead, and the epilogue does the advancing."""
     source = capture.sources.by_id[id(iterator)]
     steps = len(source.written)
-    source.written.add(steps)
     expression = f"{capture.sources.constant(item_ahead)}({source.name}, {steps})"
-    item = item_ahead(iterator, steps)
+    item = item_ahead(iterator, 0)
     if item is NotImplemented:
         raise GraphBreak("the program advances a counter whose numbers are not ints")
     item = capture.sources.read(item, expression, f"next({source.label})", may_vary=True)
-    capture.side_effects.defer(next, iterator, None)
+    source.written.add(steps)
+    capture.side_effects.perform(next, iterator, None)
     if item is MISSING:
         raise program_error(StopIteration())
     return item
@@ -227,7 +243,7 @@ def _make_class(
     hooks = [lookup(base, "__init_subclass__") for base in bases]
     hooks += [lookup(type(value), "__set_name__") for value in namespace.values()]
     if any(isinstance(hook, classmethod | types.FunctionType) for hook in hooks):
-        raise GraphBreak(f"defining the class `{name}` runs hooks of other classes")
+        capture.breaks.stop(GraphBreak(f"defining the class `{name}` runs hooks of other classes"))
     capture.sources.touch(namespace)
     kind: type = native(type.__new__, metaclass, name, bases, namespace, **kwargs)
     capture.sources.local_classes.add(kind)
@@ -242,7 +258,7 @@ def define_class(
     metaclass, namespace, kwargs = native(types.prepare_class, name, bases, kwargs)
     if type(namespace) is not dict:
         raise GraphBreak(f"the class `{name}` has a metaclass with a namespace of its own")
-    frame = Frame(capture, body)
+    frame = Frame.of(capture, body)
     frame.namespace = namespace
     run(frame)
     return capture.call(metaclass, (name, bases, namespace), kwargs)
@@ -251,10 +267,10 @@ def define_class(
 @calls_of(super)
 def make_super(capture: Capture, function: Any, *args: Any) -> Any:
     if not args:
-        frame = capture.stack.frames[-1]
+        frame: Any = capture.stack.frames[-1]
         if "__class__" not in frame.code.co_freevars or not frame.code.co_argcount:
             raise program_error(RuntimeError("super(): __class__ cell not found"))
-        cell, instance = frame.slots[frame.slot_names.index("__class__")], frame.slots[0]
+        cell, instance = frame.local(frame.slot_names.index("__class__")), frame.local(0)
         if frame.slot_names[0] in frame.code.co_cellvars:
             instance = capture.sources.cell_contents(instance)
         args = capture.sources.cell_contents(cell), instance

@@ -1,14 +1,14 @@
-"""Frames, and the loop that runs them."""
+"""Frames, and how a call's arguments are bound in one."""
 
 from __future__ import annotations
 
+import functools
 import inspect
-import sys
-from collections.abc import Callable, Generator
-from types import FunctionType
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import TYPE_CHECKING, Any
 
-from thunderlab.capture.fallback import GraphBreak, fault, is_program_error, native, program_error
+from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.decoder import Instruction, decode
 
@@ -24,6 +24,7 @@ LEAVE = object()
 NULL = object()  # CPython's empty stack slot.
 Opcode = Callable[["Frame", Instruction], object]
 OPCODES: dict[str, Opcode] = {}
+NATIVE_OPCODES: dict[str, Opcode] = {}  # In place of those, once tracing has stopped.
 
 
 def handles(*names: str) -> Callable[[Opcode], Opcode]:
@@ -34,27 +35,70 @@ def handles(*names: str) -> Callable[[Opcode], Opcode]:
     return register
 
 
+def handles_natively(*names: str) -> Callable[[Opcode], Opcode]:
+    def register(handler: Opcode) -> Opcode:
+        NATIVE_OPCODES.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
+
+
+class Unread:
+    """A variable of a resumed frame. It is guarded only if the program reads it."""
+
+    def __init__(self, value: Any, expression: str, read: Callable[[], Any]) -> None:
+        self.value, self.expression, self.read = value, expression, read
+
+
+@functools.lru_cache(maxsize=4096)
+def _unknown_opcode(code: CodeType, identity: int) -> str | None:
+    names = (instruction.name for instruction in decode(code).instructions)
+    return next((name for name in names if name not in OPCODES), None)
+
+
 class Frame:
     """One running Python function. `slots` holds locals, then cells, then free variables."""
 
-    def __init__(self, capture: Capture, function: FunctionType) -> None:
-        self.capture = capture
-        self.code = function.__code__
-        if self.code.co_flags & _ASYNC:
-            raise GraphBreak(f"`{self.code.co_qualname}` is an async function")
-        self.instructions, self.slot_names = decode(self.code)
-        self.globals = capture.sources.globals_of(function)
-        self.builtins = capture.sources.add_namespace(function.__builtins__, "")  # type: ignore[attr-defined]
-        cells = capture.sources.closure_of(function)
-        self.slots: list[Any] = [MISSING] * (len(self.slot_names) - len(cells)) + cells
-        self.namespace: Any = None  # of a class body
+    capture: Capture  # A frame that is only run natively has none.
+    namespace: Any = None  # of a class body
+    position = 0
+    keyword_names: tuple[str, ...] = ()
+    result: Any = None
+    suspended = False
+    handling: BaseException | None = None
+    shared_names: frozenset[str] = frozenset()  # Variables that are globals too.
+    is_resumed = False  # It began before the graph break that this capture follows.
+    module_label = ""  # If resumed: what the capture before called its `self`, if a module.
+    must_stay_whole = False  # Tracing may not resume in the frames that it calls.
+    operators_before = 0  # How many the capture had seen when the frame began.
+
+    def __init__(self, code: CodeType, names: dict[str, Any], builtins: dict[str, Any]) -> None:
+        self.code, self.globals, self.builtins = code, names, builtins
+        self.instructions, self.slot_names = decode(code)
+        self.slots: list[Any] = [MISSING] * len(self.slot_names)
         self.stack: list[Any] = []
         self.push, self.pop = self.stack.append, self.stack.pop
-        self.position = 0
-        self.keyword_names: tuple[str, ...] = ()
-        self.result: Any = None
-        self.suspended = False
-        self.handling: BaseException | None = None
+
+    @staticmethod
+    def of(capture: Capture, function: FunctionType) -> Frame:
+        code, sources = function.__code__, capture.sources
+        if code.co_flags & _ASYNC:
+            raise GraphBreak(f"`{code.co_qualname}` is an async function")
+        # Once a frame has begun, only this interpreter can finish it.
+        if name := _unknown_opcode(code, id(code)):
+            raise GraphBreak(f"the interpreter does not know the bytecode {name}")
+        builtins = sources.add_namespace(function.__builtins__, "")  # type: ignore[attr-defined]
+        frame = Frame(code, sources.globals_of(function), builtins)
+        frame.capture, frame.operators_before = capture, capture.tensors.operators_seen
+        if cells := sources.closure_of(function):
+            frame.slots[-len(cells) :] = cells
+        return frame
+
+    def local(self, slot: int) -> Any:
+        """The value in a slot, which may be MISSING."""
+        if type(value := self.slots[slot]) is Unread:
+            value = self.slots[slot] = value.read()
+        return value
 
     @property
     def instruction(self) -> Instruction:
@@ -83,7 +127,7 @@ def enter(
     capture: Capture, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Frame:
     """A frame with the arguments bound to their parameters."""
-    frame = Frame(capture, function)
+    frame = Frame.of(capture, function)
     if not _bind(frame, function, args, kwargs):
         # Binding fails before the body runs, so CPython can word the error.
         native(function, *args, **kwargs)
@@ -128,103 +172,3 @@ def _bind(
         if slots[index] is MISSING:
             return False
     return True
-
-
-def run(frame: Frame, error: BaseException | None = None) -> Any:
-    """Run until `frame` returns or yields. Calls of Python functions use no native recursion."""
-    capture = frame.capture
-    frames = cast("list[Frame]", capture.stack.frames)
-    floor = len(frames)
-    frames.append(frame)
-    try:
-        while True:
-            if error is not None:
-                while not frames[-1].catch(error):
-                    frames.pop()
-                    if len(frames) == floor:
-                        raise error
-                error = None
-            try:
-                signal = _advance(frames[-1])
-            except (GraphBreak, KeyboardInterrupt):
-                raise
-            except BaseException as raised:
-                if not is_program_error(raised):
-                    raise fault(raised) from raised
-                error = raised
-                capture.stack.note_raised(error)
-                continue
-            if signal is not LEAVE:
-                if len(frames) > sys.getrecursionlimit():
-                    raise GraphBreak("the calls nest deeper than Python's recursion limit")
-                frames.append(signal)  # type: ignore[arg-type]
-            elif len(frames) == floor + 1:
-                return frame.result
-            else:
-                frames[-2].push(frames.pop().result)
-    except GraphBreak as graph_break:
-        capture.breaks.note(graph_break)
-        raise
-    finally:
-        del frames[floor:]
-
-
-def _advance(frame: Frame) -> object:
-    stack, instructions = frame.capture.stack, frame.instructions
-    while True:
-        instruction = instructions[frame.position]
-        frame.position += 1
-        stack.tensor_free_steps += 1
-        if stack.tensor_free_steps > TENSOR_FREE_BUDGET:
-            raise GraphBreak(f"{TENSOR_FREE_BUDGET:,} bytecodes ran without a tensor operation")
-        handler = OPCODES.get(instruction.name)
-        if handler is None:
-            raise GraphBreak(f"the interpreter does not know the bytecode {instruction.name}")
-        signal = handler(frame, instruction)
-        if signal is not None:
-            return signal
-
-
-def drive(frame: Frame) -> Generator[Any, Any, Any]:
-    """A real generator around a frame, so that C code can iterate over it too."""
-    sent, thrown = None, None
-    while frame.capture.is_live:
-        try:
-            yielded = _resume(frame, sent, thrown)
-        except StopIteration as stop:
-            raise program_error(RuntimeError("generator raised StopIteration")) from stop
-        if not frame.suspended:
-            return yielded
-        try:
-            sent, thrown = (yield yielded), None
-        except BaseException as error:
-            sent, thrown = None, program_error(error)
-
-
-def _resume(frame: Frame, sent: Any, thrown: BaseException | None) -> Any:
-    frame.suspended = False
-    before = frame.instructions[frame.position - 2]
-    if thrown is not None and before.name == "SEND":
-        capture, inner = frame.capture, frame.stack[-1]
-        closing = isinstance(thrown, GeneratorExit)
-        method = capture.optional_attribute(inner, "close" if closing else "throw")
-        try:
-            if method is not MISSING:
-                yielded = capture.call(method, () if closing else (thrown,))
-                if not closing:
-                    frame.suspended = True
-                    return yielded
-        except StopIteration as stop:
-            finish_delegation(frame, before, stop.value)
-            return run(frame)
-        except Exception as error:
-            thrown = error
-    frame.push(sent)
-    return run(frame, thrown)
-
-
-def finish_delegation(frame: Frame, send: Instruction, result: Any) -> None:
-    if send.arg:
-        frame.pop()
-    frame.push(result)
-    frame.jump(send.target)

@@ -131,6 +131,8 @@ def unary(capture: Capture, name: str, operand: Any) -> Any:
 
 def truth(capture: Capture, value: Any) -> bool:
     kind = type(value)
+    if not capture.is_live:
+        return capture.call_natively(bool, (value,), {})  # type: ignore[no-any-return]
     if kind in ATOMS or kind is tuple:
         return bool(value)
     if kind in VARYING:
@@ -146,6 +148,8 @@ def truth(capture: Capture, value: Any) -> bool:
 
 
 def get_item(capture: Capture, container: Any, key: Any) -> Any:
+    if not capture.is_live:  # An iterator over a sequence may outlive the capture.
+        return capture.call_natively(operator.getitem, (container, key), {})
     kind = type(container)
     if type(key) is int and (kind is tuple or kind in ATOMS):
         return native(operator.getitem, container, key)
@@ -196,15 +200,21 @@ def _by_index(capture: Capture, sequence: Any) -> Iterator[Any]:
 
 def advance(capture: Capture, source: Any) -> Any:
     """What `next` gives."""
+    if not capture.is_live:
+        return capture.call_natively(next, (source,), {})
     if _is_local_c_iterator(capture, source):
+        capture.stack.progress += 1
         return native(next, source)
     return special(capture, source, "__next__")
 
 
 def iterate(capture: Capture, iterable: Any) -> Iterator[Any]:
     """An iterator that C code may consume: any Python behind it is interpreted."""
+    if not capture.is_live:
+        return capture.call_natively(iter, (iterable,), {})  # type: ignore[no-any-return]
     source = iterator(capture, iterable)
     if _is_local_c_iterator(capture, source):
+        capture.stack.progress += source is iterable
         return source  # type: ignore[no-any-return]
     return _advancing(capture, source)
 
@@ -219,7 +229,10 @@ def _advancing(capture: Capture, source: Any) -> Iterator[Any]:
 
 
 def collect(capture: Capture, iterable: Any, at_most: int = TENSOR_FREE_BUDGET) -> list[Any]:
-    items: list[Any] = native(list, itertools.islice(iterate(capture, iterable), at_most))
+    source = iterate(capture, iterable)
+    items: list[Any] = native(list, itertools.islice(source, at_most))
     if len(items) == TENSOR_FREE_BUDGET:
-        raise GraphBreak(f"the program collects {TENSOR_FREE_BUDGET:,} items or more")
+        reason = f"the program collects {TENSOR_FREE_BUDGET:,} items or more"
+        capture.breaks.stop(GraphBreak(reason))
+        items += native(list, source)
     return items

@@ -1,7 +1,7 @@
 """The user's `__hash__`, `__eq__`, `__repr__` and the like, when C code is about to call them.
 
 They then run natively, so they are interpreted first, which guards all that they read. One that has
-effects would have them too often, and ends the capture.
+effects would have them too often, so it is a graph break.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import itertools
 import types
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.capture.fallback import GraphBreak, is_program_error
+from thunderlab.capture.fallback import BACKWARD_HAS_EFFECTS, GraphBreak, is_program_error
 
 if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
@@ -53,25 +53,34 @@ class SpecialMethods:
             return None
         self._running.add(key)
         try:
-            result, written, has_effects = self._call(method, (value, *args))
-            if written or has_effects:  # A method that only fills a cache is quiet the second time.
-                result, again, has_effects = self._call(method, (value, *args))
-                if has_effects or not written.keys().isdisjoint(again):
-                    kind = type(value).__name__
-                    raise GraphBreak(f"C code would call `{kind}.{name}`, which has effects")
+            result, written = self._call(method, (value, *args))
+            if written:  # A method that only fills a cache is quiet the second time.
+                result, again = self._call(method, (value, *args))
+                if not written.keys().isdisjoint(again):
+                    raise GraphBreak(BACKWARD_HAS_EFFECTS)
+        except GraphBreak as graph_break:
+            if graph_break.reason == BACKWARD_HAS_EFFECTS:
+                kind = type(value).__name__
+                graph_break.reason = f"C code would call `{kind}.{name}`, which has effects"
+            raise
         finally:
             self._running.discard(key)
         return self.capture.numbers.specialize(result)
 
-    def _call(self, method: Any, args: tuple[Any, ...]) -> tuple[Any, dict[int, Any], bool]:
+    def _call(self, method: Any, args: tuple[Any, ...]) -> tuple[Any, dict[int, Any]]:
         side_effects, result = self.capture.side_effects, None
-        effects, outer = len(side_effects.deferred), side_effects.watched
+        outer, progress = (side_effects.watched, side_effects.allowed), self.capture.stack.progress
         written = side_effects.watched = {}
+        side_effects.allowed = "fills" if side_effects.allowed == "all" else side_effects.allowed
         try:
-            result = self.capture.call(method, args)
+            with self.capture.breaks.speculating():
+                result = self.capture.call(method, args)
         except Exception as error:  # If C code gets to call it with these, it raises again.
             if not is_program_error(error):
                 raise
         finally:
-            side_effects.watched = outer
-        return result, written, len(side_effects.deferred) > effects
+            (side_effects.watched, side_effects.allowed), self.capture.stack.progress = (
+                outer,
+                progress,
+            )
+        return result, written

@@ -57,6 +57,11 @@ class Collectives(RuleState):
     def __init__(self, capture: Capture) -> None:
         super().__init__(capture)
         self.in_flight: dict[Work, tuple[Value, Transfer, list[torch.Tensor]]] = {}
+        self.started: list[Transfer] = []
+
+    def discard(self) -> None:
+        while self.started:
+            transfers.give_back(self.started.pop())
 
     def on_return(self) -> None:
         if self.in_flight:
@@ -120,7 +125,8 @@ def begin(
         shapes, options = hinted((shapes, options))
         (transfer,) = native(op.run, copies, shapes, dtype, device, group, **options)
     if not transfers.ledger.is_silent:
-        capture.side_effects.on_undo(transfers.give_back, transfer)
+        capture.state(Collectives).started.append(transfer)
+        capture.stack.progress += 1
     if transfer.error is not None:
         finish(capture, work, transfer)
     return work, transfer

@@ -99,12 +99,20 @@ def record_collective(capture: Capture, func: Any, args: Sequence[Any], _: Any) 
     value = values[0] if values else ops.clone(ops.detach(x), _dense(x, x.shape).strides)
     with tensors.paused():
         result = (*results, tensor)[0].detach().clone(memory_format=torch.contiguous_format)
-        if is_differentiated:
-            (result,) = Differentiable.apply([result], tensor)
     if is_differentiated and adjoint is not None:
-        value = attach_backward(capture, x, value, _backward(value, adjoint, group))
+        backward = _backward(value, adjoint, group)
+        result = with_real_backward(capture, result, tensor, backward)
+        value = attach_backward(capture, x, value, backward)
     tensors.bind(result, value)
     return result
+
+
+def with_real_backward(
+    capture: Capture, result: torch.Tensor, source: torch.Tensor, backward: Trace
+) -> torch.Tensor:
+    """As `attach_backward`, for the real tensors."""
+    with capture.tensors.paused():
+        return Differentiable.apply((_run_backward(backward), [result], (), ()), source)[0]  # type: ignore[no-any-return]
 
 
 def attach_backward(capture: Capture, source: Value, result: Value, backward: Trace) -> Value:

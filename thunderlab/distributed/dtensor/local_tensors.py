@@ -18,10 +18,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from thunderlab._torch import AsyncCollectiveTensor, DTensorSpec
 from thunderlab.capture.fallback import GraphBreak
-from thunderlab.capture.rules.autograd_rules import Differentiable
 from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.distributed.capture.collective_rules import begin, finish, group_of
-from thunderlab.distributed.capture.functional_collectives import attach_backward
+from thunderlab.distributed.capture.functional_collectives import (
+    attach_backward,
+    with_real_backward,
+)
 from thunderlab.distributed.collectives import WAIT, Collective, Group
 from thunderlab.distributed.dtensor.redistribution import (
     Placements,
@@ -146,10 +148,11 @@ class LocalTensors:
         require_linear(part.spec.placements)
         self.capture.sizes.specialize(part.local)  # A spec holds plain numbers.
         with self.capture.tensors.paused():
-            tensor = DTensor(part.local.detach(), part.spec, requires_grad=False)
             if part.local.requires_grad:
                 with torch.enable_grad():
-                    (tensor,) = Differentiable.apply([tensor], part.local)
+                    tensor = distributed(part.local, part.spec)
+            else:
+                tensor = DTensor(part.local.detach(), part.spec, requires_grad=False)
         if part.source is not None and part.local.requires_grad:
             part.versions = part.local._version, part.source.local._version
         self._parts[tensor] = part
@@ -222,8 +225,7 @@ class LocalTensors:
         tensors = self.capture.tensors
         with torch.no_grad():
             value = tensors.operand(result)
-        with tensors.paused():
-            (tied,) = Differentiable.apply([result], source)
+        tied = with_real_backward(self.capture, result, source, backward)
         self.capture.origins.update()
         tensors.bind(tied, attach_backward(self.capture, tensors.value(source), value, backward))
         return tied  # type: ignore[no-any-return]

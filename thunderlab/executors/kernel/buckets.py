@@ -10,6 +10,7 @@ from thunderlab.executors.kernel.reference import Run, Tensors
 from thunderlab.executors.kernel.validation import Candidate, Specialized
 from thunderlab.ir import SymExpr, Trace, concrete, for_each_size, is_symbolic
 from thunderlab.util import phases
+from thunderlab.util.interrupts import pass_on_interrupt
 
 
 class BucketedCandidate(Specialized):
@@ -42,6 +43,7 @@ class BucketedCandidate(Specialized):
                     with phases.compiling():
                         specialization = self.make(bucket)
                 except Exception as error:
+                    pass_on_interrupt(error)
                     specialization = _Unbuildable(self.region, error)
                 self.sources |= specialization.sources
                 self.specializations[bucket], specialization.sources = specialization, self.sources

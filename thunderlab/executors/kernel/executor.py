@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
@@ -11,6 +10,7 @@ from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.fusion import Built, Policy, Region, fuse
 from thunderlab.executors.kernel.validation import Candidate, validated
 from thunderlab.ir import Kind, Node, Trace
+from thunderlab.util.locks import reentrant_lock
 
 _MAX_CACHED = 4096
 
@@ -20,7 +20,7 @@ class FusingExecutor(Executor):
 
     def __init__(self) -> None:
         self._candidates: OrderedDict[Hashable, Candidate | str] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = reentrant_lock()
 
     def tensors_refusal(self, node: Node) -> str | None:
         """Why it cannot work on the node's device or dtypes."""

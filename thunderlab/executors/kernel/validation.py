@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import textwrap
-import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +19,8 @@ from thunderlab.executors.kernel.comparison import Mismatch, RegionCheck
 from thunderlab.executors.kernel.reference import Run, Tensors, in_torch
 from thunderlab.ir import Kernel, Trace, concrete
 from thunderlab.util import phases
+from thunderlab.util.interrupts import pass_on_interrupt
+from thunderlab.util.locks import reentrant_lock
 
 # Inputs that give only zeros prove little, so this many calls are compared in the hope of others.
 _MAX_TRIALS = 8
@@ -64,7 +65,7 @@ class Candidate:
         self.fault: str | None = None
         self._prepared: Run | None = None
         self._trials = 0
-        self._lock = threading.RLock()
+        self._lock = reentrant_lock()
 
     @functools.cached_property
     def reference(self) -> Run:
@@ -121,6 +122,7 @@ class Candidate:
                 fault = "there was no memory to compare its first result with torch's"
                 return None, self.reject(fault, is_wrong=False)
             except Exception as error:
+                pass_on_interrupt(error)
                 results = self.reference(*inputs)
                 return lambda *_: results, self.reject(self.describe_failure(error), is_wrong=False)
             self._trials += 1
@@ -225,6 +227,7 @@ class _Runs(dict[Hashable, Run]):
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
+            pass_on_interrupt(error)
             results = specialization.reference(
                 *inputs
             )  # If torch raises too, the inputs are at fault.

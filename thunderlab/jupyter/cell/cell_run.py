@@ -98,17 +98,23 @@ class CellRun:
                 with compiling_modules(None):
                     result = span.run(scope)
             except Declined as declined:
-                event, line = declined.event, declined.line
+                event, line, rest = declined.event, declined.line, declined.rest
             else:
-                if isinstance(site.node, ast.expr):
-                    self._value = result
-                else:
-                    self._namespace.update(zip(span.results, result, strict=True))
-                    self._done.update(numbers[1:])
+                self._assign(span, numbers, result)
                 return False
             del self._spans[number]
             self._give_way(span.name, numbers, event, line, scope)
+            if rest is not None:
+                self._assign(span, numbers, rest.finish())
+                return False
         return True
+
+    def _assign(self, span: StatementSpan, numbers: list[int], result: Any) -> None:
+        if isinstance(self.cell.sites[numbers[0]].node, ast.expr):
+            self._value = result
+        else:
+            self._namespace.update(zip(span.results, result, strict=True))
+            self._done.update(numbers[1:])
 
     def _plan(self, number: int, scope: Mapping[str, Any]) -> bool:
         """Find the longest span that starts here."""

@@ -16,12 +16,14 @@ import torch
 
 from thunderlab import ops
 from thunderlab.capture import Captured, EagerFallback
+from thunderlab.capture.breaks.suspension import Suspension
 from thunderlab.ir import Kind, Node, Trace, hint
 from thunderlab.jupyter.cell.syntax import Site, names_assigned, names_read, placed
 from thunderlab.recording.reruns import CellFunction
 from thunderlab.runtime.compiled import Call, Event, Options
 from thunderlab.runtime.interception import overrides_autocast
 from thunderlab.util.generated_code import Names
+from thunderlab.util.interrupts import pass_on_interrupt
 
 NO_WORK = "it does too little arithmetic on tensors"
 _SHARED_VARIABLES = "a function that it calls uses or changes its variables"
@@ -34,13 +36,16 @@ _INDEXED = (torch.Tensor, torch.nn.Parameter, list, tuple)
 
 
 class Declined(BaseException):
-    """The span did not run and changed nothing. Without an event, the program itself raises.
+    """The span is left to Python. Without an event, the program itself raises.
 
+    With a `rest`, capture has begun it, and that finishes it. Otherwise nothing has changed.
     Not an Exception, which the runtime would take for a fault of the compiler.
     """
 
-    def __init__(self, event: Event | None, line: int | None = None) -> None:
-        self.event, self.line = event, line
+    def __init__(
+        self, event: Event | None, line: int | None = None, rest: Suspension | None = None
+    ) -> None:
+        self.event, self.line, self.rest = event, line, rest
 
 
 def working_nodes(trace: Trace) -> Iterator[Node]:
@@ -103,6 +108,7 @@ class StatementSpan(CellFunction):
 
     # More means an unrolled loop. A model that is larger is still compiled, as a module.
     max_nodes = 3000
+    resumes_after_breaks = False  # The cell splits it by statements.
 
     def __init__(
         self,
@@ -121,6 +127,8 @@ class StatementSpan(CellFunction):
         self.results = tuple(dict.fromkeys(name for names in assigned for name in names))
         self._held_back = {name for names in assigned[:-1] for name in names}
         self._variables = variables
+        local_names = {name for site in sites for name in site.local_names}
+        self.shared_names = frozenset({*self._held_back, *variables} - local_names)
         labelled = {ast.unparse(item): item for item in items}
         self._items = [
             (
@@ -161,7 +169,8 @@ class StatementSpan(CellFunction):
                 if not _can_fetch(container, indices, scope):
                     raise Declined(None)
                 args.append(eval(code, self._function.__globals__, scope))
-        except Exception:
+        except Exception as error:
+            pass_on_interrupt(error)
             raise Declined(None) from None
         return self.call(self._function, tuple(args), {})
 
@@ -176,7 +185,7 @@ class StatementSpan(CellFunction):
         if (reason := self._objection(captured)) is not None:
             refusal = EagerFallback("fallback", reason, "", None, captured.prologue)
             self.budget.fallbacks.append(refusal)
-            raise Declined(Event("fallback", reason))
+            raise Declined(Event("fallback", reason), rest=captured.real and captured.real.rest)
 
     def _objection(self, captured: Captured) -> str | None:
         if (
@@ -188,10 +197,10 @@ class StatementSpan(CellFunction):
         least = 1 if self.sites[0].is_whole else 2
         return NO_WORK if len(list(working_nodes(captured.trace))) < least else None
 
-    def before_fallback(self, reason: Event | None) -> NoReturn:
+    def before_fallback(self, reason: Event | None, rest: Suspension | None) -> NoReturn:
         lines = (
             each.entry_line
             for each in reversed(self.budget.fallbacks)
             if reason is not None and (each.reason, each.line) == (reason.message, reason.line)
         )
-        raise Declined(reason, next(lines, None))
+        raise Declined(reason, next(lines, None), rest)

@@ -99,7 +99,7 @@ def _captured(
             raise Untraceable(f"it raises {captured.error!r}")
         if isinstance(captured, EagerFallback):
             raise Untraceable(captured.reason)
-        fetched, _ = captured.prologue.run(*call)
+        fetched = captured.prologue.run(*call)[0] if captured.real is None else captured.real.inputs
     trace, sizes = functionalize(captured.trace), sizes_among(fetched)
     read = {id(real): v for real, v in zip(fetched, trace.inputs, strict=True) if real is not sizes}
     tensors = [each for each in arguments if isinstance(each, torch.Tensor)]

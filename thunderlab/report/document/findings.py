@@ -127,7 +127,7 @@ def _captures(report: schema.Report) -> Iterator[schema.Finding]:
         return _finding("warning", message, event["advice"] or step, "events", target)
 
     latest = {event["kind"]: event for event in report["events"]}
-    for kind in ("fault", "fallback", "limit"):
+    for kind in ("fault", "fallback", "limit", "break"):
         if event := latest.get(kind):
             place = (
                 "" if event["line"] is None else f"{wording.line_place(report, event['line'])}: "

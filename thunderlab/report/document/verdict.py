@@ -156,7 +156,7 @@ def _memory_fact(memory: schema.Memory) -> schema.Fact:
 
 
 def _capture_fact(report: schema.Report, coverage: Coverage | None) -> schema.Fact:
-    stops = [event for event in report["events"] if event["kind"] in ("fallback", "limit")]
+    stops = [event for event in report["events"] if event["kind"] in ("break", "fallback", "limit")]
     if coverage is None:
         detail = stops[-1]["message"] if stops else "it has not been called yet"
         return fact("Captured", "nothing", detail, "warning" if stops else "neutral", "events")

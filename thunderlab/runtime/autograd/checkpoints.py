@@ -22,6 +22,7 @@ from thunderlab.ops.state import Box
 from thunderlab.runtime.cache_entry import CacheEntry, Event
 from thunderlab.runtime.interception import compiling_modules
 from thunderlab.util.closeness import compare
+from thunderlab.util.interrupts import pass_on_interrupt
 from thunderlab.util.rng import generator_states, restore_generators
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
@@ -82,7 +83,8 @@ class CompiledRun:
         prologue = self.cache_entry.prologue
         try:
             inputs, held = prologue.run(*call)
-        except Exception:
+        except Exception as error:
+            pass_on_interrupt(error)
             has_new_numbers = bool(prologue.changed_numbers(*call))
         else:
             has_new_numbers = self._has_new_numbers(inputs)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -17,6 +16,8 @@ from thunderlab.runtime.autograd.modes import autocast_enabled, call_plainly
 from thunderlab.runtime.stages import Lowered, PassContext, SharedStages
 from thunderlab.runtime.usage import Usage
 from thunderlab.util import phases
+from thunderlab.util.interrupts import pass_on_interrupt
+from thunderlab.util.locks import reentrant_lock
 
 # Takes a list of a segment's saved values and cotangents, and empties it.
 SegmentFunction = Callable[[list[Any]], tuple[Any, ...]]
@@ -48,7 +49,7 @@ class Backward:
         self._fallback = fallback
         self._stages: dict[Patterns, list[Trace]] = {}
         self._functions: list[dict[Pattern, SegmentFunction]] = [{} for _ in shared.segments]
-        self._lock = threading.RLock()
+        self._lock = reentrant_lock()
         self.usage: Usage | None = None  # Its time counts for the latest real forward call.
 
     def function(self, segment: int, pattern: Pattern) -> SegmentFunction:
@@ -105,6 +106,7 @@ class Backward:
         try:
             return self._context.run(trace, "claiming")
         except Exception as error:
+            pass_on_interrupt(error)
             # The forward pass has run, so it is too late to run the call natively.
             if not self._fallback:
                 raise

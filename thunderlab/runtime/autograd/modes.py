@@ -20,8 +20,8 @@ def call_plainly(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
             return call_plainly(function, arguments)
     if not _grad_enabled():
         return function(*arguments)
-    _set_grad_enabled(False)
     try:
+        _set_grad_enabled(False)  # Inside the block, as an interrupt may come right after it.
         return function(*arguments)
     finally:
         _set_grad_enabled(True)

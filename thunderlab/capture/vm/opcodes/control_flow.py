@@ -9,7 +9,8 @@ from thunderlab.capture.fallback import program_error
 from thunderlab.capture.rules import containers
 from thunderlab.capture.vm import attributes, calls, protocols
 from thunderlab.capture.vm.decoder import Instruction
-from thunderlab.capture.vm.frames import LEAVE, NULL, Frame, drive, finish_delegation, handles
+from thunderlab.capture.vm.execution import drive, finish_delegation
+from thunderlab.capture.vm.frames import LEAVE, NULL, Frame, handles
 
 _FUNCTION_ATTRIBUTES = {1: "__defaults__", 2: "__kwdefaults__", 16: "__annotate__"}
 
@@ -44,7 +45,10 @@ def short_circuit(frame: Frame, instruction: Instruction) -> None:
 
 @handles("GET_ITER", "GET_YIELD_FROM_ITER")
 def get_iterator(frame: Frame, instruction: Instruction) -> None:
-    frame.push(protocols.iterator(frame.capture, frame.pop()))
+    iterable = frame.pop()
+    frame.push(source := protocols.iterator(frame.capture, iterable))
+    if source is not iterable:
+        frame.capture.breaks.note_made(source)
 
 
 @handles("FOR_ITER")
@@ -84,23 +88,34 @@ def name_keywords(frame: Frame, instruction: Instruction) -> None:
     frame.keyword_names = instruction.value
 
 
-def _call(frame: Frame, items: list[Any], kwargs: dict[str, Any]) -> Frame | None:
-    # One of the first two slots may be NULL; which one depends on the Python version.
+def _without_null(items: list[Any]) -> list[Any]:
+    """One of a call's first two slots may be NULL; which one depends on the Python version."""
     if items[0] is NULL or items[1] is NULL:
         del items[items[1] is NULL]
+    return items
+
+
+def call_operands(frame: Frame, instruction: Instruction) -> tuple[list[Any], dict[str, Any]]:
+    """The callable followed by its positional arguments, and the keyword arguments."""
+    names = frame.pop() if instruction.name == "CALL_KW" else frame.keyword_names
+    frame.keyword_names = ()
+    kwargs = dict(zip(names, frame.pop_many(len(names)), strict=True))
+    return _without_null(frame.pop_many(instruction.arg - len(names) + 2)), kwargs
+
+
+def _call(frame: Frame, items: list[Any], kwargs: dict[str, Any]) -> Frame | None:
     outcome = calls.begin(frame.capture, items[0], tuple(items[1:]), kwargs)
     if type(outcome) is Frame:
         return outcome
+    if hasattr(type(outcome), "__next__") and not any(outcome is each for each in items):
+        frame.capture.breaks.note_made(outcome)
     frame.push(outcome)
     return None
 
 
 @handles("CALL", "CALL_KW")
 def call(frame: Frame, instruction: Instruction) -> Frame | None:
-    names = frame.pop() if instruction.name == "CALL_KW" else frame.keyword_names
-    frame.keyword_names = ()
-    kwargs = dict(zip(names, frame.pop_many(len(names)), strict=True))
-    return _call(frame, frame.pop_many(instruction.arg - len(names) + 2), kwargs)
+    return _call(frame, *call_operands(frame, instruction))
 
 
 @handles("CALL_FUNCTION_EX")
@@ -109,7 +124,7 @@ def call_with_stars(frame: Frame, instruction: Instruction) -> Frame | None:
     keywords = {} if kwargs is NULL else dict(containers.mapping_items(frame.capture, kwargs))
     if not all(isinstance(name, str) for name in keywords):
         raise program_error(TypeError("keywords must be strings"))
-    return _call(frame, callee + protocols.collect(frame.capture, args), keywords)
+    return _call(frame, _without_null(callee + protocols.collect(frame.capture, args)), keywords)
 
 
 @handles("RETURN_VALUE", "YIELD_VALUE")
@@ -125,6 +140,8 @@ def return_generator(frame: Frame, instruction: Instruction) -> object:
     vars(body).update(vars(frame))
     frame.result = drive(body)
     frame.result.__name__, frame.result.__qualname__ = frame.code.co_name, frame.code.co_qualname
+    if frame.capture.is_live:
+        frame.capture.breaks.note_made(frame.result)
     return LEAVE
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from thunderlab.capture.fallback import program_error
 from thunderlab.capture.rules import containers
 from thunderlab.capture.vm import attributes, protocols
@@ -147,17 +149,25 @@ def convert_value(frame: Frame, instruction: Instruction) -> None:
 @handles("LIST_APPEND")
 def list_append(frame: Frame, instruction: Instruction) -> None:
     item = frame.pop()
-    frame.stack[-instruction.arg].append(item)
+    _append(frame, frame.stack[-instruction.arg], item)
+
+
+def _append(frame: Frame, items: list[Any], item: Any) -> None:
+    if frame.capture.sources.knows(items):  # It was begun before a graph break.
+        frame.capture.side_effects.add(list.append, items, item)
+    else:
+        items.append(item)
 
 
 @handles("LIST_EXTEND")
 def list_extend(frame: Frame, instruction: Instruction) -> None:
-    items = protocols.collect(frame.capture, frame.pop())
-    frame.stack[-instruction.arg].extend(items)
+    for item in protocols.collect(frame.capture, frame.pop()):
+        _append(frame, frame.stack[-instruction.arg], item)
 
 
 @handles("LIST_TO_TUPLE")
 def list_to_tuple(frame: Frame, instruction: Instruction) -> None:
+    frame.capture.sources.touch(frame.stack[-1])
     frame.push(tuple(frame.pop()))
 
 
@@ -183,8 +193,12 @@ def merge_dicts(frame: Frame, instruction: Instruction) -> None:
 
 @handles("UNPACK_SEQUENCE")
 def unpack(frame: Frame, instruction: Instruction) -> None:
+    items = protocols.collect(frame.capture, frame.pop(), at_most=instruction.arg + 1)
+    push_unpacked(frame, instruction, items)
+
+
+def push_unpacked(frame: Frame, instruction: Instruction, items: list[Any]) -> None:
     count = instruction.arg
-    items = protocols.collect(frame.capture, frame.pop(), at_most=count + 1)
     if len(items) > count:
         raise program_error(ValueError(f"too many values to unpack (expected {count})"))
     if len(items) < count:
@@ -195,8 +209,11 @@ def unpack(frame: Frame, instruction: Instruction) -> None:
 
 @handles("UNPACK_EX")
 def unpack_with_star(frame: Frame, instruction: Instruction) -> None:
+    push_unpacked_with_star(frame, instruction, protocols.collect(frame.capture, frame.pop()))
+
+
+def push_unpacked_with_star(frame: Frame, instruction: Instruction, items: list[Any]) -> None:
     before, after = instruction.arg & 255, instruction.arg >> 8
-    items = protocols.collect(frame.capture, frame.pop())
     if len(items) < before + after:
         text = f"not enough values to unpack (expected at least {before + after}, got {len(items)})"
         raise program_error(ValueError(text))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import types
+from typing import Any
 
 from thunderlab.capture.fallback import program_error
 from thunderlab.capture.rules.import_rules import import_statement
@@ -48,35 +49,39 @@ def load_constant(frame: Frame, instruction: Instruction) -> None:
 # Variables
 
 
-def _unbound(name: str) -> UnboundLocalError:
+def unbound(name: str) -> UnboundLocalError:
     text = f"cannot access local variable '{name}' where it is not associated with a value"
     return program_error(UnboundLocalError(text))
 
 
 @handles("LOAD_FAST")
 def load_local(frame: Frame, instruction: Instruction) -> None:
-    value = frame.slots[instruction.arg]
+    value, name = frame.local(instruction.arg), frame.slot_names[instruction.arg]
+    if name in frame.shared_names and frame.capture.sources.has_written(frame.globals, name):
+        value = frame.globals.get(name, MISSING)
     if value is MISSING:
-        raise _unbound(frame.slot_names[instruction.arg])
+        raise unbound(name)
     frame.push(value)
 
 
 @handles("LOAD_FAST_AND_CLEAR")
 def take_local(frame: Frame, instruction: Instruction) -> None:
-    frame.push(frame.slots[instruction.arg])
+    frame.push(frame.slots[instruction.arg])  # Unread, it is only ever stored back.
     frame.slots[instruction.arg] = MISSING
 
 
 @handles("STORE_FAST")
 def store_local(frame: Frame, instruction: Instruction) -> None:
     value = frame.slots[instruction.arg] = frame.pop()
-    frame.capture.origins.name_tensor(value, frame.slot_names[instruction.arg])
+    frame.capture.origins.name_tensor(value, name := frame.slot_names[instruction.arg])
+    if name in frame.shared_names:
+        frame.globals[name] = value
 
 
 @handles("DELETE_FAST")
 def delete_local(frame: Frame, instruction: Instruction) -> None:
     if frame.slots[instruction.arg] is MISSING:
-        raise _unbound(instruction.value)
+        raise unbound(instruction.value)
     frame.slots[instruction.arg] = MISSING
 
 
@@ -88,27 +93,31 @@ def make_cell(frame: Frame, instruction: Instruction) -> None:
 
 @handles("LOAD_DEREF")
 def load_cell(frame: Frame, instruction: Instruction) -> None:
+    cell = frame.local(instruction.arg)
+    push_cell_contents(frame, instruction, frame.capture.sources.cell_contents(cell))
+
+
+def push_cell_contents(frame: Frame, instruction: Instruction, value: Any) -> None:
     name = instruction.value
-    value = frame.capture.sources.cell_contents(frame.slots[instruction.arg])
     if value is MISSING and name in frame.code.co_freevars:
         text = f"cannot access free variable '{name}' where it is not associated with a value"
         raise program_error(NameError(f"{text} in enclosing scope", name=name))
     if value is MISSING:
-        raise _unbound(name)
+        raise unbound(name)
     frame.push(value)
 
 
 @handles("STORE_DEREF")
 def store_cell(frame: Frame, instruction: Instruction) -> None:
     frame.capture.origins.name_tensor(frame.stack[-1], instruction.value)
-    frame.capture.side_effects.set_cell(frame.slots[instruction.arg], frame.pop())
+    frame.capture.side_effects.set_cell(frame.local(instruction.arg), frame.pop())
 
 
 @handles("DELETE_DEREF")
 def delete_cell(frame: Frame, instruction: Instruction) -> None:
     load_cell(frame, instruction)
     frame.pop()
-    frame.capture.side_effects.set_cell(frame.slots[instruction.arg], MISSING)
+    frame.capture.side_effects.set_cell(frame.local(instruction.arg), MISSING)
 
 
 @handles("LOAD_GLOBAL")
@@ -142,11 +151,15 @@ def load_class_namespace(frame: Frame, instruction: Instruction) -> None:
 
 @handles("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "LOAD_FROM_DICT_OR_DEREF")
 def load_in_class_body(frame: Frame, instruction: Instruction) -> None:
-    namespace = frame.namespace if instruction.name == "LOAD_NAME" else frame.pop()
-    if instruction.value in namespace:
-        frame.push(namespace[instruction.value])
-    else:
+    if not load_from_class(frame, instruction):
         (load_cell if instruction.name.endswith("DEREF") else load_global)(frame, instruction)
+
+
+def load_from_class(frame: Frame, instruction: Instruction) -> bool:
+    namespace = frame.namespace if instruction.name == "LOAD_NAME" else frame.pop()
+    if is_there := instruction.value in namespace:
+        frame.push(namespace[instruction.value])
+    return is_there
 
 
 @handles("STORE_NAME")
@@ -179,6 +192,10 @@ def import_name(frame: Frame, instruction: Instruction) -> None:
 @handles("IMPORT_FROM")
 def import_from(frame: Frame, instruction: Instruction) -> None:
     value = frame.capture.optional_attribute(frame.stack[-1], instruction.value)
+    push_imported(frame, instruction, value)
+
+
+def push_imported(frame: Frame, instruction: Instruction, value: Any) -> None:
     if value is MISSING:
         raise program_error(ImportError(f"cannot import name '{instruction.value}'"))
     frame.push(value)

@@ -1,18 +1,16 @@
-"""Changes to sets. A set's order follows from its history, which no copy or undo brings back.
+"""The order of sets, which follows from their history and not from their members alone.
 
-So capture never changes a set from outside: it works on a copy, and the epilogue makes the
-program's own calls. Likewise it keeps the steps that built each set that the call makes.
+So the epilogue repeats the program's own calls on a set from outside, and the steps that built each
+set that the call makes.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.guards.raw_reads import contents
 from thunderlab.capture.vm.atoms import is_constant
 
@@ -32,24 +30,19 @@ def _follow(steps: list[Step]) -> Any:
 
 
 class Sets:
-    """One capture's copies of the outside sets that it changes, and the steps of its new sets."""
+    """The steps that built one capture's new sets, and how the sets that it changes began."""
 
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
-        self.copies: dict[int, set[Any]] = {}
-        self.iterators: list[Any] = []  # Over outside sets. They would not see a copy change.
+        # The size of its table, or None if its members and their order do not tell its history.
+        self.tables_before: dict[int, int | None] = {}
         self._steps: dict[int, tuple[Any, list[Step]]] = {}
 
-    def current(self, value: Any) -> Any:
-        return self.copies.get(id(value), value)
-
-    def copy_to_change(self, members: set[Any]) -> set[Any]:
-        if id(members) not in self.copies:
-            if any(each is members for each in gc.get_referents(*self.iterators)):
-                raise GraphBreak("the program changes a set while it iterates over it")
-            self.capture.side_effects.note_change(members)
-            self.copies[id(members)] = exact_copy(members) or set(contents(members))
-        return self.copies[id(members)]
+    def before_outside_change(self, members: set[Any]) -> None:
+        if id(members) not in self.tables_before:
+            is_regular = exact_copy(members) is not None
+            self.tables_before[id(members)] = members.__sizeof__() if is_regular else None
+        self.capture.side_effects.before_change(members)
 
     def maker(self, value: Any) -> Callable[[], Any]:
         """A function that gives the argument as it is now."""
@@ -63,7 +56,7 @@ class Sets:
 
     def note_change(self, members: Any, method: Any, makers: list[Any]) -> None:
         """Call it before the change."""
-        self.capture.side_effects.note_change(members)
+        self.capture.side_effects.before_change(members)
         if id(members) not in self._steps:
             self.note_made(members, set, [self.maker(members)] if contents(members) else [])
         self._steps[id(members)][1].append((method, makers))
