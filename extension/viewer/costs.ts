@@ -41,6 +41,14 @@ export function phaseOf(row: NodeTime, part?: TimePart): TimePhase {
   return part?.phase ?? (row.phase === "backward" ? "backward" : "forward");
 }
 
+/** The one that takes most of a node's time. */
+export function mainPhase(row: NodeTime): TimePhase {
+  return phaseOf(
+    row,
+    row.parts?.reduce((a, b) => (b.share > a.share ? b : a)),
+  );
+}
+
 /** An older report does not say which part is an estimate, so all of it counts as one. */
 export function costOf(share: Share | undefined, phase?: Phase | TimePhase): Cost {
   if (!share) return NO_COST;
@@ -154,11 +162,12 @@ export class Costs {
     if (known) return known;
     const keys = lookup.report.origins.map((origin) => {
       const counts = scope === undefined || lookup.moduleChain(origin.module).includes(scope);
-      return new Set(counts ? keysOf(origin) : []);
+      return counts ? new Set(keysOf(origin)) : undefined;
     });
     const costs = new Map<number, Cost>();
     for (const row of lookup.times.values()) {
-      for (const key of new Set(row.parts?.flatMap(({ origin }) => [...(keys[origin] ?? [])]))) {
+      if (!row.parts?.some(({ origin }) => keys[origin])) continue;
+      for (const key of new Set(row.parts.flatMap(({ origin }) => [...(keys[origin] ?? [])]))) {
         const cost = costOfParts(row, ({ origin }) => keys[origin]?.has(key) ?? false);
         costs.set(key, total([costs.get(key) ?? NO_COST, cost]));
       }

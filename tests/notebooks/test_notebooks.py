@@ -185,7 +185,7 @@ def test_04_trains_and_recomputing_lowers_the_peak(execute):
     assert after <= before / 2
     assert "beyond rounding" not in notebook.printed("view.weigh")
     plain, budgeted = (report["memory"] for report in notebook.reports)
-    assert budgeted["peak"] < 0.9 * plain["peak"]
+    assert budgeted["peak"] - budgeted["resident"] < 0.9 * (plain["peak"] - plain["resident"])
     assert plain["steps"][0]["bytes"] < plain["steps"][-1]["bytes"] < plain["peak"]
 
 

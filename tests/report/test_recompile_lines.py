@@ -71,3 +71,17 @@ def test_a_saved_report_has_the_calling_lines_place_but_not_its_text(tmp_path):
     assert "password" not in text
     place = wording.line_place(report, report["events"][0]["line"])
     assert place.startswith("test_recompile_lines.py:")
+
+
+def test_an_attribute_hook_is_no_line_to_act_on():
+    class Config:
+        mode = "add"
+
+        def __getattribute__(self, name):
+            return super().__getattribute__(name)
+
+    fast = thunderlab.jit(lambda x, config: x + len(config.mode), executors=["torch"])
+    for Config.mode in ("add", "multiply"):
+        fast(torch.ones(3), Config())
+    report = thunderlab.explore(fast).current()
+    assert text_of(report, report["events"][0]["line"]) == "fast(torch.ones(3), Config())"

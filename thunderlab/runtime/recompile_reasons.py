@@ -20,6 +20,7 @@ from thunderlab.runtime.cache_entry import Event
 from thunderlab.util.paths import LIBRARY_FOLDERS
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_ATTRIBUTE_HOOKS = ("__getattribute__", "__getattr__")  # Their lines are the same for every read.
 _ONCE = "That is expected. Each is compiled once, and both are kept."
 
 
@@ -110,7 +111,8 @@ def located(event: Event, trace: Trace) -> Event:
 
     `trace` is the new capture. Arguments and torch's modes are read before any line runs.
     """
-    if event.line is not None and not event.line.text.startswith(("def ", "@")):
+    line = event.line
+    if line and line.function not in _ATTRIBUTE_HOOKS and not line.text.startswith(("def ", "@")):
         return event
     checks = (node for node in trace.nodes if node.op.kind is Kind.CHECK and node.origins)
     lines = (node.origins[0].line for node in checks if event.guard in node.args)

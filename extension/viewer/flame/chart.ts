@@ -3,7 +3,7 @@ import type { Context } from "../context";
 import { costHint, costOf, costText, estimateMark } from "../costs";
 import { attrs, button, el, fill, iconButton, ownKeys, type Child } from "../dom";
 import { percent, time } from "../format";
-import type { Frame } from "./frames";
+import { frameOf, type Frame } from "./frames";
 
 const ROW_HEIGHT = 20;
 const NARROWEST_PX = 2;
@@ -199,9 +199,9 @@ class FlameChart {
         continue;
       }
       if (!crowd) {
-        const blank = { key: "", look: "crowd", label: "", detail: "too small to show" };
-        const nothing = { seconds: 0, estimated: 0 };
-        shown.push((crowd = { ...blank, start, cost: nothing, targets: new Map(), children: [] }));
+        crowd = frameOf({ key: "", look: "crowd", label: "", detail: "too small to show" });
+        crowd.start = start;
+        shown.push(crowd);
       }
       crowd.cost.seconds += cost.seconds;
       crowd.cost.estimated += cost.estimated;

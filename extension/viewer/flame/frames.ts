@@ -19,17 +19,22 @@ export interface Frame extends Identity {
   start: number;
   cost: Cost;
   /** What it stands for: one target, or one for each repeated layer. */
-  targets: Map<string, Target>;
+  targets: Map<number | undefined, Target>;
   children: Frame[];
+  /** The latest child with each key. */
+  known: Map<string, Frame>;
 }
 
-function frameOf(identity: Identity, cost = NO_COST): Frame {
-  return { ...identity, start: 0, cost, targets: new Map(), children: [] };
+export function frameOf(
+  { key, look, label, detail, target }: Identity,
+  cost = { ...NO_COST },
+): Frame {
+  const [targets, known] = [new Map<number, Target>(), new Map<string, Frame>()];
+  return { key, look, label, detail, target, start: 0, cost, targets, children: [], known };
 }
 
 class Builder {
   readonly root = frameOf({ key: "", look: "whole", label: "the whole call", detail: "" });
-  private readonly known = new Map<Frame, Map<string, Frame>>();
   private readonly paths = new Map<number, Identity[]>();
 
   constructor(
@@ -38,15 +43,15 @@ class Builder {
   ) {}
 
   private child(parent: Frame, identity: Identity): Frame {
-    const known = this.known.get(parent) ?? new Map<string, Frame>();
-    this.known.set(parent, known);
+    const { known } = parent;
     let frame = this.grouping === "order" ? parent.children.at(-1) : known.get(identity.key);
     if (frame?.key !== identity.key) {
       frame = frameOf(identity);
       known.set(identity.key, frame);
       parent.children.push(frame);
     }
-    if (identity.target) frame.targets.set(JSON.stringify(identity.target), identity.target);
+    const { target } = identity;
+    if (target) frame.targets.set(target.node ?? target.module ?? target.line, target);
     return frame;
   }
 
@@ -65,7 +70,7 @@ class Builder {
     return {
       key: together ? `${whole} ${type}` : `m${module}`,
       look: "module",
-      label: label.endsWith("*") ? `${label} (${type})` : label,
+      label: /\*$|^\d+$/.test(label) ? `${label} (${type})` : label,
       detail: type,
       target: { module },
     };
@@ -116,13 +121,14 @@ class Builder {
     const touched = new Map<Frame, { share: number; count: number }>();
     for (const part of parts) {
       for (const frame of this.descend(this.path(row, part, summary, isFused))) {
-        const { share = 0, count = 0 } = touched.get(frame) ?? {};
-        touched.set(frame, { share: share + part.share, count: count + 1 });
+        const sums = touched.get(frame) ?? { share: 0, count: 0 };
+        if (sums.count++ === 0) touched.set(frame, sums);
+        sums.share += part.share;
       }
     }
     for (const [frame, { share, count }] of touched) {
-      const estimated = count < parts.length ? seconds * share : 0;
-      frame.cost = total([frame.cost, { seconds: seconds * share, estimated }]);
+      frame.cost.seconds += seconds * share;
+      if (count < parts.length) frame.cost.estimated += seconds * share;
     }
   }
 

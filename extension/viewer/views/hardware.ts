@@ -1,6 +1,7 @@
 /** Time as the machine sees it: lanes of work, and distance from its limits. */
 import { axis, chart, COLOURS, literal } from "../charts";
 import type { Context } from "../context";
+import { mainPhase } from "../costs";
 import { el, note } from "../dom";
 import { bytes, time, timeUnit } from "../format";
 import type { Timings } from "../schema";
@@ -8,8 +9,8 @@ import type { Timings } from "../schema";
 const MOST_SPANS = 1500;
 
 function colourOf({ lookup }: Context, node: number | undefined): string {
-  const phase = node === undefined ? undefined : lookup.times.get(node)?.phase;
-  return phase === "forward" || phase === "backward" ? COLOURS[phase] : COLOURS.other;
+  const row = node === undefined ? undefined : lookup.times.get(node);
+  return row ? COLOURS[mainPhase(row)] : COLOURS.other;
 }
 
 export function timeline(context: Context, { lanes }: Timings): HTMLElement {

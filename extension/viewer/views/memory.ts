@@ -1,6 +1,7 @@
 /** What makes the memory peak? */
 import { axis, chart, COLOURS, literal, MEMORY_KINDS } from "../charts";
 import type { Context } from "../context";
+import { mainPhase } from "../costs";
 import { el, note, section, table } from "../dom";
 import { bytes, byteUnit, sum } from "../format";
 import type { Allocation, Memory } from "../schema";
@@ -37,7 +38,10 @@ function kindsAtPeak(memory: Memory): HTMLElement | null {
 function curve(context: Context, memory: Memory): HTMLElement {
   const { lookup } = context;
   const [unit, scale] = byteUnit(memory.peak);
-  const steps = memory.steps.map((step, x) => ({ ...step, x, y: step.bytes * scale }));
+  const steps = memory.steps.map((step, x) => {
+    const row = lookup.times.get(step.node);
+    return { ...step, phase: row ? mainPhase(row) : step.phase, x, y: step.bytes * scale };
+  });
   const columns = (some: typeof steps) => ({ x: some.map((s) => s.x), y: some.map((s) => s.y) });
   const curves = curvesOf(memory).filter(({ sizes }) => sizes.some(Boolean));
   const areas = curves.map(({ colour, sizes }) => ({

@@ -23,10 +23,14 @@ const branchOf = (name: string): Branch => ({
   children: new Map(),
 });
 const sizeOf = (branch: Branch) => sum(MEMORY_KINDS.map(({ kind }) => branch.bytes[kind]));
+const heldIn = ({ children }: Branch) =>
+  [...children.values()].filter((branch) => sizeOf(branch) + branch.bytes.saved > 0);
 
 function treeOf({ lookup, report }: Context, rows: NonNullable<Memory["modules"]>): Branch {
   const root = branchOf("");
-  for (const { module: owner, ...own } of rows) {
+  // Those without memory still count as copies of their layer.
+  const empty = report.modules.map((_, module) => ({ module, ...NO_BYTES }));
+  for (const { module: owner, ...own } of [...rows, ...empty]) {
     let branch = root;
     for (const module of owner === null ? [null] : lookup.moduleChain(owner)) {
       const name = module === null ? "outside modules" : lookup.layerName(module);
@@ -81,7 +85,7 @@ export function memoryByModule(context: Context, { modules, peak }: Memory): HTM
   const figure = (count: number) => el("td", "number", count ? bytes(count) : "");
 
   function rowsOf(inner: Context, parent: Branch, depth: number): HTMLElement[] {
-    const branches = [...parent.children.values()].sort((a, b) => sizeOf(b) - sizeOf(a));
+    const branches = heldIn(parent).sort((a, b) => sizeOf(b) - sizeOf(a));
     return branches.flatMap((branch) => {
       const isOpen = toggled.has(branch) !== sizeOf(branch) >= LARGE_SHARE * peak;
       const toggle = () => {
@@ -90,7 +94,7 @@ export function memoryByModule(context: Context, { modules, peak }: Memory): HTM
         redraw();
         body.querySelectorAll<HTMLElement>(".tl-fold")[position]?.focus();
       };
-      const fold: HTMLElement = branch.children.size
+      const fold: HTMLElement = heldIn(branch).length
         ? attrs(button("fold", toggle, isOpen ? "▾" : "▸"), {
             "aria-label": `Submodules of ${branch.name}`,
             "aria-expanded": isOpen,

@@ -30,10 +30,11 @@ interface Entry {
 
 function costRow(context: Context, { target, label, hint, cost, remark }: Entry): HTMLElement {
   const share = cost.seconds / context.lookup.totalSeconds;
+  const path = el("span", "mono", ...label.split(/(?<=\.)/).flatMap((part) => [part, el("wbr")]));
   const row = context.pick(
     "cost-row",
     target,
-    el("span", target.module === undefined ? "clip mono" : "mono", label),
+    target.module === undefined ? el("span", "clip mono", label) : path,
     el("span", "number", costText(cost)),
     el("span", "number faint", estimateMark(cost) + percent(share)),
     remark && el("span", "note clip", remark),

@@ -60,7 +60,7 @@ def _first_readers(trace: Trace) -> dict[Value, Origin]:
 
 
 def terms_of(gradient: Value) -> set[Value]:
-    """The values that are only added up, cast or viewed to make it, as a tied weight's parts are."""
+    """The values that are only added, cast or viewed to make it, as a tied weight's parts are."""
     terms: set[Value] = set()
     pending: list[tuple[Value, dict[Value, Value]]] = [(gradient, {})]
     while pending:

@@ -166,6 +166,9 @@ class _Census:
             and (block.end_step is None or self.peak_step < block.end_step)
         ]
         saved = ledger.blocks_behind(final.outputs[at] for at in program.saved)
+        if program.shared.takes_gradients:
+            saved = ledger.blocks_behind(_read_by_gradients(final))
+            saved = [each for each in saved if origin_of(each.value).forward_node is None]
         # Inputs and weights would be in memory anyway.
         self.saved = [block for block in saved if block.value.producer is not None]
 
@@ -181,6 +184,13 @@ class _Census:
 
 def _purpose_of(block: _Block) -> Purpose:
     return block.purpose or Purpose("activations", origin_of(block.value))
+
+
+def _read_by_gradients(step: Trace) -> Iterator[Value]:
+    """A whole training step returns nothing for its backward pass, which is in the same trace."""
+    for node in step.nodes:
+        if any(origin.forward_node is not None for origin in node.origins):
+            yield from node.inputs
 
 
 def _size(blocks: Iterable[_Block]) -> int:
