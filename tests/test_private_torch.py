@@ -14,11 +14,12 @@ import torch
 import thunderlab
 from thunderlab import _torch
 from thunderlab.capture.rules import foreach_rules, tensor_attributes, torch_calls
-from thunderlab.capture.tracing import opaque_operators, operator_call, operator_recording
+from thunderlab.capture.tracing import opaque_operators, operator_call, operator_recording, schemas
 from thunderlab.capture.vm import rule_tables
 from thunderlab.distributed import native_collectives
 from thunderlab.distributed.capture import collective_rules, functional_collectives
 from thunderlab.distributed.dtensor import rules  # noqa: F401
+from thunderlab.integrations import wrapt_rules
 from thunderlab.jupyter.cell import values
 from thunderlab.ops.definition import SPELLINGS
 
@@ -83,6 +84,8 @@ NAME_TABLES = {
             *operator_recording._COPY_IF_THEY_MUST,
             *opaque_operators.DEPEND_ON_LAYOUT,
             *opaque_operators._KEEP_THE_SHAPE,
+            *opaque_operators._VIEW_LAYOUTS,
+            *schemas._KEPT_WHOLE,
         },
         (torch.ops.aten,),
     ),
@@ -164,6 +167,7 @@ def matched_strings(tree):
 def test_no_private_name_is_matched_as_a_string_unchecked():
     known = {"_collections", "_lru_cache_wrapper", "_no_init_or_replace_init", "_tuplegetter"}
     known.add("_original")  # Those are the standard library's, and this is ours.
+    known.update(wrapt_rules._FIELDS, ["_FunctionWrapperBase", "_self_owner"])  # See its tests.
     known.update(collective_rules._METHODS, *(names for names, _ in NAME_TABLES.values()))
     for table in (*TABLES, _torch.CUDA_ONLY, _torch.INSTANCE_ATTRIBUTES):
         known.update(path.rpartition(".")[2] for path in _torch.paths(table))

@@ -16,7 +16,9 @@ from thunderlab.integrations import einops_rules as _einops_rules  # noqa: F401
 from thunderlab.integrations import generation as _generation  # noqa: F401
 from thunderlab.integrations import methods as _methods  # noqa: F401
 from thunderlab.integrations import optimizers as _optimizers  # noqa: F401
+from thunderlab.integrations import sequence_rules as _sequence_rules  # noqa: F401
 from thunderlab.integrations import triton_kernels as _triton_kernels  # noqa: F401
+from thunderlab.integrations import wrapt_rules as _wrapt_rules  # noqa: F401
 from thunderlab.runtime.compiled import CompiledFunction as _CompiledFunction
 from thunderlab.runtime.compiled import Options as _Options
 from thunderlab.runtime.compiled import compiled_function as _compiled_function

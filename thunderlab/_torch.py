@@ -14,7 +14,7 @@ ALWAYS = {
     "torch": """
         _C _debug_has_internal_overlap _foreach_copy_ _foreach_norm _fused_adam_ _fused_adamw_
         _log_softmax_backward_data _scaled_dot_product_flash_attention_for_cpu _scaled_mm
-        _softmax_backward_data _tensor_classes
+        _pad_packed_sequence _softmax_backward_data _tensor_classes
     """,
     "torch.Tensor": "_make_subclass _make_wrapper_subclass",
     "torch._C": """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.guards.backend_flags import under_flags
 from thunderlab.capture.tracing.operator_call import OperatorCall
 from thunderlab.capture.tracing.saved_tensors import storage_id
-from thunderlab.ir import TensorType, Value, dense_strides, emit, map_values
+from thunderlab.ir import Builder, Shape, TensorType, Value, dense_strides, emit, hints, map_values
 from thunderlab.ops import opaque
+from thunderlab.ops.layout import with_size
 from thunderlab.util.trees import leaves, tensors_in
 
 DEPEND_ON_LAYOUT = {"as_strided_copy", "as_strided_scatter"}
@@ -22,6 +24,20 @@ _KEEP_THE_SHAPE = {
     "cumsum", "cumprod", "sort", "bernoulli", "native_dropout", "rand_like", "randn_like",
     "scatter", "scatter_add", "index_put", "index_add", "index_copy", "_to_copy",
 }  # fmt: skip
+
+
+def _unfolded(shape: Shape, strides: Shape, dim: int, size: int, step: int) -> tuple[Shape, Shape]:
+    dim %= len(shape)
+    windows = with_size(shape, dim, (shape[dim] - size) // step + 1)
+    return (*windows, size), (*with_size(strides, dim, strides[dim] * step), strides[dim])
+
+
+# The shape and strides of these views, from their source's.
+_VIEW_LAYOUTS: dict[str, Callable[..., tuple[Shape, Shape]]] = {
+    "view_as_real": lambda shape, strides: ((*shape, 2), (*(2 * n for n in strides), 1)),
+    "view_as_complex": lambda shape, strides: (shape[:-1], tuple(n // 2 for n in strides[:-1])),
+    "unfold": _unfolded,
+}
 
 
 def record_opaque(call: OperatorCall, result: Any) -> None:
@@ -100,6 +116,12 @@ def _axis_from_data(call: OperatorCall) -> int:
 
 def _record_views(call: OperatorCall, results: list[Any]) -> None:
     source = call.args[0]
+    if call.is_symbolic and len(results) == 1 and (layout := _view_layout(call, results[0])):
+        (result,), (shape, strides) = results, layout
+        form = call.sizes.fitted(TensorType(shape, result.dtype, result.device, strides), result)
+        op = opaque.opaque_view(call.func, 0, source.stride())
+        call.tensors.bind(result, emit(op, call.values, form, call.keywords))
+        return
     if any(each.numel() for each in tensors_in(results)):
         call.sizes.specialize(call.given)  # Nothing tells the strides of the result.
     for position, result in enumerate(results):
@@ -112,6 +134,26 @@ def _record_views(call: OperatorCall, results: list[Any]) -> None:
         if call.sizes.are_in(call.given):
             call.sizes.checked_result(view, result, call.name, call.given, None)
         call.tensors.bind(result, view)
+
+
+def _view_layout(call: OperatorCall, result: torch.Tensor) -> tuple[Shape, Shape] | None:
+    """The symbolic shape and strides of a view, where they are known."""
+    source = call.args[0]
+    if not (isinstance(source, torch.Tensor) and source.ndim and result.numel()):
+        return None
+    if call.is_operand(result) or storage_id(result) != storage_id(source):
+        return None
+    form = call.sizes.type_of(source)
+    if call.name in _VIEW_LAYOUTS:
+        return _VIEW_LAYOUTS[call.name](form.shape, form.strides, *call.args[1:])
+    if not (source.is_complex() and result.dtype is source.dtype):
+        return None
+    # `ops/` has no complex numbers, but knows the same view of real ones.
+    real = Value(dataclasses.replace(form, dtype=torch.float32))
+    with Builder():
+        view = ops.recognise(call.func, (real, *call.values[1:]), call.keywords)
+    is_known = type(view) is Value and hints(view.shape) == result.shape
+    return (view.shape, view.strides) if is_known else None
 
 
 def _layout(call: OperatorCall) -> tuple[int, ...] | None:

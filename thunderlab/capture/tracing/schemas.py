@@ -19,7 +19,10 @@ _READ_DIRECTLY = {
 # The normalisations write these without saying so in their schemas.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 # What these decompose into depends on the grad mode, which a trace does not have.
-_KEPT_WHOLE = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_PACKING = {"_pack_padded_sequence", "_pad_packed_sequence"}  # The lengths decide their shapes.
+# The parts of the others would hold only for the lengths and sizes of one batch.
+_KEPT_WHOLE = {*_RECURRENT, *_PACKING, "ctc_loss", "stft", "istft"}
 _COMPOSITE = _torch.DispatchKey.CompositeImplicitAutograd
 
 
@@ -88,18 +91,19 @@ def schema_of(overload: Any) -> Schema:
         at for at, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write
     )
     is_norm = is_builtin and "backward" not in name and "no_" not in name
+    is_taken_apart = is_builtin and name not in _KEPT_WHOLE
     return Schema(
         names,
         written,
-        tuple(at for at, each in enumerate(names) if is_builtin and each in _READ_DIRECTLY),
+        tuple(at for at, each in enumerate(names) if is_taken_apart and each in _READ_DIRECTLY),
         tuple(at for at, each in enumerate(names) if is_norm and each in _RUNNING_STATISTICS),
         tuple(at for at, each in enumerate(arguments) if "number" in str(each.type)),
         is_builtin,
-        is_builtin and name not in _KEPT_WHOLE and _has_composite(overload),
+        is_taken_apart and _has_composite(overload),
         # Nothing says whether a custom operator draws random numbers.
         torch.Tag.nondeterministic_seeded in tags or not is_builtin,
         torch.Tag.inplace_view in tags,
-        torch.Tag.dynamic_output_shape in tags or not is_builtin,
+        torch.Tag.dynamic_output_shape in tags or not is_builtin or name in _PACKING,
         any("List" in str(each.type) for each in overload._schema.returns),
         torch.Tag.data_dependent_output in tags,
         _functional(overload, name) if is_builtin and len(written) == 1 else None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import types
 import weakref
@@ -12,6 +13,7 @@ from thunderlab.capture.fallback import GraphBreak, is_program_error, native, pr
 from thunderlab.capture.rules import tensor_attributes
 from thunderlab.capture.tracing.numbers import VARYING
 from thunderlab.capture.vm.atoms import ATOMS, C_METHODS, MISSING, has_stable_identity
+from thunderlab.capture.vm.rule_tables import C_CLASSES
 
 if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
@@ -143,6 +145,9 @@ def bind_in_c(capture: Capture, base: type, attribute: Any, instance: Any, owner
         return types.MethodType(sources.c_attribute(attribute, "__func__"), owner)
     if base.__name__ in _BIND_NATIVELY:
         return native(attribute.__get__, None if instance is MISSING else instance, owner)
+    if base in C_CLASSES and base.__module__ not in sys.stdlib_module_names:
+        getter = vars(base)["__get__"]
+        return capture.call(getter, (attribute, None if instance is MISSING else instance, owner))
     if instance is MISSING:
         return attribute
     if base is types.FunctionType or base in C_METHODS or base.__name__ in _BIND_LIKE_FUNCTIONS:
