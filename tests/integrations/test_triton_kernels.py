@@ -87,6 +87,15 @@ def test_it_may_write_what_it_reads():
     assert_matches_eager(function, *[(torch.randn(8),) for _ in range(3)])
 
 
+def test_it_runs_once_a_call(monkeypatch):
+    launches = []
+    monkeypatch.setattr(scale, "pre_run_hooks", [lambda *args, **kwargs: launches.append(1)])
+    fast = thunderlab.jit(lambda x: scaled(x, 2.0, BLOCK=8) + 1, fallback=False)
+    for calls, x in enumerate(torch.randn(3, 8), 1):
+        assert_same(fast(x), x * 2 + 1)
+        assert len(launches) == calls
+
+
 def test_a_custom_function_may_launch_one_in_each_pass():
     class Triple(torch.autograd.Function):
         @staticmethod

@@ -22,6 +22,7 @@ from thunderlab.capture import is_capturing
 from thunderlab.integrations.generation import is_generation_loop
 from thunderlab.ir import Kind
 from thunderlab.runtime import fallback, hooks
+from thunderlab.runtime.cache_entry import CacheEntry
 from thunderlab.runtime.compiled import CompiledFunction, family
 from thunderlab.runtime.function_wrappers import is_jitted_function
 from thunderlab.runtime.hooks import Args, Kwargs
@@ -32,6 +33,7 @@ from thunderlab.util.paths import LIBRARY_FOLDERS, TORCH_FOLDER
 _ITEMS_SAMPLED, _DEPTH = 8, 3
 # A method without tensor work may do some later: it is tried again after so many native calls.
 _PAUSES = (2, 64, 4096)
+_CAPTURES_TO_SETTLE = 3  # The first may only find out where the graph breaks are.
 _NO_WORK = (Kind.VIEW, Kind.CHECK, Kind.FACTORY)
 
 
@@ -72,6 +74,7 @@ class _Method:
         self._updates = any(n.endswith("_") and n in vars(_torch.TensorBase) for n in code.co_names)
         # Whether a call is tried even if it is given no tensor. The first call looks it up.
         self._needs_no_tensor: bool | None = None
+        self._candidate: CompiledFunction | None = None  # Until it is known to have tensor work.
         self._pauses, self._pause = iter(_PAUSES), 0.0
 
     def call(self, wrapper: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -91,9 +94,12 @@ class _Method:
         if parent.child_table.get(module, self.phase) is not None:
             result = parent.call_child(Callee(module, bound, name, self.phase), args, kwargs)
         elif (is_given_tensors := self._is_worth_trying(args, kwargs)) is not None:
-            # Without a tensor it may well be `save`, which `fallback=False` is not meant for.
-            options = parent.options if is_given_tensors else replace(parent.options, fallback=True)
-            result = self._try(parent, CompiledFunction(name, options), bound, args, kwargs)
+            if self._candidate is None:
+                # Without a tensor it may well be `save`, which `fallback=False` is not meant for.
+                is_lenient = parent.options.fallback or not is_given_tensors
+                options = replace(parent.options, fallback=is_lenient)
+                self._candidate = CompiledFunction(name, options, is_child=True)
+            result = self._try(parent, self._candidate, bound, args, kwargs)
         else:
             result = function(wrapper, *args, **kwargs)
             if self._is_users and not self._needs_no_tensor:
@@ -111,20 +117,24 @@ class _Method:
     def _try(
         self, parent: CompiledFunction, child: CompiledFunction, bound: Any, args: Args, kw: Kwargs
     ) -> Any:
-        child.phase, child.is_child = self.phase, True
+        child.phase = self.phase
         result = child.call(bound, args, kw)
-        if any(map(_has_work, family(child))):
-            child.is_child = False
+        entries = [entry for member in family(child) for entry in member.cache_entries]
+        if any(map(_has_work, entries)):
+            child.is_child, self._candidate = False, None
             parent.child_table.put(bound.__self__, self.phase, child)
             parent.child_for(Callee(bound.__self__, bound, child.name, self.phase))  # The latest.
-        else:
-            self._pause = next(self._pauses, float("inf"))
+        elif child.hits or child.misses >= _CAPTURES_TO_SETTLE or _is_whole(child):
+            self._pause, self._candidate = next(self._pauses, float("inf")), None
         return result
 
 
-def _has_work(function: CompiledFunction) -> bool:
-    traces = (entry.program.shared.captured for entry in function.cache_entries)
-    return any(node.op.kind not in _NO_WORK for trace in traces for node in trace.nodes)
+def _is_whole(function: CompiledFunction) -> bool:
+    return function.last is not None and function.last.ends_at is None
+
+
+def _has_work(entry: CacheEntry) -> bool:
+    return any(node.op.kind not in _NO_WORK for node in entry.program.shared.captured.nodes)
 
 
 def _may_compute(name: str, function: Any, module: torch.nn.Module) -> bool:

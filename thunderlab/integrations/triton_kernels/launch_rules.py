@@ -64,7 +64,14 @@ def launch(
 
     real_grids = [(chosen, tuple(map(hint, each))) for chosen, each in grids]
     real = {key: plain(each) for key, each in given.items()}
-    result = call_untraced(capture, kernel.run, grid=grid_of(real_grids), warmup=False, **real)
+    trace.note_draw(is_custom=True)  # So neither capture nor a failed check runs it again.
+    trace.operators_seen += 1
+    capture.stack.progress += 1
+    try:
+        result = call_untraced(capture, kernel.run, grid=grid_of(real_grids), warmup=False, **real)
+    except Exception:
+        capture.breaks.at_return(f"the program catches an error from the Triton kernel `{name}`")
+        raise
 
     memories = tuple(_memory(capture, base, base in targets) for base in bases)
     changed = [base for base in bases if base in targets]
