@@ -1,7 +1,6 @@
 """A step that cannot be traced runs natively, and the work on both sides of it is compiled."""
 
 import contextlib
-import functools
 import io
 import random
 import time
@@ -154,7 +153,8 @@ def with_a_disabled_helper(x, log):
 
 
 def with_a_sparse_tensor(x, log):
-    return torch.sparse.mm(torch.eye(4).to_sparse(), x.sin()).tanh()
+    h = x.sin()
+    return torch.sparse.mm(torch.eye(4).to_sparse(), h).tanh()
 
 
 class _Scaled:
@@ -180,10 +180,7 @@ def with_a_kept_hook(x, log):
     h = x.sin()
     handle = h.register_hook(lambda grad: grad * 2)
     log.append(random.random())
-    y = h.tanh()
-    if log[0] > 0.5:
-        handle.remove()
-    return y
+    return h.tanh() if handle else h
 
 
 def with_a_new_leaf(x, log):
@@ -292,7 +289,7 @@ def test_native_code_sees_the_users_frame():
 def test_an_error_after_effects_has_eagers_traceback_and_variables(failing):
     def inner(x):
         doubled = x * 2
-        return failing(doubled)
+        return failing(doubled) + doubled
 
     def program(x, log):
         log.append("once")
@@ -353,7 +350,9 @@ def test_transforms_apply_on_both_sides_from_the_first_call():
         return layer(x * random.random())
 
     fast = jit(program, transforms=["autocast"])
-    dtypes = [fast(torch.ones(2, 4)) for _ in range(2)]
-    rounded = functools.partial(torch.Tensor.to, dtype=torch.bfloat16)
-    assert all(torch.equal(rounded(each).float(), each.float()) for each in (*dtypes, *kept))
-    assert not torch.equal(rounded(layer(torch.ones(4))).float(), layer(torch.ones(4)))
+    x, found = torch.randn(2, 4), []
+    for function in (fast, fast, program):
+        random.seed(0)
+        found.append((function(x), kept.pop()))
+    assert_same(found[0], found[1], rtol=0, atol=0)
+    assert not any(map(torch.equal, found[0], found[2]))

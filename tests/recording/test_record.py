@@ -72,9 +72,11 @@ def test_each_phase_gets_its_own_time(clock, with_closure):
             clock.spend(1)
             return super().__getitem__(at)
 
+    spend_natively = torch.compiler.disable(clock.spend)
+
     class Native(Net):
         def forward(self, x):
-            clock.spend(10 * bool(x.numpy().size))
+            spend_natively(10)
             return super().forward(x)
 
     class Slow(torch.optim.Optimizer):

@@ -215,7 +215,7 @@ class _Attempt:
             resumes = graph_break is not None and self._resumes_after(graph_break)
             cause = graph_break if resumes else None
             rest = Suspension(self.frames[:], cause, is_before=self.is_before)
-            rest.modules = tuple(map(capture.origins.module_of, self.frames))
+            rest.labels = capture.origins.module_labels()
             if self.is_midway or not self.frames:
                 rest.error = _lost(graph_break)
         return self._fallback(graph_break or side_exit("it was interrupted"), rest)

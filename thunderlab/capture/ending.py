@@ -68,7 +68,7 @@ def end_at_break(
             for value in values_of(frame, layouts[-1]):
                 writer.build(value)
                 values.append(value)
-        point = ResumePoint(layouts, [capture.origins.module_of(frame) for frame in frames])
+        point = ResumePoint(layouts, values, labels := capture.origins.module_labels())
         resume = functools.partial(Suspension.at, point, graph_break.without_frames())
         depth = 1  # Whatever is still to be built, an effect has stored.
         epilogue = writer.finish(tuple(values), resume)
@@ -78,7 +78,7 @@ def end_at_break(
     finally:
         capture.breaks.is_speculative, capture.breaks.first = False, None
     rest = Suspension(frames[:], graph_break)
-    rest.modules = point.modules
+    rest.labels = labels
     return _program(capture, name, writer, epilogue, rest, started), 0
 
 

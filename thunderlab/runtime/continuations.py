@@ -74,15 +74,15 @@ class Continuations:
         self, root: CompiledFunction, rest: Suspension
     ) -> tuple[Any, CompiledFunction | None, tuple[Any, ...]]:
         layouts = [layout_of(frame) for frame in rest.frames]
-        if (known := self._functions.get(key := key_of(layouts))) is None:
-            if len(self._functions) >= MAX_CONTINUATIONS:
-                return None, None, ()
-            point = ResumePoint(layouts, rest.modules)
-            function = root.continuation(f"{root.name} from {point.line.place}")
-            known = self._functions.setdefault(key, (point, function))
         values: list[Any] = []
         for frame, layout in zip(rest.frames, layouts, strict=True):
             values += values_of(frame, layout)
+        if (known := self._functions.get(key := key_of(layouts))) is None:
+            if len(self._functions) >= MAX_CONTINUATIONS:
+                return None, None, ()
+            point = ResumePoint(layouts, values, rest.labels)
+            function = root.continuation(f"{root.name} from {point.line.place}")
+            known = self._functions.setdefault(key, (point, function))
         return *known, tuple(values)
 
 

@@ -7,7 +7,7 @@ frames' variables and stacks are its arguments.
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ import torch
 from thunderlab.capture.breaks.liveness import live_slots
 from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.execution import run_natively
-from thunderlab.capture.vm.frames import NULL, Frame, Unread
+from thunderlab.capture.vm.frames import NULL, Frame, Unread, held_in
 from thunderlab.ir import SourceLine
 
 
@@ -60,6 +60,11 @@ def values_of(frame: Frame, layout: FrameLayout) -> list[Any]:
     return [slots[at] for at in layout.slots] + [item for item in frame.stack if item is not NULL]
 
 
+def module_in(value: Any) -> torch.nn.Module | None:
+    value = held_in(value)
+    return value if issubclass(type(value), torch.nn.Module) else None
+
+
 def key_of(layouts: Sequence[FrameLayout]) -> tuple[Any, ...]:
     """Equal for layouts that can share compilations, while one of them is alive."""
     return tuple([(id(each.code), id(each.globals), *each[3:]) for each in layouts])
@@ -68,11 +73,13 @@ def key_of(layouts: Sequence[FrameLayout]) -> tuple[Any, ...]:
 class ResumePoint:
     """Calling it runs the rest of the call natively."""
 
-    def __init__(self, layouts: Sequence[FrameLayout], modules: Sequence[str] = ()) -> None:
+    def __init__(
+        self, layouts: Sequence[FrameLayout], values: Sequence[Any], labels: Mapping[int, str]
+    ) -> None:
+        """`labels` has the names of modules by their address. The trace after will use them too."""
         self.layouts = tuple(layouts)
-        self.modules = tuple(
-            modules
-        )  # For each frame, the label of its `self` if that is a module.
+        found = (labels.get(id(module_in(value))) for value in values)
+        self.labels = {at: label for at, label in enumerate(found) if label}
 
     @property
     def line(self) -> SourceLine:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import types
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from thunderlab.capture.breaks.resume_points import ResumePoint
+from thunderlab.capture.breaks.resume_points import ResumePoint, module_in
 from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.vm.atoms import TENSORS
 from thunderlab.capture.vm.execution import run_natively
@@ -28,6 +29,10 @@ def _is_traceable(value: Any) -> bool:
     if type(value) in TENSORS:
         return value.layout is torch.strided  # type: ignore[no-any-return]
     return issubclass(type(value), int | float | tuple | list | dict | None)
+
+
+def _is_comprehension(value: Any) -> bool:
+    return type(value) is types.FunctionType and value.__code__.co_varnames[:1] == (".0",)
 
 
 class _NativeStretch:
@@ -55,6 +60,8 @@ class _NativeStretch:
         if frame.instruction.name.startswith(_ENDING_A_STATEMENT) or len(frames) < self._depth:
             self._foreign = None
         name = frame.instructions[frame.position].name
+        if name == "CALL" and height > 1 and _is_comprehension(frame.stack[-2]):
+            self._foreign = None  # Python 3.11 calls it with its iterator.
         if self._foreign is not None or name in _MOVING:
             return False
         if name in _TESTING and type(frame.stack[-1]) is bool:
@@ -69,7 +76,7 @@ class Suspension:
     innermost frame has not begun the instruction of the break.
     """
 
-    __slots__ = ("cause", "error", "frames", "is_before", "modules", "result")
+    __slots__ = ("cause", "error", "frames", "is_before", "labels", "result")
 
     def __init__(
         self, frames: list[Frame], cause: GraphBreak | None, *, is_before: bool = True
@@ -77,13 +84,13 @@ class Suspension:
         self.frames, self.cause, self.is_before = frames, cause, is_before
         self.result: Any = None
         self.error: BaseException | None = None  # To be raised where the call stands.
-        self.modules: tuple[str, ...] = ()  # As a `ResumePoint` has them.
+        self.labels: dict[int, str] = {}  # By address, what the trace before called each module.
 
     @staticmethod
     def at(point: ResumePoint, cause: GraphBreak, values: Sequence[Any]) -> Suspension:
         """What the epilogue of a trace that ends at a break returns."""
         rest = Suspension(point.frames(iter(values)), cause)
-        rest.modules = point.modules
+        rest.labels = {id(module_in(values[at])): label for at, label in point.labels.items()}
         return rest
 
     @staticmethod

@@ -13,7 +13,7 @@ import torch
 from thunderlab.capture.breaks.resume_points import ResumePoint
 from thunderlab.capture.tracing.origins import MODULE_CALL
 from thunderlab.capture.tracing.torch_size import VaryingShape
-from thunderlab.capture.vm.frames import Frame, Unread
+from thunderlab.capture.vm.frames import Frame, Unread, held_in
 from thunderlab.ir import SourceLine
 
 if TYPE_CHECKING:
@@ -62,29 +62,24 @@ def guard_call(
 def guard_resumed(capture: Capture, point: ResumePoint, values: tuple[Any, ...]) -> list[Frame]:
     """The frames after a graph break. Their variables are guarded as they are read."""
     capture.stack.definition, sources, positions = point.line, capture.sources, itertools.count()
-    labels = iter(point.modules)
+    capture.origins.inherited = {id(held_in(values[at])): name for at, name in point.labels.items()}
 
     def take(frame: Frame, slot: int | None, value: Any) -> Any:
-        expression = f"args[{(position := next(positions))}]"
-        if slot is None:
-            return _read_resumed(capture, value, expression, f"result{position}", is_new=True)
-        label = frame.slot_names[slot]
-        if slot == 0:
-            label = frame.module_label or label
-        read = functools.partial(_read_resumed, capture, value, expression, label, is_new=False)
-        return Unread(value, expression, read)
+        position = next(positions)
+        own = f"result{position}" if slot is None else frame.slot_names[slot]
+        expression, label = f"args[{position}]", point.labels.get(position, own)
+        read = functools.partial(_read_resumed, capture, value, expression, label, slot is None)
+        return read() if slot is None else Unread(value, expression, read)
 
     def prepare(frame: Frame) -> None:
-        frame.capture, frame.module_label = capture, next(labels, "")
+        frame.capture = capture
         sources.add_namespace(frame.globals, "")
         sources.add_namespace(frame.builtins, "")
 
     return point.frames(iter(values), prepare, take)
 
 
-def _read_resumed(
-    capture: Capture, value: Any, expression: str, label: str, *, is_new: bool
-) -> Any:
+def _read_resumed(capture: Capture, value: Any, expression: str, label: str, is_new: bool) -> Any:
     """What native code returns, such as a time or a random number, is seldom the same twice."""
     sizes, read = capture.sizes, capture.sources.read
     if not isinstance(value, torch.nn.Module | types.CellType):

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab import _torch
-from thunderlab.capture.guards.raw_reads import cell_contents
 from thunderlab.capture.guards.thread_modes import autocast_nesting
 from thunderlab.capture.vm.atoms import TENSORS
 from thunderlab.capture.vm.call_stack import FrameView, is_users, line_of
-from thunderlab.capture.vm.frames import Unread
+from thunderlab.capture.vm.frames import held_in
 from thunderlab.ir import Origin, Value
 
 if TYPE_CHECKING:
@@ -31,14 +30,8 @@ def _fixes_precision(frame: FrameView) -> bool:
     """Whether it is a `custom_fwd(cast_inputs=...)`, which turns autocast off for its function."""
     if frame.code is not _CUSTOM_FORWARD:
         return False
-    dtype = _held_in(frame.slots[frame.slot_names.index("cast_inputs")])
+    dtype = held_in(frame.slots[frame.slot_names.index("cast_inputs")])
     return dtype in (torch.float32, torch.float64)
-
-
-def _held_in(slot: Any) -> Any:
-    """For naming only: this guards nothing."""
-    value = slot.value if type(slot) is Unread else slot
-    return cell_contents(value) if type(value) is types.CellType else value
 
 
 class Origins:
@@ -47,6 +40,7 @@ class Origins:
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
         self._autocast_nesting = autocast_nesting()
+        self.inherited: dict[int, str] = {}  # By address, modules' labels from before a break.
 
     def update(self) -> None:
         """Give the nodes that are emitted from now on the present place as their origin."""
@@ -60,7 +54,9 @@ class Origins:
         modules = []
         for frame in frames:
             if frame.code is MODULE_CALL:
-                module, label = _held_in(frame.slots[0]), self.module_of(frame)
+                module = held_in(frame.slots[0])
+                source = self.capture.sources.source(module)
+                label = self.inherited.get(id(module)) or (source.label if source else "")
                 path = "" if label == "self" else label.removeprefix("self.")
                 modules.append((path, type(module).__name__))
         in_autocast = autocast_nesting() > self._autocast_nesting or any(
@@ -68,12 +64,11 @@ class Origins:
         )
         return Origin(stack, tuple(modules), None, self.capture.saves.checkpoint, in_autocast)
 
-    def module_of(self, frame: FrameView) -> str:
-        """The label of the module whose method the frame runs, if it is one."""
-        module = _held_in(frame.slots[0]) if frame.code.co_argcount else None
-        if frame.is_resumed or not issubclass(type(module), torch.nn.Module):
-            return frame.module_label
-        return source.label if (source := self.capture.sources.source(module)) else ""
+    def module_labels(self) -> dict[int, str]:
+        """By address, for the trace that follows a graph break."""
+        sources = self.capture.sources.by_id.items()
+        own = {key: s.label for key, s in sources if issubclass(type(s.value), torch.nn.Module)}
+        return own | self.inherited
 
     def describe_read(self, value: Value) -> str:
         line = self.capture.stack.current_line()

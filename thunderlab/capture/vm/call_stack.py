@@ -25,7 +25,6 @@ class FrameView(Protocol):
     is_resumed: bool
     must_stay_whole: bool
     operators_before: int
-    module_label: str
 
     @property
     def instruction(self) -> Instruction: ...

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from thunderlab.capture.fallback import GraphBreak, native
+from thunderlab.capture.guards.raw_reads import cell_contents
 from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.decoder import Instruction, decode
 
@@ -50,6 +51,12 @@ class Unread:
         self.value, self.expression, self.read = value, expression, read
 
 
+def held_in(slot: Any) -> Any:
+    """The variable's value, for naming only: this guards nothing."""
+    value = slot.value if type(slot) is Unread else slot
+    return cell_contents(value) if type(value) is CellType else value
+
+
 @functools.lru_cache(maxsize=4096)
 def _unknown_opcode(code: CodeType, identity: int) -> str | None:
     names = (instruction.name for instruction in decode(code).instructions)
@@ -68,7 +75,6 @@ class Frame:
     handling: BaseException | None = None
     shared_names: frozenset[str] = frozenset()  # Variables that are globals too.
     is_resumed = False  # It began before the graph break that this capture follows.
-    module_label = ""  # If resumed: what the capture before called its `self`, if a module.
     must_stay_whole = False  # Tracing may not resume in the frames that it calls.
     operators_before = 0  # How many the capture had seen when the frame began.
 
