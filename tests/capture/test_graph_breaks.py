@@ -343,14 +343,14 @@ def test_a_loop_of_breaks_without_tensor_work_is_left_to_python():
 
 
 def test_transforms_apply_on_both_sides_from_the_first_call():
-    layer, kept = nn.Linear(4, 4), []
+    layer, kept = nn.Linear(32, 4), []
 
     def program(x):
         kept.append(layer(x))
         return layer(x * random.random())
 
     fast = jit(program, transforms=["autocast"])
-    x, found = torch.randn(2, 4), []
+    x, found = torch.randn(2, 32), []
     for function in (fast, fast, program):
         random.seed(0)
         found.append((function(x), kept.pop()))

@@ -1,13 +1,16 @@
 """Random Python against CPython. By hand: python -m tests.fuzz.python_programs --minutes 20
 
 Each program is loaded twice. One copy is compiled, and both are called with the same arguments
-while their globals are changed between calls. Results, errors and state must agree.
+while their globals are changed between calls. Results, errors and state must agree. Some steps
+are native, so that tracing has to resume. Meanwhile another thread writes, and at the end a signal
+interrupts a call.
 """
 
 # ruff: noqa: E501  The grammar reads better with whole rules on a line.
 
 import argparse
 import collections
+import functools
 import random
 import time
 import warnings
@@ -15,9 +18,11 @@ import warnings
 import torch
 
 import thunderlab
+from tests.fuzz import disturbances
 
 PRELUDE = """
-import collections, contextlib, dataclasses, functools, itertools, operator, torch
+import collections, contextlib, dataclasses, functools, itertools, operator, random, threading
+import numpy, torch
 
 class Base:
     scale = 2
@@ -93,6 +98,14 @@ def relay(items):
 
 def flexible(a, b=2, /, c=3, *rest, d=4, **more): return a + b * c - d + sum(rest) + len(more)
 
+@torch.compiler.disable
+def meddle(by):
+    global G
+    G += by
+    L.append(by)
+    return G // by
+
+COIN, LOCK, SHARED, W = random.Random(0), threading.RLock(), [], torch.ones(2, requires_grad=True)
 G, LOG, L, D, S = 3, [], [1, 2, 3], {"a": 1, "b": 2}, {1, 2}
 O, P, Z, STEP = Base(4), Child(5), Slotted(1), counter()
 Q, DD, OD = collections.deque([1], maxlen=3), collections.defaultdict(int), collections.OrderedDict(a=1)
@@ -118,6 +131,11 @@ GRAMMAR = {
         "functools.reduce(operator.sub, $L, $I)", "functools.partial(flexible, $I)(c=$I)", "len(S)",
         "$L.index($I)", "$L.count($I)", "Record($I, $L).a", "round($I / 3)", "int($I * 0.5)",
         "int(t.sum())", "(t + $I).max().item()", "Q[$I]", "divmod($I, 3)[1]", "Base.scale",
+        "$N", "$N", "$N",
+    ],
+    "N": [
+        "COIN.getrandbits(2)", "COIN.randint(-1, 2)", "int(numpy.array($L).sum())", "meddle($I)",
+        "int(t.numpy()[$I])", "int(COIN.random() * 3)", "eval('a + c')",
     ],
     "B": [
         "a", "($I < $I)", "($I == $I)", "($I <= $I < $I)", "($I in $L)", "($K in $d)", "(not $B)",
@@ -158,6 +176,8 @@ GRAMMAR = {
         "def inner(x, *, y=$I):\n    nonlocal b\n    b += x\n    return y + $I\nc = inner($I)",
         "g = relay($L[:])\ntry:\n    a = next(g)\n    b = g.send($I)\n    c = g.throw($E())\n"
         "except StopIteration:\n    pass\nfinally:\n    g.close()",
+        "$v = $N", "LOG.append($N)", "SHARED.append($I)", "with LOCK:\n$>", "with torch.no_grad():\n$>",
+        "W.grad = None", "with torch.enable_grad():\n    (W * t * $I).square().sum().backward()",
         "match $L:\n    case [x]: a = x\n    case [0, *rest]: ys = rest\n    case [_, _, *_] if $B: b = 9",
         "match $D:\n    case {'a': 1 | 2, **rest}: m = rest\n    case {'b': int(x)}: c = x",
         "match [Record($I), $O][$I % 2]:\n    case Record(1, []): a = 8\n    case Child(v=x): b = x",
@@ -203,6 +223,7 @@ def observe(names, function, arguments, change):
     except Exception as error:
         outcome = type(error).__name__, type(error.__cause__).__name__
     scales = names["Base"].scale, names["Child"].scale, names["STEP"](0)
+    scales += names["COIN"].random(), names["W"].grad, [x for x in names["SHARED"] if x is not None]
     # Python leaves a set's order open, and it depends on the set's history.
     state = [sorted(names[name]) if name == "S" else names[name] for name in STATE]
     return repr((outcome, arguments, state, scales))
@@ -215,6 +236,19 @@ CHANGES = [
     "LOG.clear()", "OD['b'] = 3", "DD['a'] = 1", "Child.get = lambda self, k=0: k",
 ]  # fmt: skip
 RESET = "G, L, D, S, O, P, Z, LOG = 3, [1, 2, 3], {'a': 1, 'b': 2}, {1, 2}, Base(4), Child(5), Slotted(1), []"
+
+
+def check_interrupt(rng, source, call, context):
+    """It reaches the caller, unless the program or a generator's finaliser may swallow it."""
+    may_swallow = any(word in source for word in ("Noting", "finally", "relay", "shifted", " for "))
+    has_arrived, points = False, disturbances.random_points(rng, 1)
+    try:
+        with disturbances.at_points(points, disturbances.interrupt) as sent:
+            call()
+    except disturbances.Interrupt:
+        has_arrived = True
+    assert has_arrived or may_swallow or not sent, f"{context}\nan interrupt at {points} was lost"
+    disturbances.assert_torch_works()
 
 
 def check(seed):
@@ -231,6 +265,7 @@ def check(seed):
         ["Base(1)", "Child(2)", "O"], ["torch.tensor([1, 2])", "torch.tensor([0, -3])"],
     ]  # fmt: skip
     chosen = [rng.choice(options) for options in choices]
+    shared, others = ours["SHARED"], 0
     for call in range(7):
         if rng.random() < 0.5:
             at = rng.randrange(len(choices))
@@ -238,12 +273,17 @@ def check(seed):
         arguments = f"({', '.join(chosen)})"
         change = (RESET if rng.random() < 0.6 else "") + "\n" + rng.choice(CHANGES)
         expected = observe(theirs, theirs["f"], arguments, change)
-        with warnings.catch_warnings():
+        other = functools.partial(disturbances.on_another_thread, lambda: shared.append(None))
+        points = disturbances.random_points(rng, 6) if seed % 3 == 0 else ()
+        with warnings.catch_warnings(), disturbances.at_points(points, other) as appended:
             warnings.filterwarnings("error", "thunderlab")
             found = observe(ours, fast, arguments, change)
+        others += len(appended)
         events = fast._thunderlab.events
         context = f"seed {seed}, call {call}: f{arguments} after {change!r}\n{source}\n{events}"
         assert found == expected, f"{context}\nexpected {expected}\nfound    {found}"
+        assert shared.count(None) == others, f"{context}\nanother thread's appends were lost"
+    check_interrupt(rng, source, functools.partial(observe, ours, fast, arguments, RESET), context)
     counts = collections.Counter(event.message for event in events if event.kind != "recompile")
     return counts + collections.Counter(hits=thunderlab.cache_hits(fast), programs=1)
 

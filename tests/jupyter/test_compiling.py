@@ -251,9 +251,10 @@ def test_a_span_is_split_where_capture_ends(session):
     ],
 )
 def test_a_callee_shares_the_variables_of_the_cell(session, cell):
-    session.run("p = x - 1")
-    eager, ours = session.both(cell)
-    assert_same((ours["y"], ours["p"]), (eager["y"], eager["p"]))
+    for _ in range(2):  # A callee's assignment is an effect, so that run is not split.
+        session.run("p = x - 1")
+        eager, ours = session.both(cell)
+        assert_same((ours["y"], ours["p"]), (eager["y"], eager["p"]))
     assert session.shown
 
 
@@ -404,3 +405,28 @@ def test_a_printed_trace_names_cells_by_their_number(session):
     session.thunder("y = wave(x)", "--name view")
     for trace in thunderlab.last_traces(session["view"]):
         assert f"# Cell [{number}]:2: return x.sin() * 2" in str(trace)
+
+
+def test_a_break_inside_the_users_function_costs_only_its_line(session):
+    session.run("""
+        import time
+
+        def timed(t):
+            global p
+            h = (t * 2).sin()
+            p = p + 1
+            time.sleep(0)
+            return (h * 3).tanh()
+
+        p = x - 1
+    """)
+    for _ in range(2):
+        session.run("p = x - 1")
+        eager, ours = session.both("y = timed(x) + p")
+        assert_same((ours["y"], ours["p"]), (eager["y"], eager["p"]))
+    session.run(
+        "def timed(t):\n    h = (t * 2).sin()\n    time.sleep(0)\n    return (h * 3).tanh()"
+    )
+    eager, ours = session.both("y = timed(x) + p")
+    assert_same(ours["y"], eager["y"])
+    assert len(session.shown) == 2 and all(map(kernels, session.shown))

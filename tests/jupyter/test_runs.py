@@ -99,14 +99,17 @@ def test_a_cell_that_raises_shows_its_run_so_far(cell, shell, capsys):
 def test_a_step_that_cannot_be_captured_is_on_the_timeline(cell):
     view = cell("""
 def train_step(x, y):
-    F.mse_loss(model(x), y).backward()
+    loss = F.mse_loss(model(x), y)
+    loss.detach().numpy()
+    return loss * 2
 model = Net()
 for inputs, targets in DataLoader(rows, batch_size=7):
     train_step(inputs, targets)
 """)
     report = view.report
-    (stop,) = (each for each in report["run"]["events"] if each["kind"] == "fallback")
-    assert stop["function"].startswith("train_step") and "backward" in stop["message"]
+    (stop,) = (each for each in report["run"]["events"] if each["kind"] == "break")
+    assert stop["function"].startswith("train_step") and "numpy" in stop["message"]
+    assert line_text(report, stop["line"]) == "loss.detach().numpy()"
     assert fact(report["verdict"], "Captured")["tone"] == "warning"
 
 

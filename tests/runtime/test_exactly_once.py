@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import thunderlab
+from tests.fuzz.disturbances import on_another_thread
 from tests.support import assert_same
 from thunderlab.capture.vm.frames import OPCODES
 from thunderlab.runtime import stages
@@ -18,12 +19,6 @@ from thunderlab.runtime import stages
 
 def jit(function, **options):
     return thunderlab.jit(function, executors=["torch"], **options)
-
-
-def on_another_thread(action):
-    thread = threading.Thread(target=action)
-    thread.start()
-    thread.join()
 
 
 @pytest.fixture
@@ -87,7 +82,8 @@ def test_the_first_call_leaves_only_plain_numbers():
         state.steps += 1
         state.shapes.append((x.shape, [len(x)]))
         state.last["loss"] = x.sum().item()
-        return slice(len(x)), lambda size=len(x): size
+        length = len(x)
+        return slice(length), lambda size=length: size
 
     fast = jit(program, fallback=False, dynamic=True)
     for size in (3, 4, 5):
@@ -109,7 +105,7 @@ def test_the_first_calls_graph_notices_an_overwritten_tensor():
 def test_a_transform_gives_the_first_result_of_a_call_with_effects():
     def make():
         torch.manual_seed(0)
-        return nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout())
+        return nn.Sequential(nn.Linear(32, 8), nn.BatchNorm1d(8), nn.Dropout())
 
     def second_call(model, fast):
         fast(x)
@@ -121,7 +117,7 @@ def test_a_transform_gives_the_first_result_of_a_call_with_effects():
         y = fast(x)
         return y, torch.autograd.grad(y.sum(), model[0].weight), model.state_dict(), torch.rand(1)
 
-    x, found = torch.randn(4, 8), []
+    x, found = torch.randn(4, 32), []
     for call in (first_call, second_call):
         model = make()
         found.append(call(model, jit(model, transforms=["autocast"], fallback=False)))

@@ -53,8 +53,8 @@ class CaptureOptions:
     is_strict: bool = False  # Tracing resumes only after a side exit.
     will_rerun: bool = False  # The program has to give the first call's result too.
     drops_saved_tensors: bool = False  # With `will_rerun`, where memory is the point.
-    # Variables of the outermost frame that other code knows as globals, as in a notebook's cell.
-    shared_names: frozenset[str] = frozenset()
+    # For a notebook's statements: the outermost frame's variables that are globals too.
+    shared_names: frozenset[str] | None = None
     on_native: Callable[[], None] = lambda: None  # Called before the rest of a call runs natively.
 
 
@@ -120,7 +120,9 @@ class Session(Capture):
         return attributes.optional(self, owner, name)
 
     def share_variables(self, frame: Frame) -> None:
-        frame.shared_names = names = self.options.shared_names
+        if (names := self.options.shared_names) is None:
+            return
+        frame.shared_names, frame.is_cell = names, True
         self._shared = frame.globals, {name: frame.globals.get(name, MISSING) for name in names}
 
     # Tracing on and off

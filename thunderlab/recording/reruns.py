@@ -13,7 +13,7 @@ from thunderlab.capture import GeneratedFunction
 from thunderlab.capture.guards.raw_reads import real_dict
 from thunderlab.capture.vm.atoms import is_constant, same
 from thunderlab.runtime.cache_entry import CacheEntry
-from thunderlab.runtime.compiled import Budget, Call, CompiledFunction, Event, Options
+from thunderlab.runtime.compiled import Call, CompiledFunction, Event, Options
 from thunderlab.runtime.hooks import Args, Kwargs
 from thunderlab.runtime.interception import Callee
 from thunderlab.runtime.setups import Setup
@@ -38,6 +38,7 @@ class CellFunction(CompiledFunction):
         self._earlier: dict[CacheEntry, int] = {}
         self._modules: dict[object, tuple[weakref.ref[Any], CellFunction]] = {}
         self._module_functions: list[CellFunction] = []
+        self._continuations: list[CellFunction] = []
 
     @property
     def children(self) -> list[CompiledFunction]:
@@ -59,10 +60,8 @@ class CellFunction(CompiledFunction):
             self._earlier = {cache_entry: cache_entry.calls for cache_entry in self.cache_entries}
             self.budget.fallbacks = self.budget.fallbacks[-2:]
             self.run_calls = self._run_hits = self.budget.compilations = self.budget.total_nodes = 0
-            for continuation in self.continuations.functions():
-                continuation.budget = Budget()
             self._modules.clear()
-            for function in self._module_functions:
+            for function in (*self._module_functions, *self._continuations):
                 function.start_run()
 
     def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -87,6 +86,10 @@ class CellFunction(CompiledFunction):
             function.phase, function.is_optimizer = callee.phase, callee.is_optimizer
             known = self._modules[key] = weakref.ref(callee.owner), function
         return known[1]
+
+    def new_continuation(self, name: str) -> CompiledFunction:
+        self._continuations.append(CellFunction(name, self.options))
+        return self._continuations[-1]
 
     def _function_for(self, callee: Callee) -> CellFunction:
         """Modules inherit the functions of dead ones, and of those that the last run called."""

@@ -115,13 +115,13 @@ class CompiledFunction:
 
     It is handed the function on every call, and so never keeps it, or a module, alive. Plug-ins
     reach every function through `hooks.py`. A subclass may set the attributes below, and
-    override public methods; those from `before_miss` to `child_for` exist for that.
+    override public methods; those from `before_miss` to `new_continuation` exist for that.
     """
 
     max_nodes = MAX_NODES
     warns_of_limits = True
     resumes_after_breaks = True
-    shared_names: frozenset[str] = frozenset()  # See `CaptureOptions`.
+    shared_names: frozenset[str] | None = None  # See `CaptureOptions`.
 
     def __init__(self, name: str, options: Options, *, is_child: bool = False) -> None:
         self.name, self.options, self.is_child = name, options, is_child
@@ -217,9 +217,12 @@ class CompiledFunction:
             self._latest_phase = weakref.ref(child), self.hits + self.misses
         return child
 
+    def new_continuation(self, name: str) -> CompiledFunction:
+        return CompiledFunction(name, self.options, is_child=True)
+
     def continuation(self, name: str) -> CompiledFunction:
         """The function that compiles what follows one graph break."""
-        function = CompiledFunction(name, self.options, is_child=True)
+        function = self.new_continuation(name)
         function.is_continuation, function.warns_of_limits = True, False
         function.continuations.known_breaks = self.continuations.known_breaks.shared()
         return function

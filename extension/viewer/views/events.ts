@@ -1,4 +1,4 @@
-/** Why did it recompile or fall back? */
+/** Why did it recompile, break its graph or fall back? */
 import { coloured } from "../code";
 import type { Context } from "../context";
 import { el, list, note, section } from "../dom";
@@ -19,7 +19,7 @@ function eventRow(context: Context, event: Report["events"][number]): HTMLElemen
   return el(
     "div",
     `finding event ${event.kind === "fault" ? "bad" : "warning"}`,
-    el("div", "", el("b", "", event.kind), " ", ...what),
+    el("div", "", el("b", "", event.kind === "break" ? "graph break" : event.kind), " ", ...what),
     event.line !== null &&
       el(
         "div",
@@ -37,12 +37,12 @@ export function eventsView(context: Context): HTMLElement {
   const symbols = symbolSections(context);
   const history = events.length
     ? list(events, (event) => eventRow(context, event))
-    : "It never recompiled or fell back.";
+    : "It never recompiled or fell back, and has no graph break.";
   return el(
     "div",
     "page",
     note(`Cache hits: ${hits}. Cache misses: ${misses}.`),
     ...symbols,
-    symbols.length ? section("Recompiles and fallbacks", history) : history,
+    symbols.length ? section("Recompiles, graph breaks and fallbacks", history) : history,
   );
 }

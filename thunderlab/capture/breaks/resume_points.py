@@ -25,6 +25,7 @@ class FrameLayout(NamedTuple):
     builtins: dict[str, Any]
     position: int
     keyword_names: tuple[str, ...]
+    shared_names: frozenset[str]
     slots: tuple[int, ...]  # Those that hold a value.
     stack: tuple[bool, ...]  # Whether each item is a value, rather than NULL.
 
@@ -52,7 +53,7 @@ def _kept_slots(frame: Frame) -> tuple[int, ...]:
 def layout_of(frame: Frame) -> FrameLayout:
     stack = tuple([item is not NULL for item in frame.stack])
     place = frame.code, frame.globals, frame.builtins, frame.position, frame.keyword_names
-    return FrameLayout(*place, _kept_slots(frame), stack)
+    return FrameLayout(*place, frame.shared_names, _kept_slots(frame), stack)
 
 
 def values_of(frame: Frame, layout: FrameLayout) -> list[Any]:
@@ -95,9 +96,10 @@ class ResumePoint:
     ) -> list[Frame]:
         """`take(frame, slot, value)` gives what stands for each value. A stack item has no slot."""
         frames = []
-        for code, names, builtins, position, keywords, slots, stack in self.layouts:
+        for code, names, builtins, position, keywords, shared, slots, stack in self.layouts:
             frame = Frame(code, names, builtins)
             frame.position, frame.keyword_names, frame.is_resumed = position, keywords, True
+            frame.shared_names = shared
             frames.append(frame)
             if prepare is None or take is None:
                 for at in slots:

@@ -53,7 +53,7 @@ def _may_break_in(frame: FrameView, operators_seen: int, is_outermost: bool) -> 
     """A library's function that has done no tensor work is better called natively, whole."""
     filename = frame.code.co_filename
     if frame.is_resumed or not filename.startswith(LIBRARY_FOLDERS) or _is_forward(frame):
-        return not filename.startswith(OUR_FOLDER)
+        return not (filename.startswith(OUR_FOLDER) or frame.is_cell)
     has_worked = operators_seen > frame.operators_before
     return (has_worked or is_outermost) and not filename.startswith(_PLUMBING)
 

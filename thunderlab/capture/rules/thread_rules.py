@@ -74,8 +74,10 @@ def lock_method(capture: Capture, method: Any, lock: Any, /, *args: Any, **kwarg
         capture.stack.progress += 1
         capture.breaks.note_made(lock)
         return True
-    if method.__name__ not in ("release", "__exit__") or lock not in held:
+    if method.__name__ not in ("release", "__exit__"):
         raise calls.unknown_c_code(method)
+    if lock not in held:
+        raise side_exit("it releases a lock that was taken before")
     held.remove(lock)
     capture.stack.progress += 1
     return native(method, lock, *args)

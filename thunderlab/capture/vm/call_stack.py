@@ -22,6 +22,7 @@ class FrameView(Protocol):
     slot_names: tuple[str, ...]
     handling: BaseException | None
     position: int
+    is_cell: bool
     is_resumed: bool
     must_stay_whole: bool
     operators_before: int

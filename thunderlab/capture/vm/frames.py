@@ -74,6 +74,7 @@ class Frame:
     suspended = False
     handling: BaseException | None = None
     shared_names: frozenset[str] = frozenset()  # Variables that are globals too.
+    is_cell = False  # It runs statements of a cell, which deals with their breaks itself.
     is_resumed = False  # It began before the graph break that this capture follows.
     must_stay_whole = False  # Tracing may not resume in the frames that it calls.
     operators_before = 0  # How many the capture had seen when the frame began.

@@ -108,7 +108,6 @@ class StatementSpan(CellFunction):
 
     # More means an unrolled loop. A model that is larger is still compiled, as a module.
     max_nodes = 3000
-    resumes_after_breaks = False  # The cell splits it by statements.
 
     def __init__(
         self,
@@ -123,6 +122,8 @@ class StatementSpan(CellFunction):
         # The cell, not the span, knows what to run in its place and whether that is allowed.
         super().__init__(name, replace(options, fallback=True))
         self.sites = sites
+        # At a break in the statements themselves, the cell splits the span instead.
+        self.resumes_after_breaks = options.fallback and len(sites) == 1
         assigned = [list(names_assigned(site.node)) for site in sites]
         self.results = tuple(dict.fromkeys(name for names in assigned for name in names))
         self._held_back = {name for names in assigned[:-1] for name in names}
@@ -194,6 +195,8 @@ class StatementSpan(CellFunction):
             or (self._items and captured.has_effects)
         ):
             return _SHARED_VARIABLES
+        if captured.ends_at is not None:
+            return None
         least = 1 if self.sites[0].is_whole else 2
         return NO_WORK if len(list(working_nodes(captured.trace))) < least else None
 

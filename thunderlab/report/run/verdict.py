@@ -71,7 +71,8 @@ def _compiled(run: schema.Run) -> schema.Fact:
     detail = f"of the run without compiling, and {of_the_model} of the model and optimizer"
     stops = [each for each in run["events"] if each["kind"] not in ("compile", "recompile")]
     if stops:
-        detail = f"of the run without compiling; {stops[0]['function']} fell back"
+        what = "has a graph break" if stops[0]["kind"] == "break" else "fell back"
+        detail = f"of the run without compiling; {stops[0]['function']} {what}"
     share = percent(compiled / _running_seconds(run))
     return fact("Ran compiled", share, detail, "warning" if stops else "neutral", "run")
 

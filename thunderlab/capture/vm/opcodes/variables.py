@@ -57,8 +57,10 @@ def unbound(name: str) -> UnboundLocalError:
 @handles("LOAD_FAST")
 def load_local(frame: Frame, instruction: Instruction) -> None:
     value, name = frame.local(instruction.arg), frame.slot_names[instruction.arg]
-    if name in frame.shared_names and frame.capture.sources.has_written(frame.globals, name):
-        value = frame.globals.get(name, MISSING)
+    if name in frame.shared_names:  # A callee may have assigned the global since.
+        sources = frame.capture.sources
+        if frame.is_resumed or sources.has_written(frame.globals, name):
+            value = sources.item(frame.globals, name)
     if value is MISSING:
         raise unbound(name)
     frame.push(value)
