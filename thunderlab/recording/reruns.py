@@ -60,6 +60,7 @@ class CellFunction(CompiledFunction):
             self._earlier = {cache_entry: cache_entry.calls for cache_entry in self.cache_entries}
             self.budget.fallbacks = self.budget.fallbacks[-2:]
             self.run_calls = self._run_hits = self.budget.compilations = self.budget.total_nodes = 0
+            self.budget.debt = 0.0
             self._modules.clear()
             for function in (*self._module_functions, *self._continuations):
                 function.start_run()

@@ -84,7 +84,7 @@ class CacheEntry:
 
     def keep_inputs(self, call: tuple[Any, Any, Any], inputs: Sequence[Any]) -> ExampleInputs:
         kept = ExampleInputs(
-            *call, inputs, is_pure=self.example_inputs.is_pure, written=self.program.written_inputs
+            *call, inputs, is_pure=self.example_inputs.is_pure, program=self.program
         )
         kept.cache_entry = weakref.ref(self)
         return kept

@@ -51,6 +51,9 @@ from thunderlab.util.locks import reentrant_lock
 # A function always gets MIN_CACHE_ENTRIES compilations, and more while they stay small in total.
 MIN_CACHE_ENTRIES, MAX_CACHE_ENTRIES, SMALL_TOTAL_NODES = 8, 64, 4000
 MAX_FALLBACKS = 4
+# A compilation adds 1 to a function's debt, or 2 if it is large, and so many hits repay 1.
+# These are counts and not seconds, so that what is compiled never depends on the machine.
+MAX_DEBT, LARGE_NODES, HITS_TO_REPAY = 12, 250, 16
 # After so many compilations for other values in tensors, each read of a value ends a trace instead.
 MAX_FAILED_CHECKS = 3
 
@@ -87,6 +90,19 @@ class Budget:
     failed_checks: int = 0
     fallbacks: list[EagerFallback] = field(default_factory=list)  # Each with its guards.
     gave_up: Event | None = None
+    debt: float = 0.0
+    counted_hits: int = 0  # Those that have been set against the debt.
+    paused: Event | None = None  # What it said when its debt first stopped it.
+
+    def charge(self, nodes: int) -> None:
+        self.compilations += 1
+        self.total_nodes += nodes
+        self.debt += 1 + (nodes >= LARGE_NODES)
+
+    def is_in_debt(self, hits: int) -> bool:
+        self.debt = max(self.debt - (hits - self.counted_hits) / HITS_TO_REPAY, 0.0)
+        self.counted_hits = hits
+        return self.debt >= MAX_DEBT
 
 
 _live: weakref.WeakValueDictionary[int, CompiledFunction] = weakref.WeakValueDictionary()
@@ -436,7 +452,24 @@ class CompiledFunction:
             message = f"it has been compiled {count} times, last because {cause.message}"
             advice = "Keep the values that Python reads, and the sizes that it pins, the same."
             return self.give_up(replace(cause, kind="limit", message=message, advice=advice))
-        return None if (limit := self.further_limit()) is None else self.give_up(limit)
+        if (limit := self.further_limit()) is not None:
+            return self.give_up(limit)
+        return (
+            self._pause() if self.options.fallback and self.budget.is_in_debt(self.hits) else None
+        )
+
+    def _pause(self) -> Event:
+        """Unlike giving up, this ends once hits have repaid some of the debt."""
+        if self.budget.paused is None:
+            count, cause = self.budget.compilations, self.latest_recompile()
+            message = (
+                f"compiling costs more than it saves. It has been compiled {count} times for "
+                f"{self.hits} cache hits, last because {cause.message}"
+            )
+            advice = "New cases run natively until the compiled ones have been used more."
+            self.budget.paused = replace(cause, kind="limit", message=message, advice=advice)
+            self._note(self.budget.paused)
+        return self.budget.paused
 
     def latest_recompile(self) -> Event:
         """Why it was last compiled again. Only an entry that is not reusable leaves no event."""
@@ -505,8 +538,7 @@ class CompiledFunction:
         real = captured.real
         try:
             known = self.after_capture(captured)
-            self.budget.compilations += 1
-            self.budget.total_nodes += len(captured.trace.nodes)
+            self.budget.charge(len(captured.trace.nodes))
             if cause is not None:
                 self.events.append(cause := recompile_reasons.located(cause, captured.trace))
             first = self._first_call(captured, known, call)
@@ -599,11 +631,7 @@ class CompiledFunction:
             captured, program, call, checkpoint, check if self.options.check else None
         )
         self._promote(first.cache_entry)
-        total = 0
-        for each in self.cache_entries:
-            total += each.example_inputs.nbytes
-            if total > example_inputs.MAX_BYTES:
-                each.example_inputs.free()
+        example_inputs.free_older([each.example_inputs for each in self.cache_entries])
         return first
 
     def _finish_first_call(self, first: FirstCall, rest: Suspension | None) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,13 +15,19 @@ from thunderlab.capture.guards.torch_modes import current_modes
 from thunderlab.capture.vm.atoms import is_constant
 from thunderlab.ir import Sizes, TensorType, concrete, sizes_among
 from thunderlab.ops.state import Box
+from thunderlab.passes.liveness import Liveness
+from thunderlab.runtime import usage
 from thunderlab.runtime.interception import compiling_modules
 from thunderlab.util.extents import span
 
 if TYPE_CHECKING:
     from thunderlab.runtime.cache_entry import CacheEntry
+    from thunderlab.runtime.pipeline import Program
 
 MAX_BYTES = 256 * 2**20  # For all the cache entries of one function.
+# What fits in eager has to fit here. So a function, or all those of a recorded run, may copy this
+# much, and a share of the memory that the call itself takes. Small tensors are always copied.
+SPARE_BYTES, _SHARE_OF_THE_PEAK, _SMALL_BYTES = 32 * 2**20, 0.1, 2**16
 MAX_STATE_BYTES = 16 * 2**20  # For one tensor that is no argument, or that the call writes to.
 _ALIGNMENT = 64
 
@@ -32,7 +38,21 @@ class _Gone(Exception):
     """Something that the call used no longer exists."""
 
 
-def _copies(tensors: list[torch.Tensor]) -> tuple[dict[int, torch.Tensor], int]:
+_kept: weakref.WeakKeyDictionary[ExampleInputs, int] = weakref.WeakKeyDictionary()  # Their runs.
+
+
+def _allowance(tensors: list[torch.Tensor], program: Program) -> int:
+    run = usage.thread.observer
+    alike = [] if run is None else [r() for r in _kept.keyrefs()]
+    spare = SPARE_BYTES - sum(each.nbytes for each in alike if each and _kept.get(each) == id(run))
+    if sum(tensor.nbytes for tensor in tensors) <= spare // 2:
+        return spare
+    liveness = Liveness(program.forward_stages[-1])
+    peak = max(liveness.live_bytes(liveness.in_program_order()))
+    return min(max(spare, 0) + int(peak * _SHARE_OF_THE_PEAK), MAX_BYTES)
+
+
+def _copies(tensors: list[torch.Tensor], most: int) -> tuple[dict[int, torch.Tensor], int]:
     """Copies with the same strides and aliasing, by the original's id, up to the limit."""
     groups: dict[int, list[torch.Tensor]] = {}
     for tensor in tensors:
@@ -42,7 +62,8 @@ def _copies(tensors: list[torch.Tensor]) -> tuple[dict[int, torch.Tensor], int]:
         offsets = [int(tensor.storage_offset()) * tensor.element_size() for tensor in group]
         start = min(offsets) // _ALIGNMENT * _ALIGNMENT
         end = max(offset + span(tensor) for offset, tensor in zip(offsets, group, strict=True))
-        if total + end - start > MAX_BYTES or any(tensor.is_conj() for tensor in group):
+        limit = MAX_BYTES if end - start <= _SMALL_BYTES else most
+        if total + end - start > limit or any(tensor.is_conj() for tensor in group):
             continue
         total += end - start
         storage = group[0].untyped_storage()[start:end].clone()
@@ -53,6 +74,14 @@ def _copies(tensors: list[torch.Tensor]) -> tuple[dict[int, torch.Tensor], int]:
             with contextlib.suppress(RuntimeError):  # Inference mode refuses.
                 copies[id(tensor)] = copy.requires_grad_(tensor.requires_grad)
     return copies, total
+
+
+def free_older(kept: Sequence[ExampleInputs]) -> None:
+    """Of one function's, which are given with the latest first."""
+    most, total = min(max(each.nbytes for each in kept) + SPARE_BYTES, MAX_BYTES), 0
+    for each in kept:
+        if (total := total + each.nbytes) > most:
+            each.free()
 
 
 def _weakly(item: Any, substitute: Any = None) -> Getter:
@@ -89,10 +118,10 @@ class ExampleInputs:
         inputs: Sequence[Any],
         *,
         is_pure: bool,
-        written: Collection[int],
+        program: Program,
     ) -> None:
         given = set(map(id, _torch.tree_leaves((args, kwargs)))) - {
-            id(inputs[at]) for at in written
+            id(inputs[at]) for at in program.written_inputs
         }
         # A large buffer or cache is read where it lives, for as long as it does.
         tensors = [
@@ -100,7 +129,9 @@ class ExampleInputs:
             for each in inputs
             if type(each) is torch.Tensor and (id(each) in given or each.nbytes <= MAX_STATE_BYTES)
         ]
-        copies, self.nbytes = _copies(tensors)
+        tensors.sort(key=lambda each: id(each) not in given)
+        copies, self.nbytes = _copies(tensors, _allowance(tensors, program))
+        _kept[self] = id(usage.thread.observer)
         arguments: set[int] = set()
         self.modes = current_modes()
         self._call: Getter | None = self._keep((function, args, kwargs), copies, arguments, 0)

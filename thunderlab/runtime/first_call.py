@@ -42,7 +42,7 @@ def first_call(
     runs = real is None or (real.earlier is not None and not (communicates or captured.rewritten))
     is_whole = captured.ends_at is None and type(call[0]) is not ResumePoint
     is_pure = is_whole and not (captured.has_effects or program.written_inputs or communicates)
-    kept = ExampleInputs(*call, inputs, is_pure=is_pure, written=program.written_inputs)
+    kept = ExampleInputs(*call, inputs, is_pure=is_pure, program=program)
     sizes = usage.size_key(inputs)
     cache_entry = CacheEntry.of(captured, program, usage.Usage(kept, sizes), is_whole=is_whole)
     kept.cache_entry = weakref.ref(cache_entry)

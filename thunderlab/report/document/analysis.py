@@ -15,7 +15,6 @@ from thunderlab.report.document.dataflow import dataflow
 from thunderlab.report.document.extensions import Surveyor
 from thunderlab.report.document.structure import Describer
 from thunderlab.report.profile.profiling_run import outside_effect
-from thunderlab.runtime.example_inputs import MAX_BYTES
 from thunderlab.runtime.pipeline import Program
 
 
@@ -91,7 +90,7 @@ class Analysis:
         if self.example_inputs.inputs() is None:
             return (
                 "The inputs kept for replay are gone, so it cannot be measured: they were freed, "
-                f"or were over {MAX_BYTES >> 20} MiB and so were not copied."
+                "or were too large to copy."
             )
         return ""
 
