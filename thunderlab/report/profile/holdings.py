@@ -13,7 +13,7 @@ from thunderlab.ir import Kernel, Kind, Origin, Trace, Value
 from thunderlab.report import schema
 from thunderlab.report.profile.profiling_run import ProfilingRun
 from thunderlab.util.paths import TORCH_FOLDER
-from thunderlab.util.trees import tensors_in
+from thunderlab.util.trees import instances_in
 
 _OPTIMIZERS = f"{TORCH_FOLDER}optim{os.sep}"
 _GRADIENT_LISTS = ("grads", "d_p_list")  # as the functions of torch.optim name them
@@ -43,10 +43,11 @@ def _optimizers() -> list[torch.optim.Optimizer]:
 def _optimizer_state(weights: dict[Value, torch.Tensor]) -> Iterator[OptimizerState]:
     for optimizer in _optimizers() if weights else ():
         states = vars(optimizer).get("state", {})  # A wrapper has none of its own.
-        for value, weight in weights.items():
+        for value, weight in weights.items() if isinstance(states, dict) else ():
             state = states.get(weight)
             for key, item in state.items() if isinstance(state, dict) else ():
-                for tensor in tensors_in(item):
+                # A subclass of tensor may have no storage of its own.
+                for tensor in instances_in(torch.Tensor, item):
                     yield OptimizerState(f"{key} of {value.name}", tensor, value)
 
 

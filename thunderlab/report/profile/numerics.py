@@ -108,7 +108,7 @@ def judge_replay(
         follower = TieFollower(recorder, profiling_run.precision)
         profiling_run.reset()
         followed = profiling_run.named(*profiling_run.eager(follower))
-    except CheckFailed:
+    except (RuntimeError, CheckFailed):  # Then the difference stands.
         return verdicts
     if follower.ties:
         for name, again in judge(actual, followed, profiling_run.precision, widely).items():
