@@ -1,3 +1,4 @@
+import dataclasses
 import logging
 import os
 
@@ -22,6 +23,19 @@ def forgetting_extensions():
     for registry, names in known:
         for name in registry.loaded.keys() - names:
             del registry.loaded[name]
+
+
+@pytest.fixture(autouse=True)
+def running_every_program(request, monkeypatch):
+    """A call with effects gives capture's own result, which would test no pass and no kernel."""
+    from thunderlab.runtime.compiled import CompiledFunction
+
+    def rerunning(*args):
+        return dataclasses.replace(options_for(*args), will_rerun=True)
+
+    if request.path.parent.name in ("executors", "extend", "gpu", "ops", "passes"):
+        options_for = CompiledFunction._capture_options
+        monkeypatch.setattr(CompiledFunction, "_capture_options", rerunning)
 
 
 @pytest.fixture(autouse=True)

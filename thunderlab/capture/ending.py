@@ -141,8 +141,8 @@ def _real_inputs(capture: Session) -> list[Any]:
     boxes, inputs = dict(capture.side_effects.boxes), []
     for name, real in zip(tensors.input_names, tensors.as_given().values(), strict=True):
         if name in boxes:
-            real = Box()
-            real.content = functools.partial(*boxes[name])
+            real, (function, *args) = Box(), boxes[name]
+            real.content = functools.partial(function, *args)
         elif real is None:
             real = Sizes({each.name: each.hint for each in shape_env.symbols if not each.unbacked})
             real.shape_env, real.version = shape_env, shape_env.version

@@ -58,6 +58,10 @@ class Captured:
     ends_at: GraphBreak | None
     real: RealCall | None
 
+    @property
+    def rest(self) -> Suspension | None:
+        return None if self.real is None else self.real.rest
+
 
 @dataclass
 class EagerFallback:

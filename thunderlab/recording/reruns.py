@@ -67,7 +67,7 @@ class CellFunction(CompiledFunction):
 
     def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         for ended in () if self.run_calls else self.budget.fallbacks:
-            if _inputs(ended.prologue, (function, args, kwargs)) is None:
+            if ended.prologue and _inputs(ended.prologue, (function, args, kwargs)) is None:
                 ended.prologue = _rebound(ended.prologue, _redefinitions(ended.prologue))
         if self._earlier and self.run_calls < _CALLS_THAT_ADOPT:
             adopted = self._adopt(function, args, kwargs)

@@ -550,7 +550,7 @@ class CompiledFunction:
             return self._after_fault(error, captured, call, (failure, on_native))
         if (observer := usage.thread.observer) is not None and not first.cache_entry.is_idle:
             observer.compiled(self, cause)
-        return functools.partial(self._finish_first_call, first, real and real.rest)
+        return functools.partial(self._finish_first_call, first, captured.rest)
 
     def _after_fallback(self, ended: EagerFallback, call: Call) -> Callable[[], Any]:
         rest = ended.rest
@@ -571,7 +571,7 @@ class CompiledFunction:
     ) -> Callable[[], Any]:
         """Compiling the trace has raised, or its first run has."""
         pass_on_interrupt(error)
-        rest = captured.real and captured.real.rest
+        rest = captured.rest
         if symbols_in(captured.trace.inputs, captured.trace.nodes):
             log_fault(f"compiling `{self.name}` with symbols failed", error)
             self._history.dynamic = False  # The symbols may be to blame.

@@ -37,7 +37,8 @@ class Continuations:
 
     def finish(self, root: CompiledFunction, rest: Suspension, target: Any) -> tuple[Any, bool]:
         """The call's result, and whether every continuation was a cache hit."""
-        idle, is_hit, outcome = 0, True, rest
+        idle, is_hit = 0, True
+        outcome: Any = rest
         with compiling_modules(root.call_child):
             while type(outcome) is Suspension:
                 rest, outcome = outcome, None

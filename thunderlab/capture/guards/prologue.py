@@ -140,6 +140,7 @@ class GuardWriter:
         self._lines: dict[str, Guard] = {}
         self._tensors: list[tuple[str, torch.Tensor, Guard]] = []
         self._symbolic_tensors: list[tuple[str, torch.Tensor]] = []
+        self._twins: dict[int, torch.Tensor] = {}
         self.sizes = self.scope.names.fresh("sizes")
         self._miss = self.scope.constant(Miss)
 
@@ -205,10 +206,7 @@ class GuardWriter:
 
     def keep_as_it_is(self, tensor: torch.Tensor, twin: torch.Tensor) -> None:
         """The call is about to change what the guard on a tensor reads. `twin` stays as it was."""
-        for guarded in (self._tensors, self._symbolic_tensors):
-            for at, (name, each, *rest) in enumerate(guarded):
-                if each is tensor:
-                    guarded[at] = name, twin, *rest  # type: ignore[call-overload]
+        self._twins[id(tensor)] = twin
 
     def is_of_kind(self, name: str, tensor: torch.Tensor) -> None:
         """As `is_like`, but for any sizes and strides."""
@@ -216,9 +214,10 @@ class GuardWriter:
 
     def _check_tensors(self, named: Sequence[Any], hint: str, *, any_size: bool) -> str:
         """Type, dtype, device, sizes, strides and requires_grad, ten times as fast as Python."""
-        unknown: Any = [[None] * each[1].ndim for each in named] if any_size else None
+        tensors = [self._twins.get(id(each[1]), each[1]) for each in named]
+        unknown: Any = [[None] * each.ndim for each in tensors] if any_size else None
         checker = _torch.TensorGuards(
-            *(each[1] for each in named), dynamic_dims_sizes=unknown, dynamic_dims_strides=unknown
+            *tensors, dynamic_dims_sizes=unknown, dynamic_dims_strides=unknown
         )
         check, names = self.scope.constant(checker.check, hint), [each[0] for each in named]
         return f"if not {check}(*(found := {as_tuple(names)})): raise {self._miss}(found)"

@@ -220,7 +220,9 @@ def _attach_backward(
             )
     except GraphBreak as graph_break:
         capture.breaks.stop(graph_break)
-    real_backward = functools.partial(_real_backward, signature, function.__name__, backward, ctx)
+    real_backward = functools.partial(
+        signature.backward, function.__name__, backward, ctx, sizes_of=hinted
+    )
     others = [each for each in dirty if all(each is not given for given in inputs)]
     with tensors.paused():
         outputs = native(
@@ -244,10 +246,6 @@ def _attach_backward(
     if kept:
         own = [results[at] for at in positions if any(before[at] is each for each in kept)]
         capture.saves.note(kept, own)
-
-
-def _real_backward(signature: Signature, *args: Any) -> tuple[Gradient, ...]:
-    return signature.backward(*args, sizes_of=hinted)
 
 
 def _trace_function(

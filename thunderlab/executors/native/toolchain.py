@@ -24,6 +24,7 @@ from pathlib import Path
 
 from thunderlab.executors.native import cache, threads
 from thunderlab.util import phases
+from thunderlab.util.interrupts import pass_on_interrupt
 
 # For all C: fused kernels, gemm's, the user's, and exported scripts.
 C_FLAGS = (
@@ -164,6 +165,7 @@ def _build_with(compiler: _Compiler, sources: Sequence[str]) -> list[ctypes.CDLL
             with tempfile.TemporaryDirectory(prefix="thunderlab-") as folder:
                 problems = _compile_all(compiler, missing, Path(folder))
         except OSError as error:
+            pass_on_interrupt(error)  # An alarm's TimeoutError is one.
             problems = dict.fromkeys(missing, BuildError(str(error)))
     return [_loaded.get(key) or problems[key] for key in keys]
 
@@ -256,5 +258,6 @@ def _finish(key: str, status: int, stem: Path) -> BuildError | None:
         if not _load_cached(key):
             _load(key, stem.with_suffix(".so"), content)
     except OSError as error:
+        pass_on_interrupt(error)
         return BuildError(str(error))
     return None

@@ -186,7 +186,7 @@ class StatementSpan(CellFunction):
         if (reason := self._objection(captured)) is not None:
             refusal = EagerFallback("fallback", reason, "", None, captured.prologue)
             self.budget.fallbacks.append(refusal)
-            raise Declined(Event("fallback", reason), rest=captured.real and captured.real.rest)
+            raise Declined(Event("fallback", reason), rest=captured.rest)
 
     def _objection(self, captured: Captured) -> str | None:
         if (
