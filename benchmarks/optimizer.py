@@ -3,9 +3,9 @@
     python benchmarks/optimizer.py [-k 'gpt2 adamw'] [--clip] [--rounds 15]
 
 A scheduler changes the learning rate at every step. `jit` compiles the whole function. `native` is
-a jitted function that cannot be captured, as one that calls `backward()`, so that only the
-optimizer's arithmetic is compiled. A speed-up is the median over rounds of the time of
-`fused=True` divided by the contender's.
+a step in code that is not traced, as in a loop under `%%thunder`, so that only the optimizer's
+arithmetic is compiled. A speed-up is the median over rounds of the time of `fused=True` divided by
+the contender's.
 """
 
 from __future__ import annotations
@@ -80,8 +80,7 @@ class Step:
         self.scheduler.step()
 
     def update_natively(self) -> None:
-        time.monotonic()  # Reading the clock ends a capture.
-        self.update()
+        eval("update()", {"update": self.update})  # What `eval` runs is not traced.
 
 
 def warmed_up(step: Step) -> float:

@@ -79,6 +79,8 @@ MEMBERS = {
         _linalg _log_api_usage_once _nn _special
     """,
     "torch._C._functions": "AccumulateGrad",
+    "torch._C._functions.EmbeddingBackward0": "_saved_sparse",
+    "torch._C._functions.GatherBackward0": "_saved_sparse_grad",
     "torch._C._functions.PowBackward0": "_raw_saved_self _saved_exponent",
     "torch.autograd": "_engine_run_backward",
     "torch.autograd.Function": "_backward_cls",

@@ -112,6 +112,7 @@ def test_each_phase_gets_its_own_time(clock, with_closure):
 def test_a_slow_loader_is_named_first_and_a_fallback_is_no_full_capture():
     model = Net()
     optimizer = torch.optim.RMSprop(model.parameters())
+    next(model.parameters()).register_hook(torch.clone)  # Only torch's engine can run it.
 
     @thunderlab.jit
     def train_step(x, y):
@@ -128,7 +129,7 @@ def test_a_slow_loader_is_named_first_and_a_fallback_is_no_full_capture():
     assert line_text(report, first["target"]["line"]) == "time.sleep(self.delay)"
     assert not any("larger batches" in each["next_step"] for each in report["findings"])
     assert fact(report["verdict"], "Captured")["value"] == "in part"
-    assert "train_step fell back" in fact(run["verdict"], "Ran compiled")["detail"]
+    assert "train_step has a graph break" in fact(run["verdict"], "Ran compiled")["detail"]
 
 
 @pytest.mark.parametrize("epochs", [1, 3])

@@ -86,8 +86,9 @@ def test_a_recompile_shows_the_guard_with_both_values():
     assert "sin" in event["old"] and "cos" in event["new"]
 
 
-def test_after_a_fallback_the_module_compiled_inside_is_shown():
+def test_a_step_whose_backward_pass_needs_the_engine_is_shown_in_part():
     model = Stack(depth=1)
+    next(model.parameters()).register_hook(torch.neg)
 
     def step(x):
         _, loss = model(x)
@@ -157,6 +158,7 @@ def test_examine_says_where_capture_ended(capsys):
         x.sin().sum().backward()
 
     x = randn(4, grad=True)
+    x.register_hook(torch.clone)
     (stop,) = thunderlab.examine(step, x).stops
     assert stop.source == "x.sin().sum().backward()" and stop.advice
     assert f"test_document.py:{stop.line}" in capsys.readouterr().out

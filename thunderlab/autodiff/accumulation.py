@@ -55,6 +55,8 @@ class GradientSum:
             self._add_now(self._joined(run))
         if self._sum is None and self.is_reached:
             self._add_now(ops.zeros_like(self._value))
+        elif self._sum is not None and self.is_reached:
+            self._sum = or_zeros(self._sum, self._value)
         return self._sum
 
     def _add_now(self, grad: Value) -> None:

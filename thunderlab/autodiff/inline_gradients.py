@@ -27,8 +27,8 @@ def inline_gradients(trace: Trace, inputs: Sequence[int], *, has_outer_graph: bo
     calls = [node for node in trace.nodes if node.op is GRADIENTS]
     if not calls:
         return trace
-    once = _behind(trace, calls)
-    twice = _behind(trace, [call for call in calls if call.kwargs["create_graph"]])
+    once = values_behind(trace, calls)
+    twice = values_behind(trace, [call for call in calls if call.kwargs["create_graph"]])
     targets = {_as_first_seen(value) for call in calls for value in call.args[2]}
     freed = {value for call in calls for value in call.kwargs.get("frees", ())}
     differentiable = {trace.inputs[at] for at in inputs} | targets.intersection(trace.inputs)
@@ -60,7 +60,7 @@ def inline_gradients(trace: Trace, inputs: Sequence[int], *, has_outer_graph: bo
         return rewriter.finish()
 
 
-def _behind(trace: Trace, calls: Iterable[Node]) -> set[Value]:
+def values_behind(trace: Trace, calls: Iterable[Node]) -> set[Value]:
     """The values through which the gradients of these calls can flow."""
     found = {root for call in calls for root in call.args[0]}
     for node in reversed(trace.nodes):

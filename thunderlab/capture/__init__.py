@@ -22,6 +22,7 @@ from thunderlab.capture.rules import (
     thread_rules,  # noqa: F401
 )
 from thunderlab.capture.tracing.eager_saves import Differentiation
+from thunderlab.capture.training import gradient_rules, optimizer_rules  # noqa: F401
 from thunderlab.capture.vm import (
     opcodes,  # noqa: F401
 )

@@ -180,5 +180,8 @@ def _in_place_of(tensor: torch.Tensor, base: torch.Tensor) -> torch.Tensor | Non
         base = base.as_strided(*layout)
     if not tensor.requires_grad:
         base = as_inference_tensor(base) if tensor.is_inference() else base.detach()
+    elif not base.requires_grad:  # The call has freed its graph, which the program leaves out.
+        tensor.data = base
+        return tensor
     vars(base).update(vars(tensor))
     return base

@@ -14,7 +14,6 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from thunderlab.capture import is_capturing
-from thunderlab.executors import native
 from thunderlab.executors.registry import executor_named
 from thunderlab.runtime import hooks, patches
 from thunderlab.runtime.interception import Callee, current_handler, hand_over
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
     from thunderlab.runtime.compiled import Options
 
 _MAX_PARAMETER_SETS = 2  # more would mean that gradients come and go, as with routed experts
-_SHARE_OF_MEMORY = 16
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _OWN_IMPLEMENTATIONS = ("fused", "capturable", "differentiable", "has_sparse_grad")
 
@@ -39,7 +37,7 @@ class _Group:
         chosen = list(map(id, params))
         if chosen in self.parameter_sets:
             return True
-        if len(self.parameter_sets) < _MAX_PARAMETER_SETS and _leave_room_to_capture(params):
+        if len(self.parameter_sets) < _MAX_PARAMETER_SETS:
             self.parameter_sets.append(chosen)
         return False
 
@@ -48,13 +46,6 @@ def _gains(executor: str, options: Options) -> bool:
     """The user's transforms are meant for the model, and one executor makes a step faster."""
     is_chosen = not options.transforms and executor in options.executors
     return is_chosen and not executor_named(executor).unavailable_reason()
-
-
-def _leave_room_to_capture(params: Sequence[torch.Tensor]) -> bool:
-    """Capture keeps a copy of the parameters and the state, to undo its own step."""
-    device = params[0].device
-    room = native.memory_limit() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
-    return sum(each.nbytes for each in params) <= room // _SHARE_OF_MEMORY
 
 
 def _suits(params: Any, kwargs: dict[str, Any]) -> bool:

@@ -9,16 +9,27 @@ import torch
 
 from thunderlab.ir import Kind, Node, Operator, TensorType, Trace, Value, dense_strides, emit
 from thunderlab.ops.autograd_operators import new_leaf, places_of, with_leaves
-from thunderlab.ops.state import Box
 
 Tensors = Sequence[torch.Tensor]
 
 
 def _gradients(
-    roots: Tensors, seeds: Tensors, targets: Tensors, *, create_graph: bool, **notes: Any
+    roots: Tensors,
+    seeds: Tensors,
+    targets: Tensors,
+    *,
+    retain_graph: bool,
+    create_graph: bool,
+    **notes: Any,
 ) -> Tensors:
-    found = torch.autograd.grad(roots, targets, seeds, True, create_graph, materialize_grads=True)
-    return [each.clone() for each in found]
+    """As for `.grad`, one that is expanded or that shares its memory is copied."""
+    options = retain_graph, create_graph
+    taken, results = {each.untyped_storage().data_ptr() for each in seeds}, []
+    for grad in torch.autograd.grad(roots, targets, seeds, *options, materialize_grads=True):
+        is_shared = grad._is_zerotensor() or grad.untyped_storage().data_ptr() in taken
+        results.append(grad.clone() if is_shared or 0 in grad.stride() else grad)
+        taken.add(results[-1].untyped_storage().data_ptr())
+    return results
 
 
 GRADIENTS = Operator("gradients", Kind.OPAQUE, _gradients)
@@ -34,6 +45,7 @@ def gradients(
     targets: Sequence[Value],
     types: Sequence[TensorType],
     *,
+    retain_graph: bool,
     create_graph: bool,
     reaches: Sequence[Sequence[Value]] = (),
     frees: Sequence[Value] = (),
@@ -44,7 +56,8 @@ def gradients(
     Without `retain_graph`, nothing can be differentiated through the values in `frees` any more.
     """
     notes = {"reaches": tuple(map(tuple, reaches)), "frees": tuple(frees)}
-    keywords = {"create_graph": create_graph} | {name: v for name, v in notes.items() if v}
+    keywords: dict[str, Any] = {"retain_graph": retain_graph, "create_graph": create_graph}
+    keywords |= {name: values for name, values in notes.items() if values}
     return emit(GRADIENTS, (tuple(roots), tuple(seeds), tuple(targets)), types, keywords)  # type: ignore[no-any-return]
 
 
@@ -103,16 +116,10 @@ def pullback(node: Node, grads: Sequence[Value | None], wanted: Sequence[Value])
     return emit(Pullback(node, wanted), (node.args, tuple(grads)), types, node.kwargs)  # type: ignore[no-any-return]
 
 
-def box_of(content: Any) -> Box:
-    box = Box()
-    box.content = content
-    return box
-
-
-def _drop_gradients(parameters: Box) -> None:
-    """It empties the box, so a replay of the call leaves the user's gradients alone."""
-    while parameters.content:
-        parameters.content.pop().grad = None
+def _drop_gradients(parameters: list[torch.Tensor]) -> None:
+    """A replay is given an empty list, and so leaves the user's gradients alone."""
+    while parameters:
+        parameters.pop().grad = None
 
 
 DROP_GRADIENTS = Operator("drop_gradients", Kind.OPAQUE, _drop_gradients, effect=True)

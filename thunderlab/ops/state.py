@@ -126,12 +126,17 @@ def custom_gradient(
     results: Sequence[Value],
     saved: Sequence[Value],
     traced: Trace | str = "it was not traced",
+    *,
+    only_once: bool = False,
 ) -> tuple[Value, ...]:
     """`results` again, but differentiated with respect to `inputs` by a user's own backward.
 
     `backward.content(saved, grads)` takes a gradient or None for each result, and returns a
     gradient or None for each input. `traced` does the same, or says why it has to run as Python.
+    With `only_once`, it does not stand for the backward under `create_graph`.
     """
     args = (backward, tuple(inputs), tuple(results), tuple(saved))
-    note = {"as_python" if isinstance(traced, str) else "traced": traced}
+    note: dict[str, Any] = {"as_python" if isinstance(traced, str) else "traced": traced}
+    if only_once:
+        note["only_once"] = True
     return emit(CUSTOM_GRADIENT, args, [result.type for result in results], note)  # type: ignore[no-any-return]

@@ -27,6 +27,7 @@ from thunderlab.runtime.usage import Usage
 # Gradients are read whole up to this many elements, and more for each second since the last check.
 MIN_CHECKED_ELEMENTS, CHECKED_ELEMENTS_PER_SECOND = 2**17, 2**24
 MAX_CHECKED_OUTPUTS = 3
+MAX_COPIED_BYTES = 64 * 2**20  # of what a whole step overwrites, once it has shown a NaN
 MAX_SEARCHES = 64  # of the loop's variables, for a loss that it skipped
 _KEY = "thunderlab.call"
 _grad, _is_leaf = operator.attrgetter("grad"), operator.attrgetter("is_leaf")
@@ -57,6 +58,7 @@ class Sighting:
     subject: Subject
     roots: Sequence[torch.Tensor]
     call: PendingCall | None = None  # for an output, which may have no graph
+    is_too_late: bool = False  # The call has overwritten the weights that it read.
 
 
 @dataclass
@@ -84,6 +86,7 @@ class NanChecks:
     losses: int = 0
     gradients: int = 0
     outputs: int = 0
+    whole_steps: int = 0  # calls that held their own backward pass
     without_backward: int = 0  # differentiable calls, whose loss may have gone unseen
     sampled_gradients: bool = False
     scaled_loss: bool = False
@@ -139,6 +142,9 @@ class NanWatch:
         self._device_steps: dict[torch.device, torch.Tensor] = {}
         self._first_node = _torch.get_sequence_nr()
         self._checked_at = perf_counter()
+        # What a whole step showed just before its update, with copies of the tensors to be written.
+        self._before_update: tuple[Subject | None, dict[int, torch.Tensor]] | None = None
+        self._has_unchecked_gradients = False
 
     def _is_off(self) -> bool:
         return (
@@ -170,6 +176,48 @@ class NanWatch:
             self._hold(step, call, [outputs[at].grad_fn for at in known.floats])
         if self._suspect is None and not known.has_unused_nan:
             self._check_outputs(step, call, known, outputs)
+
+    def update_starts(
+        self, step: int, losses: Sequence[Any], gradients: Sequence[Any], written: Sequence[Any]
+    ) -> None:
+        """The last moment at which a whole step can be run again from its own weights."""
+        if self._is_off() or not (losses or gradients):
+            return
+        subject: Subject | None = None
+        if not self._are_finite_losses(step, losses):
+            subject = "loss"
+        elif not self._are_finite_gradients(step, gradients):
+            subject = "gradient"
+        is_small = subject and sum(each.nbytes for each in written) <= MAX_COPIED_BYTES
+        copies = {id(each): _copy_of(each) for each in written} if is_small else {}
+        self._before_update = subject, copies
+
+    def stepped(
+        self, step: int, cache_entry: CacheEntry, inputs: Any, outputs: Any, random_state: Any
+    ) -> None:
+        """After a call that held its own backward pass."""
+        program, seen, self._before_update = cache_entry.program, self._before_update, None
+        if self._is_off():
+            return
+        self.checks.whole_steps += 1
+        subject, copies = seen or (None, {})
+        if seen is None:
+            self._has_unchecked_gradients = True
+            numbers = [each for each in _all_readable(outputs) if not each.ndim]
+            subject = None if self._are_finite_losses(step, numbers[:1]) else "loss"
+        if subject is not None:
+            earlier = [copies.get(id(each), each) for each in inputs]
+            line = line_of(users_frame(sys._getframe(1)))
+            call = PendingCall(cache_entry.usage, program, earlier, random_state, line)
+            is_weight = program.differentiation.inputs
+            is_too_late = not copies and any(is_weight[at] for at in program.written_inputs)
+            cause = self._explain(Sighting(subject, [], call, is_too_late))
+            self.found = FirstNan(step, subject, cause)
+
+    def _are_finite_losses(self, step: int, given: Sequence[Any]) -> bool:
+        losses = _all_readable(given)
+        self.checks.losses += bool(losses)
+        return self._are_finite(step, losses)
 
     def _hold(self, step: int, call: PendingCall, nodes: Sequence[Any]) -> None:
         self._pending.add(call)
@@ -235,8 +283,9 @@ class NanWatch:
 
     def optimizer_starts(self, step: int, optimizer: torch.optim.Optimizer) -> None:
         """A new optimizer may hold weights that no compiled call read."""
-        if optimizer not in self._optimizers:
+        if optimizer not in self._optimizers or self._has_unchecked_gradients:
             self._optimizers.add(optimizer)
+            self._has_unchecked_gradients = False
             if not self._is_off() and not self.checks.scaled_loss:
                 self._check_gradients(step, (), [each.grad for each in self._weights()])
 
@@ -248,12 +297,17 @@ class NanWatch:
         return weights
 
     def _check_gradients(self, step: int, roots: Sequence[Any], given: Iterable[Any]) -> None:
+        if not self._are_finite_gradients(step, given):
+            cause = self._explain(Sighting("gradient", [*filter(torch.is_tensor, roots)]))
+            self.found = FirstNan(step, "gradient", cause)
+
+    def _are_finite_gradients(self, step: int, given: Iterable[Any]) -> bool:
         """The smallest whole, as far as the budget goes, and a diagonal of each other one."""
         gradients = [each for each in given if each is not None]
         if not (can_scan := finite.can_scan(gradients)):
             can_scan = finite.can_scan(gradients := _all_readable(gradients))
         if not gradients:
-            return
+            return True
         self.checks.gradients += 1
         elapsed = perf_counter() - self._checked_at
         budget = max(elapsed * CHECKED_ELEMENTS_PER_SECOND, MIN_CHECKED_ELEMENTS)
@@ -261,12 +315,11 @@ class NanWatch:
         fitting = bisect.bisect([*itertools.accumulate(map(torch.Tensor.numel, gradients))], budget)
         whole, sampled = gradients[:fitting], gradients[fitting:]
         self.checks.sampled_gradients |= bool(sampled)
-        if not (can_scan and finite.scans_as_finite(whole, sampled)) and not self._are_finite(
+        are_finite = (can_scan and finite.scans_as_finite(whole, sampled)) or self._are_finite(
             step, [*whole, *map(finite.diagonal, sampled)]
-        ):
-            cause = self._explain(Sighting("gradient", [*filter(torch.is_tensor, roots)]))
-            self.found = FirstNan(step, "gradient", cause)
+        )
         self._checked_at = perf_counter()
+        return are_finite
 
     def _are_finite(self, step: int, tensors: Sequence[torch.Tensor]) -> bool:
         """True for those on a device that must not be waited for, where the step is kept."""
@@ -324,3 +377,8 @@ def _leaves(calls: Iterable[PendingCall]) -> list[torch.Tensor]:
         flags = call.program.differentiation.inputs
         leaves += filter(_is_leaf, itertools.compress(call.inputs, flags))
     return leaves
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    copy = tensor.detach().clone()
+    return torch.nn.Parameter(copy, False) if isinstance(tensor, torch.nn.Parameter) else copy

@@ -6,7 +6,7 @@ import functools
 import gc
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from types import FrameType
@@ -111,6 +111,7 @@ class Recorder:
         self._limit: _StepLimit | None = None
         # Of the calls in progress.
         self._depth = 0
+        self._place = 0  # of the innermost, on the clock's stack
         self._updated: int | None = None  # the weight that it has updated
         self._random_state: torch.Tensor | None = None
         self._optimizer: _OpenStep | None = None
@@ -231,6 +232,7 @@ class Recorder:
         if self._limit and is_outermost and self._ends_at_the_limit():
             return call(target, args, kwargs)
         place, self._updated = self._clock.enter("forward"), None
+        outer, self._place = self._place, place
         self._depth += 1
         has_run = True
         try:
@@ -239,7 +241,7 @@ class Recorder:
             has_run = isinstance(error, Exception | KeyboardInterrupt)
             raise
         finally:
-            self._depth -= 1
+            self._depth, self._place = self._depth - 1, outer
             self._clock.leave(place)
             if (updated := self._updated) is not None:
                 self._updated = None
@@ -259,19 +261,41 @@ class Recorder:
         seconds: float,
     ) -> None:
         stack, key = self._clock.stack, cache_entry.usage.id
+        is_whole_step = cache_entry.program.shared.takes_gradients
         if key not in self._calls and len(self._calls) < MAX_CALLS:
             self._calls[key] = Call(function, cache_entry, cache_entry.usage)
             if cache_entry.program.backward is not None:
                 self._backward_seconds[cache_entry.usage] = 0.0
-            if function.is_optimizer or _updated_weight(cache_entry, inputs) is not None:
+            updates = not is_whole_step and _updated_weight(cache_entry, inputs) is not None
+            if function.is_optimizer or updates:
                 self._optimizer_calls.add(key)
         self._charge(key, 1, seconds)
-        if stack[-1] == "forward":
+        if is_whole_step and self._is_in_its_call():
+            self._steps.work_starts()
+            self._watch.stepped(
+                self._steps.current, cache_entry, inputs, outputs, self._random_state
+            )
+            if _ends_a_step(cache_entry):
+                self._updated = key
+        elif stack[-1] == "forward":
             if key in self._optimizer_calls:  # A captured step, or one by hand, calls no hook.
                 stack[-1], self._updated = "optimizer", _updated_weight(cache_entry, inputs)
             else:
                 step = self._steps.current
                 self._watch.called(step, cache_entry, inputs, outputs, self._random_state)
+
+    def _is_in_its_call(self) -> bool:
+        """Whether the present phase is that of a call, and not of the loader or step around it."""
+        return bool(self._depth) and self._place == len(self._clock.stack) - 1
+
+    def phase_starts(self, phase: Phase) -> None:
+        if self._is_in_its_call():
+            self._clock.leave(self._place)
+            self._clock.enter(phase)
+
+    def update_starts(self, losses: Sequence[Any], gradients: Sequence[Any], written: Any) -> None:
+        if self._is_in_its_call():
+            self._watch.update_starts(self._steps.current, losses, gradients, written)
 
     def _charge(self, key: int, calls: int, seconds: float) -> None:
         if self._clock.stack[-1] != "data":
@@ -394,3 +418,12 @@ def _updated_weight(cache_entry: CacheEntry, inputs: Any) -> int | None:
     written = (inputs[at] for at in cache_entry.program.written_inputs)
     weights = (each for each in written if isinstance(each, torch.Tensor) and each.is_leaf)
     return next((id(each) for each in weights if id(each.grad) in given), None)
+
+
+def _ends_a_step(cache_entry: CacheEntry) -> bool:
+    """Whether a whole step updates weights, or else a scaler that has skipped the update."""
+    program = cache_entry.program
+    is_weight = program.differentiation.inputs
+    return any(is_weight[at] for at in program.written_inputs) or any(
+        node.op.name == "aten__amp_update_scale_" for node in program.shared.captured.nodes
+    )

@@ -31,7 +31,9 @@ View: TypeAlias = Literal[
     "memory",
     "ranks",
 ]
-Part: TypeAlias = Literal["data", "compile", "forward", "backward", "optimizer", "waiting", "other"]
+Part: TypeAlias = Literal[
+    "data", "compile", "forward", "backward", "optimizer", "fused", "waiting", "other"
+]
 MemoryKind: TypeAlias = Literal["weights", "gradients", "optimizer", "activations"]
 GpuPart: TypeAlias = Literal[
     "compute",
@@ -591,6 +593,7 @@ class Seconds(TypedDict):
     forward: float
     backward: float
     optimizer: float
+    fused: NotRequired[float]  # in a whole step, the kernels that work for several of those three
     waiting: float
     other: float
 

@@ -151,6 +151,8 @@ class ExampleInputs:
         for each in inputs:
             if type(each) in (Box, Sizes) or id(each) in arguments:
                 self._inputs.append(_strongly(copies.get(id(each), each)))
+            elif type(each) is list:  # The parameters whose gradients the call drops.
+                self._inputs.append(list)
             elif type(each) is torch.Generator:
                 self._inputs.append(_strongly(each.clone_state()))
             else:

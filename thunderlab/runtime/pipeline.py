@@ -27,6 +27,18 @@ def _with_sizes(run: Callable[..., Sequence[Any]], *inputs: Any, **options: Any)
         return run(*inputs, **options)
 
 
+def _requiring_gradients(
+    positions: Sequence[int], run: Callable[..., Sequence[Any]], *inputs: Any, **options: Any
+) -> Sequence[Any]:
+    """The graph has to lead to these inputs, whose flags the epilogue sets only afterwards."""
+    waiting = [inputs[at].requires_grad_() for at in positions if not inputs[at].requires_grad]
+    try:
+        return run(*inputs, **options)
+    finally:
+        for tensor in waiting:
+            tensor.requires_grad_(False)
+
+
 class Program:
     """A captured trace, compiled for a list of executors.
 
@@ -102,6 +114,8 @@ class Program:
         else:
             self.backward = Backward(shared, lowered, executors, self.unfused, self._fallback)
             self.run = Training(shared, forward, self.backward).run
+            if toggled := self.differentiation.toggled:
+                self.run = functools.partial(_requiring_gradients, toggled, self.run)
         if symbols_in(shared.captured.inputs, shared.captured.nodes):
             self.run = functools.partial(_with_sizes, self.run)
         self.seconds = time.perf_counter() - started

@@ -19,6 +19,7 @@ from thunderlab.autodiff.prepare_gradients import prepare_gradients
 from thunderlab.autodiff.prune_backward import Pattern, Patterns, prune_backward
 from thunderlab.autodiff.recompute_in_step import recompute_in_step
 from thunderlab.autodiff.segments import Segment, find_segments
+from thunderlab.autodiff.step_parts import StepParts
 from thunderlab.capture import Differentiation
 from thunderlab.executors.base import Context, Executor
 from thunderlab.ir import Node, Rewriter, TensorType, Trace, Value, validate
@@ -41,6 +42,7 @@ from thunderlab.passes.pad_matmuls import pad_matmuls
 from thunderlab.passes.separate_outputs import separate_gradients, separate_outputs
 from thunderlab.passes.simplify import simplify
 from thunderlab.runtime.annotation import with_profiler_ranges
+from thunderlab.runtime.autograd.step_marks import with_step_marks
 from thunderlab.transforms.recompute import rematerialization_policy
 from thunderlab.transforms.registry import name_of
 
@@ -80,6 +82,7 @@ PASSES: list[tuple[PassGroup, Pass]] = [
     ("final", lambda t, c: free_values(t, inputs=c.is_backward)),
     # On the trace that runs. These only observe it, and are not shown as stages.
     ("running", lambda t, c: with_profiler_ranges(t)),
+    ("running", lambda t, c: _with_step_marks(t, c)),
 ]
 
 
@@ -154,7 +157,7 @@ class SharedStages:
         ]
         context = PassContext(self)
         self.early = [captured, *context.run(captured, "functional")]
-        pure = self.early[-1]
+        pure, self.step_parts = self.early[-1], StepParts(self.early[1])
         self.is_random = any(node.op.random for node in pure.nodes)
         self.written = written_inputs(pure)
         changed = set(self.written)
@@ -252,6 +255,13 @@ def _partitioned(joint: Trace, context: PassContext) -> Trace:
     copied = needing_copies(joint, *counts, shared.readable) | shared.overwritten_values()
     context.split = partition(joint, shared.segments, copied, context.fusible, choose)
     return context.split.forward
+
+
+def _with_step_marks(trace: Trace, context: PassContext) -> Trace:
+    shared = context.shared
+    if context.is_backward or not shared.takes_gradients:
+        return trace
+    return with_step_marks(trace, shared.step_parts, shared.overwritten)
 
 
 def _with_separate_outputs(trace: Trace, context: PassContext) -> Trace:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from thunderlab.runtime.cache_entry import CacheEntry, Event
     from thunderlab.runtime.compiled import CompiledFunction
     from thunderlab.runtime.example_inputs import ExampleInputs
+    from thunderlab.util.phases import Phase
 
 MAX_COUNTED_SIZES = 256
 # Other sizes must be this much more common before the inputs are copied again.
@@ -40,6 +41,12 @@ class CallObserver(Protocol):
         outputs: Any,
         seconds: float,
     ) -> None: ...
+
+    def phase_starts(self, phase: Phase) -> None:
+        """Inside a call that holds its own backward pass."""
+
+    def update_starts(self, losses: Sequence[Any], gradients: Sequence[Any], written: Any) -> None:
+        """Such a call is about to overwrite the tensors in `written`."""
 
     def compiled(self, function: CompiledFunction, cause: Event | None) -> None:
         """`cause` is None for the function's first compilation."""

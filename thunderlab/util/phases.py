@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias, get_args
 from thunderlab import _torch
 
 Phase: TypeAlias = Literal[
-    "data", "compile", "forward", "backward", "optimizer", "waiting", "other"
+    "data", "compile", "forward", "backward", "optimizer", "fused", "waiting", "other"
 ]
 PHASES: tuple[Phase, ...] = get_args(Phase)
 

@@ -13,16 +13,24 @@ export const PARTS: Palette<Part> = {
   forward: { label: "Forward", colour: COLOURS.forward },
   backward: { label: "Backward", colour: COLOURS.backward },
   optimizer: { label: "Optimizer", colour: "#45b5c4" },
+  fused: { label: "Fused passes", colour: "#6fae6a" },
   waiting: { label: "Waiting", colour: "#a9825f" },
   other: { label: "Other Python", colour: COLOURS.other },
 };
+
+type Times<Name extends string> = Partial<Record<Name, number>>;
 
 function namesOf<Name extends string>(palette: Palette<Name>): Name[] {
   return Object.keys(palette) as Name[];
 }
 
+/** Older reports lack some parts. */
+export function timeOf<Name extends string>(seconds: Times<Name>, part: Name): number {
+  return seconds[part] ?? 0;
+}
+
 export function total(seconds: Seconds): number {
-  return sum(namesOf(PARTS).map((part) => seconds[part]));
+  return sum(namesOf(PARTS).map((part) => timeOf(seconds, part)));
 }
 
 /** Thousandths that add up to 1,000: the largest remainders are rounded up. */
@@ -47,23 +55,23 @@ export function swatch(colour: string): HTMLElement {
 /** Flex items that fill their container in proportion. */
 export function segments<Name extends string>(
   palette: Palette<Name>,
-  seconds: Record<Name, number>,
+  seconds: Times<Name>,
 ): HTMLElement[] {
-  const names = namesOf(palette).filter((part) => seconds[part] > 0);
-  const whole = sum(names.map((part) => seconds[part]));
+  const names = namesOf(palette).filter((part) => timeOf(seconds, part) > 0);
+  const whole = sum(names.map((part) => timeOf(seconds, part)));
   return names.map((part) => {
     const segment = coloured(el("span", "segment"), palette[part].colour);
-    segment.style.flexGrow = String((1000 * seconds[part]) / whole);
+    segment.style.flexGrow = String((1000 * timeOf(seconds, part)) / whole);
     return segment;
   });
 }
 
 export function breakdown<Name extends string>(
   palette: Palette<Name>,
-  seconds: Record<Name, number>,
+  seconds: Times<Name>,
 ): HTMLElement {
-  const names = namesOf(palette).filter((part) => seconds[part] > 0);
-  const shares = thousandths(names.map((part) => seconds[part]));
+  const names = namesOf(palette).filter((part) => timeOf(seconds, part) > 0);
+  const shares = thousandths(names.map((part) => timeOf(seconds, part)));
   const items = names.map((part, i) => {
     const item = el(
       "div",
@@ -72,7 +80,7 @@ export function breakdown<Name extends string>(
       el(
         "span",
         "part-figures",
-        el("b", "part-time", time(seconds[part])),
+        el("b", "part-time", time(timeOf(seconds, part))),
         el("span", "part-share faint", shares[i] ? `${(shares[i] / 10).toFixed(1)}%` : "<0.1%"),
       ),
     );

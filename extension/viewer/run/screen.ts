@@ -7,7 +7,7 @@ import type { HotLine, Run } from "../schema";
 import { findingRow } from "../views/findings";
 import { callList, replayInBrief } from "./call_list";
 import { changeInBrief } from "./changes";
-import { breakdown, PARTS, swatch } from "./parts";
+import { breakdown, PARTS, swatch, timeOf } from "./parts";
 import { catchButton } from "./rerun";
 import { stepsSection } from "./steps";
 
@@ -37,7 +37,7 @@ function firstNan(context: Context, run: Run, showStep: (step: number) => void) 
 }
 
 function sampledLines(context: Context, run: Run): HTMLElement | false {
-  const weight = ({ part, share }: HotLine) => share * run.seconds[part];
+  const weight = ({ part, share }: HotLine) => share * timeOf(run.seconds, part);
   const lines = run.hot_lines.toSorted((a, b) => weight(b) - weight(a));
   const cells = ({ part, line, share }: HotLine) => [
     sourceLine(context, line),

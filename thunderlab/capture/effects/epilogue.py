@@ -20,6 +20,8 @@ from thunderlab.capture.tracing.inference_blocks import as_inference_tensor
 from thunderlab.capture.tracing.numbers import VARYING, plain
 from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.capture.tracing.torch_size import VaryingShape
+from thunderlab.capture.training.backward_passes import BackwardPasses
+from thunderlab.capture.training.freed_graphs import add_freed_graph, with_freed_graph
 from thunderlab.capture.vm.atoms import (
     ATOMS,
     MISSING,
@@ -72,6 +74,9 @@ class EpilogueWriter:
         self._lines: list[str] = []
         self._built: dict[int, tuple[Any, str]] = {}
         self._views: dict[tuple[Value, bool], str] = {}
+        self._passes = capture.state(BackwardPasses)
+        self._with_graphs: set[Value] = set()  # The outputs that can still be differentiated.
+        self._with_freed_graphs: set[Value] = set()
         self._finish_writes()
 
     def finish(self, result: Any, convert: Callable[[Any], Any] | None = None) -> GeneratedFunction:
@@ -87,6 +92,8 @@ class EpilogueWriter:
             ]
             effects.append(f"{self.hold(box)}.content = {parts[0]}({', '.join(parts[1:])})")
         effects += [self._call(*effect) for effect in self.capture.side_effects.deferred]
+        if self._passes.count:  # A result that is only seen detached, or freed, needs no graph.
+            self.capture.tensors.differentiable -= self.outputs.keys() - self._with_graphs
         groups = (self.outputs, "outputs"), (self.held, "held")
         unpack = [f"{as_tuple(list(names.values()))} = {whole}" for names, whole in groups if names]
         body = "".join(f"    {line}\n" for line in (*unpack, *self._lines, *effects))
@@ -101,6 +108,8 @@ class EpilogueWriter:
             self.rewritten.append((len(self.outputs) - 1, list(self.held.values()).index(target)))
             # A program with a backward pass makes the copy itself, among its autograd nodes.
             self._lines.append(f"if {new} is not {target}: {target}.copy_({new})")
+            if leaves := self._freed_leaves(tensors.inputs[value], value):
+                self._lines.append(f"{self.scope.constant(add_freed_graph)}({target}{leaves})")
         if tensors.unversioned:
             columns = zip(*tensors.unversioned, strict=True)
             arguments = ", ".join(as_tuple(list(map(self.hold, names))) for names in columns)
@@ -173,18 +182,47 @@ class EpilogueWriter:
         tensors = self.capture.tensors
         if subclass := self.capture.subclass_rules(type(tensor)):
             return self._assign(tensor, self._call(*subclass.rebuilding(tensor)))
+        base = view_chain(tensors.value(tensor))[-1]
+        expression = self._new_leaf(tensor) if base in tensors.new_leaves else self._result(tensor)
+        name = self._assign(tensor, expression)
+        if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
+            self._lines.append(f"{name}.grad = {self.build(tensor.grad)}")
+        self._fill_attributes(tensor, name)
+        return name
+
+    def _result(self, tensor: torch.Tensor) -> str:
+        tensors = self.capture.tensors
         value = tensors.value(tensor)
         self.bases[id(tensor)] = base = view_chain(value)[-1]
-        if base in tensors.new_leaves:
-            reason = "a tensor that the call makes require a gradient outlives the call"
-            raise Outlives(reason, base)
         # A view made under `no_grad` claims to require a gradient, but passes none on.
         implicit = tensor.requires_grad and not set(view_chain(value)).isdisjoint(
             tensors.implicit_detaches
         )
-        name = self._assign(tensor, self._view(value, with_grad=not implicit))
-        self._fill_attributes(tensor, name)
-        return name
+        if base not in tensors.inputs and (leaves := self._freed_leaves(tensor, base)):
+            own, attach = self._view(base, with_grad=True), self.scope.constant(with_freed_graph)
+            self._lines.append(f"{own} = {attach}({own}{leaves})")
+        return self._view(value, with_grad=not implicit)
+
+    def _new_leaf(self, tensor: torch.Tensor) -> str:
+        """No result's graph can lead to it, so it outlives the call only once all are freed."""
+        tensors = self.capture.tensors
+        value = tensors.value(tensor)
+        if value not in tensors.new_leaves or not self._passes.have_freed_all():
+            reason = "a tensor that the call makes require a gradient outlives the call"
+            raise Outlives(reason, view_chain(value)[-1])
+        if value in tensors.frozen:  # It shares the memory of the tensor that it was made from.
+            value = value.producer.args[0]  # type: ignore[union-attr]
+        return f"{self._view(value, with_grad=True)}.detach().requires_grad_()"
+
+    def _freed_leaves(self, tensor: torch.Tensor, base: Value) -> str | None:
+        """The further arguments for `with_freed_graph`, if `base` has yet to be given one."""
+        freed = self._passes.freed.of(tensor)
+        if tensor.grad_fn is not None and not (freed and freed.is_whole):
+            self._with_graphs.add(base)
+        if freed is None or base in self._with_freed_graphs:
+            return None
+        self._with_freed_graphs.add(base)
+        return ", " + ", ".join(map(self.build, self._passes.outside_tensors(freed.ends)))
 
     def _view(self, value: Value, *, with_grad: bool) -> str:
         """Only bases leave the trace. Views are made again here, so that they really alias."""

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 CONTAINERS = (dict, list, set, deque)
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_IN_OPTIMIZER = ".param_groups["
 _MAX_ITEMS = 20_000
 
 
@@ -111,6 +112,10 @@ class GuardedSources:
             self.guards.is_object(expression, self.constant(value), label, value)
         elif source := self.by_id.get(id(value)):
             self.guards.is_object(expression, source.name, label, value)
+            # `zero_grad` reaches a weight before its module does, whose name for it says more.
+            if _IN_OPTIMIZER in source.label and _IN_OPTIMIZER not in label:
+                source.label = label
+                self.capture.tensors.rename(value, label)
         else:
             self._register(value, self.guards.fetch(expression, label), label)
         return value

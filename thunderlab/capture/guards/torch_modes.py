@@ -129,6 +129,7 @@ def grad_mode_call(capture: Capture, function: Any, *args: Any) -> Any:
     if capture.tensors.inference_blocks and any(args):
         raise GraphBreak("the program enables gradients inside an `inference_mode` block")
     capture.stack.progress += len(args)
+    capture.tensors.grad_mode_uses += 1
     return native(function, *args)
 
 

@@ -146,6 +146,7 @@ class Differentiable(torch.autograd.Function):
 def _without_grad(
     capture: Capture, function: Any, args: tuple[Any, ...], kwargs: Any = None
 ) -> Any:
+    capture.tensors.grad_mode_uses += 1
     with torch.no_grad():
         return capture.call(function, args, kwargs)
 
@@ -263,6 +264,7 @@ def _trace_function(
     saved = [tensors.value(each) for each in to_save if each is not None]
     if not all(each.requires_grad and not each.is_leaf for each in dirty):
         raise GraphBreak(f"`{function.__name__}` changes a leaf tensor in place")
+    grad_mode_uses = tensors.grad_mode_uses
     traced = trace_backward(
         capture, backward, ctx, to_save, results, args, wanted, signature.is_boxed
     )
@@ -273,6 +275,7 @@ def _trace_function(
         [tensors.value(results[at]) for at in signature.differentiable],
         saved,
         traced,
+        only_once=tensors.grad_mode_uses != grad_mode_uses,
     )
     for each in dirty:
         tensors.before_write(each, tracked=True)

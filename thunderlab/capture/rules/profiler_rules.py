@@ -40,6 +40,10 @@ class Ranges(RuleState):
 
 
 def _is_profiling(capture: Capture) -> bool:
+    """An optimizer's own range is left out, so that profiling a step does not compile it again."""
+    frames = capture.stack.frames
+    if frames and frames[-1].globals.get("__name__") == "torch.optim.optimizer":
+        return False
     is_on, guards = _torch.profiler_enabled(), capture.guards
     ask = guards.scope.constant(_torch.profiler_enabled)
     guards.equals(f"{ask}()", is_on, "whether a profiler is on")

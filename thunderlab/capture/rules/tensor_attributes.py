@@ -10,6 +10,7 @@ from thunderlab import _torch, ops
 from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.capture.tracing.torch_size import VaryingShape
+from thunderlab.capture.training.optimizer_rules import clear_gradients
 from thunderlab.ir import emit
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _HISTORY = ("is_leaf", "grad_fn", "retains_grad", "_base", "_version", "output_nr")
 _GRADIENT = ("grad", "_grad")
+_REQUIRES_GRAD = vars(_torch.TensorBase)["requires_grad"]
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks", "_cdata")
 
 
@@ -39,7 +41,9 @@ def get(capture: Capture, tensor: torch.Tensor, name: str) -> Any:
 
 def assign(capture: Capture, tensor: torch.Tensor, descriptor: Any, value: Any) -> None:
     name = descriptor.__name__
-    if name in _GRADIENT and capture.sources.knows(tensor):
+    if name in _GRADIENT and value is None:
+        clear_gradients(capture, [tensor])
+    elif name in _GRADIENT:
         capture.side_effects.set_slot(tensor, vars(_torch.TensorBase)["grad"], value)
     elif name == "data" and _is_same_memory(capture, tensor, value):
         return  # As after `p.data -= step`, and in `module.to` when nothing has to move.
@@ -75,6 +79,19 @@ def anchor(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return torch.zeros((), dtype=dtype, device=device, requires_grad=True)
 
 
+def _can_toggle(capture: Capture, tensor: torch.Tensor) -> bool:
+    """An input is differentiable in the whole trace, and detached where it needs no gradient.
+
+    That comes too late for the uses so far of one that has needed none.
+    """
+    value = capture.tensors.known_value(tensor)
+    is_in_time = value is None or tensor.requires_grad or value in capture.tensors.toggled
+    is_inexact = tensor.is_floating_point() or tensor.is_complex()
+    if not (is_in_time and is_inexact) or tensor.is_inference() or capture.earlier is not None:
+        return False
+    return bool(capture.sources.c_attribute(tensor, "is_leaf"))
+
+
 def set_requires_grad(
     capture: Capture, tensor: torch.Tensor, requires_grad: bool = True
 ) -> torch.Tensor:
@@ -83,6 +100,11 @@ def set_requires_grad(
     if requires_grad == tensor.requires_grad:
         capture.tensors.guard_base_of(tensor, "is_leaf")
         return native(torch.Tensor.requires_grad_, tensor, requires_grad)  # type: ignore[no-any-return]
+    if sources.knows(tensor) and _can_toggle(capture, tensor):
+        tensors.toggled.add(tensors.value(tensor))
+        tensors.keep_as_given(tensor)
+        capture.side_effects.set_slot(tensor, _REQUIRES_GRAD, requires_grad)
+        return tensor
     if sources.knows(tensor) or not requires_grad or torch.is_inference_mode_enabled():
         raise GraphBreak(
             "the program changes `requires_grad` of a tensor",
@@ -97,7 +119,10 @@ def set_requires_grad(
     sources.read(zero, f"{make}({', '.join(options)})", "anchor")
     capture.origins.update()
     leaf = emit(ops.sub, (ops.detach(before), tensors.value(zero)), before.type)
-    tensors.frozen.update((view_chain(before)[-1], leaf))
+    base = view_chain(before)[-1]
+    others = (tensors.value(each) for each in tensors.alive() if each is not tensor)
+    if base in tensors.inputs or any(view_chain(each)[-1] is base for each in others):
+        tensors.frozen.update((base, leaf))
     tensors.new_leaves.add(leaf)
     capture.breaks.note_made(leaf)
     tensors.bind(tensor, leaf)

@@ -297,15 +297,6 @@ def legacy_variable(
     return set_requires_grad(capture, detached) if requires_grad else detached  # type: ignore[no-any-return]
 
 
-@instead_of("torch._tensor", "Tensor.backward")
-@instead_of("torch.autograd", "backward", "grad")
-def differentiates(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    raise GraphBreak(
-        f"the program calls `{function.__name__}`",
-        "Compile the forward pass and the loss; their backward pass is compiled with them.",
-    )
-
-
 @instead_of("torch._dynamo.mutation_guard", "GenerationTracker.tag")
 @instead_of("torch.cuda.nvtx", "range_push", "range_pop", "mark")
 @instead_of("torch._dynamo.decorators", "graph_break", "mark_static_address")

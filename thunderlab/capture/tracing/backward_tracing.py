@@ -240,7 +240,8 @@ def _trace(
     }
     for node in nodes:
         _require_traceable(node, shared)
-    return Trace("backward", (*inputs, cotangent), tuple(nodes), tuple(outputs), CAPTURED)
+    traced = Trace("backward", (*inputs, cotangent), tuple(nodes), tuple(outputs), CAPTURED)
+    return tensors.without_implicit_detaches(traced)  # With `create_graph`, gradients are enabled.
 
 
 def _saved_copy(capture: Capture, tensor: torch.Tensor) -> torch.Tensor:

@@ -26,6 +26,7 @@ class Differentiation(NamedTuple):
     saved: frozenset[int]  # What eager saves, by position among the inputs and then the outputs.
     saved_results: frozenset[int]  # The outputs saved by their own operator, as by `exp`.
     grad_dtypes: tuple[tuple[int, torch.dtype], ...]  # By input, where it is not the input's dtype.
+    toggled: tuple[int, ...] = ()  # The inputs whose `requires_grad` the call itself sets.
 
 
 class Moment(NamedTuple):
@@ -74,7 +75,8 @@ class SaveTracker:
         tensors = self._capture.tensors
         kept = {*tensors.kept_for_backward, *tensors.rewritten}  # The latter are private copies.
         inputs = tuple(
-            getattr(real, "requires_grad", False) for real in tensors.as_given().values()
+            value in tensors.toggled or getattr(real, "requires_grad", False)
+            for value, real in tensors.as_given().items()
         )
         results = tuple(value in tensors.differentiable for value in outputs)
         return Differentiation(
@@ -83,6 +85,7 @@ class SaveTracker:
             frozenset(at for at, value in enumerate((*tensors.inputs, *outputs)) if value in kept),
             frozenset(at for at, value in enumerate(outputs) if value in self._results),
             tuple(self._guard_grad_dtypes()) if any(results) else (),
+            tuple(at for at, value in enumerate(tensors.inputs) if value in tensors.toggled),
         )
 
     def _guard_grad_dtypes(self) -> Iterator[tuple[int, torch.dtype]]:

@@ -24,6 +24,7 @@ from thunderlab.ir import (
     symbols_in,
     text_of,
 )
+from thunderlab.ops.differentiation import takes_gradients
 from thunderlab.util.extents import Overlaps, element_span, overlapping, span, windows_overlap
 from thunderlab.util.generated_code import as_tuple
 
@@ -83,16 +84,19 @@ class Tensors:
         self.capture = capture
         self.builder = Builder()
         self.operators_seen = 0
+        self.grad_mode_uses = 0  # How often the program has read or set the gradient mode.
         self.inference_blocks: list[OpenBlock] = []  # Those that the call has open.
         self.nesting = 0  # Dispatches and pauses under way. Tracing is switched off outside them.
         self.have_changed = False  # An input has been written to, or a generator drawn from.
         self.has_draws = self.has_custom_operators = False
         self.inputs: dict[Value, Any] = {}  # The real tensor, generator or None for a box.
         self.input_names: list[str] = []
+        self.outside_nodes: dict[Any, Value] = {}  # Where the inputs' own autograd graphs begin.
         self.differentiable: set[Value] = set()  # The bases that require a gradient.
         self.frozen: set[Value] = set()  # Aliased in a way that the trace does not show.
         self.blank: set[Value] = set()  # Made by `empty`, and not yet written.
         self.new_leaves: set[Value] = set()
+        self.toggled: set[Value] = set()  # The leaves whose `requires_grad` the call has changed.
         self.inference: set[Value] = set()  # Made inside the call's own `inference_mode` block.
         self.stands_for: dict[Value, Value] = {}  # A custom function's result, and what it aliases.
         self.implicit_detaches: set[Value] = set()
@@ -121,12 +125,20 @@ class Tensors:
             self.capture.guards.is_like(name, tensor, label)
         self._unused[id(tensor)] = name, label
 
+    def rename(self, tensor: torch.Tensor, label: str) -> None:
+        """Unless it is an input already."""
+        if id(tensor) in self._unused:
+            self._unused[id(tensor)] = self._unused[id(tensor)][0], label
+
     def add_input(self, real: Any, name: str, label: str) -> Value:
         is_tensor = isinstance(real, torch.Tensor)
         form = self.capture.sizes.type_of(real) if is_tensor else None
         value = Value(form, self.capture.guards.keys.without(label).removeprefix("self."))
         value.is_parameter = type(real) is torch.nn.Parameter
         self.inputs[value] = real
+        for each in (real, real._base) if is_tensor else ():
+            if each is not None and each.grad_fn is not None:
+                self.outside_nodes[each.grad_fn] = value
         self.input_names.append(name)
         return value
 
@@ -152,6 +164,11 @@ class Tensors:
     def known_value(self, tensor: Any) -> Value | None:
         reference, value = self._values.get(id(tensor), (None, None))
         return value if reference is not None and reference() is tensor else None
+
+    def alive(self) -> list[torch.Tensor]:
+        """The real tensors that stand for a value and still exist."""
+        found = (reference() for reference, _ in self._values.values())
+        return [tensor for tensor in found if tensor is not None]
 
     def value(self, tensor: torch.Tensor) -> Value:
         value = self.known_value(tensor)
@@ -182,7 +199,8 @@ class Tensors:
         """The tensor as an operation sees it. A trace has no grad mode, so `no_grad` detaches."""
         value = self.value(tensor)
         value.type = self.capture.sizes.simplified(value.type)
-        if torch.is_grad_enabled() or not tensor.requires_grad:
+        is_cut_off = not torch.is_grad_enabled() if tensor.requires_grad else value in self.toggled
+        if not is_cut_off:
             return value
         detached: Value = emit(ops.detach, (value,), value.type)
         self.implicit_detaches.add(detached)
@@ -311,12 +329,16 @@ class Tensors:
         copies = [Node(ops.clone, (old,), {}, [new]) for new, old in given.items()]
         inputs = tuple(given.get(value, value) for value in self.inputs)
         trace = Trace(name, inputs, (*copies, *self.builder.nodes), tuple(outputs), CAPTURED)
-        if self.implicit_detaches and self.differentiable.isdisjoint(outputs):
-            unneeded = {value.producer.id for value in self.implicit_detaches}  # type: ignore[union-attr]
-            rule = lambda node: node.args[0] if node.id in unneeded else None  # noqa: E731
-            bare = rewrite(trace, {ops.detach: rule}, name=CAPTURED, drop_dead=False)
-            trace = Trace(name, bare.inputs, bare.nodes, bare.outputs, CAPTURED)
-        return trace
+        is_inference = self.differentiable.isdisjoint(outputs) and not takes_gradients(trace)
+        return self.without_implicit_detaches(trace) if is_inference else trace
+
+    def without_implicit_detaches(self, trace: Trace) -> Trace:
+        if not self.implicit_detaches:
+            return trace
+        unneeded = {value.producer.id for value in self.implicit_detaches}  # type: ignore[union-attr]
+        rule = lambda node: node.args[0] if node.id in unneeded else None  # noqa: E731
+        bare = rewrite(trace, {ops.detach: rule}, name=CAPTURED, drop_dead=False)
+        return Trace(trace.name, bare.inputs, bare.nodes, bare.outputs, CAPTURED)
 
     def guard_overlaps(self) -> Overlaps:
         """Which inputs share memory matters once one is written. Offsets come back in elements."""

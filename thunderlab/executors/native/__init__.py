@@ -1,7 +1,6 @@
 """What the back ends that generate C share: the compiler, the disk cache, threads and buffers."""
 
 from thunderlab.executors.native import buffers, cache
-from thunderlab.executors.native.memory import memory_limit
 from thunderlab.executors.native.threads import PARALLEL_FOR
 from thunderlab.executors.native.toolchain import (
     C_FLAGS,
@@ -23,6 +22,5 @@ __all__ = [
     "cache",
     "identity_of",
     "machine_key",
-    "memory_limit",
     "unavailable_reason",
 ]

@@ -50,6 +50,8 @@ def mode_of(call: Call, optimizers: Container[int]) -> schema.Mode:
         return "optimizer"
     if call.function.phase in ("prefill", "decode"):
         return "prefill" if call.function.phase == "prefill" else "decode"
+    if call.cache_entry.program.shared.takes_gradients:
+        return "train"
     if call.cache_entry.program.backward is None:
         return "eval"
     return "train" if call.usage.backward_seconds else "forward"

@@ -11,7 +11,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from thunderlab.autodiff.segments import gradient_sources, spread_differentiability
+from thunderlab.autodiff.step_parts import is_gradient
 from thunderlab.ir import Kind, Node, Origin, Trace, Value
+from thunderlab.ops.differentiation import GRADIENTS
 from thunderlab.passes.functionalization.markers import (
     OVERWRITING,
     WITH_GRADIENT_OF,
@@ -34,10 +36,6 @@ def _unmarked(values: Iterable[Value | None], reads: _Reads) -> Iterator[Value]:
             value = next(iter(reads(value.producer)), None)
         if value is not None:
             yield value
-
-
-def _is_gradient(node: Node) -> bool:
-    return any(origin.forward_node is not None for origin in node.origins)
 
 
 class _Lineage:
@@ -64,17 +62,6 @@ class _Lineage:
         if not found and kernel is not None:
             found = list(self._roots.get(kernel.id, ()))
         return dict.fromkeys(found)
-
-
-def after_gradients(nodes: Sequence[Node]) -> set[Node]:
-    """In a whole training step: the gradients, and the optimizer that reads them."""
-    late: set[Value] = set()
-    found = set()
-    for node in nodes:
-        if _is_gradient(node) or not late.isdisjoint(node.inputs):
-            found.add(node)
-            late.update(node.outputs)
-    return found
 
 
 def _seeded_outputs(program: Program, model: Trace, backward: Trace) -> list[Value]:
@@ -110,16 +97,21 @@ def dataflow(
 ) -> list[schema.Dataflow]:
     """`forward` and `backward` are the program's stages."""
     model = forward[1]  # The captured trace has writes, which hide dependencies.
-    late = after_gradients(model.nodes)
-    early = [node for node in model.nodes if node not in late]
-    update = [node for node in model.nodes if node in late and not _is_gradient(node)]
+    parts, is_whole_step = program.shared.step_parts, program.shared.takes_gradients
+    update = [node for node in model.nodes if parts.of_node(node) == {"optimizer"}]
+    early = [node for node in model.nodes if parts.of_node(node) <= {"forward"}]
+    if is_whole_step:  # A loss may be made of gradients, as a physics-informed one is.
+        kept, read = set(early), {value for node in early for value in node.inputs}
+        calls = (node for node in model.nodes if node.op is GRADIENTS)
+        kept.update(node for node in calls if not read.isdisjoint(node.outputs))
+        early = [node for node in model.nodes if node in kept]
     own = [node for node in (*early, *update) if node.op not in _MARKERS]
     lineage = _Lineage(own, [*forward[2:], *backward])
 
     work: dict[tuple[bool, int], dict[int, None]] = defaultdict(dict)
     for final in (forward[-1], *backward[-1:]):
         for node, kernel in operations(final):
-            is_backward = final is not forward[-1] or (bool(late) and _is_gradient(node))
+            is_backward = final is not forward[-1] or (is_whole_step and is_gradient(node))
             for root in lineage.roots(node, kernel):
                 work[is_backward, root][node.id] = None
 

@@ -12,10 +12,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from thunderlab.ir import Kernel, Kind, Node, Origin, Trace, Value, current_sizes
+from thunderlab.autodiff.step_parts import StepParts
+from thunderlab.ir import Kernel, Kind, Node, Origin, Value, current_sizes
 from thunderlab.report import schema
 from thunderlab.report.document.costs import cost_of
-from thunderlab.report.document.dataflow import after_gradients
 from thunderlab.report.profile import roofline
 
 # In additions, for each element. From benchmarks/operation_costs.py, on an x86 CPU in float32.
@@ -82,24 +82,15 @@ def parts_of(node: Node) -> list[Charge]:
     ]
 
 
-class Phases:
-    """Tells the phases of a whole training step apart, which are all in its forward trace."""
-
-    def __init__(self, captured: Trace) -> None:
-        late = after_gradients(captured.nodes)
-        self._optimizer = {o for n in late for o in n.origins if o.forward_node is None}
-        self.is_whole_step = bool(late)
-
-    def of(self, origin: Origin, trace_phase: schema.Phase) -> schema.FlowPhase:
-        if trace_phase == "backward" or (self.is_whole_step and origin.forward_node is not None):
-            return "backward"
-        return "optimizer" if origin in self._optimizer else "forward"
+def phase_of(origin: Origin, trace_phase: schema.Phase, parts: StepParts) -> schema.FlowPhase:
+    """A whole training step has all its phases in its forward trace."""
+    return "backward" if trace_phase == "backward" else parts.of(origin)
 
 
 def charge(
     timed: Iterable[tuple[schema.NodeTime, Sequence[Charge]]],
     eager: Mapping[Node, float],
-    phases: Phases,
+    step_parts: StepParts,
     places: Places,
 ) -> list[schema.Share]:
     """The time of each place, costliest first. `eager` holds that of the captured operations."""
@@ -121,7 +112,9 @@ def charge(
 
     for time, parts in timed:
         for share, some in by_place(parts):
-            charged = [(phases.of(part.origin, time["phase"]), part.share) for part in some]
+            charged = [
+                (phase_of(part.origin, time["phase"], step_parts), part.share) for part in some
+            ]
             is_divided = len(some) < len(parts) or len(dict(charged)) > 1
             for sums in (share, share["estimated"]) if is_divided else (share,):
                 for phase, fraction in charged:

@@ -234,7 +234,7 @@ class _Diagnostician:
             gradients = run_trace(stage, arguments, observer)
         else:
             seeds = [self._cotangent(value) for value in stage.inputs[len(inputs) :]]
-            returned = run_trace(stage, [*inputs, *seeds], observer)
+            returned = profiling_run.run_stage(stage, observer, seeds)
             gradients = returned[count:] if seeds else []
         results = profiling_run.named(returned[:count], ())
         if profiling_run.changes_state:  # an output may be a view of what `reset` will overwrite

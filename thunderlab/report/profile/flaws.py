@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from thunderlab.autodiff.step_parts import is_gradient
 from thunderlab.ir import Kind, Node, Value
 from thunderlab.ir.interpreter import Observer, run_trace
 from thunderlab.report import schema
@@ -77,7 +78,8 @@ class _FlawTracker(Observer):
                 if cause is None and spelled.union(map(flaw_of, arguments)).isdisjoint(
                     {flaw, "NaN"}
                 ):
-                    self.culprits.append(cause := Culprit(node, self.phase, flaw))
+                    phase = "backward" if is_gradient(node) else self.phase
+                    self.culprits.append(cause := Culprit(node, phase, flaw))
             if cause is None:
                 self._causes.pop(_address(tensor), None)
             else:
@@ -106,10 +108,13 @@ def follow_flaws(profiling_run: ProfilingRun, *, in_gradients: bool) -> Flaws:
     """Among the operations that the user wrote, which torch runs one by one."""
     tracker = _FlawTracker()
     profiling_run.reset()
-    if in_gradients:
+    is_whole_step = profiling_run.program.shared.takes_gradients
+    if in_gradients or is_whole_step:
         setup = Setup.of(["torch"], profiling_run.program.setup.transforms, ())
         plain = ProfilingRun(trial_program(profiling_run.program, setup), profiling_run.originals)
-        _, results = plain.stepwise(tracker)
+        outputs, results = plain.stepwise(tracker)
+        if is_whole_step:
+            results += [*outputs, *(plain.inputs[at] for at in plain.program.written_inputs)]
     else:
         written = [profiling_run.inputs[at] for at in profiling_run.program.written_inputs]
         results = [*run_trace(profiling_run.captured, profiling_run.inputs, tracker), *written]

@@ -21,6 +21,7 @@ from thunderlab.report import schema
 from thunderlab.report.document.catalog import Catalog, origin_of
 from thunderlab.report.profile.holdings import Holdings, Purpose, terms_of
 from thunderlab.report.profile.profiling_run import ProfilingRun
+from thunderlab.runtime.pipeline import Program
 from thunderlab.util.trees import tensors_in
 
 Returned = TypeVar("Returned")
@@ -143,6 +144,11 @@ class _Census:
                 block.purpose = block.purpose or holdings.inputs[position]._replace(
                     kind="gradients"
                 )
+        for value, position in _gradients_in_step(program):
+            for block in ledger.blocks_behind([value]):
+                block.purpose = block.purpose or holdings.inputs[position]._replace(
+                    kind="gradients"
+                )
         state = {
             storage.data_ptr(): _Block(
                 Value(TensorType.of(tensor), name), storage.nbytes(), 0, None, purpose
@@ -180,6 +186,22 @@ class _Census:
             own[block.first_step] += block.size
             own[count if block.end_step is None else block.end_step] -= block.size
         return {kind: list(itertools.accumulate(own[:count])) for kind, own in changes.items()}
+
+
+def _gradients_in_step(program: Program) -> Iterator[tuple[Value, int]]:
+    """The final trace's values that are a weight's gradient, each with that weight's position."""
+    final, parts = program.forward_stages[-1], program.shared.step_parts
+    weights = [(at, value) for at, value in enumerate(final.inputs) if value.is_parameter]
+    by_name = {f"grad_{value.name}": at for at, value in weights}
+    by_shape = {value.shape: at for at, value in weights}
+    for node in final.nodes if program.shared.takes_gradients else ():
+        for value in node.outputs:
+            if value.name in by_name:
+                yield value, by_name[value.name]
+            elif value in final.outputs and "forward" not in parts.of_node(node):
+                at = by_shape.get(value.shape)  # It was clipped, or else scaled.
+                if at is not None:
+                    yield value, at
 
 
 def _purpose_of(block: _Block) -> Purpose:

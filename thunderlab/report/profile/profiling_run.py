@@ -30,6 +30,7 @@ from thunderlab.ir import (
     values_in,
 )
 from thunderlab.ir.interpreter import Interpreter, Observer, Schedule, run_trace, schedule
+from thunderlab.ops.differentiation import DROP_GRADIENTS, takes_gradients
 from thunderlab.ops.state import CUSTOM_GRADIENT, GRADIENT_HOOK, Box
 from thunderlab.report.profile.reference import eager_reference
 from thunderlab.runtime import usage
@@ -65,14 +66,16 @@ def outside_effect(program: Program) -> Node | None:
     for node in program.forward_stages[0].nodes:
         if (op := node.op) is WAIT or isinstance(op, Collective):
             continue
-        if op.kind is Kind.OPAQUE and op.effect and not op.random and op is not GRADIENT_HOOK:
+        has_stand_in = op.random or op in (GRADIENT_HOOK, DROP_GRADIENTS)
+        if op.kind is Kind.OPAQUE and op.effect and not has_stand_in:
             return node
     return None
 
 
 def has_custom_backward(program: Program) -> bool:
     """Then the backward pass is not replayed: it is the user's code, and may do anything."""
-    return any(node.op is CUSTOM_GRADIENT for node in program.forward_stages[0].nodes)
+    is_custom = any(node.op is CUSTOM_GRADIENT for node in program.forward_stages[0].nodes)
+    return is_custom and program.backward is not None
 
 
 def _refuse(family: str, _: object) -> None:
@@ -165,7 +168,7 @@ class ProfilingRun:
         self.sizes = sizes_among(inputs)
         if any(symbol.unbacked for symbol in symbols_in(self.captured.nodes)):
             # The inputs may be a later call's, and so give these symbols other values.
-            run_trace(self.captured, self.inputs, Observer())
+            self.run_stage(self.captured, Observer())
             self.reset()
         self.cotangents = {
             position: self.cotangent(value)
@@ -179,6 +182,8 @@ class ProfilingRun:
             hook = Box()
             hook.content = lambda grad: grad
             return hook
+        if type(item) is list:
+            return []
         if isinstance(item, torch.Generator):
             generator, state = torch.Generator(item.device), item.get_state()
             self._restorers.append(lambda: generator.set_state(state))
@@ -194,7 +199,7 @@ class ProfilingRun:
                 self._restorers.append(lambda: clone.copy_(storage))
             window = item.storage_offset(), item.shape, item.stride()
             tensor = tensor.new_empty(0).set_(self._copies[storage.data_ptr()], *window)
-        is_source = self.program.backward and self.program.differentiation.inputs[position]
+        is_source = self.program.shared.trains and self.program.differentiation.inputs[position]
         return tensor.requires_grad_() if is_source else tensor
 
     @property
@@ -208,6 +213,13 @@ class ProfilingRun:
 
     def detached_inputs(self) -> list[Any]:
         return [item.detach() if isinstance(item, torch.Tensor) else item for item in self.inputs]
+
+    def run_stage(self, stage: Trace, observer: Observer, seeds: Sequence[Any] = ()) -> list[Any]:
+        """Until its formulas are in place, torch's engine runs a whole step's backward pass."""
+        if not takes_gradients(stage):
+            return run_trace(stage, [*self.detached_inputs(), *seeds], observer)
+        with torch.enable_grad():
+            return run_trace(eager_reference(stage), self.inputs, observer)
 
     def cotangent(self, value: Value) -> torch.Tensor:
         """One for a loss. Otherwise random, as a constant would cancel in norms and softmax."""
@@ -260,7 +272,7 @@ class ProfilingRun:
         for node, dying in schedule(trace.nodes, {*trace.inputs, *trace.outputs}):
             nodes += [node, Node(FREE, tuple(dying), {}, ())] if dying else [node]
         forward = Trace(trace.name, trace.inputs, tuple(nodes), trace.outputs).to_callable()
-        if not self.sources:
+        if not self.program.shared.trains:
             return lambda: forward(*self.inputs)
 
         def call() -> object:

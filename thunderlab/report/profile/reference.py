@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from thunderlab.ir import Kind, Node, Rewriter, Trace, Value, map_values
+from thunderlab.ops.differentiation import GRADIENTS
 from thunderlab.passes.aliasing import Owners
 
 
@@ -27,7 +28,9 @@ def eager_reference(captured: Trace) -> Trace:
     """
     owners, overwritten, endangered = Owners(captured.nodes), set(), set()
     for node in reversed(captured.nodes):
-        if node.op.kind is Kind.WRITE:
+        if node.op is GRADIENTS:  # What follows, as the optimizer does, comes too late to matter.
+            overwritten.clear()
+        elif node.op.kind is Kind.WRITE:
             overwritten.add(owners[node.args[0]])
         elif node.op.kind is not Kind.VIEW and any(owners[v] in overwritten for v in node.inputs):
             endangered.add(node)

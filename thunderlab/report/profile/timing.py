@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 
+from thunderlab.autodiff.step_parts import StepParts
 from thunderlab.distributed.collectives import communication
 from thunderlab.ir import Kernel, Node, Origin, current_sizes
 from thunderlab.ir.interpreter import Observer
+from thunderlab.ops.differentiation import GRADIENTS
 from thunderlab.report import schema
 from thunderlab.report.document import wording
 from thunderlab.report.document.catalog import Catalog
@@ -228,7 +230,7 @@ def measure_time(
         "lanes": parts.lanes,
         "roofline": _limits(profiling_run, parts),
     }
-    _add_charges(document, parts, eager_times, charging.Phases(profiling_run.captured), catalog)
+    _add_charges(document, parts, eager_times, profiling_run.program.shared.step_parts, catalog)
     if profiling_run.communicates:
         document["without_communication"] = True
     return document, (spread_of(timings["earlier"]), spread_of(program_time)) if earlier else None
@@ -302,7 +304,8 @@ def _eager_times(profiling_run: ProfilingRun, runs: int) -> dict[Node, float]:
         profiling_run.reset()
         profiling_run.eager(clock)
         for node, pieces in clock.samples.items():
-            if not communication(node):
+            # The engine's time has gone to the nodes that it differentiated.
+            if not communication(node) and node.op is not GRADIENTS:
                 samples[node].append(sum(pieces))
     return {node: statistics.median(times) for node, times in samples.items()}
 
@@ -315,11 +318,14 @@ def _add_charges(
     document: schema.Timings,
     parts: Parts,
     eager: dict[Node, float],
-    phases: charging.Phases,
+    step_parts: StepParts,
     catalog: Catalog,
 ) -> None:
     def described(part: charging.Charge, trace_phase: schema.Phase) -> schema.TimePart:
-        origin, phase = catalog.origin(part.origin), phases.of(part.origin, trace_phase)
+        origin, phase = (
+            catalog.origin(part.origin),
+            charging.phase_of(part.origin, trace_phase, step_parts),
+        )
         entry = schema.TimePart(operation=part.operation.id, origin=origin, share=part.share)
         return entry if phase == trace_phase else {**entry, "phase": phase}
 
@@ -330,7 +336,7 @@ def _add_charges(
     def enclosing_modules(origin: Origin) -> Iterator[int | None]:
         return (catalog.module(origin.modules[: at + 1]) for at in range(len(origin.modules)))
 
-    charge = functools.partial(charging.charge, timed, eager, phases)
+    charge = functools.partial(charging.charge, timed, eager, step_parts)
     document["modules"] = charge(lambda origin: [catalog.module(origin.modules)])
     document["lines"] = charge(lambda origin: [catalog.line(origin.line)])
     document["inclusive_modules"] = charge(enclosing_modules)

@@ -32,6 +32,8 @@ WITHIN_NOISE = "within noise"
 
 _PROFILE_TABLES = {"GPU": "gpu", "Operators": "operator", "Modules": "module", "Kernels": "kernel"}
 
+_NONE: schema.Spread = {"median": 0.0, "low": 0.0, "high": 0.0, "runs": 0}  # A part that is absent.
+
 
 def _differ(before: schema.Spread, after: schema.Spread, least_seconds: float) -> bool:
     overlap = before["low"] <= after["high"] and after["low"] <= before["high"]
@@ -74,11 +76,12 @@ def _telling(
     old: schema.StepTime, new: schema.StepTime, part: str, scales: tuple[int, int] = (1, 1)
 ) -> tuple[schema.Spread, schema.Spread, bool]:
     """Usual steps, or else means, which also show a stall in every few. And whether they differ."""
-    usual = [each["whole"] if part == "whole" else each["parts"][part] for each in (old, new)]
-    least = NOISE_SECONDS / max(scales)
-    pairs = [
-        [*map(_per, pair, scales)] for pair in (usual, [old["means"][part], new["means"][part]])
+    usual = [
+        each["whole"] if part == "whole" else each["parts"].get(part, _NONE) for each in (old, new)
     ]
+    means = [each["means"].get(part, _NONE) for each in (old, new)]
+    least = NOISE_SECONDS / max(scales)
+    pairs = [[*map(_per, pair, scales)] for pair in (usual, means)]
     one, other = next((pair for pair in pairs if _differ(pair[0], pair[1], least)), pairs[0])
     return one, other, _differ(one, other, least)
 

@@ -41,7 +41,8 @@ Replays = Mapping[int, tuple[schema.Spread, schema.Spread]]
 
 
 def _seconds(bar: Bar) -> schema.Seconds:
-    return cast(schema.Seconds, dict(bar.seconds))
+    shown = {phase: time for phase, time in bar.seconds.items() if time or phase != "fused"}
+    return cast(schema.Seconds, shown)
 
 
 def _bar(bar: Bar, listed: set[int]) -> schema.Steps:
@@ -60,6 +61,8 @@ def _step_time(timeline: Timeline) -> schema.StepTime | None:
         return None
     wholes = [sum(step.values()) for step in steps]
     parts: dict[str, list[float]] = {phase: [step[phase] for step in steps] for phase in PHASES}
+    if not any(parts["fused"]):
+        del parts["fused"]
     return step_statistics(wholes, parts, timeline.steady_steps)
 
 
@@ -166,6 +169,8 @@ def describe(
     names = {each["id"]: each["name"] for each in report["calls"]}
     seconds, step = _seconds(timeline.total()), _step_time(timeline)
     note = _NOTE + ("" if report["environment"]["device"].startswith("cpu") else _GPU_NOTE)
+    if "fused" in seconds:
+        note += " Fused passes are kernels that do work of more than one part of a whole step."
     if (unlisted := len(recording.calls) - len(names)) > 0:
         note += f" The list leaves out the {wording.counted(unlisted, 'cheapest call')}."
     is_stopped = error is not None and not issubclass(error, Exception)

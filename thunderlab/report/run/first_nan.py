@@ -40,7 +40,22 @@ def explain(sighting: Sighting) -> Cause:
         return Cause(f"Looking for its cause raised {type(error).__name__}.")
 
 
+def _after_the_update(call: PendingCall) -> Cause:
+    """Only the inputs that a whole step has left alone can still be looked at."""
+    shared = call.program.shared
+    for at, (value, item) in enumerate(zip(shared.captured.inputs, call.inputs, strict=True)):
+        if at not in shared.overwritten and flaw_of(item) == "NaN":
+            return Cause(f"The input `{value.name}` already holds NaN.", call.line, call.usage.id)
+    message = (
+        "The step had updated its weights by then, so the operation is not known. To find it, "
+        "compile only the model."
+    )
+    return Cause(message, call.line, call.usage.id)
+
+
 def _explain(sighting: Sighting) -> Cause:
+    if sighting.is_too_late and sighting.call is not None:
+        return _after_the_update(sighting.call)
     nodes = _graph(sighting.roots)
     found = (pending_call(node) for node in nodes)
     calls = [each for each in dict.fromkeys([*found, sighting.call]) if each and each.inputs]

@@ -16,6 +16,7 @@ PART_NAMES: dict[schema.Part, str] = {
     "forward": "forward",
     "backward": "backward",
     "optimizer": "optimizer",
+    "fused": "fused passes",
     "waiting": "waiting",
     "other": "other Python",
 }
@@ -24,7 +25,7 @@ _NOTABLE_SHARE, _NOTABLE_SECONDS = 0.2, 0.05
 
 
 def parts_of(run: schema.Run) -> Mapping[schema.Part, float]:
-    return cast(Mapping[schema.Part, float], run["seconds"])
+    return cast(Mapping[schema.Part, float], {"fused": 0.0} | run["seconds"])
 
 
 def _running_seconds(run: schema.Run) -> float:
@@ -65,8 +66,8 @@ def _step(run: schema.Run) -> schema.Fact:
 
 
 def _compiled(run: schema.Run) -> schema.Fact:
-    seconds, compiled = run["seconds"], run["compiled_seconds"]
-    model = seconds["forward"] + seconds["backward"] + seconds["optimizer"]
+    seconds, compiled = parts_of(run), run["compiled_seconds"]
+    model = seconds["forward"] + seconds["backward"] + seconds["optimizer"] + seconds["fused"]
     of_the_model = percent(compiled / (model or 1))
     detail = f"of the run without compiling, and {of_the_model} of the model and optimizer"
     stops = [each for each in run["events"] if each["kind"] not in ("compile", "recompile")]
@@ -104,6 +105,10 @@ def _nan(run: schema.Run, checks: NanChecks) -> schema.Fact:
         value = "in a weight" if step is None else f"step {step}"
         value = "after the steps" if is_after_the_steps(run, step) else value
         return fact("First NaN", value, found["message"], "bad", "numerics")
+    if checks.whole_steps and not checks.losses:
+        value = "none seen" if checks.gradients else "not checked"
+        detail = "in the gradients; " * bool(checks.gradients) + "the step returns no loss"
+        return fact("First NaN", value, detail, "neutral", "numerics")
     if not checks.losses and not checks.outputs:
         return fact("First NaN", "not checked", "there was no backward pass", "neutral", "numerics")
     tone: schema.Tone = "neutral"
@@ -159,8 +164,8 @@ def _is_set_up(part: schema.Part, run: schema.Run) -> bool:
 
 def model_matters(run: schema.Run) -> bool:
     """Whether advice on the compiled calls could shorten the run."""
-    seconds, looping = run["seconds"], _running_seconds(run) - _set_up_seconds(run)
-    rest = looping - seconds["forward"] - seconds["backward"]
+    seconds, looping = parts_of(run), _running_seconds(run) - _set_up_seconds(run)
+    rest = looping - seconds["forward"] - seconds["backward"] - seconds["fused"]
     return run["steps"] < 2 or rest < max(_NOTABLE_SECONDS, 0.75 * looping)
 
 
@@ -172,7 +177,7 @@ def part_findings(
     Setting up and compiling are paid once, so they come after a part that slows every step.
     """
     parts, running = parts_of(run), _running_seconds(run)
-    model = parts["forward"] + parts["backward"]
+    model = parts["forward"] + parts["backward"] + parts["fused"]
     least = max(_NOTABLE_SECONDS, _NOTABLE_SHARE * (running - _set_up_seconds(run)))
     candidates: tuple[schema.Part, ...] = ("data", "optimizer", "waiting", "other")
     notable = [each for each in candidates if parts[each] >= least]

@@ -13,6 +13,7 @@ from thunderlab.ir import Kernel, Node, Trace, Value
 from thunderlab.ir.interpreter import Observer
 from thunderlab.ir.symbolic.bindings import Sizes, concrete
 from thunderlab.ops.autograd_operators import CALL_HOOK, CUSTOM_BACKWARD
+from thunderlab.ops.differentiation import takes_gradients
 from thunderlab.report.profile.profiling_run import ProfilingRun, outside_effect, profiling
 from thunderlab.report.scripts.writing import Script, form_of
 from thunderlab.runtime.cache_entry import CacheEntry
@@ -35,6 +36,10 @@ def script_text(
         trace = Trace("region", inputs, (alone,), alone.outputs)
         body = [f"outputs = {script.function(trace)}(*inputs)"]
         return script.text(f"The kernel {subject.op.name} of {name}.", inputs, data, body)
+    if takes_gradients(subject):
+        raise ValueError(
+            "this stage calls torch's autograd; save 'inline gradients' or a later one"
+        )
     if subject in program.forward_stages:
         body = [f"outputs = {script.function(subject)}(*inputs)"]
         return script.text(f"The stage '{subject.stage}' of {name}.", subject.inputs, data, body)

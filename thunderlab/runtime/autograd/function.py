@@ -16,6 +16,7 @@ from thunderlab import _torch
 from thunderlab.ir import Value, for_each_size, sizes_among, symbols_in
 from thunderlab.ops.autograd_operators import AutogradGraph
 from thunderlab.ops.state import GRADIENT_HOOK
+from thunderlab.passes.functionalization.markers import WITH_GRADIENT_OF
 from thunderlab.runtime.autograd.lazy_backward import Backward
 from thunderlab.runtime.autograd.modes import call_plainly
 from thunderlab.runtime.autograd.recompute import Recomputation, graph_anchor, placeholder
@@ -59,7 +60,9 @@ class _Link:
         self.has_graphs = any(value is not None and value.producer for value in graphs)
         self.holds = bool(self.tensors or self.saved_exits) or self.has_graphs
         inner = [value for value in segment.entries if value.producer is not None]
-        self.crossings = {value: slots[value] for value in inner} if self.holds else {}
+        # After a write that autograd does not see, an entry may be a constant that is not saved.
+        is_read = self.holds or any(node.op is WITH_GRADIENT_OF for node in shared.prepared.nodes)
+        self.crossings = {value: slots[value] for value in inner} if is_read else {}
         self.pick_entries, self.pick_exits = _picker(self.entries), _picker(self.exits)
         self.pick_tensors = _picker(self.tensors)
         # Whether it saves only what the compiled backward pass takes as it is.

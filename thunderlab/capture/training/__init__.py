@@ -1,0 +1,1 @@
+"""Backward passes and optimizers inside a captured call."""
