@@ -4,10 +4,10 @@
 
 It compares results, their strides and aliasing, what became of the inputs, the random state, and
 first and second derivatives. Data holds ties, constant rows and zeros. Some programs run inside a
-checkpoint or a copied module, and those of half types and Python numbers must be exact. A failing
-program is cut down and printed with its seed. Programs that capture refuses for a stated limit are
-counted by their reason. With `--resize`, shapes change from call to call, and a call that eager
-refuses has to be refused too.
+checkpoint or a copied module, some call `backward()` and `autograd.grad` themselves, and those of
+half types and Python numbers must be exact. A failing program is cut down and printed with its
+seed. Programs that capture refuses for a stated limit are counted by their reason. With `--resize`,
+shapes change from call to call, and a call that eager refuses has to be refused too.
 """
 
 import argparse
@@ -29,6 +29,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import thunderlab
 from tests.fuzz.surroundings import SURROUNDINGS, plain
 from tests.fuzz.tensor_statements import (
+    gradient_statement,
     random_statement,
     resizable_statement,
     statement_with_a_number,
@@ -52,6 +53,10 @@ class Case:
     resize: bool = False
     surroundings: str = "plain"
     is_exact: bool = False
+
+    @property
+    def differentiates(self):
+        return any("_graph=" in statement for statement in self.statements)
 
     def source(self):
         names = [f"x{position}" for position in range(len(self.inputs))]
@@ -145,9 +150,13 @@ def random_case(seed, resize=False):
         case = Case(seed, inputs, (), ("x0", "x1"), resize, is_exact=True)
         draw = statement_with_a_number
     tensors, length = _variables(case), rng.choice((3, 6, 10, 16, 24))
+    share_of_gradients = 0.3 * (seed % 4 == 3 and not case.is_exact)
     for _ in range(length * 4):
         name = f"t{len(case.statements)}"
-        statement = draw(rng, tensors, name, halves)
+        if share_of_gradients and rng.random() < share_of_gradients:
+            statement = gradient_statement(rng, tensors, name)
+        else:
+            statement = draw(rng, tensors, name, halves)
         made = (name,) if statement.startswith(f"{name} = ") else ()
         longer = dataclasses.replace(
             case, statements=(*case.statements, statement), outputs=case.outputs + made
@@ -158,7 +167,7 @@ def random_case(seed, resize=False):
             break
     outputs = [case.outputs[-1], *rng.choices(case.outputs, k=rng.randint(0, 3))]
     surroundings = rng.choice(["plain", "plain", *SURROUNDINGS])
-    if surroundings == "checkpointed" and _writes_to_an_input(case):
+    if surroundings == "checkpointed" and (share_of_gradients or _writes_to_an_input(case)):
         surroundings = "plain"  # How much of the write a recomputation repeats is not defined.
     return dataclasses.replace(case, outputs=tuple(outputs), surroundings=surroundings)
 
@@ -229,20 +238,34 @@ def observe(case, function, call, device):
     }
     seen |= {f"input {n}": tensor.detach().clone() for n, tensor in enumerate(inputs)}
     seen |= {f"output {n}": tensor.detach().clone() for n, tensor in enumerate(outputs)}
+    for n, tensor in enumerate(everything):
+        if tensor.is_leaf:
+            seen[f"grad of {n}"] = None if tensor.grad is None else tensor.grad.detach().clone()
+    try:
+        return seen | _derivatives(case, inputs, outputs, rng, data)
+    except RuntimeError as error:
+        if "a second time" not in str(error):
+            raise
+        return seen | {"graph": "freed"}
 
+
+def _derivatives(case, inputs, outputs, rng, data):
+    seen = {"graph": "whole"}
     roots = [out for out in outputs if out.requires_grad]
-    if roots:
-        targets = [tensor for tensor in inputs if tensor.requires_grad]
+    targets = [tensor for tensor in inputs if tensor.requires_grad]
+    if roots and targets:
         # Eager's graph of a view depends on when it was taken, which no caller relies on.
         inner = {
             f"gradient of output {n}": out
             for n, out in enumerate(outputs)
-            if out._base is None and out.grad_fn is not None
+            if out._base is None and out.grad_fn is not None and not case.differentiates
         }
         roots = rng.sample(roots, rng.randint(1, len(roots)))
         seeds = [data(root.shape, root.dtype) for root in roots]
         twice = rng.random() < 0.15
-        options = {"allow_unused": True, "create_graph": twice}
+        # A gradient of a gradient may be zeros where eager has none.
+        options = {"allow_unused": True, "materialize_grads": case.differentiates}
+        options["create_graph"] = twice
         grads = torch.autograd.grad(roots, [*targets, *inner.values()], seeds, **options)
         seen |= zip([*(f"gradient {n}" for n in range(len(targets))), *inner], grads, strict=True)
         slopes = [grad for grad in grads[: len(targets)] if grad is not None and grad.requires_grad]
@@ -353,6 +376,7 @@ def check(case, executors=None, device="cpu", tally=None):
                 return None
             return f"{type(error).__name__}: {error}\n{traceback.format_exc(limit=-4)}"
         tally["calls compared"] += 1
+        tally["calls that differentiate"] += case.differentiates
         if case.resize and call and thunderlab.cache_misses(fast) == misses:
             tally["resized calls that hit"] += 1
         if problem := difference(case, actual, expected, eager):

@@ -97,6 +97,28 @@ def statement_with_a_number(rng, tensors, result, halves):
     return f"{result} = {rng.choice(WITH_NUMBERS).format(*names, f'({rng.choice(NUMBERS)})')}"
 
 
+def gradient_statement(rng, tensors, result):
+    """A backward pass, or what goes with one. As with the others, eager may refuse it."""
+    names = [name for name, tensor in tensors.items() if tensor.requires_grad]
+    if not names or (roll := rng.random()) < 0.1:
+        return f"{result} = ({rng.choice(list(tensors))}.detach() * 1.0).requires_grad_()"
+    root, leaf = (
+        rng.choice(names[-3:]),
+        rng.choice([n for n in names if tensors[n].is_leaf] or names),
+    )
+    if roll < 0.25:
+        return rng.choice((f"{result} = {leaf}.grad[...]", f"{leaf}.grad = None"))
+    seed = rng.choice(("None", f"{root}.detach().cos()", f"{root} * 0.5"))
+    root = f"{root}.sin().sum()" if seed == "None" else root
+    keeps = rng.choice(("retain_graph=False", "retain_graph=True", *["create_graph=True"] * 2))
+    if roll < 0.5 and "create" not in keeps:
+        return f"{root}.backward({seed}, {keeps}, inputs={rng.choice(('None', 'None', leaf))})"
+    # Eager's graph of a view depends on when it was taken, and its gradients may share memory.
+    target = rng.choice([name for name in names if tensors[name]._base is None] or names)
+    found = f"torch.autograd.grad({root}, {target}, {seed}, {keeps})[0]"
+    return f"{result} = {found}.clone(memory_format=torch.contiguous_format)"
+
+
 def random_statement(rng, tensors, result, halves):
     """It may be invalid: the caller tries it in eager. `tensors` maps names to tensors."""
     names = list(tensors)

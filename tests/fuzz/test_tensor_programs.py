@@ -13,7 +13,7 @@ def test_random_programs_match_eager(executors, seeds):
     tally = collections.Counter()
     assert "\n".join(fuzz(seeds, executors, tally=tally)) == ""
     assert tally["calls compared"] > 2 * len(seeds)
-    assert all(tally[name] for name in SURROUNDINGS)
+    assert all(tally[name] for name in (*SURROUNDINGS, "calls that differentiate"))
 
 
 @pytest.mark.parametrize(
