@@ -155,6 +155,25 @@ def test_an_operand_that_overlaps_the_target_is_read_first():
         assert_same(x, expected)
 
 
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x: x.normal_(2.0),
+        lambda x: x.T.uniform_(),
+        lambda x: x.cumsum_(0),
+        torch.Tensor.erfinv_,
+    ],
+)
+def test_an_opaque_update_that_ends_the_call_is_in_place(update):
+    def step(x):
+        before = x.sum(0)
+        update(x)
+        return before
+
+    fast = assert_matches_eager(step, *[(torch.rand(64, 32),) for _ in range(3)])
+    assert peak(thunderlab.last_traces(fast)[-1]) < 64 * 32 and "write" not in names(fast)
+
+
 AT = torch.tensor([5, 1, 5])
 PARTIAL_WRITES = {
     "accumulate": lambda x, new: x[3].add_(new[0]),

@@ -17,6 +17,7 @@ from thunderlab.passes.functionalization.in_place_writes import (
 from thunderlab.passes.functionalization.markers import overwriting, with_gradient_of
 from thunderlab.passes.functionalization.partial_writes import (
     PartialWrites,
+    closing_write,
     updated,
     without_copies_back,
 )
@@ -38,7 +39,7 @@ def functionalize(
     """Without `training`, gradient paths are ignored. Then `in_place` lets some writes stay."""
     shared = {trace.inputs[position] for group in overlaps for position, _ in group}
     needed = without_copies_back(trace)
-    staying = in_place_writes(needed, shared) if in_place else {}
+    staying = in_place_writes(needed, shared) | closing_write(needed, shared) if in_place else {}
     partial = PartialWrites(needed, shared, staying, is_inference=in_place)
     updates = (*staying.values(), *partial.updates.values())
     absorbed: dict[Node | None, tuple[Any, ...]] = dict.fromkeys(updates, ())
@@ -174,15 +175,15 @@ class _Purifier(Rewriter):
     def write_in_place(self, node: Node, update: Node | None, args: tuple[Any, ...]) -> None:
         target, source = node.args[:2]
         base = self._bases.get(target, target)
-        args = args or (self.read(source),)
+        args, kwargs = (args, update.kwargs) if update else ((self.read(source),), {})
         with self.replacing([update, node] if update else [node], "the old contents are dead"):
-            self.bind(base, updated_in_place(base, self.read(target), in_place_form(update), args))
+            self.bind(base, updated_in_place(base, self.read(target), update, args, kwargs))
         self._write_counts[base] = 1
 
     def write_part(self, node: Node, update: Node | None, args: tuple[Any, ...]) -> None:
         target, source = node.args[:2]
         base = self._bases.get(target, target)
-        args, kwargs = args or (self.read(source),), update.kwargs if update else {}
+        args, kwargs = (args, update.kwargs) if update else ((self.read(source),), {})
         with self.replacing([update, node] if update else [node], "a write makes a new value"):
             old = ops.detach(self.lookup(base)) if self._training else self.lookup(base)
             self._store(base, updated(old, target, in_place_form(update), args, kwargs), False)

@@ -32,11 +32,15 @@ def _update_in_place(
 
 
 UPDATE_IN_PLACE = Operator("update_in_place", Kind.WRITE, _update_in_place)
+_DRAW_IN_PLACE = Operator("draw_in_place", Kind.WRITE, _update_in_place, random=True)
 
 
-def updated_in_place(tensor: Value, part: Value, update: Any, args: tuple[Any, ...]) -> Value:
-    """`tensor` after `update(part, *args)`. Readers use the result, which keeps them in order."""
-    return emit(UPDATE_IN_PLACE, (tensor, part, update, *args), tensor.type)  # type: ignore[no-any-return]
+def updated_in_place(
+    tensor: Value, part: Value, update: Node | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Value:
+    """`tensor` after `update` has written to `part`. Readers use the result, so stay in order."""
+    op = _DRAW_IN_PLACE if update is not None and update.op.random else UPDATE_IN_PLACE
+    return emit(op, (tensor, part, in_place_form(update), *args), tensor.type, kwargs)  # type: ignore[no-any-return]
 
 
 def in_place_writes(trace: Trace, excluded: Container[Value]) -> dict[Node, Node | None]:

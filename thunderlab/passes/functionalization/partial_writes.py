@@ -39,6 +39,11 @@ AT_ELEMENTS = (
     _aten.scatter_.src, _aten.scatter_.value, _aten.scatter_add_.default, _aten.scatter_reduce_.two,
 )  # fmt: skip
 _INDEXED = frozenset((*AT_INDICES, *AT_ROWS, *AT_SLICES, *AT_ELEMENTS))
+# These cannot fail halfway, and neither can those that torch calls pointwise, on floats.
+_FILLING = frozenset((
+    "bernoulli_", "cumprod_", "cumsum_", "exponential_", "normal_", "random_", "renorm_", "tril_",
+    "triu_", "uniform_",
+))  # fmt: skip
 
 
 def window_of(tensor: torch.Tensor, views: Views) -> torch.Tensor:
@@ -121,6 +126,25 @@ class PartialWrites:
                 self.last.add(node)
             elif 2 * bytes_of(target) <= bytes_of(base):
                 self.updates[node] = None
+
+
+def closing_write(trace: Trace, shared: Container[Value]) -> dict[Node, Node | None]:
+    """A large input's only write, by an opaque operator, stays in place if the trace ends in it."""
+    steps = [node for node in trace.nodes if node.op.kind is not Kind.VIEW]
+    if len(steps) < 2 or [node for node in steps if node.op is WRITE] != steps[-1:]:
+        return {}
+    update, write = steps[-2:]
+    target, source, tracked = write.args
+    overload, base = getattr(update.op, "overload", None), _views_behind(target)[0]
+    if tracked or overload is None or update.outputs != (source,) or overload.namespace != "aten":
+        return {}
+    is_pointwise = torch.Tag.pointwise in overload.tags and target.dtype.is_floating_point
+    name = overload.overloadpacket.__name__
+    is_safe = name in _FILLING or (is_pointwise and name.endswith("_"))
+    is_large = base in trace.inputs and base not in shared and bytes_of(base) >= _LARGE_INPUT
+    is_plain = not any(isinstance(each, Value) for each in update.kwargs.values())
+    stays = is_safe and is_large and is_plain and updates(update, target, Owners(trace.nodes))
+    return {write: update} if stays else {}
 
 
 def without_copies_back(trace: Trace) -> Trace:
