@@ -146,7 +146,12 @@ def _slice_gradient(
 
 def slice_bounds(size: int, start: int | None, end: int | None, step: int) -> tuple[int, int, int]:
     def clamped(index: int) -> int:
-        return max(index + size, 0) if index < 0 else index if index <= size else size
+        if index < 0:
+            return max(index + size, 0)
+        # Each comparison leaves a constraint, and either answer also serves a tie.
+        if hint(index) > hint(size):
+            return size if size <= index else index
+        return index if index <= size else size
 
     start = 0 if start is None else clamped(start)
     stop = size if end is None else clamped(end)

@@ -18,6 +18,7 @@ from thunderlab.capture.guards.raw_reads import attribute_or_missing, cell_conte
 from thunderlab.capture.rules.autograd_rules import HookHandle
 from thunderlab.capture.tracing.inference_blocks import as_inference_tensor
 from thunderlab.capture.tracing.numbers import VARYING, plain
+from thunderlab.capture.tracing.ranges import VaryingRange
 from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.capture.tracing.torch_size import VaryingShape
 from thunderlab.capture.training.backward_passes import BackwardPasses
@@ -147,6 +148,8 @@ class EpilogueWriter:
             return self._size(value)
         if kind is VaryingShape:
             return self._call(torch.Size, (list(value),), {})
+        if kind is VaryingRange:
+            return self._call(range, (value.start, value.stop, value.step), {})
         if source := sources.source(value):
             return self.hold(source.name)
         if id(value) in self._built:

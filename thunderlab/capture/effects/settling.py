@@ -22,6 +22,7 @@ from thunderlab.capture.fallback import unmarked
 from thunderlab.capture.guards.raw_reads import attribute_or_missing, cell_contents, contents
 from thunderlab.capture.rules.autograd_rules import HookHandle
 from thunderlab.capture.tracing.numbers import VARYING, plain
+from thunderlab.capture.tracing.ranges import VaryingRange, real_range
 from thunderlab.capture.tracing.torch_size import VaryingShape
 from thunderlab.capture.vm.atoms import ATOMS, MISSING, c_base, declared_slots, has_stable_identity
 from thunderlab.capture.vm.frames import Frame, Unread
@@ -30,6 +31,7 @@ from thunderlab.capture.vm.frames import Frame, Unread
 REAL_OBJECTS: dict[type, Callable[[Any], Any]] = {
     **dict.fromkeys(VARYING, plain),
     VaryingShape: lambda shape: torch.Size(map(plain, shape)),
+    VaryingRange: real_range,
     Unread: operator.attrgetter("value"),
     HookHandle: operator.attrgetter("real"),
 }

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from thunderlab.capture.fallback import native, program_error
 from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.tracing.numbers import VARYING, VaryingInt
+from thunderlab.capture.tracing.ranges import varying_range
 from thunderlab.capture.vm import attributes, protocols
 from thunderlab.capture.vm.atoms import ATOMS, MISSING, TENSORS, is_constant
 from thunderlab.capture.vm.rule_tables import calls_of
@@ -43,7 +44,7 @@ def as_number(capture: Capture, value: Any) -> Any:
 
 
 @calls_of(
-    *_c_functions_in(math, cmath), range, bin, hex, oct, chr, ord, bytes, sys.intern,
+    *_c_functions_in(math, cmath), bin, hex, oct, chr, ord, bytes, sys.intern,
     str.maketrans, int.from_bytes, float.fromhex,
 )  # fmt: skip
 def pure(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -54,6 +55,12 @@ def pure(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return capture.numbers.apply(function, *args)
     guard_deeply(capture, (args, kwargs), "data")
     return native(function, *args, **kwargs)
+
+
+@calls_of(range)
+def make_range(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    varying = None if kwargs else varying_range(capture, *args)
+    return pure(capture, function, *args, **kwargs) if varying is None else varying
 
 
 @calls_of(math.prod, math.fsum)

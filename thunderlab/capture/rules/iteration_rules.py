@@ -13,6 +13,7 @@ from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.rules.builtin_rules import as_number, interpreted
 from thunderlab.capture.rules.containers import ordering_options
 from thunderlab.capture.rules.sets import in_any_order
+from thunderlab.capture.tracing.numbers import VaryingInt, plain
 from thunderlab.capture.vm import attributes, protocols
 from thunderlab.capture.vm.atoms import ATOMS, MISSING
 from thunderlab.capture.vm.frames import TENSOR_FREE_BUDGET
@@ -139,8 +140,16 @@ def total(capture: Capture, function: Any, items: Any, start: Any = 0) -> Any:
     return result
 
 
+def _are_varying_ints(items: tuple[Any, ...]) -> bool:
+    return {VaryingInt} <= set(map(type, items)) <= {VaryingInt, int}
+
+
 @calls_of(sorted, min, max)
 def order(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if function is not sorted and not kwargs and len(args) == 2 and _are_varying_ints(args):
+        low, high = sorted(args, key=plain)
+        protocols.compare(capture, "<=", low, high)  # A strict guard would miss at each tie.
+        return low if function is min else high
     if len(args) == 1:
         gather = protocols.collect if kwargs.get("key") else in_any_order  # Ties keep their order.
         args = (gather(capture, args[0]),)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 import types
@@ -17,6 +18,7 @@ from thunderlab.capture.guards.native_calls import call_guarded, call_untraced
 from thunderlab.capture.rules.tensor_attributes import retain_grad, set_requires_grad
 from thunderlab.capture.tracing.number_operands import with_numbers_as_tensors
 from thunderlab.capture.tracing.numbers import VARYING
+from thunderlab.capture.tracing.ranges import without_varying_range
 from thunderlab.capture.tracing.symbolic_calls import map_leaves
 from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.capture.tracing.torch_warnings import relaying_warnings
@@ -64,6 +66,7 @@ def _call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[s
     name = getattr(function, "__name__", "")
     if name in _NEED_MEMORY:
         raise GraphBreak(f"the program calls `{name}`, which reaches a tensor's memory directly")
+    args, kwargs = map_leaves(functools.partial(without_varying_range, capture), (args, kwargs))
     if kwargs.get("requires_grad"):
         made = _call(capture, function, args, kwargs | {"requires_grad": False})
         return set_requires_grad(capture, made)
@@ -73,6 +76,8 @@ def _call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[s
         return _from_data(capture, function, args, kwargs)
     args, kwargs, round_to = with_numbers_as_tensors(capture, name, args, kwargs)
     args, kwargs = _with_numbers_as_sizes(capture, name, args, kwargs)
+    if name in ("__getitem__", "__setitem__") and len(args) > 1:
+        args = (*capture.symbolic.selected(*args[:2]), *args[2:])
     if name in ("__getitem__", "__setitem__", "new") or isinstance(function, type):
         _check_tensors_in_lists(capture, args[isinstance(function, type) ^ 1 :])
     # A cast that autocast had cached would reach the tracing mode from nowhere.

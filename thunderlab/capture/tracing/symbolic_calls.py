@@ -35,6 +35,9 @@ if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
 
 
+_BASIC_INDICES = {int, SymExpr, slice, type(None), type(...)}
+
+
 class _Node:
     """What torch's `SymNode` protocol asks of a number. A float is always a plain one."""
 
@@ -272,6 +275,25 @@ class SymbolicCalls:
             return NotImplemented
         sizes.specialize(args, kwargs)
         return native(function, *sizes.plain(args), **sizes.plain(kwargs))
+
+    def selected(self, tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
+        """`tensor[index]` with its symbolic positions selected, which torch would specialize."""
+        parts = list(index) if type(index) is tuple else [index]
+        kinds = set(map(type, parts))
+        if SymExpr not in kinds or not kinds <= _BASIC_INDICES or type(tensor) not in TENSORS:
+            return tensor, index
+        taking = [at for at, part in enumerate(parts) if part is not None and part is not ...]
+        gaps = [at for at, part in enumerate(parts) if part is ...]
+        if gaps[1:] or len(taking) > tensor.ndim:
+            return tensor, index
+        skipped = tensor.ndim - len(taking)
+        axes = {at: dim + skipped * any(gap < at for gap in gaps) for dim, at in enumerate(taking)}
+        symbolic = [at for at in reversed(taking) if type(parts[at]) is SymExpr]
+        if any(not -(n := tensor.shape[axes[at]]) <= hint(parts[at]) < n for at in symbolic):
+            return tensor, index  # Torch words the error.
+        for at in symbolic:
+            tensor = self.call(torch.select, (tensor, axes[at], parts.pop(at)), {})
+        return tensor, tuple(parts)
 
     def disguised(self, tree: Any) -> Any:
         def sym_int(size: int) -> Any:

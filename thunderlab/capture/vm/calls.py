@@ -17,6 +17,7 @@ from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.rules import torch_calls
 from thunderlab.capture.rules.autograd_rules import apply_function
 from thunderlab.capture.tracing.numbers import VARYING
+from thunderlab.capture.tracing.ranges import VaryingRange
 from thunderlab.capture.tracing.torch_size import VaryingShape
 from thunderlab.capture.vm import attributes, protocols
 from thunderlab.capture.vm.atoms import ATOMS, BOUND_C_METHODS, C_METHODS, MISSING, is_free_function
@@ -231,8 +232,8 @@ def type_of(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> An
     if len(args) != 1:
         return _make_class(capture, type, *args, **kwargs)
     kind = type(args[0])
-    if kind is VaryingShape:
-        return torch.Size
+    if kind is VaryingShape or kind is VaryingRange:
+        return args[0].__class__
     return (int if issubclass(kind, int) else float) if kind in VARYING else kind
 
 
