@@ -148,7 +148,8 @@ class SharedStages:
         overlaps: Overlaps,
         transforms: Sequence[Transform],
     ) -> None:
-        self.captured, self.overlaps = captured, overlaps
+        self.captured = captured
+        self.overlaps: Overlaps = overlaps
         self.transforms: tuple[Transform, ...] = tuple(transforms)
         self.differentiation = differentiation
         self.takes_gradients = takes_gradients(captured)  # It holds a backward pass of its own.
