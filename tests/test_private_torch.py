@@ -166,6 +166,7 @@ def matched_strings(tree):
 
 def test_no_private_name_is_matched_as_a_string_unchecked():
     known = {"_collections", "_lru_cache_wrapper", "_no_init_or_replace_init", "_tuplegetter"}
+    known.add("_getframe")
     known.add("_original")  # Those are the standard library's, and this is ours.
     known.update(wrapt_rules._FIELDS, ["_FunctionWrapperBase", "_self_owner"])  # See its tests.
     known.update(collective_rules._METHODS, *(names for names, _ in NAME_TABLES.values()))

@@ -13,7 +13,7 @@ from torch.utils import checkpoint as checkpointing
 import thunderlab
 from tests.autodiff.helpers import matches_eager
 from tests.passes.helpers import leaf
-from thunderlab.runtime import compiled
+from thunderlab.runtime.miss import budget
 
 TORCH = {"executors": ["torch"]}
 
@@ -76,7 +76,7 @@ def test_executors_change_between_forward_and_backward():
 
 
 def test_the_compilation_limit_is_reached_between_forward_and_backward(monkeypatch):
-    monkeypatch.setattr(compiled, "MAX_CACHE_ENTRIES", 1)
+    monkeypatch.setattr(budget, "MAX_CACHE_ENTRIES", 1)
 
     def scenario(function, round):
         inputs = leaf(2), leaf(3)

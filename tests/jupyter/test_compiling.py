@@ -10,6 +10,7 @@ from IPython.core.error import UsageError
 import thunderlab
 from tests.support import assert_same, kernels
 from thunderlab.runtime import compiled
+from thunderlab.runtime.miss import budget
 
 TRAINING = """
     class Net(nn.Module):
@@ -179,7 +180,7 @@ def test_a_redefined_class_that_means_something_else_is_compiled_again(session, 
 
 
 def test_a_function_edited_in_another_cell_is_compiled_again_however_often(session):
-    for factor in range(compiled.MIN_CACHE_ENTRIES + 2):
+    for factor in range(budget.MIN_CACHE_ENTRIES + 2):
         session.run(f"def f(x): return x * {factor}")
         session.thunder("y = f(x)", "--strict --executors torch")
         assert_same(session["y"], session["x"] * factor)

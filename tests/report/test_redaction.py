@@ -116,7 +116,7 @@ def test_an_errors_message_is_left_out():
 
 
 def test_the_warning_of_too_many_compilations_quotes_no_string(monkeypatch):
-    monkeypatch.setattr("thunderlab.runtime.compiled.MAX_CACHE_ENTRIES", 2)
+    monkeypatch.setattr("thunderlab.runtime.miss.budget.MAX_CACHE_ENTRIES", 2)
     fast = thunderlab.jit(lambda x, prompt: x * len(prompt), executors=["torch"])
     with pytest.warns(RuntimeWarning, match="prompt changed") as caught:
         for count in range(1, 4):

@@ -8,7 +8,7 @@ import torch
 import thunderlab
 from tests.support import assert_same
 from thunderlab.runtime import example_inputs
-from thunderlab.runtime.compiled import HITS_TO_REPAY, MAX_DEBT
+from thunderlab.runtime.miss.budget import HITS_TO_REPAY, MAX_DEBT
 
 X = torch.ones(3)
 

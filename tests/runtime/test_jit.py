@@ -15,6 +15,7 @@ from tests.support import assert_same, kernels
 from thunderlab import ops
 from thunderlab.ir import rewrite
 from thunderlab.runtime import compiled
+from thunderlab.runtime.miss import budget
 
 
 def chain(x):
@@ -157,7 +158,7 @@ def test_a_checkpoint_in_native_code_recomputes_what_it_ran():
 
 
 def test_past_the_recompile_limit_it_runs_natively_with_one_warning(monkeypatch):
-    monkeypatch.setattr(compiled, "MAX_CACHE_ENTRIES", 3)
+    monkeypatch.setattr(budget, "MAX_CACHE_ENTRIES", 3)
     fast = thunderlab.jit(chain, executors=["torch"], dynamic=False)
     with pytest.warns(RuntimeWarning, match="compiled 3 times, last because x changed") as caught:
         for size in (1, 2, 3, 4, 5, 1):

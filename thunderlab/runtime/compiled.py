@@ -33,29 +33,22 @@ from thunderlab.capture.vm.tracebacks import with_frame
 from thunderlab.ir import CheckFailed, symbols_in
 from thunderlab.ir.faults import log_fault
 from thunderlab.ir.redaction import Redactor
-from thunderlab.runtime import example_inputs, fallback, hooks, patches, recompile_reasons, usage
+from thunderlab.runtime import example_inputs, fallback, hooks, patches, usage
 from thunderlab.runtime.autograd.checkpoints import NUMBER_CHANGED, Checkpoint, CompiledRun
 from thunderlab.runtime.cache_entry import CacheEntry, Event
-from thunderlab.runtime.checking import mismatch
 from thunderlab.runtime.continuations import Continuations
-from thunderlab.runtime.first_call import FirstCall, first_call
 from thunderlab.runtime.hooks import Args, Kwargs
 from thunderlab.runtime.interception import Callee, compiling_modules, overrides_autocast
+from thunderlab.runtime.miss import recompile_reasons
+from thunderlab.runtime.miss.budget import MAX_FAILED_CHECKS, MAX_FALLBACKS, Budget
+from thunderlab.runtime.miss.checking import mismatch
+from thunderlab.runtime.miss.first_call import FirstCall, first_call
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.setups import Setup
 from thunderlab.transforms.registry import Choice, name_of
 from thunderlab.util import phases
 from thunderlab.util.interrupts import is_interrupt, pass_on_interrupt
 from thunderlab.util.locks import reentrant_lock
-
-# A function always gets MIN_CACHE_ENTRIES compilations, and more while they stay small in total.
-MIN_CACHE_ENTRIES, MAX_CACHE_ENTRIES, SMALL_TOTAL_NODES = 8, 64, 4000
-MAX_FALLBACKS = 4
-# A compilation adds 1 to a function's debt, or 2 if it is large, and so many hits repay 1.
-# These are counts and not seconds, so that what is compiled never depends on the machine.
-MAX_DEBT, LARGE_NODES, HITS_TO_REPAY = 12, 250, 16
-# After so many compilations for other values in tensors, each read of a value ends a trace instead.
-MAX_FAILED_CHECKS = 3
 
 Call = tuple[Any, Args, Kwargs]
 
@@ -79,30 +72,6 @@ class Options:
     dynamic: bool | None = None
     # Those that the user asked for by name. The others may be unavailable without a word.
     named_executors: tuple[str, ...] = field(default=(), compare=False)
-
-
-@dataclass
-class Budget:
-    """What a function has spent on compiling, which decides whether it is captured again."""
-
-    compilations: int = 0
-    total_nodes: int = 0
-    failed_checks: int = 0
-    fallbacks: list[EagerFallback] = field(default_factory=list)  # Each with its guards.
-    gave_up: Event | None = None
-    debt: float = 0.0
-    counted_hits: int = 0  # Those that have been set against the debt.
-    paused: Event | None = None  # What it said when its debt first stopped it.
-
-    def charge(self, nodes: int) -> None:
-        self.compilations += 1
-        self.total_nodes += nodes
-        self.debt += 1 + (nodes >= LARGE_NODES)
-
-    def is_in_debt(self, hits: int) -> bool:
-        self.debt = max(self.debt - (hits - self.counted_hits) / HITS_TO_REPAY, 0.0)
-        self.counted_hits = hits
-        return self.debt >= MAX_DEBT
 
 
 _live: weakref.WeakValueDictionary[int, CompiledFunction] = weakref.WeakValueDictionary()
@@ -446,28 +415,14 @@ class CompiledFunction:
             version = ".".join(map(str, capture.NEWEST_PYTHON))
             message = f"thunderlab knows Python up to {version} only"
             return self.give_up(Event("limit", message, affects_modules=True))
-        is_small = self.budget.total_nodes < SMALL_TOTAL_NODES
-        if self.budget.compilations >= (MAX_CACHE_ENTRIES if is_small else MIN_CACHE_ENTRIES):
-            count, cause = self.budget.compilations, self.latest_recompile()
-            message = f"it has been compiled {count} times, last because {cause.message}"
-            advice = "Keep the values that Python reads, and the sizes that it pins, the same."
-            return self.give_up(replace(cause, kind="limit", message=message, advice=advice))
+        if self.budget.is_spent():
+            return self.give_up(self.budget.spent_event(self.latest_recompile()))
         if (limit := self.further_limit()) is not None:
             return self.give_up(limit)
-        return (
-            self._pause() if self.options.fallback and self.budget.is_in_debt(self.hits) else None
-        )
-
-    def _pause(self) -> Event:
-        """Unlike giving up, this ends once hits have repaid some of the debt."""
+        if not (self.options.fallback and self.budget.is_in_debt(self.hits)):
+            return None
         if self.budget.paused is None:
-            count, cause = self.budget.compilations, self.latest_recompile()
-            message = (
-                f"compiling costs more than it saves. It has been compiled {count} times for "
-                f"{self.hits} cache hits, last because {cause.message}"
-            )
-            advice = "New cases run natively until the compiled ones have been used more."
-            self.budget.paused = replace(cause, kind="limit", message=message, advice=advice)
+            self.budget.paused = self.budget.debt_event(self.latest_recompile(), self.hits)
             self._note(self.budget.paused)
         return self.budget.paused
 
