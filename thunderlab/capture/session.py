@@ -132,7 +132,8 @@ class Session(Capture):
         self._is_switched_on = True
         self.tensors.builder.__enter__()
         exclude_autograd(AUTOGRAD_KEYS)
-        TracingMode(self).__enter__()
+        self._mode = TracingMode(self)  # torch 2.10 crashes if its stack has the last reference.
+        self._mode.__enter__()
 
     def switch_off(self) -> None:
         """Leave torch as eager would have it here. Inside an operator, that has to wait."""
