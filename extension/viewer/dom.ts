@@ -71,6 +71,14 @@ export function note(...children: Child[]): HTMLElement {
   return el("div", "note", ...children);
 }
 
+/** Labelled values, without the empty ones. */
+export function facts(entries: Record<string, Child>): HTMLElement {
+  const cells = Object.entries(entries).flatMap(([label, value]) =>
+    value ? [el("span", "faint", label), el("span", "", value)] : [],
+  );
+  return el("div", "facts", ...cells);
+}
+
 /** Keeps JupyterLab's notebook shortcuts from taking the keys that `element` handles. */
 export function ownKeys<E extends HTMLElement>(element: E, handle: (key: string) => boolean): E {
   element.addEventListener("keydown", (event) => {

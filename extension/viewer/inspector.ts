@@ -17,6 +17,7 @@ import {
   button,
   copyButton,
   el,
+  facts,
   iconButton,
   list,
   note,
@@ -36,13 +37,6 @@ function cost({ lookup }: Context, amount: Cost): HTMLElement | false {
   const share = estimateMark(amount) + percent(amount.seconds / lookup.totalSeconds);
   const text = el("span", "", `${costText(amount)} · ${share}`);
   return amount.seconds > 0 && attrs(text, { title: costHint(amount) });
-}
-
-function facts(entries: Record<string, Child>): HTMLElement {
-  const cells = Object.entries(entries).flatMap(([label, value]) =>
-    value ? [el("span", "faint", label), el("span", "", value)] : [],
-  );
-  return el("div", "facts", ...cells);
 }
 
 /** `own` leaves out what `without` names. */

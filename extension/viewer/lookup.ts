@@ -175,18 +175,6 @@ export class Lookup {
     return chain.reverse();
   }
 
-  /** The module that most of a node's operations belong to. */
-  moduleOf(id: number): number | null {
-    const votes = new Map<number | null, number>();
-    let best: number | null = null;
-    for (const member of this.members(id)) {
-      const module = this.origins(member)[0]?.module ?? null;
-      votes.set(module, (votes.get(module) ?? 0) + 1);
-      if ((votes.get(module) ?? 0) >= (votes.get(best) ?? 0)) best = module;
-    }
-    return best;
-  }
-
   /** Every module for which a node works. A view inside a kernel does no work. */
   modulesOf(id: number): number[] {
     const members = this.members(id);

@@ -133,7 +133,7 @@ def test_fusion_gives_each_boundarys_bytes_and_reason_and_answers_in_the_models_
     answer = view.ask("blocks.0.before", "blocks.0.after")
     expect(answer).to_contain_text("Attention and four matmuls lie between them.")
     expect(answer).to_contain_text("attention in blocks.0.attention: gemm runs it whole")
-    residual = view.main.locator(".tl-edge", has_text="attention and four matmuls").first
+    residual = view.main.locator(".tl-edge", has_text=re.compile(r"four\s*matmuls")).first
     expect(residual).to_contain_text("8.19 kB")
 
     expect(view.ask("softmax", "gelu")).to_contain_text("Two matmuls lie between them.")

@@ -29,7 +29,7 @@ def test_symbols_and_the_line_that_pinned_one_and_a_script(lab, tmp_path, capsys
     view.settle()
     expect(view.fact("Results")).to_contain_text("match eager")
     expect(view.root.get_by_role("tab", name="Ranks")).to_have_count(0)
-    view.regions.first.click(position={"x": 8, "y": 8})
+    view.regions.locator("text").first.click()
     expect(view.inspector).to_contain_text("f32[batch, 3]")
     with lab.page.expect_download() as download:
         view.button("Save as script").click()

@@ -11,8 +11,9 @@ const NOUNS: [RegExp, string][] = [
   [/^convolution$/, "convolution"],
   [/^max_pool2d(_forward)?$/, "max pooling"],
   [/^(aten_)?bernoulli_?$/, "dropout mask"],
+  [/^(write|update_input)$/, "in-place update"],
 ];
-const COUNTABLE = /^(matmul|convolution|dropout mask|.* gradient)$/;
+const COUNTABLE = /^(matmul|convolution|dropout mask|in-place update|.* gradient)$/;
 
 /** The decisions about some nodes, and about the operations of those that are kernels. */
 export function decisionsAbout(lookup: Lookup, ids: number[], verdict: Decision["verdict"]) {

@@ -2,6 +2,7 @@
 import type { Context } from "../context";
 import { messageOf } from "../document";
 import { attrs, button, el, fill, iconButton, note, type Child } from "../dom";
+import type { Target } from "../schema";
 import { boundariesOf } from "./boundaries";
 import { Drawing, sizeOf } from "./drawing";
 import { isView, outermost, type Flow, type Step } from "./flow";
@@ -18,6 +19,12 @@ import { Viewport } from "./viewport";
 const MOST_BOXES = 600;
 const MOST_REVEALED = 8;
 
+function shows({ kind, target, steps }: Item, { node, module }: Target): boolean {
+  if (node !== undefined)
+    return target?.node === node || (steps.length === 1 && steps[0]?.node === node);
+  return module !== undefined && kind === "module" && target?.module === module;
+}
+
 export class Canvas {
   readonly element: HTMLElement;
   readonly legend = el("span", "legend");
@@ -32,6 +39,8 @@ export class Canvas {
   private layout = new AbortController();
   private hovered: Element | null = null;
   private isSelecting = false;
+  /** False while it was drawn with no room, as in a tab behind another. */
+  private isPlaced = false;
 
   constructor(
     private readonly context: Context,
@@ -64,7 +73,9 @@ export class Canvas {
     for (const type of ["pointerdown", "wheel", "keydown"]) {
       this.element.addEventListener(type, () => (this.sight.isSettled = true), { passive: true });
     }
-    const observer = new ResizeObserver(() => this.follow());
+    const observer = new ResizeObserver(() =>
+      this.drawing && !this.isPlaced ? this.show(this.drawing) : this.follow(),
+    );
     observer.observe(viewport.element);
     context.onDispose(() => {
       this.layout.abort();
@@ -100,26 +111,21 @@ export class Canvas {
     return nodes.has(node) || work.some((id) => nodes.has(id));
   }
 
-  private isChosen({ kind, target, steps }: Item): boolean {
-    const { selection } = this.context.entry;
-    return [selection, selection.other ?? {}].some(({ node, module }) =>
-      node !== undefined
-        ? target?.node === node || (steps.length === 1 && steps[0]?.node === node)
-        : module !== undefined && kind === "module" && target?.module === module,
-    );
-  }
-
   /** Unfolds down to the selection, or else to what it touches. */
   private reveal(): void {
     const { lookup, entry } = this.context;
-    const { node, line, module } = entry.selection;
+    const { selection } = entry;
+    const { node, line, module, other } = selection;
     if ((node ?? line ?? module) === undefined) return this.bringUp([]);
-    const exact = line === undefined ? pathTo(this.tree, (item) => this.isChosen(item)) : null;
-    const lit = exact ? [] : this.flow.steps.filter((step) => this.isLit(step));
+    const exact = (line !== undefined ? [] : other ? [selection, other] : [selection])
+      .map((target) => pathTo(this.tree, (item) => shows(item, target)))
+      .filter((path) => path !== null);
+    if (exact.length) return this.bringUp(exact);
+    const lit = this.flow.steps.filter((step) => this.isLit(step));
     const working = lit.filter((step) => !isView(lookup, step.node));
-    // A kernel's operations belong together. A line's repeat in every layer.
-    const steps = (working.length ? working : lit).slice(0, node === undefined ? 1 : MOST_REVEALED);
-    this.bringUp(exact ? [exact] : steps.map((step) => pathToStep(this.tree, step)));
+    // A kernel's operations belong together, while a line's repeat in every layer.
+    const steps = (working.length ? working : lit).slice(0, line === undefined ? MOST_REVEALED : 1);
+    this.bringUp(steps.map((step) => pathToStep(this.tree, step)));
   }
 
   /** Brings the ends of `paths` into sight, and the first into view. */
@@ -139,7 +145,10 @@ export class Canvas {
     const { drawing, context } = this;
     if (!drawing) return;
     const { boxes } = drawing.scene;
-    const chosen = boxes.filter(({ item }) => this.isChosen(item));
+    const { selection } = context.entry;
+    const chosen = boxes.filter(
+      ({ item }) => shows(item, selection) || shows(item, selection.other ?? {}),
+    );
     const isModuleShown = chosen.some(({ item }) => item.kind === "module");
     const touched = boxes.filter(
       ({ item, children }) =>
@@ -149,7 +158,7 @@ export class Canvas {
     for (const [element, { item }] of drawing.boxes)
       element.classList.toggle("tl-lit", lit.has(item.key));
     for (const [element, node] of drawing.kernels) {
-      element.classList.toggle("tl-lit", context.entry.selection.node === node);
+      element.classList.toggle("tl-lit", selection.node === node);
     }
     this.minimap.light(lit);
   }
@@ -189,6 +198,7 @@ export class Canvas {
     viewport.show(drawing, sight.scale);
 
     const [across, down] = viewport.middle;
+    this.isPlaced = down > 0;
     const anchor = sight.place && this.boxAt(drawing, sight.place);
     const focus = sight.focus === undefined ? undefined : geometry.rects.get(sight.focus);
     if (sight.place && anchor) {
@@ -314,7 +324,7 @@ export class Canvas {
     const { lookup } = this.context;
     const [box, edge, kernel] = [boxes.get(element), edges.get(element), kernels.get(element)];
     if (edge) return edgeHint(scene, edge);
-    if (kernel !== undefined) return kernelHint(lookup, this.flow, kernel);
+    if (kernel !== undefined) return kernelHint(lookup, kernel);
     return box && !element.classList.contains("tl-frame") ? boxHint(lookup, scene, box) : [];
   }
 

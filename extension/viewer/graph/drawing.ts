@@ -154,7 +154,7 @@ export class Drawing {
   private frame(box: Box): SVGElement {
     const { kind, key } = box.item;
     const shape = svg("rect", "shape", { ...this.rect(key), rx: 7 });
-    const element = svg("g", `frame ${kind}-box`, { "aria-label": box.title }, shape);
+    const element = svg("g", "frame", {}, shape);
     const isPainted = kind === "kernel" || kind === "edit";
     const paint = this.palette.paint(box);
     return this.register(box, element, isPainted ? paint : { figure: "" });
@@ -168,7 +168,12 @@ export class Drawing {
       svg("tspan", "box-title", {}, heading(box)),
       svg("tspan", "", { dx: GAP / 2 }, ` ${figure}`),
     ];
-    const element = svg("g", "frame-label", {}, svg("text", "", { x: x + 7, y: y + 15 }, ...words));
+    const element = svg(
+      "g",
+      `frame-label ${box.item.kind}-box`,
+      {},
+      svg("text", "", { x: x + 7, y: y + 15 }, ...words),
+    );
     return this.register(box, element, { figure });
   }
 

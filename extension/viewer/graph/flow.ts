@@ -1,5 +1,5 @@
 /** What a graph shows before it is folded: operations, and the tensors that pass between them. */
-import type { Lookup } from "../lookup";
+import { append, type Lookup } from "../lookup";
 import type { Dataflow, Edit, FlowPhase, Graph, Tensor } from "../schema";
 
 const MOST_INPUTS = 8;
@@ -130,7 +130,7 @@ class Flattener {
 }
 
 /** A model has hundreds of weights and saved tensors. Only where its data comes in is drawn. */
-function shownInputs(graph: Graph): Set<number> {
+function shownInputs(graph: Graph, phase: FlowPhase): Set<number> {
   const { inputs } = graph;
   const weights = new Set(graph.weights);
   const data = [...inputs.keys()].filter((at) =>
@@ -138,7 +138,7 @@ function shownInputs(graph: Graph): Set<number> {
   );
   if (data.length <= MOST_INPUTS) return new Set(data);
   const gradients = data.filter((at) => /^grad(_|$)/.test(inputs[at]?.name ?? ""));
-  return new Set((gradients.length ? gradients : data).slice(0, MOST_INPUTS));
+  return new Set((phase === "forward" ? data : gradients).slice(0, MOST_INPUTS));
 }
 
 /** `flow` with only some steps and terminals. What those read of the others becomes `hidden`. */
@@ -175,7 +175,7 @@ export function graphFlow(
   const most = results.length <= MOST_RESULTS ? MOST_RESULTS : isReturningGradients ? 0 : 1;
   links.push(...results.slice(0, most).map((result) => ({ ...result, to: "result" })));
 
-  const shown = shownInputs(graph);
+  const shown = shownInputs(graph, phase);
   const terminals = inputs
     .filter((_, at) => shown.has(at))
     .map(({ tensor }) => ({ key: tensor.key, title: tensor.name, detail: tensor.type }));
@@ -219,13 +219,43 @@ function once(make: () => Flow): () => Flow {
   return () => (flow ??= make());
 }
 
+/** For a whole training step, which is one trace: the phases that each operation works for. */
+const stepPhases = perReport((lookup) => {
+  const phases = new Map<number, FlowPhase[]>();
+  const { dataflow = [] } = lookup.report;
+  if (dataflow.length < 2 || lookup.finalPosition("backward") >= 0) return phases;
+  for (const { phase, work } of dataflow) {
+    for (const id of work.flat()) if (!isView(lookup, id)) append(phases, id, phase);
+  }
+  return phases;
+});
+
+/** A kernel of a whole step may work for several. None for what does not run. */
+export function phasesOf(lookup: Lookup, call: number): FlowPhase[] {
+  const known = stepPhases(lookup);
+  if (known.size === 0) {
+    const phase = lookup.finalPhase.get(call);
+    return phase === "forward" || phase === "backward" ? [phase] : [];
+  }
+  const phases = lookup.members(call).flatMap((id) => known.get(id) ?? []);
+  return phases.length ? phases : ["forward"];
+}
+
 /** What runs in the end: kernels, and the operations left to torch. */
 export const fusionFlows = perReport((lookup): Flows => {
   const flows: Flows = new Map();
-  for (const phase of ["forward", "backward"] as const) {
-    const graph = lookup.finalStage(phase)?.graph;
-    const make = graph && (() => graphFlow(lookup, graph, "fusion", phase));
-    if (make) flows.set(phase, once(make));
+  const isWholeStep = stepPhases(lookup).size > 0;
+  const phases = isWholeStep ? lookup.report.dataflow?.map(({ phase }) => phase) : undefined;
+  for (const phase of phases ?? (["forward", "backward"] as const)) {
+    const graph = lookup.finalStage(
+      phase === "backward" && !isWholeStep ? phase : "forward",
+    )?.graph;
+    const keeps = (call: number) => !isWholeStep || phasesOf(lookup, call).includes(phase);
+    if (graph)
+      flows.set(
+        phase,
+        once(() => graphFlow(lookup, graph, "fusion", phase, keeps)),
+      );
   }
   return flows;
 });

@@ -1,5 +1,5 @@
 /** A flow as a tree of things that fold: modules, functions, kernels and runs of operations. */
-import { count } from "../format";
+import { count, shorten } from "../format";
 import { append, type Lookup } from "../lookup";
 import type { Target } from "../schema";
 import { isView, outermost, type Flow, type Step } from "./flow";
@@ -9,7 +9,8 @@ import { doesWork, purposeOf } from "./measures";
 const MOST_CHILDREN = 40;
 const CHUNKS = 10;
 const LONGEST_LOOSE_RUN = 6;
-const SMALLEST_FUNCTION = 5;
+/** With fewer operations, or with nothing beside it, a function or a line gets no box. */
+const SMALLEST: Partial<Record<Item["kind"], number>> = { function: 5, line: 24 };
 const SMALLEST_STACK = 3;
 const APART = "apart";
 const DECORATOR = /wrap|decorat|\binner$/;
@@ -17,7 +18,8 @@ const DECORATOR = /wrap|decorat|\binner$/;
 export interface Item {
   key: string;
   /** A "stack" stands for the closed layers of one list, and what lies between them. */
-  kind: "operation" | "view" | "kernel" | "module" | "function" | "edit" | "group" | "stack";
+  kind:
+    "operation" | "view" | "kernel" | "module" | "function" | "line" | "edit" | "group" | "stack";
   title: string;
   detail: string;
   target?: Target;
@@ -160,6 +162,11 @@ class TreeBuilder {
       const key = `f${innermost ?? ""}_${line}`;
       levels.push({ key, kind: "function", title: `${name}()`, detail: "", target: { line } });
     }
+    // Outside modules a line is all that there is to go by, as for an optimizer's step.
+    if (levels.length === 0 && line !== undefined) {
+      const title = shorten(lookup.lineText(line), 44) || lookup.lineName(line);
+      levels.push({ key: `l${line}`, kind: "line", title, detail: "", target: { line } });
+    }
     this.places.set(position, levels);
     return levels;
   }
@@ -244,9 +251,12 @@ class TreeBuilder {
     return runs.flatMap((run) => {
       const level = levelOf(run[0]);
       if (!level) return run.map((step) => this.leaf(step));
-      const isNeedless =
-        (level.kind === "function" && (run.length < SMALLEST_FUNCTION || runs.length === 1)) ||
-        (level.kind === "view" && run.length === 1);
+      const smallest = SMALLEST[level.kind];
+      // An optimizer's step is a tangle of the same few operations for every weight.
+      const isAlone = runs.length === 1 && this.flow.phase !== "optimizer";
+      const isNeedless = smallest
+        ? run.length < smallest || isAlone
+        : level.kind === "view" && run.length === 1;
       return isNeedless ? this.items(run, depth + 1) : this.folded(level, run, depth);
     });
   }
@@ -256,7 +266,7 @@ class TreeBuilder {
     const [only] = inner.length === 1 ? inner : [];
     const isCall =
       only?.kind === "kernel" || (this.flow.kind === "fusion" && !only?.children.length);
-    if (only && level.kind === "module" && only.kind !== "module" && isCall) return only;
+    if (only && /module|line/.test(level.kind) && only.kind !== "module" && isCall) return only;
 
     const earlier = this.pieces.get(level.key)?.length;
     const item: Item = {

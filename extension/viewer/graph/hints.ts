@@ -1,20 +1,13 @@
 /** What the graph says about the box, edge or kernel under the pointer. */
 import { costHint, type Cost } from "../costs";
-import { el, note, type Child } from "../dom";
+import { el, facts, note, type Child } from "../dom";
 import { bytes, count, shorten, shortenStart, sum } from "../format";
 import type { Lookup } from "../lookup";
-import type { Carried, Flow } from "./flow";
-import { bytesWritten, callsOf, executorOf } from "./measures";
+import type { Carried } from "./flow";
+import { bytesWritten, callsOf, executorOf, purposeOf } from "./measures";
 import { costCaption, type Box, type Edge, type Scene } from "./scene";
 
 const MOST_ROWS = 5;
-
-function facts(entries: Record<string, Child>): HTMLElement {
-  const cells = Object.entries(entries).flatMap(([label, value]) =>
-    value ? [el("span", "faint", label), el("span", "", value)] : [],
-  );
-  return el("div", "facts", ...cells);
-}
 
 function some(rows: string[], classes = ""): HTMLElement | false {
   const more = rows.length > MOST_ROWS && `and ${rows.length - MOST_ROWS} more`;
@@ -87,21 +80,15 @@ export function edgeHint({ boxes, terminals }: Scene, edge: Edge): Child[] {
   ];
 }
 
-export function kernelHint(lookup: Lookup, flow: Flow, node: number): Child[] {
+export function kernelHint(lookup: Lookup, node: number): Child[] {
   const kernel = lookup.kernels.get(node);
-  const members = new Set(lookup.members(node));
-  const steps = flow.steps.filter(({ work }) => work.some((id) => members.has(id)));
-  const working = steps.filter((step) => lookup.nodes.get(step.node)?.kind !== "view");
   return [
     el("b", "", lookup.nodeName(node)),
     facts({
       Time: costCaption(lookup, lookup.costs.ofNode(node)),
       "Run by": executorOf(lookup, node),
       "Reads and writes": kernel && bytes(kernel.bytes),
-      Runs: shorten(
-        [...new Set(working.map((step) => lookup.nodeName(step.node)))].join(", "),
-        120,
-      ),
+      Runs: shorten(purposeOf(lookup, node), 120),
       For: lookup.moduleNames(lookup.modulesOf(node)),
     }),
   ];

@@ -3,7 +3,7 @@ import type { Context } from "../context";
 import { el, note, tabs } from "../dom";
 import type { FlowPhase } from "../schema";
 import { Canvas } from "./canvas";
-import { modelFlows, type Flow, type Flows } from "./flow";
+import { modelFlows, phasesOf, type Flow, type Flows } from "./flow";
 import type { ColourBy } from "./palette";
 
 const PHASES: Record<FlowPhase, string> = {
@@ -24,10 +24,9 @@ export function chosenFlow({ choices }: Context, flows: Flows): Flow | undefined
 /** Turns to the direction in which the selected kernel runs, and says whether it had to. */
 function followSelection({ lookup, entry, choices }: Context, flows: Flows): boolean {
   const { node = -1 } = entry.selection;
-  const phase = lookup.kernels.has(node) ? lookup.finalPhase.get(node) : undefined;
-  const hasBackwardStages = lookup.finalPosition("backward") >= 0;
-  if ((phase !== "forward" && phase !== "backward") || !hasBackwardStages) return false;
-  if (phase === choices.flow || !flows.has(phase)) return false;
+  const phases = lookup.kernels.has(node) ? phasesOf(lookup, node) : [];
+  const phase = phases.find((each) => flows.has(each));
+  if (!phase || phases.includes(choices.flow)) return false;
   choices.flow = phase;
   return true;
 }

@@ -8,7 +8,7 @@ import { drawnChildren, isOpen, treeOf, type Item } from "./folding";
 import { callsOf, costOf, isCopy } from "./measures";
 
 const MOST_TAGS = 2;
-const LABEL_WIDTH = 26;
+const LABEL_WIDTH = 34;
 
 export interface Box {
   item: Item;
@@ -80,12 +80,17 @@ export function linksByReason(lookup: Lookup, flow: Flow, links: Link[]): [strin
 }
 
 function twoLines(text: string): string[] {
-  if (text.length <= LABEL_WIDTH + 8) return [text];
-  const cut = text.lastIndexOf(" ", Math.max(LABEL_WIDTH, text.length / 2));
-  return cut < 0 ? [shorten(text, 36)] : [text.slice(0, cut), shorten(text.slice(cut + 1), 36)];
+  const cut = text.length > LABEL_WIDTH ? text.indexOf(" ", text.length / 2 - 4) : -1;
+  const lines = cut < 0 ? [text] : [text.slice(0, cut), text.slice(cut + 1)];
+  return lines.map((line) => shorten(line, LABEL_WIDTH + 8));
 }
 
-function runners(lookup: Lookup, flow: Flow, item: Item): Pick<Box, "tags" | "runner"> {
+function runners(
+  lookup: Lookup,
+  flow: Flow,
+  item: Item,
+  cost: Cost | null,
+): Pick<Box, "tags" | "runner"> {
   const isFolded = item.children.length > 0 && item.kind !== "kernel";
   if (item.kind === "view" || flow.kind === "stage" || (flow.kind === "fusion" && !isFolded)) {
     return { tags: [], runner: "" };
@@ -102,7 +107,7 @@ function runners(lookup: Lookup, flow: Flow, item: Item): Pick<Box, "tags" | "ru
     const rest = [others, copies > 0 && (copies > 1 ? `${copies} copies` : "a copy")];
     const runner =
       rest.filter(Boolean).join(" + ") + (tags.length && rest.some(Boolean) ? " +" : "");
-    return { tags, runner: isGone ? "optimized away" : runner };
+    return { tags, runner: isGone && !cost?.seconds ? "optimized away" : runner };
   }
   const parts = [kernels.length > 0 && count(kernels.length, "kernel"), others];
   return { tags: [], runner: parts.filter(Boolean).join(" + ") };
@@ -113,6 +118,7 @@ function boxOf(lookup: Lookup, flow: Flow, item: Item, parent: Box | undefined, 
   const outer = /^\.\d/.test(item.title.slice(path.length)) ? path.replace(/\.?[^.]*$/, "") : path;
   const own = item.title.startsWith(`${outer}.`) ? item.title.slice(outer.length + 1) : item.title;
   const detail = item.steps.every((step) => step.isRecomputed) ? "recomputed" : item.detail;
+  const cost = costOf(lookup, flow, item);
   const piece = item.piece ? ` (${item.piece[0]} of ${item.piece[1]})` : "";
   return {
     item,
@@ -120,8 +126,8 @@ function boxOf(lookup: Lookup, flow: Flow, item: Item, parent: Box | undefined, 
     children: [],
     title: shortenStart(own, 48) + piece,
     detail: item.kind === "view" ? "" : shorten(detail, 30),
-    cost: costOf(lookup, flow, item),
-    ...runners(lookup, flow, item),
+    cost,
+    ...runners(lookup, flow, item, cost),
   };
 }
 

@@ -178,7 +178,7 @@ function answer(context: Context, flow: Flow, first: Step[], second: Step[]): Ch
 /** The boundaries of the kernels that do an operation's work. */
 export function whereFusionStops(context: Context, node: number): Child[] {
   const { lookup } = context;
-  for (const make of fusionFlows(lookup).values()) {
+  for (const make of lookup.kernels.size ? fusionFlows(lookup).values() : []) {
     const flow = make();
     const calls = new Set(stepsFor(lookup, flow, { node }).map(callOf));
     if (calls.size === 0) continue;
@@ -201,15 +201,16 @@ function explain(context: Context, a: Target, b: Target): Child[] {
     .map((flow) => ({ flow, first: stepsFor(lookup, flow, a), second: stepsFor(lookup, flow, b) }));
   const both = found.find(({ first, second }) => first.length && second.length);
   if (both) {
-    const isBackward = both.flow.phase === "backward";
+    const { phase } = both.flow;
     return [
-      isBackward && note("In the backward pass:"),
+      phase !== "forward" &&
+        note(phase === "backward" ? "In the backward pass:" : "In the optimizer:"),
       ...answer(context, both.flow, both.first, both.second),
     ];
   }
   if (found.every(({ first }) => first.length === 0)) return whyAbsent(context, a);
   if (found.every(({ second }) => second.length === 0)) return whyAbsent(context, b);
-  return ["One runs in the forward pass and the other in the backward pass."];
+  return ["They run in different parts of the training step."];
 }
 
 /** The two things, and the answer. */

@@ -52,7 +52,7 @@ function reasons(context: Context, flow: Flow): HTMLElement | false {
       const size = bytesOf(links);
       const ask = () => context.select({ node, other: { node: other } });
       const row = button(
-        "reason-row",
+        "cost-row reason-row",
         ask,
         el("span", "", reason),
         el("span", "number", size > 0 && bytes(size)),
