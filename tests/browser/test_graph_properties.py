@@ -10,9 +10,10 @@ import pytest
 import torch
 from torch import nn
 
+import thunderlab
 from tests.browser.graphs import GraphViewer, assert_acyclic
 from tests.models.families import NAMES, training_report
-from tests.report.programs import explored, randn
+from tests.report.programs import Stack, explored, randn
 
 UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6}
 
@@ -60,6 +61,33 @@ def test_a_models_graph_is_true_however_it_is_folded(name, open_page):
             if not computing:
                 break
         assert computing == set()
+
+
+@pytest.mark.slow
+def test_a_whole_step_is_drawn_a_phase_at_a_time(open_page):
+    model = Stack(depth=2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def step(x):
+        model(x)[1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    fast = thunderlab.jit(step, executors=["c"], fallback=False)
+    for _ in range(3):
+        fast(randn(8, 16))
+    report = thunderlab.explore(fast).current()
+    assert [flow["phase"] for flow in report["dataflow"]] == ["forward", "backward", "optimizer"]
+    view, running = GraphViewer(open_page(report)), {}
+    for flow in report["dataflow"]:
+        view.tab("Overview")
+        view.choose(flow["phase"].title())
+        assert_true_to(flow, view.drawn())
+        view.tab("Fusion")
+        running[flow["phase"]] = {n for nodes in view.drawn()["boxes"].values() for n in nodes}
+    writes = {node["id"] for node in report["nodes"] if node["kind"] == "write"}
+    assert writes & running["optimizer"] and not writes & running["forward"]
+    assert running["backward"] - running["forward"]
 
 
 class Tangle(nn.Module):
