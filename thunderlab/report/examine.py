@@ -30,7 +30,7 @@ _FATES = {
 
 @dataclass(frozen=True)
 class Stop:
-    """A place where capture ended."""
+    """A graph break or a fallback."""
 
     reason: str
     advice: str
@@ -84,7 +84,7 @@ class Examination:
         lines += self.notes
         for stop in self.stops:
             place = f" at {short_file_name(stop.file)}:{stop.line}" if stop.file else ""
-            lines.append(f"Capture ended{place}: {Redactor([stop.source]).prose(stop.reason)}")
+            lines.append(f"Not traced{place}: {Redactor([stop.source]).prose(stop.reason)}")
             lines += [f"    {text}" for text in (stop.source, stop.advice) if text]
         return "\n".join(map(as_comment, lines))
 
