@@ -206,3 +206,22 @@ def test_a_graph_from_before_the_call_does_not_matter_to_a_new_leaf():
         return step
 
     follows_eager(make)
+
+
+def test_a_second_derivative_passes_a_write_that_autograd_does_not_see():
+    def overwritten(x):
+        total = x.sum()
+        with torch.no_grad():
+            total.zero_()
+        return total.sigmoid().square(), total
+
+    def make(jit):
+        fast = jit(overwritten)
+
+        def step():
+            x = torch.randn(2, requires_grad=True)
+            return grad(grad(fast(x)[0], x, create_graph=True)[0].sum(), x)
+
+        return step
+
+    follows_eager(make, whole=False)

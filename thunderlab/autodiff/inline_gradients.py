@@ -95,7 +95,7 @@ class _Inliner(Preparer):
         super().log(removed, [node for node in added if node.id not in self._logged], reason)
         self._logged.update(node.id for node in added)
 
-    def inline(self, call: Node) -> list[Value]:
+    def inline(self, call: Node) -> Sequence[Value]:
         """Emit the formulas, and return the values for the call's results."""
         roots, seeds, given = call.args
         targets, create_graph = list(map(_as_first_seen, given)), call.kwargs["create_graph"]

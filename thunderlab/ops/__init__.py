@@ -72,6 +72,7 @@ from thunderlab.ops.sdpa import (
     attention_by_matmuls,
     attention_forward,
 )
+from thunderlab.ops.selections import index_add
 from thunderlab.ops.softmaxes import log_softmax, softmax
 from thunderlab.ops.statistics import mean, var
 from thunderlab.ops.views import (
@@ -139,6 +140,7 @@ __all__ = [
     "group_norm",
     "gt",
     "has_gradient",
+    "index_add",
     "iota",
     "layer_norm",
     "le",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import math
@@ -134,12 +135,16 @@ SPELLINGS: dict[str, Callable[..., Any]] = {}
 _TAKES_EMPTY: set[Callable[..., Any]] = set()
 
 
+def _full_name(overload: str) -> str:
+    return f"aten.{overload}" + ("" if "." in overload else ".default")
+
+
 def spelled(*overloads: str, takes_empty: bool = False) -> Callable[[Function], Function]:
     """Register a function with the signature of these aten overloads, such as "add.Tensor"."""
 
     def register(spelling: Function) -> Function:
         for overload in overloads:
-            SPELLINGS[f"aten.{overload}" + ("" if "." in overload else ".default")] = spelling
+            SPELLINGS[_full_name(overload)] = spelling
         if takes_empty:
             _TAKES_EMPTY.add(spelling)
         return spelling
@@ -227,9 +232,30 @@ def _fitted(grad: Value, x: Value) -> Value:
     return ops.convert(ops.sum_to_shape(grad, x.shape), x.dtype)
 
 
+_OPAQUE_WHEN_TRAINING: dict[str, Callable[[Node], Any]] = {}
+
+
+def opaque_when_training(*overloads: str) -> Callable[[Function], Function]:
+    """Register `rule(node, overload)`, which gives such an opaque node a form that has a gradient.
+
+    It `require`s what it needs before it emits anything.
+    """
+
+    def register(rule: Function) -> Function:
+        for overload in overloads:
+            _OPAQUE_WHEN_TRAINING[_full_name(overload)] = functools.partial(rule, name=overload)
+        return rule
+
+    return register
+
+
 def for_training(node: Node) -> Any:
     """Emit a replacement that also yields what the backward pass needs, or return None."""
     op = node.op
     if isinstance(op, Defined) and op.training_rule is not None:
         return op.training_rule(*node.args)
+    rule = _OPAQUE_WHEN_TRAINING.get(str(getattr(op, "overload", "")))
+    if rule is not None and _are_ordinary((node.inputs, node.outputs), takes_empty=False):
+        with contextlib.suppress(Declined):
+            return rule(node)
     return None

@@ -55,7 +55,7 @@ def _saved_names(kind: type) -> list[str]:
 
 
 def _saved_by(node: GraphNode) -> Iterator[Any]:
-    for name in _saved_names(type(node)):
+    for name in _saved_names(node.__class__):
         saved = getattr(node, name)
         yield from saved if type(saved) is tuple else (saved,)
 

@@ -25,7 +25,7 @@ def is_hooked(tensor: torch.Tensor) -> bool:
     if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
         return True
     # A leaf's autograd node holds the leaf, and lives only as long as somebody holds it in turn.
-    if not (tensor.is_leaf and tensor.requires_grad) or tensor._use_count() == 1:
+    if not (tensor.is_leaf and tensor.requires_grad) or tensor._use_count() == 1:  # type: ignore[attr-defined]
         return False
     node = node_of(tensor)
     for register in (node.register_prehook, node.register_hook):

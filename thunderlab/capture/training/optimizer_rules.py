@@ -43,7 +43,8 @@ def zero_grad(capture: Capture, function: Any, owner: Any, /, *args: Any, **kwar
     sets_to_none = (*args, *kwargs.items()) in ((), (True,), (("set_to_none", True),))
     if is_replica or not sets_to_none:
         return enter(capture, function, (owner, *args), kwargs)
-    return enter(capture, _clear_module if is_module else _clear_groups, (owner,), {})
+    clear: Any = _clear_module if is_module else _clear_groups
+    return enter(capture, clear, (owner,), {})
 
 
 @instead_of(__name__, "_clear")
