@@ -283,3 +283,24 @@ def test_a_transform_rounds_the_backward_pass_too():
     fast = trains(only_accumulates, wide, transforms=["autocast"], rtol=0.1)
     last = thunderlab.last_traces(fast)[-1]
     assert [n for n in last.nodes if n.op.name == "matmul" and n.output.dtype is torch.bfloat16]
+
+
+def test_a_method_that_is_shadowed_on_the_state_is_noticed():
+    def make(jit):
+        weight, calls = torch.ones(3, requires_grad=True), iter(range(6))
+        optimizer = optim.Adam([weight])
+
+        @jit
+        def train(x):
+            optimizer.zero_grad()
+            (weight * x).sin().sum().backward()
+            optimizer.step()
+
+        def step():
+            if next(calls) == 4:
+                optimizer.state[weight]["exp_avg"].lerp_ = lambda *args: None
+            return train(torch.randn(3)), weight, optimizer
+
+        return step
+
+    follows_eager(make, calls=6)

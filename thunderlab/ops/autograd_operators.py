@@ -78,7 +78,8 @@ def with_leaves(
             leaves[slot] = as_leaf(item)
         return leaves[slot]
 
-    return *_at_values(converted, places[0], arguments), [leaves[at] for at in sorted(leaves)]
+    args, kwargs = _at_values(converted, places[0], arguments)
+    return args, kwargs, [leaves[at] for at in sorted(leaves)]
 
 
 def _at_values(convert: Callable[[Any], Any], template: Any, item: Any) -> Any:

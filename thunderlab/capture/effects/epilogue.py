@@ -6,13 +6,13 @@ import functools
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from thunderlab import _torch, ops
-from thunderlab.capture.effects.side_effects import put_cell, put_contents
+from thunderlab.capture.effects.side_effects import Effect, put_cell, put_contents, put_slot
 from thunderlab.capture.fallback import GraphBreak, Outlives, visible_attributes
 from thunderlab.capture.guards.raw_reads import attribute_or_missing, cell_contents, contents
 from thunderlab.capture.rules.autograd_rules import HookHandle
@@ -40,6 +40,8 @@ from thunderlab.util.trees import leaves
 if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
 
+_GRAD = vars(_torch.TensorBase)["grad"]
+_set_grad = _GRAD.__set__
 _FUNCTION_ATTRIBUTES = (
     "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__",
 )  # fmt: skip
@@ -60,6 +62,21 @@ class _SharingMemory(torch.autograd.Function):
 def view_without_grad(view: Any, /, *args: Any, **kwargs: Any) -> Any:
     with torch.no_grad():
         return view(*args, **kwargs)
+
+
+def _shortened(effects: list[Effect]) -> Iterator[Effect]:
+    """A step clears each gradient and then sets it. Only the last store is made, and directly."""
+    stores = {
+        at: id(args[0])
+        for at, (function, args, _) in enumerate(effects)
+        if function is put_slot and args[1] is _GRAD
+    }
+    last = {store: at for at, store in stores.items()}
+    for at, effect in enumerate(effects):
+        if at not in stores or effect.args[2] is MISSING:
+            yield effect
+        elif last[stores[at]] == at:
+            yield Effect(_set_grad, effect.args[::2], {})
 
 
 class EpilogueWriter:
@@ -92,7 +109,9 @@ class EpilogueWriter:
                 *map(self.build, args),
             ]
             effects.append(f"{self.hold(box)}.content = {parts[0]}({', '.join(parts[1:])})")
-        effects += [self._call(*effect) for effect in self.capture.side_effects.deferred]
+        effects += [
+            self._call(*effect) for effect in _shortened(self.capture.side_effects.deferred)
+        ]
         if self._passes.count:  # A result that is only seen detached, or freed, needs no graph.
             self.capture.tensors.differentiable -= self.outputs.keys() - self._with_graphs
         groups = (self.outputs, "outputs"), (self.held, "held")

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 CONTAINERS = (dict, list, set, deque)
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
-_IN_OPTIMIZER = ".param_groups["
+_IN_OPTIMIZER, _IN_STATE = ".param_groups[", ".state["
 _MAX_ITEMS = 20_000
 
 
@@ -214,6 +214,14 @@ class GuardedSources:
                 name = self.guards.fetch(expression, f"{source.label} dict")
                 self.by_id[id(names)] = Source(names, name, source.label, is_namespace=True)
         return names  # type: ignore[no-any-return]
+
+    def own_attribute(self, owner: Any, name: str) -> Any:
+        """From its `__dict__`, or MISSING. An optimizer's state has none, which one guard says."""
+        source = self.source(owner) if type(owner) is torch.Tensor else None
+        if source and _IN_STATE in source.label and not (vars(owner) or "__dict__" in source.reads):
+            self.guards.reject(f"{source.name}.__dict__", source.label, "without attributes")
+            return MISSING
+        return self.item(self.namespace(owner), name)
 
     def globals_of(self, function: types.FunctionType) -> dict[str, Any]:
         names = self.add_namespace(function.__globals__, "")

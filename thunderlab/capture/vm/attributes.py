@@ -82,7 +82,7 @@ def get_in_c(capture: Capture, owner: Any, name: str) -> Any:
         if (own := sources.lookup(owner, name)) is not MISSING:
             return bind(capture, own, MISSING, owner)
     elif _has_namespace(kind):
-        own = sources.item(sources.namespace(owner), name)
+        own = sources.own_attribute(owner, name)
         if own is not MISSING:
             return own
     if inherited is not MISSING:

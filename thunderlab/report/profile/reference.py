@@ -26,7 +26,8 @@ def eager_reference(captured: Trace) -> Trace:
 
     So a node that reads what is later overwritten saves copies, as eager's `div_` does.
     """
-    owners, overwritten, endangered = Owners(captured.nodes), set(), set()
+    owners, endangered = Owners(captured.nodes), set()
+    overwritten: set[Value] = set()
     for node in reversed(captured.nodes):
         if node.op is GRADIENTS:  # What follows, as the optimizer does, comes too late to matter.
             overwritten.clear()
