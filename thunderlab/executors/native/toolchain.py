@@ -156,7 +156,7 @@ def _build_with(compiler: _Compiler, sources: Sequence[str]) -> list[ctypes.CDLL
     keys = [cache.digest(compiler.key, source) for source in sources]
     missing = {
         key: source
-        for key, source in zip(keys, sources, strict=True)
+        for key, source in dict(zip(keys, sources, strict=True)).items()
         if key not in _loaded and not _load_cached(key)
     }
     problems: dict[str, BuildError] = {}
@@ -180,9 +180,9 @@ def _load(key: str, path: Path, content: bytes) -> None:
 def _load_cached(key: str) -> bool:
     name = f"native/{key}.so"
     # Loading a damaged library can crash the process, so its checksum is read first.
-    if (content := cache.read(name)) is not None:
-        with contextlib.suppress(OSError):
-            _load(key, cache.directory() / name, content)
+    with contextlib.suppress(OSError), cache.private_path(name) as path:
+        if (content := cache.read_at(path, name)) is not None:
+            _load(key, path, content)
     return key in _loaded
 
 
