@@ -15,6 +15,7 @@ from thunderlab.executors.c import expressions
 from thunderlab.executors.c.in_place.blocks import claim_block_updates, find_block_updates
 from thunderlab.executors.c.in_place.claiming import claim_updates
 from thunderlab.executors.c.launcher import make_launcher
+from thunderlab.executors.c.offsets import with_starts
 from thunderlab.executors.c.writer import write
 from thunderlab.executors.fusion import Region, lower
 from thunderlab.executors.fusion.size_symbols import may_exceed
@@ -45,7 +46,7 @@ def _declines(node: Node) -> str | None:
 
 
 def _build(regions: Sequence[Region]) -> list[Candidate | str]:
-    nests = [lower(region) for region in regions]
+    nests = [with_starts(lower(region)) for region in regions]
     sources = [write(nest) for nest in nests]
     libraries = native.build_all([source.helpers + source.text for source in sources])
     built: list[Candidate | str] = []
@@ -60,6 +61,7 @@ def _build(regions: Sequence[Region]) -> list[Candidate | str]:
         if source.helpers:
             candidate.sources["c helpers"] = source.helpers
         sizes = [nest.sizes.original(SymExpr({(symbol,): 1})) for symbol in nest.sizes.names]
+        sizes += map(nest.sizes.original, nest.starts.values())
         candidate.c_arguments = source.scratch_bytes, tuple(sizes)
         built.append(candidate)
     return built

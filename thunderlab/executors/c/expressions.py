@@ -162,23 +162,23 @@ def identity(op: Combine, dtype: torch.dtype) -> str:
     return literal(torch.iinfo(dtype).max if op == "amin" else torch.iinfo(dtype).min, dtype)
 
 
+_CALL = re.compile(r"\b(\w+)\(")
+
+
 @functools.cache
-def _functions() -> list[tuple[re.Pattern[str], str]]:
+def _functions() -> list[tuple[str, str]]:
     paragraphs = Path(__file__).with_name("functions.h").read_text().strip().split("\n\n")
     names = [re.search(r"^INLINE [\w ]+ (\w+)\(", text, re.MULTILINE) for text in paragraphs]
-    return [
-        (re.compile(rf"\b{name[1]}\("), text)
-        for name, text in zip(names, paragraphs, strict=True)
-        if name
-    ]
+    return [(name[1], text) for name, text in zip(names, paragraphs, strict=True) if name]
 
 
 def functions_used_by(code: str) -> str:
     """The definitions that `code` needs from functions.h."""
-    used: list[str] = []
-    for call, definition in reversed(_functions()):
-        if any(call.search(text) for text in (code, *used)):
+    used, called = [], set(_CALL.findall(code))
+    for name, definition in reversed(_functions()):
+        if name in called:
             used.append(definition)
+            called.update(_CALL.findall(definition))
     if used:
         used.append("#define INLINE static inline __attribute__((always_inline))")
     return "".join(f"{text}\n\n" for text in reversed(used))

@@ -121,7 +121,7 @@ class InnerLoops:
         self.names: dict[Step, str] = {step: f"t{number}" for step, number in self.order.items()}
         self.names |= {axis: f"i{n}" for n, axis in enumerate((*nest.outer, *nest.inner))}
         self.names.setdefault(vector, "i0")
-        self.inputs, self.outputs = nest.inputs, nest.outputs
+        self.inputs, self.outputs, self.starts = nest.inputs, nest.outputs, nest.starts
         self._versions_left = 0
 
     def index(self, index: Index) -> str:
@@ -206,7 +206,8 @@ class InnerLoops:
         index, name = load.index, f"in{load.input}"
         if load.dtype is torch.float32 and index.factor(self.vector) == 2:
             low, high = bounds(index)
-            if surely_at_most(high + 1, last_offset(self.inputs[load.input])):
+            last = last_offset(self.inputs[load.input]) - self.starts.get(load.input, 0)
+            if surely_at_most(high + 1, last):
                 return f"one_of_pair(&{name}[{self.index(index)}], 0)"
             if surely_at_most(1, low):
                 return f"one_of_pair(&{name}[{self.index(index)} - 1], 1)"

@@ -9,7 +9,7 @@ import torch
 from thunderlab.executors.fusion.loops import LoopNest
 from thunderlab.executors.kernel.launcher import Launcher
 from thunderlab.executors.kernel.reference import Run
-from thunderlab.ir import TensorType
+from thunderlab.ir import TensorType, is_symbolic
 
 
 def make_launcher(library: ctypes.CDLL, nest: LoopNest, scratch_bytes: int, reference: Run) -> Run:
@@ -20,7 +20,7 @@ def make_launcher(library: ctypes.CDLL, nest: LoopNest, scratch_bytes: int, refe
     if scratch_bytes:
         allocated["scratch"] = TensorType.dense((scratch_bytes,), torch.uint8, torch.device("cpu"))
     pointers = [f"{name}.data_ptr()" for name in (*inputs, *allocated)]
-    counts = [ctypes.c_long] * len(sizes.names)
+    counts = [ctypes.c_long] * (len(sizes.names) + len(nest.starts))
     kernel.argtypes = [*[ctypes.c_void_p] * len(pointers), *counts, ctypes.c_int]
 
     launcher = Launcher(
@@ -31,5 +31,12 @@ def make_launcher(library: ctypes.CDLL, nest: LoopNest, scratch_bytes: int, refe
     launcher.conform_inputs(inputs, check_types=True)
     for name, type in allocated.items():
         launcher.allocate(name, type)
-    launcher.fall_back_if(f"kernel({', '.join([*pointers, *sizes.names.values()])}, threads())")
+    numbers = list(sizes.names.values())
+    for number, start in nest.starts.items():
+        if is_symbolic(start):
+            numbers.append(sizes.python(start))
+        else:  # Bound, so that the steps of a loop share their Python too.
+            numbers.append(f"start{number}")
+            launcher.bound[numbers[-1]] = start
+    launcher.fall_back_if(f"kernel({', '.join([*pointers, *numbers])}, threads())")
     return launcher.function(f"return {', '.join(outputs)},")

@@ -27,7 +27,7 @@ _FAIL = "__atomic_store_n(&call->failed, 1, __ATOMIC_RELAXED);"
 
 @dataclass(frozen=True)
 class CSource:
-    """`kernel` takes the inputs, the outputs, any scratch memory, its sizes and a thread count.
+    """`kernel` takes the inputs, the outputs, any scratch memory, its sizes, starts and threads.
 
     It returns non-zero if it met what only torch can answer: an index out of range, say.
     """
@@ -108,6 +108,7 @@ class _CWriter:
         given = [name for name in pointers if name != "partials" or scratch]
         parameters = "".join(f"{pointers[name]} *{name}, " for name in given)
         parameters += "".join(f"long {name}, " for name in sizes)
+        parameters += "".join(f"long in{number}_start, " for number in nest.starts)
         with code.block(f"int kernel({parameters}int threads)"), self.defining_sizes():
             self.entry(list(pointers))
         text = "\n".join(code.lines) + "\n"
@@ -127,6 +128,8 @@ class _CWriter:
         if self.nest.inputs:
             absent = " || ".join(f"!{name}" for name in pointers[: len(self.nest.inputs)])
             code.line(f"if ({absent}) return 1; /* torch has tensors without memory */")
+        for number in self.nest.starts:
+            code.line(f"in{number} += in{number}_start;")
         count = tasks_in_c(self.plan, self.variables)
         if owns_partials := self.is_open and self.totals:
             code.line(f"const long tasks = {count};")

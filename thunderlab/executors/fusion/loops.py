@@ -116,7 +116,7 @@ class Below(IndexStep):
 
 @dataclass(eq=False)
 class Load(IndexStep):
-    """Element `index` of input number `input`, counted from its data pointer.
+    """Element `index` of input number `input`, counted from its entry in the nest's `starts`.
 
     Where the bool `guard` is false the address may be out of bounds and must not be read. Any
     value will do there.
@@ -195,7 +195,8 @@ class LoopNest:
     """`inputs` and `outputs` match the region's, with the strides that the indices assume.
 
     `steps` lists every step but the axes, each after those that it reads. `checks` are bools: if
-    one is true anywhere, an index was out of range and the call must raise.
+    one is true anywhere, an index was out of range and the call must raise. `starts` says,
+    by input, how many elements past its data pointer the indices begin, where that is not 0.
     """
 
     inputs: tuple[TensorType, ...]
@@ -206,3 +207,4 @@ class LoopNest:
     stores: tuple[Store, ...]
     checks: tuple[Step, ...]
     sizes: KernelSizes = field(default_factory=KernelSizes)
+    starts: dict[int, int] = field(default_factory=dict)
