@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -33,12 +34,12 @@ def live_nodes(
 
 def rewired(node: Node, lookup: Callable[[Value], Value]) -> Node:
     """`node` reading other values: a copy with the same id, or `node` itself if none differs."""
-    if all(lookup(value) is value for value in node.inputs):
+    if all(map(operator.is_, map(lookup, node.inputs), node.inputs)):
         return node
     return Node(
         node.op,
         map_values(lookup, node.args),
-        map_values(lookup, node.kwargs),
+        map_values(lookup, node.kwargs) if node.kwargs else {},
         [Value(output.type, output.name) for output in node.outputs],
         unpacks=node.unpacks,
         origins=node.origins,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -55,6 +55,10 @@ class TensorType:
     dtype: torch.dtype
     device: torch.device
     strides: tuple[int, ...]
+    is_symbolic: bool = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_symbolic", SymExpr in map(type, self.shape + self.strides))
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> TensorType:
@@ -71,10 +75,6 @@ class TensorType:
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
-
-    @property
-    def is_symbolic(self) -> bool:
-        return SymExpr in map(type, self.shape + self.strides)
 
     def agrees_with(self, other: TensorType) -> bool:
         """Equal in everything but layout."""

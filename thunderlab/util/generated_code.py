@@ -12,6 +12,8 @@ import torch
 
 from thunderlab.util.paths import GENERATED_CODE
 
+_NOT_IN_NAMES = re.compile(r"[^0-9A-Za-z_]+")
+
 
 def file_name(label: str) -> str:
     """What tracebacks call a piece of generated code."""
@@ -37,7 +39,7 @@ class Names:
         self._next_suffix: dict[str, int] = {}
 
     def fresh(self, hint: str) -> str:
-        stem = re.sub(r"[^0-9A-Za-z_]+", "_", hint).strip("_")
+        stem = _NOT_IN_NAMES.sub("_", hint).strip("_")
         if stem[:1].isdigit():
             stem = f"_{stem}"
         name, prefix = stem, f"{stem}_" if stem else "t"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 import threading
 from collections.abc import Callable, Sequence
@@ -87,8 +86,11 @@ def map_exprs(function: Callable[[SymExpr], Any], tree: Tree) -> Tree:
             return function(item)
         if not item.is_symbolic:
             return item
-        shape, strides = map_instances((SymExpr,), function, (item.shape, item.strides))
-        return dataclasses.replace(item, shape=shape, strides=strides)
+        old, rank = item.shape + item.strides, len(item.shape)
+        new = tuple([function(size) if type(size) is SymExpr else size for size in old])
+        if all(map(operator.is_, old, new)):
+            return item
+        return TensorType(new[:rank], item.dtype, item.device, new[rank:])
 
     return map_instances((SymExpr, TensorType), replaced, tree)  # type: ignore[no-any-return]
 

@@ -98,11 +98,27 @@ def _product(left: Terms, right: Terms) -> Terms:
     return total
 
 
+def _added(left: int, right: int, sign: int = 1) -> int:
+    if type(right) is int and not right:
+        return left
+    return from_terms(_sum(terms_of(left), terms_of(right), sign))
+
+
+def _multiplied(left: int, right: int) -> int:
+    if isinstance(right, SymExpr):
+        if isinstance(left, SymExpr):
+            return from_terms(_product(left.terms, right.terms))
+        left, right = right, left
+    if right in (0, 1):
+        return left if right else 0
+    return SymExpr({monomial: factor * right for monomial, factor in terms_of(left).items()})
+
+
 def _arithmetic(name: str, exact: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     """The method and its reflection. Beside a float, an expression is specialized."""
 
     def forward(self: SymExpr, other: Any) -> Any:
-        if isinstance(other, int | SymExpr):
+        if isinstance(other, _INTEGERS):
             return exact(self, other)
         return (
             getattr(float(self), f"__{name}__")(other) if type(other) is float else NotImplemented
@@ -122,7 +138,7 @@ def _ordering(sign: int, *, strict: bool) -> Any:
             if not math.isfinite(other):
                 return sign * other == -math.inf
             other = math.floor(other) if (sign > 0) == strict else math.ceil(other)
-        if not isinstance(other, int | SymExpr):
+        if not isinstance(other, _INTEGERS):
             return NotImplemented
         return self.owner.is_not_negative((self - other) * sign - strict)
 
@@ -174,21 +190,22 @@ def _power(base: int, exponent: int) -> Any:
 class SymExpr(_Integer):
     """A symbolic size, like torch's `SymInt`: a sum of monomials with integer coefficients."""
 
-    __slots__ = ("_hash", "hint", "owner", "terms")
+    __slots__ = ("_hash", "_symbols", "hint", "owner", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self.owner: ShapeEnv = next(filter(None, terms))[0].owner
-        self.hint: int = sum(f * math.prod([a.hint for a in m]) for m, f in terms.items())
-        self._hash = hash(frozenset(terms.items()))
+        self.hint: int = 0
+        for monomial, factor in terms.items():
+            for atom in monomial:
+                factor *= atom.hint
+            self.hint += factor
+        self._hash: int | None = None
+        self._symbols: tuple[Symbol, ...] = ()
 
-    __add__, __radd__ = _arithmetic("add", lambda a, b: from_terms(_sum(terms_of(a), terms_of(b))))
-    __sub__, __rsub__ = _arithmetic(
-        "sub", lambda a, b: from_terms(_sum(terms_of(a), terms_of(b), -1))
-    )
-    __mul__, __rmul__ = _arithmetic(
-        "mul", lambda a, b: from_terms(_product(terms_of(a), terms_of(b)))
-    )
+    __add__, __radd__ = _arithmetic("add", _added)
+    __sub__, __rsub__ = _arithmetic("sub", lambda a, b: _added(a, b, -1))
+    __mul__, __rmul__ = _arithmetic("mul", _multiplied)
     __floordiv__, __rfloordiv__ = _arithmetic("floordiv", _floor_divide)
     __mod__, __rmod__ = _arithmetic("mod", lambda a, b: a - a // b * b)
     __divmod__, __rdivmod__ = _arithmetic("divmod", lambda a, b: (a // b, a % b))
@@ -225,6 +242,8 @@ class SymExpr(_Integer):
         return self != 0
 
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(frozenset(self.terms.items()))
         return self._hash
 
     def __index__(self) -> int:
@@ -240,15 +259,18 @@ class SymExpr(_Integer):
         return self
 
     @property
-    def symbols(self) -> list[Symbol]:
+    def symbols(self) -> tuple[Symbol, ...]:
         """In the order in which they were made."""
+        if self._symbols:
+            return self._symbols
         found: set[Symbol] = set()
         for atom in itertools.chain(*self.terms):
             parts = (atom.top, atom.bottom) if isinstance(atom, Quotient) else ()
             found.update(s for part in parts if isinstance(part, SymExpr) for s in part.symbols)
             if isinstance(atom, Symbol):
                 found.add(atom)
-        return sorted(found, key=lambda symbol: symbol.order)
+        self._symbols = tuple(sorted(found, key=lambda symbol: symbol.order))
+        return self._symbols
 
     def substituted(self, value_of: Callable[[Symbol], int]) -> int:
         total = 0
@@ -269,8 +291,13 @@ class SymExpr(_Integer):
         return text_of(self)
 
 
+_INTEGERS = (int, SymExpr)
+
+
 def text_of(size: int, names: Mapping[Symbol, str] | None = None, divide: str = "{} // {}") -> str:
     """As an expression. `divide` is the language's division that rounds down."""
+    if type(size) is int:
+        return str(size)
 
     def grouped(part: int) -> str:
         text = text_of(part, names, divide)
@@ -306,6 +333,8 @@ def least(size: int) -> float:
     """A bound from below, which may be minus infinity."""
     if not isinstance(size, SymExpr):
         return size
+    if (corner := _at_lowest_corner(size)) is not None:
+        return corner
     # Each atom is measured from one end of its range, so that it is never negative.
     shifted: Terms = {}
     for monomial, factor in size.terms.items():
@@ -322,6 +351,20 @@ def least(size: int) -> float:
         if factor < 0 and all(widths):
             lowest += factor * math.prod(widths)
     return lowest
+
+
+def _at_lowest_corner(size: SymExpr) -> int | None:
+    """Its value with each atom at its least, if it plainly grows with each, as most sizes do."""
+    total = 0
+    for monomial, factor in size.terms.items():
+        if monomial and factor < 0:
+            return None
+        for atom in monomial:
+            if (low := atom.low) < 0:
+                return None
+            factor *= int(low)
+        total += factor
+    return total
 
 
 def greatest(size: int) -> float:

@@ -98,14 +98,15 @@ class ShapeEnv:
         return self._quotients[key]
 
     def simplified(self, size: int) -> int:
-        while self.solved and isinstance(size, SymExpr) and self.solved.keys() & size.symbols:
+        solved = self.solved.keys()
+        while solved and isinstance(size, SymExpr) and not solved.isdisjoint(size.symbols):
             size = size.substituted(lambda s: self.solved.get(s, SymExpr({(s,): 1})))
         return size
 
     def proves_not_negative(self, size: int) -> bool:
         size = self.simplified(size)
-        if least(size) >= 0 or not isinstance(size, SymExpr):
-            return least(size) >= 0
+        if (is_proved := least(size) >= 0) or not isinstance(size, SymExpr):
+            return is_proved
         known = self._recorded.get((_varying_part(size), ">="))
         return known is not None and size.hint >= known.expr.hint
 
