@@ -6,6 +6,7 @@ under the name by which the prologue fetches it; any other was made during the c
 
 from __future__ import annotations
 
+import functools
 import operator
 import types
 from collections import OrderedDict, deque
@@ -59,6 +60,7 @@ class GuardedSources:
             self.by_id, self.guards, lambda n: capture.numbers.specialize(n)
         )
         self._lookups: dict[tuple[type, str], Any] = {}
+        self._c_base = functools.cache(c_base)
 
     def knows(self, value: Any) -> bool:
         return id(value) in self.by_id
@@ -144,12 +146,14 @@ class GuardedSources:
         elif kind is slice:
             for part in ("start", "stop", "step"):
                 self.c_attribute(value, part)
-        elif (base := c_base(kind)) in (int, float, str, bytes):
+        elif (base := self._c_base(kind)) in (int, float, str, bytes):
             plain = f"{self.constant(base.__getnewargs__)}({name})"  # type: ignore[attr-defined]
             self.guards.equals(plain, base.__getnewargs__(value), label)  # type: ignore[attr-defined]
 
     def expression(self, value: Any) -> str | None:
         """How the prologue can name this object, unless the call made it."""
+        if type(value) is str:
+            return self.constant(value)
         value = self.capture.numbers.specialize(value)
         if type(value) is int and value in self.identity.addresses:
             owner = self.source(self.identity.addresses[value])
@@ -192,7 +196,7 @@ class GuardedSources:
 
     def namespace(self, owner: Any) -> dict[str, Any]:
         """An object's own `__dict__`."""
-        getter = c_base(type(owner)).__getattribute__
+        getter = self._c_base(type(owner)).__getattribute__
         if isinstance(owner, type):
             names = real_dict(type.__dict__["__dict__"].__get__(owner))
             return (
@@ -338,15 +342,17 @@ class GuardedSources:
             self.guards.withdraw(source.reads.pop((MISSING, key), None))
 
     def length(self, container: Any) -> int:
-        base: Any = next(kind for kind in CONTAINERS if isinstance(container, kind))
+        base: Any = dict
+        if not isinstance(container, dict):
+            base = next(kind for kind in CONTAINERS if isinstance(container, kind))
         source = self.source(container)
         if source is not None and source.original is not None and base in (dict, set):
             self.touch(container, values=False)
         elif source is not None:
             count = len(source.original) if source.original is not None else base.__len__(container)
-            size = f"{self.constant(base.__len__, 'length')}({source.name})"
-            if type(container) is c_base(type(container)):
-                size = f"len({source.name})"
+            size = f"len({source.name})"
+            if type(container) is not self._c_base(type(container)):
+                size = f"{self.constant(base.__len__, 'length')}({source.name})"
             condition = (
                 source.name if count == 0 and size.startswith("len(") else f"{size} != {count}"
             )

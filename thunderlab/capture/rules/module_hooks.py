@@ -1,4 +1,4 @@
-"""Calling a module, with its full backward hooks and backward pre-hooks.
+"""Calling a module, reading its members, and its full backward hooks and backward pre-hooks.
 
 Torch hangs those on the autograd nodes of two identity functions, around the module's inputs and
 outputs. A trace has no such nodes, so here the identity's own backward calls what torch hung on it.
@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab.capture.vm import attributes, calls
+from thunderlab.capture.vm.atoms import MISSING
+from thunderlab.capture.vm.frames import enter
 from thunderlab.capture.vm.rule_tables import instead_of
 
 if TYPE_CHECKING:
@@ -69,3 +71,17 @@ def apply_on_tensors(capture: Capture, _: Any, hooks: Any, register: Any, args: 
 def _call_module(capture: Capture, _: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Skips `_compiled_call_impl`, where `Module.compile` and the fallback intercept calls."""
     return calls.begin(capture, attributes.get(capture, module, "_call_impl"), args, kwargs)
+
+
+@instead_of("torch.nn.modules.module", "Module.__getattr__")
+def _member_of(capture: Capture, function: Any, module: Any, name: Any) -> Any:
+    """The same reads as interpreting it, which would be much of a model's capture."""
+    sources, names = capture.sources, attributes.get(capture, module, "__dict__")
+    for kind in ("_parameters", "_buffers", "_modules"):
+        if type(names) is not dict or type(name) is not str:
+            break
+        if type(table := sources.item(names, kind)) is not dict:
+            break
+        if (member := sources.item(table, name)) is not MISSING:
+            return member
+    return enter(capture, function, (module, name), {})

@@ -47,6 +47,12 @@ _NEED_MEMORY = {
     "pin_memory",
 }  # fmt: skip
 _ABOUT_THE_OBJECT = {"_is_view", "is_inference", "is_shared", "storage_offset", "_is_zerotensor"}
+# Common functions that read no size before they dispatch, and so need no fake tensors.
+_ONLY_DISPATCH = {
+    "linear", "layer_norm", "rms_norm", "silu", "gelu", "relu", "tanh", "sigmoid", "rsqrt", "mean",
+    "softmax", "transpose", "permute", "unsqueeze", "cat", "dropout", "to",
+    "scaled_dot_product_attention",
+}  # fmt: skip
 _FROM_DATA = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
 _SEQUENCES = (list, tuple, deque)
 _QUERY = re.compile(
@@ -85,6 +91,8 @@ def _call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[s
     dispatched = capture.tensors.operators_seen
     if name in _ABOUT_THE_OBJECT or _is_arithmetic(name):
         result = native(function, *capture.sizes.plain(args), **capture.sizes.plain(kwargs))
+    elif name in _ONLY_DISPATCH and _has_no_symbolic_number(args, kwargs):
+        result = native(function, *args, **kwargs)
     else:
         result = capture.symbolic.call(function, args, kwargs)
         result = map_leaves(capture.numbers.of_size, result)
@@ -93,6 +101,11 @@ def _call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[s
         reason = f"the program calls `{name}`, whose effect the dispatcher does not see"
         capture.breaks.stop(GraphBreak(reason))
     return result if round_to is None else result.to(round_to)
+
+
+def _has_no_symbolic_number(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    kinds = map(type, leaves((args, tuple(kwargs.values()))))
+    return all(kind in TENSORS or kind in ATOMS for kind in kinds)
 
 
 def _is_arithmetic(name: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +29,8 @@ BINARY = {
 COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
 _SEQUENCES = (list, tuple, str, bytes, deque)
+# Every module call tests and reads several of these, so they skip the search for a method.
+_PLAIN_DICTS = (dict, OrderedDict)
 _OPERANDS = ATOMS | TENSORS | VARYING
 _LOCAL_ITERATOR_MODULES = {"builtins", "itertools", "collections", "_collections"}
 
@@ -137,6 +139,8 @@ def truth(capture: Capture, value: Any) -> bool:
         return bool(value)
     if kind in VARYING:
         return bool(capture.numbers.combine(operator.ne, value, 0))
+    if kind in _PLAIN_DICTS:
+        return capture.sources.length(value) > 0
     for name in ("__bool__", "__len__"):
         result = _attempt(capture, value, name)
         if result is not NotImplemented:
@@ -153,6 +157,8 @@ def get_item(capture: Capture, container: Any, key: Any) -> Any:
     kind = type(container)
     if type(key) is int and (kind is tuple or kind in ATOMS):
         return native(operator.getitem, container, key)
+    if kind in _PLAIN_DICTS and type(key) is str and key in container:
+        return capture.sources.item(container, key)
     if issubclass(kind, type) and capture.sources.lookup(kind, "__getitem__") is MISSING:
         generic = attributes.optional(capture, container, "__class_getitem__")
         if generic is not MISSING or container is type:
@@ -161,6 +167,8 @@ def get_item(capture: Capture, container: Any, key: Any) -> Any:
 
 
 def contains(capture: Capture, container: Any, item: Any) -> bool:
+    if type(container) in _PLAIN_DICTS and type(item) is str and capture.is_live:
+        return capture.sources.contains(container, item)
     result = _attempt(capture, container, "__contains__", item)
     if result is not NotImplemented:
         return truth(capture, result)
