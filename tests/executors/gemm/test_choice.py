@@ -26,7 +26,10 @@ def races(monkeypatch, tmp_path):
 
     def time_calls(calls, **options):
         Races.count += 1
+        Races.is_cold = options["reset"] is not None
         for call in calls.values():
+            if Races.is_cold:
+                options["reset"]()
             call()
         return {way: Timing((Races.seconds[way],)) for way in calls}
 
@@ -88,6 +91,13 @@ def test_large_shapes_share_one_race_and_decoding_has_its_own(races):
     assert races.count == 2
 
 
+def test_only_a_large_weight_is_timed_out_of_the_cache(races):
+    decision_on_linear(64, 64, 64)
+    assert not races.is_cold
+    decision_on_linear(8, 1024, 1024)
+    assert races.is_cold
+
+
 def test_measuring_leaves_the_random_numbers_alone(races):
     def step(x, weight):
         settings = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1)
@@ -147,6 +157,6 @@ def test_other_compilers_and_vector_widths(compiler, monkeypatch, request):
     if not shutil.which(compiler.split()[0]) or ("-march" in compiler and not has_avx2):
         pytest.skip(f"{compiler} cannot be used here")
     monkeypatch.setenv("CC", compiler)
-    names = ("matmul", "attention", "convolution")
+    names = ("matmul", "attention", "convolution", "epilogues")
     files = [request.path.with_name(f"test_{name}.py") for name in names]
     subprocess.run([sys.executable, "-m", "pytest", "-q", "-x", *files], check=True)

@@ -58,6 +58,8 @@ def test_random_convolutions():
         ((2, 8, 16, 16), (12, 8, 3, 3), 1, 1),
         ((2, 3, 42, 28), (20, 3, 14, 14), 14, 0),
         ((70, 5, 1, 1), (6, 5, 3, 3), 1, 1),
+        ((3, 50, 24, 16), (70, 50, 3, 3), 1, 1),
+        ((5, 400, 9, 9), (100, 400, 1, 1), 1, 0),
         ((1, 130, 7, 7), (530, 130, 3, 3), 1, 1),
     ],
 )
@@ -68,17 +70,16 @@ def test_common_shapes(x_shape, weight_shape, stride, padding):
 
 
 @with_one_thread_and_three
-def test_random_depthwise_gradients():
+def test_random_depthwise_convolutions():
     choose = random.Random(6).choice
     for _ in range(40):
         x, weight, (*settings, _) = random_problem(choose)
-        channels = choose([2, 16, 37])
+        channels = choose([2, 16, 37, 70])
         x = torch.randn(x.shape[0], channels, *(size + choose([0, 0, 70]) for size in x.shape[2:]))
         if x.ndim == 4 and choose([False, True]):
             x = x.contiguous(memory_format=torch.channels_last)
         weight, settings = torch.randn(channels, 1, *weight.shape[2:]), (*settings, channels)
-        grad = torch.randn(torch.convolution(x, weight, None, *settings).shape)
-        check(lambda *t, s=settings: ops.convolution_backward(*t, s, (True, True)), grad, x, weight)
+        check_with_gradients(x, weight, settings)
 
 
 @with_one_thread_and_three
@@ -156,9 +157,46 @@ def test_max_pooling_picks_torchs_places_among_ties_and_nans():
         torch.testing.assert_close(results, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def test_channels_last_is_left_to_torch():
+def test_zeros_around_the_input_are_not_stored():
+    choose = random.Random(9).choice
+    for _ in range(20):
+        x, weight, (*settings, groups) = random_problem(choose)
+        if choose([False, True]):
+            groups, weight = x.shape[1], torch.randn(x.shape[1], 1, *weight.shape[2:])
+        margins = ((0, 0),) * 2 + tuple((choose([0, 3]), choose([1, 5])) for _ in x.shape[2:])
+
+        def padded(x, weight, filling=0.0, margins=margins, settings=(*settings, groups)):
+            return ops.convolution(ops.pad(x, margins, filling), weight, None, *settings)
+
+        check(padded, x, weight)
+    assert len(claimed(lambda x, w: padded(x, w, 1.0), x, weight).nodes) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(2, 20, 9, 11), (1, 70, 1, 5), (2, 8, 3, 4, 5)])
+def test_a_channels_last_one_by_one_is_a_matmul(shape, dtype):
+    x = laid_out((shape[0], *shape[2:], shape[1]), "padded", dtype).movedim(-1, 1)
+    ones, zeros = (1,) * (x.ndim - 2), (0,) * (x.ndim - 2)
+    weight, bias = torch.randn(33, shape[1], *ones, dtype=dtype), torch.randn(33, dtype=dtype)
+    check(lambda *t: ops.convolution(*t, ones, zeros, ones, False, zeros, 1), x, weight, bias)
+
+
+@with_one_thread_and_three
+def test_random_channels_last_convolutions():
+    choose = random.Random(10).choice
+    for _ in range(60):
+        *tensors, settings = random_problem(choose)
+        for position in choose([[0], [1], [0, 1]]) if tensors[0].ndim == 4 else ():
+            tensors[position] = tensors[position].contiguous(memory_format=torch.channels_last)
+        check(
+            lambda *t, s=settings: ops.convolution(*t, *s), *tensors, torch.randn(len(tensors[1]))
+        )
+
+
+def test_channels_last_gradients_are_left_to_torch():
     x = torch.randn(2, 4, 9, 11).contiguous(memory_format=torch.channels_last)
-    settings = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1)
-    trace = claimed(lambda x, w: ops.convolution(x, w, None, *settings), x, torch.randn(5, 4, 3, 3))
+    settings = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1), (True, True)
+    weight = torch.randn(4, 4, 3, 3)
+    trace = claimed(lambda x, w: ops.convolution_backward(x, x, w, *settings), x, weight)
     assert not kernels_of(trace)
     assert "channels-last" in trace.decisions[0].reason

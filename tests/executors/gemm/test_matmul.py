@@ -32,6 +32,7 @@ def own_kernels(monkeypatch):
     [
         (1, 1, 1), (1, 70, 33), (2, 129, 64), (3, 17, 1), (4, 300, 515), (5, 16, 16), (37, 1, 50),
         (70, 3, 1100), (13, 67, 31), (50, 130, 1030), (7, 600, 3100), (790, 21, 9), (1, 5, 40000),
+        (11, 259, 300), (32, 200, 1700),
     ],
 )  # fmt: skip
 def test_linear_in_every_layout(m, n, k, dtype):
@@ -75,6 +76,25 @@ def test_autocasts_casts_are_folded_in_and_still_round(m, n, k):
         assert torch.equal(result, result.bfloat16().float())
         assert (result != expected).float().mean() < 0.03
         assert_near(result.bfloat16(), expected, 2**-7)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "m, n, k", [(9, 320, 512), (64, 3200, 800), (130, 448, 1100), (400, 700, 530), (3200, 70, 40)]
+)
+def test_many_blocks_sum_alike_on_any_threads(m, n, k, dtype):
+    for layouts in itertools.product(["contiguous", "transposed"], repeat=2):
+        x, weight = (
+            torch.randn(shape, dtype=dtype)
+            if layout == "contiguous"
+            else torch.randn(shape[::-1], dtype=dtype).T
+            for shape, layout in zip([(m, k), (n, k)], layouts, strict=True)
+        )
+        tensors, results = (x, weight, torch.randn(n, dtype=dtype)), []
+        run = claimed(ops.linear, *tensors).to_callable()
+        with_one_thread_and_three(lambda r=run, t=tensors, to=results: to.extend(r(*t)))()
+        assert torch.equal(*results)
+        assert_near(results[0], ops.linear.run(*(each.double() for each in tensors)))
 
 
 def test_operands_are_read_on_the_right_side_of_a_write():

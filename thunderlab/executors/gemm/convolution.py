@@ -5,11 +5,13 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from thunderlab import ops
+from thunderlab.executors.gemm.epilogues import Epilogue, ResultMatrix, fields_of
 from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
 from thunderlab.executors.gemm.launching import Plan, allocator_of, launcher, workers_for
 from thunderlab.executors.gemm.operands import Neighbours, as_it_is
@@ -36,6 +38,7 @@ class Geometry(NamedTuple):
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     channels_last: bool
+    weight_channels_last: bool
 
     @property
     def is_depthwise(self) -> bool:
@@ -51,10 +54,10 @@ class Geometry(NamedTuple):
         counts = (self.images, self.groups, self.channels, self.filters)
         return math.prod((*counts, *self.out_size, *self.taps))
 
-    def plan(self) -> Plan:
+    def plan(self, epilogue: Epilogue | None = None) -> Plan:
         """The `Convolution` structure of geometry.h."""
         numbers = [n for field in self for n in (field if isinstance(field, tuple) else [field])]
-        return (workers_for(self.work), *numbers)
+        return (workers_for(self.work), *numbers, *fields_of(epilogue))
 
     def reversed(self) -> Geometry:
         """With a stride of one, the convolution that takes gradients from output to input."""
@@ -86,6 +89,12 @@ class ConvolutionJob(Job):
         require_dtype(x, torch.float32)
         require(not transposed and x.ndim <= 4, "it has no transposed or 3-D convolution")
         is_row_major = not (is_channels_last(x) or is_channels_last(weight))
+        row_length = x.shape[-1]
+        self.operands = operands = [as_it_is(value) for value in node.inputs]
+        if not self.is_backward and (pad := around.zero_padding(x, node)) is not None:
+            x, margins, _ = pad.args
+            padding = [own + before for own, (before, _) in zip(padding, margins[2:], strict=True)]
+            operands[0] = replace(as_it_is(x), views=(pad,))
 
         def pair(numbers: Sequence[int], down: int = 1) -> tuple[int, ...]:
             return (down, *numbers)[-2:]
@@ -102,27 +111,36 @@ class ConvolutionJob(Job):
             padding=pair(padding, 0),
             dilation=pair(dilation),
             channels_last=not is_row_major,
+            weight_channels_last=is_channels_last(weight),
         )
         self.library = "depthwise" if geometry.is_depthwise else "convolution"
         require(
-            is_row_major or geometry.is_depthwise,
-            "torch runs channels-last convolutions without converting them",
-        )
-        require(
-            weight_needed or not geometry.is_depthwise,
-            "of a depthwise convolution it runs only the weight's gradient",
+            is_row_major or geometry.is_depthwise or not self.is_backward,
+            "torch takes the gradients of channels-last convolutions without converting them",
         )
         require(
             weight_needed or not self.is_backward or geometry.has_unit_stride,
             "it has no kernel for the input's gradient of a strided convolution",
         )
-        self.format = torch.contiguous_format if is_row_major else torch.channels_last
-        rows = [(size, _LONGEST_ROW) for size in (x.shape[-1], stride[-1], padding[-1])]
+        rows = [(size, _LONGEST_ROW) for size in (row_length, stride[-1], padding[-1])]
         self.limits = ((math.prod(geometry.taps), _MAX_TAPS), *rows)
         is_dense = all(_is_dense(result, geometry.channels_last) for result in node.outputs)
         require(is_dense, "its result has an unusual layout")
         self.node = node
-        self.operands = [as_it_is(value) for value in node.inputs]
+        formats = [geometry.channels_last and each.source.ndim == 4 for each in operands]
+        formats[2 if self.is_backward else 1] = geometry.weight_channels_last
+        wanted = dict(zip((each.source for each in operands), formats, strict=True))
+        agree = all(wanted[x.source] == last for x, last in zip(operands, formats, strict=True))
+        require(agree, "its weight is one of its images, in another layout")
+        # A tensor of another layout is copied first.
+        self.loose = {
+            source: torch.channels_last if is_last else torch.contiguous_format
+            for source, is_last in wanted.items()
+            if not _is_dense(source, is_last)
+        }
+        if not self.is_backward and not self.loose:
+            width = math.prod(geometry.out_size) if is_row_major else out.shape[1]
+            self.matrix = ResultMatrix(width, 1 - out.ndim, channels_are_rows=is_row_major)
         self.work = geometry.work
         counts = (geometry.images, groups, geometry.channels, geometry.filters)
         self.dimensions = (*counts, *geometry.out_size)
@@ -143,52 +161,56 @@ class ConvolutionJob(Job):
         size = [(out_size[i] - 1) * g.stride[i] + g.taps[i] - 2 * padding[i] for i in range(2)]
         order = (4, 1, 3, 2) if g.channels_last else None
         x = cpu_type((images, groups * channels, *size), torch.float32, order)
-        weight = cpu_type((groups * filters, channels, *g.taps), torch.float32)
+        weight_order = order if g.weight_channels_last else None
+        weight = cpu_type((groups * filters, channels, *g.taps), torch.float32, weight_order)
         settings = (g.stride, padding, (1, 1), False, (0, 0), groups)
         if not self.is_backward:
-            return Sample(ops.convolution, (x, weight, None, *settings))
+            return Sample(ops.convolution, (x, weight, None, *settings), weight_at=1)
         grad = cpu_type((images, groups * filters, *out_size), torch.float32, order)
         return Sample(ops.convolution_backward, (grad, x, weight, settings, self.node.args[-1]))
 
     def own_kernel(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
-        node, parts = self.node, []
-        if not self.is_backward:
-            tensors = [*node.args[:3], node.output]
-            parts.append(self._launcher(library, "", tensors, inputs))
-        else:
-            grad, x, _, _, (x_needed, weight_needed) = node.args
-            if x_needed:
-                parts.append(self._input_gradient(library, inputs))
-            if weight_needed:
-                tensors = [x, grad, node.outputs[-1]]
-                parts.append(self._launcher(library, "_weight_gradient", tensors, inputs))
-        formats = [self.format if value.ndim == 4 else torch.contiguous_format for value in inputs]
+        convolve = (
+            self._backward(library, inputs) if self.is_backward else self._forward(library, inputs)
+        )
+        if not self.loose:
+            return convolve
+        formats = [self.loose.get(value) for value in inputs]
 
-        def run(*arguments: torch.Tensor) -> list[torch.Tensor]:
+        def run(*arguments: torch.Tensor) -> Sequence[torch.Tensor]:
             pairs = zip(arguments, formats, strict=True)
-            dense = [tensor.contiguous(memory_format=format) for tensor, format in pairs]
-            return [result for part in parts for result in part(*dense)]
+            return convolve(
+                *(x if form is None else x.contiguous(memory_format=form) for x, form in pairs)
+            )
 
         return run
 
-    def _launcher(
-        self, library: ctypes.CDLL, suffix: str, tensors: Sequence[Any], inputs: Sequence[Value]
-    ) -> Run:
-        """The last of `tensors` is the result."""
-        entry = library[self.library + suffix]
-        return launcher(entry, self.geometry.plan(), tensors, inputs, tensors[-1:])
+    def _forward(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
+        tensors = [self.all_operands[0].source, *self.node.args[1:3], *self.result_tensors]
+        plan = self.geometry.plan(self.epilogue)
+        return launcher(library[self.library], plan, tensors, inputs, self.outputs)
+
+    def _backward(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
+        grad, x, _, _, (x_needed, weight_needed) = self.node.args
+        parts = [self._input_gradient(library, inputs)] if x_needed else []
+        if weight_needed:
+            entry, out = library[f"{self.library}_weight_gradient"], self.node.outputs[-1]
+            parts.append(launcher(entry, self.geometry.plan(), [x, grad, out], inputs, [out]))
+        return lambda *arguments: [result for part in parts for result in part(*arguments)]
 
     def _input_gradient(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
         g, out = self.geometry, self.node.outputs[0]
         *tensors, settings, _ = self.node.args
         grad_at, x_at, weight_at = map(inputs.index, tensors)
-        grad = tensors[0]
+        grad, _, weight = tensors
         plan = g.reversed().plan()
-        if not g.has_unit_stride or g.is_depthwise:
+        if not g.has_unit_stride:
             backward: Callable[..., Any] = ops.convolution_backward.run
             return lambda *t: backward(
                 t[grad_at], t[x_at], t[weight_at], concrete(settings), (True, False)
             )
+        if g.is_depthwise:
+            return launcher(library.depthwise, plan, [grad, weight, None, out], inputs, [out])
         exchanged = Value(cpu_type((g.groups, g.channels, g.filters, *g.taps), torch.float32))
         allocate = allocator_of(exchanged)
         grouped_shape = evaluator((g.groups, g.filters, g.channels, *g.taps))

@@ -6,11 +6,12 @@ import ctypes
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from thunderlab import ops
 from thunderlab.executors import native
 from thunderlab.executors.base import Context, Executor
-from thunderlab.executors.gemm import dispatching, int8, launching, tuning
+from thunderlab.executors.gemm import dispatching, epilogue_writer, int8, launching, tuning
 from thunderlab.executors.gemm.attention import AttentionJob
 from thunderlab.executors.gemm.convolution import ConvolutionJob
 from thunderlab.executors.gemm.embeddings import (
@@ -19,9 +20,10 @@ from thunderlab.executors.gemm.embeddings import (
     is_large_table_gradient,
     table_kernel,
 )
+from thunderlab.executors.gemm.epilogues import EpilogueFinder
 from thunderlab.executors.gemm.int8 import is_int8_matmul
 from thunderlab.executors.gemm.jobs import Job, Unsuitable, require, sources_of
-from thunderlab.executors.gemm.matmul import MatmulJob, matmuls_kernel
+from thunderlab.executors.gemm.matmul import MatmulJob, is_matmul, matmuls_kernel
 from thunderlab.executors.gemm.operands import Neighbours
 from thunderlab.executors.gemm.pooling import MaxPoolJob
 from thunderlab.executors.gemm.tuning import Provider
@@ -38,6 +40,7 @@ from thunderlab.ir import (
     Trace,
     Value,
     emit,
+    hint,
     hints,
     is_symbolic,
     map_values,
@@ -48,6 +51,12 @@ from thunderlab.ops.pooling import max_pool2d_forward
 
 # With fewer multiply-adds, the call costs more than the arithmetic.
 MIN_WORK = 1 << 16
+# Elements of a result that repay an epilogue. A convolution's also saves the launch of a norm.
+MIN_FOR_EPILOGUE: dict[Operator, int] = {
+    ops.linear: 1 << 18,
+    ops.matmul: 1 << 18,
+    ops.convolution: 1 << 14,
+}
 _MAX_IN_ONE_CALL = 4
 
 _JOBS: dict[Operator, type[Job]] = {
@@ -60,6 +69,11 @@ _JOBS: dict[Operator, type[Job]] = {
     ops.convolution_backward: ConvolutionJob,
     max_pool2d_forward: MaxPoolJob,
 }
+
+
+class _BuiltEpilogue(NamedTuple):
+    source: str
+    library: ctypes.CDLL
 
 
 @dataclass
@@ -77,6 +91,7 @@ class _Claim:
     jobs: Sequence[Job]
     library: ctypes.CDLL | None  # which `run` calls, unless it is oneDNN's
     is_tuned_by_call: bool = False
+    epilogue: _BuiltEpilogue | None = None
 
 
 class GemmExecutor(Executor):
@@ -110,7 +125,8 @@ def _find_jobs(trace: Trace, context: Context, declined: dict[Node, str]) -> Ite
             require(not is_deterministic(), "with deterministic algorithms, no timing may choose")
             is_empty = any(surely_equal(value.numel, 0) for value in node.inputs)
             require(not is_empty, "an operand is empty")
-            job = _JOBS[node.op](node, around)
+            is_pointwise = node.op is ops.convolution and is_matmul(node)
+            job = (MatmulJob if is_pointwise else _JOBS[node.op])(node, around)
             is_small = surely_at_most(job.work + 1, MIN_WORK)
             require(not is_small, "it is too small for any kernel to beat torch's call")
             is_long = any(surely_at_most(limit + 1, size) for size, limit in job.limits)
@@ -130,19 +146,15 @@ def _make_claims(
     built = launching.build(needed) if needed else {}
     libraries = {name: each for name, each in built.items() if isinstance(each, ctypes.CDLL)}
     claims: list[_Claim] = []
-    own_matmuls: dict[Node, MatmulJob] = {}
+    own: dict[Node, Job] = {}
     for job in jobs:
         library, inputs = libraries.get(job.library), sources_of([job])
         if library is not None and _varies([job]):
             provider = Provider.OWN
         else:
-            dimensions = [max(size, 1) for size in hints(job.dimensions)]
-            provider = tuning.fastest(job, library, dimensions)
-        if provider is Provider.OWN and isinstance(job, MatmulJob):
-            own_matmuls[job.node] = job
-        elif provider is Provider.OWN:
-            run = job.own_kernel(libraries[job.library], inputs)
-            claims.append(_claim_of([job], provider, run, library))
+            provider = _fastest(job, library)
+        if provider is Provider.OWN:
+            own[job.node] = job
         elif provider is Provider.ONEDNN and (onednn := job.onednn_kernel(inputs)) is not None:
             claims.append(_claim_of([job], provider, onednn, None))
         elif job.library in libraries:
@@ -150,15 +162,50 @@ def _make_claims(
         else:
             declined[job.node] = f"its C kernel could not be built: {built[job.library]}"
     if "matmul" in libraries:
-        for total in list(find_table_sums(trace, own_matmuls, context.unfused)):
+        matmuls = {node: job for node, job in own.items() if isinstance(job, MatmulJob)}
+        for total in list(find_table_sums(trace, matmuls, context.unfused)):
             claims.append(_claim_of_table(total, libraries["matmul"]))
             for job in total.matmuls:
-                del own_matmuls[job.node]
-    for group in _sharing_an_input(trace, list(own_matmuls.values())):
+                del own[job.node]
+    taken = [node for claim in claims for node in (*claim.nodes, *claim.views)]
+    finder = EpilogueFinder(trace, context.unfused, [*taken, *_views_of(list(own.values()))])
+    epilogues = _add_epilogues(finder, list(own.values()), libraries)
+    plain = [job for job in own.values() if isinstance(job, MatmulJob) and job not in epilogues]
+    for job in own.values():
+        if job in epilogues or not isinstance(job, MatmulJob):
+            library = libraries[job.library]
+            run = job.own_kernel(library, sources_of([job]))
+            claims.append(_claim_of([job], Provider.OWN, run, library, epilogues.get(job)))
+    for group in _sharing_an_input(trace, plain, claims):
         library = libraries[group[0].library]
         run = matmuls_kernel(group, library, sources_of(group))
         claims.append(_claim_of(group, Provider.OWN, run, library))
     return claims
+
+
+def _fastest(job: Job, library: ctypes.CDLL | None) -> Provider:
+    return tuning.fastest(job, library, [max(size, 1) for size in hints(job.dimensions)])
+
+
+def _add_epilogues(
+    finder: EpilogueFinder, jobs: Sequence[Job], libraries: dict[str, ctypes.CDLL]
+) -> dict[Job, _BuiltEpilogue]:
+    """A job with an epilogue runs the C kernel at every size, so that has to win at this one."""
+    found = {
+        job: epilogue
+        for job in reversed(jobs)
+        if job.matrix is not None
+        and hint(job.node.output.numel) >= MIN_FOR_EPILOGUE[job.node.op]
+        and (epilogue := finder.find(job.node, job.matrix)) is not None
+        and (not _varies([job]) or _fastest(job, libraries[job.library]) is Provider.OWN)
+    }
+    sources = list(map(epilogue_writer.write, found.values()))
+    built = {}
+    for job, source, library in zip(found, sources, native.build_all(sources), strict=True):
+        if isinstance(library, ctypes.CDLL):
+            job.epilogue, built[job] = found[job], _BuiltEpilogue(source, library)
+            job.epilogue.address = ctypes.cast(library.epilogue, ctypes.c_void_p).value or 0
+    return built
 
 
 def _int8_claims(trace: Trace, context: Context, declined: dict[Node, str]) -> Iterator[_Claim]:
@@ -182,18 +229,25 @@ def _varies(jobs: Sequence[Job]) -> bool:
 
 
 def _claim_of(
-    jobs: Sequence[Job], provider: Provider, run: Run, library: ctypes.CDLL | None
+    jobs: Sequence[Job],
+    provider: Provider,
+    run: Run,
+    library: ctypes.CDLL | None,
+    epilogue: _BuiltEpilogue | None = None,
 ) -> _Claim:
     nodes = [node for job in jobs for node in job.nodes]
-    outputs = [output for job in jobs for output in job.nodes[-1].outputs]
+    outputs = [output for job in jobs for output in job.outputs]
     reason = f"{provider.value} measured fastest for this shape"
-    if by_call := library is not None and _varies(jobs):
+    if by_call := library is not None and epilogue is None and _varies(jobs):
         reason = "each call runs the kernel that measured fastest for its sizes"
     if len(jobs) > 1:
         reason += f"; one call runs {len(jobs)} matmuls of the same input"
+    if epilogue is not None:
+        reason += "; its epilogue runs the pointwise operations on its result"
     label, views, inputs = nodes[0].op.name, _views_of(jobs), sources_of(jobs)
+    anchor = nodes[0 if epilogue is None else -1]
     return _Claim(
-        label, nodes[0], nodes, views, inputs, outputs, run, reason, jobs, library, by_call
+        label, anchor, nodes, views, inputs, outputs, run, reason, jobs, library, by_call, epilogue
     )
 
 
@@ -207,12 +261,15 @@ def _claim_of_table(total: TableSum, library: ctypes.CDLL) -> _Claim:
 
 
 def _views_of(jobs: Sequence[Job]) -> list[Node]:
-    return [view for job in jobs for each in job.operands if each for view in each.views]
+    return [view for job in jobs for each in job.all_operands for view in each.views]
 
 
-def _sharing_an_input(trace: Trace, jobs: Sequence[MatmulJob]) -> list[list[MatmulJob]]:
+def _sharing_an_input(
+    trace: Trace, jobs: Sequence[MatmulJob], others: Sequence[_Claim]
+) -> list[list[MatmulJob]]:
     """Runs of matmuls that can all be computed where the first one stands."""
     position = {node: index for index, node in enumerate(trace.nodes)}
+    position |= {node: position[claim.anchor] for claim in others for node in claim.nodes}
     effects_so_far = list(itertools.accumulate(node.op.effect for node in trace.nodes))
 
     def can_join(group: Sequence[MatmulJob], job: MatmulJob) -> bool:
@@ -248,6 +305,8 @@ def _run_of(claim: _Claim, kernel: Kernel) -> Run:
     run, region = claim.run, kernel.region
     if claim.library is not None:
         identity = native.identity_of(claim.library) + _signature(region)
+        if claim.epilogue is not None:
+            identity += native.identity_of(claim.epilogue.library)
         run = validated(prebuilt(region, run, CountedReference(region), identity), kernel)
         if claim.is_tuned_by_call:
             run = dispatching.by_size(run, claim.jobs, claim.library, region, MIN_WORK)
@@ -267,9 +326,11 @@ def _replace(rewriter: Rewriter, claims: Sequence[_Claim]) -> None:
             rewriter.keep(node)
         elif (claim := by_anchor.get(node)) is not None:
             name = f"gemm_{claim.label}_{next(numbers)}{suffix}"
-            inner = sorted({*claim.views, *claim.nodes}, key=position.__getitem__)
+            views = [view for view in claim.views if view.output not in claim.inputs]
+            inner = sorted({*views, *claim.nodes}, key=position.__getitem__)
             region = Trace(name, tuple(claim.inputs), tuple(inner), tuple(claim.outputs))
-            kernel = Kernel(name, claim.run, executor="gemm", region=region)
+            sources = {"c": claim.epilogue.source} if claim.epilogue else {}
+            kernel = Kernel(name, claim.run, executor="gemm", region=region, sources=sources)
             kernel.run = _run_of(claim, kernel)
             with rewriter.replacing(claim.nodes, claim.reason):
                 types = [output.type for output in claim.outputs]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from thunderlab.executors.gemm.epilogues import Epilogue, ResultMatrix
 from thunderlab.executors.gemm.operands import Neighbours, Operand
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, TensorType, Value, dense_strides
@@ -23,6 +24,7 @@ class Sample(NamedTuple):
 
     op: Defined
     args: tuple[Any, ...]
+    weight_at: int | None = None  # the argument that a model is unlikely to have in the cache
 
 
 class Job:
@@ -35,14 +37,32 @@ class Job:
     dimensions: tuple[int, ...]  # the sizes that `sample` takes
     limits: tuple[tuple[int, int], ...] = ()  # sizes, and the most that the kernel takes of each
     widening: Node | None = None  # a cast of the result, which the kernel does too
+    matrix: ResultMatrix | None = None  # set if the kernel can run an epilogue
+    epilogue: Epilogue | None = None
 
     def __init__(self, node: Node, around: Neighbours) -> None:
         raise NotImplementedError
 
     @property
     def nodes(self) -> list[Node]:
-        """Those that a kernel replaces. The outputs of the last are the kernel's."""
+        """Those that a kernel replaces."""
+        if self.epilogue is not None:
+            return [self.node, *self.epilogue.nodes]
         return [self.node] if self.widening is None else [self.node, self.widening]
+
+    @property
+    def outputs(self) -> Sequence[Value]:
+        return self.nodes[-1].outputs if self.epilogue is None else self.epilogue.outputs
+
+    @property
+    def result_tensors(self) -> list[Value]:
+        """The tensor that receives the sums, and the others that an epilogue takes."""
+        return list(self.outputs) if self.epilogue is None else self.epilogue.tensors
+
+    @property
+    def all_operands(self) -> list[Operand]:
+        reads = self.epilogue.reads.values() if self.epilogue else ()
+        return [*filter(None, self.operands), *(read.operand for read in reads)]
 
     def sample(self, dimensions: Sequence[int]) -> Sample:
         """`dimensions` are those of one call."""
@@ -57,8 +77,7 @@ class Job:
 
 
 def sources_of(jobs: Sequence[Job]) -> list[Value]:
-    operands = [operand for job in jobs for operand in job.operands if operand is not None]
-    return list(dict.fromkeys(operand.source for operand in operands))
+    return list(dict.fromkeys(each.source for job in jobs for each in job.all_operands))
 
 
 def require(condition: object, reason: str) -> None:

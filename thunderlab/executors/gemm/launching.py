@@ -20,7 +20,7 @@ Plan: TypeAlias = Sequence[int | float]  # a C structure of 64-bit integers and 
 
 # Multiply-adds that repay waking one more thread.
 _WORK_PER_WORKER = 1 << 16
-_HEADERS = ("vectors.h", "team.h")
+_HEADERS = ("vectors.h", "team.h", "lookahead.h", "epilogue.h")
 # Each library's own files, and what is defined before the headers.
 _LIBRARIES = {
     "matmul": (["tiles.h", "matmul.c", "embedding.c"], ""),

@@ -1,4 +1,4 @@
-"""`linear` and `matmul`, as batches of strided matmuls."""
+"""`linear`, `matmul` and channels-last 1x1 convolutions, as batches of strided matmuls."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from thunderlab import ops
+from thunderlab.executors.gemm.epilogues import ResultMatrix, fields_of
 from thunderlab.executors.gemm.jobs import (
     Job,
     Sample,
@@ -21,11 +22,11 @@ from thunderlab.executors.gemm.jobs import (
     require_dtype,
 )
 from thunderlab.executors.gemm.launching import launcher, workers_for
-from thunderlab.executors.gemm.operands import Neighbours, Operand
+from thunderlab.executors.gemm.operands import Neighbours, Operand, as_it_is
 from thunderlab.executors.kernel.launcher import evaluator
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, Value, hint, surely_equal
-from thunderlab.ops.layout import is_contiguous
+from thunderlab.ops.layout import is_channels_last, is_contiguous
 
 _BATCH_DIMS = 4  # as in matmul.c
 
@@ -66,7 +67,7 @@ class Matmul:
     k: MatmulDim
 
     def fields(self, bias: Operand | None, out: Value) -> list[int]:
-        """The `Matmul` structure of matmul.c."""
+        """The `Matmul` structure of matmul.c, up to its epilogue."""
         m, n, k = self.m, self.n, self.k
         batch = [MatmulDim(1)] * (_BATCH_DIMS - len(self.batch)) + list(self.batch)
         tensors = (self.a.source, self.b.source, bias.source if bias else out, out)
@@ -76,20 +77,41 @@ class Matmul:
             *(self.a.offset, m.a, k.a, self.b.offset, k.b, n.b, m.c, n.c),
             *(bias.offset if bias else 0, m.bias, n.bias),
             *(number for axis in batch for number in axis[:4]),
+            0,
         ]
+
+
+def is_matmul(convolution: Node) -> bool:
+    """Whether it multiplies each pixel's channels, which lie side by side, by one matrix."""
+    x, weight, _, stride, padding, _, transposed, _, groups = convolution.args
+    ones = (groups, *stride, *weight.shape[2:], *(1 + margin for margin in padding))
+    return not transposed and _all_equal(ones, [1] * len(ones)) and is_channels_last(x)
+
+
+def _with_channels_last(image: Operand) -> Operand:
+    shape, strides = ((n[0], *n[2:], n[1]) for n in (image.shape, image.strides))
+    return replace(image, shape=shape, strides=strides)
 
 
 class MatmulJob(Job):
     def __init__(self, node: Node, around: Neighbours) -> None:
         require_dtype(node.output, torch.float32, torch.bfloat16)
         self.widening = around.final_widening(node.output)
-        self.out = out = (self.widening or node).output
+        out = as_it_is((self.widening or node).output)
         locate = functools.partial(around.operand, through_casts=around.sees_inputs_unchanged(node))
         a, b = locate(node.args[0]), locate(node.args[1])
-        has_bias = node.op is ops.linear and node.args[2] is not None
+        channel_axis = -1
+        if node.op is ops.convolution:
+            a, out, channel_axis = (
+                _with_channels_last(a),
+                _with_channels_last(out),
+                1 - len(a.shape),
+            )
+            b = replace(b, shape=b.shape[:2], strides=b.strides[:2])
+        has_bias = node.op is not ops.matmul and node.args[2] is not None
         self.bias = locate(node.args[2]) if has_bias else None
         depth, width, leading = a.shape[-1], out.shape[-1], out.shape[:-1]
-        if node.op is ops.linear:
+        if node.op is not ops.matmul:
             b_leading, b_strides = (0,) * len(leading), b.strides[::-1]
         else:
             *b_batch, b_row, b_column = b.strides_in((*leading[:-1], depth, width))
@@ -108,7 +130,9 @@ class MatmulJob(Job):
         self.node = node
         self.library = "matmul" if node.output.dtype is torch.float32 else "matmul_bf16"
         self.operands = (a, b, self.bias)
-        self.work = out.numel * depth
+        self.work = node.output.numel * depth
+        if node.output.dtype is torch.float32:
+            self.matrix = ResultMatrix(width, channel_axis)
         self.dimensions = (math.prod(axis.size for axis in batch), m.size, width, depth)
 
     def shares_input_with(self, other: MatmulJob) -> bool:
@@ -128,7 +152,7 @@ class MatmulJob(Job):
         batch, outer = ((count,), (3,)) if count > 1 else ((), ())
         a = cpu_type((*batch, m, k), dtype, (*outer, 2, 1) if a_by_rows else (*outer, 1, 2))
         b = cpu_type((*batch, k, n), dtype, (*outer, 1, 2) if b_by_columns else (*outer, 2, 1))
-        return Sample(ops.matmul, (a, b))
+        return Sample(ops.matmul, (a, b), weight_at=1)
 
     def own_kernel(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
         return matmuls_kernel([self], library, inputs)
@@ -137,7 +161,7 @@ class MatmulJob(Job):
         matmul, bias, out = self.matmul, self.bias, self.node.output
         m, n, k = matmul.m, matmul.n, matmul.k
         is_dense = _all_equal((k.a, k.b), (1, 1)) and is_contiguous(out.shape, out.strides)
-        is_plain = is_dense and not matmul.batch
+        is_plain = is_dense and not matmul.batch and self.node.op is not ops.convolution
         if not (is_plain and out.dtype is torch.float32 and _has_onednn_linear()):
             return None
         linear = torch.ops.mkldnn._linear_pointwise.default
@@ -173,12 +197,16 @@ def _has_onednn_linear() -> bool:
 
 
 def matmuls_kernel(jobs: Sequence[MatmulJob], library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
-    """One call, and so one start of the threads, for all of `jobs`."""
+    """One call, and so one start of the threads, for all of `jobs`.
+
+    Only the last may have an epilogue.
+    """
     fields = [workers_for(sum(job.work for job in jobs)), len(jobs)]
     tensors: list[Value | None] = []
     for job in jobs:
-        matmul, bias, out = job.matmul, job.bias, job.out
-        fields += matmul.fields(bias, out)
-        tensors += [matmul.a.source, matmul.b.source, bias.source if bias else None, out]
-    outputs = [job.out for job in jobs]
+        matmul, bias = job.matmul, job.bias
+        fields += [*matmul.fields(bias, job.outputs[0]), *fields_of(job.epilogue)]
+        tensors += [matmul.a.source, matmul.b.source, bias.source if bias else None]
+        tensors += job.result_tensors
+    outputs = [output for job in jobs for output in job.outputs]
     return launcher(library.matmul, fields, tensors, inputs, outputs)

@@ -19,12 +19,13 @@ from thunderlab.executors.kernel.autotune import AutotuneRecord, fastest_of
 from thunderlab.ir import Builder, TensorType, Value, map_values
 from thunderlab.util.timer import time_calls
 
-# A sample is in the cache and its result is small, so it hides the time that the C kernels save
-# by prefetching and by writing to reused memory. Another provider has to win by this factor.
+# A sample's result is small, so it hides the time that the C kernels save by prefetching, by
+# writing to reused memory and by their epilogues. Another provider has to win by this factor.
 _MARGIN = 1.15
 _ROUNDS = 3
 _ROUNDS_TO_CONFIRM = 12
 _MAX_PREEMPTIONS = 4
+_COLD_BYTES = 1 << 18  # A model whose weights are smaller may well keep them in the cache.
 
 
 class Provider(enum.Enum):
@@ -36,6 +37,7 @@ class Provider(enum.Enum):
 
 
 _Calls: TypeAlias = dict[Provider, Callable[[], object]]
+_Reset: TypeAlias = Callable[[], None] | None
 
 
 def fastest(job: Job, library: ctypes.CDLL | None, dimensions: Sequence[int]) -> Provider:
@@ -52,10 +54,10 @@ def fastest(job: Job, library: ctypes.CDLL | None, dimensions: Sequence[int]) ->
     record = AutotuneRecord(native.machine_key(), kernels, repr((setting, sample)))
     if (stored := record.recall()) is not None:
         return Provider[stored]
-    calls = _candidates(type(job), sample, library)
+    calls, reset = _candidates(type(job), sample, library)
     if not with_onednn:
         calls.pop(Provider.ONEDNN, None)
-    winner, is_reliable = _autotune(calls)
+    winner, is_reliable = _autotune(calls, reset)
     record.remember(winner.name, on_disk=is_reliable)
     return winner
 
@@ -65,7 +67,10 @@ def _version_of(library: str) -> str:
     return native.cache.digest(source_of(library))
 
 
-def _candidates(kind: type[Job], sample: Sample, library: ctypes.CDLL | None) -> _Calls:
+def _candidates(
+    kind: type[Job], sample: Sample, library: ctypes.CDLL | None
+) -> tuple[_Calls, _Reset]:
+    """The calls, and what to do before each."""
     with Builder() as builder:
         sample.op(*(Value(arg) if type(arg) is TensorType else arg for arg in sample.args))
     node = builder.nodes[-1]
@@ -79,17 +84,22 @@ def _candidates(kind: type[Job], sample: Sample, library: ctypes.CDLL | None) ->
         calls[Provider.OWN] = functools.partial(job.own_kernel(library, inputs), *tensors.values())
     if (onednn := job.onednn_kernel(inputs)) is not None:
         calls[Provider.ONEDNN] = functools.partial(onednn, *tensors.values())
-    return calls
+    weight = None if sample.weight_at is None else tensors[node.args[sample.weight_at]]
+    if library is None or weight is None or weight.nbytes < _COLD_BYTES:
+        return calls, None
+    return calls, lambda: library.evict(
+        ctypes.c_void_p(weight.data_ptr()), ctypes.c_int64(weight.nbytes)
+    )
 
 
-def _autotune(calls: _Calls) -> tuple[Provider, bool]:
+def _autotune(calls: _Calls, reset: _Reset) -> tuple[Provider, bool]:
     """The winner, and whether that verdict is fit to be kept for later runs."""
     if len(calls) == 1:
         return Provider.TORCH, True
-    if _timed_winner(calls, _ROUNDS) is Provider.OWN:
+    if _timed_winner(calls, reset, _ROUNDS) is Provider.OWN:
         return Provider.OWN, True
     before = _preemptions()
-    winner = _timed_winner(calls, _ROUNDS_TO_CONFIRM)
+    winner = _timed_winner(calls, reset, _ROUNDS_TO_CONFIRM)
     # On a busy machine, whoever uses the fewest threads wins, however slow it is.
     if winner is not Provider.OWN and _preemptions() - before > _MAX_PREEMPTIONS:
         return (Provider.OWN if Provider.OWN in calls else winner), False
@@ -109,7 +119,7 @@ def _filled(type: TensorType) -> torch.Tensor:
     return empty.fill_(0.125)
 
 
-def _timed_winner(calls: _Calls, rounds: int) -> Provider:
+def _timed_winner(calls: _Calls, reset: _Reset, rounds: int) -> Provider:
     with torch.autocast("cpu", enabled=False):
-        timings = time_calls(calls, warmup=0, min_rounds=rounds, max_rounds=rounds)
+        timings = time_calls(calls, warmup=0, min_rounds=rounds, max_rounds=rounds, reset=reset)
     return fastest_of({each: timings[each].best for each in calls}, Provider.OWN, _MARGIN)

@@ -41,14 +41,24 @@ INLINE Matrix head_of(const Attention *p, char *const *tensors, int which, i64 b
 
 // e^x for x up to a little over 0. What would be subnormal is 0, and NaN stays NaN.
 INLINE vec exp_of_nonpositive(vec x) {
+    const vec power = x * 1.44269504f;
+#ifdef __AVX512DQ__
+    vec f, result;  // f = power - floor(power), and the result is y * 2^floor(power)
+    __asm__("vreduceps $9, %1, %0" : "=v"(f) : "v"(power));
+    vec y = (0.00186713389f * f + 0.00901702233f) * f + 0.0557999201f;
+    y = ((y * f + 0.240164444f) * f + 0.693151295f) * f + 1;
+    uint16_t is_normal;
+    __asm__("vcmpnltps %2, %1, %0" : "=k"(is_normal) : "v"(power), "v"(splat(-126)));
+    __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(result) : "v"(y), "v"(power), "Yk"(is_normal));
+    return result;
+#else
     const float rounder =
         12582912.0f + 127;  // adding it leaves the biased exponent in the low bits
-    vec power = x * 1.44269504f, shifted = power + rounder, f = power - (shifted - rounder);
-    vec y = ((((0.00132647271f * f + 0.00967151286f) * f + 0.0555073375f) * f + 0.240222421f) * f +
-             0.693146978f) *
-                f +
-            1;
+    vec shifted = power + rounder, f = power - (shifted - rounder);
+    vec y = (0.00132647271f * f + 0.00967151286f) * f + 0.0555073375f;
+    y = ((y * f + 0.240222421f) * f + 0.693146978f) * f + 1;
     return (vec)((ints)(y * (vec)((words)shifted << 23)) & ~(power < -126));
+#endif
 }
 
 INLINE vec larger(vec a, vec b) {
@@ -60,47 +70,108 @@ INLINE vec larger(vec a, vec b) {
 #endif
 }
 
-INLINE void multiply(float *c, i64 c_row, int accumulate, Matrix a, const float *b, i64 b_row,
-                     i64 rows, i64 columns, i64 depth) {
-    run_tiles((Tile){.a = (float *)a.data,
-                     .a_row = a.row,
-                     .a_column = a.column,
-                     .b = b,
-                     .b_row = b_row,
-                     .c = c,
-                     .c_row = c_row,
-                     .addend = accumulate ? c : NULL,
-                     .addend_row = c_row,
-                     .depth = depth},
-              rows, columns);
+// What the next task reads and this one writes. A head's rows lie too far apart for the CPU to
+// fetch them by itself.
+typedef struct {
+    Lookahead ahead[TENSORS];
+    i64 count;
+} Fetching;
+
+// Drops the lookaheads that have ended, which would only cost each tile time.
+INLINE void drop_ended(Fetching *f) {
+    for (i64 i = f->count - 1; i >= 0; i--)
+        if (!f->ahead[i].lines) f->ahead[i] = f->ahead[--f->count];
+}
+
+OUTLINE void fetch_later(Fetching *f, Matrix m, i64 rows, i64 columns, i64 tiles) {
+    f->ahead[f->count++] = look_ahead(m, rows, columns, tiles);
+}
+
+// c = a @ b + addend, where the addend may be NULL and is laid out like c.
+static void multiply(Fetching *f, float *c, i64 c_row, const float *addend, Matrix a,
+                     const float *b, i64 b_row, i64 rows, i64 columns, i64 depth) {
+    drop_ended(f);
+    const Tile t = {.a = (float *)a.data,
+                    .a_row = a.row,
+                    .a_column = a.column,
+                    .b = b,
+                    .b_row = b_row,
+                    .c = c,
+                    .c_row = c_row,
+                    .addend = addend,
+                    .addend_row = c_row,
+                    .depth = depth,
+                    .ahead = f->ahead,
+                    .lookaheads = f->count};
+    run_tiles(&t, rows, columns);
+}
+
+// The transposed panels of a bias that heads share, so that each is transposed once.
+#define MAX_SHARED_BIAS (1 << 16)
+
+typedef struct {
+    float *panels;        // NULL if the bias is not shared, or is too large
+    const char **source;  // of each panel
+} SharedBias;
+
+INLINE i64 shared_bias_floats(const Attention *p, char *const *tensors) {
+    const i64 panels = divide_up(p->queries, PANEL), size = panels * PANEL * p->keys;
+    const int is_shared = tensors[BIAS] && p->heads > 1 && p->layouts[BIAS].head == 0;
+    return is_shared && size <= MAX_SHARED_BIAS ? size + round_up(2 * panels, LANES) : 0;
+}
+
+static SharedBias carve_shared_bias(const Attention *p, char *const *tensors, float **room) {
+    const i64 size = shared_bias_floats(p, tensors), panels = divide_up(p->queries, PANEL);
+    if (!size) return (SharedBias){0};
+    float *start = carve(room, size);
+    const char **source = (const char **)(start + panels * PANEL * p->keys);
+    return (SharedBias){start, memset(source, 0, panels * sizeof *source)};
 }
 
 // One panel of queries of one head.
 typedef struct {
     i64 first, count, visible_keys;
     Matrix bias;
-    float *scaled_queries;  // [depth][PANEL]
+    const float *bias_panel;  // [keys][PANEL], or NULL
+    float *scaled_queries;    // [depth][PANEL]
 } Queries;
 
+// A row for each of `keys` keys from `first` on.
+static void read_bias(float *to, const Queries *q, i64 first, i64 keys) {
+    const Matrix bias = from(q->bias, q->first, first);
+    if (bias.row) read_block(to, PANEL, transposed(bias), keys, q->count);
+    else
+        for (i64 i = 0; i < keys; i++)
+            for (i64 j = 0; j < q->count; j += LANES)
+                store(to + i * PANEL + j, splat(element(bias, 0, i)));
+}
+
 static Queries take_queries(const Attention *p, char *const *tensors, i64 batch, i64 head,
-                            i64 first, float *room) {
+                            i64 first, float *room, SharedBias shared) {
     i64 count = least(PANEL, p->queries - first);
     read_block(room, PANEL, transposed(from(head_of(p, tensors, QUERY, batch, head), first, 0)),
                p->depth, count);
+    const float scale = p->scale;
     for (i64 d = 0; d < p->depth; d++)
         for (i64 j = 0; j < count; j += LANES)
-            store(room + d * PANEL + j, load(room + d * PANEL + j) * (float)p->scale);
-    return (Queries){first, count, p->causal ? least(p->keys, first + count) : p->keys,
-                     head_of(p, tensors, BIAS, batch, head), room};
+            store(room + d * PANEL + j, load(room + d * PANEL + j) * scale);
+    Queries q = {first, count, p->causal ? least(p->keys, first + count) : p->keys,
+                 head_of(p, tensors, BIAS, batch, head), NULL, room};
+    if (shared.panels) {
+        float *panel = shared.panels + first * p->keys;
+        if (shared.source[first / PANEL] != q.bias.data) read_bias(panel, &q, 0, q.visible_keys);
+        shared.source[first / PANEL] = q.bias.data, q.bias_panel = panel;
+    }
+    return q;
 }
 
 // The scaled and masked scores of `count` keys, from `first` on.
-static void score(const Attention *p, const Queries *q, float *scores, Matrix keys, i64 first,
-                  i64 count) {
-    if (q->bias.data)
-        read_block(scores, PANEL, transposed(from(q->bias, q->first, first)), count, q->count);
-    multiply(scores, PANEL, q->bias.data != NULL, from(keys, first, 0), q->scaled_queries, PANEL,
-             count, q->count, p->depth);
+static void score(const Attention *p, const Queries *q, Fetching *f, float *scores, Matrix keys,
+                  i64 first, i64 count) {
+    const float *bias = q->bias_panel ? q->bias_panel + first * PANEL : NULL;
+    if (q->bias.data && !bias) read_bias(scores, q, first, count), bias = scores;
+    multiply(f, scores, PANEL, bias, from(keys, first, 0), q->scaled_queries, PANEL, count,
+             q->count, p->depth);
     if (!p->causal) return;
     for (i64 i = most(0, q->first + 1 - first); i < count; i++)
         for (i64 j = 0, hidden = first + i - q->first; j < hidden; j += LANES) {
@@ -113,35 +184,48 @@ static void score(const Attention *p, const Queries *q, float *scores, Matrix ke
 INLINE vec finite_peak(vec peak) { return choose(peak == -INFINITY, splat(0), peak); }
 
 // Turns scores into weights relative to the highest score so far, and rescales what was summed.
-static void soften(float *scores, i64 keys, vec *peak, vec *total, float *sums, i64 value_depth) {
-    vec even = *peak, odd = load(scores + (keys - 1) * PANEL), total_here = splat(0);
-    for (i64 i = 0; i + 1 < keys; i += 2) {
-        even = larger(load(scores + i * PANEL), even);
-        odd = larger(load(scores + (i + 1) * PANEL), odd);
+INLINE void soften(float *scores, i64 keys, vec *peak, vec *total, float *sums, i64 value_depth,
+                   const int vectors) {
+    vec even[TILE_VECTORS], odd[TILE_VECTORS], shift[TILE_VECTORS], here[TILE_VECTORS];
+    UNROLLED for (int v = 0; v < vectors; v++)
+        even[v] = peak[v], odd[v] = load(scores + (keys - 1) * PANEL + v * LANES);
+    for (const float *row = scores; row < scores + (keys - 1) * PANEL; row += 2 * PANEL)
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            even[v] = larger(load(row + v * LANES), even[v]);
+            odd[v] = larger(load(row + PANEL + v * LANES), odd[v]);
+        }
+    UNROLLED for (int v = 0; v < vectors; v++)
+        even[v] = larger(odd[v], even[v]), shift[v] = finite_peak(even[v]), here[v] = splat(0);
+    for (float *row = scores; row < scores + keys * PANEL; row += PANEL)
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            const vec weight = exp_of_nonpositive(load(row + v * LANES) - shift[v]);
+            store(row + v * LANES, weight);
+            here[v] += weight;
+        }
+    UNROLLED for (int v = 0; v < vectors; v++) {
+        const vec shrink = exp_of_nonpositive(peak[v] - shift[v]);
+        for (float *sum = sums + v * LANES; sum < sums + value_depth * PANEL; sum += PANEL)
+            store(sum, load(sum) * shrink);
+        peak[v] = even[v], total[v] = total[v] * shrink + here[v];
     }
-    vec highest = larger(odd, even), shift = finite_peak(highest);
-    for (i64 i = 0; i < keys; i++) {
-        vec weight = exp_of_nonpositive(load(scores + i * PANEL) - shift);
-        store(scores + i * PANEL, weight);
-        total_here += weight;
-    }
-    vec shrink = exp_of_nonpositive(*peak - shift);
-    for (i64 d = 0; d < value_depth; d++) store(sums + d * PANEL, load(sums + d * PANEL) * shrink);
-    *peak = highest, *total = *total * shrink + total_here;
 }
 
-static void attend(const Attention *p, const Queries *q, Matrix keys, Matrix values, float *scores,
-                   float *sums, Matrix out, Matrix logsumexp) {
+static void attend(const Attention *p, const Queries *q, Fetching *f, Matrix keys, Matrix values,
+                   float *scores, float *sums, Matrix out, Matrix logsumexp) {
     vec peak[TILE_VECTORS], total[TILE_VECTORS];
     for (int v = 0; v < TILE_VECTORS; v++) peak[v] = splat(-INFINITY), total[v] = splat(0);
-    for (i64 first = 0; first < q->visible_keys; first += KEY_BLOCK) {
-        i64 count = least(KEY_BLOCK, q->visible_keys - first);
-        score(p, q, scores, keys, first, count);
-        for (i64 j = 0; j < q->count; j += LANES)
-            soften(scores + j, count, peak + j / LANES, total + j / LANES, sums + j,
-                   first ? p->value_depth : 0);
-        multiply(sums, PANEL, first > 0, transposed(from(values, first, 0)), scores, PANEL,
-                 p->value_depth, q->count, count);
+    const i64 block = even_block(q->visible_keys, KEY_BLOCK, TILE_ROWS);
+    for (i64 first = 0; first < q->visible_keys; first += block) {
+        const i64 count = least(block, q->visible_keys - first),
+                  summed = first ? p->value_depth : 0;
+        score(p, q, f, scores, keys, first, count);
+        if (q->count > PANEL - LANES)
+            soften(scores, count, peak, total, sums, summed, TILE_VECTORS);
+        else
+            for (i64 j = 0; j < q->count; j += LANES)
+                soften(scores + j, count, peak + j / LANES, total + j / LANES, sums + j, summed, 1);
+        multiply(f, sums, PANEL, first ? sums : NULL, transposed(from(values, first, 0)), scores,
+                 PANEL, p->value_depth, q->count, count);
     }
     for (i64 j = 0; j < q->count; j += LANES) {
         vec divisor = choose(total[j / LANES] == 0, splat(1), total[j / LANES]),
@@ -153,15 +237,6 @@ static void attend(const Attention *p, const Queries *q, Matrix keys, Matrix val
             *(float *)address(logsumexp, q->first + j + x, 0) = shift[x] + logf(divisor[x]);
     }
     write_block(transposed(from(out, q->first, 0)), sums, PANEL, p->value_depth, q->count);
-}
-
-// Lane i of the result is the total of `rows[i]`.
-INLINE vec totals_of(vec rows[LANES]) {
-    UNROLLED for (int count = LANES / 2; count > 0; count /= 2)
-        UNROLLED for (int i = 0; i < count; i++)
-            rows[i] = SHUFFLE(rows[2 * i], rows[2 * i + 1], EVEN_LANES) +
-                      SHUFFLE(rows[2 * i], rows[2 * i + 1], ODD_LANES);
-    return rows[0];
 }
 
 // The products of `query` with LANES keys. Beyond `count`, the last key is repeated.
@@ -221,7 +296,8 @@ INLINE void attend_one(const Attention *p, char *const *tensors, i64 batch, i64 
     if (logsumexp.data) *(float *)address(logsumexp, row, 0) = shift[0] + logf(divisor);
     i64 d = 0;
     for (; d + PANEL <= p->value_depth; d += PANEL)
-        weigh_values(from(out, 0, d), scores, divisor, from(values, 0, d), count, TILE_VECTORS, type);
+        weigh_values(from(out, 0, d), scores, divisor, from(values, 0, d), count, TILE_VECTORS,
+                     type);
     for (; d < p->value_depth; d += LANES)
         weigh_values(from(out, 0, d), scores, divisor, from(values, 0, d), count, 1, type);
 }
@@ -249,38 +325,78 @@ static int attend_one_by_one(Team *team, i64 worker) {
     return DONE;
 }
 
+// The length of a row in scratch. Rows a power of two apart would share a few sets of the cache.
+INLINE i64 padded(i64 depth) { return round_up(depth, LANES) + (depth % 64 ? 0 : LANES); }
+
+// A task is one panel of one head's queries.
+typedef struct {
+    i64 batch, head, key_head, first;
+} Task;
+
+// The last panel comes first: under a causal mask it is the longest.
+INLINE Task task_at(const Attention *p, i64 number) {
+    const i64 panels = divide_up(p->queries, PANEL), head = number / panels % p->heads;
+    return (Task){number / panels / p->heads, head, head / (p->heads / p->key_heads),
+                  (panels - 1 - number % panels) * PANEL};
+}
+
+// The next key head, which the worker is likely to take too, if it is small enough to wait in the
+// cache. Each of this head's `panels` fetches a share.
+static void fetch_next_keys(const Attention *p, char *const *tensors, Fetching *f, i64 batch,
+                            i64 key_head, i64 panel, i64 panels, i64 tiles) {
+    if (++key_head == p->key_heads) key_head = 0, batch++;
+    if (batch == p->batches || p->keys * (p->depth + p->value_depth) > cache_floats() / 4) return;
+    const i64 first = p->keys * panel / panels, count = p->keys * (panel + 1) / panels - first;
+    fetch_later(f, from(head_of(p, tensors, KEY, batch, key_head), first, 0), count, p->depth,
+                tiles);
+    fetch_later(f, from(head_of(p, tensors, VALUE, batch, key_head), first, 0), count,
+                p->value_depth, tiles);
+}
+
+static void fetch_panel(const Attention *p, char *const *tensors, Fetching *f, int which, Task task,
+                        i64 tiles) {
+    const i64 depth = which == QUERY || which == QUERY_GRAD ? p->depth : p->value_depth;
+    if (task.batch < p->batches)
+        fetch_later(f, from(head_of(p, tensors, which, task.batch, task.head), task.first, 0),
+                    least(PANEL, p->queries - task.first), depth, tiles);
+}
+
 // The bias and the logsumexp may be NULL.
 static int attend_all(Team *team, i64 worker) {
     const Attention *p = team->plan;
     if (is_decoding(p)) return attend_one_by_one(team, worker);
     char *const *tensors = team->tensors;
-    const i64 key_row = round_up(p->depth, LANES), value_row = round_up(p->value_depth, LANES);
-    const i64 panels = divide_up(p->queries, PANEL), heads = p->batches * p->heads;
-    const i64 chunk = heads >= 8 * team->workers ? panels : 1;
+    const i64 key_row = padded(p->depth), value_row = padded(p->value_depth);
+    const i64 panels = divide_up(p->queries, PANEL), sharing = p->heads / p->key_heads * panels;
     float *room =
-        scratch(p->keys * (key_row + value_row) + (key_row + value_row + KEY_BLOCK) * PANEL);
+        scratch(p->keys * (key_row + value_row) + (key_row + value_row + KEY_BLOCK) * PANEL +
+                shared_bias_floats(p, tensors));
     if (!room) return OUT_OF_MEMORY;
     float *keys = carve(&room, p->keys * key_row), *values = carve(&room, p->keys * value_row);
-    float *queries = carve(&room, key_row * PANEL), *sums = carve(&room, value_row * PANEL),
-          *scores = room;
-    for (i64 start, loaded = -1; (start = take_tasks(team, chunk)) < heads * panels;)
-        for (i64 task = start; task < start + chunk; task++) {
-            i64 batch = task / panels / p->heads, head = task / panels % p->heads;
-            i64 key_head = head / (p->heads / p->key_heads);
-            if (loaded != batch * p->key_heads + key_head) {
-                loaded = batch * p->key_heads + key_head;
-                read_block(keys, key_row, head_of(p, tensors, KEY, batch, key_head), p->keys,
-                           p->depth);
-                read_block(values, value_row, head_of(p, tensors, VALUE, batch, key_head), p->keys,
-                           p->value_depth);
-            }
-            // Last panel first: under a causal mask it is the longest task.
-            Queries q = take_queries(p, tensors, batch, head, (panels - 1 - task % panels) * PANEL,
-                                     queries);
-            attend(p, &q, floats(keys, key_row), floats(values, value_row), scores, sums,
-                   head_of(p, tensors, OUT, batch, head),
-                   head_of(p, tensors, LOGSUMEXP, batch, head));
+    float *queries = carve(&room, key_row * PANEL), *sums = carve(&room, value_row * PANEL);
+    float *scores = carve(&room, KEY_BLOCK * PANEL);
+    const SharedBias shared = carve_shared_bias(p, tensors, &room);
+    const i64 tasks = p->batches * p->heads * panels;
+    for (i64 number, loaded = -1; (number = take_task(team, worker, 0, tasks)) >= 0;) {
+        const Task task = task_at(p, number);
+        const i64 batch = task.batch, head = task.head, key_head = task.key_head;
+        if (loaded != number / sharing) {
+            loaded = number / sharing;
+            read_block(keys, key_row, head_of(p, tensors, KEY, batch, key_head), p->keys, p->depth);
+            read_block(values, value_row, head_of(p, tensors, VALUE, batch, key_head), p->keys,
+                       p->value_depth);
         }
+        const Queries q = take_queries(p, tensors, batch, head, task.first, queries, shared);
+        const i64 tiles = tiles_in(q.visible_keys, 1) +
+                          divide_up(q.visible_keys, KEY_BLOCK) * tiles_in(p->value_depth, 1);
+        Fetching f;
+        f.count = 0;
+        fetch_panel(p, tensors, &f, OUT, task, tiles);
+        fetch_panel(p, tensors, &f, QUERY, task_at(p, number + 1), tiles);
+        fetch_next_keys(p, tensors, &f, batch, key_head, number % sharing, sharing, tiles);
+        attend(p, &q, &f, floats(keys, key_row), floats(values, value_row), scores, sums,
+               head_of(p, tensors, OUT, batch, head), head_of(p, tensors, LOGSUMEXP, batch, head));
+    }
     return DONE;
 }
 
@@ -293,11 +409,23 @@ typedef struct {
     float *queries, *out_grads;                         // a row for each query
     float *scaled_queries, *out_grads_across, *across;  // a column for each query
     float *weights, *score_grads;                       // KEY_BLOCK rows, a column for each query
+    SharedBias bias;
 } Workspace;
 
 static void add_panel_gradients(const Attention *p, char *const *tensors, const Workspace *w,
-                                i64 batch, i64 head, i64 first_query) {
-    Queries q = take_queries(p, tensors, batch, head, first_query, w->scaled_queries);
+                                i64 number) {
+    const Task task = task_at(p, number), next = task_at(p, number + 1);
+    const i64 batch = task.batch, head = task.head;
+    Queries q = take_queries(p, tensors, batch, head, task.first, w->scaled_queries, w->bias);
+    const i64 tiles = 4 * tiles_in(q.visible_keys, 1);
+    const i64 sharing = p->heads / p->key_heads * divide_up(p->queries, PANEL);
+    Fetching fetching, *f = &fetching;
+    f->count = 0;
+    fetch_panel(p, tensors, f, QUERY_GRAD, task, tiles);
+    fetch_panel(p, tensors, f, QUERY, next, tiles);
+    fetch_panel(p, tensors, f, OUT, next, tiles);
+    fetch_panel(p, tensors, f, OUT_GRAD, next, tiles);
+    fetch_next_keys(p, tensors, f, batch, task.key_head, number % sharing, sharing, tiles);
     Matrix out = from(head_of(p, tensors, OUT, batch, head), q.first, 0);
     Matrix out_grad = from(head_of(p, tensors, OUT_GRAD, batch, head), q.first, 0);
     Matrix logsumexp = transposed(from(head_of(p, tensors, LOGSUMEXP, batch, head), q.first, 0));
@@ -317,25 +445,29 @@ static void add_panel_gradients(const Attention *p, char *const *tensors, const 
     float *query_grads = w->across;
     const float scale = p->scale;
     Matrix keys = floats(w->keys, w->key_row), values = floats(w->values, w->value_row);
-    for (i64 first = 0; first < q.visible_keys; first += KEY_BLOCK) {
-        i64 count = least(KEY_BLOCK, q.visible_keys - first);
+    const i64 block = even_block(q.visible_keys, KEY_BLOCK, TILE_ROWS);
+    for (i64 first = 0; first < q.visible_keys; first += block) {
+        i64 count = least(block, q.visible_keys - first);
         float *weights = w->weights, *score_grads = w->score_grads;
-        score(p, &q, weights, keys, first, count);
-        multiply(score_grads, PANEL, 0, from(values, first, 0), w->out_grads_across, PANEL, count,
-                 q.count, p->value_depth);
-        for (i64 j = 0; j < q.count; j += LANES)
+        float *key_grads = w->key_grads + first * w->key_row;
+        float *value_grads = w->value_grads + first * w->value_row;
+        score(p, &q, f, weights, keys, first, count);
+        multiply(f, score_grads, PANEL, NULL, from(values, first, 0), w->out_grads_across, PANEL,
+                 count, q.count, p->value_depth);
+        for (i64 j = 0; j < q.count; j += LANES) {
+            const vec own_shift = shift[j / LANES], own_mean = mean[j / LANES];
             for (i64 at = j; at < count * PANEL; at += PANEL) {
-                vec weight = exp_of_nonpositive(load(weights + at) - shift[j / LANES]);
+                vec weight = exp_of_nonpositive(load(weights + at) - own_shift);
                 store(weights + at, weight);
-                store(score_grads + at,
-                      weight * (load(score_grads + at) - mean[j / LANES]) * scale);
+                store(score_grads + at, weight * (load(score_grads + at) - own_mean) * scale);
             }
-        multiply(w->value_grads + first * w->value_row, w->value_row, 1, floats(weights, PANEL),
-                 w->out_grads, w->value_row, count, p->value_depth, q.count);
-        multiply(w->key_grads + first * w->key_row, w->key_row, 1, floats(score_grads, PANEL),
-                 w->queries, w->key_row, count, p->depth, q.count);
-        multiply(query_grads, PANEL, first > 0, transposed(from(keys, first, 0)), score_grads,
-                 PANEL, p->depth, q.count, count);
+        }
+        multiply(f, value_grads, w->value_row, value_grads, floats(weights, PANEL), w->out_grads,
+                 w->value_row, count, p->value_depth, q.count);
+        multiply(f, key_grads, w->key_row, key_grads, floats(score_grads, PANEL), w->queries,
+                 w->key_row, count, p->depth, q.count);
+        multiply(f, query_grads, PANEL, first ? query_grads : NULL,
+                 transposed(from(keys, first, 0)), score_grads, PANEL, p->depth, q.count, count);
     }
     write_block(transposed(from(head_of(p, tensors, QUERY_GRAD, batch, head), q.first, 0)),
                 query_grads, PANEL, p->depth, q.count);
@@ -345,9 +477,11 @@ static void add_panel_gradients(const Attention *p, char *const *tensors, const 
 static int sum_all_gradients(Team *team, i64 worker) {
     const Attention *p = team->plan;
     char *const *tensors = team->tensors;
-    const i64 key_row = round_up(p->depth, LANES), value_row = round_up(p->value_depth, LANES);
-    const i64 both = key_row + value_row, group = p->heads / p->key_heads;
-    float *room = scratch(2 * p->keys * both + (3 * both + 2 * KEY_BLOCK) * PANEL);
+    const i64 key_row = padded(p->depth), value_row = padded(p->value_depth);
+    const i64 both = key_row + value_row;
+    const i64 sharing = p->heads / p->key_heads * divide_up(p->queries, PANEL);
+    float *room = scratch(2 * p->keys * both + (3 * both + 2 * KEY_BLOCK) * PANEL +
+                          shared_bias_floats(p, tensors));
     if (!room) return OUT_OF_MEMORY;
     Workspace w = {key_row, value_row};
     w.keys = carve(&room, p->keys * key_row), w.values = carve(&room, p->keys * value_row);
@@ -358,15 +492,15 @@ static int sum_all_gradients(Team *team, i64 worker) {
     w.out_grads_across = carve(&room, PANEL * value_row);
     w.across = carve(&room, PANEL * both);
     w.weights = carve(&room, PANEL * KEY_BLOCK), w.score_grads = carve(&room, PANEL * KEY_BLOCK);
-    for (i64 task; (task = take_tasks(team, 1)) < p->batches * p->key_heads;) {
+    w.bias = carve_shared_bias(p, tensors, &room);
+    for (i64 task; (task = take_task(team, worker, 0, p->batches * p->key_heads)) >= 0;) {
         i64 batch = task / p->key_heads, key_head = task % p->key_heads;
         read_block(w.keys, key_row, head_of(p, tensors, KEY, batch, key_head), p->keys, p->depth);
         read_block(w.values, value_row, head_of(p, tensors, VALUE, batch, key_head), p->keys,
                    p->value_depth);
         memset(w.key_grads, 0, 4 * p->keys * both);
-        for (i64 head = key_head * group; head < (key_head + 1) * group; head++)
-            for (i64 first = 0; first < p->queries; first += PANEL)
-                add_panel_gradients(p, tensors, &w, batch, head, first);
+        for (i64 panel = 0; panel < sharing; panel++)
+            add_panel_gradients(p, tensors, &w, task * sharing + panel);
         write_block(head_of(p, tensors, KEY_GRAD, batch, key_head), w.key_grads, key_row, p->keys,
                     p->depth);
         write_block(head_of(p, tensors, VALUE_GRAD, batch, key_head), w.value_grads, value_row,

@@ -3,6 +3,7 @@
 
 #define DEPTH_BLOCK 384
 #define FILTER_BLOCK 512
+#define PIXEL_BLOCK 192
 #define PANELS_PER_SUM 4  // of pixels, between two updates of a weight's gradient
 
 // Lanes of one vector of a panel that come from one row of an image, `stride_across` apart.
@@ -100,15 +101,62 @@ static void gather(float *to, i64 to_row, const Convolution *p, Patches patches,
     }
 }
 
-// The input that `gather` would read for patches that lie `pixels` further on.
-static Lookahead patches_ahead(const Convolution *p, Patches patches, const float *input,
-                               i64 first_channel, i64 channels, i64 pixels, i64 steps) {
-    const i64 plane = p->height * p->width,
-              length = patches.highest - patches.lowest + p->stride_across * LANES;
-    const float *start =
-        input + first_channel * plane + patches.lowest + pixels * p->stride_down * p->stride_across;
+// Writes rows `first` to `end` of one group's patches, from an input whose channels lie side by
+// side. The rows are in the order of the weight's memory.
+static void gather_channels_last(float *to, const Convolution *p, const float *input, i64 pixel,
+                                 i64 count, i64 first, i64 end) {
+    const i64 taps = p->taps_down * p->taps_across, step = p->groups * p->channels;
+    const i64 tap_rows = p->weight_channels_last ? p->channels : 1;
+    const i64 channel_rows = p->weight_channels_last ? 1 : taps;
+    for (i64 lane = 0; lane < count; lane += LANES) {
+        i64 image[LANES], top[LANES], left[LANES];
+        for (uint64_t i = 0, at = pixel + lane; i < LANES; i++, at++) {
+            left[i] = at % p->out_width * p->stride_across - p->pad_across;
+            top[i] = at / p->out_width % p->out_height * p->stride_down - p->pad_down;
+            image[i] = at / p->out_width / p->out_height;
+        }
+        for (i64 tap = 0; tap < taps; tap++) {
+            const i64 row = tap * tap_rows - first;
+            const i64 low = divide_up(most(-row, 0), channel_rows);
+            const i64 high =
+                least(divide_up(most(end - first - row, 0), channel_rows), p->channels);
+            if (low >= high) continue;
+            const i64 down = tap / p->taps_across * p->dilation_down;
+            const i64 across = tap % p->taps_across * p->dilation_across;
+            const float *sources[LANES];
+            for (int i = 0; i < LANES; i++) {
+                const i64 y = top[i] + down, x = left[i] + across;
+                const int is_inside =
+                    lane + i < count && y >= 0 && y < p->height && x >= 0 && x < p->width;
+                sources[i] =
+                    is_inside ? input + ((image[i] * p->height + y) * p->width + x) * step : NULL;
+            }
+            for (i64 c = low; c < high; c += LANES) {
+                vec square[LANES];
+                for (int i = 0; i < LANES; i++)
+                    square[i] =
+                        sources[i] ? load_part(floats(sources[i], 0), 0, c, high - c) : splat(0);
+                float *corner = to + (row + c * channel_rows) * PANEL + lane;
+                if (high - c >= LANES) {
+                    transpose_square(corner, channel_rows * PANEL, (float *)square, LANES);
+                    continue;
+                }
+                transpose_square((float *)square, LANES, (float *)square, LANES);
+                for (i64 i = 0; i < high - c; i++)
+                    store(corner + i * channel_rows * PANEL, square[i]);
+            }
+        }
+    }
+}
+
+// The input that `gather` would read for `panels` of patches that lie `pixels` further on.
+static Lookahead patches_ahead(const Convolution *p, const Patches *patches, i64 panels,
+                               const float *channel, i64 channels, i64 pixels, i64 tiles) {
+    const i64 plane = p->height * p->width, lowest = patches[0].lowest;
+    const i64 length = patches[panels - 1].highest - lowest + p->stride_across * LANES;
     if (length > plane) return (Lookahead){0};
-    return look_ahead(floats(start, plane), channels, length, steps);
+    const float *start = channel + lowest + pixels * p->stride_down * p->stride_across;
+    return look_ahead(floats(start, plane), channels, length, tiles);
 }
 
 // The filters of `group` by the pixels from `pixel` to the end of its image.
@@ -118,67 +166,168 @@ INLINE Matrix output_from(const Convolution *p, const float *output, i64 group, 
                   plane);
 }
 
-// The tensors are the input, the weight, the bias or NULL, and the output.
+// A task: some filters of one group, by some pixels.
+typedef struct {
+    i64 group, filter, filters, pixel, pixels;
+    float *packed, *sums;  // a panel after another; a row of SUMS_ROW for each filter
+} Block;
+
+#define SUMS_ROW (PIXEL_BLOCK + LANES)
+
+// Whether tiles can write the panel of `count` pixels from `pixel` on straight to the output.
+INLINE int is_direct(const Convolution *p, i64 pixel, i64 count) {
+    const i64 plane = p->out_height * p->out_width;
+    return count % LANES == 0 && pixel % plane + count <= plane;
+}
+
+// The pixels of a block that lie in one image, and where its first filter's results go.
+typedef struct {
+    Matrix output;
+    i64 first, count;
+} Segment;
+
+static i64 find_segments(Segment *segments, const Convolution *p, const float *output,
+                         const Block *b) {
+    const i64 plane = p->out_height * p->out_width;
+    i64 count = 0;
+    for (i64 done = 0; done < b->pixels; done += segments[count++].count) {
+        const Matrix start = from(output_from(p, output, b->group, b->pixel + done), b->filter, 0);
+        segments[count] =
+            (Segment){start, done, least(b->pixels - done, plane - (b->pixel + done) % plane)};
+    }
+    return count;
+}
+
+// Adds the products of `channels` packed channels to the sums, a band of filters at a time. After
+// the last channel they go to the output, unless that is channels-last.
+static void multiply_patches(const Convolution *p, float *const *tensors, const Block *b,
+                             i64 channel, i64 channels, Lookahead input) {
+    const i64 taps = p->taps_down * p->taps_across, panels = divide_up(b->pixels, PANEL);
+    const i64 first_filter = b->group * p->filters + b->filter;
+    const Matrix weight =
+        from(floats(tensors[1], p->channels * taps), first_filter, channel * taps);
+    const Epilogue epilogue = {&p->epilogue, (char *const *)tensors + 3};
+    const int is_last = channel + channels == p->channels && !p->channels_last;
+    Segment segments[PIXEL_BLOCK];
+    const i64 images = is_last ? find_segments(segments, p, tensors[3], b) : 0;
+    Matrix direct[PIXEL_BLOCK / PANEL] = {0};
+    int all_direct = 1;
+    for (i64 j = 0; is_last && j < b->pixels; j += PANEL)
+        if (is_direct(p, b->pixel + j, least(PANEL, b->pixels - j)))
+            direct[j / PANEL] =
+                from(output_from(p, tensors[3], b->group, b->pixel + j), b->filter, 0);
+        else all_direct = 0;
+    float biases[TILE_ROWS * PANEL] __attribute__((aligned(LINE)));
+    Lookahead ahead[3 + MAX_EPILOGUE_STREAMS] = {input};
+    Tile t = {.a_row = weight.row,
+              .a_column = 1,
+              .b_row = PANEL,
+              .depth = channels * taps,
+              .ahead = ahead};
+    for (i64 i = 0, height; i < b->filters; i += height) {
+        height = tile_height(b->filters - i);
+        const i64 next = i + height, next_height = tile_height(b->filters - next);
+        ahead[1] = look_ahead(from(weight, next, 0), next_height, t.depth, panels),
+        t.lookaheads = 2;
+        if (is_last) {
+            const Matrix output = from(segments[0].output, next, 0);
+            ahead[t.lookaheads++] = look_ahead(output, next_height, segments[0].count, panels);
+            look_ahead_for(&t, epilogue, output, next_height, segments[0].count, panels);
+        }
+        const int starts_with_bias = !channel && tensors[2];
+        for (i64 at = 0; starts_with_bias && at < height * PANEL; at += LANES)
+            store(biases + at, splat(tensors[2][first_filter + i + at / PANEL]));
+        float *const sums = b->sums + (channel || !is_last ? i * SUMS_ROW : 0);
+        t.a = (float *)address(weight, i, 0);
+        for (i64 j = 0; j < b->pixels; j += PANEL) {
+            const Matrix c =
+                is_last && all_direct ? from(direct[j / PANEL], i, 0) : floats(sums + j, SUMS_ROW);
+            t.b = b->packed + j * t.depth, t.c = (float *)c.data, t.c_row = c.row;
+            t.addend = channel ? sums + j : starts_with_bias ? biases : NULL;
+            t.addend_row = channel ? SUMS_ROW : PANEL;
+            run_tile(&t, height, least(PANEL, b->pixels - j));
+        }
+        for (const Segment *s = segments; s < segments + images; s++) {
+            const Matrix output = from(s->output, i, 0);
+            if (!all_direct) write_block(output, sums + s->first, SUMS_ROW, height, s->count);
+            run_epilogue(epilogue, output, height, s->count);
+        }
+    }
+}
+
+static void convolve_channels_last(const Convolution *p, float *const *tensors, const Block *b,
+                                   i64 channel_block) {
+    const i64 taps = p->taps_down * p->taps_across;
+    const Matrix output = from(floats(tensors[3], p->groups * p->filters), b->pixel,
+                               b->group * p->filters + b->filter);
+    for (i64 channel = 0; channel < p->channels; channel += channel_block) {
+        const i64 channels = least(channel_block, p->channels - channel);
+        for (i64 j = 0; j < b->pixels; j += PANEL)
+            gather_channels_last(b->packed + j * channels * taps, p,
+                                 tensors[0] + b->group * p->channels, b->pixel + j,
+                                 least(PANEL, b->pixels - j), channel * taps,
+                                 (channel + channels) * taps);
+        const i64 filters = channel + channels == p->channels ? b->filters : 0;
+        multiply_patches(p, tensors, b, channel, channels,
+                         look_ahead(output, b->pixels, filters, tiles_in(b->filters, b->pixels)));
+    }
+    const Epilogue epilogue = {&p->epilogue, (char *const *)tensors + 3};
+    for (i64 j = 0; j < b->pixels; j += LANES) {
+        const i64 pixels = least(LANES, b->pixels - j);
+        write_block(transposed(from(output, j, 0)), b->sums + j, SUMS_ROW, b->filters, pixels);
+        run_epilogue(epilogue, from(output, j, 0), pixels, b->filters);
+    }
+}
+
+// The tensors are the input, the weight, the bias or NULL, the output, and the epilogue's.
 static int convolve(Team *team, i64 worker) {
     const Convolution *p = team->plan;
     float *const *tensors = (float *const *)team->tensors;
-    const float *input = tensors[0], *weight = tensors[1], *bias = tensors[2], *output = tensors[3];
-    const i64 taps = p->taps_down * p->taps_across, plane = p->out_height * p->out_width;
-    const i64 pixels = p->images * plane, panels = divide_up(pixels, PANEL),
-              workers = team->workers;
+    const i64 taps = p->taps_down * p->taps_across, workers = team->workers;
+    const i64 pixels = p->images * p->out_height * p->out_width;
     const i64 channel_block = even_block(p->channels, most(1, DEPTH_BLOCK / taps), 1);
-    // With too few panels to share out evenly, the workers share the filters too.
+    // A large weight is read again for each block of pixels. Else the blocks may be as small as it
+    // takes to share them out evenly. With too few of them, the workers share the filters too.
+    i64 limit = least(PIXEL_BLOCK, cache_floats() / 4 / (channel_block * taps));
+    if (p->filters * p->channels * taps < cache_floats() / 4)
+        limit = least(limit, p->groups * pixels / (8 * workers));
+    const i64 pixel_block = even_block(pixels, most(limit / PANEL, 1) * PANEL, PANEL);
+    const i64 blocks = divide_up(pixels, pixel_block), panels = pixel_block / PANEL;
     const i64 shares =
-        p->groups * panels >= 8 * workers ? 1 : least(workers, divide_up(p->filters, 48));
-    const i64 filter_block =
-        even_block(p->filters, least(FILTER_BLOCK, divide_up(p->filters, shares)), 1);
-    const i64 parts = divide_up(p->filters, filter_block), tasks = p->groups * parts * panels;
-    float *room = scratch((channel_block * taps + 2 * filter_block) * PANEL +
-                          MAX_RUNS(taps) * FLOATS_IN(Run));
+        p->groups * blocks >= 8 * workers ? 1 : least(workers, divide_up(p->filters, 48));
+    const i64 parts = round_up(divide_up(p->filters, FILTER_BLOCK), shares);
+    const i64 filter_block = divide_up(p->filters, parts);
+    float *room = scratch(channel_block * taps * pixel_block + (filter_block + 1) * SUMS_ROW +
+                          panels * MAX_RUNS(taps) * FLOATS_IN(Run));
     if (!room) return OUT_OF_MEMORY;
-    float *packed = carve(&room, channel_block * taps * PANEL);
-    float *sums = carve(&room, filter_block * PANEL), *biases = carve(&room, filter_block * PANEL);
-    for (i64 task = tasks * worker / workers, spread = -1; task < tasks * (worker + 1) / workers;
-         task++) {
-        i64 group = task / panels / parts, filter = task / panels % parts * filter_block;
-        i64 filters = least(filter_block, p->filters - filter);
-        if (bias && spread != task / panels) {
-            spread = task / panels;
-            for (i64 i = 0; i < filters * PANEL; i += LANES)
-                store(biases + i, splat(bias[group * p->filters + filter + i / PANEL]));
+    Block b = {.packed = carve(&room, channel_block * taps * pixel_block)};
+    b.sums = carve(&room, (filter_block + 1) * SUMS_ROW);
+    for (i64 task; (task = take_task(team, worker, 0, p->groups * parts * blocks)) >= 0;) {
+        b.group = task / blocks / parts;
+        b.filter = task / blocks % parts * filter_block, b.pixel = task % blocks * pixel_block;
+        b.filters = least(filter_block, p->filters - b.filter);
+        b.pixels = least(pixel_block, pixels - b.pixel);
+        if (b.filters <= 0) continue;
+        if (p->channels_last) {
+            convolve_channels_last(p, tensors, &b, channel_block);
+            continue;
         }
-        i64 first = task % panels * PANEL, count = least(PANEL, pixels - first);
-        Patches patches = find_patches(p, (Run *)room, first, count);
-        int direct = count % LANES == 0 && first % plane + count <= plane;
+        Patches patches[PIXEL_BLOCK / PANEL];
+        i64 count = 0;
+        for (Run *runs = (Run *)room; count * PANEL < b.pixels; runs += patches[count++].count)
+            patches[count] = find_patches(p, runs, b.pixel + count * PANEL,
+                                          least(PANEL, b.pixels - count * PANEL));
         for (i64 channel = 0; channel < p->channels; channel += channel_block) {
-            i64 channels = least(channel_block, p->channels - channel);
-            gather(packed, PANEL, p, patches, input, group * p->channels + channel, channels);
-            Tile t = {.a = weight + ((group * p->filters + filter) * p->channels + channel) * taps,
-                      .a_row = p->channels * taps,
-                      .a_column = 1,
-                      .b = packed,
-                      .b_row = PANEL,
-                      .addend = channel ? sums
-                                : bias  ? biases
-                                        : NULL,
-                      .addend_row = PANEL,
-                      .c = sums,
-                      .c_row = PANEL,
-                      .depth = channels * taps};
-            i64 next = (channel + channels) % p->channels;
-            t.ahead = patches_ahead(p, patches, input, group * p->channels + next,
-                                    least(channel_block, p->channels - next), next ? 0 : PANEL,
-                                    divide_up(filters, TILE_ROWS) * t.depth);
-            if (direct && !next) {
-                t.c = (float *)address(output_from(p, output, group, first), filter, 0);
-                t.c_row = plane, t.c_is_cold = 1;
-            }
-            run_tiles(t, filters, count);
-        }
-        for (i64 done = 0, length; !direct && done < count; done += length) {
-            length = least(count - done, plane - (first + done) % plane);
-            write_block(from(output_from(p, output, group, first + done), filter, 0), sums + done,
-                        PANEL, filters, length);
+            const i64 channels = least(channel_block, p->channels - channel);
+            const i64 first = b.group * p->channels, next = (channel + channels) % p->channels;
+            for (i64 i = 0; i < count; i++)
+                gather(b.packed + i * channels * taps * PANEL, PANEL, p, patches[i], tensors[0],
+                       first + channel, channels);
+            const Lookahead input = patches_ahead(
+                p, patches, count, tensors[0] + (first + next) * p->height * p->width,
+                least(channel_block, p->channels - next), next ? 0 : pixel_block,
+                tiles_in(b.filters, b.pixels));
+            multiply_patches(p, tensors, &b, channel, channels, input);
         }
     }
     return DONE;
@@ -217,17 +366,17 @@ static int sum_weight_gradient(const Convolution *p, float *const *tensors, i64 
                 gather(packed + i * PANEL, patch_row, p, patches[i], tensors[0],
                        group * p->channels + channel + c, now);
             float *these = sums + c * taps * row;
-            run_tiles((Tile){.a = packed,
-                             .a_row = patch_row,
-                             .a_column = 1,
-                             .b = grads,
-                             .b_row = row,
-                             .addend = first ? these : NULL,
-                             .addend_row = row,
-                             .c = these,
-                             .c_row = row,
-                             .depth = count},
-                      now * taps, p->filters);
+            const Tile t = {.a = packed,
+                            .a_row = patch_row,
+                            .a_column = 1,
+                            .b = grads,
+                            .b_row = row,
+                            .addend = first ? these : NULL,
+                            .addend_row = row,
+                            .c = these,
+                            .c_row = row,
+                            .depth = count};
+            run_tiles(&t, now * taps, p->filters);
         }
     }
     Matrix weight = floats(tensors[2] + (group * p->filters * p->channels + channel) * taps,
@@ -244,7 +393,7 @@ static int sum_all_weight_gradients(Team *team, i64 worker) {
     const i64 wanted =
         most(divide_up(team->workers, p->groups), round_up(sums >> 18, team->workers));
     const i64 share = divide_up(p->channels, wanted), parts = divide_up(p->channels, share);
-    for (i64 task; (task = take_tasks(team, 1)) < p->groups * parts;) {
+    for (i64 task; (task = take_task(team, worker, 0, p->groups * parts)) >= 0;) {
         i64 channel = task % parts * share, channels = least(share, p->channels - channel);
         if (sum_weight_gradient(p, (float *const *)team->tensors, task / parts, channel, channels))
             return OUT_OF_MEMORY;

@@ -83,7 +83,7 @@ static void multiply_panel(const Int8Matmul *p, i64 i0, i64 rows, i64 j0, i64 co
         Tile t = {.a = p->x + i0 * p->k + k0, .a_row = p->k, .a_column = 1, .depth = depth};
         t.b = panel, t.c = sums, t.addend = k0 ? sums : NULL;
         t.b_row = t.c_row = t.addend_row = PANEL;
-        run_tiles(t, rows, columns);
+        run_tiles(&t, rows, columns);
     }
     for (i64 i = 0; i < rows; i++)
         for (i64 j = 0; j < columns; j += LANES)

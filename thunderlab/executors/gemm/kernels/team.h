@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #define MAX_SCRATCH_KEPT (8 << 20)
 
@@ -29,21 +30,45 @@ OUTLINE float *scratch(i64 count) {
     return area;
 }
 
+// The floats that a core's second cache holds. Not every C library knows it.
+OUTLINE i64 cache_floats(void) {
+    static i64 known;
+    i64 bytes = __atomic_load_n(&known, __ATOMIC_RELAXED);
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    if (!bytes) bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+    bytes = bytes > 0 ? least(bytes, 2 << 20) : 1 << 20;
+    __atomic_store_n(&known, bytes, __ATOMIC_RELAXED);
+    return bytes / 4;
+}
+
 INLINE float *carve(float **room, i64 count) { return (*room += count) - count; }
 
 // How a call ended.
 enum { DONE, OUT_OF_MEMORY };
 
+#define ROUNDS 8
+
 typedef struct Team {
     int (*work)(struct Team *, i64 worker);
     const void *plan;
     char *const *tensors;
-    i64 workers, taken, status;
+    i64 workers, *taken, status;  // `taken` has ROUNDS counts for each worker
 } Team;
 
-// The first of the next `count` tasks. Who runs a task never changes its result.
-INLINE i64 take_tasks(Team *team, i64 count) {
-    return __atomic_fetch_add(&team->taken, count, __ATOMIC_RELAXED);
+// The number of a task, or -1 once all of the `round` are taken. A worker starts on its own run of
+// them, which is the same in each call and so may be in its cache. Then it helps the others, whose
+// cores may be busy with something else. Who runs a task never changes its result.
+OUTLINE i64 take_task(Team *team, i64 worker, i64 round, i64 tasks) {
+    for (i64 i = 0, workers = team->workers; i < workers; i++) {
+        const i64 owner = (worker + i) % workers, first = tasks * owner / workers;
+        const i64 count = tasks * (owner + 1) / workers - first;
+        i64 *taken = team->taken + owner * ROUNDS + round;
+        if (__atomic_load_n(taken, __ATOMIC_RELAXED) >= count) continue;
+        const i64 task = __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED);
+        if (task < count) return first + task;
+    }
+    return -1;
 }
 
 static void run_worker(void *context, long worker) {
@@ -58,9 +83,12 @@ static void run_worker(void *context, long worker) {
 
 // Every plan starts with the most workers that it can keep busy. OpenMP is still asked for all
 // its threads, as it would end the spare ones and start them again for the next call.
-#define ENTRY_POINT(name, work)                                              \
-    int name(const i64 *plan, char *const *tensors, int threads) {           \
-        Team team = {work, plan, tensors, most(1, least(plan[0], threads))}; \
-        parallel_for(run_worker, &team, team.workers, threads);              \
-        return team.status;                                                  \
+#define ENTRY_POINT(name, work)                                    \
+    int name(const i64 *plan, char *const *tensors, int threads) { \
+        const i64 workers = most(1, least(plan[0], threads));      \
+        i64 taken[workers * ROUNDS] __attribute__((aligned(64)));  \
+        memset(taken, 0, sizeof taken);                            \
+        Team team = {work, plan, tensors, workers, taken};         \
+        parallel_for(run_worker, &team, workers, threads);         \
+        return team.status;                                        \
     }

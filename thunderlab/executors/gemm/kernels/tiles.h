@@ -18,67 +18,33 @@ INLINE vec multiply_add(vec a, vec b, vec sum) {
 INLINE vec multiply_add(vec a, vec b, vec sum) { return sum + a * b; }
 #endif
 
-// Memory to fetch while tiles are computed: `lines` runs of `length` bytes, `stride` bytes apart.
-typedef struct {
-    const char *line;
-    i64 offset, length, stride, lines;
-    i64 pace;  // cache lines for each FETCH_EVERY steps of a tile
-} Lookahead;
-
-#define FETCH_EVERY 16
-
-// A block of `m` to fetch in the course of `steps` steps of tiles.
-OUTLINE Lookahead look_ahead(Matrix m, i64 rows, i64 columns, i64 steps) {
-    if (m.column != 1) {
-        i64 former_rows = rows;
-        m = transposed(m), rows = columns, columns = former_rows;
-    }
-    if (m.column != 1 || rows <= 0 || columns <= 0) return (Lookahead){0};
-    i64 length = columns * m.type, cache_lines = rows * divide_up(length, 64);
-    return (Lookahead){m.data,         0,    length,
-                       m.row * m.type, rows, divide_up(cache_lines * FETCH_EVERY, steps)};
-}
-
-INLINE void fetch_for_writing(Matrix m, i64 rows, i64 columns) {
-    for (i64 i = 0; i < rows; i++)
-        for (i64 at = 0; at < columns * m.type; at += 64)
-            __builtin_prefetch(address(m, i, 0) + at, 1, 2);
-}
-
-INLINE void fetch_some(Lookahead *ahead) {
-    for (i64 i = 0; i < ahead->pace && ahead->lines > 0; i++) {
-        __builtin_prefetch(ahead->line + ahead->offset, 0, 2);
-        ahead->offset += 64;
-        if (ahead->offset >= ahead->length)
-            ahead->offset = 0, ahead->line += ahead->stride, ahead->lines--;
-    }
-}
-
 // c = a @ b + addend. Rows of b, c and the addend are contiguous whole vectors.
 typedef struct {
     const float *a, *b, *addend;  // the addend may be NULL, or c itself
     float *c;
     i64 a_row, a_column, b_row, addend_row, c_row, depth;
-    Lookahead ahead;
-    int c_is_cold;  // for run_tiles: c is not likely to be in the cache
+    Lookahead *ahead;
+    i64 lookaheads;
 } Tile;
 
-INLINE void tile_of_size(Tile *t, const int rows, const int vectors) {
+// The tile spaces its `fetches` evenly, with at most one in a step. In a burst they would take all
+// the CPU's fill buffers, and its own loads would wait.
+INLINE void tile_of_size(const Tile *t, i64 fetches, const int rows, const int vectors) {
     vec sums[TILE_ROWS][TILE_VECTORS];
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
     const float *a = t->a, *b = t->b;
     const i64 a_row = t->a_row, a_column = t->a_column, b_row = t->b_row;
-    for (i64 left = t->depth; left > 0; left -= FETCH_EVERY) {
-        fetch_some(&t->ahead);
-        for (i64 k = least(left, FETCH_EVERY); k > 0; k--, a += a_column, b += b_row) {
-            vec across[TILE_VECTORS];
-            UNROLLED for (int j = 0; j < vectors; j++) across[j] = load(b + j * LANES);
-            UNROLLED for (int i = 0; i < rows; i++) {
-                vec down = splat(a[i * a_row]);
-                UNROLLED for (int j = 0; j < vectors; j++)
-                    sums[i][j] = multiply_add(down, across[j], sums[i][j]);
-            }
+    const i64 gap = fetches ? (uint32_t)t->depth / (uint32_t)fetches : 0;
+    Lookahead *ahead = t->ahead;
+    for (i64 left = t->depth, due = gap * fetches; left > 0; left--, a += a_column, b += b_row) {
+        if (__builtin_expect(left == due, 0)) ahead = fetch_line(ahead), due -= gap;
+        vec across[TILE_VECTORS];
+        UNROLLED for (int j = 0; j < vectors; j++) across[j] = load(b + j * LANES);
+        UNROLLED for (int i = 0; i < rows; i++) {
+            vec down = splat(a[i * a_row]);
+            UNROLLED for (int j = 0; j < vectors; j++)
+                sums[i][j] = multiply_add(down, across[j], sums[i][j]);
         }
     }
     const float *addend = t->addend;
@@ -100,29 +66,49 @@ INLINE void tile_of_size(Tile *t, const int rows, const int vectors) {
 #else
 #define EACH_SIZE(X) EACH_HEIGHT(X, 1) EACH_HEIGHT(X, 2)
 #endif
-#define DEFINE_TILE(rows, vectors) \
-    static void tile_##rows##_##vectors(Tile *t) { tile_of_size(t, rows, vectors); }
+#define DEFINE_TILE(rows, vectors)                                    \
+    static void tile_##rows##_##vectors(const Tile *t, i64 fetches) { \
+        tile_of_size(t, fetches, rows, vectors);                      \
+    }
 #define NAME_TILE(rows, vectors) tile_##rows##_##vectors,
 
 EACH_SIZE(DEFINE_TILE)
-static void (*const TILES[])(Tile *) = {EACH_SIZE(NAME_TILE)};
+static void (*const TILES[])(const Tile *, i64) = {EACH_SIZE(NAME_TILE)};
 
-INLINE void run_tile(Tile *t, i64 rows, i64 columns) {
-    TILES[(divide_up(columns, LANES) - 1) * TILE_ROWS + rows - 1](t);
+OUTLINE void run_tile(const Tile *t, i64 rows, i64 columns) {
+    i64 fetches = take_shares(t->ahead, t->lookaheads);
+    for (; fetches > t->depth; fetches--) fetch_line(t->ahead);
+    TILES[(divide_up(columns, LANES) - 1) * TILE_ROWS + rows - 1](t, fetches);
 }
 
-// The same matmul for any number of rows and columns. Returns what is left to fetch.
-OUTLINE Lookahead run_tiles(Tile whole, i64 rows, i64 columns) {
-    Tile t = whole;
+// The height of the next tile. One of one or two rows would wait for its loads.
+INLINE i64 tile_height(i64 rows_left) {
+    return rows_left <= TILE_ROWS ? rows_left : rows_left < TILE_ROWS + 3 ? 4 : TILE_ROWS;
+}
+
+INLINE i64 tiles_in(i64 rows, i64 columns) {
+    return divide_up(rows, TILE_ROWS) * divide_up(columns, PANEL);
+}
+
+// The same matmul for any number of rows and columns.
+OUTLINE void run_tiles(const Tile *whole, i64 rows, i64 columns) {
+    Tile t = *whole;
     for (i64 j = 0; j < columns; j += PANEL)
-        for (i64 i = 0; i < rows; i += TILE_ROWS) {
-            t.a = whole.a + i * t.a_row;
-            t.b = whole.b + j;
-            t.c = whole.c + i * t.c_row + j;
-            t.addend = whole.addend ? whole.addend + i * t.addend_row + j : NULL;
-            i64 height = least(TILE_ROWS, rows - i), width = least(PANEL, columns - j);
-            if (t.c_is_cold) fetch_for_writing(floats(t.c, t.c_row), height, width);
-            run_tile(&t, height, width);
+        for (i64 i = 0, height; i < rows; i += height) {
+            t.a = whole->a + i * t.a_row;
+            t.b = whole->b + j;
+            t.c = whole->c + i * t.c_row + j;
+            t.addend = whole->addend ? whole->addend + i * t.addend_row + j : NULL;
+            height = tile_height(rows - i);
+            run_tile(&t, height, least(PANEL, columns - j));
         }
-    return t.ahead;
+}
+
+// Adds what the epilogue will read and write beside `block` to the tile's lookaheads.
+OUTLINE void look_ahead_for(Tile *t, Epilogue e, Matrix block, i64 rows, i64 columns, i64 tiles) {
+    for (i64 i = 1; i <= e.plan->streams; i++) {
+        Matrix beside = block;
+        beside.data = e.tensors[i] + (block.data - e.tensors[0]);
+        t->ahead[t->lookaheads++] = look_ahead(beside, rows, columns, tiles);
+    }
 }

@@ -73,6 +73,15 @@ INLINE float total(vec x) {
     return lanes[0];
 }
 
+// Lane i of the result is the total of `rows[i]`.
+INLINE vec totals_of(vec rows[LANES]) {
+    UNROLLED for (int count = LANES / 2; count > 0; count /= 2)
+        UNROLLED for (int i = 0; i < count; i++)
+            rows[i] = SHUFFLE(rows[2 * i], rows[2 * i + 1], EVEN_LANES) +
+                      SHUFFLE(rows[2 * i], rows[2 * i + 1], ODD_LANES);
+    return rows[0];
+}
+
 INLINE void transpose(vec rows[LANES]) {
     UNROLLED for (int round = 1; round < LANES; round *= 2) {
         vec zipped[LANES];
@@ -189,13 +198,25 @@ OUTLINE void transpose_square(float *to, i64 to_row, const float *from, i64 from
     UNROLLED for (int i = 0; i < LANES; i++) store(to + i * to_row, rows[i]);
 }
 
+INLINE float element(Matrix m, i64 i, i64 j) {
+    if (m.type == F32) return *(const float *)address(m, i, j);
+    union {
+        uint32_t bits;
+        float number;
+    } wide = {(uint32_t)(*(const uint16_t *)address(m, i, j)) << 16};
+    return wide.number;
+}
+
 // Copies a block of `m` to scratch, filling each row up to a whole vector.
 OUTLINE void read_block(float *to, i64 to_row, Matrix m, i64 rows, i64 columns) {
     if (m.column == 1 || m.row != 1) {
-        i64 whole = m.column == 1 && m.type == F32 ? columns / LANES * LANES : 0;
+        i64 whole = m.column == 1 ? columns / LANES * LANES : 0;
         for (i64 i = 0; i < rows; i++, to += to_row) {
-            const float *row = (const float *)address(m, i, 0);
-            for (i64 j = 0; j < whole; j += LANES) store(to + j, load(row + j));
+            const char *row = address(m, i, 0);
+            if (m.type == F32)
+                for (i64 j = 0; j < whole; j += LANES) store(to + j, load(row + F32 * j));
+            else
+                for (i64 j = 0; j < whole; j += LANES) store(to + j, load_as(row + BF16 * j, BF16));
             for (i64 j = whole; j < columns; j += LANES)
                 store(to + j, load_part(m, i, j, columns - j));
         }
@@ -232,6 +253,11 @@ OUTLINE void write_block(Matrix m, const float *from, i64 from_row, i64 rows, i6
     }
     for (i64 j = 0; j < columns; j += LANES)
         for (i64 i = 0; i < rows; i += LANES) {
+            if (m.type == F32 && i + LANES <= rows && j + LANES <= columns) {
+                transpose_square((float *)address(m, i, j), m.column, from + i * from_row + j,
+                                 from_row);
+                continue;
+            }
             vec square[LANES];
             for (i64 x = 0; x < LANES; x++)
                 square[x] = i + x < rows ? load(from + (i + x) * from_row + j) : splat(0);

@@ -1,0 +1,249 @@
+"""Finds the pointwise nodes that a matmul or convolution can run on each block of its result.
+
+An activation, a gate, a residual or an inference batch norm then costs no pass over memory.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from thunderlab import ops
+from thunderlab.executors.c import expressions
+from thunderlab.executors.gemm.operands import Neighbours, Operand, as_it_is
+from thunderlab.ir import Kind, Node, Trace, Value, dense_strides, surely_at_most, surely_equal
+
+MAX_STREAMS = 4  # as in epilogue.h
+_MAX_NODES = 48
+_CHECKED = ("sin", "cos")  # Their C holds only for angles that a fused kernel checks.
+_IN_ROW, _IN_COLUMN = "[row % channels]", "[column + j]"
+
+
+class ResultMatrix(NamedTuple):
+    """A dense result as rows of `width` elements, which hold one of its channels or all of them."""
+
+    width: int
+    channel_axis: int  # counted from the end, as operands broadcast
+    channels_are_rows: bool = False
+
+
+class Read(NamedTuple):
+    """`index` is the C for the element that is needed, or "" where that lies as in the result."""
+
+    operand: Operand
+    index: str
+
+
+@dataclass
+class Epilogue:
+    """`nodes` compute `outputs` from `product`, the result or its reshape.
+
+    The first output takes the result's memory.
+    """
+
+    matrix: ResultMatrix
+    channels: int
+    product: Value
+    nodes: list[Node]
+    reads: dict[Value, Read]
+    outputs: list[Value]
+    address: int = 0  # of its C function, once that is built
+
+    @property
+    def streams(self) -> list[Value]:
+        """The other tensors that are laid out like the result."""
+        read = [each.operand.source for each in self.reads.values() if not each.index]
+        return list(dict.fromkeys([*self.outputs[1:], *read]))
+
+    @property
+    def tensors(self) -> list[Value]:
+        read = [each.operand.source for each in self.reads.values()]
+        return list(dict.fromkeys([*self.outputs[:1], *self.streams, *read]))
+
+
+def fields_of(epilogue: Epilogue | None) -> list[int]:
+    """The `EpiloguePlan` structure of epilogue.h."""
+    if epilogue is None:
+        return [0] * 4
+    return [epilogue.address, epilogue.matrix.width, epilogue.channels, len(epilogue.streams)]
+
+
+def varies_along_rows(read: Read) -> bool:
+    return read.index in ("", _IN_COLUMN)
+
+
+class EpilogueFinder:
+    """Ask for the last job first: of two results that meet, the later one has both at hand.
+
+    `taken` holds the nodes that other kernels replace or read through.
+    """
+
+    def __init__(self, trace: Trace, unfused: Container[int], taken: Iterable[Node]) -> None:
+        self._nodes, self._unfused, self._taken = trace.nodes, unfused, set(taken)
+        self._around = Neighbours(trace, unfused)
+        self._users, self._returned = trace.users(), set(trace.outputs)
+        self._position = {node: at for at, node in enumerate(trace.nodes)}
+        self._effects = list(itertools.accumulate(node.op.effect for node in trace.nodes))
+
+    def find(self, job: Node, matrix: ResultMatrix) -> Epilogue | None:
+        """None unless it saves a kernel: one that runs anyway computes these nodes at no cost."""
+        product, nodes = job.output, []
+        if (reshape := self._reshape_of(product, matrix)) is not None:
+            product, nodes = reshape.output, [reshape]
+        chain = self._readers_of(product, job, matrix)
+        if not chain:
+            return None
+        nodes += chain
+        self._add_operands(nodes, job, product, matrix)
+        nodes.sort(key=self._position.__getitem__)
+        values = [job.output, *(node.output for node in nodes)]
+        reads = {
+            value: read
+            for node in nodes
+            for value in node.inputs
+            if value not in values and (read := self._read(value, product, matrix))
+        }
+        outputs = [value for value in values if self._is_needed_outside(value, nodes)]
+        channels = product.shape[matrix.channel_axis]
+        found = Epilogue(matrix, channels, product, nodes, reads, outputs)
+        if not outputs or len(found.streams) > MAX_STREAMS or len(nodes) > _MAX_NODES:
+            return None
+        if any(each.dtype is not torch.float32 for each in outputs):
+            return None
+        if any(self._would_fuse(user) for each in outputs for user in self._others(each, nodes)):
+            return None
+        self._taken.update(nodes, *(each.operand.views for each in reads.values()))
+        return found
+
+    def _reshape_of(self, product: Value, matrix: ResultMatrix) -> Node | None:
+        """Its only reader, if that leaves the rows as they are."""
+        users = self._users.get(product, [])
+        if len(users) != 1 or matrix.channel_axis != -1:
+            return None
+        (node,) = users
+        is_reshape = node.op is ops.reshape and node not in self._taken and node.output.ndim
+        return node if is_reshape and surely_equal(node.output.shape[-1], matrix.width) else None
+
+    def _readers_of(self, product: Value, job: Node, matrix: ResultMatrix) -> list[Node]:
+        """In order, up to the first that has to run apart: the kernel stands at the last one."""
+        chain: list[Node] = []
+        computed = {product}
+        waiting = [self._position[user] for user in self._users.get(product, [])]
+        while waiting:
+            node = self._nodes[heapq.heappop(waiting)]
+            if chain and node is chain[-1]:
+                continue
+            if not (
+                self._can_run(node, job, computed, product, matrix)
+                and self._index(as_it_is(node.output), product, matrix) == ""
+                and node.output.ndim == product.ndim
+            ):
+                break
+            chain.append(node)
+            computed.add(node.output)
+            for user in self._users.get(node.output, []):
+                heapq.heappush(waiting, self._position[user])
+        return chain
+
+    def _add_operands(
+        self, nodes: list[Node], job: Node, product: Value, matrix: ResultMatrix
+    ) -> None:
+        """Adds what only `nodes` read, unless it would be computed again for each row."""
+        waiting = list(nodes)
+        while waiting and len(nodes) <= _MAX_NODES:
+            for value in waiting.pop().inputs:
+                node = value.producer
+                if node is None or node in nodes or self._is_needed_outside(value, nodes):
+                    continue
+                index = self._index(as_it_is(value), product, matrix)
+                if index not in (None, _IN_COLUMN) and self._can_run(
+                    node, job, (), product, matrix
+                ):
+                    nodes.append(node)
+                    waiting.append(node)
+
+    def _can_run(
+        self,
+        node: Node,
+        job: Node,
+        computed: Container[Value],
+        product: Value,
+        matrix: ResultMatrix,
+    ) -> bool:
+        if node not in self._position or node in self._taken or node.id in self._unfused:
+            return False
+        return (
+            _has_c(node)
+            and self._effects[self._position[node]] == self._effects[self._position[job]]
+            and all(each in computed or self._read(each, product, matrix) for each in node.inputs)
+        )
+
+    def _read(self, value: Value, product: Value, matrix: ResultMatrix) -> Read | None:
+        if value.dtype is not torch.float32 or value.device.type != "cpu":
+            return None
+        operand = self._around.operand(value)
+        index = self._index(operand, product, matrix) if surely_equal(operand.offset, 0) else None
+        return None if index is None else Read(operand, index)
+
+    @staticmethod
+    def _index(operand: Operand, product: Value, matrix: ResultMatrix) -> str | None:
+        shape, added = product.shape, product.ndim - len(operand.shape)
+        if added < 0:
+            return None
+        sizes, steps = (1,) * added + operand.shape, (0,) * added + operand.strides
+        if not all(
+            surely_equal(a, 1) or surely_equal(a, b) for a, b in zip(sizes, shape, strict=True)
+        ):
+            return None
+
+        def has(strides: Sequence[int]) -> bool:
+            return all(
+                surely_equal(whole, 1) or surely_equal(0 if surely_equal(size, 1) else step, wanted)
+                for whole, size, step, wanted in zip(shape, sizes, steps, strides, strict=True)
+            )
+
+        along_channels = [0] * len(shape)
+        if has(product.strides):
+            return ""
+        if has(along_channels):
+            return "[0]"
+        along_channels[matrix.channel_axis] = 1
+        if not matrix.channels_are_rows:
+            return _IN_COLUMN if has(along_channels) and surely_at_most(2, matrix.width) else None
+        if has(along_channels):
+            return _IN_ROW
+        return "[row]" if has([*dense_strides(shape[:2]), *along_channels[2:]]) else None
+
+    def _others(self, value: Value, nodes: Container[Node]) -> Iterator[Node]:
+        return (user for user in self._users.get(value, []) if user not in nodes)
+
+    def _is_needed_outside(self, value: Value, nodes: Container[Node]) -> bool:
+        return value in self._returned or any(self._others(value, nodes))
+
+    def _would_fuse(self, node: Node) -> bool:
+        if node in self._taken and node.op.kind is not Kind.VIEW:
+            return False
+        if node.op.kind is Kind.VIEW:
+            return any(map(self._would_fuse, self._users.get(node.output, [])))
+        return node.op.kind not in (Kind.LIBRARY, Kind.OPAQUE, Kind.KERNEL)
+
+
+def _has_c(node: Node) -> bool:
+    if node.op.kind is not Kind.POINTWISE or node.op.name in (*_CHECKED, "cast", "clone"):
+        return False
+    values = (*node.inputs, node.output)
+    return (
+        all(value.dtype in (torch.float32, torch.bool) for value in values)
+        and all(type(argument) in (Value, bool, int, float) for argument in node.args)
+        and expressions.supports(node.op.name, operand_dtype(node))
+    )
+
+
+def operand_dtype(node: Node) -> torch.dtype:
+    """Of its numbers too. The condition of `where` aside, all operands have one type."""
+    return node.output.dtype if node.op is ops.where else node.inputs[0].dtype
