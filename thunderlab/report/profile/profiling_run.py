@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -32,7 +33,7 @@ from thunderlab.ir import (
 from thunderlab.ir.interpreter import Interpreter, Observer, Schedule, run_trace, schedule
 from thunderlab.ops.differentiation import DROP_GRADIENTS, takes_gradients
 from thunderlab.ops.state import CUSTOM_GRADIENT, GRADIENT_HOOK, Box
-from thunderlab.report.profile.reference import eager_reference
+from thunderlab.report.profile.reference import Rehearsal, eager_reference, timed_reference
 from thunderlab.runtime import usage
 from thunderlab.runtime.pipeline import Program
 from thunderlab.util.rng import drawing_from, generator_states, restore_generators
@@ -258,17 +259,30 @@ class ProfilingRun:
         outputs = (program or self.program).run(*self.inputs)
         return outputs, self.gradients(outputs, self.inputs)
 
-    def eager(self, observer: Observer, inputs: Sequence[Any] | None = None) -> tuple[Any, Any]:
+    def eager(
+        self, observer: Observer, inputs: Sequence[Any] | None = None, trace: Trace | None = None
+    ) -> tuple[Any, Any]:
         """The same from the captured operations, which torch runs and differentiates."""
         inputs = self.inputs if inputs is None else inputs
         with torch.enable_grad():
-            outputs = run_trace(self._reference, inputs, observer)
+            outputs = run_trace(trace or self._reference, inputs, observer)
         observer.phase = "backward"
         return outputs, self.gradients(outputs, inputs)
 
+    @functools.cached_property
+    def timed_reference(self) -> Trace:
+        if not any(node.op.kind in (Kind.WRITE, Kind.CHECK) for node in self.captured.nodes):
+            return self._reference
+        rehearsal = Rehearsal()
+        self.reset()
+        with torch.enable_grad():
+            run_trace(self._reference, self.inputs, rehearsal)
+        self.reset()
+        return timed_reference(self.captured, rehearsal)
+
     def eager_at_speed(self) -> Callable[[], object]:
         """A call like `eager`, without the cost of stepping."""
-        trace, nodes = self._reference, []
+        trace, nodes = self.timed_reference, []
         for node, dying in schedule(trace.nodes, {*trace.inputs, *trace.outputs}):
             nodes += [node, Node(FREE, tuple(dying), {}, ())] if dying else [node]
         forward = Trace(trace.name, trace.inputs, tuple(nodes), trace.outputs).to_callable()

@@ -300,9 +300,9 @@ def _limits(profiling_run: ProfilingRun, parts: Parts) -> schema.Roofline | None
 def _eager_times(profiling_run: ProfilingRun, runs: int) -> dict[Node, float]:
     samples: dict[Node, list[float]] = defaultdict(list)
     for _ in range(runs):
-        clock = _EagerClock()
+        clock, reference = _EagerClock(), profiling_run.timed_reference
         profiling_run.reset()
-        profiling_run.eager(clock)
+        profiling_run.eager(clock, trace=reference)
         for node, pieces in clock.samples.items():
             # The engine's time has gone to the nodes that it differentiated.
             if not communication(node) and node.op is not GRADIENTS:
