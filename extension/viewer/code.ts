@@ -2,6 +2,7 @@
 import type { Context } from "./context";
 import { costHint, costText, type Cost } from "./costs";
 import { attrs, el, fill, ownKeys, type Child } from "./dom";
+import { MARKS } from "./run/marks";
 import type { Stage, Target } from "./schema";
 
 export const ROW_HEIGHT = 18;
@@ -36,6 +37,8 @@ export interface Row {
   /** What a click does, in place of selecting. */
   action?: () => void;
   classes?: string;
+  /** Stands after the text, as a warning. */
+  remark?: string;
   /** The listing opens with this row so many pixels from its top. */
   anchor?: number;
 }
@@ -62,7 +65,7 @@ export function traceRows(context: Context, stage: Stage): Row[] {
 
 /** With `scope`, the times are only those of that module. */
 export function sourceRows(context: Context, source: number, scope?: number): Row[] {
-  const { sources, lines } = context.report;
+  const { sources, lines, events } = context.report;
   const { costs } = context.lookup;
   const [inclusive, own] = [costs.byLine(scope), costs.byOwnLine(scope)];
   const { text = "", first_line: first = 1 } = sources[source] ?? {};
@@ -76,6 +79,11 @@ export function sourceRows(context: Context, source: number, scope?: number): Ro
     row.target = { line: index };
     [row.cost, row.ownSeconds] = [inclusive.get(index), own.get(index)?.seconds ?? 0];
   });
+  for (const { kind, message, line } of events) {
+    const place = lines[line ?? -1];
+    const row = place?.source === source ? rows[place.number - first] : undefined;
+    if (row) row.remark ??= `${MARKS[kind].symbol} ${MARKS[kind].label}: ${message}`;
+  }
   return rows;
 }
 
@@ -102,7 +110,8 @@ export function codeView(
   const sheet = el("div", "sheet");
   const view = attrs(el("div", "code", sheet), { tabindex: 0 });
   const slowest = rows.reduce((most, row) => Math.max(most, row.cost?.seconds ?? 0), 0);
-  const widest = rows.reduce((most, row) => Math.max(most, row.text.length), 0);
+  const widthOf = ({ text, remark }: Row) => text.length + (remark ? remark.length + 2 : 0);
+  const widest = rows.reduce((most, row) => Math.max(most, widthOf(row)), 0);
   sheet.style.height = `${rows.length * ROW_HEIGHT}px`;
   sheet.style.minWidth = `${widest + (slowest ? 18 : 8)}ch`;
   sheet.style.setProperty(
@@ -119,7 +128,9 @@ export function codeView(
     const margin = slowest > 0 && costMargin(row, slowest);
     const classes = `line ${row.classes ?? ""} ${(row.target ?? row.action) ? "pickable" : ""} ${isLit(row) ? "lit" : ""}`;
     const gutter = el("span", "gutter", row.gutter);
-    const line = el("div", classes, gutter, margin, el("span", "text", ...coloured(row.text)));
+    const text = el("span", "text", ...coloured(row.text));
+    const remark = row.remark && el("span", "remark toned warning", `  ${row.remark}`);
+    const line = el("div", classes, gutter, margin, text, remark);
     line.style.top = `${index * ROW_HEIGHT}px`;
     line.addEventListener("click", (event) => {
       const draggedOverText = !event.shiftKey && getSelection()?.isCollapsed === false;

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+import thunderlab
+
 
 class Rows(Dataset):
     """Positive rows. The item at `bad` starts with `poison` instead."""
@@ -55,3 +57,38 @@ def line_text(report, position):
 
 def fact(facts, label):
     return next(each for each in facts if each["label"] == label)
+
+
+def broken_run():
+    """Four steps of a function that three graph breaks divide into four parts."""
+    first, second, third = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(nn.ModuleList([first, second, third]).parameters(), 0.01)
+
+    def peek(h):
+        after = h.detach().numpy()  # <b>bold</b>
+        return after.size
+
+    @thunderlab.jit(executors=["torch"])
+    def step(x):
+        h = first(x).tanh()
+        before = h.detach().numpy().size
+        h = second(h).sin()
+        peek(h)
+        loss = third(h).sum()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return before
+
+    with thunderlab.record() as view:
+        for _ in range(4):
+            step(torch.randn(3, 4))
+    view.subject.kept_alive = step  # A replay refers to the weights weakly.
+    return view
+
+
+def one_call_with_effects():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout())
+    with thunderlab.record(executors=["torch"]) as view:
+        model(torch.randn(3, 4)).sum().backward()
+    return view

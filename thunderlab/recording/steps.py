@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from thunderlab.recording.timeline import Bar, CallTimes, Timeline
+from thunderlab.runtime.pipeline import Program
 from thunderlab.util.phases import Phase, PhaseClock
+
+
+def reads_gradients(program: Program) -> bool:
+    """Whether it takes the `.grad` of a tensor, as an optimizer's step does."""
+    return any(value.name.endswith(".grad") for value in program.shared.captured.inputs)
 
 
 class StepCounter:

@@ -583,6 +583,8 @@ class CompiledCall(TypedDict):
     calls_at_sizes: int
     rows: int | None  # the first size of its first argument
     seconds: float  # in all, forward and backward, without compiling
+    timed_calls: NotRequired[int]  # without a first call that ran in eager while it was captured
+    part_of: NotRequired[str]  # the function, if graph breaks divide it into several calls
 
 
 class Seconds(TypedDict):

@@ -122,7 +122,7 @@ class FunctionSubject(Subject):
         return self._ranked[1]
 
     def optimizer_calls(self) -> Container[int]:
-        return {each.usage.id for each in self.all_calls() if each.function.is_optimizer}
+        return {each.usage.id for each in self.all_calls() if calls.is_update(each)}
 
     def function_of(self, call: Call | None) -> CompiledFunction:
         return self._function

@@ -11,11 +11,20 @@ export function callLink({ host }: Context, call: number): HTMLElement {
   return button("link", () => host.open(entry, "overview"), name);
 }
 
+/** Capture itself makes a first call that has side effects, and that counts as compiling. */
+export function callTime(seconds: number, leavesOneOut = false): HTMLElement {
+  const reason = "A first call with side effects runs in eager, and counts as compiling.";
+  if (seconds === 0) return attrs(el("span", "faint nowrap", "in eager"), { title: reason });
+  const figure = el("span", "", time(seconds));
+  return leavesOneOut ? attrs(figure, { title: `Without the first call. ${reason}` }) : figure;
+}
+
 export function sizesNote({
   mode,
   sizes,
   calls,
   calls_at_sizes: usual,
+  part_of: whole,
 }: CompiledCall): HTMLElement {
   const share =
     usual === calls
@@ -27,6 +36,7 @@ export function sizesNote({
     "span",
     "sizes",
     el("span", "tag", mode),
+    whole !== undefined && el("span", "faint", ` one part of ${whole},`),
     el("span", "faint", sizes ? " replayed at " : " replayed"),
     el("span", "mono", sizes),
     calls > 0 && sizes && el("span", "faint", `, as in ${share}`),
@@ -53,6 +63,7 @@ export function callList(context: Context): HTMLElement | false {
     sizes,
     calls: times,
     calls_at_sizes: usual,
+    timed_calls: timed = times,
     seconds,
   }: CompiledCall) => [
     callLink(context, id),
@@ -61,7 +72,7 @@ export function callList(context: Context): HTMLElement | false {
       title: sizes && `${sizes}, in ${usual} of its ${times} calls`,
     }),
     times.toLocaleString("en"),
-    time(seconds),
+    callTime(seconds, timed < times),
   ];
   const rows = table(["Compiled call", "Mode", "Usual sizes", ">Calls", ">Time"], calls, cells, 6);
   return calls.length > 0 && el("section", "section call-list", rows);

@@ -3,7 +3,7 @@ import type { Context } from "../context";
 import { attrs, button, el, iconButton, list, note, table, type Child } from "../dom";
 import { time } from "../format";
 import type { Run, Steps } from "../schema";
-import { callLink } from "./call_list";
+import { callLink, callTime } from "./call_list";
 import { barName, barOf, kindsOf, MARKS, marksOf, symbol, type Mark } from "./marks";
 import { breakdown, PARTS, total } from "./parts";
 import { hasMeans, timeline } from "./timeline";
@@ -35,7 +35,7 @@ function stepDetails(context: Context, run: Run, bar: Steps, close: () => void):
   const calls = table(["Compiled call", ">Calls", ">Time"], bar.calls, (each) => [
     callLink(context, each.call),
     each.calls.toLocaleString("en"),
-    time(each.seconds),
+    callTime(each.seconds),
   ]);
   const panel = el(
     "div",

@@ -81,16 +81,29 @@ function moduleEntries({ lookup, report }: Context): Entry[] {
   });
 }
 
+/** In a whole training step. It belongs to no module, and its costliest line stands for it. */
+function optimizerEntries({ lookup: { costs } }: Context): Entry[] {
+  const cost = costOf(costs.ownModules.get(null), "optimizer");
+  const seconds = (line: number | null) => costOf(costs.ownLines.get(line), "optimizer").seconds;
+  const [line] = [...costs.ownLines.keys()].sort((a, b) => seconds(b) - seconds(a));
+  const hint = "What the step does with its gradients";
+  return [{ target: { line: line ?? undefined }, label: "the optimizer", hint, cost }];
+}
+
 /** The costliest few, and what else makes up the whole. */
 function costliest(context: Context, by: "modules" | "lines"): HTMLElement {
   const { lookup, report } = context;
-  const entries = (by === "lines" ? lineEntries : moduleEntries)(context)
+  const kinds = by === "lines" ? [lineEntries] : [moduleEntries, optimizerEntries];
+  const entries = kinds
+    .flatMap((kind) => kind(context))
     .filter(({ cost }) => cost.seconds > 0)
     .sort((a, b) => b.cost.seconds - a.cost.seconds);
   const [listed, others] = [entries.slice(0, LISTED), entries.slice(LISTED)];
-  const unplaced = costOf(
-    (by === "lines" ? lookup.costs.ownLines : lookup.costs.ownModules).get(null),
-  );
+  const outside = lookup.costs.ownModules.get(null);
+  const unplaced =
+    by === "lines"
+      ? costOf(lookup.costs.ownLines.get(null))
+      : total([costOf(outside, "forward"), costOf(outside, "backward")]);
   const overhead = sum(report.timings?.remainder.map(({ seconds }) => seconds) ?? []);
   const rest = [
     others.length > 0 && `${costText(total(others.map(({ cost }) => cost)))} in other ${by}`,

@@ -8,10 +8,11 @@ import { chosenPosition } from "./stages";
 
 const ROWS_ABOVE_FOCUS = 9;
 
-/** The functions in which operations began, in the order of their first call. */
+/** The functions in which operations began, in the order of their first call, or events arose. */
 function sourcesInUse({ report }: Lookup): number[] {
   const stacks = report.origins.flatMap(({ stack }) => stack);
-  const lines = stacks.length ? stacks : report.lines.keys();
+  const events = report.events.flatMap(({ line }) => line ?? []);
+  const lines = stacks.length ? [...stacks, ...events] : report.lines.keys();
   return [...new Set([...lines].flatMap((line) => report.lines[line]?.source ?? []))];
 }
 
@@ -133,11 +134,25 @@ class SourceListing {
     const { lookup, report } = this.context;
     if (this.scope === undefined) {
       const calls = report.timings?.inclusive_lines ? "with" : "without";
-      return `A line's time is over all its runs, ${calls} what it calls.`;
+      const trains = report.timings?.lines.some(({ backward }) => backward > 0);
+      const gradients = trains ? ", and has its gradients" : "";
+      return `A line's time is over all its runs, ${calls} what it calls${gradients}.`;
     }
     const whole = costText(lookup.costs.ofModule(this.scope));
     return `Times are the ${whole} of ${lookup.moduleName(this.scope)} alone.`;
   }
+}
+
+/** Lines beyond a graph break have their times in another call. */
+function otherParts({ report, host }: Context): HTMLElement | false {
+  const whole = host.calls.described(report.call)?.part_of;
+  const links = host.calls.entries.flatMap((entry) => {
+    const call = host.calls.described(entry.summary.call);
+    if (!call || call.part_of !== whole || call.id === report.call) return [];
+    return button("link nowrap", () => host.open(entry, "source"), call.name);
+  });
+  const text = `Only this part of ${whole} is timed here.${links.length ? " Its others:" : ""}`;
+  return whole !== undefined && el("div", "row other-parts", note(text), ...links);
 }
 
 export function sourceView(context: Context): HTMLElement {
@@ -148,6 +163,7 @@ export function sourceView(context: Context): HTMLElement {
     "div",
     "column grow",
     bar,
+    otherParts(context),
     body,
     stage && el("div", "heading", `${stage.phase}: ${stage.name}`),
     content && codeView(context, traceRows(context, content)),

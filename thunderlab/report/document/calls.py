@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 
 from thunderlab.ir import Kind, Sizes, concrete
 from thunderlab.recording.recorder import Call
+from thunderlab.recording.steps import reads_gradients
 from thunderlab.report import schema
 
 MAX_LISTED = 32
@@ -45,6 +46,29 @@ def ranked(
     return order[:MAX_LISTED]
 
 
+def timed_calls(call: Call) -> int:
+    """Capture itself makes a first call that has effects, whose time counts as compiling."""
+    return call.usage.calls - (call.usage.calls > 0 and not call.usage.first_seconds)
+
+
+def part_of(call: Call) -> str | None:
+    """The name of the function that graph breaks have divided, if the call is one of its parts."""
+    if call.function.is_continuation:
+        return call.function.name.rpartition(" from ")[0]
+    return None if call.cache_entry.ends_at is None else call.function.name
+
+
+def is_update(call: Call) -> bool:
+    """Whether it is an optimizer's step, or a part of a function that holds one."""
+    program = call.cache_entry.program
+    inputs = program.shared.captured.inputs
+    return call.function.is_optimizer or (
+        not program.shared.trains
+        and any(inputs[at].is_parameter for at in program.written_inputs)
+        and reads_gradients(program)
+    )
+
+
 def mode_of(call: Call, optimizers: Container[int]) -> schema.Mode:
     if call.usage.id in optimizers:
         return "optimizer"
@@ -54,7 +78,8 @@ def mode_of(call: Call, optimizers: Container[int]) -> schema.Mode:
         return "train"
     if call.cache_entry.program.backward is None:
         return "eval"
-    return "train" if call.usage.backward_seconds else "forward"
+    # A call that capture made has eager's backward pass, which goes unseen.
+    return "train" if call.usage.backward_seconds or not timed_calls(call) else "forward"
 
 
 def _arguments(call: Call) -> str:
@@ -94,8 +119,11 @@ def listed(calls: Sequence[Call], optimizers: Container[int]) -> list[schema.Com
                 "calls": call.usage.calls,
                 "calls_at_sizes": call.usage.calls_at_sizes,
                 "seconds": call.usage.seconds,
+                "timed_calls": timed_calls(call),
             }
         )
+        if whole := part_of(call):
+            entries[-1]["part_of"] = whole
     return entries
 
 

@@ -127,12 +127,18 @@ def _captures(report: schema.Report) -> Iterator[schema.Finding]:
         return _finding("warning", message, event["advice"] or step, "events", target)
 
     latest = {event["kind"]: event for event in report["events"]}
-    for kind in ("fault", "fallback", "limit", "break"):
+    for kind in ("fault", "fallback", "limit"):
         if event := latest.get(kind):
             place = (
                 "" if event["line"] is None else f"{wording.line_place(report, event['line'])}: "
             )
             yield of_event(event, place + event["message"], "See the line that caused it.")
+    # The first, as it may cause later ones: a backward pass cannot be traced across it.
+    if breaks := [event for event in report["events"] if event["kind"] == "break"]:
+        first = breaks[0]
+        which = f"The first of {len(breaks)} graph breaks" if breaks[1:] else "A graph break"
+        place = "" if first["line"] is None else f", at {wording.line_place(report, first['line'])}"
+        yield of_event(first, f"{which}{place}: {first['message']}", "See the line that caused it.")
     count = sum(event["kind"] == "recompile" for event in report["events"])
     # Only a pin that has cost a compilation: a layer pins its width, which never changes.
     causes = {event["line"] for event in report["events"] if event["kind"] == "recompile"} - {None}

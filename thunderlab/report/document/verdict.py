@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from thunderlab.report import schema
-from thunderlab.report.document import wording
+from thunderlab.report.document import calls, wording
 from thunderlab.report.document.coverage import Coverage
 from thunderlab.report.profile.numerics import CANCELS, NONFINITE
 
@@ -116,6 +116,8 @@ def _time_fact(report: schema.Report, timings: schema.Timings) -> schema.Fact:
         detail = f"forward only, {detail}"
     if timings.get("without_communication"):
         detail = f"without communication, {detail}"
+    if "part_of" in (calls.described(report) or {}):
+        detail = f"this part alone, {detail}"
     if is_interpreted(report):
         detail = f"in Triton's interpreter, {detail}"
     if value == NO_DIFFERENCE:
@@ -164,7 +166,12 @@ def _capture_fact(report: schema.Report, coverage: Coverage | None) -> schema.Fa
     if coverage.fusible:
         detail += f"; {coverage.fused_share:.0%} of the {coverage.fusible} fusible ones are fused"
     if stops:
-        return fact("Captured", "in part", f"{detail}; {stops[-1]['message']}", "warning", "events")
+        breaks = sum(event["kind"] == "break" for event in stops)
+        if breaks == len(stops):
+            detail = f"{wording.counted(breaks, 'graph break')}; {detail}"
+        else:
+            detail += "; " + [each for each in stops if each["kind"] != "break"][-1]["message"]
+        return fact("Captured", "in part", detail, "warning", "events")
     return fact("Captured", "100%", detail, "good", "fusion")
 
 

@@ -44,6 +44,9 @@ def costliest(report: schema.Report) -> list[tuple[str, Cost]]:
                 name = name if len(copies) > 1 else wording.module_name(report, copies[0])
                 name += "" if parents.isdisjoint(copies) else ", without submodules"
                 costs.append((name, total(own[position] for position in copies)))
+        outside = (each for each in timings["modules"] if each["index"] is None)
+        updates = total(cost_of(each, ["optimizer"]) for each in outside)
+        costs += [("the optimizer", updates)] if updates.seconds else []
     else:
         costs = [
             (f"{wording.line_place(report, line)}  {wording.line_text(report, line)}", cost)
@@ -78,7 +81,12 @@ def _run(run: schema.Run) -> list[str]:
 
 def _call(call: schema.CompiledCall) -> str:
     text = f"{call['name']}: {wording.counted(call['calls'], 'call')}"
-    text += f" in {wording.duration(call['seconds'])}"
+    timed = call.get("timed_calls", call["calls"])
+    if timed:
+        some = "" if timed == call["calls"] else f", {timed} of them compiled"
+        text += f"{some} in {wording.duration(call['seconds'])}"
+    else:
+        text += ", in eager while it was captured"
     if call["sizes"]:
         some = "" if call["calls_at_sizes"] == call["calls"] else f" {call['calls_at_sizes']}"
         text += f",{some} at {call['sizes']}"

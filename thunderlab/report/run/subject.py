@@ -117,11 +117,13 @@ class RunSubject(Subject):
                 recording.first_nan, recording, report, catalog
             )
         # A function's own events go back to its first run, and lack what fell back around it.
-        name = next((c.function.name for c in self._calls if c.usage.id == report["call"]), None)
+        call = next((each for each in self._calls if each.usage.id == report["call"]), None)
+        name, whole = (call.function.name, calls.part_of(call)) if call else (None, None)
         report["events"] = [
             described_event(event, catalog)
             for _, function, event in recording.marks
-            if event and (function == name or (is_main and event.kind != "recompile"))
+            if event
+            and (function == name or ((is_main or function == whole) and event.kind != "recompile"))
         ]
         if not is_main:
             return

@@ -74,6 +74,8 @@ def _compiled(run: schema.Run) -> schema.Fact:
     if stops:
         what = "has a graph break" if stops[0]["kind"] == "break" else "fell back"
         detail = f"of the run without compiling; {stops[0]['function']} {what}"
+    elif not compiled and _compilations(run):
+        detail = "a first call that has side effects runs in eager, while it is captured"
     share = percent(compiled / _running_seconds(run))
     return fact("Ran compiled", share, detail, "warning" if stops else "neutral", "run")
 
