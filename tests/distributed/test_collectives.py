@@ -162,8 +162,8 @@ def test_a_collective_is_a_node(program):
     assert on_ranks(2, compiled_like_eager, program) == PROGRAMS[program]
 
 
-def then_native(program):
-    """Rank 0's capture ends after the collective, so its native run is handed the result."""
+def then_a_break(program):
+    """Only rank 0's trace ends after the collective."""
 
     def function(x):
         result = program(x)
@@ -171,11 +171,12 @@ def then_native(program):
             x.detach().numpy()
         return result
 
-    fast = thunderlab.jit(function)
-    for _ in range(2):
+    fast = thunderlab.jit(function, executors=["torch"])
+    for _ in range(3):
         x = own_data(4, 3, requires_grad=False)
         assert_same(fast(x.clone()), function(x))
-    return thunderlab.cache_hits(fast)
+    assert all(each.communicates for each in fast._thunderlab.cache_entries)
+    return thunderlab.cache_hits(fast), [event.kind for event in fast._thunderlab.events]
 
 
 def functional_all_reduce(x):
@@ -209,8 +210,8 @@ FUNCTIONAL = {
 
 
 @pytest.mark.parametrize("program", [*PROGRAMS, *FUNCTIONAL], ids=lambda program: program.__name__)
-def test_a_native_run_is_handed_what_capture_received(program):
-    assert on_ranks(2, then_native, program) == [0, 1]
+def test_a_break_on_one_rank_repeats_no_collective(program):
+    assert on_ranks(2, then_a_break, program) == [(2, ["break"]), (2, [])]
 
 
 def trains_like_eager(program, **options):
@@ -254,6 +255,19 @@ def with_varying_sizes():
 
     calls = [(own_data(rows, 3, requires_grad=False),) for rows in (4, 5, 7, 2)]
     return thunderlab.cache_misses(assert_matches_eager(function, *calls))
+
+
+def gradients_with_varying_sizes():
+    fast = thunderlab.jit(functional_reduce_scatter, fallback=False, executors=["torch"])
+    for rows in (4, 6, 8):
+        x = own_data(rows, 3)
+        ours, theirs = (f(x).sum() for f in (fast, functional_reduce_scatter))
+        assert_same(torch.autograd.grad(ours, x), torch.autograd.grad(theirs, x))
+    return thunderlab.cache_misses(fast)
+
+
+def test_the_gradients_of_collectives_follow_varying_sizes():
+    assert on_ranks(2, gradients_with_varying_sizes) == [2, 2]
 
 
 def test_collectives_follow_varying_sizes():

@@ -1,4 +1,4 @@
-"""Whatever makes one rank start its call again, the others see each collective once.
+"""Whatever one rank's call meets, the others see each collective once.
 
 Rank 1 runs eagerly throughout. Gloo numbers a group's collectives, which shows a repeat at once.
 """
@@ -6,6 +6,7 @@ Rank 1 runs eagerly throughout. Gloo numbers a group's collectives, which shows 
 import contextlib
 import datetime
 import functools
+import itertools
 import os
 import signal
 
@@ -17,7 +18,10 @@ import thunderlab
 from tests.distributed.support import Ranks, collectives_in, on_ranks
 from tests.distributed.test_collectives import Copied, Summed, own_data, tensor_parallel
 from tests.support import assert_same, kernels
-from thunderlab.distributed.received import MAX_BYTES
+from thunderlab import ops
+from thunderlab.ir import Kind, rewrite
+from thunderlab.runtime.compiled import family
+from thunderlab.util.replay import MAX_BYTES
 
 
 def issued():
@@ -28,7 +32,9 @@ def counted(function, *args):
     before = issued()
     try:
         outcome = function(*args)
-    except (IndexError, ValueError) as error:
+    except IndexError:  # A program words it as `index_select` does.
+        outcome = IndexError
+    except ValueError as error:
         outcome = type(error), str(error)
     return outcome, issued() - before
 
@@ -40,6 +46,11 @@ def beside_an_eager_rank(program, settings, **options):
         x = own_data(4, requires_grad=False)
         expected = counted(program, x, setting)
         assert_same(counted(program if dist.get_rank() else fast, x, setting), expected)
+    for function in family(fast._thunderlab):
+        for cache_entry in function.cache_entries:
+            nodes = cache_entry.program.forward_stages[-1].nodes
+            later = itertools.dropwhile(lambda node: not node.op.communicates, nodes)
+            assert all(node.op.kind is not Kind.CHECK for node in later)
     return thunderlab.cache_hits(fast), thunderlab.cache_misses(fast)
 
 
@@ -83,6 +94,28 @@ def catching(x, index):
     return summed(y)
 
 
+def suppressing(x, index):
+    y = summed(x)
+    with contextlib.suppress(IndexError):
+        y = y[index]
+    return summed(y.sum())
+
+
+def raising_after_a_handler(x, index):
+    """The last trace begins inside the `try`, whose handler must not get that trace's error."""
+    y = summed(x)
+    try:
+        y = y.sin().cos()
+    except IndexError:
+        y = x
+    return summed(y)[index]
+
+
+def masked(x, flag):
+    y = summed(x)
+    return summed(y[torch.arange(4) < 2 + flag].sum())
+
+
 def raising(x, fails):
     y = summed(x)
     if fails:
@@ -109,6 +142,41 @@ def ending_under_way(x, _):
     return arrived
 
 
+def waiting_after_a_break(x, _):
+    y = x + 1
+    work = dist.all_reduce(y, async_op=True)
+    z = torch.from_numpy(x.numpy()) * 2
+    work.wait()
+    return y + z
+
+
+def using_the_handle(x, _):
+    y = summed(x)
+    dist.all_reduce(y, async_op=True).get_future().wait()
+    return y * 2
+
+
+class Strided(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        """Tracing stops inside a rule, when torch has already made the second one's options."""
+        y = summed(x).view(2, 2).t()
+        dist.all_reduce(y, dist.ReduceOp.MAX)
+        return y
+
+
+def calling_the_group_natively(x, _):
+    return summed(Strided.apply(x).flatten())
+
+
+def with_options_of_its_own(x, _):
+    y, options = summed(x), dist.AllreduceOptions()
+    options.reduceOp = dist.ReduceOp.MIN
+    y = torch.from_numpy(y.numpy()) * x
+    dist.group.WORLD.allreduce([y], options).wait()
+    return y
+
+
 class Summing(torch.nn.Module):
     def forward(self, x):
         return summed(x)
@@ -119,7 +187,6 @@ def ending_after_a_module(x, _, module=Summing()):  # noqa: B008
 
 
 def writing_differentiably(x, _, weight=torch.ones(4, requires_grad=True)):  # noqa: B008
-    """Capture starts again when it meets the write."""
     y = summed(x)
     STATE.add_(weight * 0)
     return y
@@ -137,6 +204,11 @@ def in_a_custom_operator(x, _):
     return custom_operator()[1](summed(x))
 
 
+def only_in_a_custom_operator(x, flag):
+    y = custom_operator()[1](x * 2)
+    return y + 1 if flag else y
+
+
 STATE = torch.zeros(4)
 FLAGS = [torch.tensor(flag) for flag in (True, False, True, True, False)]
 INDICES = [torch.tensor([index]) for index in (1, 9, 2, 9)]
@@ -145,25 +217,51 @@ CASES = {
     checked: (FLAGS, (3, 2)),
     checked_first: (FLAGS, (3, 2)),
     checked_under_way: (FLAGS, (3, 2)),
-    indexed: (INDICES, (1, 3)),
-    catching: (INDICES, (2, 2)),
+    masked: (FLAGS, (3, 2)),
+    indexed: (INDICES, (1, 1)),
+    catching: (INDICES, (3, 1)),
+    suppressing: (INDICES, (2, 2)),
+    raising_after_a_handler: (INDICES, (3, 1)),
     raising: ([True, False, True, False], (1, 3)),
-    ending: ([None] * 2, (0, 2)),
-    ending_under_way: ([None] * 2, (0, 2)),
-    ending_after_a_module: ([None] * 2, (0, 2)),
-    in_a_custom_operator: ([None] * 2, (0, 2)),
+    ending: ([None] * 3, (2, 1)),
+    ending_under_way: ([None] * 4, (2, 2)),
+    waiting_after_a_break: ([None] * 4, (2, 2)),
+    using_the_handle: ([None] * 4, (2, 2)),
+    calling_the_group_natively: ([None] * 4, (2, 2)),
+    with_options_of_its_own: ([None] * 4, (2, 2)),
+    ending_after_a_module: ([None] * 3, (2, 1)),
+    in_a_custom_operator: ([None] * 3, (2, 1)),
+    only_in_a_custom_operator: (FLAGS, (3, 2)),
     writing_differentiably: ([None], (0, 1)),
 }
 
 
 @pytest.mark.parametrize("program", CASES, ids=lambda program: program.__name__)
-def test_a_call_that_starts_again_does_not_communicate_again(program):
+def test_each_collective_runs_once(program):
     settings, hits_and_misses = CASES[program]
-    assert on_ranks(2, beside_an_eager_rank, program, settings)[0] == hits_and_misses
+    found = on_ranks(2, beside_an_eager_rank, program, settings, executors=["torch"])
+    assert found[0] == hits_and_misses
 
 
-def test_comparing_with_eager_does_not_communicate():
-    assert on_ranks(2, beside_an_eager_rank, checked, FLAGS, check=True)[0] == (3, 2)
+@pytest.mark.parametrize("program", [checked, checked_under_way], ids=lambda each: each.__name__)
+def test_a_value_check_after_a_collective_is_no_fallback(program):
+    assert on_ranks(2, beside_an_eager_rank, program, FLAGS, fallback=False)[0] == (3, 2)
+
+
+def transformed_from_the_first_call():
+    def exp_for_cos(trace):
+        return rewrite(trace, {ops.cos: lambda node: ops.exp(*node.args)}, name="exp for cos")
+
+    fast = thunderlab.jit(lambda x: summed(x).cos(), transforms=[exp_for_cos], fallback=False)
+    for _ in range(2):
+        x = own_data(4, requires_grad=False)
+        expected = counted(lambda: summed(x).exp())  # noqa: B023
+        found = counted(lambda: summed(x).exp() if dist.get_rank() else fast(x))  # noqa: B023
+        assert_same(found, expected)
+
+
+def test_the_first_call_under_a_transform_gives_its_result_and_communicates_once():
+    on_ranks(2, transformed_from_the_first_call)
 
 
 def handle_outlives_the_call():
@@ -177,12 +275,12 @@ def handle_outlives_the_call():
         (ours, our_work), (theirs, their_work) = fast(x), function(x)
         assert our_work.wait() and their_work.wait() and issued() == before + 2
         assert_same(ours, theirs)
-    return thunderlab.examine(fast, x).stops[0].reason
+    return [event.message for event in fast._thunderlab.events if event.kind == "break"]
 
 
 def test_a_collective_that_is_not_waited_for_runs_natively():
     reasons = on_ranks(2, handle_outlives_the_call)
-    assert reasons == ["the call returns with a collective under way"] * 2
+    assert reasons == [["the call returns with a collective under way"]] * 2
 
 
 def refused_call_leaves_nothing_behind():
@@ -192,7 +290,7 @@ def refused_call_leaves_nothing_behind():
     assert_same(thunderlab.jit(summed, fallback=False)(x * 2), summed(x * 2))
 
 
-def test_a_later_call_is_not_handed_the_results_of_a_failed_one():
+def test_ranks_stay_in_step_after_a_refused_call():
     on_ranks(2, refused_call_leaves_nothing_behind)
 
 

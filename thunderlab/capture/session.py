@@ -167,7 +167,7 @@ class Session(Capture):
 
     def hand_over_saves(self) -> None:
         if self.callers_hooks is not None:
-            self.callers_hooks.remove(hands_over=True)
+            self.callers_hooks.remove(hands_over=not self.saves.are_private)
 
     def settler(self) -> Callable[[Iterable[Any], Callable[[Any], Any] | None], list[Any]]:
         """Settles some objects, and all else that the call leaves behind. It outlives the parts."""

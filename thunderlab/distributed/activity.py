@@ -30,7 +30,7 @@ MAX_ENTRIES = 4000
 
 Issuer = Literal["trace", "DDP", "FSDP2", "Python"]
 
-_TRACED = os.path.join(OUR_FOLDER, "distributed", "collectives.py")
+_TRACED = os.path.join(OUR_FOLDER, "distributed", "transfers.py")
 _WRAPPERS: dict[Issuer, str] = {
     "DDP": os.path.join(TORCH_FOLDER, "nn", "parallel", ""),
     "FSDP2": os.path.join(TORCH_FOLDER, "distributed", "fsdp", "_fully_shard", ""),
@@ -246,6 +246,19 @@ def _end() -> None:
         native_collectives.witness_with(None)
         while log.users:
             log.users.popitem()[1].detach()
+
+
+@contextmanager
+def meeting(ranks: tuple[int, ...], number: int, start: float) -> Iterator[None]:
+    """Ranks wait for each other in the store. That holds them up as a barrier would."""
+    began = perf_counter()
+    with in_phase("waiting"):
+        yield
+    if (log := current) is not None and log.is_on and not thread.is_paused:
+        group, wait = ("store", ranks), (began, perf_counter())
+        log.entries.append(
+            Exchange("barrier", group, number, None, 0, True, True, "trace", None, start, wait)
+        )
 
 
 @contextmanager

@@ -14,8 +14,9 @@ import torch
 
 from thunderlab import _torch
 from thunderlab.distributed import transfers
-from thunderlab.distributed.transfers import Signature, Transfer
+from thunderlab.distributed.transfers import Transfer
 from thunderlab.ir import Kind, Node, Operator, Shape, TensorType, Trace, Value, emit
+from thunderlab.util import replay
 
 Tensors = list[torch.Tensor]
 
@@ -58,17 +59,19 @@ class Collective(Operator):
         def buffers() -> Tensors:
             if self._in_place:
                 return [each.detach().clone(memory_format=torch.contiguous_format) for each in sent]
-            make = torch.zeros if transfers.ledger.is_silent else torch.empty
+            make = torch.zeros if transfers.thread.is_silent else torch.empty
             return [make(shape, dtype=dtype, device=device) for shape in shapes]
 
-        def launch(transfer: Transfer) -> Any:
+        def begin() -> Transfer:
             if (process_group := group.reference()) is None:
                 raise RuntimeError(f"the process group {group.name!r} has been destroyed")
             dense = [] if self._in_place else [each.detach().contiguous() for each in sent]
-            return self._launch(process_group, dense, list(transfer.results), **options)
+            results = buffers()
+            return Transfer(results).start(
+                lambda: self._launch(process_group, dense, results, **options)
+            )
 
-        received = tuple([(torch.Size(shape).numel(), dtype) for shape in shapes])
-        return (transfers.begin(Signature(self.family, group.name, received), launch, buffers),)
+        return (Transfer(buffers()) if transfers.thread.is_silent else replay.transfer(begin),)
 
 
 def _options(name: str, op: str | None = None, root: int | None = None) -> Any:

@@ -16,9 +16,7 @@ import torch
 from thunderlab import _torch
 from thunderlab.runtime import patches
 
-# Takes the family and the operator's arguments. It returns a boxed `Work`, or None to let it run.
-Handler = Callable[[str, tuple[Any, ...]], Any]
-
+Handler = Callable[[str], None]  # It is given the family, and may raise.
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _FAMILIES = {
@@ -78,9 +76,8 @@ def hidden_from_dynamo(function: _Function) -> _Function:
 
 @hidden_from_dynamo
 def _kernel(op: Any, family: str, names: list[str], keys: Any, *args: Any) -> Any:
-    work = None if _state.handler is None else _state.handler(family, args)
-    if work is not None:
-        return (args[0], work) if len(op._schema.returns) == 2 else work
+    if _state.handler is not None:
+        _state.handler(family)
     began = time.perf_counter()
     returned = op.redispatch(keys.remove(_KEY), *args)
     if (witness := _witness) is not None:
@@ -108,7 +105,7 @@ patch = patches.c10d_operators(_kernels, _KEY)
 
 @contextmanager
 def intercepting(handler: Handler) -> Iterator[None]:
-    """Offer `handler` each collective that this thread starts."""
+    """Tell `handler` of each collective that this thread is about to start."""
     patch.hold()
     before, _state.handler = _state.handler, handler
     try:

@@ -1,13 +1,13 @@
-"""Joins the collectives' log and ledger, and FSDP2, to the runtime's hooks."""
+"""Joins the collectives' log, the ranks' agreement and FSDP2 to the runtime's hooks."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import thunderlab.distributed.capture  # noqa: F401
-from thunderlab.distributed import activity, sharded, transfers
-from thunderlab.distributed.handover import handing_over
+from thunderlab.distributed import activity, agreement, checkpoints, sharded
 from thunderlab.runtime import hooks
 
 if TYPE_CHECKING:
@@ -15,20 +15,18 @@ if TYPE_CHECKING:
 
 
 class _InWorld:
-    """Wraps a function's calls in a process group: each is logged, and settles the ledger."""
+    """Wraps a function's calls in a process group: each is logged, and kept in step with others."""
 
     def __init__(self, log: activity.Log) -> None:
         self.log = log
 
     def around_call(self, function: CompiledFunction, call: Callable[..., Any], *args: Any) -> Any:
-        try:
-            result = self.log.run(function.name, function.key, call, *args)
-        except BaseException:
-            transfers.settle(succeeded=False)
-            raise
-        if transfers.ledger.owed:
-            transfers.settle(succeeded=True)
-        return result
+        name = function.name
+        run = functools.partial(self.log.run, name, function.key, call, *args)
+        if self.log.world_size == 1:
+            return run()
+        run = functools.partial(agreement.around_call, name, run)
+        return checkpoints.around_call(name, run, args[:3])
 
     def note_compiling(self) -> None:
         self.log.note_compiling()
@@ -49,7 +47,5 @@ def _call_wrapper(function: CompiledFunction) -> _InWorld | None:
 
 
 hooks.call_wrappers.append(_call_wrapper)
-hooks.attempts.append(transfers.attempt)
-hooks.native_runs.append(handing_over)
 hooks.module_runners.append(sharded.runner_for)
 hooks.module_aliases.append(sharded.share_fsdp_state)

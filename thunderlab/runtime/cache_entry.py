@@ -11,12 +11,12 @@ from typing import Any, Literal
 from thunderlab.capture import Captured, GeneratedFunction, Prologue
 from thunderlab.capture.fallback import GraphBreak
 from thunderlab.ir import Kind, Sizes, SourceLine
-from thunderlab.runtime import hooks
 from thunderlab.runtime.example_inputs import ExampleInputs
 from thunderlab.runtime.pipeline import Program
 from thunderlab.runtime.setups import Setup
 from thunderlab.runtime.usage import Usage
 from thunderlab.util.interrupts import is_interrupt
+from thunderlab.util.replay import Received, follows_communication
 from thunderlab.util.rng import generator_states, restore_generators
 
 
@@ -100,17 +100,23 @@ class CacheEntry:
         return self.program.with_setup(setup)
 
     def run(
-        self, inputs: Sequence[Any], held: Sequence[Any] = (), program: Program | None = None
+        self,
+        inputs: Sequence[Any],
+        held: Sequence[Any] = (),
+        program: Program | None = None,
+        received: Received | None = None,
     ) -> Sequence[Any]:
-        """The outputs of its program, or of an earlier one. If it raises, nothing has changed."""
+        """The outputs of its program, or of an earlier one.
+
+        If it raises, nothing has changed, unless the error `follows_communication`.
+        """
         program = program or self.program
         run = program.run
         if self.rewritten and held and program.backward is not None:
             run = functools.partial(run, into={output: held[at] for output, at in self.rewritten})
-        if not self.communicates:
-            return _drawing_once(run, inputs) if program.is_random else run(*inputs)
-        with hooks.entered(hooks.attempts, is_trial=False):
-            return _drawing_once(run, inputs) if program.is_random else run(*inputs)
+        if self.communicates:
+            run = functools.partial((received or Received()).run, run)
+        return _drawing_once(run, inputs) if program.is_random else run(*inputs)
 
 
 def _drawing_once(run: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Sequence[Any]:
@@ -118,6 +124,6 @@ def _drawing_once(run: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> S
     try:
         return run(*inputs)
     except Exception as error:
-        if not is_interrupt(error):  # The call will be made again, and must draw the same.
-            restore_generators(states)
+        if not (is_interrupt(error) or follows_communication(error)):
+            restore_generators(states)  # The call will be made again, and must draw the same.
         raise

@@ -49,6 +49,7 @@ from thunderlab.transforms.registry import Choice, name_of
 from thunderlab.util import phases
 from thunderlab.util.interrupts import is_interrupt, pass_on_interrupt
 from thunderlab.util.locks import reentrant_lock
+from thunderlab.util.replay import follows_communication
 
 Call = tuple[Any, Args, Kwargs]
 
@@ -299,6 +300,8 @@ class CompiledFunction:
                     else:
                         outputs = cache_entry.run(inputs, held)
                 except Exception as error:
+                    if follows_communication(error):
+                        raise
                     # The program may well handle this error itself, which a new capture will show.
                     failure = self._note_failure(error)
                     continue
@@ -611,7 +614,7 @@ class CompiledFunction:
         """Run the call natively: the whole, or the `rest` that capture has left."""
         self.before_fallback(event, rest)
         if checkpoint := Checkpoint.around(self.name):
-            checkpoint.note_native(event)
+            checkpoint.note(event)
         if (observer := usage.thread.observer) is not None:
             observer.fell_back(self, event, function)
         if rest is not None:
@@ -627,7 +630,7 @@ class CompiledFunction:
 
     def _finish_natively(self, rest: Suspension) -> Any:
         if checkpoint := Checkpoint.around(self.name):
-            checkpoint.note_native(None)
+            checkpoint.note(None)
         try:
             return fallback.run_natively(None, rest.finish, (), {})
         except BaseException as error:
@@ -638,7 +641,7 @@ class CompiledFunction:
         """Run natively, so that the user gets eager's writes, error and traceback."""
         self.before_fallback(None, None)
         if checkpoint := Checkpoint.around(self.name):
-            checkpoint.note_native(None)
+            checkpoint.note(None)
         result = fallback.run_natively(None, function, args, kwargs)
         event = Event("fault", f"{what}, but eager does not", advice=REPORT_IT)
         if not self.options.fallback:

@@ -11,6 +11,7 @@ from thunderlab.capture.breaks.suspension import Suspension
 from thunderlab.capture.vm.tracebacks import has_passed_through
 from thunderlab.runtime.cache_entry import Event
 from thunderlab.runtime.interception import compiling_modules
+from thunderlab.util.replay import follows_communication
 
 if TYPE_CHECKING:
     from thunderlab.runtime.compiled import CompiledFunction
@@ -95,5 +96,8 @@ def _unwinding(point: ResumePoint, call: Callable[..., Any], values: tuple[Any, 
         if has_passed_through(error, point.layouts[0].code):
             raise
         rest = Suspension(point.frames(iter(values)), None)
+        if follows_communication(error):  # No handler is waiting for it, and none may go on.
+            rest.abandon()
+            raise
         rest.error = error
         return rest

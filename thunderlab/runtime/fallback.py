@@ -45,7 +45,7 @@ class ChildTable:
 
 
 def run_natively(handler: Handler | None, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    with compiling_modules(handler, exempt=function), hooks.entered(hooks.native_runs):
+    with compiling_modules(handler, exempt=function):
         return function(*args, **kwargs)
 
 
@@ -62,8 +62,7 @@ def run_method(parent: CompiledFunction, method: Any, args: Args, kwargs: Kwargs
 def run_around_wrapper(parent: CompiledFunction, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """For a call that is native by design, as DDP's is. It is a hit if no child misses."""
     misses = _misses_inside(parent)
-    with hooks.entered(hooks.native_runs):
-        result = _run_with_runners(parent, function, args, kwargs)
+    result = _run_with_runners(parent, function, args, kwargs)
     if parent.children and _misses_inside(parent) == misses:
         parent.hits, parent.misses = parent.hits + 1, max(parent.misses - 1, 1)
     return result

@@ -5,8 +5,7 @@ What concerns one kind of function only is a hook method of `CompiledFunction` i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-Context = Callable[..., AbstractContextManager[Any]]
 ModuleRunner = Callable[["CompiledFunction", torch.nn.Module, Args, Kwargs], Any]
 
 
@@ -25,7 +23,7 @@ class CallWrapper(Protocol):
     """Surrounds every call of one compiled function."""
 
     def around_call(self, function: CompiledFunction, call: Callable[..., Any], *args: Any) -> Any:
-        """Returns `call(*args)`."""
+        """Returns `call(*args)`. Those begin with the callee, its arguments and its keywords."""
 
     def note_compiling(self) -> None: ...
 
@@ -33,12 +31,6 @@ class CallWrapper(Protocol):
 # Calls. These are asked before a function's first call and before each compilation, so a plug-in
 # that answers None costs a cache hit nothing.
 call_wrappers: list[Callable[[CompiledFunction], CallWrapper | None]] = []
-# Context managers around each run of a program that has collectives. They are given `is_trial`.
-# The run will be repeated if that is true, or if it raises.
-attempts: list[Context] = []
-# Entered around the native run that takes the place of a capture or a program.
-native_runs: list[Context] = []
-
 # Uncaptured Python, whose module calls are compiled one by one. Patches held while it runs.
 interception_patches: list[Patch] = []
 # Return a name such as "decode" to give these calls of a module a cache of their own, or None to
@@ -60,11 +52,3 @@ def first_answer(hooks: Iterable[Callable[..., Any]], *args: Any) -> Any:
         if (answer := hook(*args)) is not None:
             return answer
     return None
-
-
-@contextmanager
-def entered(hooks: Iterable[Context], **options: Any) -> Iterator[None]:
-    with ExitStack() as stack:
-        for hook in hooks:
-            stack.enter_context(hook(**options))
-        yield

@@ -138,6 +138,18 @@ def c10d_operators(kernels: Callable[[], Mapping[str, Any]], key: Any) -> Patch:
     return Patch(install)
 
 
+def dtensor_gradients(
+    wrap_to_local: Callable[[Any, str], Any], wrap_start: Callable[[Any, str], Any]
+) -> Patch:
+    """Wraps the forward of `DTensor.to_local`, and what each backward pass gives its roots to."""
+
+    def install(undo: ExitStack) -> None:
+        _wrap(undo, _torch.ToTorchTensor, "forward", wrap_to_local, "")
+        _wrap(undo, torch.autograd, "_make_grads", wrap_start, "")
+
+    return Patch(install)
+
+
 def process_exits(set_handler: Any, get_handler: Any, exit_now: Any) -> Patch:
     """Lets `thunderlab run` write its report before a signal or `os._exit` ends the process."""
 

@@ -14,9 +14,10 @@ import inspect
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from thunderlab.capture.breaks.handlers import may_catch
 from thunderlab.capture.breaks.sites import KnownBreaks, candidates, library_function, site_of
 from thunderlab.capture.fallback import GraphBreak, Site
-from thunderlab.capture.vm.call_stack import line_of
+from thunderlab.capture.vm.call_stack import is_users, line_of
 
 if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
@@ -130,9 +131,20 @@ class GraphBreaks:
         if graph_break := self.first or self.pending:
             raise graph_break
 
+    def exit_if_caught(self) -> None:
+        """For a trace that communicates. It cannot run again, to take an error to its handler."""
+        if not self.is_speculative and any(is_users(f) and may_catch(f) for f in self.stack.frames):
+            raise side_exit("the program may catch an error after it has communicated")
+
+    def exit_if_communicated(self) -> None:
+        """Before a check, which would have the trace run again if it failed."""
+        if self.capture.tensors.has_communicated and self.capture.is_live:
+            raise side_exit("the program depends on a tensor's contents after it has communicated")
+
     def before_check(self) -> None:
         """A failed check runs its trace again. Where that is slow or would show, end the trace."""
         known, tensors = self.known, self.capture.tensors
+        self.exit_if_communicated()
         if known is None or self.is_speculative or not self.capture.is_live:
             return
         # An exit in training would part the backward pass from its forward pass.

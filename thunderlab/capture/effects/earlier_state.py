@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 import torch
 
+from thunderlab.util.replay import Transfer
 from thunderlab.util.rng import GeneratorStates, restore_generators, states_of
 
 
@@ -17,6 +18,7 @@ class EarlierState:
     def __init__(self) -> None:
         self._tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._generators: GeneratorStates = []
+        self.received: list[Transfer] = []  # From other ranks, who take part only once.
 
     def keep_tensor(self, tensor: torch.Tensor) -> None:
         self._tensors.append((tensor.data, tensor.data.clone()))

@@ -35,6 +35,8 @@ REAL_OBJECTS: dict[type, Callable[[Any], Any]] = {
     Unread: operator.attrgetter("value"),
     HookHandle: operator.attrgetter("real"),
 }
+# As that, for a tensor subclass. It is also given the function that settles the tensors inside.
+WRAPPERS: dict[type, Callable[[Any, Callable[[Any], Any]], Any]] = {}
 
 
 class Settler:
@@ -74,6 +76,8 @@ class Settler:
             return found
         if kind in REAL_OBJECTS:
             return REAL_OBJECTS[kind](value)
+        if kind in WRAPPERS:
+            return WRAPPERS[kind](value, self._settled)
         if issubclass(kind, tuple | frozenset):
             value = self._if_changed(value, contents(value), _immutable_like)
         elif kind is slice:

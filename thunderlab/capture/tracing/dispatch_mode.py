@@ -77,6 +77,8 @@ class TracingMode(TorchDispatchMode):
         self.tensors.operators_seen += 1
         progress, start, call = capture.stack.progress, len(nodes), None
         try:
+            if self.tensors.has_communicated:
+                capture.breaks.exit_if_caught()
             capture.origins.update()
             if subclass := next(filter(None, map(capture.subclass_rules, types)), None):
                 with self, self.tensors.dispatch_keys(with_autograd=False):

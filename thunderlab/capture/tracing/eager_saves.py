@@ -42,6 +42,7 @@ class SaveTracker:
     def __init__(self, capture: Capture, *, drops: bool) -> None:
         self._capture = capture
         self.drops = drops  # The real autograd graph keeps nothing, as the program will be run.
+        self.are_private = False  # The caller's hooks are not given what has been saved so far.
         self.numbers: set[int] = set()  # The storages of tensors that are Python numbers in eager.
         self._results: set[Value] = set()
         self.last = Moment(0, 0)

@@ -103,6 +103,8 @@ def _bind_fresh(call: OperatorCall, result: torch.Tensor, value: Value) -> None:
     unbacked = call.has_unbacked_result()
     if call.is_symbolic and call.name in _KEEP_THE_SHAPE:
         value.type = call.sizes.like(call.sizes.type_of(call.args[0]).shape, result)
+    elif call.tensors.has_communicated and not unbacked:  # A guard takes the place of the check.
+        call.sizes.specialize(call.given)
     elif unbacked or call.is_symbolic:
         axis = _axis_from_data(call) if unbacked and call.schema.is_builtin else None
         value = call.sizes.checked_result(value, result, call.name, call.given, axis)

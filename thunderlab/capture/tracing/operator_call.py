@@ -100,6 +100,8 @@ class OperatorCall:
 
     def run(self, *, writes: bool = False) -> Any:
         capture, saves = self.capture, self.capture.saves
+        if not self.schema.is_builtin:  # The shapes of its results are checked.
+            capture.breaks.exit_if_communicated()
         if self.schema.is_random:
             capture.generators.before_draw()
         elif self.schema.returns_a_number or self.has_unbacked_result():
@@ -115,7 +117,7 @@ class OperatorCall:
         except Exception as error:
             # The program may catch this, and other data may not raise it.
             del self.nodes[self.start :]
-            if writes or self.schema.is_random:
+            if writes or self.schema.is_random or self.tensors.has_communicated:
                 capture.breaks.at_return(f"the program catches an error from `{self.func}`")
             else:
                 check = opaque.check_raises(self.func, type(error))  # type: ignore[arg-type]

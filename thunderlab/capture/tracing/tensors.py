@@ -89,6 +89,7 @@ class Tensors:
         self.nesting = 0  # Dispatches and pauses under way. Tracing is switched off outside them.
         self.have_changed = False  # An input has been written to, or a generator drawn from.
         self.has_draws = self.has_custom_operators = False
+        self.has_communicated = False  # From then on, the program cannot be run a second time.
         self.inputs: dict[Value, Any] = {}  # The real tensor, generator or None for a box.
         self.input_names: list[str] = []
         self.outside_nodes: dict[Any, Value] = {}  # Where the inputs' own autograd graphs begin.

@@ -19,6 +19,7 @@ class FrameView(Protocol):
     globals: dict[str, Any]
     namespace: Any
     slots: list[Any]
+    stack: list[Any]
     slot_names: tuple[str, ...]
     handling: BaseException | None
     position: int

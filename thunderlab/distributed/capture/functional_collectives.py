@@ -16,9 +16,9 @@ from thunderlab.capture.guards.native_calls import try_call_guarded
 from thunderlab.capture.rules.autograd_rules import Differentiable
 from thunderlab.capture.vm.rule_tables import instead_of, operators_of
 from thunderlab.distributed import collectives
-from thunderlab.distributed.capture.collective_rules import begin, finish, group_of
+from thunderlab.distributed.capture.communication import begin, finish, group_of
 from thunderlab.distributed.collectives import Collective, Group
-from thunderlab.ir import Builder, Shape, TensorType, Trace, Value
+from thunderlab.ir import Builder, Shape, Sizes, TensorType, Trace, Value, symbols_in
 
 if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
@@ -94,8 +94,8 @@ def record_collective(capture: Capture, func: Any, args: Sequence[Any], _: Any) 
     sent, received = [tensor], [TensorType.dense(exchange.shape, x.dtype, x.device)]
     if name == "broadcast":
         sent, received = (sent, []) if options[0] == group.rank else ([], received)
-    started = begin(capture, exchange.op, sent, received, group, **exchange.options)
-    values, results = finish(capture, *started)
+    work, transfer = begin(capture, exchange.op, sent, received, group, exchange.options)
+    values, results = finish(capture, work, transfer), transfer.results
     value = values[0] if values else ops.clone(ops.detach(x), _dense(x, x.shape).strides)
     with tensors.paused():
         result = (*results, tensor)[0].detach().clone(memory_format=torch.contiguous_format)
@@ -111,8 +111,14 @@ def with_real_backward(
     capture: Capture, result: torch.Tensor, source: torch.Tensor, backward: Trace
 ) -> torch.Tensor:
     """As `attach_backward`, for the real tensors."""
+
+    def run(*args: Any) -> Any:
+        symbols = symbols_in(backward.inputs, backward.nodes)
+        with Sizes({each.name: each.hint for each in symbols}):
+            return _run_backward(backward)(*args)
+
     with capture.tensors.paused():
-        return Differentiable.apply((_run_backward(backward), [result], (), ()), source)[0]  # type: ignore[no-any-return]
+        return Differentiable.apply((run, [result], (), ()), source)[0]  # type: ignore[no-any-return]
 
 
 def attach_backward(capture: Capture, source: Value, result: Value, backward: Trace) -> Value:

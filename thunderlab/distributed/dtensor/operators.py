@@ -30,6 +30,25 @@ from thunderlab.util.trees import tensors_in
 aten = torch.ops.aten
 
 
+def _gradients(operand: Placements, results: Placements) -> Placements:
+    """How the gradient of an operand is placed, when an operator's results are placed so."""
+    require_linear(operand)
+    return tuple(
+        Partial() if own.is_replicate() and not result.is_replicate() else usual
+        for own, usual, result in zip(operand, gradient_placements(operand), results, strict=True)
+    )
+
+
+def _require_writable(func: Any, operands: list[Any], wanted: Any, result: DTensorSpec) -> None:
+    target = operands[0]
+    if type(target) is not DTensor or not (
+        target.placements == wanted.placements == result.placements
+    ):
+        raise GraphBreak(f"`{func}` changes how a DTensor is placed")
+    if not target.requires_grad and any(map(is_differentiated, tensors_in(operands))):
+        raise GraphBreak(f"`{func}` makes a DTensor require a gradient")
+
+
 class DTensors(LocalTensors):
     def dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         args, kwargs = map_leaves(self._waited, (tuple(args), kwargs))
@@ -38,6 +57,7 @@ class DTensors(LocalTensors):
         operands = [t for t in tensors_in((*args, *kwargs.values())) if type(t) is DTensor]
         if not operands:
             return func(*args, **kwargs)
+        self.before_step()
         schema, dispatcher = schema_of(func), DTensor._op_dispatcher
         if (rule := WHOLE_OPERATORS.get(func)) and (plan := rule(*args, **kwargs)):
             return self._whole(func, args, kwargs, plan)
@@ -62,33 +82,38 @@ class DTensors(LocalTensors):
     def _has_own_generator(self, mesh: Any) -> bool:
         return mesh.device_type != "cpu" and is_rng_supported_mesh(mesh)
 
-    def _operand(self, tensor: Any, spec: DTensorSpec, results: Placements) -> torch.Tensor:
-        """The local tensor for an operator whose results are placed so."""
-        require_linear(spec.placements)
-        gradients = tuple(
-            Partial() if own.is_replicate() and not result.is_replicate() else usual
-            for own, usual, result in zip(
-                spec.placements, gradient_placements(spec.placements), results, strict=True
-            )
-        )
-        return self.read(tensor, spec, gradients)
+    def _operands(
+        self,
+        func: Any,
+        wanted: Sequence[tuple[Any, DTensorSpec]],
+        results: Placements,
+        *,
+        is_like_eager: bool = False,
+    ) -> list[torch.Tensor]:
+        """The local tensors, each placed as wanted, for an operator whose results are placed so."""
+        require_linear(results)
+        reads = [(tensor, spec, _gradients(spec.placements, results)) for tensor, spec in wanted]
+        for read in reads:
+            self.require_readable(*read)
+        found = [self.read(*read) for read in reads]
+        if any(is_differentiated(tensor) for tensor, _ in wanted):
+            step = f"{func} {[spec.placements for _, spec in wanted]}"
+            self.note_step(wanted[0][1].mesh, step, is_like_eager=is_like_eager)
+        return found
 
     def _whole(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], plan: Plan) -> Any:
-        operands = iter(plan.operands)
-        local = func(
-            *(
-                self._operand(each, placed(each._spec, next(operands)), plan.result)
-                if type(each) is DTensor
-                else each
-                for each in args
-            ),
-            **kwargs,
-        )
+        given = [each for each in args if type(each) is DTensor]
+        wanted = [(t, placed(t._spec, own)) for t, own in zip(given, plan.operands, strict=False)]
+        is_like_eager = plan.is_like_eager and not any(map(self.is_computed, given))
+        found = iter(self._operands(func, wanted, plan.result, is_like_eager=is_like_eager))
+        local = func(*(next(found) if type(each) is DTensor else each for each in args), **kwargs)
         return self._result(local, args[0].device_mesh, plan.result, plan.shape)
 
     def _result(self, local: Any, mesh: Any, placements: Placements, shape: Any) -> DTensor:
         meta = TensorMeta(torch.Size(shape), dense_strides(shape, local.stride()), local.dtype)
-        return self.wrap(Part(local, DTensorSpec(mesh, placements, tensor_meta=meta)))
+        return self.wrap(
+            Part(local, DTensorSpec(mesh, placements, tensor_meta=meta), is_computed=True)
+        )
 
     def _propagated(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dispatcher = DTensor._op_dispatcher
@@ -116,27 +141,29 @@ class DTensors(LocalTensors):
         if not specs or (len(replicated) > 1 and any(map(is_differentiated, tensors_in(flat)))):
             raise GraphBreak(f"the results of `{func}` are sharded in several ways")
 
+        for spec in specs:
+            require_linear(spec.placements)
+        if is_write := bool(schema_of(func).written):
+            _require_writable(func, flat, wanted[0], specs[0])
+        reads = {}
         for at, (each, spec) in enumerate(zip(flat, wanted, strict=False)):
             if isinstance(each, torch.Tensor):
                 if type(each) is not DTensor:  # Torch has taken it as replicated.
                     each = self.wrap(Part(each, info.flat_args_schema[at]))
-                flat[at] = self._operand(each, spec, specs[0].placements)
+                reads[at] = each, spec
+        found = self._operands(func, list(reads.values()), specs[0].placements)
+        for at, local in zip(reads, found, strict=True):
+            flat[at] = local
         local_args = pytree.tree_unflatten(flat, tree) if tree else flat
-        if schema_of(func).written:
-            return self._write(local_func, args[0], specs[0], local_args, kwargs)
         results = local_func(*local_args, **kwargs)
+        if is_write:
+            return args[0]
         if isinstance(results, torch.Tensor):
-            return self.wrap(Part(results, specs[0]))
-        pairs = zip(results, sharding.output_spec, strict=True)
-        return type(results)(None if t is None else self.wrap(Part(t, spec)) for t, spec in pairs)
-
-    def _write(self, func: Any, target: Any, spec: DTensorSpec, args: Any, kwargs: Any) -> Any:
-        stays = type(target) is DTensor and spec.placements == target.placements
-        if not stays or args[0] is not self.part(target).local:
-            raise GraphBreak(f"`{func}` changes how a DTensor is placed")
-        if func(*args, **kwargs).requires_grad and not target.requires_grad:
-            raise GraphBreak(f"`{func}` makes a DTensor require a gradient")
-        return target
+            return self.wrap(Part(results, specs[0], is_computed=True))
+        return type(results)(
+            None if local is None else self.wrap(Part(local, spec, is_computed=True))
+            for local, spec in zip(results, sharding.output_spec, strict=True)
+        )
 
     def _lookup(
         self,
@@ -159,9 +186,10 @@ class DTensors(LocalTensors):
             return (*placements[:dim], placement, *placements[dim + 1 :])
 
         placements = on_dim(result.placements, Partial())
-        own = self._operand(table, wanted[0], placements)
         everywhere = placed(index._spec, on_dim(wanted[1].placements, Replicate()))
-        shifted = self._operand(index, everywhere, placements) - first
+        reads = (table, wanted[0]), (index, everywhere)
+        own, shifted = self._operands(aten.embedding.default, reads, placements)
+        shifted = shifted - first
         foreign = (shifted < 0) | (shifted >= len(own))
         padding = padding_idx - first if 0 <= padding_idx - first < len(own) else -1
         found = aten.embedding.default(own, shifted.masked_fill(foreign, 0), padding)

@@ -58,7 +58,9 @@ def ask_mesh(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> A
 
 
 def _dtensors(capture: Capture) -> DTensors:
-    return cast(DTensors, capture.subclass_rules(DTensor))
+    dtensors = cast(DTensors, capture.subclass_rules(DTensor))
+    dtensors.before_step()
+    return dtensors
 
 
 def _mesh(capture: Capture, mesh: Any) -> DeviceMesh:
@@ -66,7 +68,7 @@ def _mesh(capture: Capture, mesh: Any) -> DeviceMesh:
     if source is None or type(mesh) is not DeviceMesh:
         raise GraphBreak("the program makes a DTensor without a `DeviceMesh` from outside")
     capture.guards.is_object(source.name, capture.sources.constant(mesh), source.label, mesh)
-    _dtensors(capture).require_member(mesh)
+    DTensors.require_member(mesh)
     return mesh
 
 
@@ -119,7 +121,19 @@ def from_local(
         spec = native(function, local.detach(), mesh, placements, shape=shape, stride=stride)._spec
     if local.requires_grad and not torch.is_grad_enabled():
         local = local.detach()
-    return dtensors.wrap(Part(dtensors.scaled(local, spec, 1 / share(mesh, placements)), spec))
+    local = dtensors.scaled(local, spec, 1 / share(mesh, placements))
+    return dtensors.wrap(Part(local, spec, made_at=dtensors.routes))
+
+
+def _local_gradients(
+    capture: Capture, tensor: DTensor, usual: Placements, given: Any
+) -> Placements:
+    if given is None:
+        return usual
+    gradients = _placements(capture, given, tensor._spec.mesh, tensor.ndim)
+    if any(a != b and (a.is_shard() or b.is_shard()) for a, b in zip(gradients, usual)):  # noqa: B905
+        raise GraphBreak("the program gives a local tensor's gradient another shape")
+    return gradients
 
 
 @instead_of(_API, "DTensor.to_local")
@@ -129,12 +143,12 @@ def to_local(capture: Capture, _: Any, tensor: DTensor, *, grad_placements: Any 
         local = dtensors.part(tensor).local
         return local.detach() if local.requires_grad else local
     usual = gradient_placements(spec.placements)
+    gradients = _local_gradients(capture, tensor, usual, grad_placements)
     local = dtensors.read(tensor, spec, usual)
-    if grad_placements is not None:
-        gradients = _placements(capture, grad_placements, spec.mesh, tensor.ndim)
-        if any(a != b and (a.is_shard() or b.is_shard()) for a, b in zip(gradients, usual)):  # noqa: B905
-            raise GraphBreak("the program gives a local tensor's gradient another shape")
+    if gradients != usual:
         local = dtensors.exposed(dtensors.read(tensor, spec, gradients), local)
+    if not tensor.is_leaf:
+        dtensors.plan.entered.add(spec.mesh)
     return dtensors.scaled(local, spec, share(spec.mesh, spec.placements))
 
 
@@ -159,7 +173,9 @@ def redistribute(
     pairs = zip(before.placements, after.placements, strict=True)
     if any(new.is_partial() and new != old for old, new in pairs):
         raise GraphBreak("the program redistributes a DTensor to `Partial`")
-    local = dtensors.read(tensor, after, gradient_placements(after.placements))
+    read = tensor, after, gradient_placements(after.placements)
+    dtensors.require_readable(*read)
+    local = dtensors.read(*read)
     if local.requires_grad and not torch.is_grad_enabled():
         local = local.detach()
     return dtensors.wrap(Part(local, after, None if after is before else dtensors.part(tensor)))
@@ -167,5 +183,7 @@ def redistribute(
 
 @instead_of(_API, "DTensor.full_tensor")
 def full_tensor(capture: Capture, _: Any, tensor: DTensor, *, grad_placements: Any = None) -> Any:
-    whole = redistribute(capture, _, tensor, placements=[Replicate()] * tensor._spec.mesh.ndim)
-    return to_local(capture, _, whole, grad_placements=grad_placements)
+    everywhere = (Replicate(),) * tensor._spec.mesh.ndim
+    gradients = _local_gradients(capture, tensor, everywhere, grad_placements)  # It may break.
+    whole = redistribute(capture, _, tensor, placements=everywhere)
+    return to_local(capture, _, whole, grad_placements=gradients)

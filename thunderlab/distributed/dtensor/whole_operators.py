@@ -20,6 +20,7 @@ class Plan(NamedTuple):
     operands: Sequence[Placements]
     result: Placements
     shape: tuple[int, ...]
+    is_like_eager: bool = False  # Torch's backward pass is known to do the same on local tensors.
 
 
 def _on_one_mesh(*tensors: Any) -> list[DTensor] | None:
@@ -52,7 +53,10 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Plan | None:
     if x.shape[-1] != weight.shape[1]:
         return None
     operands = x.placements, weight.placements, tuple(biases)
-    return Plan(operands, tuple(results), (*x.shape[:-1], weight.shape[0]))
+    is_tensor_parallel = all(each.is_shard() for each in weight.placements) and (
+        bias is None or all(p in (Replicate(), Shard(0)) for p in bias.placements)
+    )
+    return Plan(operands, tuple(results), (*x.shape[:-1], weight.shape[0]), is_tensor_parallel)
 
 
 def _norm(x: Any, shape: Sequence[int], *others: Any, **options: Any) -> Plan | None:

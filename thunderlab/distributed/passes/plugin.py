@@ -9,9 +9,7 @@ from thunderlab.distributed import activity
 from thunderlab.distributed.passes.early_gradients import cut_into_buckets
 from thunderlab.distributed.passes.overlap_collectives import overlap_collectives
 from thunderlab.distributed.passes.sign_collectives import sign_collectives
-from thunderlab.distributed.received import Received
 from thunderlab.runtime.autograd.lazy_backward import SegmentFunction, register_backward_wrapper
-from thunderlab.runtime.autograd.recompute import register_kept_effects
 from thunderlab.runtime.stages import register_pass
 
 
@@ -27,4 +25,3 @@ register_segment_cut(cut_into_buckets)
 register_pass("claiming", overlap_collectives)
 register_pass("running", sign_collectives)
 register_backward_wrapper(_logged)
-register_kept_effects(Received.of)

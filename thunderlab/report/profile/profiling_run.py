@@ -79,7 +79,7 @@ def has_custom_backward(program: Program) -> bool:
     return is_custom and program.backward is not None
 
 
-def _refuse(family: str, _: object) -> None:
+def _refuse(family: str) -> None:
     raise ValueError(f"A replay would call {family}, which the other ranks do not expect.")
 
 

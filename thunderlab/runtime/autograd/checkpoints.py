@@ -23,6 +23,7 @@ from thunderlab.runtime.cache_entry import CacheEntry, Event
 from thunderlab.runtime.interception import compiling_modules
 from thunderlab.util.closeness import compare
 from thunderlab.util.interrupts import pass_on_interrupt
+from thunderlab.util.replay import Received
 from thunderlab.util.rng import generator_states, restore_generators
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
@@ -63,6 +64,7 @@ class CompiledRun:
 
     def __init__(self, cache_entry: CacheEntry, inputs: Sequence[Any], call: Call) -> None:
         self.cache_entry, self.program = cache_entry, cache_entry.program
+        self.received = Received(keeps=True)
         self.has_diverged = False  # A changed number gave the recomputation another result.
         arguments = {id(each): at for at, each in enumerate(_tensor_arguments(call))}
         self._arguments: dict[int, tuple[int, torch.Size]] = {}
@@ -130,7 +132,8 @@ class CompiledRun:
                 inputs[at] = inputs[at].detach().requires_grad_()
         states = generator_states(inputs)
         try:
-            return self.cache_entry.run(inputs, program=program)
+            with self.received.again():  # It is the native run that communicates.
+                return self.cache_entry.run(inputs, program=program)
         except CheckFailed as error:
             message = f"in the recomputation of `{name}`, {error.label} is not what it was before"
             raise CheckpointError(message) from None
@@ -146,7 +149,7 @@ class Checkpoint:
         self._frame, self._recomputation = frame, recomputation
         notes = vars(frame).setdefault("thunderlab_notes", {})
         # Calls that only the forward pass makes, to fill a cache, leave the others' places alone.
-        place = name, self._saved_so_far()
+        place = name, self.saved_so_far()
         self._runs, self._taken = notes.setdefault(place, ([], collections.Counter()))
 
     @staticmethod
@@ -154,25 +157,29 @@ class Checkpoint:
         frame, recomputation = enclosing_checkpoint()
         return None if frame is None else Checkpoint(frame, recomputation, name)
 
-    def _saved_so_far(self) -> int:
+    def saved_so_far(self) -> int:
         if self.is_recomputing:
             return int(self._frame.recomp_counter[self._recomputation])
         return len(self._frame.weak_holders)
 
-    def note_native(self, reason: Event | None) -> None:
+    def note(self, how: Any) -> None:
+        """What `take` will give in the recomputation. For a native run: its reason, or None."""
         if not self.is_recomputing:
-            self._runs.append(reason)
+            self._runs.append(how)
+
+    def ran_compiled(self) -> bool:
+        return bool(self._runs) and isinstance(self._runs[-1], CompiledRun)
 
     def run(
         self, cache_entry: CacheEntry, inputs: Sequence[Any], held: Any, call: Call
     ) -> Sequence[Any]:
         """Run the entry in the forward pass. If it fails, it has saved nothing."""
         run = CompiledRun(cache_entry, inputs, call)
-        outputs = cache_entry.run(inputs, held, program=run.program)
+        outputs = cache_entry.run(inputs, held, run.program, run.received)
         self._runs.append(run)
         return outputs
 
-    def take(self) -> CompiledRun | Event | None:
+    def take(self) -> Any:
         """How the forward pass ran this call: compiled, as a fallback, or else plainly."""
         turn = self._taken[self._recomputation]
         self._taken[self._recomputation] += 1
@@ -181,11 +188,11 @@ class Checkpoint:
     @contextlib.contextmanager
     def stopping_afterwards(self) -> Iterator[None]:
         """A compiled call's side effects follow its saves, so an early stop has to wait."""
-        frame, before = self._frame, self._saved_so_far()
+        frame, before = self._frame, self.saved_so_far()
         stops_early, frame.early_stop = frame.early_stop, False
         try:
             yield
         finally:
             frame.early_stop = stops_early
-        if stops_early and before < self._saved_so_far() >= len(frame.weak_holders):
+        if stops_early and before < self.saved_so_far() >= len(frame.weak_holders):
             raise StopRecomputationError

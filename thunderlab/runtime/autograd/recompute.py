@@ -9,17 +9,18 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Protocol
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 
 from thunderlab import _torch, ops
 from thunderlab.autodiff.recompute_trace import recompute_trace
-from thunderlab.ir import Node, TensorType, Trace, Value, concrete, hint, rewrite
+from thunderlab.ir import Node, TensorType, Value, concrete, hint, rewrite
 from thunderlab.ops.sdpa import attention_by_matmuls, attention_forward
 from thunderlab.passes.free_values import free_values
 from thunderlab.runtime.stages import SharedStages
+from thunderlab.util import replay
 from thunderlab.util.rng import default_generator, drawing_from, states_of
 
 # Recomputing reads inputs that eager does not save, so it is only safe with copies of them. Few
@@ -31,24 +32,6 @@ _top_hooks, _version_of = _torch.top_saved_tensors_default_hooks, operator.attrg
 with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", dtype=torch.float32, requires_grad=True)
     _NO_TENSOR = _ANCHOR.detach()  # It holds an object's place among a call's tensors.
-
-
-class KeptEffects(Protocol):
-    """Effects of a trace that must not happen twice, as collectives, and so are replayed."""
-
-    def keep(self) -> Any:
-        """Called before each forward pass. Its result is given to `again`."""
-
-    def again(self, kept: Any) -> AbstractContextManager[None]:
-        """Within it, the effects give what they gave in that forward pass."""
-
-
-_effect_finders: list[Callable[[Trace], KeptEffects | None]] = []
-
-
-def register_kept_effects(find: Callable[[Trace], KeptEffects | None]) -> None:
-    """`find` is asked once about each differentiated trace, and gives None if it has no such."""
-    _effect_finders.append(find)
 
 
 class _Keep(torch.autograd.Function):
@@ -118,14 +101,14 @@ def _take_gradient(recomputed: torch.Tensor, taken: list[Any], index: int) -> No
 
 
 class Kept:
-    """What recomputing needs of one call: its inputs, generator states and effects."""
+    """What recomputing needs of one call: its inputs, generator states and collectives."""
 
-    __slots__ = ("_keeper", "_task", "_tensors", "_versions", "effects", "objects", "states")
+    __slots__ = ("_keeper", "_task", "_tensors", "_versions", "objects", "received", "states")
 
-    def __init__(self, tensors: Any, objects: Sequence[Any], states: Any, effects: Any) -> None:
+    def __init__(self, tensors: Any, objects: Sequence[Any], states: Any, received: Any) -> None:
         self._tensors: Any = tensors
         self._task: int | None = None  # The backward pass for which the tensors were unpacked.
-        self.objects, self.states, self.effects = objects, states, effects
+        self.objects, self.states, self.received = objects, states, received
 
     def save(self) -> None:
         """Unless hooks have to see the tensors, noting their versions is as good as saving."""
@@ -168,7 +151,7 @@ class Recomputation:
         self._positions = {value: position for position, value in enumerate(trace.inputs)}
         drawn = (value for node in trace.nodes if node.op.random for value in node.outputs)
         self._devices = {value.device for value in drawn if value.type is not None}
-        self._effects = [each for find in _effect_finders if (each := find(trace)) is not None]
+        self._communicates = any(node.op.communicates for node in trace.nodes)
         self._functions: dict[tuple[int, bool], Callable[..., tuple[Any, ...]]] = {}
         safe = {*self._objects, *shared.overwritten, *shared.differentiation.saved}
         unsafe = [(at, v.tensor_type) for at, v in enumerate(trace.inputs) if at not in safe]
@@ -178,7 +161,7 @@ class Recomputation:
         pairs = zip(sizes, totals, strict=True)
         self._copied = [at for (_, at), total in pairs if total <= MAX_UNPROVEN_BYTES]
         self._copying_calls: float = MAX_UNPROVEN_CALLS
-        more = self._objects, shared.overwritten, shared.is_random, self._effects
+        more = self._objects, shared.overwritten, shared.is_random, self._communicates
         self._keeps_inputs_alone = not any(more)
 
     def note_plain_backward(self) -> None:
@@ -188,7 +171,7 @@ class Recomputation:
     def keep(self, inputs: Sequence[Any]) -> Kept:
         """To be taken before the forward pass runs, and saved after it."""
         if self._keeps_inputs_alone and self._copying_calls <= 0:
-            return Kept(inputs, (), [], ())
+            return Kept(inputs, (), [], None)
         tensors = list(inputs)
         for position in self._objects:
             tensors[position] = _NO_TENSOR
@@ -204,8 +187,7 @@ class Recomputation:
             generators = [each for each in objects if isinstance(each, torch.Generator)]
             generators += [default_generator(device) for device in self._devices]
             states = states_of(generators)
-        effects = [each.keep() for each in self._effects] if self._effects else ()
-        return Kept(tensors, objects, states, effects)
+        return Kept(tensors, objects, states, replay.keep() if self._communicates else None)
 
     def gradients(
         self,
@@ -241,9 +223,8 @@ class Recomputation:
             anchors = _Redirect.apply(taken, *saved_exits.values(), *anchors)
 
         with _torch.DisableAutocast():
-            with torch.enable_grad(), drawing_from(kept.states), ExitStack() as stack:
-                for effects, as_they_were in zip(self._effects, kept.effects, strict=True):
-                    stack.enter_context(effects.again(as_they_were))
+            alone = kept.received.again() if kept.received else nullcontext()
+            with torch.enable_grad(), drawing_from(kept.states), alone:
                 results = self._functions[key](*arguments, *anchors)
             exits, entries = results[: len(grads)], results[len(grads) :]
             pairs = zip(exits, grads, strict=True)

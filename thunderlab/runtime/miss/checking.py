@@ -10,7 +10,6 @@ import torch
 from thunderlab.capture import Captured
 from thunderlab.ir import CheckFailed
 from thunderlab.ops.float8 import PRECISE, fp8_linear
-from thunderlab.runtime import hooks
 from thunderlab.runtime.autograd.checkpoints import unseen_by_hooks
 from thunderlab.runtime.cache_entry import CacheEntry
 from thunderlab.runtime.pipeline import Program
@@ -50,7 +49,7 @@ def _trial(cache_entry: CacheEntry, program: Program, inputs: Sequence[Any]) -> 
     written, states = program.written_inputs, generator_states(inputs)
     copies = [each.detach().clone() if at in written else each for at, each in enumerate(inputs)]
     try:
-        with hooks.entered(hooks.attempts, is_trial=True), unseen_by_hooks():
+        with unseen_by_hooks():
             return cache_entry.run(copies, (), program)
     finally:
         restore_generators(states)

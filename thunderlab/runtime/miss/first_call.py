@@ -17,6 +17,7 @@ from thunderlab.runtime.cache_entry import CacheEntry
 from thunderlab.runtime.example_inputs import ExampleInputs
 from thunderlab.runtime.pipeline import Program
 from thunderlab.util import phases
+from thunderlab.util.replay import replaying
 
 
 class FirstCall(NamedTuple):
@@ -39,7 +40,7 @@ def first_call(
     real = captured.real
     inputs, held = captured.prologue.run(*call) if real is None else (real.inputs, ())
     communicates = any(node.op.communicates for node in captured.trace.nodes)
-    runs = real is None or (real.earlier is not None and not (communicates or captured.rewritten))
+    runs = real is None or (real.earlier is not None and not captured.rewritten)
     is_whole = captured.ends_at is None and type(call[0]) is not ResumePoint
     is_pure = is_whole and not (captured.has_effects or program.written_inputs or communicates)
     kept = ExampleInputs(*call, inputs, is_pure=is_pure, program=program)
@@ -49,7 +50,7 @@ def first_call(
     if real is not None and not runs:
         real.adopt(None)
         if checkpoint:
-            checkpoint.note_native(None)
+            checkpoint.note(None)
         return FirstCall(cache_entry, inputs, held, real.outputs, sizes, None)
 
     def run() -> Sequence[Any]:
@@ -81,7 +82,8 @@ def _run_again(real: RealCall, program: Program, run: Callable[[], Sequence[Any]
     versions = tuple(each._version for each in tensors)
     real.earlier.exchange()
     try:
-        outputs = run()
+        with replaying(real.earlier.received):
+            outputs = run()
     except BaseException:
         real.earlier.exchange()
         raise
