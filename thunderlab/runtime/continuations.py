@@ -11,6 +11,7 @@ from thunderlab.capture.breaks.suspension import Suspension
 from thunderlab.capture.vm.tracebacks import has_passed_through
 from thunderlab.runtime.cache_entry import Event
 from thunderlab.runtime.interception import compiling_modules
+from thunderlab.util.interrupts import is_interrupt
 from thunderlab.util.replay import follows_communication
 
 if TYPE_CHECKING:
@@ -43,10 +44,15 @@ class Continuations:
         with compiling_modules(root.call_child):
             while type(outcome) is Suspension:
                 rest, outcome = outcome, None
-                self._step(root, rest, target)
-                if not rest.frames:
-                    return rest.result, is_hit
-                point, function, values = self._continuation(root, rest)
+                try:
+                    self._step(root, rest, target)
+                    if not rest.frames:
+                        return rest.result, is_hit
+                    point, function, values = self._continuation(root, rest)
+                except BaseException as error:
+                    if not (rest.frames and is_interrupt(error)):
+                        raise
+                    return _raising(rest, error).finish(), False
                 if function is None or idle > MAX_IDLE_STEPS:
                     root.cache_entries = ()
                     root.give_up(_TOO_MANY_BREAKS)
@@ -99,5 +105,11 @@ def _unwinding(point: ResumePoint, call: Callable[..., Any], values: tuple[Any, 
         if follows_communication(error):  # No handler is waiting for it, and none may go on.
             rest.abandon()
             raise
-        rest.error = error
-        return rest
+        return _raising(rest, error)
+
+
+def _raising(rest: Suspension, error: BaseException) -> Suspension:
+    """The error comes from the next instruction. The one before may be in another block."""
+    rest.frames[-1].position += 1
+    rest.error = error
+    return rest

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from thunderlab.capture.effects.late_text import LateText
 from thunderlab.capture.effects.side_effects import (
     Effect,
     put_cell,
@@ -32,6 +33,7 @@ REAL_OBJECTS: dict[type, Callable[[Any], Any]] = {
     **dict.fromkeys(VARYING, plain),
     VaryingShape: lambda shape: torch.Size(map(plain, shape)),
     VaryingRange: real_range,
+    LateText: str,
     Unread: operator.attrgetter("value"),
     HookHandle: operator.attrgetter("real"),
 }

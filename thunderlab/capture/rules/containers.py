@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from thunderlab.capture.fallback import GraphBreak, native, program_error
 from thunderlab.capture.guards.deep_guards import guard_deeply
+from thunderlab.capture.guards.native_calls import specialized
 from thunderlab.capture.guards.raw_reads import contents, real_dict
 from thunderlab.capture.tracing.numbers import VARYING
 from thunderlab.capture.vm import attributes, protocols
-from thunderlab.capture.vm.atoms import ATOMS, MISSING
+from thunderlab.capture.vm.atoms import ATOMS, MISSING, c_base
 from thunderlab.capture.vm.rule_tables import methods_of
 
 if TYPE_CHECKING:
@@ -32,10 +33,26 @@ _VIEWS = [
 
 
 def guarded_key(capture: Capture, key: Any) -> Any:
-    if type(key) in VARYING:
-        return capture.numbers.specialize(key)
     guard_deeply(capture, key, "compared")
-    return key
+    return specialized(capture, key)
+
+
+def lacks_varying(capture: Capture, container: Any, key: Any) -> bool:
+    """Whether a number that varies is no key of it, as on most steps of a schedule.
+
+    That is guarded, and the number's value is not.
+    """
+    if type(key) not in VARYING or not key.name or key.is_specialized:
+        return False
+    sources, base = capture.sources, c_base(type(container))
+    name = None if sources.has_changed(container) else sources.expression(container)
+    if name is None or base.__contains__(container, key):
+        return False
+    if source := sources.source(container):
+        source.length_seen = True  # So it must stay distinct from those that the call writes to.
+    test = f"{sources.constant(base.__contains__)}({name}, {key.name})"
+    capture.guards.equals(test, False, f"whether {key.label} is a key")
+    return True
 
 
 def _index(capture: Capture, index: Any) -> Any:
@@ -107,6 +124,8 @@ def dict_method(capture: Capture, method: Any, mapping: Any, /, *args: Any, **kw
     if name in ("__getitem__", "get", "pop", "setdefault", "__delitem__"):
         return _by_key(capture, method, mapping, *args, *kwargs.values())
     match name:
+        case "__contains__" if lacks_varying(capture, mapping, *args):
+            return False
         case "__contains__":
             return sources.contains(mapping, guarded_key(capture, *args))
         case "__setitem__":

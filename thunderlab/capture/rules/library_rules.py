@@ -26,6 +26,8 @@ from thunderlab.capture.guards.native_calls import (
     try_call_guarded,
 )
 from thunderlab.capture.rules.builtin_rules import interpreted
+from thunderlab.capture.rules.containers import ordering_options
+from thunderlab.capture.tracing.numbers import VARYING
 from thunderlab.capture.vm import attributes, calls
 from thunderlab.capture.vm.atoms import BOUND_C_METHODS, C_METHODS, MISSING
 from thunderlab.capture.vm.frames import enter
@@ -51,6 +53,11 @@ def change_heap(capture: Capture, function: Any, heap: Any, *args: Any) -> Any:
 
 @calls_of(bisect.bisect_left, bisect.bisect_right)
 def search(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_short_form = len(args) == 2 and not kwargs
+    if is_short_form and type(args[0]) in (list, tuple) and type(args[1]) in VARYING:
+        capture.sources.touch(args[0])
+        ordered = ordering_options(capture, {})["key"]  # It guards outcomes, and not the number.
+        return native(function, args[0], ordered(args[1]), key=ordered)
     guard_deeply(capture, (args, kwargs), "data")
     return native(function, *args, **kwargs)
 

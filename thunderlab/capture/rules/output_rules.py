@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab.capture.context import Capture, RuleState
+from thunderlab.capture.effects.late_text import LateText
 from thunderlab.capture.effects.side_effects import Effect
 from thunderlab.capture.fallback import GraphBreak, is_program_error, native, program_error
 from thunderlab.capture.guards.deep_guards import guard_deeply
@@ -47,7 +48,7 @@ def _printable(capture: Capture, value: Any) -> Any:
     """Text as of now, since the object may change before the epilogue prints it."""
     if _is_plain_tensor(value):
         return value.clone()
-    return value if type(value) in VARYING else capture.call(str, (value,))
+    return value if type(value) in (*VARYING, LateText) else capture.call(str, (value,))
 
 
 @calls_of(print)
@@ -129,6 +130,7 @@ def _message_now(message: Any, args: Any) -> str:
 
 def log_from(where: Any, logger: Any, level: int, message: Any, args: Any, extra: Any) -> None:
     _, filename, line, function = place_of(where)
+    message = str(message) if type(message) is LateText else message
     facts = level, filename, line, message, args, None, function, extra
     logger.handle(logger.makeRecord(logger.name, *facts))
 
@@ -153,7 +155,8 @@ def log_record(
     except LookupError:
         raise GraphBreak(_CHANGING_EXTRA) from None
     try:
-        message, args = _copy_of(capture, (message, args))
+        args = _copy_of(capture, args)
+        message = message if type(message) is LateText else _copy_of(capture, message)
     except LookupError:
         try:
             message, args = capture.call(_message_now, (message, args)), ()

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from thunderlab import _torch
+from thunderlab.capture.breaks.tracker import side_exit
 from thunderlab.capture.context import Capture, RuleState
-from thunderlab.capture.fallback import GraphBreak
+from thunderlab.capture.fallback import Outlives
 from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.vm import attributes
 from thunderlab.capture.vm.rule_tables import instead_of
@@ -27,16 +28,28 @@ ENTER_RANGE = Operator("enter_range", Kind.OPAQUE, _enter_range, effect=True)
 EXIT_RANGE = Operator("exit_range", Kind.OPAQUE, _exit_range, effect=True)
 
 
+# Ending it again does nothing. It lets native code leave a range that traced code has entered.
+(_ENDED,) = _enter_range("", None)
+_exit_range(_ENDED)
+
+
+def _mark_entered(context: Any) -> None:
+    if vars(context).get("record") is None:
+        vars(context)["record"] = _ENDED
+
+
 class Ranges(RuleState):
-    """The profiler ranges that the call has open."""
+    """The profiler ranges that the call has open, each with its value if a profiler is on."""
 
     def __init__(self, capture: Capture) -> None:
         super().__init__(capture)
-        self.open: list[tuple[Any, Value]] = []
+        self.open: list[tuple[Any, Value | None]] = []
 
     def on_return(self) -> None:
-        if self.open:
-            raise GraphBreak("the call returns inside a profiler range")
+        for context, record in self.open:
+            if record is not None:
+                raise Outlives("the call returns inside a profiler range", record)
+            self.capture.side_effects.defer(_mark_entered, context)
 
 
 def _is_profiling(capture: Capture) -> bool:
@@ -52,19 +65,26 @@ def _is_profiling(capture: Capture) -> bool:
 
 @instead_of("torch.autograd.profiler", "record_function.__enter__")
 def enter_range(capture: Capture, _: Any, context: Any) -> Any:
+    record = None
     if _is_profiling(capture):
         labels = tuple(attributes.get(capture, context, name) for name in ("name", "args"))
         guard_deeply(capture, labels, "data")
         capture.origins.update()
-        capture.state(Ranges).open.append((context, *emit(ENTER_RANGE, labels, [None])))
+        (record,) = emit(ENTER_RANGE, labels, [None])
+        capture.breaks.note_made(record)
+    capture.state(Ranges).open.append((context, record))
+    capture.sources.add_namespace(_ENDED, "ended range")
+    _mark_entered(context)
     return context
 
 
 @instead_of("torch.autograd.profiler", "record_function.__exit__")
 def exit_range(capture: Capture, _: Any, context: Any, *error: Any) -> None:
-    if not _is_profiling(capture):
-        return
-    if not capture.state(Ranges).open or capture.state(Ranges).open[-1][0] is not context:
-        raise GraphBreak("the program ends a profiler range other than the last that it began")
-    capture.origins.update()
-    emit(EXIT_RANGE, (capture.state(Ranges).open.pop()[1],), None)
+    ranges = capture.state(Ranges).open
+    at = next((at for at in reversed(range(len(ranges))) if ranges[at][0] is context), None)
+    if at is None:
+        if _is_profiling(capture):
+            raise side_exit("it ends a profiler range that began before")
+    elif (record := ranges.pop(at)[1]) is not None:
+        capture.origins.update()
+        emit(EXIT_RANGE, (record,), None)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.guards.deep_guards import guard_deeply
-from thunderlab.capture.rules.containers import guarded_key
+from thunderlab.capture.guards.native_calls import specialized
+from thunderlab.capture.rules.containers import guarded_key, lacks_varying
 from thunderlab.capture.vm import protocols
 from thunderlab.capture.vm.rule_tables import methods_of
 
@@ -35,7 +36,7 @@ def _operand(capture: Capture, name: str, value: Any) -> Any:
     elif name in _BY_KEY:
         return guarded_key(capture, value)
     elif name == "__init__" or not name.startswith("__"):
-        value = protocols.collect(capture, value)
+        value = [specialized(capture, each) for each in protocols.collect(capture, value)]
     guard_deeply(capture, value, "compared")
     return value
 
@@ -43,6 +44,8 @@ def _operand(capture: Capture, name: str, value: Any) -> Any:
 @methods_of(set, frozenset)
 def set_method(capture: Capture, method: Any, members: Any, *args: Any) -> Any:
     name, sources, sets = method.__name__, capture.sources, capture.sets
+    if name == "__contains__" and len(args) == 1 and lacks_varying(capture, members, *args):
+        return False
     is_source = isinstance(members, set) and sources.knows(members)
     operands = [_operand(capture, name, each) for each in args]
     if name == "__len__" and is_source:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
 
@@ -37,6 +37,8 @@ def with_numbers_as_tensors(
     capture: Capture, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Operands:
     keyword = _SCALED.get(name.removesuffix("_"), "")
+    if _is_read_as_a_number(factor := kwargs.get(keyword)):  # A learning rate may be a tensor.
+        kwargs = kwargs | {keyword: capture.numbers.from_tensor(factor)}
     if _varies(kwargs.get(keyword)) and len(kwargs) == 1:
         return _with_factor_applied(capture, keyword, args, kwargs) or Operands(args, kwargs)
     if name in ("lerp", "lerp_") and len(args) == 3 and not kwargs:
@@ -54,6 +56,11 @@ def with_numbers_as_tensors(
         # CUDA rounds a tensor without dimensions to the half type, but not a number.
         held, round_to = held.reshape(1), tensor.dtype
     return Operands((tensor, held) if at else (held, tensor), kwargs, round_to)
+
+
+def _is_read_as_a_number(factor: Any) -> TypeGuard[torch.Tensor]:
+    is_scalar = type(factor) in TENSORS and not factor.ndim
+    return is_scalar and factor.is_floating_point() and not factor.requires_grad
 
 
 def _varies(number: Any) -> bool:

@@ -68,10 +68,11 @@ _SYMBOLS = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
     "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "gt": ">", "ge": ">=", "neg": "-", "pos": "+",
 }  # fmt: skip
-_EXACT_IN_A_FLOAT, _SAFE_TO_ADD = 2**53, 2**61
+_EXACT_IN_A_FLOAT, _SAFE_TO_ADD, _SAFE_TO_MULTIPLY = 2**53, 2**61, 2**30
+_TESTS = {math.isfinite: torch.isfinite, math.isinf: torch.isinf, math.isnan: torch.isnan}
 # In a tensor, these give exactly what Python gives, if the ints among them are not too large.
 _IN_TENSORS = {
-    int: {"add", "sub", "neg"},
+    int: {"add", "sub", "mul", "neg"},
     float: {"add", "sub", "mul", "truediv", "pow", "neg"},
     bool: {"lt", "le", "eq", "ne", "gt", "ge"},
 }
@@ -258,9 +259,14 @@ class Numbers:
             pass_on_interrupt(error)
             result = None
         varying = [each for each in operands if type(each) in VARYING and not each.is_specialized]
-        if varying and type(result) in (int, float) and all(each.name for each in varying):
+        if varying and type(result) in (int, float, bool) and all(each.name for each in varying):
             call = f"{self.guards.scope.constant(function)}({', '.join(self._texts(operands))})"
-            return self.from_source(result, call, varying[0].label)
+            if type(result) is not bool:
+                return self.from_source(result, call, varying[0].label)
+            self.guards.equals(call, result, f"{function.__name__}({varying[0].label})")
+            return result
+        if varying and function in _TESTS and result is not None and varying[0].tensor is not None:
+            return bool(_TESTS[function](varying[0].tensor))
         return native(function, *map(self.specialize, operands))
 
     def _texts(self, operands: tuple[Any, ...]) -> list[str]:
@@ -291,6 +297,8 @@ class Numbers:
             at_risk = [] if are_all_ints else ints
         elif not are_all_ints:
             at_risk = []  # Python converts the int to a float too.
+        elif name == "mul":
+            return all(self.is_within(each, _SAFE_TO_MULTIPLY) for each in ints)
         elif name == "pow":
             return type(operands[1]) is int  # The exponent's sign decides the result's type.
         else:
@@ -310,7 +318,7 @@ class Numbers:
             return native(getattr(operator, name), *map(self.specialize, operands))
         number = self._held_in(result)
         if exact:
-            number.largest = sum(map(_largest, operands))
+            number.largest = (math.prod if name == "mul" else sum)(map(_largest, operands))
         return number
 
 

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 import torch
 
 from thunderlab.capture.context import Capture, RuleState
+from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.capture.training.eager_graph import GraphNode, leaf_of
 from thunderlab.capture.training.freed_graphs import FreedNodes
 from thunderlab.capture.training.leaf_guards import PlainLeaves
-from thunderlab.ir import Value
+from thunderlab.ir import Kind, Value
 
 
 class BackwardPasses(RuleState):
@@ -46,10 +47,23 @@ class BackwardPasses(RuleState):
         alive, is_known = self.capture.tensors.alive(), self.capture.sources.knows
         return [each for each in alive if each.grad_fn is not None and not is_known(each)]
 
-    def have_freed_all(self) -> bool:
+    def _with_live_graphs(self) -> list[torch.Tensor]:
         tensors = self.capture.tensors
         held = (*self.with_graphs(), *(tensors.inputs[value] for value in tensors.rewritten))
-        return self.count > 0 and all(map(self.freed.is_wholly_freed, held))
+        return [each for each in held if not self.freed.is_wholly_freed(each)]
+
+    def have_freed_all(self) -> bool:
+        return self.count > 0 and not self._with_live_graphs()
+
+    def behind_live_graphs(self) -> set[Value]:
+        """The bases that a later backward pass could read: all that its roots were made from."""
+        tensors = self.capture.tensors
+        found = {view_chain(tensors.value(each))[-1] for each in self._with_live_graphs()}
+        for node in reversed(tensors.builder.nodes) if found else ():
+            made = node.args[:1] if node.op.kind is Kind.WRITE else node.outputs
+            if any(view_chain(each)[-1] in found for each in made):
+                found.update(view_chain(each)[-1] for each in node.inputs)
+        return found
 
     def outside_tensors(self, ends: Iterable[GraphNode]) -> list[torch.Tensor]:
         """The caller's tensors at which the graph ends."""

@@ -196,8 +196,8 @@ class _BackwardPass:
             self._bind(grad, value)
         for (holder, old, new), value in zip(changed, values[len(returned) :], strict=True):
             self._accumulate(holder, old, new, value)
-        if self.frees and self.passes.have_freed_all():
-            tensors.kept_for_backward.clear()
+        if self.frees:
+            tensors.kept_for_backward &= self.passes.behind_live_graphs()
         own = [returned[id(each)][1] if id(each) in returned else each for each in found]
         if type(result) is dict:
             return dict(zip(result, own, strict=True))

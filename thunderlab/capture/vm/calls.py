@@ -14,6 +14,7 @@ from torch.autograd.function import FunctionMeta
 from thunderlab.capture.breaks.resume_points import ResumePoint
 from thunderlab.capture.fallback import GraphBreak, native, program_error
 from thunderlab.capture.guards.deep_guards import guard_deeply
+from thunderlab.capture.guards.native_calls import specialized
 from thunderlab.capture.rules import torch_calls
 from thunderlab.capture.rules.autograd_rules import apply_function
 from thunderlab.capture.tracing.numbers import VARYING
@@ -114,7 +115,7 @@ def _call_c_function(
     if function.__name__ == "fromkeys" and function.__self__ in (dict, OrderedDict):
         keys = protocols.collect(capture, args[0])
         guard_deeply(capture, keys, "compared")
-        return native(function, keys, *args[1:])
+        return native(function, [specialized(capture, each) for each in keys], *args[1:])
     if torch_calls.is_torch_function(function):
         return torch_calls.call_function(capture, function, args, kwargs)
     raise unknown_c_code(function)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import types
 from typing import Any
 
+from thunderlab.capture.effects.late_text import push_late_call
 from thunderlab.capture.fallback import program_error
 from thunderlab.capture.rules import containers
 from thunderlab.capture.vm import attributes, calls, protocols
@@ -104,6 +105,8 @@ def call_operands(frame: Frame, instruction: Instruction) -> tuple[list[Any], di
 
 
 def _call(frame: Frame, items: list[Any], kwargs: dict[str, Any]) -> Frame | None:
+    if not kwargs and push_late_call(frame, items[0], items[1:]):
+        return None
     outcome = calls.begin(frame.capture, items[0], tuple(items[1:]), kwargs)
     if type(outcome) is Frame:
         return outcome

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from thunderlab.capture.effects import late_text
 from thunderlab.capture.fallback import program_error
 from thunderlab.capture.rules import containers
 from thunderlab.capture.vm import attributes, protocols
@@ -62,7 +63,10 @@ def delete_item(frame: Frame, instruction: Instruction) -> None:
 
 @handles("BINARY_OP")
 def binary(frame: Frame, instruction: Instruction) -> None:
-    frame.push(protocols.binary(frame.capture, instruction.value, *frame.pop_many(2)))
+    left, right = frame.pop_many(2)
+    is_text = instruction.value == "%" and type(left) is str
+    if not (is_text and late_text.push_late_interpolation(frame, left, right)):
+        frame.push(protocols.binary(frame.capture, instruction.value, left, right))
 
 
 @handles("COMPARE_OP")
@@ -130,7 +134,8 @@ def build_slice(frame: Frame, instruction: Instruction) -> None:
 
 @handles("BUILD_STRING")
 def build_string(frame: Frame, instruction: Instruction) -> None:
-    frame.push("".join(frame.pop_many(instruction.arg)))
+    if not late_text.push_late_join(frame, pieces := frame.pop_many(instruction.arg)):
+        frame.push("".join(pieces))
 
 
 @handles("FORMAT")
@@ -138,7 +143,8 @@ def format_value(frame: Frame, instruction: Instruction) -> None:
     specification = frame.pop() if instruction.arg else ""
     if instruction.value is not None:
         convert_value(frame, instruction)
-    frame.push(frame.capture.call(format, (frame.pop(), specification)))
+    if not late_text.push_late(frame, format, value := frame.pop(), specification):
+        frame.push(frame.capture.call(format, (value, specification)))
 
 
 @handles("CONVERT_VALUE")

@@ -1,0 +1,168 @@
+"""What people put around a training step: it stays right, and stops compiling."""
+
+import contextlib
+import io
+import logging
+import math
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+import thunderlab
+from tests.support import assert_same
+
+
+def jit(function, **options):
+    return thunderlab.jit(function, executors=["torch"], **options)
+
+
+def follow_eager(make, steps=8, **options):
+    """`make()` gives a function of a batch and the step's number, and the state that it changes."""
+    runs = []
+    for wrap in (lambda f: f, lambda f: jit(f, **options)):
+        torch.manual_seed(0)
+        function, state = make()
+        fast, results = wrap(function), []
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            for number in range(steps):
+                try:
+                    results.append(fast(torch.randn(4, 3), number))
+                except ValueError as error:
+                    results.append(error.args)
+        runs.append((results, state, output.getvalue()))
+    assert_same(runs[1], runs[0])
+    return fast
+
+
+def training(between=lambda loss, number: None, schedule=None, rate=lambda: 0.1):
+    def make():
+        model = nn.Linear(3, 1)
+        optimizer = torch.optim.SGD(model.parameters(), rate())
+        scheduler = schedule and schedule(optimizer)
+
+        def step(x, number):
+            loss = model(x).square().mean()
+            seen = between(loss, number)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            if scheduler:
+                scheduler.step()
+            return seen
+
+        return step, list(model.parameters())
+
+    return make
+
+
+TEXTS = {
+    "f-string": lambda loss, n: print(f"step {n}: {loss.item():.2f}", f"{loss:.1f}", flush=True),
+    "format": lambda loss, n: print("{}: {:.2f}".format(n, loss)),  # noqa: UP032
+    "percent": lambda loss, n: print("%d: %.2f" % (n, loss.item())),  # noqa: UP031
+    "finite": lambda loss, n: math.isfinite(loss.item()) and not math.isnan(loss.item()),
+    "accuracy": lambda loss, n: 100 * (loss * 10).long().item() / 4,
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_reporting_the_loss_before_the_backward_pass_keeps_the_step_whole(name):
+    fast = follow_eager(training(TEXTS[name]), fallback=False)
+    assert thunderlab.cache_misses(fast) <= 2
+
+
+def test_a_logger_gets_formatted_text_as_a_string(caplog):
+    logger = logging.getLogger(__name__)
+    fast = jit(lambda x: logger.warning(f"sum {x.sum().item():.1f}"), fallback=False)
+    for fill in range(3):
+        fast(torch.full((2,), fill / 1))
+    assert [each.msg for each in caplog.records] == ["sum 0.0", "sum 2.0", "sum 4.0"]
+    assert thunderlab.cache_misses(fast) == 1
+
+
+def test_formatted_text_that_the_program_reads_or_that_meets_a_break_is_real():
+    def step(x, number):
+        print(f"{x.sum():.2f}".split(".")[0], len(f"{number}"))
+        print(f"{x.max():.2f} {time.time() > 0} {number}")
+        return f"{x.min():.2f}"
+
+    follow_eager(lambda: (step, None), steps=12)
+
+
+SCHEDULES = {
+    "milestones": lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [5]),
+    "sequence": lambda optimizer: lr_scheduler.SequentialLR(
+        optimizer, [lr_scheduler.ExponentialLR(optimizer, 0.9) for _ in range(2)], [6]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_schedule_with_milestones_does_not_compile_for_each_step(name):
+    fast = follow_eager(training(schedule=SCHEDULES[name]), steps=14, fallback=False)
+    assert thunderlab.cache_misses(fast) <= 5
+
+
+def test_a_learning_rate_may_be_a_tensor():
+    make = training(schedule=SCHEDULES["milestones"], rate=lambda: torch.tensor(0.1))
+    assert thunderlab.cache_misses(follow_eager(make, steps=10, fallback=False)) <= 3
+
+
+def test_weights_are_clipped_while_another_networks_graph_is_alive():
+    def make():
+        maker, critic = nn.Linear(3, 3), nn.Linear(3, 1)
+        weights = [*maker.parameters(), *critic.parameters()]
+
+        def step(x, number):
+            fake = maker(x)
+            critic(fake.detach().sin().requires_grad_()).square().mean().backward()
+            critic.weight.data.clamp_(-0.1, 0.1)
+            critic(fake).square().mean().backward()
+            return [each.grad.clone() for each in weights]
+
+        return step, weights
+
+    follow_eager(make, steps=4, fallback=False)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_native_code_leaves_a_profiler_range_that_traced_code_has_entered(is_shared):
+    def make():
+        shared = torch.profiler.record_function("block")
+
+        def step(x, number):
+            with shared if is_shared else torch.profiler.record_function("block"):
+                y = x.sin()
+                if time.time() and number % 3 == 2:
+                    raise ValueError(number)
+            return y.cos()
+
+        return step, None
+
+    follow_eager(make)
+
+
+def test_a_profiler_range_goes_on_across_a_break():
+    @jit
+    def ranged(x):
+        with torch.profiler.record_function("block"):
+            y = x.sin() * (time.time() > 0)
+        return y.cos()
+
+    for _ in range(4):
+        with torch.profiler.profile() as profile:
+            ranged(torch.randn(3))
+        assert [each.count for each in profile.key_averages() if each.key == "block"] == [1]
+    assert thunderlab.cache_hits(ranged)
+
+
+def test_numbers_read_from_tensors_are_plain_in_sets_and_keys():
+    def step(x):
+        at = x.argmax().item()
+        x.neg_()
+        return {at}, {(at, 0): 1}, dict.fromkeys([at])
+
+    members, pairs, keys = jit(step)(torch.randn(4))
+    assert {type(each) for each in (*members, *next(iter(pairs)), *keys)} == {int}
