@@ -17,10 +17,12 @@ import torch
 from nbclient import NotebookClient
 
 from thunderlab.jupyter.comm.snapshot import MIME_TYPE
+from thunderlab.report.run.comparison import MIME_TYPE as COMPARISON
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
 PACKAGES = {"PIL", "diffusers", "numpy", "thunderlab", "torch", "transformers", "triton"}
+HELPERS = {path.stem for path in FOLDER.glob("*.py")}
 
 each_notebook = pytest.mark.parametrize("name", NAMES)
 slow = pytest.mark.slow
@@ -47,7 +49,7 @@ def test_it_is_stored_ready_to_run(name):
 def test_it_imports_only_what_is_installed_for_it(name):
     code = "\n".join(cell.source for cell in cells_of(read(name), "code"))
     imported = set(re.findall(r"^\s*(?:import|from) (\w+)", code, re.MULTILINE))
-    assert imported and imported - sys.stdlib_module_names <= PACKAGES
+    assert imported and imported - sys.stdlib_module_names <= PACKAGES | HELPERS
 
 
 @each_notebook
@@ -56,6 +58,11 @@ def test_its_links_lead_somewhere_and_onward(name):
     links = set(re.findall(r"\]\((?!https?:)([^)#]+)", prose))
     assert [link for link in links if not (FOLDER / link).exists()] == []
     assert {f"{following}.ipynb" for following in NAMES[NAMES.index(name) + 1 :][:1]} <= links
+
+
+def test_the_first_lists_all_the_others():
+    listed = re.findall(r"\]\((\d\d-[\w-]+)\.ipynb\)", read(NAMES[0]).cells[-1].source)
+    assert listed == NAMES[1:]
 
 
 class Executed:
@@ -70,6 +77,12 @@ class Executed:
 
     def printed(self, piece):
         return "".join(each.text for each in self.outputs(piece) if each.get("name") == "stdout")
+
+    def compared(self, piece):
+        """The comparison that a cell displays."""
+        bundles = (each.get("data", {}) for each in self.outputs(piece))
+        (found,) = (bundle[COMPARISON] for bundle in bundles if COMPARISON in bundle)
+        return found
 
     def numbers(self, piece, pattern):
         return [float(number) for number in re.findall(pattern, self.printed(piece))]
@@ -106,7 +119,7 @@ def execute(tmp_path_factory):
 
     @functools.cache
     def execute(name):
-        if name.startswith("09"):
+        if name.endswith("gpu-kernels"):
             pytest.importorskip("triton")
         home = tmp_path_factory.mktemp("tutorial")
         copy = shutil.copytree(FOLDER, home / "notebooks")
@@ -129,8 +142,8 @@ def test_it_runs_without_complaint(name, execute):
         if cell.source.startswith("%%thunder"):
             assert [MIME_TYPE in each.get("data", {}) for each in cell.outputs].count(True) == 1
             assert MIME_TYPE in cell.outputs[-1].data
-    if not name.startswith("06"):  # It shows a warning on purpose.
-        assert notebook.warnings == ""
+    if "own-kernel" not in name:  # It shows a warning on purpose.
+        assert re.sub(r".*profiler_(start|stop)\n?", "", notebook.warnings).strip() == ""
 
 
 @slow
@@ -138,11 +151,91 @@ def test_01_compiles_a_function_and_a_model(execute):
     notebook = execute("01-first-look")
     assert notebook.results == ["match eager"] * 2
     assert notebook.printed("last_traces").count("_fusion_") == 1
+    assert notebook.reports[0]["calls"][0]["calls"] == 50
 
 
 @slow
-def test_02_follows_the_norm_and_the_gelu_into_kernels(execute):
-    notebook = execute("02-reading-traces")
+def test_02_names_the_loaders_line_and_finds_the_fix_faster(execute):
+    notebook = execute("02-why-is-my-training-slow")
+    assert notebook.results == ["match eager"] * 2
+    data, *model = notebook.numbers("before.report", r"(?m)^ *\w+ +(\S+) ms$")
+    assert len(model) == 3 and data > sum(model)
+    assert re.search(r"Data loading .*: words = WORD\.findall", notebook.printed("before.report"))
+    before, after = (report["run"] for report in notebook.reports)
+    assert before["steps"] == after["steps"] == 40
+    parts = {part: time["median"] for part, time in after["step"]["parts"].items()}
+    assert parts["forward"] + parts["backward"] > sum(parts.values()) / 2
+    comparison = notebook.compared("thunderlab.compare")
+    assert comparison["verdict"] == "faster"
+    assert change_in_a_step(comparison, "data loading").endswith("less")
+
+
+def change_in_a_step(comparison, part):
+    (group,) = (each for each in comparison["groups"] if each["title"] == "Time per step")
+    return next(each["difference"] for each in group["changes"] if each["label"] == part)
+
+
+@slow
+def test_03_finds_the_lines_of_the_nan_the_pin_and_the_break(execute):
+    notebook = execute("03-nans-recompiles-and-graph-breaks")
+    assert notebook.results == ["NaN or infinity", *["match eager"] * 3]
+    diagnosis = notebook.printed("diagnose")
+    assert diagnosis.startswith("step 7\n")
+    line = re.search(r"infinity comes from div in the backward pass \(Cell \[2\]:(\d+)", diagnosis)
+    assert "sqrt()" in notebook.cells[1].source.splitlines()[int(line[1]) - 1]
+    expected, _, cause, source = notebook.printed("def show_events").splitlines()
+    assert expected.startswith("step 3") and "batch == 5" in cause and "for row in" in source
+    cause, source = notebook.printed("show_events(broken").splitlines()
+    assert "numpy" in cause and "np.median" in source
+    parts = [each for each in notebook.reports[2]["calls"] if each["mode"] != "optimizer"]
+    assert [each["calls"] for each in parts] == [12, 12]
+    assert (
+        notebook.printed("well.report") == "first NaN: None\ncompiled: 1, reused: 20\nmedians: 21\n"
+    )
+
+
+@slow
+def test_04_fails_on_the_slowdown_and_names_the_straggler(execute):
+    notebook = execute("04-scripts-and-ranks")
+    assert notebook.results == ["match eager"] * 2
+    before, after = (
+        notebook.numbers(f"-o {each}", r"loss (\d\S+)") for each in ("before", "after")
+    )
+    assert len(before) == 1 and before == after
+    compared = notebook.printed("thunderlab compare")
+    assert re.search(r"more +other Python", compared) and "exit code 1" in compared
+    script, ranks = notebook.reports
+    sampled = [text_of(script, each["line"]) for each in script["run"]["hot_lines"]]
+    assert any("torch.save" in line for line in sampled)
+    assert "Wrote ranks.html" in notebook.printed("thunderlab view")
+    assert notebook.printed('report["communication"]').startswith("Rank 1 kept the others waiting")
+    assert ranks["communication"]["rank"] == 1 and ranks["run"]["steps"] == 20
+
+
+def text_of(report, position):
+    line = report["lines"][position]
+    source = report["sources"][line["source"]]
+    return source["text"].splitlines()[line["number"] - source["first_line"]]
+
+
+@slow
+def test_05_opens_a_real_profile_and_one_that_says_it_is_made_up(execute):
+    notebook = execute("05-a-gpu-profile-on-a-laptop")
+    real, made_up = (report["profile"]["ranks"][0] for report in notebook.reports)
+    assert real["run"]["steps"] == 5 and bool(real["gpus"]) == torch.cuda.is_available()
+    assert {"module", "line"} <= {each["by"] for each in real["groupings"]}
+    assert made_up["file"].startswith("made-up") and "Made-up" in made_up["gpus"][0]["name"]
+    assert made_up["findings"][0]["message"].startswith("Bound by data loading")
+    assert notebook.numbers('["gpus"]', r"data +(\S+) ms") == [8 * 12]
+    assert "aten::item" in made_up["spans"]["names"]
+    (modules,) = (each["groups"] for each in made_up["groupings"] if each["by"] == "module")
+    assert modules[0]["name"].startswith("Linear") and modules[0]["backward"] > 0
+    assert notebook.compared("thunderlab.compare")["verdict"] == "faster"
+
+
+@slow
+def test_06_follows_the_norm_and_the_gelu_into_kernels_and_tunes(execute):
+    notebook = execute("06-traces-fusion-and-tuning")
     assert notebook.results == ["match eager"]
     assert "= layer_norm(" in notebook.printed("print(traces[0])")
     assert notebook.printed("print(decomposed)").count("= sum(") == 2
@@ -150,33 +243,26 @@ def test_02_follows_the_norm_and_the_gelu_into_kernels(execute):
     final = notebook.printed("print(traces[-1])")
     assert final.count("_fusion_") == 3 and "= tanh(" not in final and "del " in final
     assert notebook.printed("last_prologue_traces").count("raise Miss") == 2
+    boundaries = notebook.printed("boundaries").splitlines()
+    assert boundaries and all("linear" in each for each in boundaries)
+    unfused = notebook.printed('["gemm"]')
+    assert "Since you switched" in unfused and "; 0% of the" in unfused
+    tuned = notebook.printed(".tune(")
+    assert "%%thunder" in tuned and tuned.endswith("captures: 1\n")
+    assert re.search(r"(?m)^ +(c|triton|nvfuser) on ", tuned)
     script = notebook.printed("save_script")
     assert "output 0: torch.float32 [1, 64, 768]" in script
     assert torch.cuda.is_available() or script.count("C agrees with torch") == 3
 
 
 @slow
-def test_03_switches_fusion_off_and_on_without_a_new_capture(execute):
-    notebook = execute("03-fusion-and-toggles")
+def test_07_lowers_the_peak_by_recomputing_and_trains_as_one_program(execute):
+    notebook = execute("07-memory-and-whole-steps")
     assert notebook.results == ["match eager"] * 3
-    assert "captured whole" in notebook.printed("examine")
-    kernels = notebook.printed("contents = Counter")
-    assert "rsqrt" in kernels and "neg" in kernels and "4 x sigmoid" in kernels
-    assert "runs apart" in notebook.printed("boundaries")
-    unfused = notebook.printed('["gemm"]')
-    assert "Since you switched" in unfused and "; 0% of the" in unfused
-    assert " 0 kernels" in notebook.printed('["torch"]')
-    assert notebook.printed("cache_misses") == "captures: 1\n"
-    first, restored, norm = (len(report["kernels"]) for report in notebook.reports)
-    assert first == restored > norm == 1
-
-
-@slow
-def test_04_trains_and_recomputing_lowers_the_peak(execute):
-    notebook = execute("04-training-and-memory")
-    assert notebook.results == ["match eager"] * 2
-    losses = notebook.numbers("optimizer.step()", r"loss (\S+)")
-    assert len(losses) == 5 and losses[-1] < losses[0] / 2
+    first, later = (
+        notebook.numbers(each, r"\d\.\d+") for each in ("--name view", "def train_step")
+    )
+    assert len(first) == len(later) == 12 and later[-1] < first[-1] < 0.7 * first[0]
     assert "cross_entropy" in notebook.printed("last_backward_traces").splitlines()[0]
     before, after = (
         notebook.numbers("view.weigh", rf"Saved for backward: {pattern} MB")[0]
@@ -184,29 +270,20 @@ def test_04_trains_and_recomputing_lowers_the_peak(execute):
     )
     assert after <= before / 2
     assert "beyond rounding" not in notebook.printed("view.weigh")
-    plain, budgeted = (report["memory"] for report in notebook.reports)
-    assert budgeted["peak"] - budgeted["resident"] < 0.9 * (plain["peak"] - plain["resident"])
+    plain, budgeted, _ = (report["memory"] for report in notebook.reports)
+    assert max(plain["kinds"]["activations"]) > max(plain["kinds"]["weights"])
     assert plain["steps"][0]["bytes"] < plain["steps"][-1]["bytes"] < plain["peak"]
+    assert budgeted["saved_bytes"] <= 3_000_000 and budgeted["peak"] < 0.8 * plain["peak"]
+    whole, phases = notebook.reports[2], ["forward", "backward", "optimizer"]
+    assert notebook.printed("def train_step").endswith("compilations: 1\n")
+    assert [each["calls"] for each in whole["calls"]] == [12]
+    assert [each["phase"] for each in whole["dataflow"]] == phases
+    assert all(whole["run"]["seconds"][phase] > 0 for phase in phases)
 
 
 @slow
-def test_05_finds_the_line_of_the_nan_and_of_the_pin(execute):
-    notebook = execute("05-a-nan-and-a-recompile")
-    assert notebook.results == ["NaN or infinity", "NaN or infinity", "match eager"]
-    assert re.fullmatch(r"loss 0\.\d+, gradient norm nan\n", notebook.printed("jit(closeness)"))
-    diagnosis = notebook.printed("diagnose")
-    line = re.search(r"infinity comes from div in the backward pass \(Cell \[1\]:(\d+)", diagnosis)
-    assert "sqrt()" in notebook.cells[0].source.splitlines()[int(line[1]) - 1]
-    assert notebook.numbers("for size in (3, 4)", r"(\d) compilations") == [2, 3]
-    *_, cause, source = notebook.printed('report["events"]').splitlines()
-    assert "batch == 3" in cause and "for sentence in hidden" in source
-    assert len(notebook.numbers("def mended", r"gradient norm (0\.\d+)")) == 5
-    assert notebook.printed("def mended").endswith("compilations: 1\n")
-
-
-@slow
-def test_06_matches_its_kernel_and_catches_the_wrong_one(execute):
-    notebook = execute("06-your-own-kernel-and-pass")
+def test_08_matches_its_kernel_and_catches_the_wrong_one(execute):
+    notebook = execute("08-your-own-kernel-and-pass")
     assert notebook.results == ["match eager", "differ from eager"]
     with_kernel, with_pass = notebook.reports
     for report in with_kernel, with_pass:  # Before the wrong kernel, and after it was mended.
@@ -223,9 +300,9 @@ def test_06_matches_its_kernel_and_catches_the_wrong_one(execute):
 
 
 @slow
-def test_06_has_right_triton_kernels_for_a_gpu(tmp_path):
+def test_08_has_right_triton_kernels_for_a_gpu(tmp_path):
     pytest.importorskip("triton")
-    cells = cells_of(read("06-your-own-kernel-and-pass"), "code")
+    cells = cells_of(read("08-your-own-kernel-and-pass"), "code")
     (kernels,) = (cell.source for cell in cells if "@triton.jit" in cell.source)
     script = tmp_path / "kernels.py"
     script.write_text(f"""
@@ -241,8 +318,8 @@ torch.testing.assert_close(backward(grad, a, b), torch.autograd.grad(y, (a, b), 
 
 
 @slow
-def test_07_writes_eagers_text_and_keeps_its_perplexity_in_int8(execute):
-    notebook = execute("07-generation")
+def test_09_writes_eagers_text_and_keeps_its_perplexity_in_int8(execute):
+    notebook = execute("09-generation")
     assert notebook.results == ["match eager"]
     assert [each["mode"] for each in notebook.reports[0]["calls"]].count("prefill") == 1
     assert "decode" in notebook.viewers[0][0]["name"]
@@ -253,8 +330,8 @@ def test_07_writes_eagers_text_and_keeps_its_perplexity_in_int8(execute):
 
 
 @slow
-def test_08_keeps_llavas_check_and_draws_eagers_picture(execute):
-    notebook = execute("08-llava-and-stable-diffusion")
+def test_10_keeps_llavas_check_and_draws_eagers_picture(execute):
+    notebook = execute("10-llava-and-stable-diffusion")
     assert notebook.results == ["match eager"] * 2
     assert ", 32, " in notebook.printed("check_value")
     assert "image tokens do not match" in notebook.printed("except ValueError")
@@ -266,8 +343,8 @@ def test_08_keeps_llavas_check_and_draws_eagers_picture(execute):
 
 
 @slow
-def test_09_shows_real_kernels_and_times_them_only_on_a_gpu(execute):
-    notebook = execute("09-gpu-kernels")
+def test_11_shows_real_kernels_and_times_them_only_on_a_gpu(execute):
+    notebook = execute("11-gpu-kernels")
     assert notebook.results == ["match eager"] * torch.cuda.is_available()
     assert notebook.printed("def feed_forward").count("= triton_fusion_") == 4
     norm = notebook.printed("def sources")
@@ -278,14 +355,3 @@ def test_09_shows_real_kernels_and_times_them_only_on_a_gpu(execute):
     assert notebook.printed("softmax").count("for column_block") == 3
     errors = notebook.numbers("def results", r"relative error (\S+)")
     assert len(errors) == 3 and max(errors) < 1e-5
-
-
-@slow
-def test_10_trains_on_two_ranks_and_names_the_straggler(execute):
-    notebook = execute("10-several-ranks")
-    assert notebook.results == ["match eager", "not measured"]  # A replay cannot communicate.
-    assert max(notebook.numbers("subprocess.run", r"ddp, rank \d: loss (\S+)")) < 3
-    first, second = notebook.numbers("subprocess.run", r"tensor, rank \d: loss (\S+)")
-    assert first == second < 5
-    assert notebook.printed('report["communication"]').startswith("Rank 1 kept the others waiting")
-    assert any("all_reduce" in node["op"] for node in notebook.reports[1]["nodes"])
