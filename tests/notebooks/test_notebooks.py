@@ -160,7 +160,7 @@ def test_02_names_the_loaders_line_and_finds_the_fix_faster(execute):
     assert notebook.results == ["match eager"] * 2
     data, *model = notebook.numbers("before.report", r"(?m)^ *\w+ +(\S+) ms$")
     assert len(model) == 3 and data > sum(model)
-    assert re.search(r"Data loading .*: words = WORD\.findall", notebook.printed("before.report"))
+    assert re.search(r"Data loading .*: ids = .*WORD\.findall", notebook.printed("before.report"))
     before, after = (report["run"] for report in notebook.reports)
     assert before["steps"] == after["steps"] == 40
     parts = {part: time["median"] for part, time in after["step"]["parts"].items()}
