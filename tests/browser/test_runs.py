@@ -35,7 +35,7 @@ def stop(lab):
     lab.wait_until_idle()
 
 
-def test_a_slow_dataset_is_named_first_and_a_fallback_is_not_hidden(lab):
+def test_a_slow_dataset_is_named_first_and_a_graph_break_is_not_hidden(lab):
     view = lab.view("""
         %%thunder
         model = Net()
@@ -53,8 +53,8 @@ def test_a_slow_dataset_is_named_first_and_a_fallback_is_not_hidden(lab):
     first = view.main.locator(".tl-finding").first
     expect(first).to_contain_text(re.compile(r"Data loading takes.*time\.sleep\(self\.delay\)"))
     expect(view.root).not_to_contain_text("larger batches")
-    expect(view.fact("Ran compiled")).to_contain_text(re.compile("train_step.* fell back"))
-    expect(view.steps.first).to_have_accessible_name(re.compile("Step 0: .*fallback"))
+    expect(view.fact("Ran compiled")).to_contain_text(re.compile("train_step.* graph break"))
+    expect(view.steps.first).to_have_accessible_name(re.compile("Step 0: .*graph break"))
     first.get_by_role("button").click()
     expect(view.inspector.locator(".tl-line.tl-lit")).to_contain_text("time.sleep(self.delay)")
 
