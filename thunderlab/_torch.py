@@ -42,7 +42,7 @@ ALWAYS = {
     "torch._guards": "TracingContext",
     "torch._ops": "OpOverload OpOverloadPacket _OpNamespace",
     "torch._utils": "_flatten_dense_tensors",
-    "torch.autograd": "_get_sequence_nr _profiler_enabled",
+    "torch.autograd": "_enable_record_function _get_sequence_nr _profiler_enabled",
     "torch.autograd.Variable": "_execution_engine",
     "torch.cuda": "_CudaDeviceProperties _sleep",
     "torch.library": "_scoped_library",

@@ -149,7 +149,8 @@ def _record_write(call: OperatorCall, written: tuple[int, ...]) -> Any:
     if values is None and schema.is_composite:
         return _decomposed(call)
     shapes = [target.shape for target in targets]
-    if call.is_symbolic and not schema.names[written[0]].startswith("self"):
+    is_out = call.is_symbolic and not schema.names[written[0]].startswith("self")
+    if is_out and not (values and values[0].shape == call.sizes.type_of(targets[0]).shape):
         call.sizes.specialize(call.given)  # At other sizes, torch would resize an `out` argument.
     statistics = [schema.argument(at, call.args, call.kwargs) for at in schema.statistics]
     for target in targets:

@@ -256,6 +256,9 @@ class SymbolicCalls:
         if not sizes.are_in(args, kwargs):
             return native(function, *sizes.plain(args), **sizes.plain(kwargs))
         outer, self.fake_tensors, start = self.fake_tensors, {}, len(nodes)
+        # A profiler that records shapes would ask the fake tensors for plain ones.
+        if is_profiled := outer is None and _torch.profiler_enabled():
+            _torch.enable_record_function(False)
         try:
             given, keywords = self.disguised((args, kwargs))
             return self.revealed(function(*given, **keywords))
@@ -270,6 +273,8 @@ class SymbolicCalls:
                 raise GraphBreak(f"`{function}` fails on symbolic sizes", kind="fault") from error
         finally:
             self.fake_tensors = outer
+            if is_profiled:
+                _torch.enable_record_function(True)
         del nodes[start:]
         if not may_specialize:
             return NotImplemented
