@@ -8,6 +8,7 @@ from thunderlab.capture.tracing.origins import generated_origins
 # isort: split
 # These register their instructions and rules.
 from thunderlab.capture.automatic_dynamic import AutomaticDynamic
+from thunderlab.capture.breaks import carried_sizes  # noqa: F401
 from thunderlab.capture.guards.prologue import Prologue, describe
 from thunderlab.capture.rules import (
     builtin_rules,  # noqa: F401

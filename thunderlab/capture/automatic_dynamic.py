@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,12 +46,23 @@ class AutomaticDynamic:
             changed = (axis for axis, size in enumerate(old) if size != new[axis])
             self.results.setdefault(error.label, set()).update(changed)
 
-    def compare(self, key: tuple[str, int], tensor: torch.Tensor, *, is_argument: bool) -> Layout:
-        """The input's layout at the last capture, with today's changes counted in."""
+    def compare(
+        self,
+        key: tuple[str, int],
+        tensor: torch.Tensor,
+        carried: Container[int],
+        *,
+        is_argument: bool,
+    ) -> Layout:
+        """The input's layout at the last capture, with today's changes counted in.
+
+        In a new input, the sizes and strides in `carried` count as changed.
+        """
         shape, strides = tuple(tensor.shape), tensor.stride()
         before = self.layouts.get(key)
         if before is None or len(before.shape) != len(shape):
-            before = Layout(shape, strides)
+            found = ({at for at, n in enumerate(each) if n in carried} for each in (shape, strides))
+            before = Layout(shape, strides, *found)
         axes = range(len(shape))
         before.varying_sizes.update(axis for axis in axes if shape[axis] != before.shape[axis])
         before.varying_strides.update(at for at in axes if strides[at] != before.strides[at])

@@ -42,6 +42,7 @@ class GraphBreak(BaseException):
         self.names_internals = False  # Inside a library, the library's function is named instead.
         self.is_optional = False  # If tracing cannot resume there, it may as well go on.
         self.spans_frames = False  # It is the fault of the calls in progress, not of one step.
+        self.native_positions = range(0)  # In the site's frame, these run natively too.
         self.compiles_modules = True  # Those that the native step calls.
 
     def without_frames(self) -> GraphBreak:

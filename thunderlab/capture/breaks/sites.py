@@ -24,6 +24,8 @@ class KnownBreaks:
     unresumable: set[Site] = field(default_factory=set)
     # Values that Python reads from tensors keep changing, so each read ends a trace.
     exits_at_checks: bool = False
+    loop_ways: dict[Site, int] = field(default_factory=dict)  # See `value_loops.py`.
+    symbolic_sizes: set[int] = field(default_factory=set)  # See `carried_sizes.py`.
 
     def shared(self) -> KnownBreaks:
         """For a continuation. It has the same sites, but sees for itself whether values change."""

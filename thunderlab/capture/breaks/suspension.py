@@ -41,8 +41,9 @@ class _NativeStretch:
     So all of `torch.from_numpy(t.numpy().argsort())` is one break, and not three.
     """
 
-    def __init__(self, depth: int, is_before: bool) -> None:
-        self._depth, self._is_before = depth, is_before
+    def __init__(self, cause: GraphBreak, is_before: bool) -> None:
+        self._depth, self._positions = len(cause.site), cause.native_positions
+        self._is_before = is_before
         self._is_past = False
         self._foreign: int | None = None  # The height of the stack with that object on top.
 
@@ -52,6 +53,8 @@ class _NativeStretch:
             self._is_before = False
             return False
         frame, height = frames[-1], len(frames[-1].stack)
+        if len(frames) == self._depth and frame.position in self._positions:
+            return False
         if not self._is_past:
             self._is_past, self._foreign = True, height
         if self._foreign is not None and height <= self._foreign:
@@ -101,8 +104,8 @@ class Suspension:
 
     def step(self) -> None:
         """Run natively until tracing can resume."""
-        depth = len(self.cause.site) if self.cause else 0
-        self._run(_NativeStretch(depth, self.is_before) if depth else None)
+        cause = self.cause
+        self._run(_NativeStretch(cause, self.is_before) if cause and cause.site else None)
 
     def finish(self) -> Any:
         """Run all the rest natively."""

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from thunderlab.capture.breaks.handlers import may_catch
 from thunderlab.capture.breaks.sites import KnownBreaks, candidates, library_function, site_of
+from thunderlab.capture.breaks.value_loops import ValueLoops
 from thunderlab.capture.fallback import GraphBreak, Site
 from thunderlab.capture.vm.call_stack import is_users, line_of
 
@@ -147,6 +148,7 @@ class GraphBreaks:
         self.exit_if_communicated()
         if known is None or self.is_speculative or not self.capture.is_live:
             return
+        self.capture.state(ValueLoops).note_read(self._candidates())
         # An exit in training would part the backward pass from its forward pass.
         would_show = tensors.has_custom_operators or (
             tensors.has_draws and not tensors.differentiable

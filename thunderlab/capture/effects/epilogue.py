@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import types
 import weakref
@@ -16,6 +17,7 @@ from thunderlab.capture.effects.side_effects import Effect, put_cell, put_conten
 from thunderlab.capture.fallback import GraphBreak, Outlives, visible_attributes
 from thunderlab.capture.guards.raw_reads import attribute_or_missing, cell_contents, contents
 from thunderlab.capture.rules.autograd_rules import HookHandle
+from thunderlab.capture.rules.thread_rules import ThreadState
 from thunderlab.capture.tracing.inference_blocks import as_inference_tensor
 from thunderlab.capture.tracing.numbers import VARYING, plain
 from thunderlab.capture.tracing.ranges import VaryingRange
@@ -295,6 +297,12 @@ class EpilogueWriter:
             name = self._assign(value, self._call(types.CellType, (), {}))
             self._lines.append(self._call(put_cell, (value, cell_contents(value)), {}))
             return name
+        if kind is contextvars.Token and (
+            sets := self.capture.state(ThreadState).sets_up_to(value)
+        ):
+            for token, content in (pair for pair in sets if id(pair[0]) not in self._built):
+                self._assign(token, self._call(type(token.var).set, (token.var, content), {}))
+            return self._built[id(value)][1]
         if kind is set and (rebuild := self.capture.sets.rebuilder(value)):
             return self._assign(value, f"{self.scope.constant(rebuild, 'rebuild_set')}()")
         if (parts := self._constructor_arguments(value)) is not None:

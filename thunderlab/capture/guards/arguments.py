@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunderlab.capture.breaks.liveness import live_slots
 from thunderlab.capture.breaks.resume_points import ResumePoint
 from thunderlab.capture.tracing.origins import MODULE_CALL
 from thunderlab.capture.tracing.torch_size import VaryingShape
@@ -52,6 +53,8 @@ def guard_call(
     }
     stems = (label.partition("[")[0] for label in (*labels, *named.values()))
     capture.sizes.arguments = {*stems, *named.values()}
+    if isinstance(code, types.CodeType):
+        capture.sizes.automatic_dynamic.numbers.update(_unused_parameters(code))
     args = tuple(read(a, f"args[{at}]", labels[at], may_vary=True) for at, a in enumerate(args))
     kwargs = {
         key: read(a, f"kwargs[{key!r}]", named[key], may_vary=True) for key, a in kwargs.items()
@@ -84,17 +87,26 @@ def _read_resumed(capture: Capture, value: Any, expression: str, label: str, is_
     sizes, read = capture.sizes, capture.sources.read
     if not isinstance(value, torch.nn.Module | types.CellType):
         sizes.arguments.add(label)
-    if type(value) is float or (is_new and type(value) is int):
+    if type(value) is float or (type(value) is int and (is_new or value in sizes.carried)):
         sizes.automatic_dynamic.numbers.add(label)
     if type(value) is not torch.Size or not value:
         return read(value, expression, label, may_vary=True)
     name = capture.guards.fetch(expression, label)
     capture.guards.has_type(name, torch.Size, label)
     capture.guards.equals(f"len({name})", len(value), f"len({label})")
+    sizes.automatic_dynamic.numbers.update(
+        f"{label}[{at}]" for at, n in enumerate(value) if n in sizes.carried
+    )
     items = [
         read(n, f"{name}[{at}]", f"{label}[{at}]", may_vary=True) for at, n in enumerate(value)
     ]
     return value if all(type(each) is int for each in items) else VaryingShape(items)
+
+
+def _unused_parameters(code: types.CodeType) -> list[str]:
+    """A number given for one, as for a step's `batch_idx`, is worth no second compilation."""
+    names, live = code.co_varnames[: code.co_argcount], live_slots(code, 0)
+    return [name for at, name in enumerate(names) if not live >> at & 1]
 
 
 def _parameters(function: Any) -> dict[str, inspect.Parameter]:

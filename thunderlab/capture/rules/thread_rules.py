@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from thunderlab.capture.breaks.resume_points import ResumePoint
 from thunderlab.capture.breaks.tracker import side_exit
 from thunderlab.capture.context import Capture, RuleState
 from thunderlab.capture.fallback import BACKWARD_HAS_EFFECTS, GraphBreak, Outlives, native
@@ -29,6 +30,16 @@ class ThreadState(RuleState):
         self.held_locks: list[Any] = []
         self.took_a_lock = False
         self.context_depth: dict[contextvars.ContextVar[Any], int] = {}
+        # Each token that has yet to be reset, and the value that it set.
+        self.tokens: list[tuple[contextvars.Token[Any], Any]] = []
+        # The variables that have been reset other than by undoing the latest `set` of the trace.
+        self.restored: set[contextvars.ContextVar[Any]] = set()
+
+    def sets_up_to(self, token: Any) -> list[tuple[contextvars.Token[Any], Any]]:
+        """What the epilogue has to set, in order, for a token like this. Empty if it cannot."""
+        alike = [pair for pair in self.tokens if pair[0].var is token.var]
+        ends = (at + 1 for at, (each, _) in enumerate(alike) if each is token)
+        return [] if token.var in self.restored else alike[: next(ends, 0)]
 
     def on_return(self) -> None:
         if self.held_locks:
@@ -92,15 +103,26 @@ def context_value(variable: contextvars.ContextVar[Any], with_default: bool) -> 
 
 @methods_of(contextvars.ContextVar)
 def context_variable(capture: Capture, method: Any, variable: Any, *args: Any) -> Any:
-    depth = capture.state(ThreadState).context_depth
+    state = capture.state(ThreadState)
+    depth = state.context_depth
     if method.__name__ == "get" and not depth.get(variable):
+        if variable in state.restored:
+            raise side_exit("it reads a context variable that it has reset out of order")
         sources, with_default = capture.sources, not args
         arguments = f"{sources.constant(variable)}, {with_default}"
         expression = f"{sources.constant(context_value)}({arguments})"
         sources.read(context_value(variable, with_default), expression, variable.name)
     if method.__name__ == "reset" and capture.sources.knows(*args):
-        raise side_exit("it resets a context variable that was set before a graph break")
+        if type(capture.function) is not ResumePoint or depth.get(variable):
+            raise side_exit("it resets a context variable that was set before")
+        state.restored.add(variable)
+        return capture.side_effects.perform(method, variable, *args)
     result = native(method, variable, *args)
+    if method.__name__ == "set":
+        state.tokens.append((result, *args))
+    elif method.__name__ == "reset" and state.tokens and state.tokens.pop()[0] is not args[0]:
+        state.tokens.clear()  # Out of order, which the epilogue could not follow.
+        state.restored.add(variable)
     if step := {"set": 1, "reset": -1}.get(method.__name__, 0):
         capture.stack.progress += 1
         capture.breaks.note_made(result)

@@ -86,6 +86,7 @@ class SymbolicSizes:
         self.enabled = enabled and automatic_dynamic.dynamic is not False
         self.shape_env = ShapeEnv(capture.stack.current_line)
         self.arguments: set[str] = set()  # The labels of the call's own arguments.
+        self.carried: frozenset[int] = frozenset()  # See `breaks/carried_sizes.py`.
         self.copies: list[tuple[Value, Value]] = []  # Where eager might not copy at other sizes.
         self._inputs: dict[int, TensorType] = {}
         self._labels: Counter[str] = Counter()
@@ -119,7 +120,9 @@ class SymbolicSizes:
             return False
         self._labels[label] += 1
         key = label, self._labels[label]
-        before = self.automatic_dynamic.compare(key, tensor, is_argument=self.is_argument(label))
+        is_argument = self.is_argument(label)
+        carried = self.carried if is_argument else frozenset()
+        before = self.automatic_dynamic.compare(key, tensor, carried, is_argument=is_argument)
         self.automatic_dynamic.remember(key, tensor, before)
         if not tensor.numel() or not (before.varying_sizes or before.varying_strides):
             return False
