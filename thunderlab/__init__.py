@@ -14,6 +14,7 @@ from thunderlab.executors.registry import resolve as _resolve
 from thunderlab.integrations import dynamo as _dynamo  # noqa: F401
 from thunderlab.integrations import einops_rules as _einops_rules  # noqa: F401
 from thunderlab.integrations import generation as _generation  # noqa: F401
+from thunderlab.integrations import lightning as _lightning  # noqa: F401
 from thunderlab.integrations import methods as _methods  # noqa: F401
 from thunderlab.integrations import optimizers as _optimizers  # noqa: F401
 from thunderlab.integrations import sequence_rules as _sequence_rules  # noqa: F401

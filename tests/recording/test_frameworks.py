@@ -128,14 +128,13 @@ def test_lightning():
             self.net = Net()
 
         def training_step(self, batch):
-            with timers.around("forward"):
-                prediction = self.net(batch[0])
+            return F.mse_loss(self.net(batch[0]), batch[1])
+
+        def on_before_zero_grad(self, optimizer):
             time.sleep(0.1)  # Inside the optimizer's closure, and no part of the optimizer.
-            return F.mse_loss(prediction, batch[1])
 
         def validation_step(self, batch):
-            with timers.around("forward"):
-                self.log("loss", F.mse_loss(self.net(batch[0]), batch[1]))
+            self.log("loss", F.mse_loss(self.net(batch[0]), batch[1]))
 
         def backward(self, loss):
             with timers.around("backward"):
@@ -146,6 +145,8 @@ def test_lightning():
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", **quiet)
+    precision = trainer.precision_plugin
+    precision.train_step_context = precision.val_step_context = lambda: timers.around("forward")
     loaders = [DataLoader(Delayed(Rows(count), timers), batch_size=4) for count in (30, 6)]
     with recorded(timers) as view:
         trainer.fit(Module(), *loaders)

@@ -59,7 +59,7 @@ class ScriptRun:
             subject.recorder.limit(self._steps, self._end_at_the_limit)
         with ExitGuard(self._end_suddenly, self._is_busy):
             try:
-                with compiling_modules(calls):
+                with calls.intercepting():
                     self._script.run()
             except BaseException as error:
                 self._end(error, may_measure=True)

@@ -20,7 +20,7 @@ import torch
 from thunderlab import _torch
 from thunderlab.capture import is_capturing
 from thunderlab.integrations.generation import is_generation_loop
-from thunderlab.ir import Kind
+from thunderlab.ir import Kind, hint
 from thunderlab.runtime import fallback, hooks
 from thunderlab.runtime.cache_entry import CacheEntry
 from thunderlab.runtime.compiled import CompiledFunction, family
@@ -77,9 +77,10 @@ class _Method:
         self._candidate: CompiledFunction | None = None  # Until it is known to have tensor work.
         self._pauses, self._pause = iter(_PAUSES), 0.0
 
-    def call(self, wrapper: Any, args: Args, kwargs: Kwargs) -> Any:
+    def call(self, wrapper: Any, args: Args, kwargs: Kwargs, own: Any = None) -> Any:
+        """`own` is the module's attribute that hides the method of its class."""
         parent, module = wrapper._thunderlab, wrapper._original
-        function = getattr(type(module), self.name)
+        function = getattr(type(module), self.name) if own is None else _ignoring_self(own)
         if is_capturing():
             before_inlining(module, parent)
             result = function(module, *args, **kwargs)
@@ -90,7 +91,8 @@ class _Method:
             return fallback.run_method(parent, function, (wrapper, *args), kwargs)
         if self._needs_no_tensor is None:
             self._needs_no_tensor = _calls_one_of(self._code, {*module._modules, "forward"})
-        bound, name = types.MethodType(function, module), f"{parent.name}.{self.name}"
+        bound = types.MethodType(function, module) if own is None else own
+        name = f"{parent.name}.{self.name}"
         if parent.child_table.get(module, self.phase) is not None:
             result = parent.call_child(Callee(module, bound, name, self.phase), args, kwargs)
         elif (is_given_tensors := self._is_worth_trying(args, kwargs)) is not None:
@@ -133,8 +135,15 @@ def _is_whole(function: CompiledFunction) -> bool:
     return function.last is not None and function.last.ends_at is None
 
 
+def _ignoring_self(bound: Any) -> Any:
+    return lambda _, /, *args, **kwargs: bound(*args, **kwargs)
+
+
 def _has_work(entry: CacheEntry) -> bool:
-    return any(node.op.kind not in _NO_WORK for node in entry.program.shared.captured.nodes)
+    """Arithmetic on single numbers, as in a hook that notes the loss, is none."""
+    nodes = (node for node in entry.program.shared.captured.nodes if node.op.kind not in _NO_WORK)
+    values = (value for node in nodes for value in (*node.inputs, *node.outputs))
+    return any(value.type and hint(value.numel) > 1 for value in values)
 
 
 def _may_compute(name: str, function: Any, module: torch.nn.Module) -> bool:
@@ -161,11 +170,46 @@ def _compiling(method: _Method, function: types.FunctionType) -> Any:
     return compiled_method
 
 
+class _Decorated:
+    """For a method that the module has wrapped for itself, as in `self.step = wrap(self.step)`."""
+
+    def __init__(self, method: _Method, function: types.FunctionType) -> None:
+        self._method, self._of_the_class = method, _compiling(method, function)
+
+    def __get__(self, wrapper: Any, owner: Any = None) -> Any:
+        if wrapper is None or self._method.name not in vars(wrapper):
+            return self._of_the_class.__get__(wrapper, owner)
+        own = vars(wrapper)[self._method.name]
+        if is_capturing() or not _is_method_of(own, wrapper._original):
+            return own
+
+        @functools.wraps(own)
+        def compiled_method(*args: Any, **kwargs: Any) -> Any:
+            return self._method.call(wrapper, args, kwargs, own)
+
+        return compiled_method
+
+    def __set__(self, wrapper: Any, value: Any) -> None:
+        vars(wrapper)[self._method.name] = value
+
+    def __delete__(self, wrapper: Any) -> None:
+        delattr(wrapper._original, self._method.name)
+
+
+def _is_method_of(value: Any, module: torch.nn.Module) -> bool:
+    if not callable(value) or is_jitted_function(value):
+        return False
+    method = inspect.unwrap(value, stop=inspect.ismethod)
+    return inspect.ismethod(method) and method.__self__ is module
+
+
 def methods_for(module: torch.nn.Module) -> dict[str, Any]:
     """What the class of the jitted `module` overrides."""
     members = {k: v for kind in reversed(type(module).__mro__) for k, v in vars(kind).items()}
     return {
-        name: _compiling(_Method(name, function), function)
+        name: (_Decorated if name in vars(module) else _compiling)(
+            _Method(name, function), function
+        )
         for name, function in members.items()
         if _may_compute(name, function, module)
     }

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
+from thunderlab.integrations import lightning
 from thunderlab.recording.reruns import CellFunction
 from thunderlab.recording.stacks import callers
 from thunderlab.runtime import usage
 from thunderlab.runtime.compiled import CompiledFunction, Options
 from thunderlab.runtime.hooks import Args, Kwargs
-from thunderlab.runtime.interception import Callee
+from thunderlab.runtime.interception import Callee, compiling_modules
 from thunderlab.runtime.setups import Setup
 from thunderlab.runtime.wrappers import is_jitted
 from thunderlab.transforms.registry import Choice
@@ -85,6 +87,13 @@ class ModuleCalls:
             self._bytes_left -= size
             self._kept.append(module)
 
+    @contextlib.contextmanager
+    def intercepting(self) -> Iterator[None]:
+        # A Lightning step is full of the user's own Python, which strictness is not meant for.
+        steps = lightning.steps if self._compiler.options.fallback else contextlib.nullcontext()
+        with steps, compiling_modules(self):
+            yield
+
     def leave_native(self, module: torch.nn.Module) -> None:
         self._native[id(module)] = module
 
@@ -103,4 +112,4 @@ class ModuleCalls:
             return self._compiler.modules.call_child(callee, args, kwargs)
         if (observer := usage.thread.observer) is None or callee.is_optimizer:
             return callee.function(*args, **kwargs)
-        return observer.around_module(module, args, kwargs)
+        return observer.around_module(module, callee.function, args, kwargs)

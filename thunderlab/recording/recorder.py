@@ -208,8 +208,8 @@ class Recorder:
             self._clock.leave(depth)
             self._optimizer = None
 
-    def around_module(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        return self._around_forward(id(module), _call_natively, module, args, kwargs)
+    def around_module(self, module: Any, method: Any, args: Args, kwargs: Kwargs) -> Any:
+        return self._around_forward(id(module), _call_natively, method, args, kwargs)
 
     def around_call(self, function: CompiledFunction, call: Callable[..., Any], *args: Any) -> Any:
         if function.is_optimizer:
@@ -396,8 +396,8 @@ class Recorder:
             self._steps.optimizer_ends(id(optimizer))
 
 
-def _call_natively(module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
-    return module._call_impl(*args, **kwargs)
+def _call_natively(method: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    return method(*args, **kwargs)
 
 
 def _is_there_an_optimizer() -> bool:

@@ -14,8 +14,9 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from importlib.machinery import PathFinder, SourceFileLoader
 from typing import Any
 
 import torch
@@ -98,6 +99,44 @@ def optimizer_functions(wrap: Callable[[Any, str], Any]) -> Patch:
     def install(undo: ExitStack) -> None:
         for name, optimizer in (("adam", "Adam"), ("sgd", "SGD")):
             _wrap(undo, sys.modules[f"torch.optim.{name}"], name, wrap, optimizer)
+
+    return Patch(install)
+
+
+class _ImportWatcher:
+    """In `sys.meta_path`, it hands each of these modules to `loaded` once that has run."""
+
+    def __init__(self, names: Collection[str], loaded: Callable[[Any], None]) -> None:
+        self._names, self._loaded = names, loaded
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        spec: Any = PathFinder.find_spec(name, path) if name in self._names else None
+        if spec is not None and type(spec.loader) is SourceFileLoader:
+
+            def exec_module(module: Any) -> None:
+                del spec.loader.exec_module
+                spec.loader.exec_module(module)
+                self._loaded(module)
+
+            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+            return spec
+        return None
+
+
+def lightning_steps(wrap: Callable[[Any, str], Any]) -> Patch:
+    """Wraps the methods by which a strategy calls each step, also if it is imported later."""
+    names = [f"{each}.strategies.strategy" for each in ("lightning.pytorch", "pytorch_lightning")]
+
+    def install(undo: ExitStack) -> None:
+        def wrap_steps(module: Any) -> None:
+            for step in ("training_step", "validation_step", "test_step", "predict_step"):
+                _wrap(undo, module.Strategy, step, wrap, step)
+
+        for module in filter(None, map(sys.modules.get, names)):
+            wrap_steps(module)
+        watcher = _ImportWatcher(names, wrap_steps)
+        sys.meta_path.insert(0, watcher)
+        undo.callback(lambda: watcher in sys.meta_path and sys.meta_path.remove(watcher))
 
     return Patch(install)
 

@@ -30,8 +30,8 @@ class CallObserver(Protocol):
     def around_call(self, function: CompiledFunction, call: Callable[..., Any], *args: Any) -> Any:
         """Returns `call(*args)`."""
 
-    def around_module(self, module: Any, args: Any, kwargs: Any) -> Any:
-        """Calls a module that is left native."""
+    def around_module(self, module: Any, method: Any, args: Any, kwargs: Any) -> Any:
+        """Calls the bound method of a module that is left native."""
 
     def served(
         self,

@@ -66,7 +66,7 @@ class CellRun:
         self.subject = RunSubject(cell, catch_nan)
         self._interception = contextlib.ExitStack()
         self._interception.enter_context(patches.builtin_name(cell.hook, self))
-        self._interception.enter_context(compiling_modules(self._module_calls))
+        self._interception.enter_context(self._module_calls.intercepting())
 
     def finish(self, error: BaseException | None) -> None:
         self._interception.close()

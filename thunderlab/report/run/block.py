@@ -10,7 +10,6 @@ from thunderlab.recording.modules import ModuleCalls, ModuleCompiler
 from thunderlab.report.explorer import Explorer
 from thunderlab.report.run.subject import RunSubject
 from thunderlab.runtime.compiled import Options
-from thunderlab.runtime.interception import compiling_modules
 
 
 class RecordedBlock:
@@ -25,7 +24,7 @@ class RecordedBlock:
         subject = RunSubject(compiler, self._catch_nan)
         calls = ModuleCalls(compiler)
         subject.kept_alive = calls.keep_modules()
-        interception.enter_context(compiling_modules(calls))
+        interception.enter_context(calls.intercepting())
         self._open.append((subject, interception))
         return subject.main
 
