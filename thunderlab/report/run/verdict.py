@@ -164,6 +164,23 @@ def _is_set_up(part: schema.Part, run: schema.Run) -> bool:
     return part == "other" and _set_up_seconds(run) > run["seconds"]["other"] / 2
 
 
+def _slow_steps(run: schema.Run) -> schema.Finding | None:
+    """Other Python that fills the usual step. It names no line: most samples are the set-up's."""
+    if (step := run["step"]) is None:
+        return None
+    other, whole = step["parts"]["other"]["median"], step["whole"]["median"]
+    if other <= whole / 2 or other * run["steps"] < _NOTABLE_SECONDS:
+        return None
+    amount = f"{wording.duration(other)} of the usual step, {percent(other / whole)}"
+    return {
+        "tone": "neutral",
+        "message": f"Other Python takes {amount}.",
+        "next_step": "No compiler speeds this up: look for your loop among the sampled lines.",
+        "view": "run",
+        "target": {},
+    }
+
+
 def model_matters(run: schema.Run) -> bool:
     """Whether advice on the compiled calls could shorten the run."""
     seconds, looping = parts_of(run), _running_seconds(run) - _set_up_seconds(run)
@@ -193,6 +210,8 @@ def part_findings(
 
 
 def _about(part: schema.Part, run: schema.Run, report: schema.Report) -> schema.Finding:
+    if _is_set_up(part, run) and (in_each_step := _slow_steps(run)):
+        return in_each_step
     seconds, name = parts_of(run)[part], PART_NAMES[part]
     name = "The optimizer" if part == "optimizer" else name[0].upper() + name[1:]
     message = (
