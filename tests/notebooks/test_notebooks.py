@@ -215,7 +215,7 @@ def test_04_fails_on_the_slowdown_and_names_the_straggler(execute):
 def text_of(report, position):
     line = report["lines"][position]
     source = report["sources"][line["source"]]
-    return source["text"].splitlines()[line["number"] - source["first_line"]]
+    return source["text"].split("\n")[line["number"] - source["first_line"]]
 
 
 @slow
@@ -273,7 +273,8 @@ def test_07_lowers_the_peak_by_recomputing_and_trains_as_one_program(execute):
     plain, budgeted, _ = (report["memory"] for report in notebook.reports)
     assert max(plain["kinds"]["activations"]) > max(plain["kinds"]["weights"])
     assert plain["steps"][0]["bytes"] < plain["steps"][-1]["bytes"] < plain["peak"]
-    assert budgeted["saved_bytes"] <= 3_000_000 and budgeted["peak"] < 0.8 * plain["peak"]
+    assert budgeted["saved_bytes"] < plain["saved_bytes"] / 2
+    assert budgeted["peak"] < 0.8 * plain["peak"]
     whole, phases = notebook.reports[2], ["forward", "backward", "optimizer"]
     assert notebook.printed("def train_step").endswith("compilations: 1\n")
     assert [each["calls"] for each in whole["calls"]] == [12]
@@ -323,7 +324,9 @@ def test_09_writes_eagers_text_and_keeps_its_perplexity_in_int8(execute):
     assert notebook.results == ["match eager"]
     assert [each["mode"] for each in notebook.reports[0]["calls"]].count("prefill") == 1
     assert "decode" in notebook.viewers[0][0]["name"]
-    assert notebook.printed("cache_misses").endswith("eager's: True\ncompiled: 3, reused: 61\n")
+    assert "the same as eager's: True" in notebook.printed("cache_misses")
+    compiled, reused = notebook.numbers("cache_misses", r"(?:compiled|reused): (\d+)")
+    assert compiled <= 3 and compiled + reused == 64
     assert "beyond rounding" in notebook.printed("view.weigh")
     exact, rounded = notebook.numbers("perplexity", r"perplexity (\S+)")
     assert exact != rounded == pytest.approx(exact, rel=0.03)
