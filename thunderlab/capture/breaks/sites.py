@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from thunderlab.capture.fallback import GraphBreak, Site
-from thunderlab.capture.vm.call_stack import FrameView
+from thunderlab.capture.vm.call_stack import FrameView, folded
 from thunderlab.util.paths import LIBRARY_FOLDERS, OUR_FOLDER, TORCH_FOLDER
 
 _PLUMBING = TORCH_FOLDER, OUR_FOLDER
 _MODULE_CALLS = torch.nn.modules.module.__file__
+_MUST_STAY_WHOLE = operator.attrgetter("must_stay_whole")
 
 
 @dataclass
@@ -44,7 +46,12 @@ class KnownBreaks:
 
 def site_of(frames: Sequence[FrameView], ahead: int = 0) -> Site:
     """The instruction that the innermost frame is running, or one so far `ahead` of that."""
-    return tuple((f.code, f.position - 1 + ahead * (f is frames[-1])) for f in frames)
+    site = folded(frames, _with_frame, ())
+    return (*site[:-1], (site[-1][0], site[-1][1] + ahead)) if site and ahead else site
+
+
+def _with_frame(site: Site, frame: FrameView) -> Site:
+    return (*site, (frame.code, frame.position - 1))
 
 
 def _is_forward(frame: FrameView) -> bool:
@@ -60,15 +67,15 @@ def _may_break_in(frame: FrameView, operators_seen: int, is_outermost: bool) -> 
     return (has_worked or is_outermost) and not filename.startswith(_PLUMBING)
 
 
-def candidates(frames: Sequence[FrameView], operators_seen: int) -> list[Site]:
+def candidates(frames: Sequence[FrameView], operators_seen: int) -> Iterator[Site]:
     """The sites that could stand for the innermost frame's instruction, best first."""
     whole = site_of(frames)
-    depth = next((at for at, frame in enumerate(frames) if frame.must_stay_whole), len(frames))
-    return [
+    depth = [*map(_MUST_STAY_WHOLE, frames), True].index(True)
+    return (
         whole[: at + 1]
         for at in reversed(range(depth))
         if _may_break_in(frames[at], operators_seen, not at)
-    ]
+    )
 
 
 def library_function(frames: Sequence[FrameView]) -> str | None:

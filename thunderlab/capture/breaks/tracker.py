@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from thunderlab.capture.breaks.handlers import may_catch
@@ -52,7 +52,7 @@ class GraphBreaks:
 
     # Where
 
-    def _candidates(self) -> list[Site]:
+    def _candidates(self) -> Iterable[Site]:
         frames = self.stack.frames[: self.stack.resumable]
         if frames and frames[-1].code.co_flags & inspect.CO_GENERATOR:
             frames = frames[:-1]  # It is only making its generator.

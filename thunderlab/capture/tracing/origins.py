@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import types
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from thunderlab import _torch
 from thunderlab.capture.guards.thread_modes import autocast_nesting
 from thunderlab.capture.vm.atoms import TENSORS
-from thunderlab.capture.vm.call_stack import FrameView, is_users, line_of
+from thunderlab.capture.vm.call_stack import FrameView, folded, is_users, line_of
 from thunderlab.capture.vm.frames import held_in
-from thunderlab.ir import Origin, Value
+from thunderlab.ir import Origin, SourceLine, Value
 
 if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
@@ -24,6 +24,16 @@ _CUSTOM_FORWARD = torch.amp.custom_fwd(lambda: None, device_type="cpu").__code__
 # For a function that a tool generated: the origin of each of its lines in the user's program.
 generated_origins: weakref.WeakKeyDictionary[types.CodeType, dict[int, Origin]]
 generated_origins = weakref.WeakKeyDictionary()
+# Deeper than this, a line is listed once among an operation's callers, however often it recurs.
+_MAX_REPEATING_CALLERS = 64
+
+
+class _Calls(NamedTuple):
+    """What some frames add to an origin."""
+
+    stack: tuple[SourceLine, ...] = ()
+    modules: tuple[tuple[str, str], ...] = ()
+    fix_precision: bool = False
 
 
 def _fixes_precision(frame: FrameView) -> bool:
@@ -50,19 +60,25 @@ class Origins:
         frames = self.capture.stack.frames
         if frames and (lines := generated_origins.get(frames[0].code)):
             return lines.get(frames[0].instruction.line, Origin())
-        stack = tuple(map(line_of, [*filter(is_users, frames)] or frames[-1:]))
-        modules = []
-        for frame in frames:
-            if frame.code is MODULE_CALL:
-                module = held_in(frame.slots[0])
-                source = self.capture.sources.source(module)
-                label = self.inherited.get(id(module)) or (source.label if source else "")
-                path = "" if label == "self" else label.removeprefix("self.")
-                modules.append((path, type(module).__name__))
-        in_autocast = autocast_nesting() > self._autocast_nesting or any(
-            map(_fixes_precision, frames)
-        )
-        return Origin(stack, tuple(modules), None, self.capture.saves.checkpoint, in_autocast)
+        stack, modules, fix_precision = folded(frames, self._with_frame, _Calls())
+        line = self.capture.stack.current_line() if frames else None
+        if line is not None and stack[-1:] != (line,):
+            stack += (line,)
+        in_autocast = fix_precision or autocast_nesting() > self._autocast_nesting
+        return Origin(stack, modules, None, self.capture.saves.checkpoint, in_autocast)
+
+    def _with_frame(self, calls: _Calls, frame: FrameView) -> _Calls:
+        stack, modules, fix_precision = calls
+        if is_users(frame):
+            if len(stack) < _MAX_REPEATING_CALLERS or line_of(frame) not in stack:
+                stack += (line_of(frame),)
+        elif frame.code is MODULE_CALL:
+            module = held_in(frame.slots[0])
+            source = self.capture.sources.source(module)
+            label = self.inherited.get(id(module)) or (source.label if source else "")
+            path = "" if label == "self" else label.removeprefix("self.")
+            modules += ((path, type(module).__name__),)
+        return _Calls(stack, modules, fix_precision or _fixes_precision(frame))
 
     def module_labels(self) -> dict[int, str]:
         """By address, for the trace that follows a graph break."""

@@ -211,6 +211,9 @@ class _FakeTensor(torch.Tensor):
         raise RuntimeError(f"{func} was called on a tensor that only stands for its sizes")
 
 
+_LEAVES = frozenset((*TENSORS, int, float, bool, type(None), SymExpr))
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """`tree` with `function` applied inside its containers. One that is unchanged is kept."""
     kind = type(tree)
@@ -218,13 +221,15 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         parts = tree.start, tree.stop, tree.step
         return tree if (new := map_leaves(function, parts)) is parts else slice(*new)
     if kind is dict:
+        if not tree:
+            return tree
         old = list(tree.values())
         return (
             tree if (new := map_leaves(function, old)) is old else dict(zip(tree, new, strict=True))
         )
-    if not isinstance(tree, tuple | list):
+    if not isinstance(tree, (tuple, list)):
         return function(tree)
-    new = [map_leaves(function, item) for item in tree]
+    new = [function(x) if type(x) in _LEAVES else map_leaves(function, x) for x in tree]
     if all(map(operator.is_, new, tree)):
         return tree
     if kind.__module__ == "torch.return_types" or kind is list:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable, Sequence
 from types import CodeType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from thunderlab.capture.vm.decoder import Instruction
 from thunderlab.ir import SourceLine
 from thunderlab.util.paths import OUR_FOLDER, TORCH_FOLDER
 
+State = TypeVar("State")
 _INTERNAL = TORCH_FOLDER, OUR_FOLDER
 
 
@@ -27,6 +30,7 @@ class FrameView(Protocol):
     is_resumed: bool
     must_stay_whole: bool
     operators_before: int
+    of_callers: dict[object, Any]
 
     @property
     def instruction(self) -> Instruction: ...
@@ -37,7 +41,25 @@ def is_users(frame: FrameView) -> bool:
 
 
 def line_of(frame: FrameView) -> SourceLine:
-    return SourceLine(frame.code.co_filename, frame.instruction.line, frame.code.co_name)
+    return frame.instruction.place
+
+
+def folded(
+    frames: Sequence[FrameView], step: Callable[[State, FrameView], State], initial: State
+) -> State:
+    """As `functools.reduce`, but it takes no longer deep in a recursion.
+
+    While a frame runs its callers stand still, so it keeps their result. A generator's change.
+    """
+    start = max(len(frames) - 1, 0)
+    while start and step not in frames[start].of_callers:
+        start -= 1
+    state = frames[start].of_callers[step] if start else initial
+    for frame in frames[start:]:
+        if not frame.code.co_flags & inspect.CO_GENERATOR:
+            frame.of_callers[step] = state
+        state = step(state, frame)
+    return state
 
 
 class CallStack:
@@ -53,7 +75,7 @@ class CallStack:
         self.progress_before = 0  # As the innermost resumable frame began its instruction.
 
     def current_line(self, depth: int | None = None) -> SourceLine | None:
-        for frame in reversed(self.frames[:depth]):
+        for frame in reversed(self.frames if depth is None else self.frames[:depth]):
             if is_users(frame):
                 return line_of(frame)
         return line_of(self.frames[-1]) if self.frames else self.definition

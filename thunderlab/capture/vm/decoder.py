@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
 
+from thunderlab.ir import SourceLine
+
 NEWEST_PYTHON = (3, 14)
 _VERSION = sys.version_info[:2]
 
@@ -29,6 +31,7 @@ class Instruction:
     arg: int
     value: Any
     line: int
+    place: SourceLine
     target: int = -1
     handler: Handler | None = None
 
@@ -140,7 +143,8 @@ def _decode(code: CodeType, identity: int) -> Decoded:
     for raw in dis.get_instructions(code):
         index_at[raw.offset] = len(instructions)
         line = (raw.positions and raw.positions.lineno) or line
-        instructions += [Instruction(*step, line) for step in _translate(raw, code)]
+        place = SourceLine(code.co_filename, line, code.co_name)
+        instructions += [Instruction(*step, line, place) for step in _translate(raw, code)]
         if raw.opcode in _JUMPS:
             jumps.append((instructions[-1], raw.argval))
     index_at[len(code.co_code)] = len(instructions)

@@ -109,6 +109,7 @@ def _advance(frame: Frame, is_resumable: bool) -> object:
     positions = breaks.known.positions if is_resumable and breaks.known else ()
     if is_resumable:
         stack.resumable = len(stack.frames)
+    is_too_deep = len(stack.frames) > sys.getrecursionlimit()
     while capture.is_live:
         position, items, keywords = frame.position, frame.stack[:], frame.keyword_names
         progress = stack.progress
@@ -124,7 +125,7 @@ def _advance(frame: Frame, is_resumable: bool) -> object:
                 raise known
             if stack.tensor_free_steps > TENSOR_FREE_BUDGET:
                 raise _too_much(f"{TENSOR_FREE_BUDGET:,} bytecodes ran without a tensor operation")
-            if len(stack.frames) > sys.getrecursionlimit():
+            if is_too_deep:
                 raise _too_much("the calls nest deeper than Python's recursion limit")
             signal = OPCODES[instruction.name](frame, instruction)
         except BaseException as error:

@@ -84,6 +84,7 @@ class Frame:
         self.instructions, self.slot_names = decode(code)
         self.slots: list[Any] = [MISSING] * len(self.slot_names)
         self.stack: list[Any] = []
+        self.of_callers: dict[object, Any] = {}  # See `call_stack.folded`.
         self.push, self.pop = self.stack.append, self.stack.pop
 
     @staticmethod
@@ -109,7 +110,7 @@ class Frame:
 
     @property
     def instruction(self) -> Instruction:
-        return self.instructions[max(self.position - 1, 0)]
+        return self.instructions[(self.position or 1) - 1]
 
     def jump(self, target: int) -> None:
         self.position = target
