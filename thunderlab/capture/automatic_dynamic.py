@@ -21,6 +21,14 @@ class Layout:
     varying_strides: set[int] = field(default_factory=set)
 
 
+@dataclass(frozen=True)
+class Forecast:
+    """What is known to change after the call in hand, which saves compiling for it alone."""
+
+    axes: dict[int, int] = field(default_factory=dict)  # By a tensor's address.
+    attributes: tuple[str, ...] = ()  # That hold numbers, each with its leading dot.
+
+
 @dataclass
 class AutomaticDynamic:
     """`dynamic` is `jit`'s argument. Inputs and numbers go by their labels."""
@@ -30,6 +38,7 @@ class AutomaticDynamic:
     layouts: dict[tuple[str, int], Layout] = field(default_factory=dict)
     results: dict[str, set[int]] = field(default_factory=dict)  # Axes, by the label of a check.
     data_has_varied: bool = False
+    forecast: Forecast = field(default_factory=Forecast)
 
     @property
     def data_varies(self) -> bool:
@@ -66,6 +75,8 @@ class AutomaticDynamic:
         axes = range(len(shape))
         before.varying_sizes.update(axis for axis in axes if shape[axis] != before.shape[axis])
         before.varying_strides.update(at for at in axes if strides[at] != before.strides[at])
+        if (axis := self.forecast.axes.get(id(tensor))) is not None and shape[axis] > 1:
+            before.varying_sizes.add(axis)
         # Tokens and masks have no axis of features, so where one size changes, any may.
         are_tokens = bool(before.varying_sizes) and not tensor.is_floating_point()
         if are_tokens or (self.dynamic and is_argument):

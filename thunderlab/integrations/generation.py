@@ -8,6 +8,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 
 from thunderlab.capture import is_capturing
+from thunderlab.capture.automatic_dynamic import Forecast
 from thunderlab.integrations import generation_rules  # noqa: F401
 from thunderlab.runtime import fallback, hooks
 from thunderlab.runtime.nesting import before_inlining
@@ -22,6 +24,13 @@ from thunderlab.runtime.nesting import before_inlining
 _TOKEN_ARGUMENTS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 
 
+# Among a call's arguments and a cache's layers: each tensor's rank, and its axis of tokens.
+_LENGTHS = {
+    **dict.fromkeys(("input_ids", "attention_mask", "position_ids", "token_type_ids"), (2, 1)),
+    **dict.fromkeys(("keys", "values"), (4, 2)),
+    "inputs_embeds": (3, 1),
+    "cache_position": (1, 0),
+}
 _PICKING = frozenset(("argmax", "multinomial", "topk", "Categorical"))
 _GROWING = frozenset(("cat", "concat", "concatenate", "hstack", "append"))
 
@@ -64,6 +73,21 @@ def phase_of(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, 
     return otherwise
 
 
+def forecast_lengths(phase: str, kwargs: Mapping[str, Any]) -> Forecast | None:
+    """With the growing cache of `transformers`, each length is a symbol from the first call on."""
+    growing = getattr(sys.modules.get("transformers.cache_utils"), "DynamicCache", ())
+    if not (caches := [each for each in kwargs.values() if issubclass(type(each), growing)]):
+        return None
+    layers = [layer for cache in caches for layer in vars(cache).get("layers", ())]
+    axes = {
+        id(tensor): axis
+        for named in (kwargs, *map(vars, layers))
+        for name, (rank, axis) in _LENGTHS.items()
+        if type(tensor := named.get(name)) is torch.Tensor and tensor.ndim == rank
+    }
+    return Forecast(axes, (".cumulative_length",) if phase == "decode" else ())
+
+
 def methods_for(module: torch.nn.Module) -> dict[str, Any]:
     """What the class of the jitted `module` overrides."""
     methods = {
@@ -96,4 +120,5 @@ def _generate(module: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 hooks.call_phases.append(phase_of)
+hooks.forecasts.append(forecast_lengths)
 hooks.module_methods.append(methods_for)

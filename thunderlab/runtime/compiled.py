@@ -22,6 +22,7 @@ from thunderlab.capture import (
     Raised,
     capture_call,
 )
+from thunderlab.capture.automatic_dynamic import Forecast
 from thunderlab.capture.breaks.suspension import Suspension
 from thunderlab.capture.fallback import REPORT_IT
 from thunderlab.capture.guards.prologue import Miss
@@ -482,6 +483,9 @@ class CompiledFunction:
             wrapper.note_compiling()
         cause = failure or self._why_guards_miss(call)
         options = self._capture_options(failure, on_native)
+        if self.phase:
+            forecast = hooks.first_answer(hooks.forecasts, self.phase, call[2])
+            self._history.forecast = forecast or Forecast()
         captured = capture_call(
             *call, name=self.name, automatic_dynamic=self._history, options=options
         )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 
 if TYPE_CHECKING:
+    from thunderlab.capture.automatic_dynamic import Forecast
     from thunderlab.runtime.compiled import CompiledFunction
     from thunderlab.runtime.patches import Patch
 
@@ -36,6 +37,8 @@ interception_patches: list[Patch] = []
 # Return a name such as "decode" to give these calls of a module a cache of their own, or None to
 # decline. Named calls count in the caller's hits and misses. So does "", which adds no name.
 call_phases: list[Callable[[torch.nn.Module, Args, Kwargs], str | None]] = []
+# Given a phase and a call's keyword arguments, they say what later calls will change.
+forecasts: list[Callable[[str, Kwargs], Forecast | None]] = []
 # What calls a module for its parent function, if the module's hooks have to run natively.
 module_runners: list[Callable[[Any], ModuleRunner | None]] = []
 

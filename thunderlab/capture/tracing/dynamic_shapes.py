@@ -100,7 +100,9 @@ class SymbolicSizes:
     def number_varies(self, label: str) -> bool:
         if self.automatic_dynamic.dynamic is False:
             return False
-        if _LEARNING_RATE.fullmatch(label):
+        if _LEARNING_RATE.fullmatch(label) or label.endswith(
+            self.automatic_dynamic.forecast.attributes
+        ):
             return True
         return label in self.automatic_dynamic.numbers or bool(
             self.automatic_dynamic.dynamic and label in self.arguments
@@ -164,7 +166,8 @@ class SymbolicSizes:
         if not self.shape_env.symbols:
             return None
         if (value := self.capture.tensors.known_value(tensor)) is not None:
-            form = value.type = self.simplified(value.type)
+            if (form := value.type) is not None and form.is_symbolic:
+                form = value.type = self.simplified(form)
         else:
             form = self.simplified(self._inputs.get(id(tensor)))
         return form if form is not None and form.is_symbolic else None
