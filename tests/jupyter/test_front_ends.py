@@ -26,6 +26,7 @@ colab._widgets = types.SimpleNamespace(_installed_url=None)
 colab.enable_custom_widget_manager = lambda: setattr(colab._widgets, "_installed_url", "manager.js")
 x = torch.randn(64, 64)
 %load_ext thunderlab
+sys.modules["thunderlab.util.progress"]._QUIET_SECONDS = 1e6  # or a busy machine adds an output
 """
 CELL = "%%thunder\ny = x.sin() * 2 + 1"
 
@@ -118,3 +119,15 @@ def test_a_jupyterlab_can_still_join_a_kernel_whose_comm_was_closed(front_end, f
     front_end.send("comm_open", comm_id="lab", target_name="thunderlab.commands", data={})
     (answer,) = sent_on(front_end.send("comm_msg", comm_id="lab", data={"action": "runs"}), updates)
     assert [run["name"] for run in answer["content"]["data"]["runs"]] == ["y (line 2)"]
+
+
+def test_a_long_wait_shows_a_line_that_is_then_emptied(front_end):
+    published = front_end.run(
+        "import thunderlab, unittest.mock\n"
+        "with unittest.mock.patch('thunderlab.util.progress._QUIET_SECONDS', 0):\n"
+        "    thunderlab.jit(lambda x: x + 1, executors=['torch'])(x)"
+    )
+    _, first, *_, last = of_kind(published, "display_data", "update_display_data")
+    assert first["content"]["data"]["text/plain"].startswith("thunderlab is compiling")
+    assert last["content"]["data"] == {}
+    assert first["content"]["transient"] == last["content"]["transient"]

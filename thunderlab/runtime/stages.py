@@ -45,6 +45,7 @@ from thunderlab.runtime.annotation import with_profiler_ranges
 from thunderlab.runtime.autograd.step_marks import with_step_marks
 from thunderlab.transforms.recompute import rematerialization_policy
 from thunderlab.transforms.registry import name_of
+from thunderlab.util import progress
 
 Transform: TypeAlias = Callable[[Trace], Trace]
 PassGroup: TypeAlias = Literal[
@@ -116,6 +117,7 @@ class PassContext:
     def run(self, trace: Trace, *groups: PassGroup) -> list[Trace]:
         """The stages that the passes of `groups` make of `trace`."""
         stages = [trace]
+        progress.report(f"passes over {len(trace.nodes):,} operations")
         for group, function in PASSES:
             if group in groups and (made := function(stages[-1], self)) is not stages[-1]:
                 stages += [made] if isinstance(made, Trace) else made

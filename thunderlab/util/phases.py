@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Literal, TypeAlias, get_args
 
 from thunderlab import _torch
+from thunderlab.util import progress
 
 Phase: TypeAlias = Literal[
     "data", "compile", "forward", "backward", "optimizer", "fused", "waiting", "other"
@@ -92,8 +93,10 @@ def in_phase(phase: Phase) -> Iterator[None]:
 @contextmanager
 def _set_compiling(is_compiling: bool) -> Iterator[None]:
     def switch(to: bool) -> None:
-        now = running_time()
+        now, was = running_time(), thread.stopped_at is not None
         thread.stopped_at, thread.compile_seconds = (now if to else None), perf_counter() - now
+        if to != was:
+            (progress.begin if to else progress.end)()
 
     before = thread.stopped_at is not None
     switch(is_compiling)

@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from thunderlab.executors.native import cache, threads
-from thunderlab.util import phases
+from thunderlab.util import phases, progress
 from thunderlab.util.interrupts import pass_on_interrupt
 
 # For all C: fused kernels, gemm's, the user's, and exported scripts.
@@ -214,6 +214,8 @@ def _compile_all(
                 process = _start(compiler.command, sources[key], folder / key)
                 running.append((key, process, time.monotonic() + limit))
             key, process, deadline = running[0]
+            done = len(sources) - len(waiting) - len(running)
+            progress.report(f"building C file {done + 1} of {len(sources)}")
             try:
                 process.wait(max(deadline - time.monotonic(), 0))
             except subprocess.TimeoutExpired:
