@@ -41,7 +41,7 @@ from thunderlab.runtime.continuations import Continuations
 from thunderlab.runtime.hooks import Args, Kwargs
 from thunderlab.runtime.interception import Callee, compiling_modules, overrides_autocast
 from thunderlab.runtime.miss import recompile_reasons
-from thunderlab.runtime.miss.budget import MAX_FAILED_CHECKS, MAX_FALLBACKS, Budget
+from thunderlab.runtime.miss.budget import LARGE_NODES, MAX_FAILED_CHECKS, MAX_FALLBACKS, Budget
 from thunderlab.runtime.miss.checking import mismatch
 from thunderlab.runtime.miss.first_call import FirstCall, first_call
 from thunderlab.runtime.pipeline import Program
@@ -131,6 +131,7 @@ class CompiledFunction:
         self._latest_phase: tuple[weakref.ref[CompiledFunction], int] | None = None
         self._history = AutomaticDynamic(options.dynamic)
         self._native_in_checkpoints: Event | None = None
+        self._defers_programs = options.fallback  # Else a fault is raised at the first call.
         _live[self.key] = self
 
     @property
@@ -286,6 +287,9 @@ class CompiledFunction:
                 continue
             if not cache_entry.reusable or (checkpoint and cache_entry.ends_at):
                 continue
+            if cache_entry.program.is_deferred:
+                self._build(cache_entry)  # A pass may add constraints, so the guards run again.
+                return self._call(function, args, kwargs, observer)
             used, sizes, kept = cache_entry.usage, (), None
             if used.has_symbols or used.observer is not observer:
                 sizes = usage.size_key(inputs)
@@ -322,6 +326,16 @@ class CompiledFunction:
             return result
         return self._miss(function, args, kwargs, tried, failure)
 
+    def _build(self, cache_entry: CacheEntry) -> None:
+        try:
+            with compiling_modules(None):
+                cache_entry.program.build()
+        except Exception as error:  # The next capture is built at once, and deals with the fault.
+            pass_on_interrupt(error)
+            with self.lock:
+                self._defers_programs, self.last = False, None
+                self.cache_entries = tuple(e for e in self.cache_entries if e is not cache_entry)
+
     def _note_failure(self, error: Exception) -> Event:
         pass_on_interrupt(error)
         self._history.note_failure(error)
@@ -342,7 +356,7 @@ class CompiledFunction:
         used.calls += 1
         if sizes or used.calls == 1:
             used.note_sizes(sizes, seconds)
-        if (backward := cache_entry.program.backward) is not None:
+        if not (program := cache_entry.program).is_deferred and (backward := program.backward):
             backward.usage = used
         if observer is not None and not cache_entry.is_idle:
             observer.served(self, cache_entry, inputs, outputs, seconds)
@@ -564,13 +578,18 @@ class CompiledFunction:
         except Exception as miss:
             pass_on_interrupt(miss)
             change = nearest.prologue.explain(miss)
-            self._history.numbers |= nearest.prologue.changed_numbers(*call)
+            if not change.is_tensor:  # Those guards come last, so every number has passed.
+                self._history.numbers |= nearest.prologue.changed_numbers(*call)
             return recompile_reasons.guard_event(
                 change, miss, nearest.example_inputs.modes, call[0]
             )
         return None
 
     def _program_of(self, captured: Captured) -> Program:
+        # Capture has given this call its result, and the next may have other sizes or never come.
+        is_over = captured.real is not None and captured.real.earlier is None
+        is_watched = bool(self.wrappers) or usage.thread.observer is not None
+        is_worth_it = self._defers_programs and len(captured.trace.nodes) >= LARGE_NODES
         return Program(
             captured.trace,
             differentiation=captured.differentiation,
@@ -578,6 +597,7 @@ class CompiledFunction:
             executors=self.executors,
             transforms=self.options.transforms,
             fallback=self.options.fallback,
+            is_deferred=is_over and is_worth_it and not is_watched,
         )
 
     def _first_call(self, captured: Captured, program: Program | None, call: Call) -> FirstCall:

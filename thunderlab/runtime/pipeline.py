@@ -6,7 +6,7 @@ import copy
 import functools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from thunderlab.capture import Differentiation
 from thunderlab.executors.native import buffers
@@ -20,6 +20,8 @@ from thunderlab.runtime.autograd.modes import call_plainly, plainly
 from thunderlab.runtime.setups import Setup
 from thunderlab.runtime.stages import PassContext, SharedStages
 from thunderlab.transforms.registry import Choice
+from thunderlab.util import phases
+from thunderlab.util.locks import reentrant_lock
 
 
 def _with_sizes(run: Callable[..., Sequence[Any]], *inputs: Any, **options: Any) -> Sequence[Any]:
@@ -39,6 +41,19 @@ def _requiring_gradients(
             tensor.requires_grad_(False)
 
 
+class _WhenBuilt:
+    """Stands for an attribute of a deferred program, which reading it builds."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, program: Program | None, owner: type) -> Any:
+        if program is None:
+            return self
+        program.build()
+        return vars(program)[self._name]
+
+
 class Program:
     """A captured trace, compiled for a list of executors.
 
@@ -48,9 +63,13 @@ class Program:
 
     `run(*inputs)` is tied into autograd. Its results are fresh tensors in their types' layout.
     With `fallback`, torch runs a backward pass on which an executor fails.
+    If it `is_deferred`, the passes that depend on the executors wait until something needs them.
     """
 
-    run: Callable[..., Sequence[Any]]
+    run: Callable[..., Sequence[Any]] = cast("Any", _WhenBuilt())
+    forward_stages: list[Trace] = cast("Any", _WhenBuilt())
+    backward: Backward | None = cast("Any", _WhenBuilt())
+    saved: tuple[int, ...] = cast("Any", _WhenBuilt())
 
     def __init__(
         self,
@@ -62,16 +81,25 @@ class Program:
         transforms: Sequence[Choice] = (),
         unfused: frozenset[int] = frozenset(),
         fallback: bool = False,
+        is_deferred: bool = False,
     ) -> None:
         started = time.perf_counter()
-        self._fallback = fallback
+        self._fallback, self._lock = fallback, reentrant_lock()
         self.differentiation = differentiation
         self.output_count = len(captured.outputs)
         setup = Setup.of(executors, transforms, unfused)
         self._share(captured, overlaps, setup)
-        call_plainly(self._compile, (setup, started))
+        self.setup, self.executors, self.unfused = setup, setup.executors, setup.unfused
+        self.is_deferred, self.seconds = True, time.perf_counter() - started
+        if not is_deferred:
+            self.build()
         if not Liveness(captured).is_negligible:
             buffers.release_with(captured)
+
+    def build(self) -> None:
+        with self._lock, phases.compiling():
+            if self.is_deferred:
+                call_plainly(self._compile, (self.setup, time.perf_counter() - self.seconds))
 
     def _share(self, captured: Trace, overlaps: Overlaps, setup: Setup) -> None:
         arguments = (captured, self.differentiation, overlaps, setup.early_steps)
@@ -100,25 +128,24 @@ class Program:
         self.setup, self.executors, self.unfused = setup, setup.executors, setup.unfused
         lowered = shared.lowered(executors)
         stages = list(lowered.forward)
-        self.saved = tuple(range(self.output_count, len(stages[-1].outputs)))
+        saved = tuple(range(self.output_count, len(stages[-1].outputs)))
         context = PassContext(
-            shared, executors=executors, unfused=self.unfused, saved=frozenset(self.saved)
+            shared, executors=executors, unfused=self.unfused, saved=frozenset(saved)
         )
         stages += context.run(stages[-1], "forward", "claiming", "final")
-        self.forward_stages = stages
 
-        forward = reversibly(context.runnable(stages[-1]))
-        self.backward = None
+        forward, backward = reversibly(context.runnable(stages[-1])), None
         if lowered.split is None:
-            self.run = plainly(forward)
+            run = plainly(forward)
         else:
-            self.backward = Backward(shared, lowered, executors, self.unfused, self._fallback)
-            self.run = Training(shared, forward, self.backward).run
+            backward = Backward(shared, lowered, executors, self.unfused, self._fallback)
+            run = Training(shared, forward, backward).run
             if toggled := self.differentiation.toggled:
-                self.run = functools.partial(_requiring_gradients, toggled, self.run)
+                run = functools.partial(_requiring_gradients, toggled, run)
         if symbols_in(shared.captured.inputs, shared.captured.nodes):
-            self.run = functools.partial(_with_sizes, self.run)
-        self.seconds = time.perf_counter() - started
+            run = functools.partial(_with_sizes, run)
+        self.saved, self.forward_stages, self.backward, self.run = saved, stages, backward, run
+        self.is_deferred, self.seconds = False, time.perf_counter() - started
 
     def backward_stages(self) -> list[Trace]:
         """The backward pass for the cotangents last seen, compiled now if it has not run yet.
