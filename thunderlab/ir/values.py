@@ -117,7 +117,7 @@ class Value:
 
     @property
     def shape(self) -> Shape:
-        return self.tensor_type.shape
+        return (self.type or self.tensor_type).shape  # Passes ask so often that a call counts.
 
     @property
     def ndim(self) -> int:
@@ -125,7 +125,7 @@ class Value:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.tensor_type.dtype
+        return (self.type or self.tensor_type).dtype
 
     @property
     def device(self) -> torch.device:

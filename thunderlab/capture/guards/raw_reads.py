@@ -12,6 +12,8 @@ from thunderlab.capture.vm.atoms import MISSING
 
 def contents(container: Any) -> list[Any]:
     """A container's items (pairs, for a dict), whatever methods its class overrides."""
+    if type(container) is tuple or type(container) is list:
+        return list(container)
     if isinstance(container, dict):
         return list((OrderedDict if isinstance(container, OrderedDict) else dict).items(container))  # type: ignore[arg-type]
     base = next(

@@ -53,6 +53,7 @@ _ONLY_DISPATCH = {
     "softmax", "transpose", "permute", "unsqueeze", "cat", "dropout", "to",
     "scaled_dot_product_attention",
 }  # fmt: skip
+_PLAIN = TENSORS | {int, float, bool, type(None), torch.dtype}  # Nothing in them needs a guard.
 _FROM_DATA = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
 _SEQUENCES = (list, tuple, deque)
 _QUERY = re.compile(
@@ -123,7 +124,8 @@ def _with_numbers_as_sizes(
         count = 2 if name == "__setitem__" else len(args)
         leading, kwargs = map_leaves(capture.numbers.size_of, (args[:count], kwargs))
         args = (*leading, *args[count:])
-    guard_deeply(capture, (args, kwargs), "data")
+    if not _PLAIN.issuperset(map(type, (*args, *kwargs.values()))):
+        guard_deeply(capture, (args, kwargs), "data")
     return args, kwargs
 
 

@@ -38,6 +38,8 @@ class SizeExpressions:
 
     def python(self, sizes: Any) -> str:
         """A size, or nested tuples of sizes."""
+        if type(sizes) is int:
+            return str(sizes)
         if isinstance(sizes, tuple | list):
             return f"({''.join(self.python(each) + ', ' for each in sizes)})"
         return text_of(sizes, self._names)

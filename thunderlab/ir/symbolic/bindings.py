@@ -108,14 +108,16 @@ def hinted(tree: Tree) -> Tree:
 
 def symbols_in(*trees: Any) -> list[Symbol]:
     """The symbols of expressions, types, values and nodes, in the order of their creation."""
-    exprs: set[SymExpr] = set()
+    symbols: set[Symbol] = set()
     pending = list(trees)
     while pending:
         kind = type(item := pending.pop())
+        if kind is int:
+            continue
         if kind is SymExpr:
-            exprs.add(item)
+            symbols.update(item.symbols)
         elif kind is Unknown:
-            exprs.add(SymExpr({(item.symbol,): 1}))
+            symbols.add(item.symbol)
         elif kind is tuple or kind is list:
             pending += item
         elif kind is dict:
@@ -126,7 +128,7 @@ def symbols_in(*trees: Any) -> list[Symbol]:
             pending += item.shape + item.strides
         elif kind is Node:
             pending += (item.args, item.kwargs, item.outputs)
-    return sorted({s for each in exprs for s in each.symbols}, key=lambda symbol: symbol.order)
+    return sorted(symbols, key=lambda symbol: symbol.order)
 
 
 def for_each_size(tree: Tree, prepare: Callable[[Tree], Prepared]) -> Callable[[], Prepared]:
