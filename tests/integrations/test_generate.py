@@ -203,3 +203,12 @@ def test_generate_leaves_nothing_behind():
     del model, fast
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_growing_cache_compiles_nothing_for_one_length(family):
+    model = tiny_model(family)
+    fast = thunderlab.jit(model, executors=["torch"])
+    for length in (5, 9, 3):
+        assert_generates_as_eager(fast, model, prompts(length), max_new_tokens=4)
+    assert (thunderlab.cache_hits(fast), thunderlab.cache_misses(fast)) == (10, 2)
