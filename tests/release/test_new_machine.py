@@ -24,6 +24,7 @@ SHORTER = {
     "python -m tests.fuzz.": "--minutes 0.02",
     "python benchmarks/cpu.py": "-k softmax --contenders thunderlab --rounds 1",
     "python benchmarks/generate.py": "--contenders thunderlab --tokens 2 --rounds 1",
+    "python benchmarks/startup.py": "--tokens 2 --steps 20",
     "pytest tests/browser": "-k test_cell_shows_a_region",
 }
 USES_THE_INSTALL = """
