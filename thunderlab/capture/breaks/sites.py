@@ -46,7 +46,8 @@ class KnownBreaks:
 
 def site_of(frames: Sequence[FrameView], ahead: int = 0) -> Site:
     """The instruction that the innermost frame is running, or one so far `ahead` of that."""
-    site = folded(frames, _with_frame, ())
+    empty: Site = ()
+    site = folded(frames, _with_frame, empty)
     return (*site[:-1], (site[-1][0], site[-1][1] + ahead)) if site and ahead else site
 
 

@@ -10,6 +10,7 @@ import functools
 import operator
 import types
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -60,7 +61,7 @@ class GuardedSources:
             self.by_id, self.guards, lambda n: capture.numbers.specialize(n)
         )
         self._lookups: dict[tuple[type, str], Any] = {}
-        self._c_base = functools.cache(c_base)
+        self._c_base: Callable[[type], Any] = functools.cache(c_base)
 
     def knows(self, value: Any) -> bool:
         return id(value) in self.by_id
