@@ -331,7 +331,7 @@ class CompiledFunction:
             with compiling_modules(None):
                 cache_entry.program.build()
         except Exception as error:  # The next capture is built at once, and deals with the fault.
-            pass_on_interrupt(error)
+            log_fault(f"building `{self.name}` failed", error)
             with self.lock:
                 self._defers_programs, self.last = False, None
                 self.cache_entries = tuple(e for e in self.cache_entries if e is not cache_entry)

@@ -6,7 +6,7 @@ Unrolled, it would tie the whole model's trace to one batch size and one pattern
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from thunderlab.capture.context import Capture, RuleState
@@ -49,7 +49,7 @@ class ValueLoops(RuleState):
         super().__init__(capture)
         self._reads: set[Site] = set()
 
-    def note_read(self, sites: list[Site]) -> None:
+    def note_read(self, sites: Iterable[Site]) -> None:
         self._reads.update(sites)
 
     def on_return(self) -> None:

@@ -100,9 +100,8 @@ class SymbolicSizes:
     def number_varies(self, label: str) -> bool:
         if self.automatic_dynamic.dynamic is False:
             return False
-        if _LEARNING_RATE.fullmatch(label) or label.endswith(
-            self.automatic_dynamic.forecast.attributes
-        ):
+        forecast = self.automatic_dynamic.forecast
+        if _LEARNING_RATE.fullmatch(label) or label.endswith(forecast.attributes):
             return True
         return label in self.automatic_dynamic.numbers or bool(
             self.automatic_dynamic.dynamic and label in self.arguments
