@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from thunderlab.capture.breaks.handlers import may_catch
@@ -52,11 +52,11 @@ class GraphBreaks:
 
     # Where
 
-    def _candidates(self) -> Iterable[Site]:
+    def _candidates(self) -> Iterator[Site]:
         frames = self.stack.frames[: self.stack.resumable]
         if frames and frames[-1].code.co_flags & inspect.CO_GENERATOR:
             frames = frames[:-1]  # It is only making its generator.
-        return candidates(frames, self.capture.tensors.operators_seen) if self.known else []
+        return candidates(frames, self.capture.tensors.operators_seen) if self.known else iter(())
 
     def best_site(self, *, outside: int | None = None) -> Site:
         """For the instruction in hand. With `outside`, it lies within so many frames."""
@@ -91,7 +91,7 @@ class GraphBreaks:
     def note_made(self, value: object) -> None:
         """If it has to outlive a trace, the instruction that makes it will run natively."""
         if self.known is not None:
-            self.made_at[id(value)] = next(iter(self._candidates()), ())
+            self.made_at[id(value)] = next(self._candidates(), ())
 
     def known_here(self) -> GraphBreak | None:
         """The break that an earlier capture found under the instruction in hand."""
@@ -155,7 +155,7 @@ class GraphBreaks:
         )
         if not (known.exits_at_checks or would_show):
             return
-        site = next(iter(self._candidates()), ())
+        site = next(self._candidates(), ())
         if not site or site in known.unresumable or site in self.declined:
             return
         is_at_hand = (
