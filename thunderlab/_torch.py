@@ -40,6 +40,7 @@ ALWAYS = {
     "torch._C._dynamo": "eval_frame",
     "torch._C._dynamo.guards": "TensorGuards _empty_strided_cpu _empty_strided_cuda",
     "torch._guards": "TracingContext",
+    "torch._library.custom_ops": "OPDEFS",
     "torch._ops": "OpOverload OpOverloadPacket _OpNamespace",
     "torch._utils": "_flatten_dense_tensors",
     "torch.autograd": "_enable_record_function _get_sequence_nr _profiler_enabled",
@@ -104,6 +105,7 @@ MEMBERS = {
 # Only instances have these, so the test looks for where the module assigns them.
 INSTANCE_ATTRIBUTES = {
     "torch._dynamo.eval_frame": "_orig_mod _torchdynamo_orig_callable",
+    "torch._library.custom_ops": "_init_fn",
     "torch.nn.modules.module": """
         _backward_hooks _backward_pre_hooks _buffers _forward_hooks _forward_pre_hooks _modules
         _parameters

@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import math
+import threading
 import time
 
 import pytest
@@ -166,3 +167,55 @@ def test_numbers_read_from_tensors_are_plain_in_sets_and_keys():
 
     members, pairs, keys = jit(step)(torch.randn(4))
     assert {type(each) for each in (*members, *next(iter(pairs)), *keys)} == {int}
+
+
+def test_tensor_work_waits_for_its_lock():
+    lock, weight = threading.Lock(), torch.zeros(3)
+
+    def read(x):
+        with lock:
+            return x + weight
+
+    fast, results = jit(read, fallback=False), []
+    for _ in range(3):
+        fast(torch.zeros(3))
+    with lock:
+        worker = threading.Thread(target=lambda: results.append(fast(torch.zeros(3))))
+        worker.start()
+        worker.join(0.05)
+        weight.fill_(1)
+    worker.join()
+    assert_same(results, [torch.ones(3)])
+
+
+def test_a_counter_under_a_lock_does_not_compile_for_each_call():
+    def make():
+        lock, counts = threading.Lock(), {"calls": 0}
+
+        def step(x, number):
+            with lock:
+                counts["calls"] += 1
+            return x.sin()
+
+        return step, counts
+
+    assert thunderlab.cache_misses(follow_eager(make, fallback=False)) <= 2
+
+
+def test_a_custom_operator_sees_the_calls_writes_and_the_call_sees_its():
+    settings, log = {"scale": 1.0}, []
+
+    @torch.library.custom_op("real_loops::scaled", mutates_args=())
+    def scaled(x: torch.Tensor) -> torch.Tensor:
+        log.append("inside")
+        return x * settings["scale"]
+
+    def writes(x, number):
+        settings["scale"] = 2.0
+        y = scaled(x)
+        settings["scale"] = 1.0
+        return y
+
+    for step in (writes, lambda x, number: scaled(x) * len(log)):
+        fast = follow_eager(lambda step=step: (step, log.clear()), fallback=False)
+        assert thunderlab.cache_hits(fast) >= 4

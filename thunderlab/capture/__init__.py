@@ -8,7 +8,10 @@ from thunderlab.capture.tracing.origins import generated_origins
 # isort: split
 # These register their instructions and rules.
 from thunderlab.capture.automatic_dynamic import AutomaticDynamic
-from thunderlab.capture.breaks import carried_sizes  # noqa: F401
+from thunderlab.capture.breaks import (  # noqa: F401
+    carried_sizes,
+    custom_operators,
+)
 from thunderlab.capture.guards.prologue import Prologue, describe
 from thunderlab.capture.rules import (
     builtin_rules,  # noqa: F401

@@ -8,10 +8,11 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from thunderlab.capture.breaks.planned_exits import plan_exit
 from thunderlab.capture.breaks.resume_points import ResumePoint
 from thunderlab.capture.breaks.tracker import side_exit
 from thunderlab.capture.context import Capture, RuleState
-from thunderlab.capture.fallback import BACKWARD_HAS_EFFECTS, GraphBreak, Outlives, native
+from thunderlab.capture.fallback import BACKWARD_HAS_EFFECTS, GraphBreak, Outlives, Site, native
 from thunderlab.capture.rules.builtin_rules import structural
 from thunderlab.capture.vm import calls
 from thunderlab.capture.vm.atoms import MISSING
@@ -28,7 +29,7 @@ class ThreadState(RuleState):
     def __init__(self, capture: Capture) -> None:
         super().__init__(capture)
         self.held_locks: list[Any] = []
-        self.took_a_lock = False
+        self.acquired_at: list[Site] = []
         self.context_depth: dict[contextvars.ContextVar[Any], int] = {}
         # Each token that has yet to be reset, and the value that it set.
         self.tokens: list[tuple[contextvars.Token[Any], Any]] = []
@@ -49,6 +50,10 @@ class ThreadState(RuleState):
             if depth:
                 defer(contextvars.ContextVar.set, variable, variable.get(MISSING))
 
+    def before_epilogue(self) -> None:
+        for site in () if self.is_reusable() else self.acquired_at:
+            plan_exit(self.capture, site, "it writes under a lock")
+
     def has_effects(self) -> bool:
         return any(self.context_depth.values())
 
@@ -58,7 +63,7 @@ class ThreadState(RuleState):
 
     def is_reusable(self) -> bool:
         # The compiled program takes no lock, so it cannot stand for writes that one protected.
-        return not (self.took_a_lock and self.capture.side_effects.deferred)
+        return not (self.acquired_at and self.capture.side_effects.deferred)
 
     @contextlib.contextmanager
     def in_backward(self) -> Iterator[None]:
@@ -68,8 +73,23 @@ class ThreadState(RuleState):
         finally:
             inner.discard()
             self.capture.states[ThreadState] = self
-        if inner.took_a_lock or inner.context_depth:
+        if inner.acquired_at or inner.context_depth:
             raise GraphBreak(BACKWARD_HAS_EFFECTS)
+
+
+def _exit_at_users_lock(capture: Capture, lock: Any) -> None:
+    """A trace takes no lock. So the lock is taken natively, around a trace of what it protects."""
+    breaks, stack = capture.breaks, capture.stack
+    site = breaks.best_site()
+    if (
+        capture.sources.knows(lock)
+        and 0 < len(site) == len(stack.frames)
+        and stack.progress == stack.progress_before
+        and not (breaks.is_speculative or site in breaks.declined)
+    ):
+        graph_break = side_exit("it takes a lock")
+        graph_break.is_optional = True
+        raise graph_break
 
 
 @methods_of(*_LOCKS)
@@ -77,11 +97,12 @@ def lock_method(capture: Capture, method: Any, lock: Any, /, *args: Any, **kwarg
     state = capture.state(ThreadState)
     held = state.held_locks
     if method.__name__ in ("acquire", "__enter__"):
+        _exit_at_users_lock(capture, lock)
         # Waiting while tracing could deadlock: its holder may be waiting for this compilation.
         if not lock.acquire(False):
             raise GraphBreak("the program waits for a lock")
         held.append(lock)
-        state.took_a_lock = True
+        state.acquired_at.append(capture.breaks.best_site())
         capture.stack.progress += 1
         capture.breaks.note_made(lock)
         return True
