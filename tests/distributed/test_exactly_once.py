@@ -66,7 +66,20 @@ def guarded(x, name):
 
 def checked(x, flag):
     y = summed(x)
-    return summed(y * 2 if flag else y.cos())
+    return summed(y * 2 if (y.sum() < 99) & flag else y.cos())
+
+
+def checked_late(x, flag):
+    """The check needs nothing that arrives, so it moves ahead of the collective."""
+    y = summed(x)
+    return summed(y * 2 if flag.clone() else y.cos())
+
+
+def checked_after_a_write(x, flag):
+    total = flag.float() * dist.get_rank()
+    view = total[None]
+    dist.all_reduce(total)
+    return summed(x * 2 if view > 0 else x.cos())
 
 
 def checked_first(x, flag):
@@ -76,7 +89,7 @@ def checked_first(x, flag):
 def checked_under_way(x, flag):
     y = x + 1
     work = dist.all_reduce(y, async_op=True)
-    z = x * 2 if flag else x.cos()
+    z = x * 2 if (summed(x).sum() < 99) & flag else x.cos()
     work.wait()
     return y + z
 
@@ -215,6 +228,8 @@ INDICES = [torch.tensor([index]) for index in (1, 9, 2, 9)]
 CASES = {
     guarded: (["cos", "cos", "tanh", "cos"], (2, 2)),
     checked: (FLAGS, (3, 2)),
+    checked_late: (FLAGS, (3, 2)),
+    checked_after_a_write: (FLAGS, (3, 2)),
     checked_first: (FLAGS, (3, 2)),
     checked_under_way: (FLAGS, (3, 2)),
     masked: (FLAGS, (3, 2)),
@@ -246,6 +261,17 @@ def test_each_collective_runs_once(program):
 @pytest.mark.parametrize("program", [checked, checked_under_way], ids=lambda each: each.__name__)
 def test_a_value_check_after_a_collective_is_no_fallback(program):
     assert on_ranks(2, beside_an_eager_rank, program, FLAGS, fallback=False)[0] == (3, 2)
+
+
+def traces_of(program):
+    fast = thunderlab.jit(program, fallback=False, executors=["torch"])
+    for _ in range(3):
+        fast(torch.ones(4), FLAGS[0])
+    return len(family(fast._thunderlab))
+
+
+def test_only_a_check_of_what_has_arrived_ends_the_trace():
+    assert [on_ranks(2, traces_of, program)[0] for program in (checked_late, checked)] == [1, 2]
 
 
 def transformed_from_the_first_call():

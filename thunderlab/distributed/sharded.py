@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from thunderlab.capture import Captured
+from thunderlab.distributed.capture.wrapper_rules import is_sharded
 from thunderlab.distributed.equal_traces import are_equal
 from thunderlab.runtime.cache_entry import Event
 from thunderlab.runtime.compiled import Call, CompiledFunction
@@ -22,14 +23,9 @@ _TAG = "sharded forward"  # In the parent's table of children.
 _forwards: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
 
 
-def _is_sharded(module: Any) -> bool:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
-
-
 def share_fsdp_state(source: Any, target: Any) -> None:
     """FSDP2 files its state under a module's identity, and a jitted module has two."""
-    if _is_sharded(source):
+    if is_sharded(source):
         states = sys.modules["torch.distributed._composable_state"]._module_state_mapping
         if source in states:
             states[target] = states[source]
@@ -78,7 +74,7 @@ class _SharedForward(CompiledFunction):
 
 
 def runner_for(module: Any) -> ModuleRunner | None:
-    return _run_sharded if _is_sharded(module) else None
+    return _run_sharded if is_sharded(module) else None
 
 
 def _run_sharded(

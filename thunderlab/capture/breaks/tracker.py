@@ -11,9 +11,12 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+import torch
+
+from thunderlab.capture.breaks.early_checks import EarlyChecks
 from thunderlab.capture.breaks.handlers import may_catch
 from thunderlab.capture.breaks.sites import KnownBreaks, candidates, library_function, site_of
 from thunderlab.capture.breaks.value_loops import ValueLoops
@@ -137,15 +140,22 @@ class GraphBreaks:
         if not self.is_speculative and any(is_users(f) and may_catch(f) for f in self.stack.frames):
             raise side_exit("the program may catch an error after it has communicated")
 
-    def exit_if_communicated(self) -> None:
-        """Before a check, which would have the trace run again if it failed."""
-        if self.capture.tensors.has_communicated and self.capture.is_live:
+    def exit_if_communicated(self, checked: Sequence[torch.Tensor] = ()) -> None:
+        """Before a check, which would have the trace run again if it failed.
+
+        One that reads only the tensors `checked` may be able to come before every collective.
+        """
+        tensors = self.capture.tensors
+        if not (tensors.has_communicated and self.capture.is_live):
+            return
+        values = [tensors.value(each) for each in checked]
+        if not (values and EarlyChecks(tensors).can_read(values)):
             raise side_exit("the program depends on a tensor's contents after it has communicated")
 
-    def before_check(self) -> None:
+    def before_check(self, checked: Sequence[torch.Tensor] = ()) -> None:
         """A failed check runs its trace again. Where that is slow or would show, end the trace."""
         known, tensors = self.known, self.capture.tensors
-        self.exit_if_communicated()
+        self.exit_if_communicated(checked)
         if known is None or self.is_speculative or not self.capture.is_live:
             return
         self.capture.state(ValueLoops).note_read(self._candidates())

@@ -105,7 +105,7 @@ class OperatorCall:
         if self.schema.is_random:
             capture.generators.before_draw()
         elif self.schema.returns_a_number or self.has_unbacked_result():
-            capture.breaks.before_check()
+            capture.breaks.before_check(self.operands if self.schema.returns_a_number else ())
         capture.stack.progress += writes
         hooks, self.has_begun = noting_saves(self.saved, saves.numbers, drops=saves.drops), True
         try:

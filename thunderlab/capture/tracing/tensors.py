@@ -231,7 +231,7 @@ class Tensors:
 
     def check_contents(self, tensor: torch.Tensor) -> Any:
         """`tensor.tolist()`, which the compiled program will check."""
-        self.capture.breaks.before_check()
+        self.capture.breaks.before_check([tensor])
         self.capture.origins.update()
         with self.paused():
             found = tensor.tolist()

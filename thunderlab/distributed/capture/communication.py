@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,13 +10,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from thunderlab.capture.breaks.early_checks import EarlyChecks
 from thunderlab.capture.breaks.tracker import side_exit
 from thunderlab.capture.context import Capture, RuleState
 from thunderlab.capture.fallback import BACKWARD_HAS_EFFECTS, GraphBreak, Outlives, native
 from thunderlab.distributed import checkpoints, collectives, transfers
 from thunderlab.distributed.collectives import Collective, Group
 from thunderlab.distributed.transfers import Transfer
-from thunderlab.ir import Kind, TensorType, Value, hinted
+from thunderlab.ir import TensorType, Value, hinted
 
 
 class InFlight(NamedTuple):
@@ -41,11 +41,11 @@ class Collectives(RuleState):
             graph_break = Outlives("the call returns with a collective under way", handle)
             graph_break.advice = "Call `wait()` on its handle inside the compiled function."
             raise graph_break
-        if self.capture.tensors.has_communicated:
-            nodes = self.capture.tensors.builder.nodes
-            later = itertools.dropwhile(lambda node: not node.op.communicates, nodes)
-            if any(node.op.kind is Kind.CHECK for node in later):
-                raise GraphBreak("the shape of a result has to be checked after a collective")
+
+    def before_epilogue(self) -> None:
+        tensors = self.capture.tensors
+        if tensors.has_communicated and not EarlyChecks(tensors).move():
+            raise GraphBreak("the shape of a result has to be checked after a collective")
 
     @contextmanager
     def in_backward(self) -> Iterator[None]:
