@@ -32,7 +32,7 @@ from thunderlab.distributed.capture.communication import (
     group_of,
     require_no_checkpoint,
 )
-from thunderlab.distributed.capture.dtensor_rules import DTensorGradients
+from thunderlab.distributed.capture.dtensor_gradients import DTensorGradients
 from thunderlab.distributed.capture.functional_collectives import (
     attach_backward,
     with_real_backward,

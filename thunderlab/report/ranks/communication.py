@@ -49,6 +49,7 @@ class _Rows:
         self.groups: dict[tuple[str, tuple[int, ...]], int] = {}
         self.positions: dict[Hashable, int] = {}
         self.rows: list[schema.Collective] = []
+        self._like_nodes: dict[Hashable, int] = {}  # A node's id, by what capture knows of it.
 
     def _add(
         self,
@@ -86,11 +87,16 @@ class _Rows:
                 size = max(hint(found.bytes_sent), hint(found.bytes_received))
                 line = start.origins[0].line if start.origins else None
                 row = self.rows[self._add(start.id, found.kind, group, size, phase, "trace", line)]
+                for known in (line, None):
+                    self._like_nodes.setdefault((found.kind, group, size, phase, known), start.id)
                 row["nodes"].insert(node.op is WAIT, node.id)
 
     def add_exchange(self, each: Exchange) -> int:
         facts = each.kind, each.group, each.bytes, _PHASES[each.in_backward], each.issuer, each.line
-        position = self._add(facts if each.node is None else each.node, *facts)
+        key = facts if each.node is None else each.node
+        if each.node is None and each.issuer == "trace":  # Capture ran it, before it had a node.
+            key = self._like_nodes.get(facts[:4] + facts[5:], key)
+        position = self._add(key, *facts)
         self.rows[position]["bytes"] = each.bytes  # The latest call's, if sizes vary.
         return position
 
