@@ -243,6 +243,28 @@ def test_a_checkpoint_inside_the_call_repeats_the_same_collectives(kind, way):
         on_ranks(2, in_a_checkpoint, way, kind, "inside")
 
 
+def in_a_reentrant_checkpoint():
+    layer = GatheredAndScattered()
+
+    def function(x, way):
+        total = functional.all_reduce(x, "sum", dist.group.WORLD)  # It cannot start again now.
+        detour(x, way)
+        return checkpoint(layer, total, None, use_reentrant=True) * x
+
+    fast = jit(function)
+    for step, way in enumerate(ways_of_this_rank("captures")):
+        gradients = []
+        for each in (fast, function):
+            each(x := data(step, own=True), way).square().sum().backward()
+            gradients.append((x.grad, layer.weight.grad))
+            layer.weight.grad = None
+        assert_close(*gradients)
+
+
+def test_a_capture_recomputes_a_reentrant_checkpoint_when_eager_does():
+    on_ranks(2, in_a_reentrant_checkpoint)
+
+
 def checkpointed_layers():
     blocks = nn.ModuleList([Block(True), Block(True)])
 

@@ -26,6 +26,7 @@ from thunderlab import _torch
 from thunderlab.capture import is_capturing
 from thunderlab.distributed import activity
 from thunderlab.runtime import patches
+from thunderlab.util.backward_hooks import before_backward
 
 _DTENSOR = "torch.distributed.tensor"
 
@@ -181,15 +182,6 @@ def differentiable_results(result: Any) -> list[torch.Tensor]:
             fields = [getattr(leaf, each.name, None) for each in dataclasses.fields(leaf)]
             found += [t for t in fields if isinstance(t, torch.Tensor) and t.grad_fn is not None]
     return found
-
-
-def before_backward(results: Iterable[torch.Tensor], action: Callable[[], None]) -> None:
-    """Run `action` whenever a backward pass reaches one of these, before it goes on."""
-    # A later write to a view gives it another node, which leads to its base's.
-    tensors = (each for result in results for each in (result, result._base) if each is not None)
-    for node in {each.grad_fn for each in tensors}:
-        if node is not None:
-            node.register_prehook(lambda _: action())
 
 
 def around_call(name: str, run: Callable[[], Any]) -> Any:

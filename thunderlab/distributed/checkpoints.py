@@ -25,6 +25,7 @@ from thunderlab.capture.rules.checkpoint_rules import enclosing_checkpoint
 from thunderlab.distributed import agreement, transfers
 from thunderlab.runtime.autograd.checkpoints import Call, Checkpoint
 from thunderlab.runtime.interception import compiling_modules
+from thunderlab.util.backward_hooks import CheckpointToken, before_backward
 
 
 @dataclass
@@ -50,28 +51,6 @@ thread = _Thread()
 
 def is_in_inner_checkpoint() -> bool:
     return thread.forward is not None and thread.forward.is_inner
-
-
-class _Save(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(tensor)
-        return tensor.detach()
-
-
-class _Token:
-    """A tensor that the checkpoint has been given to save. Unpacking it recomputes."""
-
-    def __init__(self) -> None:
-        self._saver: Any = _Save.apply(torch.empty(0, device="cpu", requires_grad=True))
-        self._task: int | None = None
-
-    def unpack(self) -> None:
-        if self._saver is not None and self._task != (task := _torch.current_graph_task_id()):
-            saver, self._task = self._saver, task
-            if not _torch.get_current_graph_task_keep_graph():
-                self._saver = None  # It holds the checkpoint, and so the checkpoint's inputs.
-            _ = saver.grad_fn.saved_tensors
 
 
 def around_call(name: str, run: Callable[[], Any], call: Call) -> Any:
@@ -111,15 +90,15 @@ def _forward(checkpoint: Checkpoint, forward: Forward, name: str, run: Callable[
     results = agreement.differentiable_results(result) if forward.has_token else ()
     forward.has_token = bool(results)
     if results:
-        agreement.before_backward(results, agreement.comparison())
-        agreement.before_backward(results, _Token().unpack)
+        before_backward(results, agreement.comparison())
+        before_backward(results, CheckpointToken().unpack)
     return result
 
 
 def _recompute(forward: Forward, run: Callable[[], Any], call: Call) -> Any:
     result = run() if forward.native_saves is None else _natively(call, forward.native_saves)
     if forward.has_token:
-        _Token()
+        CheckpointToken()
     return result
 
 

@@ -30,6 +30,7 @@ from thunderlab.capture.vm.atoms import MISSING, is_constant
 from thunderlab.capture.vm.rule_tables import instead_of
 from thunderlab.ir import Kind
 from thunderlab.ops.opaque import tensors_in
+from thunderlab.util.backward_hooks import CheckpointToken, before_backward
 
 _MODULE = torch.utils.checkpoint
 top_saved_tensor_hooks = _torch.top_saved_tensors_default_hooks
@@ -205,9 +206,19 @@ def reentrant_checkpoint(capture: Capture, function: Any, preserves_rng: Any, *a
             return capture.call(function, args)
     preserves_rng = bool(preserves_rng)
     options = preserves_rng, _MODULE.noop_context_fn, "default", False, False
-    real = _torch.checkpoint_without_reentrant_generator(function, *options, *args)
+    has_token = False
+
+    def recompute(*again: Any) -> None:
+        function(*again)
+        if has_token:
+            CheckpointToken()
+
+    real = _torch.checkpoint_without_reentrant_generator(recompute, *options, *args)
     with _recomputed(capture, real, preserves_rng=preserves_rng, stops_early=False):
         result = capture.call(function, args)
+        # It may have communicated. Then it has to recompute first, as it does on a native rank.
+        if has_token := not capture.is_live:
+            before_backward(tensors_in((result,)), CheckpointToken().unpack)
     capture.saves.note([each for each in args if isinstance(each, torch.Tensor)], ())
     return result
 
