@@ -15,7 +15,7 @@ from tests.distributed.training import batch, fused_calls, llama, parallel_llama
 from thunderlab.jupyter import display
 
 LOOP = """
-for step in range(3):
+for step in range(4):
     ids = batches[step]
     loss = model(input_ids=ids, labels=ids).loss
     loss.backward()
@@ -39,7 +39,7 @@ def trains_in_a_cell(wrap):
             for magic in ("", "%%thunder"):
                 model = wrap(llama())
                 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
-                batches = [batch(step, 0 if wrap is parallel_llama else None) for step in range(3)]
+                batches = [batch(step, 0 if wrap is parallel_llama else None) for step in range(4)]
                 shell.user_ns.update(model=model, optimizer=optimizer, batches=batches)
                 for _ in range(2):
                     shown.clear()
@@ -49,7 +49,8 @@ def trains_in_a_cell(wrap):
             InteractiveShell.clear_instance()
             sys.modules["__main__"] = main
     assert_close(*weights)
-    assert fused_calls(shown[0]) >= 6
+    # The first step may be served by the capture of a larger span, which is then declined.
+    assert fused_calls(shown[0]) >= 7
 
 
 @pytest.mark.slow

@@ -56,8 +56,8 @@ def redistribution(
     x = given = Value(local, "local")
     with Builder() as builder:
         for step in gen_transform_infos(source, target):
-            if source.mesh.size(step.mesh_dim) > 1:
-                old, new = step.src_dst_placements
+            old, new = step.src_dst_placements
+            if source.mesh.size(step.mesh_dim) > 1 and old != new:  # Torch 2.10 plans idle steps.
                 x = _step(x, old, new, step.logical_shape, group_of(step.mesh_dim))
         if scale != 1:
             x = x * scale
