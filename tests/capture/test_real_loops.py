@@ -4,9 +4,11 @@ import contextlib
 import io
 import logging
 import math
+import random
 import threading
 import time
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -219,3 +221,69 @@ def test_a_custom_operator_sees_the_calls_writes_and_the_call_sees_its():
     for step in (writes, lambda x, number: scaled(x) * len(log)):
         fast = follow_eager(lambda step=step: (step, log.clear()), fallback=False)
         assert thunderlab.cache_hits(fast) >= 4
+
+
+def test_gradients_are_zeroed_in_place_after_a_step():
+    def make():
+        model = nn.Linear(3, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+        def step(x, number):
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+
+        return step, list(model.parameters())
+
+    assert thunderlab.cache_misses(follow_eager(make, fallback=False)) <= 3
+
+
+def a_numpy_metric(x, history):
+    score = numpy.mean(x.double().numpy())
+    return (x.sin() * score).cos()
+
+
+def a_shuffled_list(x, history):
+    order = list(range(12))
+    random.shuffle(order)
+    return x.sin().flatten()[order].cos()
+
+
+def a_random_bound(x, history):
+    return nn.functional.leaky_relu(x.sin(), random.uniform(0.1, 0.5)).cos()
+
+
+def a_running_mean(x, history):
+    history.append(x.sin().sum().item())
+    return x.cos() * (sum(history) / len(history))
+
+
+def a_file_name(x, history):
+    return x.sin() * len(f"step_{len(history)}.pt"), history.append(0)
+
+
+@pytest.mark.parametrize(
+    "function", [a_numpy_metric, a_shuffled_list, a_random_bound, a_running_mean, a_file_name]
+)
+def test_a_value_that_is_new_on_every_call_costs_only_its_step(function):
+    def make():
+        random.seed(0)
+        history = []
+        return lambda x, number: function(x, history), history
+
+    fast = follow_eager(make, steps=14)
+    assert thunderlab.cache_hits(fast) >= 4
+
+
+def test_an_interrupt_after_a_break_leaves_gradients_on():
+    def interrupted(x):
+        with torch.no_grad():
+            y = x.sin() * time.time()
+            if y.ndim:
+                raise KeyboardInterrupt
+
+    fast = jit(interrupted)
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            fast(torch.randn(3))
+        assert torch.is_grad_enabled()

@@ -10,6 +10,7 @@ from thunderlab.capture.tracing.origins import generated_origins
 from thunderlab.capture.automatic_dynamic import AutomaticDynamic
 from thunderlab.capture.breaks import (  # noqa: F401
     carried_sizes,
+    changing_values,
     custom_operators,
 )
 from thunderlab.capture.guards.prologue import Prologue, describe

@@ -37,6 +37,7 @@ class Capture(abc.ABC):
     """
 
     function: Any  # What is being captured.
+    options: Any  # The `CaptureOptions`.
     max_nodes: int
     is_live: bool  # False once tracing has stopped. The rules in progress then finish natively.
     is_discarded: bool  # The call will be made again, so a generator that is left must not run.

@@ -124,7 +124,7 @@ class CompiledFunction:
         self.wrappers: tuple[hooks.CallWrapper, ...] = ()
         self.child_table = fallback.ChildTable()
         self.continuations = Continuations()
-        self.is_continuation = False
+        self.is_continuation = self._has_breaks = False
         # Of a child: those of the `Callee` that it serves.
         self.phase: str | None = None
         self.is_optimizer = False
@@ -229,7 +229,7 @@ class CompiledFunction:
         if not (misses := self.misses):
             self._update_wrappers()
         observer = usage.thread.observer
-        if observer is None and not self.wrappers:
+        if observer is None and not (self.wrappers or self._has_breaks):
             result = self._call(function, args, kwargs, None)
             return self._resume(result, function, misses) if type(result) is Suspension else result
         run = self._wrapped(functools.partial(self._call_whole, observer=observer))
@@ -240,14 +240,21 @@ class CompiledFunction:
     def _call_whole(
         self, function: Any, args: Args, kwargs: Kwargs, observer: usage.CallObserver | None
     ) -> Any:
-        misses, result = self.misses, self._call(function, args, kwargs, observer)
-        return self._resume(result, function, misses) if type(result) is Suspension else result
+        # A trace that ends at a break leaves on the modes of the blocks that are open there.
+        modes = ThreadModes() if self._has_breaks else None
+        try:
+            misses, result = self.misses, self._call(function, args, kwargs, observer)
+            return self._resume(result, function, misses) if type(result) is Suspension else result
+        except BaseException as error:
+            if modes is not None and is_interrupt(error):
+                modes.restore()
+            raise
 
-    def _resume(self, rest: Suspension, function: Any, misses_before: int) -> Any:
+    def _resume(self, rest: Suspension, function: Any, misses_before: int | None) -> Any:
         """Take the call on from a graph break. It is a hit only if all its traces are."""
         if self.is_continuation:
             return rest
-        was_hit = self.misses == misses_before
+        was_hit, self._has_breaks = self.misses == misses_before, True
         result, is_hit = self.continuations.finish(self, rest, function)
         if was_hit and not is_hit:
             self.hits, self.misses = self.hits - 1, self.misses + 1
@@ -411,7 +418,8 @@ class CompiledFunction:
                 finish = None if raced else self._compile(call, failure, compiling.close)
             if finish is None:  # Another thread has compiled it meanwhile.
                 return self._call(*call, usage.thread.observer)
-            return finish()
+            result = finish()
+            return self._resume(result, function, None) if type(result) is Suspension else result
         except BaseException as error:
             if is_interrupt(error):  # It may have come between any two steps of ours.
                 modes.restore()

@@ -28,6 +28,7 @@ class KnownBreaks:
     exits_at_checks: bool = False
     loop_ways: dict[Site, int] = field(default_factory=dict)  # See `value_loops.py`.
     symbolic_sizes: set[int] = field(default_factory=set)  # See `carried_sizes.py`.
+    values_seen: dict[Site, set[int]] = field(default_factory=dict)  # See `changing_values.py`.
 
     def shared(self) -> KnownBreaks:
         """For a continuation. It has the same sites, but sees for itself whether values change."""

@@ -28,7 +28,8 @@ _ENDING_A_STATEMENT = ("STORE_", "POP_", "FOR_ITER", "RETURN_", "JUMP", "RAISE_"
 def _is_traceable(value: Any) -> bool:
     if type(value) in TENSORS:
         return value.layout is torch.strided  # type: ignore[no-any-return]
-    return issubclass(type(value), int | float | tuple | list | dict | None)
+    # NumPy's `float64` is a subclass of `float`, but cannot be a varying number.
+    return type(value) is float or issubclass(type(value), int | tuple | list | dict | None)
 
 
 def _is_comprehension(value: Any) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 from thunderlab import _torch
@@ -30,6 +31,7 @@ class Guard(NamedTuple):
     expected: str
     line: SourceLine | None
     is_number: bool = False
+    is_data: bool = False  # Text, a list of constants or a NumPy scalar.
 
 
 @dataclass(frozen=True)
@@ -91,12 +93,13 @@ class Prologue(GeneratedFunction):
         return Change(guard.subject, guard.expected, describe(found), guard.line, is_tensor)
 
     def changed_numbers(self, *call: Any) -> set[str]:
-        """The labels of the guarded numbers that differ, as far as the guards can be followed."""
+        """The labels of the numbers and data that differ, as far as the guards can be followed."""
         changed = set()
 
         def note(found: Any) -> None:
             guard = self.guards[sys._getframe(1).f_lineno - 2]
-            if guard.is_number and (type(found) in (int, float) or are_floats(found)):
+            is_number = type(found) in (int, float) or are_floats(found)
+            if guard.is_data or (guard.is_number and is_number):
                 changed.add(guard.subject)
 
         lenient = self.text.replace(": raise Miss(", ": Miss(")
@@ -137,6 +140,7 @@ class GuardWriter:
     ) -> None:
         self.scope, self.keys, self._stop = Scope(), keys, stop
         self._current_line = current_line
+        self.on_value: Callable[[Any, str], None] = lambda value, subject: None  # For data.
         self._lines: dict[str, Guard] = {}
         self._tensors: list[tuple[str, torch.Tensor, Guard]] = []
         self._symbolic_tensors: list[tuple[str, torch.Tensor]] = []
@@ -144,12 +148,12 @@ class GuardWriter:
         self.sizes = self.scope.names.fresh("sizes")
         self._miss = self.scope.constant(Miss)
 
-    def _add(self, text: str, subject: str, expected: str, *, is_number: bool = False) -> str:
+    def _add(self, text: str, subject: str, expected: str, **kinds: bool) -> str:
         if text not in self._lines:
             if len(self._lines) > MAX_GUARDS:
                 reason = f"the call reads more than {MAX_GUARDS:,} Python values"
                 self._stop(GraphBreak(reason, kind="limit"))
-            self._lines[text] = Guard(subject, expected, self._current_line(), is_number)
+            self._lines[text] = Guard(subject, expected, self._current_line(), **kinds)
         return text
 
     def withdraw(self, text: str | None) -> None:
@@ -195,9 +199,11 @@ class GuardWriter:
             if constant in self.scope.namespace:
                 condition = f"(found := {expression}) is not {constant} and {compare}"
         text = f"if {condition}: raise {self._miss}(found)"
-        self._add(
-            text, subject, describe(value), is_number=kind in (int, float) or are_floats(value)
-        )
+        is_number = kind in (int, float) or are_floats(value)
+        is_data = kind in (str, list) or issubclass(kind, numpy.number)
+        self._add(text, subject, describe(value), is_number=is_number, is_data=is_data)
+        if is_data:
+            self.on_value(value, subject)
 
     def is_like(self, name: str, tensor: torch.Tensor, subject: str) -> None:
         """Guard a tensor's type, dtype, device, sizes, strides and requires_grad."""

@@ -120,7 +120,7 @@ def truth(capture: Capture, function: Any, value: Any = False) -> bool:
 def text(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not args or type(args[0]) in ATOMS or (function is str and (args[1:] or kwargs)):
         return pure(capture, function, *args, **kwargs)
-    value = capture.numbers.specialize(args[0])
+    value = capture.numbers.specialize(args[0], as_text=True)
     name = {str: "__str__", format: "__format__"}.get(function, "__repr__")
     arguments = (*args[1:], "")[:1] if function is format else ()
     result = capture.call(attributes.special_method(capture, value, name), arguments)

@@ -21,6 +21,7 @@ from thunderlab.capture.tracing.torch_size import VaryingShape
 from thunderlab.capture.vm import attributes, calls, protocols
 from thunderlab.capture.vm.atoms import ATOMS, MISSING, is_constant, is_immutable_class
 from thunderlab.capture.vm.rule_tables import calls_of, methods_of
+from thunderlab.util.trees import leaves
 
 if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
@@ -77,6 +78,8 @@ def plain_method(capture: Capture, method: Any, value: Any, /, *args: Any, **kwa
     # An operator method only looks at the type of an operand that it does not know.
     foreign = name.startswith("__") and not isinstance(args[0] if args else None, tuple | slice)
     if is_text or not foreign or (args and isinstance(args[0], int | float)):
+        for number in leaves(args) if is_text else ():
+            capture.numbers.specialize(number, as_text=True)
         is_text = is_text and not (name == "__mod__" and formats_only_numbers(value))
         guard_deeply(capture, (args, kwargs), "text" if is_text else "data")
     elif name in ("__getitem__", "__mul__", "__rmul__"):

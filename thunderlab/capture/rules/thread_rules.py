@@ -13,6 +13,7 @@ from thunderlab.capture.breaks.resume_points import ResumePoint
 from thunderlab.capture.breaks.tracker import side_exit
 from thunderlab.capture.context import Capture, RuleState
 from thunderlab.capture.fallback import BACKWARD_HAS_EFFECTS, GraphBreak, Outlives, Site, native
+from thunderlab.capture.guards.native_calls import specialized
 from thunderlab.capture.rules.builtin_rules import structural
 from thunderlab.capture.vm import calls
 from thunderlab.capture.vm.atoms import MISSING
@@ -138,6 +139,8 @@ def context_variable(capture: Capture, method: Any, variable: Any, *args: Any) -
             raise side_exit("it resets a context variable that was set before")
         state.restored.add(variable)
         return capture.side_effects.perform(method, variable, *args)
+    if method.__name__ == "set":  # Nothing could take a varying number out of it later.
+        args = specialized(capture, args)
     result = native(method, variable, *args)
     if method.__name__ == "set":
         state.tokens.append((result, *args))

@@ -101,6 +101,7 @@ class Numbers:
         self.guards = capture.guards
         self._inputs: dict[tuple[str, torch.device], torch.Tensor] = {}
         self._computed: dict[str, Any] = {}
+        self.on_pin: Callable[[Any], None] = lambda value: None
 
     def from_source(self, value: int | float, expression: str, label: str) -> Any:
         number = _varying(value)
@@ -166,9 +167,11 @@ class Numbers:
         number.tensor = tensor
         return number
 
-    def specialize(self, number: Any) -> Any:
+    def specialize(self, number: Any, *, as_text: bool = False) -> Any:
         """The plain number, which the compiled program is from now on specialized on."""
         if type(number) in VARYING and not number.is_specialized:
+            if number.name and (as_text or type(number) is VaryingFloat):
+                self.on_pin(plain(number))  # Other ints mostly shape the trace.
             if number.size is not None:
                 int(number.size)
             elif number.tensor is not None:

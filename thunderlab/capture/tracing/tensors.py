@@ -155,7 +155,7 @@ class Tensors:
         value = self.known_value(tensor)
         real = tensor if value is None else self.inputs.get(view_chain(value)[-1])
         if real is not None and (source := self.capture.sources.source(real)):
-            base = value and view_chain(value)[-1]
+            base = None if value is None else view_chain(value)[-1]
             if base in (self.versions if fact == "_version" else self.rewritten):
                 raise GraphBreak(f"the program reads `{fact}` of a tensor that it has written to")
             found = getattr(real, fact.removesuffix("()"))
