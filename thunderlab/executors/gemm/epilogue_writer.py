@@ -43,7 +43,7 @@ def write(epilogue: Epilogue) -> str:
 
     define(epilogue.product, "tensor0[start + j]", True)
     for value, read in epilogue.reads.items():
-        element = tensors[read.operand.source] + (read.index or "[start + j]")
+        element = tensors[read.operand.source] + (read.subscript or "[start + j]")
         define(value, element, varies_along_rows(read))
     for node in epilogue.nodes:
         if node.op is not ops.reshape:

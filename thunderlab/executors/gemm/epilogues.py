@@ -33,10 +33,10 @@ class ResultMatrix(NamedTuple):
 
 
 class Read(NamedTuple):
-    """`index` is the C for the element that is needed, or "" where that lies as in the result."""
+    """`subscript` is the C that picks its element, or "" where that lies as in the result."""
 
     operand: Operand
-    index: str
+    subscript: str
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Epilogue:
     @property
     def streams(self) -> list[Value]:
         """The other tensors that are laid out like the result."""
-        read = [each.operand.source for each in self.reads.values() if not each.index]
+        read = [each.operand.source for each in self.reads.values() if not each.subscript]
         return list(dict.fromkeys([*self.outputs[1:], *read]))
 
     @property
@@ -74,7 +74,7 @@ def fields_of(epilogue: Epilogue | None) -> list[int]:
 
 
 def varies_along_rows(read: Read) -> bool:
-    return read.index in ("", _IN_COLUMN)
+    return read.subscript in ("", _IN_COLUMN)
 
 
 class EpilogueFinder:
@@ -140,7 +140,7 @@ class EpilogueFinder:
                 continue
             if not (
                 self._can_run(node, job, computed, product, matrix)
-                and self._index(as_it_is(node.output), product, matrix) == ""
+                and self._subscript(as_it_is(node.output), product, matrix) == ""
                 and node.output.ndim == product.ndim
             ):
                 break
@@ -160,8 +160,8 @@ class EpilogueFinder:
                 node = value.producer
                 if node is None or node in nodes or self._is_needed_outside(value, nodes):
                     continue
-                index = self._index(as_it_is(value), product, matrix)
-                if index not in (None, _IN_COLUMN) and self._can_run(
+                subscript = self._subscript(as_it_is(value), product, matrix)
+                if subscript not in (None, _IN_COLUMN) and self._can_run(
                     node, job, (), product, matrix
                 ):
                     nodes.append(node)
@@ -187,11 +187,13 @@ class EpilogueFinder:
         if value.dtype is not torch.float32 or value.device.type != "cpu":
             return None
         operand = self._around.operand(value)
-        index = self._index(operand, product, matrix) if surely_equal(operand.offset, 0) else None
-        return None if index is None else Read(operand, index)
+        subscript = (
+            self._subscript(operand, product, matrix) if surely_equal(operand.offset, 0) else None
+        )
+        return None if subscript is None else Read(operand, subscript)
 
     @staticmethod
-    def _index(operand: Operand, product: Value, matrix: ResultMatrix) -> str | None:
+    def _subscript(operand: Operand, product: Value, matrix: ResultMatrix) -> str | None:
         shape, added = product.shape, product.ndim - len(operand.shape)
         if added < 0:
             return None
