@@ -37,6 +37,14 @@ def test_the_finding_names_the_first_break_and_the_time_is_of_a_part():
     assert fact(report["verdict"], "Time")["detail"].startswith("this part alone")
 
 
+def test_a_part_that_updates_and_clears_the_gradients_is_the_optimizer():
+    report = broken_run().current()
+    assert [each["mode"] for each in report["calls"]] == ["train"] * 3 + ["optimizer"]
+    run = report["run"]
+    assert (run["steps"], run["step_ends_at"]) == (4, "optimizer")
+    assert run["step"]["parts"]["optimizer"]["median"] > 0
+
+
 def test_explore_lists_the_optimizers_part_last():
     model = nn.Linear(4, 4)
     model.weight.register_hook(torch.clone)

@@ -19,7 +19,7 @@ from thunderlab.ir import SourceLine
 from thunderlab.recording import finite, torch_hooks
 from thunderlab.recording.nan_watch import Cause, FirstNan, NanChecks, NanWatch, Sighting
 from thunderlab.recording.stacks import StackSampler, callers
-from thunderlab.recording.steps import StepCounter
+from thunderlab.recording.steps import StepCounter, reads_gradients
 from thunderlab.recording.timeline import Timeline
 from thunderlab.runtime import usage
 from thunderlab.runtime.cache_entry import CacheEntry, Event
@@ -417,7 +417,12 @@ def _updated_weight(cache_entry: CacheEntry, inputs: Any) -> int | None:
     given = {id(each) for each in inputs if each is not None}
     written = (inputs[at] for at in cache_entry.program.written_inputs)
     weights = (each for each in written if isinstance(each, torch.Tensor) and each.is_leaf)
-    return next((id(each) for each in weights if id(each.grad) in given), None)
+    for weight in weights:
+        # The call may have ended with `zero_grad`.
+        is_cleared = weight.requires_grad and weight.grad is None
+        if reads_gradients(cache_entry.program) if is_cleared else id(weight.grad) in given:
+            return id(weight)
+    return None
 
 
 def _ends_a_step(cache_entry: CacheEntry) -> bool:
