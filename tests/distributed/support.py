@@ -19,7 +19,7 @@ import thunderlab
 from thunderlab.distributed.collectives import WAIT, communication
 
 # Generous, since ranks compile while others wait, and the machine may be busy.
-SECONDS = int(os.environ.get("THUNDERLAB_TEST_RANK_SECONDS", 300))
+SECONDS = 300
 
 
 def _serve(connection, rank, size, store, group_timeout, environment):
