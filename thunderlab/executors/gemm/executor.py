@@ -294,10 +294,13 @@ def _sharing_an_input(
 
 
 def _signature(region: Trace) -> str:
-    """Equal for the regions of equal layers."""
+    """Equal for the regions of equal layers, and for the steps of a loop over slices."""
     values = [*region.inputs, *(value for node in region.nodes for value in node.outputs)]
     names = {value: (number, value.type) for number, value in enumerate(values)}
-    calls = [(node.op.name, map_values(names.get, node.args)) for node in region.nodes]
+    calls = []
+    for node in region.nodes:
+        args = (*node.args[:2], node.args[4]) if node.op is ops.slice else node.args
+        calls.append((node.op.name, map_values(names.get, args)))
     return repr((calls, map_values(names.get, region.outputs)))
 
 
