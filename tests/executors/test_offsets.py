@@ -5,6 +5,7 @@ import torch
 
 import thunderlab
 from tests.support import assert_matches_eager, assert_same, kernels
+from thunderlab.executors.kernel import launcher
 
 
 def sources(fast, backward=False):
@@ -58,3 +59,22 @@ def test_pairs_are_not_read_past_the_end_of_the_input():
     fast = assert_matches_eager(lambda x: x[65::2] * 2, (torch.randn(128),), executors=["c"])
     (source,) = sources(fast)
     assert "in0_start" in source and "one_of_pair" not in source
+
+
+def test_an_expanded_gradient_is_copied_once_for_all_the_steps(monkeypatch):
+    copies, conform = [], launcher.conform
+    monkeypatch.setattr(launcher, "conform", lambda *given: copies.append(1) or conform(*given))
+    weight = (torch.randn(7, 7) / 4).requires_grad_()
+
+    def loop(x):
+        states = [x[0]]
+        for t in range(1, 12):
+            states.append(torch.tanh(x[t] + states[-1] @ weight))
+        return torch.stack(states)
+
+    fast = thunderlab.jit(loop, executors=["c"], fallback=False)
+    for batch in (3, 3, 5, 4):
+        x = torch.randn(12, batch, 7)
+        ours, theirs = (torch.autograd.grad(each(x).sum(), weight) for each in (fast, loop))
+        assert_same(ours, theirs, rtol=1e-4, atol=1e-4)
+    assert len(kernels(fast, backward=True)) >= 11 and not copies

@@ -16,6 +16,8 @@ from thunderlab.passes.separate_outputs import layout_of_output
 
 
 def _laid_out(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    if tensor.layout is not torch.strided:  # An incoming gradient may be sparse.
+        return tensor
     if tensor.stride() == strides:
         return tensor.detach() if tensor._is_view() else tensor
     if same_layout(tensor.shape, tensor.stride(), strides):

@@ -36,6 +36,7 @@ from thunderlab.passes.functionalization.join_slice_writes import join_slice_wri
 from thunderlab.passes.functionalization.markers import as_autograd_sees
 from thunderlab.passes.functionalization.reinplace import reinplace
 from thunderlab.passes.gather_checks import gather_checks
+from thunderlab.passes.lay_out_gradients import lay_out_gradients
 from thunderlab.passes.lay_out_outputs import lay_out_outputs
 from thunderlab.passes.narrow_masks import narrow_masks
 from thunderlab.passes.pad_matmuls import pad_matmuls
@@ -80,6 +81,7 @@ PASSES: list[tuple[PassGroup, Pass]] = [
     # On each half.
     ("claiming", lambda t, c: _claimed_stages(t, c)),
     ("final", lambda t, c: t if c.is_backward else lay_out_outputs(t, c.shared.declared)),
+    ("final", lambda t, c: lay_out_gradients(t, set(c.cotangents)) if c.is_backward else t),
     ("final", lambda t, c: free_values(t, inputs=c.is_backward)),
     # On the trace that runs. These only observe it, and are not shown as stages.
     ("running", lambda t, c: with_profiler_ranges(t)),
@@ -113,6 +115,10 @@ class PassContext:
     def halves(self) -> Split:
         assert self.split is not None
         return self.split
+
+    @property
+    def cotangents(self) -> list[Value]:
+        return [value for part in self.halves.parts for value in part.cotangents]
 
     def run(self, trace: Trace, *groups: PassGroup) -> list[Trace]:
         """The stages that the passes of `groups` make of `trace`."""
@@ -278,8 +284,7 @@ def _with_separate_outputs(trace: Trace, context: PassContext) -> Trace:
 
 
 def _with_separate_gradients(trace: Trace, context: PassContext) -> Trace:
-    cotangents = [value for part in context.halves.parts for value in part.cotangents]
-    return separate_gradients(trace, cotangents, context.shared.visible_gradients)
+    return separate_gradients(trace, context.cotangents, context.shared.visible_gradients)
 
 
 def _claimed_stages(trace: Trace, context: PassContext) -> list[Trace]:

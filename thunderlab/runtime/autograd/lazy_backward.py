@@ -45,7 +45,9 @@ class Backward:
         assert lowered.split is not None
         self.split = lowered.split
         self._shared, self._lowered = shared, lowered
-        self._context = PassContext(shared, executors=executors, unfused=unfused, is_backward=True)
+        self._context = PassContext(
+            shared, split=self.split, executors=executors, unfused=unfused, is_backward=True
+        )
         self._fallback = fallback
         self._stages: dict[Patterns, list[Trace]] = {}
         self._functions: list[dict[Pattern, SegmentFunction]] = [{} for _ in shared.segments]
