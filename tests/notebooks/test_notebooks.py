@@ -293,7 +293,7 @@ def test_08_matches_its_kernel_and_catches_the_wrong_one(execute):
         assert [each["fault"] for each in swiglu["checks"]] == ["", ""]
         assert max(each["error"] for each in swiglu["checks"]) < 1e-5
     assert notebook.printed('weigh("swiglu")').count("within rounding") == 2
-    (warning,) = notebook.outputs("1.05")
+    (warning,) = (each for each in notebook.outputs("1.05") if each.get("name") == "stderr")
     assert re.search(r"dropped swiglu: .*relative error 0\.05", warning.text)
     assert notebook.warnings == warning.text
     assert notebook.printed('weigh("hard_silu")').count("beyond rounding") == 2
