@@ -128,8 +128,9 @@ def _program(
         return captured
     capture.close()
     adopt = functools.partial(_adopt, capture.settler(), rest, _bases(writer, outputs))
-    captured.real = RealCall(rest, _real_inputs(capture), real_outputs, capture.earlier, adopt)
-    if capture.earlier is None:
+    earlier = None if writer.rewritten else capture.earlier  # An input's history cannot be rewound.
+    captured.real = RealCall(rest, _real_inputs(capture), real_outputs, earlier, adopt)
+    if earlier is None:
         capture.hand_over_saves()
         adopt(None)
     return captured

@@ -40,15 +40,13 @@ def first_call(
     real = captured.real
     inputs, held = captured.prologue.run(*call) if real is None else (real.inputs, ())
     communicates = any(node.op.communicates for node in captured.trace.nodes)
-    runs = real is None or (real.earlier is not None and not captured.rewritten)
     is_whole = captured.ends_at is None and type(call[0]) is not ResumePoint
     is_pure = is_whole and not (captured.has_effects or program.written_inputs or communicates)
     kept = ExampleInputs(*call, inputs, is_pure=is_pure, program=program)
     sizes = usage.size_key(inputs)
     cache_entry = CacheEntry.of(captured, program, usage.Usage(kept, sizes), is_whole=is_whole)
     kept.cache_entry = weakref.ref(cache_entry)
-    if real is not None and not runs:
-        real.adopt(None)
+    if real is not None and real.earlier is None:
         if checkpoint:
             checkpoint.note(None)
         return FirstCall(cache_entry, inputs, held, real.outputs, sizes, None)
