@@ -16,6 +16,7 @@ from thunderlab import _torch, ops
 from thunderlab.capture.effects.side_effects import Effect, put_cell, put_contents, put_slot
 from thunderlab.capture.fallback import GraphBreak, Outlives, visible_attributes
 from thunderlab.capture.guards.raw_reads import attribute_or_missing, cell_contents, contents
+from thunderlab.capture.guards.torch_modes import Modes
 from thunderlab.capture.rules.autograd_rules import HookHandle
 from thunderlab.capture.rules.thread_rules import ThreadState
 from thunderlab.capture.tracing.inference_blocks import as_inference_tensor
@@ -92,6 +93,7 @@ class EpilogueWriter:
         self.rewritten: list[tuple[int, int]] = []  # Pairs of positions in those two.
         self.bases: dict[int, Value] = {}  # By the address of each tensor that is made again.
         self._lines: list[str] = []
+        self._has_graph = False  # Whether a tensor that they make has a `grad_fn`.
         self._built: dict[int, tuple[Any, str]] = {}
         self._views: dict[tuple[Value, bool], str] = {}
         self._passes = capture.state(BackwardPasses)
@@ -118,7 +120,14 @@ class EpilogueWriter:
             self.capture.tensors.differentiable -= self.outputs.keys() - self._with_graphs
         groups = (self.outputs, "outputs"), (self.held, "held")
         unpack = [f"{as_tuple(list(names.values()))} = {whole}" for names, whole in groups if names]
-        body = "".join(f"    {line}\n" for line in (*unpack, *self._lines, *effects))
+        lines, had_gradients = self._lines, self.capture.state(Modes).had_gradients
+        # It runs in the modes in which the trace began, and the program may have left `no_grad`.
+        if lines and not had_gradients and (self._has_graph or self.rewritten):
+            lines = [
+                f"with {self.scope.constant(torch.enable_grad)}():",
+                *(f"    {x}" for x in lines),
+            ]
+        body = "".join(f"    {line}\n" for line in (*unpack, *lines, *effects))
         text = f"def epilogue(outputs, held):\n{body}    return {returned}\n"
         return GeneratedFunction("epilogue", text, self.scope.namespace)
 
@@ -218,6 +227,7 @@ class EpilogueWriter:
         tensors = self.capture.tensors
         value = tensors.value(tensor)
         self.bases[id(tensor)] = base = view_chain(value)[-1]
+        self._has_graph |= tensor.grad_fn is not None
         # A view made under `no_grad` claims to require a gradient, but passes none on.
         implicit = tensor.requires_grad and not set(view_chain(value)).isdisjoint(
             tensors.implicit_detaches

@@ -73,6 +73,7 @@ class Modes(RuleState):
             if isinstance(interceptor, str):
                 raise GraphBreak(f"the call runs under {interceptor}", "Call it outside that mode.")
         _guard_determinism(self.capture)
+        self.had_gradients = torch.is_grad_enabled()
         self.settings_at_start, self._function_modes = Settings.now(), function_modes()
 
     def on_return(self) -> None:
