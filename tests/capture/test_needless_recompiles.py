@@ -1,6 +1,8 @@
 """What the code of training frameworks does around a model, and must not compile it again for."""
 
 import contextvars
+import sysconfig
+import threading
 
 import pytest
 import torch
@@ -124,3 +126,19 @@ def test_a_profiler_that_records_shapes_does_not_disturb_symbolic_capture(capfd)
         torch.ones(2).erf()
     assert "Exception" not in capfd.readouterr().err and compilations(fast) == 1
     assert "aten::erf" in {each.name for each in profile.events()}
+
+
+def test_a_librarys_lock_that_is_taken_once_leaves_no_graph_break():
+    library = {"lock": threading.Lock(), "state": {}}
+    text = "def set_up():\n    if not state:\n        with lock:\n            state['done'] = True"
+    exec(compile(text, sysconfig.get_path("purelib") + "/library.py", "exec"), library)
+
+    def step(x):
+        y = x.sin()
+        library["set_up"]()
+        return y.cos()
+
+    fast = jit(step)
+    for x in torch.randn(4, 3):
+        assert_same(fast(x), x.sin().cos())
+    assert thunderlab.cache_hits(fast) == 2 and not compiled_function(fast).children

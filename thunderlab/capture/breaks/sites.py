@@ -26,6 +26,7 @@ class KnownBreaks:
     unresumable: set[Site] = field(default_factory=set)
     # Values that Python reads from tensors keep changing, so each read ends a trace.
     exits_at_checks: bool = False
+    locked_writes: set[Site] = field(default_factory=set)  # Where a capture took a lock to write.
     loop_ways: dict[Site, int] = field(default_factory=dict)  # See `value_loops.py`.
     symbolic_sizes: set[int] = field(default_factory=set)  # See `carried_sizes.py`.
     values_seen: dict[Site, set[int]] = field(default_factory=dict)  # See `changing_values.py`.

@@ -52,8 +52,11 @@ class ThreadState(RuleState):
                 defer(contextvars.ContextVar.set, variable, variable.get(MISSING))
 
     def before_epilogue(self) -> None:
-        for site in () if self.is_reusable() else self.acquired_at:
-            plan_exit(self.capture, site, "it writes under a lock")
+        """An exit is planned the second time, as a lock often protects what is done only once."""
+        if (known := self.capture.breaks.known) is not None and not self.is_reusable():
+            for site in known.locked_writes.intersection(self.acquired_at):
+                plan_exit(self.capture, site, "it writes under a lock")
+            known.locked_writes.update(self.acquired_at)
 
     def has_effects(self) -> bool:
         return any(self.context_depth.values())
