@@ -326,7 +326,7 @@ def test_09_writes_eagers_text_and_keeps_its_perplexity_in_int8(execute):
     assert "decode" in notebook.viewers[0][0]["name"]
     assert "the same as eager's: True" in notebook.printed("cache_misses")
     compiled, reused = notebook.numbers("cache_misses", r"(?:compiled|reused): (\d+)")
-    assert compiled <= 3 and compiled + reused == 64
+    assert (compiled, reused) == (2, 62)
     assert "beyond rounding" in notebook.printed("view.weigh")
     exact, rounded = notebook.numbers("perplexity", r"perplexity (\S+)")
     assert exact != rounded == pytest.approx(exact, rel=0.03)
