@@ -144,3 +144,16 @@ def test_a_long_wait_is_shown_in_a_terminal_and_erased(monkeypatch, is_terminal,
         assert stream.getvalue().endswith(progress._AT_THE_CURSOR.format(""))
     else:
         assert not stream.getvalue()
+
+
+def test_a_call_that_filled_a_cache_is_replayed_from_its_earlier_position():
+    def append(x, cache, position):
+        cache.index_copy_(0, position + torch.arange(len(x)), x)
+        position += len(x)
+        return cache.sum()
+
+    fast = thunderlab.jit(append, executors=["torch"], fallback=False)
+    cache, position = torch.zeros(4), torch.tensor(0)
+    assert fast(torch.ones(3), cache, position) == 3
+    assert thunderlab.explore(fast).report["timings"]
+    assert position == 3 and cache.tolist() == [1, 1, 1, 0]

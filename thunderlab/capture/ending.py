@@ -130,6 +130,8 @@ def _program(
     adopt = functools.partial(_adopt, capture.settler(), rest, _bases(writer, outputs))
     earlier = None if writer.rewritten else capture.earlier  # An input's history cannot be rewound.
     captured.real = RealCall(rest, _real_inputs(capture), real_outputs, earlier, adopt)
+    kept = tensors.positions
+    captured.real.positions = {at: kept[x] for at, x in enumerate(tensors.inputs) if x in kept}
     if earlier is None:
         capture.hand_over_saves()
         adopt(None)

@@ -6,7 +6,7 @@ Each has a `rest` if the call has had effects, and so cannot be made again. That
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -34,6 +34,8 @@ class RealCall:
     outputs: list[torch.Tensor | None]
     earlier: EarlierState | None
     adopt: Callable[[Sequence[Any] | None], None]
+    # By position among the inputs, what the small integer ones held before they were written.
+    positions: dict[int, torch.Tensor] = field(default_factory=dict)
 
 
 @dataclass

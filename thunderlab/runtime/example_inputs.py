@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -170,6 +170,12 @@ class ExampleInputs:
             getters = [self._keep(part, copies, arguments, depth + 1) for part in list(parts)]
             return lambda: kind([get() for get in getters])
         return _weakly(item)
+
+    def rewind(self, positions: Mapping[int, torch.Tensor]) -> None:
+        """For a call that capture has made, and whose inputs were copied only afterwards."""
+        for at, before in positions.items():
+            if at in self._integers and self._integers[at].shape == before.shape:
+                self._integers[at].copy_(before)
 
     def note_call(self, inputs: Sequence[Any]) -> None:
         """A NaN often needs a later batch. Copying each would be expensive, so only point at it."""

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
     from thunderlab.capture.tracing.inference_blocks import OpenBlock
 
+_MAX_POSITIONS = 4096
 _SHARED_MEMORY = "the program writes differentiably to inputs that share memory"
 
 
@@ -109,6 +110,8 @@ class Tensors:
         # Weak, so that capture needs no more memory than eager does.
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
         self._unused: dict[int, tuple[str, str]] = {}
+        # Small written integer inputs as they were. A replay needs a cache's earlier position.
+        self.positions: dict[Value, torch.Tensor] = {}
         self._twins: dict[int, torch.Tensor] = {}
         self.excluded_in_eager = _torch.dispatch_tls_local_exclude_set() & AUTOGRAD_KEYS
 
@@ -277,9 +280,11 @@ class Tensors:
         if base not in self.versions:
             self.versions[base] = None if real.is_inference() else real._version
             self.have_changed = True
-            if self.capture.earlier is not None:
-                with self.paused():
+            with self.paused():
+                if self.capture.earlier is not None:
                     self.capture.earlier.keep_tensor(real)
+                if real.dtype in (torch.int32, torch.int64) and real.numel() <= _MAX_POSITIONS:
+                    self.positions[base] = real.clone()
 
     def keep_as_given(self, tensor: torch.Tensor) -> None:
         """The call is about to change an input's layout or its place in autograd's graph."""

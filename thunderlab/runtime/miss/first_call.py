@@ -43,6 +43,8 @@ def first_call(
     is_whole = captured.ends_at is None and type(call[0]) is not ResumePoint
     is_pure = is_whole and not (captured.has_effects or program.written_inputs or communicates)
     kept = ExampleInputs(*call, inputs, is_pure=is_pure, program=program)
+    if real is not None:
+        kept.rewind(real.positions)
     sizes = usage.size_key(inputs)
     cache_entry = CacheEntry.of(captured, program, usage.Usage(kept, sizes), is_whole=is_whole)
     kept.cache_entry = weakref.ref(cache_entry)
