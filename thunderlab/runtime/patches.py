@@ -136,7 +136,7 @@ def lightning_steps(wrap: Callable[[Any, str], Any]) -> Patch:
             wrap_steps(module)
         watcher = _ImportWatcher(names, wrap_steps)
         sys.meta_path.insert(0, watcher)
-        undo.callback(lambda: watcher in sys.meta_path and sys.meta_path.remove(watcher))
+        undo.callback(lambda: sys.meta_path.remove(watcher) if watcher in sys.meta_path else None)
 
     return Patch(install)
 
