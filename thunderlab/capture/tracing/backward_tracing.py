@@ -84,6 +84,9 @@ class _WatchedSources:
         self._owners[id(names)] = owner
         return names
 
+    def own_attribute(self, owner: Any, name: str) -> Any:
+        return self.item(self.namespace(owner), name)
+
     def item(self, mapping: dict[Any, Any], key: Any) -> Any:
         value, module = dict.get(mapping, key, MISSING), dict.get(mapping, "__name__")
         if value is MISSING:  # The search goes on in the builtins, or in the class.
