@@ -74,7 +74,7 @@ def measure(lab, code):
     rows = view.main.locator(".tl-cost-row").all()
     times["select a module or line"] = statistics.median(after_click(row) for row in rows * 3)
     for name, until in (("Time", ".tl-flame-frame"), ("Stages", ".tl-line")):
-        times[f"open {name}"] = after_click(view.root.get_by_role("tab", name=name), until)
+        times[f"open {name}"] = after_click(view.root.get_by_role("tab", name=name).first, until)
     lines = view.main.locator(".tl-line.tl-pickable")
     times["select a trace line"] = statistics.median(after_click(lines.nth(i)) for i in range(15))
 
