@@ -60,6 +60,7 @@ def variables(folder, environment=None):
     kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     own = ("THUNDERLAB_CACHE_DIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR")
     kept |= {name: str(folder.parent / name) for name in own}
+    kept["PIP_COMPILE"] = "0"  # Most of an install's time, for modules that are never imported.
     if environment is not None:
         kept["PATH"] = f"{environment / 'bin'}{os.pathsep}{kept['PATH']}"
         kept["VIRTUAL_ENV"] = str(environment)
