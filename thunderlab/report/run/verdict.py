@@ -248,7 +248,7 @@ def _advice(part: schema.Part, run: schema.Run) -> str:
         return "Give the DataLoader num_workers, or make each item cheaper to load."
     if part == "compile":
         if any(each["kind"] == "recompile" for each in run["events"]):
-            return "See the recompiles on the timeline. They recur while their cause takes new values."
+            return "See the recompiles on the timeline. Each new value of their cause costs one."
         if run["estimate"] is not None and run["estimate"]["payback_steps"] is None:
             return "Compile a larger piece of the program, or run this one in eager."
         return "It is paid once, so a longer run gains more."
