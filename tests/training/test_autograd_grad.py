@@ -106,7 +106,8 @@ LAYERS = {
     "gelu and layer norm": lambda x, w: F.layer_norm(F.gelu(x * w.sum()), (4,)),
     "cross entropy": lambda x, w: F.cross_entropy(x * w.mean(), x.detach().argmax(1)),
     "convolution and pooling": lambda x, w: F.max_pool2d(F.conv2d(x, w, padding=1), 2),
-    "attention": lambda x, w: F.scaled_dot_product_attention(x[0], x[1] * w.sum(), x[0]),
+    # Narrower values rule out eager's flash kernel, which has no second derivative.
+    "attention": lambda x, w: F.scaled_dot_product_attention(x[0], x[1] * w.sum(), x[0, ..., :3]),
     "indexing": lambda x, w: x[:, [1, 1, 0]].gather(1, (x[:, :2] > 0).long()) * w.sum(),
     "no formula": lambda x, w: (x * w.sum()).cumsum(1).sort(2).values.diagonal(),
 }
