@@ -12,6 +12,7 @@ from thunderlab import ops
 from thunderlab.ir import Node, Value, is_symbolic, surely_at_most
 from thunderlab.ops.float8 import MULTIPLE, PRECISE, fp8_linear, scale_of
 from thunderlab.transforms.int8 import as_stored
+from thunderlab.transforms.linear_layers import linear_operands
 from thunderlab.transforms.rules import NodeRule
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -30,12 +31,9 @@ class Fp8(NodeRule):
 
 
 def _in_fp8(node: Node) -> Any:
-    if node.op is ops.linear:
-        x, weight, bias = node.args
-    elif node.op is ops.matmul and node.args[1].ndim == 2:
-        x, weight, bias = node.args[0], ops.transpose(node.args[1], 0, 1), None
-    else:
+    if (operands := linear_operands(node)) is None:
         return None
+    x, weight, bias = operands
     if x.dtype is torch.float32 and any(origin.in_autocast_block for origin in node.origins):
         return None  # The user chose f32 there.
     count = math.prod(x.shape[:-1])

@@ -9,6 +9,7 @@ import torch
 from thunderlab import ops
 from thunderlab.ir import Node, Value
 from thunderlab.ops.quantised import int8_linear
+from thunderlab.transforms.linear_layers import linear_operands
 from thunderlab.transforms.rules import NodeRule
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -28,12 +29,9 @@ class Int8(NodeRule):
 
 
 def _with_int8_weight(node: Node) -> Any:
-    if node.op is ops.linear:
-        x, matrix, bias = node.args
-    elif node.op is ops.matmul and node.args[1].ndim == 2:
-        x, matrix, bias = node.args[0], ops.transpose(node.args[1], 0, 1), None
-    else:
+    if (operands := linear_operands(node)) is None:
         return None
+    x, matrix, bias = operands
     weight = as_stored(matrix)
     if weight is None or x.dtype not in _FLOATS or weight.numel < _MIN_ELEMENTS:
         return None
