@@ -94,7 +94,7 @@ def relative_error(found: list[torch.Tensor], expected: list[torch.Tensor]) -> f
     return error and error / math.hypot(*(each.norm().item() for each in expected))
 
 
-def peak_bytes(step: Step) -> int:
+def peak_bytes(step: Any) -> int:
     """The most that torch's allocator holds in three steps, thunderlab's idle buffers included."""
     gc.collect()
     buffers.release()
@@ -131,6 +131,18 @@ def warmed_up(contender: str, workload: Workload, expected: list[torch.Tensor], 
     return step
 
 
+def race(steps: dict[str, Any], rows: dict[str, Row], rounds: int) -> None:
+    """Time the steps in turns, and put each one's time and speed-up in its row."""
+    once = time_calls({"eager": steps["eager"]}, max_rounds=2)["eager"].best
+    repeats = max(1, round(_SHORTEST_TURN / once))
+    turns = {key: (lambda step=step: step.repeat(repeats)) for key, step in steps.items()}
+    timings = time_calls(turns, min_rounds=rounds, max_rounds=rounds)
+    for contender in steps:
+        pairs = zip(timings["eager"].samples, timings[contender].samples, strict=True)
+        rows[contender]["speed_up"] = statistics.median(eager / own for eager, own in pairs)
+        rows[contender]["ms"] = 1e3 * timings[contender].median / repeats
+
+
 def measure(
     name: str, contenders: list[str], rounds: int, caches: str, inductor_cache: str
 ) -> dict[str, Row]:
@@ -150,14 +162,8 @@ def measure(
             steps[contender] = warmed_up(contender, workload, expected, rows[contender])
         except Exception as failure:
             rows[contender] = {"failed": f"{type(failure).__name__}: {failure}".splitlines()[0]}
-    once = time_calls({"eager": steps["eager"]}, max_rounds=2)["eager"].best
-    repeats = max(1, round(_SHORTEST_TURN / once))
-    turns = {key: (lambda step=step: step.repeat(repeats)) for key, step in steps.items()}
-    timings = time_calls(turns, min_rounds=rounds, max_rounds=rounds)
+    race(steps, rows, rounds)
     for contender, step in steps.items():
-        pairs = zip(timings["eager"].samples, timings[contender].samples, strict=True)
-        rows[contender]["speed_up"] = statistics.median(eager / own for eager, own in pairs)
-        rows[contender]["ms"] = 1e3 * timings[contender].median / repeats
         if workload.train and contender in ("eager", "thunderlab"):
             rows[contender] |= {"peak_bytes": peak_bytes(step), "saved_bytes": saved_bytes(step)}
     return rows

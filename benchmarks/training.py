@@ -10,13 +10,11 @@ own. A speed-up is the median over rounds of eager's time divided by the contend
 from __future__ import annotations
 
 import argparse
-import gc
 import itertools
 import json
 import math
 import multiprocessing
 import re
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -27,16 +25,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from cpu import machine
+from cpu import machine, peak_bytes, race
 from torch import Tensor, nn
 
 import thunderlab
-from thunderlab.executors.native import buffers
-from thunderlab.util.timer import time_calls
 
 CONTENDERS = ("thunderlab", "thunderlab-model", "inductor", "inductor-model")
 _BATCHES = 8
-_SHORTEST_TURN = 0.05
 
 Row = dict[str, Any]
 
@@ -158,18 +153,6 @@ class Step:
             self()
 
 
-def peak_bytes(step: Step) -> int:
-    """The most that three steps hold beyond weights and optimizer state, idle buffers included."""
-    step.optimizer.zero_grad()
-    gc.collect()
-    buffers.release()
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        step.repeat(3)
-    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    changes.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
-
-
 def warmed_up(contender: str, name: str, row: Row) -> Step:
     step, started = Step(contender, name), time.perf_counter()
     step.repeat(step.workload.first_steps + _BATCHES)
@@ -188,15 +171,10 @@ def measure(name: str, contenders: list[str], rounds: int) -> dict[str, Row]:
             steps[contender] = step
         except Exception as failure:
             rows[contender] = {"failed": f"{type(failure).__name__}: {failure}".splitlines()[0]}
-    once = time_calls({"eager": steps["eager"]}, max_rounds=2)["eager"].best
-    repeats = max(1, round(_SHORTEST_TURN / once))
-    turns = {key: (lambda step=step: step.repeat(repeats)) for key, step in steps.items()}
-    timings = time_calls(turns, min_rounds=rounds, max_rounds=rounds)
+    race(steps, rows, rounds)
     for contender, step in steps.items():
-        pairs = zip(timings["eager"].samples, timings[contender].samples, strict=True)
-        rows[contender]["speed_up"] = statistics.median(eager / own for eager, own in pairs)
-        rows[contender]["ms"] = 1e3 * timings[contender].median / repeats
         if not contender.startswith("inductor"):  # Its buffers bypass the profiler.
+            step.optimizer.zero_grad()  # So that the peak counts the gradients.
             rows[contender]["peak_bytes"] = peak_bytes(step)
     return rows
 
