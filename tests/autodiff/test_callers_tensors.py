@@ -88,6 +88,47 @@ def test_an_input_is_written_before_a_backward_pass_that_makes_a_graph(write):
     matches_eager(lambda: lambda x: (x * 2).sin().sum(), scenario, rounds=6, **TORCH)
 
 
+def after_a_plain_backward(function, **options):
+    """Its calls no longer copy their inputs."""
+    fast = thunderlab.jit(function, fallback=False, **options)
+    for _ in range(2):
+        fast(leaf(8, 64), leaf(64)).backward()
+    return fast
+
+
+def second_derivative(function, x, bias, write):
+    torch.manual_seed(0)
+    loss = function(x, bias := bias.detach().clone().requires_grad_())
+    write(bias)
+    (slope,) = grad(loss, x, create_graph=True)
+    return slope, grad(slope.square().sum(), x)
+
+
+@each_write
+@pytest.mark.parametrize("executors", [["torch"], ["c"]], ids=str)
+def test_create_graph_refuses_an_overwritten_input_that_has_no_copy(write, executors):
+    def function(x, bias):
+        return (x + bias).sin().sum()
+
+    fast, inputs = after_a_plain_backward(function, executors=executors), (leaf(8, 64), leaf(64))
+    with pytest.raises(RuntimeError, match="inputs as they were"):
+        second_derivative(fast, *inputs, write)
+    expected = second_derivative(function, *inputs, write)
+    torch.testing.assert_close(second_derivative(fast, *inputs, write), expected)
+    assert thunderlab.cache_misses(fast) == 1
+
+
+@pytest.mark.parametrize("write", [lambda x: None, WRITES["data"]], ids=["no write", "harmless"])
+def test_create_graph_without_copies_goes_on_if_nothing_that_it_reads_has_changed(write):
+    def function(x, bias):
+        return (F.dropout(x * 2).relu().sin() + bias).sum()
+
+    fast, inputs = after_a_plain_backward(function), (leaf(8, 64), leaf(64))
+    expected = second_derivative(function, *inputs, write)
+    torch.testing.assert_close(second_derivative(fast, *inputs, write), expected)
+    assert thunderlab.cache_misses(fast) == 1
+
+
 @pytest.mark.parametrize("last", [torch.exp, torch.tanh, lambda x: x.softmax(0), torch.tan])
 def test_higher_derivatives_by_an_output(last):
     def scenario(function, round):

@@ -79,6 +79,13 @@ def reads_through_its_context(ctx, grad):
     return grad * ctx.settings.scale
 
 
+history = [1, 2]
+
+
+def counts_a_list(ctx, grad):
+    return grad * len(history)
+
+
 def writes(ctx, grad):
     ctx.settings.calls = 1
     return grad
@@ -100,6 +107,7 @@ def ends_under_autocast(ctx, grad):
 REASONS = {
     reads_a_global: "reads `settings`",
     reads_through_its_context: "reads `scale`",
+    counts_a_list: "reads `history`",
     writes: "has an effect",
     draws: "random numbers",
     branches: "reads the contents of a tensor",

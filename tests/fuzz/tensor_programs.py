@@ -6,7 +6,7 @@ It compares results, their strides and aliasing, what became of the inputs, the 
 first and second derivatives. Data holds ties, constant rows and zeros. Some programs run inside a
 checkpoint or a copied module, some call `backward()` and `autograd.grad` themselves, and those of
 half types and Python numbers must be exact. A failing program is cut down and printed with its
-seed. Programs that capture refuses for a stated limit are counted by their reason. With `--resize`,
+seed. What is refused for a stated limit is counted by its reason. With `--resize`,
 shapes change from call to call, and a call that eager refuses has to be refused too.
 """
 
@@ -374,6 +374,9 @@ def check(case, executors=None, device="cpu", tally=None):
             if isinstance(error, FallbackError) and error.__cause__ is None:
                 tally[re.sub("`.*?`", "_", str(error).splitlines()[0].partition(": ")[2])] += 1
                 return None
+            if case.surroundings == "overwritten" and "inputs as they were" in str(error):
+                tally["create_graph after a write to an input that has no copy"] += 1
+                continue
             return f"{type(error).__name__}: {error}\n{traceback.format_exc(limit=-4)}"
         tally["calls compared"] += 1
         tally["calls that differentiate"] += case.differentiates

@@ -1,5 +1,6 @@
 """The capturing call is the real call: each effect happens once, and nobody else's is touched."""
 
+import io
 import os
 import signal
 import sys
@@ -72,7 +73,84 @@ def test_a_custom_operator_runs_once_even_before_a_branch_on_its_result():
         x = torch.rand(3) * sign
         assert_same(fast(x), (x * 2).sin() if sign > 0 else (x * 2).cos())
         assert len(calls) == number
-    assert thunderlab.cache_hits(fast) == 3
+    assert thunderlab.cache_hits(fast) == 2
+
+
+def counted_operator(name):
+    calls = []
+
+    @torch.library.custom_op(f"exactly_once::{name}", mutates_args=())
+    def tripled(x: torch.Tensor) -> torch.Tensor:
+        calls.append(1)
+        return x * 3
+
+    tripled.register_autograd(lambda ctx, grad: grad * 3)
+    return tripled, calls
+
+
+def test_a_custom_operator_runs_once_before_an_error():
+    tripled, calls = counted_operator("before_an_error")
+    fast = jit(lambda x, at: tripled(x.sin())[at], fallback=False)
+    for number, at in enumerate([0, 1, 2, 9, 1, 9], 1):
+        x, at = torch.rand(3), torch.tensor([at])
+        if at < 3:
+            assert_same(fast(x, at), (x.sin() * 3)[at])
+        else:
+            with pytest.raises(IndexError):
+                fast(x, at)
+        assert len(calls) == number
+    assert thunderlab.cache_hits(fast) >= 2
+
+
+def test_a_custom_operator_runs_once_for_create_graph():
+    tripled, calls = counted_operator("for_create_graph")
+    fast = jit(lambda x: tripled(x.sin()).square().sum(), fallback=False)
+    for number in range(1, 5):
+        x = torch.rand(3, requires_grad=True)
+        (slope,) = torch.autograd.grad(fast(x), x, create_graph=True)
+        assert_same(slope.detach(), (18 * x.sin() * x.cos()).detach())
+        assert len(calls) == number
+    assert thunderlab.cache_hits(fast) == 2
+
+
+def test_a_custom_operator_prints_in_its_place(capsys):
+    @torch.library.custom_op("exactly_once::chatty", mutates_args=())
+    def chatty(x: torch.Tensor) -> torch.Tensor:
+        print("during")
+        return x * 2
+
+    def program(x):
+        print("before")
+        y = chatty(x.sin())
+        print("after")
+        return y
+
+    fast = jit(program, fallback=False)
+    for _ in range(4):
+        assert_same(fast(x := torch.rand(3)), x.sin() * 2)
+        assert capsys.readouterr().out.split() == ["before", "during", "after"]
+    assert thunderlab.cache_hits(fast) == 2
+
+
+def test_an_error_from_print_reaches_the_programs_handler():
+    stream, total = io.StringIO(), torch.zeros(())
+
+    def program(x):
+        try:
+            total.add_(1)
+            print("step", file=stream)
+            total.add_(10)
+        except ValueError:
+            return x.cos()
+        return x.sin()
+
+    fast = jit(program, fallback=False)
+    for _ in range(3):
+        assert_same(fast(x := torch.rand(3)), x.sin())
+    assert thunderlab.cache_hits(fast) == 2
+    stream.close()
+    assert_same(fast(x), x.cos())
+    assert total == 34
 
 
 def test_the_first_call_leaves_only_plain_numbers():

@@ -455,7 +455,7 @@ class CompiledFunction:
     def latest_recompile(self) -> Event:
         """Why it was last compiled again. Only an entry that is not reusable leaves no event."""
         earlier = [event for event in self.events if event.kind == "recompile"]
-        return earlier[-1] if earlier else Event("recompile", "it writes under a lock")
+        return earlier[-1] if earlier else Event("recompile", "one of its steps has to run natively")
 
     def give_up(self, event: Event) -> Event:
         self.budget.gave_up = event

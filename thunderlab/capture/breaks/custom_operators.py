@@ -1,7 +1,7 @@
-"""Runs a custom operator natively if its Python code and the call around it share state.
+"""Runs a custom operator natively if its Python code has effects, or shares state with the call.
 
 In a trace it would run after the prologue's reads and before the epilogue's writes, whatever the
-order of the program.
+order of the program. It would also run again if the trace raised, or for `create_graph`.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from thunderlab.capture.context import Capture, RuleState
 from thunderlab.capture.fallback import Site
 from thunderlab.capture.guards.raw_reads import cell_contents, contents
 from thunderlab.capture.guards.source_record import Source
+from thunderlab.capture.training.backward_passes import BackwardPasses
 from thunderlab.capture.vm.atoms import has_stable_identity
 
 _CONTAINERS = list | dict | set | deque
@@ -74,7 +75,8 @@ class SharedState(RuleState):
     def __init__(self, capture: Capture) -> None:
         super().__init__(capture)
         self._uses: list[tuple[Site, _Place, list[bool]]] = []
-        self._is_shared = False
+        self._with_effects: dict[Site, int] = {}  # With the number of backward passes before it.
+        self._runs_natively = False
 
     @contextlib.contextmanager
     def in_custom_operator(self, overload: Any) -> Iterator[None]:
@@ -82,18 +84,27 @@ class SharedState(RuleState):
         places = _places_of(function) if type(function) is types.FunctionType else []
         before, site = [place.items() for place in places], self.capture.breaks.best_site()
         yield
+        has_effects = bool(places) and "print" in (places[0].names or ())
         for place, old in zip(places, before, strict=True):
             new = place.items()
             changed = list(map(operator.is_not, old, new)) if len(old) == len(new) else [True]
             self._uses.append((site, place, changed))
+            has_effects |= any(changed)
+        if has_effects:
+            self._with_effects.setdefault(site, self.capture.state(BackwardPasses).count)
 
     def before_epilogue(self) -> None:
         for site, place, changed in self._uses:
             if (source := self.capture.sources.source(place.holder)) and (
                 place.is_written(source) or (any(changed) and place.is_read(source, changed))
             ):
-                self._is_shared = True
+                self._runs_natively = True
                 plan_exit(self.capture, site, "a custom operator shares Python state with the call")
+        for site, passes_before in self._with_effects.items():
+            # An exit would part a backward pass from its forward pass.
+            if passes_before == self.capture.state(BackwardPasses).count:
+                reason = "a custom operator has side effects"
+                self._runs_natively |= plan_exit(self.capture, site, reason)
 
     def is_reusable(self) -> bool:
-        return not self._is_shared
+        return not self._runs_natively

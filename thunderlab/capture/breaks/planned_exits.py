@@ -9,11 +9,14 @@ from thunderlab.capture.vm.decoder import decode
 from thunderlab.ir import SourceLine
 
 
-def plan_exit(capture: Capture, site: Site, reason: str) -> None:
+def plan_exit(capture: Capture, site: Site, reason: str) -> bool:
+    """Returns whether that is news."""
     known = capture.breaks.known
-    if known is not None and site and site not in known.unresumable and site not in known.sites:
-        (code, position), planned = site[-1], side_exit(reason)
-        line = decode(code).instructions[position].line
-        planned.site, planned.is_placed = site, True
-        planned.line = SourceLine(code.co_filename, line, code.co_name)
-        known.learn(planned)
+    if known is None or not site or site in known.unresumable or site in known.sites:
+        return False
+    (code, position), planned = site[-1], side_exit(reason)
+    line = decode(code).instructions[position].line
+    planned.site, planned.is_placed = site, True
+    planned.line = SourceLine(code.co_filename, line, code.co_name)
+    known.learn(planned)
+    return True

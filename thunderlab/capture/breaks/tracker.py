@@ -135,9 +135,15 @@ class GraphBreaks:
         if graph_break := self.first or self.pending:
             raise graph_break
 
+    def may_be_caught(self) -> bool:
+        """Whether the user's code would go on after an error in the instruction in hand."""
+        return not self.is_speculative and any(
+            is_users(frame) and may_catch(frame) for frame in self.stack.frames
+        )
+
     def exit_if_caught(self) -> None:
         """For a trace that communicates. It cannot run again, to take an error to its handler."""
-        if not self.is_speculative and any(is_users(f) and may_catch(f) for f in self.stack.frames):
+        if self.may_be_caught():
             raise side_exit("the program may catch an error after it has communicated")
 
     def exit_if_communicated(self, checked: Sequence[torch.Tensor] = ()) -> None:
@@ -163,17 +169,20 @@ class GraphBreaks:
         would_show = tensors.has_custom_operators or (
             tensors.has_draws and not tensors.differentiable
         )
-        if not (known.exits_at_checks or would_show):
-            return
+        if known.exits_at_checks or would_show:
+            self.try_exit("Python reads the contents of a tensor", insists=known.exits_at_checks)
+
+    def try_exit(self, reason: str, *, insists: bool = False) -> None:
+        """End the trace here if that is easy. If it `insists`, also at the cost of a capture."""
         site = next(self._candidates(), ())
-        if not site or site in known.unresumable or site in self.declined:
+        if not site or site in self.declined or (self.known and site in self.known.unresumable):
             return
         is_at_hand = (
             len(site) == len(self.stack.frames)
             and self.stack.progress == self.stack.progress_before
         )
-        if known.exits_at_checks or is_at_hand:
-            graph_break = side_exit("Python reads the contents of a tensor")
-            graph_break.is_optional = not known.exits_at_checks
+        if insists or is_at_hand:
+            graph_break = side_exit(reason)
+            graph_break.is_optional = not insists
             graph_break.line = line_of(self.stack.frames[len(site) - 1])
             raise graph_break

@@ -24,6 +24,7 @@ from thunderlab.capture.rules.containers import mapping_items
 from thunderlab.capture.tracing.eager_saves import Moment
 from thunderlab.capture.tracing.numbers import VARYING
 from thunderlab.capture.tracing.tensors import view_chain
+from thunderlab.capture.training.backward_passes import BackwardPasses
 from thunderlab.capture.vm.atoms import has_stable_identity, is_constant
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of
 from thunderlab.ir import Kind
@@ -57,6 +58,11 @@ def print_values(capture: Capture, function: Any, /, *values: Any, **options: An
     is_stream = isinstance(file, io.IOBase) and type(file.write) is not types.MethodType
     if not (is_stream or any(file is s for s in (None, sys.stdout, sys.stderr))):
         raise GraphBreak(f"the program prints to a `{type(file).__name__}`, which it may read")
+    # The epilogue is too late for an `except` clause. But an exit would cut a graph in two.
+    if capture.breaks.may_be_caught() and (
+        not capture.tensors.differentiable or capture.state(BackwardPasses).have_freed_all()
+    ):
+        capture.breaks.try_exit("the program may catch an error from `print`")
     guard_deeply(capture, {key: each for key, each in options.items() if key != "file"}, "data")
     native(print, **options | {"file": io.StringIO()})  # The program may catch a bad option.
     printable = [_printable(capture, value) for value in values]

@@ -38,6 +38,11 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_MODULES = os.path.dirname(torch.nn.modules.__file__) + os.sep
 _DEPRECATION = ("warnings.py", "typing_extensions.py")  # They wrap some of torch's functions.
 _DESCRIPTORS = (staticmethod, classmethod, property)
+# What a backward may use of `GuardedSources` unwatched.
+_READING_NO_STATE = frozenset({
+    "add_namespace", "by_id", "closure_of", "constant", "expression", "globals_of", "has_changed",
+    "has_written", "identity", "is_local_class", "knows", "local_classes", "read", "source",
+})  # fmt: skip
 
 
 def _refuse(what: str) -> NoReturn:
@@ -65,6 +70,8 @@ class _WatchedSources:
         self._owners: dict[int, Any] = {}
 
     def __getattr__(self, name: str) -> Any:
+        if name not in _READING_NO_STATE:
+            _refuse("reads state that may change before backward runs")
         return getattr(self._sources, name)
 
     def _reads(self, holder: Any, what: Any, *, is_steady: bool = False) -> None:
@@ -124,6 +131,7 @@ class _WatchedSources:
 
     contains, length = _looks_inside("contains"), _looks_inside("length")
     element, touch = _looks_inside("element"), _looks_inside("touch")
+    varying_length = _looks_inside("varying_length")
 
 
 class _NoGenerators:

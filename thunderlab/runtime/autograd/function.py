@@ -117,11 +117,13 @@ def _gradients(ctx: Any, grads: Sequence[Any]) -> tuple[torch.Tensor | None, ...
             raise RuntimeError("Trying to backward through the graph a second time")
         crossings = {v: each.grad_fn.saved_tensors[0] for v, each in ctx.anchors.items()}
         exits = dict(zip(link.saved_exits, extra, strict=False))
-        return None, *link.recomputation.gradients(link.index, kept, grads, crossings, exits)
+        own = dict(zip(link.tensors, saved, strict=True))
+        return None, *link.recomputation.gradients(link.index, kept, grads, own, crossings, exits)
     link.recomputation.note_plain_backward()
     function = link.backward.function(link.index, pattern)
     if ctx.sizes is not None and not ctx.sizes.still_fit():
-        return None, *link.recomputation.gradients(link.index, kept, grads, {}, {})
+        own = dict(zip(link.tensors, saved, strict=True))
+        return None, *link.recomputation.gradients(link.index, kept, grads, own, {}, {})
     saved += grads
     del kept
     if link.is_plain:
@@ -157,7 +159,8 @@ class Training:
         forward: Callable[..., tuple[Any, ...]],
         backward: Backward,
     ) -> None:
-        self._forward, self.backward, self.recomputation = forward, backward, Recomputation(shared)
+        self._forward, self.backward = forward, backward
+        self.recomputation = Recomputation(shared, forward)
         trace, self._hooks = shared.prepared, shared.output_hooks
         self._output_count = count = len(trace.outputs)
 

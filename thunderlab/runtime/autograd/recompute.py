@@ -8,24 +8,32 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from thunderlab import _torch, ops
 from thunderlab.autodiff.recompute_trace import recompute_trace
-from thunderlab.ir import Node, TensorType, Value, concrete, hint, rewrite
+from thunderlab.ir import CheckFailed, Node, TensorType, Value, concrete, hint, rewrite
 from thunderlab.ops.sdpa import attention_by_matmuls, attention_forward
 from thunderlab.passes.free_values import free_values
+from thunderlab.runtime.autograd.modes import call_plainly
 from thunderlab.runtime.stages import SharedStages
 from thunderlab.util import replay
+from thunderlab.util.closeness import compare
 from thunderlab.util.rng import default_generator, drawing_from, states_of
 
 # Recomputing reads inputs that eager does not save, so it is only safe with copies of them. Few
 # programs need it. One that has needed it always makes the copies, others only within these limits.
+# A call without them is checked for writes instead.
 MAX_UNPROVEN_CALLS, MAX_UNPROVEN_BYTES = 4, 16 * 2**20
+_OVERWRITTEN = (
+    "one of the variables needed for gradient computation has been modified by an inplace "
+    "operation: this gradient needs the compiled call's inputs as they were. Later calls of it "
+    "keep copies of them"
+)
 
 _autograd: Any = _torch.autograd
 _top_hooks, _version_of = _torch.top_saved_tensors_default_hooks, operator.attrgetter("_version")
@@ -103,9 +111,14 @@ def _take_gradient(recomputed: torch.Tensor, taken: list[Any], index: int) -> No
 class Kept:
     """What recomputing needs of one call: its inputs, generator states and collectives."""
 
-    __slots__ = ("_keeper", "_task", "_tensors", "_versions", "objects", "received", "states")
+    __slots__ = (
+        "_keeper", "_task", "_tensors", "_versions", "copied", "objects", "received", "states",
+    )  # fmt: skip
 
-    def __init__(self, tensors: Any, objects: Sequence[Any], states: Any, received: Any) -> None:
+    def __init__(
+        self, tensors: Any, copied: int, objects: Sequence[Any], states: Any, received: Any
+    ) -> None:
+        self.copied = copied  # How many of the inputs that eager does not save.
         self._tensors: Any = tensors
         self._task: int | None = None  # The backward pass for which the tensors were unpacked.
         self.objects, self.states, self.received = objects, states, received
@@ -132,20 +145,28 @@ class Kept:
         """A checkpoint lets a backward pass unpack a tensor only once, so its segments share."""
         if self._versions is not None:
             if list(map(_version_of, self._tensors)) != self._versions:
-                raise RuntimeError(
-                    "one of the variables needed for gradient computation has been modified by an "
-                    "inplace operation"
-                )
+                raise RuntimeError(_OVERWRITTEN)
         elif self._task != (task := _torch.current_graph_task_id()):
             self._tensors, self._task = self._keeper.grad_fn.saved_tensors, task
         return self._tensors  # type: ignore[no-any-return]
+
+    @property
+    def is_hooked(self) -> bool:
+        return self._versions is None
+
+    @contextmanager
+    def as_before(self) -> Iterator[None]:
+        """The block draws and receives what the call did."""
+        alone = self.received.again() if self.received else nullcontext()
+        with _torch.DisableAutocast(), drawing_from(self.states), alone:
+            yield
 
 
 class Recomputation:
     """Runs the segments of one program again."""
 
-    def __init__(self, shared: SharedStages) -> None:
-        self._shared = shared
+    def __init__(self, shared: SharedStages, forward: Callable[..., Sequence[Any]]) -> None:
+        self._shared, self._forward = shared, forward
         trace = shared.prepared
         self._objects = [p for p, value in enumerate(trace.inputs) if value.type is None]
         self._positions = {value: position for position, value in enumerate(trace.inputs)}
@@ -171,33 +192,55 @@ class Recomputation:
     def keep(self, inputs: Sequence[Any]) -> Kept:
         """To be taken before the forward pass runs, and saved after it."""
         if self._keeps_inputs_alone and self._copying_calls <= 0:
-            return Kept(inputs, (), [], None)
+            return Kept(inputs, 0, (), [], None)
         tensors = list(inputs)
         for position in self._objects:
             tensors[position] = _NO_TENSOR
         for position in self._shared.overwritten:
             tensors[position] = tensors[position].clone()
-        if self._copying_calls > 0:
-            self._copying_calls -= 1
-            for position in self._copied:
-                tensors[position] = tensors[position].clone()
+        copied = self._copied if self._copying_calls > 0 else ()
+        self._copying_calls -= 1
+        for position in copied:
+            tensors[position] = tensors[position].clone()
         objects = [inputs[position] for position in self._objects]
         states = []
         if self._shared.is_random:
             generators = [each for each in objects if isinstance(each, torch.Generator)]
             generators += [default_generator(device) for device in self._devices]
             states = states_of(generators)
-        return Kept(tensors, objects, states, replay.keep() if self._communicates else None)
+        received = replay.keep() if self._communicates else None
+        return Kept(tensors, len(copied), objects, states, received)
+
+    def _require_unchanged(
+        self, kept: Kept, arguments: Sequence[Any], saved: Mapping[int, torch.Tensor]
+    ) -> None:
+        """No version counter sees a write through `.data`. But after one that matters, the
+        forward pass no longer gives what it has `saved`.
+        """
+        if kept.copied == len(self._unsafe) or kept.is_hooked:  # A hook may round what it saves.
+            return
+        written = self._shared.overwritten
+        copies = [each.clone() if at in written else each for at, each in enumerate(arguments)]
+        try:
+            with kept.as_before():
+                again = call_plainly(self._forward, copies)
+        except CheckFailed:
+            raise RuntimeError(_OVERWRITTEN) from None
+        if not compare([again[at] for at in saved], [t.detach() for t in saved.values()]).matches:
+            raise RuntimeError(_OVERWRITTEN)
 
     def gradients(
         self,
         index: int,
         kept: Kept,
         grads: Sequence[torch.Tensor | None],
+        saved: Mapping[int, torch.Tensor],
         crossings: Mapping[Value, torch.Tensor],
         saved_exits: Mapping[int, torch.Tensor],
     ) -> Sequence[torch.Tensor | None]:
-        """The last two are tied into the user's graph: entries that earlier segments made, and the
+        """`saved` is what the compiled backward pass would read, by position among the results.
+
+        The last two are tied into the user's graph: entries that earlier segments made, and the
         exits that eager's gradients are computed from, by position.
         """
         segment = self._shared.segments[index]
@@ -212,6 +255,7 @@ class Recomputation:
         arguments = [None if tensor is None else tensor.detach() for tensor in inputs]
         for position, content in zip(self._objects, kept.objects, strict=True):
             arguments[position] = content
+        self._require_unchanged(kept, arguments, saved)
         anchors = [
             inputs[self._positions[value]]
             if value in self._positions
@@ -222,10 +266,9 @@ class Recomputation:
         if saved_exits:
             anchors = _Redirect.apply(taken, *saved_exits.values(), *anchors)
 
+        with torch.enable_grad(), kept.as_before():
+            results = self._functions[key](*arguments, *anchors)
         with _torch.DisableAutocast():
-            alone = kept.received.again() if kept.received else nullcontext()
-            with torch.enable_grad(), drawing_from(kept.states), alone:
-                results = self._functions[key](*arguments, *anchors)
             exits, entries = results[: len(grads)], results[len(grads) :]
             pairs = zip(exits, grads, strict=True)
             seeded = [(out, grad) for out, grad in pairs if grad is not None and out.requires_grad]
