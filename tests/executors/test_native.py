@@ -364,7 +364,7 @@ def test_the_pool_has_a_limit(allocate, monkeypatch):
 
 def test_a_size_that_grows_with_every_call_reuses_memory(allocate, monkeypatch):
     made, make = [], buffers._Buffer
-    monkeypatch.setattr(buffers, "_Buffer", lambda nbytes: made.append(nbytes) or make(nbytes))
+    monkeypatch.setattr(buffers, "_Buffer", lambda *args: made.append(args) or make(*args))
     rows = torch.zeros(255, 256)
     for count in range(256, 1024):
         longer = buffers.empty((count, 256), (256, 1), torch.float32)

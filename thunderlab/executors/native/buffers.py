@@ -12,7 +12,6 @@ import contextlib
 import ctypes
 import functools
 import math
-import mmap
 import os
 import threading
 import time
@@ -24,13 +23,15 @@ import torch
 
 from thunderlab import _torch
 from thunderlab.executors.native.memory import memory_limit
+from thunderlab.executors.native.spare_pages import SparePages
 
 _SMALLEST_POOLED = 128 << 10  # below this, malloc reuses memory by itself
-_HUGE_PAGE = 2 << 20
 _PROBES = 32
 _SPARE_FRACTION = 0.05  # what the pool may hold beyond the most that was in use at once
 _SHARE_OF_MEMORY = 8
 _SIZES_PER_DOUBLING = 8
+# A page that was moved is a mapping of its own, and Linux allows a process about 65,000.
+_MAX_HELD_TO_MOVE_PAGES = 16 << 30
 _LOOSEST_FIT = 2  # a result that is kept pins at most this many times its size
 # A buffer is freed once it has been idle for so long, and a second more for each 512 MiB in the
 # pool: then faulting it in again is cheap beside the pause. A small pool is not worth a thread.
@@ -75,11 +76,11 @@ _flag_at = ctypes.c_bool.from_address
 class _Buffer:
     __slots__ = ("handle", "is_recent", "nbytes", "storage")
 
-    def __init__(self, nbytes: int) -> None:
+    def __init__(self, nbytes: int, spare: SparePages) -> None:
         self.storage = torch.UntypedStorage(nbytes, device=_CPU)
         self.nbytes, self.handle = nbytes, self.storage._cdata
         self.is_recent = True  # It has been in use since the last sweep.
-        _ask_for_huge_pages(self.storage.data_ptr(), nbytes)
+        spare.give_to(self.storage.data_ptr(), nbytes)
 
     def is_idle(self) -> bool:
         return _use_count(self.handle) == 1
@@ -94,6 +95,7 @@ class _Pool:
         self.by_size: dict[int, deque[_Buffer]] = {}
         self.sizes: list[int] = []  # the keys of `by_size`, in order
         self.held = self.budget = 0
+        self.spare = SparePages()  # They fill no more than what `held` leaves of the budget.
         self.is_swept = False
 
     def take(self, nbytes: int, capacity: int, most: int = 0) -> torch.UntypedStorage:
@@ -113,11 +115,12 @@ class _Pool:
                 self.buffers.move_to_end(buffer)
                 buffer.is_recent = True
             elif capacity > _limit():
-                return _Buffer(nbytes).storage
+                return _Buffer(nbytes, self.spare).storage
             else:
                 if self.held + capacity > self.budget:
                     self._make_room(capacity)
-                self._keep(buffer := _Buffer(capacity))
+                self._keep(buffer := _Buffer(capacity, self.spare))
+                self.spare.trim(self.budget - self.held)
             storage: torch.UntypedStorage = _slice_of(buffer.storage, slice(nbytes))
         _flag_at(storage._cdata + _RESIZABLE_AT).value = True
         return storage
@@ -136,6 +139,8 @@ class _Pool:
         buffers = self.buffers
         for _ in range(len(buffers)):
             if (oldest := next(iter(buffers))).is_idle():
+                if self.held <= _MAX_HELD_TO_MOVE_PAGES:
+                    self.spare.take_from(oldest.storage.data_ptr(), oldest.nbytes)
                 self._drop(oldest)
                 if self.held + nbytes <= self.budget:
                     return
@@ -171,6 +176,7 @@ class _Pool:
                 was_recent, buffer.is_recent = buffer.is_recent, not buffer.is_idle()
                 if not (was_recent or buffer.is_recent):
                     self._drop(buffer)
+            self.spare.trim(0)
             self.budget -= before - self.held
             self.is_swept = self.held >= _WORTH_SWEEPING
 
@@ -221,21 +227,6 @@ def _limit() -> int:
     return memory_limit() // _SHARE_OF_MEMORY
 
 
-def _ask_for_huge_pages(address: int, nbytes: int) -> None:
-    """One fault then maps 2 MiB, not 4 KiB. It is advice, for this range alone."""
-    if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -address % _HUGE_PAGE
-        length = (nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
-        _libc().madvise(
-            ctypes.c_void_p(address + skipped), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE
-        )
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
-
-
 def allocator(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
 ) -> Callable[[], torch.Tensor]:
@@ -267,13 +258,14 @@ def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) 
 
 def held_bytes() -> int:
     """The memory that the pool refers to, in use or not."""
-    return _pool.held
+    return _pool.held + _pool.spare.nbytes
 
 
 def idle_bytes() -> int:
     """The memory that only the pool refers to."""
     with _pool.lock:
-        return sum(buffer.nbytes for buffer in _pool.buffers if buffer.is_idle())
+        idle = sum(buffer.nbytes for buffer in _pool.buffers if buffer.is_idle())
+        return idle + _pool.spare.nbytes
 
 
 def release() -> None:
