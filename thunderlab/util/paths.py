@@ -24,6 +24,7 @@ def _installation_folders() -> list[str]:
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 TORCH_FOLDER = torch.__path__[0] + os.sep
+MODULE_CALLS = torch.nn.modules.module.__file__
 GENERATED_CODE = "<thunderlab "
 LIBRARY_FOLDERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),

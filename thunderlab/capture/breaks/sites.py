@@ -6,14 +6,11 @@ import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
-
 from thunderlab.capture.fallback import GraphBreak, Site
 from thunderlab.capture.vm.call_stack import FrameView, folded
-from thunderlab.util.paths import LIBRARY_FOLDERS, OUR_FOLDER, TORCH_FOLDER
+from thunderlab.util.paths import LIBRARY_FOLDERS, MODULE_CALLS, OUR_FOLDER, TORCH_FOLDER
 
 _PLUMBING = TORCH_FOLDER, OUR_FOLDER
-_MODULE_CALLS = torch.nn.modules.module.__file__
 _MUST_STAY_WHOLE = operator.attrgetter("must_stay_whole")
 
 
@@ -84,7 +81,7 @@ def candidates(frames: Sequence[FrameView], operators_seen: int) -> Iterator[Sit
 def library_function(frames: Sequence[FrameView]) -> str | None:
     """The name of the first of these calls, if it is a library's."""
     code = frames[0].code if frames else None
-    if code is None or code.co_filename == _MODULE_CALLS:
+    if code is None or code.co_filename == MODULE_CALLS:
         return None
     if not code.co_filename.startswith(LIBRARY_FOLDERS) or code.co_filename.startswith(OUR_FOLDER):
         return None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from thunderlab.capture.fallback import GraphBreak, native, program_error
 from thunderlab.capture.guards.deep_guards import guard_deeply
+from thunderlab.capture.guards.hook_ids import hooks_with_ids
 from thunderlab.capture.guards.native_calls import specialized
 from thunderlab.capture.guards.raw_reads import contents, real_dict
 from thunderlab.capture.tracing.numbers import VARYING
@@ -37,22 +38,23 @@ def guarded_key(capture: Capture, key: Any) -> Any:
     return specialized(capture, key)
 
 
-def lacks_varying(capture: Capture, container: Any, key: Any) -> bool:
-    """Whether a number that varies is no key of it, as on most steps of a schedule.
+def has_varying(capture: Capture, container: Any, key: Any) -> bool | None:
+    """Whether a number that varies is a key of it, or None if that needs the number's value.
 
-    That is guarded, and the number's value is not.
+    The answer is guarded, and the value is not. So most steps of a schedule share a trace.
     """
     if type(key) not in VARYING or not key.name or key.is_specialized:
-        return False
+        return None
     sources, base = capture.sources, c_base(type(container))
     name = None if sources.has_changed(container) else sources.expression(container)
-    if name is None or base.__contains__(container, key):
-        return False
+    if name is None:
+        return None
     if source := sources.source(container):
         source.length_seen = True  # So it must stay distinct from those that the call writes to.
+    found: bool = base.__contains__(container, key)
     test = f"{sources.constant(base.__contains__)}({name}, {key.name})"
-    capture.guards.equals(test, False, f"whether {key.label} is a key")
-    return True
+    capture.guards.equals(test, found, f"whether {key.label} is a key")
+    return found
 
 
 def _index(capture: Capture, index: Any) -> Any:
@@ -124,8 +126,10 @@ def dict_method(capture: Capture, method: Any, mapping: Any, /, *args: Any, **kw
     if name in ("__getitem__", "get", "pop", "setdefault", "__delitem__"):
         return _by_key(capture, method, mapping, *args, *kwargs.values())
     match name:
-        case "__contains__" if lacks_varying(capture, mapping, *args):
-            return False
+        case "items" | "values" if pairs := hooks_with_ids(capture, mapping):
+            return pairs if name == "items" else [hook for _, hook in pairs]
+        case "__contains__" if (found := has_varying(capture, mapping, *args)) is not None:
+            return found
         case "__contains__":
             return sources.contains(mapping, guarded_key(capture, *args))
         case "__setitem__":

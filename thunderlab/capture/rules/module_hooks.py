@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunderlab.capture.tracing.numbers import VARYING
 from thunderlab.capture.vm import attributes, calls
 from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.frames import enter
@@ -65,6 +66,19 @@ def _through_identity(register: Callable[[_Node], None], args: Any) -> Any:
 @instead_of("torch.utils.hooks", "BackwardHook._apply_on_tensors")
 def apply_on_tensors(capture: Capture, _: Any, hooks: Any, register: Any, args: Any) -> Any:
     return capture.call(_through_identity, (register, args))
+
+
+def _id_of(handle: Any, exists: bool) -> Any:
+    """Interpreted."""
+    return handle.id if exists else handle.next_id
+
+
+@instead_of("torch.utils.hooks", "RemovableHandle.__init__", "RemovableHandle.remove")
+def _use_hook_id(capture: Capture, function: Any, handle: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An id that has changed once is new on every call, so adding or removing runs natively."""
+    if type(capture.call(_id_of, (handle, function.__name__ == "remove"))) in VARYING:
+        capture.breaks.try_exit("it adds or removes a hook", insists=True)
+    return enter(capture, function, (handle, *args), kwargs)
 
 
 @instead_of("torch.nn.modules.module", "Module._wrapped_call_impl")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.guards.deep_guards import guard_deeply
 from thunderlab.capture.guards.native_calls import specialized
-from thunderlab.capture.rules.containers import guarded_key, lacks_varying
+from thunderlab.capture.rules.containers import guarded_key, has_varying
 from thunderlab.capture.vm import protocols
 from thunderlab.capture.vm.rule_tables import methods_of
 
@@ -44,8 +44,9 @@ def _operand(capture: Capture, name: str, value: Any) -> Any:
 @methods_of(set, frozenset)
 def set_method(capture: Capture, method: Any, members: Any, *args: Any) -> Any:
     name, sources, sets = method.__name__, capture.sources, capture.sets
-    if name == "__contains__" and len(args) == 1 and lacks_varying(capture, members, *args):
-        return False
+    is_test = name == "__contains__" and len(args) == 1
+    if is_test and (found := has_varying(capture, members, *args)) is not None:
+        return found
     is_source = isinstance(members, set) and sources.knows(members)
     operands = [_operand(capture, name, each) for each in args]
     if name == "__len__" and is_source:
