@@ -58,10 +58,11 @@ def add_gradients(
 
 def backward_origins(node: Node) -> tuple[Origin, ...]:
     """The origins of a node that the backward pass runs on behalf of `node`."""
-    return tuple(
-        origin if origin.forward_node else origin._replace(forward_node=node.id)
-        for origin in node.origins or (Origin(),)
-    )
+    origins = []
+    for origin in node.origins or (Origin(),):
+        stack, modules, forward_node, *rest = origin
+        origins.append(origin if forward_node else Origin(stack, modules, node.id, *rest))  # type: ignore[arg-type]
+    return tuple(origins)
 
 
 def differentiate(

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TypeAlias
 
 from thunderlab import ops
 from thunderlab.autodiff.joint_graph import backward_origins
 from thunderlab.autodiff.rematerialization import Costs, values_to_save
 from thunderlab.autodiff.segments import Segment
-from thunderlab.ir import Kind, Node, Rewriter, Trace, Value, live_nodes, map_values
+from thunderlab.ir import Kind, Node, Rewriter, Trace, Value, live_nodes
+from thunderlab.ir.nodes import new_node_id
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,10 @@ class Split:
     snapshots: frozenset[int]  # The positions in the forward's outputs that have to be copies.
 
 
-class _Read(NamedTuple):
-    """A value as the backward pass reads it.
-
-    A gradient formula reads a parameter as it is by then, like eager's. But where eager saved an
-    intermediate, recomputing that needs a snapshot, in case of a write through `.data`.
-    """
-
-    value: Value
-    is_snapshot: bool = False
+# A value as the backward pass reads it, and whether that is a snapshot. A gradient formula reads a
+# parameter as it is by then, like eager's. But where eager saved an intermediate, recomputing that
+# needs a snapshot, in case of a write through `.data`.
+_Read: TypeAlias = tuple[Value, bool]
 
 
 def partition(
@@ -96,9 +92,9 @@ def partition(
     with Rewriter(joint, "forward") as rewriter:
         rewriter.nodes += [node for node in early_nodes if late.isdisjoint(node.outputs)]
         rewriter.log(late_nodes, [], "runs in the backward pass")
-        kept = [each.value for each in builder.positions]
+        kept = [value for value, _ in builder.positions]
         forward = rewriter.finish(inputs=inputs, outputs=[*outputs, *kept])
-    snapshots = frozenset(at for each, at in builder.positions.items() if each.is_snapshot)
+    snapshots = frozenset(at for (_, is_snapshot), at in builder.positions.items() if is_snapshot)
     return Split(forward, backward, tuple(builder.parts), snapshots)
 
 
@@ -151,14 +147,14 @@ class _BackwardBuilder(Rewriter):
         self.log([n for n in joint.nodes if n in forward_nodes], [], "runs in the forward pass")
 
     def add_part(self, cotangents: Sequence[Value], gradients: Sequence[Value | None]) -> None:
-        own = {_Read(value): value for value in cotangents}
+        own = {(value, False): value for value in cotangents}
         taken: list[_Read] = []
         first_node, first_output = len(self.nodes), len(self.gradients)
         wanted = [value for value in gradients if value is not None]
         # Recomputed values are made just before their first reader, so that they die young.
         for value in [*self._late_values_behind(wanted), *wanted]:
-            self._provide(_Read(value), own, taken)
-        self.gradients += [None if value is None else own[_Read(value)] for value in gradients]
+            self._provide((value, False), own, taken)
+        self.gradients += [None if value is None else own[value, False] for value in gradients]
         for read in taken:
             self.positions.setdefault(read, self._output_count + len(self.positions))
         self.parts.append(
@@ -184,49 +180,44 @@ class _BackwardBuilder(Rewriter):
     def _provide(self, target: _Read, own: dict[_Read, Value], taken: list[_Read]) -> None:
         pending = [target]
         while pending:
-            read = pending[-1]
-            value, node = read.value, read.value.producer
+            value, is_snapshot = read = pending[-1]
             if read in own:
                 pending.pop()
             elif value in self._saved:
                 own[read] = Value(value.type, value.name)
                 taken.append(read)
             else:
+                node = value.producer
                 assert node is not None
-                reads = self._reads_of(node, read.is_snapshot)
+                reads = self._reads_of(node, is_snapshot)
                 if missing := [each for each in reads if each not in own]:
                     pending += reversed(missing)
                     continue
-                copy = self._copy(node, {each.value: own[each] for each in reads})
+                copy = self._copy(node, tuple(map(own.__getitem__, reads)))
                 for before, after in zip(node.outputs, copy.outputs, strict=True):
                     if before not in self._saved:
-                        own[_Read(before, read.is_snapshot)] = after
+                        own[before, is_snapshot] = after
 
     def _reads_of(self, node: Node, is_snapshot: bool) -> list[_Read]:
         if not _passes_on(node):
             # Checkpoints and budgets recompute matmuls, from weights too large to copy.
-            is_plain = node.op.kind is Kind.POINTWISE and not any(
-                o.checkpoint for o in node.origins
+            is_snapshot = (
+                node in self._forward_nodes
+                and node.op.kind is Kind.POINTWISE
+                and not any(origin.checkpoint for origin in node.origins)
             )
-            is_snapshot = is_plain and node in self._forward_nodes
-        return [_Read(value, is_snapshot and self._is_parameter(value)) for value in node.inputs]
+        return [(value, is_snapshot and self._is_parameter(value)) for value in node.inputs]
 
     def _is_parameter(self, value: Value) -> bool:
         while value not in self._saved and value.producer and _passes_on(value.producer):
             value = value.producer.inputs[0]
         return value.is_parameter
 
-    def _copy(self, node: Node, own: dict[Value, Value]) -> Node:
+    def _copy(self, node: Node, inputs: tuple[Value, ...]) -> Node:
         again = node in self._copied or self._late.isdisjoint(node.outputs)
-        copy = Node(
-            node.op,
-            map_values(own.__getitem__, node.args),
-            map_values(own.__getitem__, node.kwargs),
-            [Value(output.type, output.name) for output in node.outputs],
-            unpacks=node.unpacks,
-            origins=backward_origins(node) if again else node.origins,
-            id=None if again else node.id,
-        )
+        copy = node.reading(inputs)
+        if again:
+            copy.id, copy.origins = new_node_id(), backward_origins(node)
         self._copied.add(node)
         self.nodes.append(copy)
         if again and node in self._forward_nodes:

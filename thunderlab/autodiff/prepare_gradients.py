@@ -25,7 +25,7 @@ def prepare_gradients(trace: Trace, inputs: Sequence[int], outputs: Sequence[int
 
     with Preparer(trace, "prepare gradients", {trace.inputs[at] for at in inputs}) as rewriter:
         for old in trace.nodes:
-            node = rewired(old, rewriter.lookup)
+            node = rewriter.rewired(old)
             rewriter.origins, start = node.origins, len(rewriter.nodes)
             if useful.isdisjoint(old.outputs):
                 rewriter.adopt(old, node)

@@ -155,9 +155,9 @@ def _checkpoints(
     """What calls of `checkpoint` make: those that the forward reads only there, and the rest."""
     regions: dict[Node, int] = {}
     for node in (*forward, *backward):
-        numbers = {origin.checkpoint for origin in node.origins}
-        if len(numbers) == 1 and 0 not in numbers:
-            regions[node] = numbers.pop()
+        number = node.origins[0].checkpoint if node.origins else 0
+        if number and all(origin.checkpoint == number for origin in node.origins):
+            regions[node] = number
     if not regions:
         return set(), set()
     owners = Owners(forward)

@@ -31,6 +31,7 @@ from thunderlab.ir.symbolic.expressions import (
     text_of,
 )
 from thunderlab.ir.symbolic.shape_env import Constraint, ShapeEnv
+from thunderlab.ir.templates import emit_once
 from thunderlab.ir.trace import Decision, Edit, Trace
 from thunderlab.ir.validation import CAPTURED, InvalidTrace, is_validating, validate
 from thunderlab.ir.values import (
@@ -82,6 +83,7 @@ __all__ = [
     "dense_strides",
     "divides",
     "emit",
+    "emit_once",
     "for_each_size",
     "greatest",
     "guard_equal",

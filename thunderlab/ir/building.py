@@ -25,6 +25,7 @@ class Builder:
     def __init__(self, origins: tuple[Origin, ...] = ()) -> None:
         self.nodes: list[Node] = []
         self.origins = origins
+        self.templates: dict[Any, Any] = {}  # See `templates.py`.
 
     def __enter__(self) -> Self:
         _active.builders.append(self)

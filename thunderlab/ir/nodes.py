@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import enum
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from thunderlab.ir.origins import Origin
-from thunderlab.ir.values import Value, values_in
+from thunderlab.ir.values import Value, map_values, values_in
 
 if TYPE_CHECKING:
     from thunderlab.ir.trace import Trace
@@ -108,7 +109,7 @@ def _freed_by_the_printer(*values: object) -> None:
 
 FREE = Operator("free", Kind.FREE, _freed_by_the_printer)
 
-_node_ids = itertools.count(1)
+new_node_id = itertools.count(1).__next__
 
 
 class Node:
@@ -138,9 +139,30 @@ class Node:
         self.outputs = tuple(outputs)
         self.unpacks = unpacks
         self.origins = origins
-        self.id = next(_node_ids) if id is None else id
+        self.id = new_node_id() if id is None else id
         for output in self.outputs:
             output.producer = self
+
+    def reading(self, inputs: tuple[Value, ...], outputs: list[Value] | None = None) -> Node:
+        """A copy with the same id that reads `inputs`, and gives `outputs` or new values.
+
+        Every pass copies most nodes, so this does not search the arguments again.
+        """
+        copy, args = Node.__new__(Node), self.args
+        if len(args) >= len(inputs) and all(map(operator.is_, args, self.inputs)):
+            copy.args, copy.kwargs = inputs + args[len(inputs) :], self.kwargs
+        else:
+            given = iter(inputs)
+            copy.args, copy.kwargs = map_values(lambda _: next(given), (args, self.kwargs))
+        if outputs is None:
+            outputs = []
+            for output in self.outputs:
+                outputs.append(Value(output.type, output.name))
+        for output in outputs:
+            output.producer = copy
+        copy.op, copy.inputs, copy.outputs = self.op, inputs, tuple(outputs)
+        copy.unpacks, copy.origins, copy.id = self.unpacks, self.origins, self.id
+        return copy
 
     @property
     def output(self) -> Value:

@@ -75,4 +75,6 @@ class Origin(NamedTuple):
 
 def merge_origins(groups: Iterable[Iterable[Origin]]) -> tuple[Origin, ...]:
     """The union, in order of first appearance."""
-    return tuple(dict.fromkeys(origin for group in groups for origin in group))
+    # Hashing one takes as long as its stack is deep, and most repeats are one object.
+    distinct = {id(origin): origin for group in groups for origin in group}.values()
+    return tuple(dict.fromkeys(distinct) if len(distinct) > 1 else distinct)

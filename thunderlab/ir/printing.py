@@ -103,7 +103,7 @@ class _Printer:
         return self.bind(item, getattr(item, "__name__", kind.__name__.lower()), item)
 
     def statement(self, node: Node) -> str:
-        arguments = [self.expression(argument) for argument in node.args]
+        arguments = list(map(self.expression, node.args))
         if node.op.kind is Kind.FREE:
             return f"del {', '.join(arguments)}"
         for key, item in node.kwargs.items():
@@ -116,14 +116,14 @@ class _Printer:
         if not node.unpacks:
             return f"{self.typed(node.output)} = {call}"
         targets = ", ".join(map(self.define, node.outputs)) + "," * (len(node.outputs) == 1)
+        if not self.annotate:
+            return f"{targets} = {call}"
         types = ", ".join(str(output.type or "object") for output in node.outputs)
-        return f"{targets} = {call}" + (f"  # {types}" if self.annotate else "")
+        return f"{targets} = {call}  # {types}"
 
     def reading_of_sizes(self) -> list[str]:
         """A symbol is read just before its first use, as an earlier line may give it its value."""
         symbols, self.unread = self.unread, []
-        if not symbols:
-            return []
         targets = ", ".join(self.symbol_names[symbol] for symbol in symbols)
         names = ", ".join(f'"{symbol.name}"' for symbol in symbols)
         return [f"    {targets} = {self.bind(read_sizes, 'size_of', read_sizes)}({names})"]
@@ -151,12 +151,13 @@ def print_trace(trace: Trace, *, annotate: bool = True, consume: bool = False) -
     node_lines = {}
     previous, comment = None, functools.cache(_source_comment)
     for node in trace.nodes:
-        source = node.origins[0].line if node.origins else None
-        if annotate and source is not None and source != previous:
+        source = node.origins[0].line if annotate and node.origins else None
+        if source is not None and source != previous:
             lines.append(comment(source))
             previous = source
         statement = printer.statement(node)
-        lines += printer.reading_of_sizes()
+        if printer.unread:
+            lines += printer.reading_of_sizes()
         node_lines[node.id] = len(lines)
         lines.append(f"    {statement}")
     lines.append(f"    return {printer.expression(trace.outputs)}")

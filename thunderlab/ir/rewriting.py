@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 from thunderlab.ir.building import Builder
@@ -16,6 +16,7 @@ from thunderlab.ir.validation import is_validating, validate
 from thunderlab.ir.values import Value, map_values
 
 Rule: TypeAlias = Callable[[Node], Value | Sequence[Value] | None]
+_ID = operator.attrgetter("id")
 
 
 def live_nodes(
@@ -25,8 +26,8 @@ def live_nodes(
     needed = set(outputs)
     live = []
     for node in reversed(nodes):
-        stays = node.op.effect or (keep_raising and node.op.may_raise)
-        if stays or not needed.isdisjoint(node.outputs):
+        op = node.op
+        if not needed.isdisjoint(node.outputs) or op.effect or (keep_raising and op.may_raise):
             needed.update(node.inputs)
             live.append(node)
     return live[::-1]
@@ -34,17 +35,8 @@ def live_nodes(
 
 def rewired(node: Node, lookup: Callable[[Value], Value]) -> Node:
     """`node` reading other values: a copy with the same id, or `node` itself if none differs."""
-    if all(map(operator.is_, map(lookup, node.inputs), node.inputs)):
-        return node
-    return Node(
-        node.op,
-        map_values(lookup, node.args),
-        map_values(lookup, node.kwargs) if node.kwargs else {},
-        [Value(output.type, output.name) for output in node.outputs],
-        unpacks=node.unpacks,
-        origins=node.origins,
-        id=node.id,
-    )
+    inputs = tuple(map(lookup, node.inputs))
+    return node if inputs == node.inputs else node.reading(inputs)
 
 
 class Rewriter(Builder):
@@ -70,33 +62,36 @@ class Rewriter(Builder):
         if not new.name and new.producer is not None:
             new.name = old.name
 
+    def rewired(self, node: Node) -> Node:
+        """`node` as it reads the new trace's values."""
+        old = node.inputs
+        inputs = tuple(map(self._replacements.get, old, old))
+        return node if inputs == old else node.reading(inputs)
+
     def keep(self, node: Node) -> Node:
-        kept = rewired(node, self.lookup)
+        kept = self.rewired(node)
         self.adopt(node, kept)
         return kept
 
     def adopt(self, old: Node, new: Node) -> None:
         """Append `new`, a rewired form of `old`."""
         self.nodes.append(new)
-        self._replacements.update(zip(old.outputs, new.outputs, strict=True))
+        if len(old.outputs) == 1 == len(new.outputs):
+            self._replacements[old.outputs[0]] = new.outputs[0]
+        else:
+            self._replacements.update(zip(old.outputs, new.outputs, strict=True))
 
-    @contextmanager
     def replacing(
         self, removed: Sequence[Node], reason: str, origins: tuple[Origin, ...] | None = None
-    ) -> Iterator[None]:
+    ) -> AbstractContextManager[None]:
         """Log the nodes emitted inside as replacing `removed`, whose origins they inherit."""
-        start, outer = len(self.nodes), self.origins
-        self.origins = merge_origins(n.origins for n in removed) if origins is None else origins
-        try:
-            yield
-        finally:
-            self.origins = outer
-        self.log(removed, self.nodes[start:], reason)
+        if origins is None:
+            origins = merge_origins([node.origins for node in removed])
+        return _Replacing(self, removed, reason, origins)
 
     def log(self, removed: Sequence[Node], added: Sequence[Node], reason: str) -> None:
         if removed or added:
-            ids = tuple(node.id for node in removed), tuple(node.id for node in added)
-            self._edits.append(Edit(*ids, reason))
+            self._edits.append(Edit(tuple(map(_ID, removed)), tuple(map(_ID, added)), reason))
 
     def finish(
         self,
@@ -129,15 +124,37 @@ class Rewriter(Builder):
 
     def _settled_edits(self, nodes: Sequence[Node]) -> tuple[Edit, ...]:
         """The log without nodes that died within the pass, and with old ones that vanished."""
-        present = {node.id for node in nodes}
-        edits = [
-            Edit(edit.removed, added, edit.reason)
-            for edit in self._edits
-            if (added := tuple(filter(present.__contains__, edit.added))) or edit.removed
-        ]
-        accounted = present.union(*(edit.removed for edit in edits))
+        present = set(map(_ID, nodes))
+        edits = []
+        for edit in self._edits:
+            if not present.issuperset(edit.added):
+                edit = edit._replace(added=tuple(filter(present.__contains__, edit.added)))
+            if edit.added or edit.removed:
+                edits.append(edit)
+        accounted = present.union(*[edit.removed for edit in edits])
         edits += [Edit((n.id,), (), "unused") for n in self.trace.nodes if n.id not in accounted]
         return tuple(edits)
+
+
+class _Replacing:
+    __slots__ = ("_origins", "_outer", "_reason", "_removed", "_rewriter", "_start")
+
+    def __init__(
+        self, rewriter: Rewriter, removed: Sequence[Node], reason: str, origins: tuple[Origin, ...]
+    ) -> None:
+        self._rewriter, self._removed = rewriter, removed
+        self._reason, self._origins = reason, origins
+
+    def __enter__(self) -> None:
+        rewriter = self._rewriter
+        self._start, self._outer = len(rewriter.nodes), rewriter.origins
+        rewriter.origins = self._origins
+
+    def __exit__(self, error: object, *details: object) -> None:
+        rewriter = self._rewriter
+        rewriter.origins = self._outer
+        if error is None:
+            rewriter.log(self._removed, rewriter.nodes[self._start :], self._reason)
 
 
 def rewrite(
@@ -149,10 +166,12 @@ def rewrite(
     """
     with Rewriter(trace, name) as rewriter:
         for old in trace.nodes:
-            node = rewired(old, rewriter.lookup)
-            rule = rules if callable(rules) else rules.get(node.op)
+            node = rewriter.rewired(old)
+            if (rule := rules if callable(rules) else rules.get(node.op)) is None:
+                rewriter.adopt(old, node)
+                continue
             start, rewriter.origins = len(rewriter.nodes), node.origins
-            result: Any = None if rule is None else rule(node)
+            result: Any = rule(node)
             if result is None:
                 del rewriter.nodes[start:]
                 rewriter.adopt(old, node)

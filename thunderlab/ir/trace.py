@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from thunderlab.ir.nodes import Node
 from thunderlab.ir.printing import Listing, print_trace
 from thunderlab.ir.values import Value
 
 
-@dataclass(frozen=True, slots=True)
-class Edit:
+class Edit(NamedTuple):
     """The nodes that a pass took out and those it put in their place, by id."""
 
     removed: tuple[int, ...]
@@ -20,8 +19,7 @@ class Edit:
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
-class Decision:
+class Decision(NamedTuple):
     """What an executor decided about a node, and why.
 
     "boundary" says why `node` is not in one region with its neighbour `other`.
@@ -61,8 +59,11 @@ class Trace:
         """The nodes that read each value. Values that nothing reads are left out."""
         users: dict[Value, list[Node]] = {}
         for node in self.nodes:
-            for value in dict.fromkeys(node.inputs):
-                users.setdefault(value, []).append(node)
+            for value in node.inputs:
+                if value not in users:
+                    users[value] = [node]
+                elif users[value][-1] is not node:
+                    users[value].append(node)
         return users
 
     def __str__(self) -> str:

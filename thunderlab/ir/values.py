@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
 from thunderlab.ir.symbolic.expressions import SymExpr, hint
+from thunderlab.util.locks import reentrant_lock
 from thunderlab.util.trees import instances_in, map_instances
 
 if TYPE_CHECKING:
@@ -23,6 +25,11 @@ Scalar: TypeAlias = bool | int | float
 
 def dense_strides(shape: Sequence[Dim], like: Sequence[int] | None = None) -> tuple[int, ...]:
     """Strides without gaps: row-major, or with the dimensions in the memory order of `like`."""
+    return _dense_strides(tuple(shape), None if like is None else tuple(like))
+
+
+@functools.lru_cache(maxsize=4096)
+def _dense_strides(shape: Shape, like: tuple[int, ...] | None) -> tuple[int, ...]:
     order = list(range(len(shape)))
     if like is not None:
         movable = [axis for axis in order if hint(like[axis]) != 0 and shape[axis] != 1]
@@ -43,22 +50,40 @@ def _short_name(dtype: torch.dtype) -> str:
     return name
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True, init=False, eq=False)
 class TensorType:
     """Shape, dtype and device are exact. Strides are the layout that the value is expected in.
 
     They are exact for a trace's inputs, and no operator's meaning depends on them. A kernel
     writes its results in their layout, and checks any input that torch produced.
+
+    Types that are written alike are one object, so equal layers share theirs, and a type is a
+    cheap key.
     """
 
     shape: Shape
     dtype: torch.dtype
     device: torch.device
     strides: tuple[int, ...]
-    is_symbolic: bool = field(init=False, repr=False, compare=False)
+    is_symbolic: bool = field(init=False, repr=False)
+    numel: int = field(init=False, repr=False)
+    nbytes: int = field(init=False, repr=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "is_symbolic", SymExpr in map(type, self.shape + self.strides))
+    def __new__(
+        cls, shape: Shape, dtype: torch.dtype, device: torch.device, strides: tuple[int, ...]
+    ) -> TensorType:
+        return _interned(shape, dtype, device, strides)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorType, (self.shape, self.dtype, self.device, self.strides)
+
+    def __eq__(self, other: object) -> bool:
+        """Symbolic sizes may be equal although they are written differently."""
+        if self is other or type(other) is not TensorType:
+            return self is other
+        return self.agrees_with(other) and self.strides == other.strides
+
+    __hash__ = object.__hash__
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> TensorType:
@@ -68,14 +93,6 @@ class TensorType:
     def dense(cls, shape: Sequence[Dim], dtype: torch.dtype, device: torch.device) -> TensorType:
         return cls(tuple(shape), dtype, device, dense_strides(shape))
 
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
-
     def agrees_with(self, other: TensorType) -> bool:
         """Equal in everything but layout."""
         return (self.shape, self.dtype, self.device) == (other.shape, other.dtype, other.device)
@@ -83,6 +100,23 @@ class TensorType:
     def __str__(self) -> str:
         device = "" if self.device.type == "cpu" else f" {self.device}"
         return f"{_short_name(self.dtype)}[{', '.join(map(str, self.shape))}]{device}"
+
+
+_types: weakref.WeakValueDictionary[Any, TensorType] = weakref.WeakValueDictionary()
+_types_lock = reentrant_lock()
+
+
+@functools.lru_cache(maxsize=4096)
+def _interned(
+    shape: Shape, dtype: torch.dtype, device: torch.device, strides: tuple[int, ...]
+) -> TensorType:
+    key = shape, dtype, device, strides = tuple(shape), dtype, device, tuple(strides)
+    made, numel = object.__new__(TensorType), math.prod(shape)
+    derived = SymExpr in map(type, shape + strides), numel, numel * dtype.itemsize
+    for name, content in zip(TensorType.__dataclass_fields__, key + derived, strict=True):
+        object.__setattr__(made, name, content)
+    with _types_lock:
+        return _types.setdefault(key, made)
 
 
 # Filled by `thunderlab.ops`, so that `x * 2` builds a node although the IR knows no operator.
@@ -121,7 +155,7 @@ class Value:
 
     @property
     def ndim(self) -> int:
-        return len(self.tensor_type.shape)
+        return len((self.type or self.tensor_type).shape)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -129,15 +163,15 @@ class Value:
 
     @property
     def device(self) -> torch.device:
-        return self.tensor_type.device
+        return (self.type or self.tensor_type).device
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return self.tensor_type.strides
+        return (self.type or self.tensor_type).strides
 
     @property
     def numel(self) -> int:
-        return self.tensor_type.numel
+        return (self.type or self.tensor_type).numel
 
     def __repr__(self) -> str:
         return f"<{self.name or 'value'}: {self.type or 'object'}>"
@@ -155,7 +189,7 @@ class Value:
     __neg__, __invert__ = _arithmetic("neg"), _arithmetic("bitwise_not")
 
 
-# `values_in(tree)` yields the values in a node's arguments, and `map_values(function, tree)`
+# `values_in(tree)` lists the values in a node's arguments, and `map_values(function, tree)`
 # replaces them.
-values_in: Callable[[Any], Iterator[Value]] = functools.partial(instances_in, Value)
+values_in: Callable[[Any], list[Value]] = functools.partial(instances_in, Value)
 map_values: Callable[..., Any] = functools.partial(map_instances, (Value,))

@@ -3,7 +3,7 @@
 The families use each other, so inside a function they reach other operators through this package.
 """
 
-from thunderlab.ops import arithmetic, copies, elementary, pooling, state
+from thunderlab.ops import arithmetic, copies, elementary, pooling, recurrent_cells, state
 from thunderlab.ops.activations import gelu, gelu_backward, relu, silu, silu_backward
 from thunderlab.ops.clamps import clamp
 from thunderlab.ops.convolutions import convolution, convolution_backward
@@ -163,6 +163,7 @@ __all__ = [
     "pow",
     "power",
     "recognise",
+    "recurrent_cells",
     "relu",
     "reshape",
     "reshaped",

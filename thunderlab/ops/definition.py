@@ -1,4 +1,8 @@
-"""How an operator is defined: its torch spellings, its decomposition and its gradient."""
+"""How an operator is defined: its torch spellings, its decomposition and its gradient.
+
+Equal layers share what each of these emits. So they see of a value only its type, and a spelling
+declares the `settings` of torch's that it reads, other than the default dtype.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +10,23 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 
 from thunderlab import ops
-from thunderlab.ir import Builder, Kind, Node, Operator, TensorType, Value, emit, values_in
+from thunderlab.ir import (
+    Builder,
+    Kind,
+    Node,
+    Operator,
+    TensorType,
+    Value,
+    emit,
+    emit_once,
+    values_in,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 GradientRule: TypeAlias = Callable[..., Value]
@@ -133,13 +147,16 @@ def require(condition: object) -> None:
 
 SPELLINGS: dict[str, Callable[..., Any]] = {}
 _TAKES_EMPTY: set[Callable[..., Any]] = set()
+_SETTINGS: dict[Callable[..., Any], Callable[[], Hashable]] = {}
 
 
 def _full_name(overload: str) -> str:
     return f"aten.{overload}" + ("" if "." in overload else ".default")
 
 
-def spelled(*overloads: str, takes_empty: bool = False) -> Callable[[Function], Function]:
+def spelled(
+    *overloads: str, takes_empty: bool = False, settings: Callable[[], Hashable] | None = None
+) -> Callable[[Function], Function]:
     """Register a function with the signature of these aten overloads, such as "add.Tensor"."""
 
     def register(spelling: Function) -> Function:
@@ -147,6 +164,8 @@ def spelled(*overloads: str, takes_empty: bool = False) -> Callable[[Function], 
             SPELLINGS[_full_name(overload)] = spelling
         if takes_empty:
             _TAKES_EMPTY.add(spelling)
+        if settings is not None:
+            _SETTINGS[spelling] = settings
         return spelling
 
     return register
@@ -165,6 +184,11 @@ def recognise(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     spelling = _spelling_of(overload)
     if spelling is None:
         return NotImplemented
+    key = spelling, _SETTINGS[spelling]() if spelling in _SETTINGS else None
+    return emit_once(key, (*args, kwargs), lambda: _spell(spelling, args, kwargs))
+
+
+def _spell(spelling: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     arguments = (*args, *kwargs.values())
     if not _are_ordinary(arguments, spelling in _TAKES_EMPTY) or complex in map(type, arguments):
         return NotImplemented
@@ -193,7 +217,12 @@ def decompose(node: Node) -> Any:
     op = node.op
     if not isinstance(op, Defined) or op.body is None:
         raise TypeError(f"{op.name} has no decomposition")
-    result = op.body(*node.args)
+    body = op.body
+    return emit_once((body, node.output.type), node.args, lambda: _parts(body, node))
+
+
+def _parts(body: Callable[..., Any], node: Node) -> Any:
+    result = body(*node.args)
     if result not in node.inputs and result.producer.op.kind is not Kind.VIEW:
         result.type = node.output.type  # later views were laid out for it
     return result
@@ -212,6 +241,14 @@ def gradients(
     assert isinstance(op, Defined)
     if all(grad is None for grad in grads):
         return []
+    key = op, *[value in wanted for value in node.inputs]
+    arguments = *node.args, *node.outputs, *grads, node.kwargs
+    return emit_once(key, arguments, lambda: _gradients(op, node, grads, wanted))
+
+
+def _gradients(
+    op: Defined, node: Node, grads: Sequence[Any], wanted: Container[Value]
+) -> list[tuple[Value, Value]]:
     if op.joint_rule is not None:
         return [(x, _fitted(grad, x)) for x, grad in op.joint_rule(node, grads, wanted)]
     return [

@@ -60,7 +60,13 @@ def is_math_on_cpu(device: torch.device) -> bool:
     return device.type == "cpu" and not torch.backends.cuda.flash_sdp_enabled()
 
 
-@spelled("scaled_dot_product_attention")
+def _enabled_kernels() -> tuple[bool, ...]:
+    kernels = torch.backends.cuda
+    on_cpu = kernels.flash_sdp_enabled(), kernels.math_sdp_enabled()
+    return *on_cpu, kernels.mem_efficient_sdp_enabled(), kernels.cudnn_sdp_enabled()
+
+
+@spelled("scaled_dot_product_attention", settings=_enabled_kernels)
 def _attention(
     query: Value,
     key: Value,

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from thunderlab.ir import Kind, Node, TensorType, Trace, Value, dense_strides
 from thunderlab.ops.autograd_operators import UnderAutograd
 from thunderlab.ops.state import CHECK_SHAPE
 
+_ALIASING = Kind.VIEW, Kind.WRITE
+
 
 def is_alias(node: Node) -> bool:
     """Whether its results may be views of its first argument."""
-    op = node.op.recorded if isinstance(node.op, UnderAutograd) else node.op
-    return op.kind in (Kind.VIEW, Kind.WRITE) or op is CHECK_SHAPE
+    op = node.op.recorded if type(node.op) is UnderAutograd else node.op
+    return op.kind in _ALIASING or op is CHECK_SHAPE
 
 
 class Owners:
@@ -21,11 +24,17 @@ class Owners:
     def __init__(self, nodes: Iterable[Node]) -> None:
         self._owners: dict[Value, Value] = {}
         for node in filter(is_alias, nodes):
-            views = [output for output in node.outputs if output.type is not None]
-            self._owners.update(dict.fromkeys(views, self[node.inputs[0]]))
+            for output in node.outputs:
+                if output.type is not None:
+                    self._owners[output] = self[node.inputs[0]]
 
     def __getitem__(self, value: Value) -> Value:
         return self._owners.get(value, value)
+
+    def of(self, values: Iterable[Any]) -> Iterator[Value]:
+        """The owner of each. None stays None."""
+        values = tuple(values)
+        return map(self._owners.get, values, values)
 
 
 def written_inputs(trace: Trace) -> tuple[int, ...]:

@@ -18,19 +18,20 @@ def common_subexpressions(trace: Trace, *, is_joint: bool = False) -> Trace:
 
     In a joint trace all is merged, as the partitioner decides what is kept.
     """
-    merged, liveness = _merged(trace, lambda first, repeat: True), Liveness(trace)
-    if is_joint or liveness.is_negligible or len(merged.nodes) == len(trace.nodes):
+    merged = _merged(trace, lambda first, repeat: True)
+    if is_joint or len(merged.nodes) == len(trace.nodes):
+        return merged
+    if (liveness := Liveness(trace)).is_negligible:
         return merged
     offsets = liveness.offsets(liveness.sizes)
 
     def limited(reach: int) -> Trace:
         return _merged(trace, lambda first, repeat: offsets[repeat] - offsets[first] <= reach)
 
-    return liveness.within_budget(_peak(trace), merged, limited, _peak)
+    return liveness.within_budget(_peak(liveness), merged, limited, lambda t: _peak(Liveness(t)))
 
 
-def _peak(trace: Trace) -> int:
-    liveness = Liveness(trace)
+def _peak(liveness: Liveness) -> int:
     return max(liveness.live_bytes(liveness.in_program_order()))
 
 
@@ -44,7 +45,7 @@ def _merged(trace: Trace, is_near: Callable[[Node, Node], bool]) -> Trace:
         if kind is Value:
             return first_of.get(item, item)
         if kind is tuple or kind is list:
-            return tuple([key(each) for each in item])
+            return tuple([each if type(each) is int else key(each) for each in item])
         if kind in _BY_VALUE:
             return kind.__name__, item
         if kind is float or kind is complex:
@@ -53,15 +54,17 @@ def _merged(trace: Trace, is_near: Callable[[Node, Node], bool]) -> Trace:
             return tuple([(name, key(each)) for name, each in item.items()])
         if kind is torch.Tensor and item.is_cpu and not item.is_complex():
             return item.dtype, item.shape, item.stride(), repr(item.tolist())
-        return id(item)
+        return "object", id(item)
 
     for node in trace.nodes:
         if node.op.effect or not node.outputs:
             continue
-        first = seen.setdefault(call := (node.op, key(node.args), key(node.kwargs)), node)
+        call = node.op, key(node.args), key(node.kwargs) if node.kwargs else ()
+        if (first := seen.setdefault(call, node)) is node:
+            continue
         if not is_near(first, node):
             seen[call] = node
-        elif first is not node:
+        else:
             first_of.update(zip(node.outputs, first.outputs, strict=True))
             repeats.setdefault(first, []).append(node)
 

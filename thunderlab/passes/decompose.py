@@ -35,7 +35,7 @@ def decompose(trace: Trace, wanted: Callable[[Node], bool]) -> Trace:
                 rewriter.keep(old)
                 continue
             with rewriter.replacing([old], f"parts of {old.op.name}"):
-                results = emit_parts(rewired(old, rewriter.lookup))
+                results = emit_parts(rewriter.rewired(old))
             for before, after in zip(old.outputs, results, strict=True):
                 rewriter.bind(before, after)
         return rewriter.finish()

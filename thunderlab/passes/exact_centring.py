@@ -25,6 +25,8 @@ _MAY_BE_LINEAR = (Kind.VIEW, Kind.MOVEMENT, Kind.REDUCTION, Kind.COMPOSITE)
 
 def centre_exactly(trace: Trace, fusible: Callable[[Node], bool]) -> Trace:
     """A mean that torch takes is eager's already, and rounding to a half type hides the error."""
+    if not any(map(_can_be_inexact, trace.nodes)):
+        return trace
     centres = {node.id for node in _centres(trace) if fusible(node)}
 
     def exact_for_a_constant_row(node: Node) -> Any:
@@ -44,9 +46,12 @@ def _centres(trace: Trace) -> list[Node]:
     reach: dict[Value, int] = {}
     centres = []
     for node in reversed(trace.nodes):
+        op = node.op
+        may_centre = op in _CENTRING or op.kind is Kind.COMPOSITE
+        if not may_centre and reach.keys().isdisjoint(node.outputs):
+            continue
         if any(origin.forward_node is not None for origin in node.origins):
             continue  # A gradient's sums are ours, and centre nothing.
-        op = node.op
         is_linear = op in _LINEAR or (op.kind in _MAY_BE_LINEAR and op is not ops.power)
         size = max((reach.get(v, 0) for v in node.outputs), default=0) if is_linear else 0
         if _can_be_inexact(node) and size > hint(node.output.numel):

@@ -10,9 +10,12 @@ def free_values(trace: Trace, *, inputs: bool = False) -> Trace:
     settled: set[Value | None] = {*trace.outputs, *(() if inputs else trace.inputs)}
 
     def release(values: tuple[Value, ...]) -> list[Node]:
-        dying = tuple([value for value in dict.fromkeys(values) if value not in settled])
-        settled.update(dying)
-        return [Node(FREE, dying, {}, ())] if dying else []
+        dying = []
+        for value in values:
+            if value not in settled:
+                settled.add(value)
+                dying.append(value)
+        return [Node(FREE, tuple(dying), {}, ())] if dying else []
 
     with Rewriter(trace, "free values") as rewriter:
         nodes, added = rewriter.nodes, []

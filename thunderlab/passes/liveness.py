@@ -27,9 +27,12 @@ class Liveness:
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self.owners = trace, Owners(trace.nodes)
-        made = [x for node in trace.nodes for x in node.outputs if self.owners[x] is x]
-        self.sizes = {value: bytes_of(value) for value in made}
-        self._may_grow = any(x.type is not None and is_symbolic(x.numel) for x in made)
+        results = [x for node in trace.nodes for x in node.outputs]
+        made = [x for x, owner in zip(results, self.owners.of(results), strict=True) if owner is x]
+        forms = {x.type: x for x in made}
+        sizes = {form: bytes_of(x) for form, x in forms.items()}
+        self.sizes = {x: sizes[x.type] for x in made}
+        self._may_grow = any(form is not None and is_symbolic(form.numel) for form in forms)
 
     @property
     def is_negligible(self) -> bool:
@@ -37,27 +40,33 @@ class Liveness:
 
     def in_program_order(self) -> list[tuple[Value | None, ...]]:
         """The steps of the trace as it stands. The last returns its outputs."""
-        return [*((*node.inputs, *node.outputs) for node in self.trace.nodes), self.trace.outputs]
+        return [*[node.inputs + node.outputs for node in self.trace.nodes], self.trace.outputs]
 
     def live_bytes(self, steps: Sequence[Iterable[Value | None]]) -> list[int]:
         """At each step, given the values that it reads and makes."""
         first: dict[Value, int] = {}
         last: dict[Value, int] = {}
         for at, values in enumerate(steps):
-            for owner in (self.owners[x] for x in values if x is not None):
-                first.setdefault(owner, at)
+            for owner in self.owners.of(values):
+                if owner not in last:
+                    first[owner] = at
                 last[owner] = at
         changes = [0] * (len(steps) + 1)
         for owner, at in first.items():
-            changes[at] += self.sizes.get(owner, 0)
-            changes[last[owner] + 1] -= self.sizes.get(owner, 0)
+            if size := self.sizes.get(owner):
+                changes[at] += size
+                changes[last[owner] + 1] -= size
         return list(itertools.accumulate(changes[:-1]))
 
     def offsets(self, stored: Container[Value]) -> dict[Node, int]:
         """For each node, the bytes of the `stored` values that the nodes before it have made."""
-        nodes = self.trace.nodes
-        made = (sum(self.sizes.get(x, 0) for x in node.outputs if x in stored) for node in nodes)
-        return dict(zip(nodes, itertools.accumulate(made, initial=0), strict=False))
+        offsets, total = {}, 0
+        for node in self.trace.nodes:
+            offsets[node] = total
+            for value in node.outputs:
+                if value in stored:
+                    total += self.sizes.get(value, 0)
+        return offsets
 
     def within_budget(
         self,

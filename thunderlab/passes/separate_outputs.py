@@ -6,6 +6,7 @@ write to any result, and the trace itself overwrites some inputs at its end.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from thunderlab import ops
@@ -121,7 +122,10 @@ def _reading(node: Node, copies: dict[Value, Value], rewriter: Rewriter) -> Node
 class _Separator(Rewriter):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace, "separate outputs")
-        self._first_readers = {v: node for node in reversed(trace.nodes) for v in node.inputs}
+
+    @functools.cached_property
+    def _first_readers(self) -> dict[Value, Node]:
+        return {value: node for node in reversed(self.trace.nodes) for value in node.inputs}
 
     def copy(self, value: Value, strides: tuple[int, ...] | None = None) -> Value:
         node = value.producer or self._first_readers.get(value)

@@ -39,7 +39,8 @@ class Names:
         self._next_suffix: dict[str, int] = {}
 
     def fresh(self, hint: str) -> str:
-        stem = _NOT_IN_NAMES.sub("_", hint).strip("_")
+        is_plain = not hint or (hint.isascii() and hint.isidentifier())
+        stem = (hint if is_plain else _NOT_IN_NAMES.sub("_", hint)).strip("_")
         if stem[:1].isdigit():
             stem = f"_{stem}"
         name, prefix = stem, f"{stem}_" if stem else "t"

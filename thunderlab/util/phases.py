@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Literal, TypeAlias, get_args
 
 from thunderlab import _torch
-from thunderlab.util import progress
+from thunderlab.util import garbage, progress
 
 Phase: TypeAlias = Literal[
     "data", "compile", "forward", "backward", "optimizer", "fused", "waiting", "other"
@@ -96,6 +96,7 @@ def _set_compiling(is_compiling: bool) -> Iterator[None]:
         now, was = running_time(), thread.stopped_at is not None
         thread.stopped_at, thread.compile_seconds = (now if to else None), perf_counter() - now
         if to != was:
+            (garbage.collect_seldom if to else garbage.collect_as_usual)()
             (progress.begin if to else progress.end)()
 
     before = thread.stopped_at is not None

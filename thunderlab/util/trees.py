@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -14,9 +14,13 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     """The tensors inside nested tuples and lists, in order."""
     if isinstance(tree, torch.Tensor):
         return [tree]
-    if isinstance(tree, (list, tuple)):
-        return [tensor for item in tree for tensor in tensors_in(item)]
-    return []
+    found = []
+    for item in tree if isinstance(tree, (list, tuple)) else ():
+        if isinstance(item, (list, tuple)):
+            found += tensors_in(item)
+        elif isinstance(item, torch.Tensor):
+            found.append(item)
+    return found
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -26,18 +30,17 @@ def leaves(tree: Any) -> list[Any]:
     return [tree]
 
 
-def instances_in(kind: type, tree: Any) -> Iterator[Any]:
+def instances_in(kind: type, tree: Any) -> list[Any]:
     """What is exactly of type `kind` inside plain tuples, lists and dicts, in order."""
-    if type(tree) is kind:
-        yield tree
-    elif type(tree) is tuple or type(tree) is list:
-        for item in tree:
-            if type(item) is kind:
-                yield item
-            elif type(item) in _CONTAINERS:
-                yield from instances_in(kind, item)
-    elif type(tree) is dict:
-        yield from instances_in(kind, tuple(tree.values()))
+    if type(tree) not in _CONTAINERS:
+        return [tree] if type(tree) is kind else []
+    found = []
+    for item in tree.values() if type(tree) is dict else tree:
+        if type(item) is kind:
+            found.append(item)
+        elif type(item) in _CONTAINERS:
+            found += instances_in(kind, item)
+    return found
 
 
 def map_instances(kinds: Container[type], function: Callable[[Any], Any], tree: Any) -> Any:

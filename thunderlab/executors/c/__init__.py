@@ -12,45 +12,53 @@ import torch
 from thunderlab.executors import native
 from thunderlab.executors.base import Context
 from thunderlab.executors.c import expressions
+from thunderlab.executors.c.families import write_all
 from thunderlab.executors.c.in_place.blocks import claim_block_updates, find_block_updates
 from thunderlab.executors.c.in_place.claiming import claim_updates
 from thunderlab.executors.c.launcher import make_launcher
-from thunderlab.executors.c.offsets import with_starts
-from thunderlab.executors.c.writer import write
-from thunderlab.executors.fusion import Region, lower
+from thunderlab.executors.fusion import Region
 from thunderlab.executors.fusion.size_symbols import may_exceed
 from thunderlab.executors.kernel.executor import FusingExecutor
 from thunderlab.executors.kernel.prebuilt import CountedReference, prebuilt
 from thunderlab.executors.kernel.validation import Candidate
 from thunderlab.executors.updates.replacing import as_one_stage
-from thunderlab.ir import Kind, Node, SymExpr, Trace
+from thunderlab.ir import Kind, Node, SymExpr, TensorType, Trace
 
 _MAX_SCALAR_CALLS = 2048
 
 
 def _declines(node: Node) -> str | None:
-    for value in (*node.inputs, *node.outputs):
-        if value.type is None or value.device.type != "cpu":
+    name = node.op.name if node.op.kind is Kind.POINTWISE else None
+    return _refusal(name, *[value.type for value in node.inputs + node.outputs])
+
+
+@functools.lru_cache(maxsize=4096)
+def _refusal(name: str | None, *types: TensorType) -> str | None:
+    """`name` is that of a pointwise primitive. The result's type comes last."""
+    for form in types:
+        if form is None or form.device.type != "cpu":
             return "it is not on the CPU"
-        if value.dtype not in expressions.VALUE_TYPES:
-            return f"there are no C kernels for {value.dtype}"
-    if node.op.kind is not Kind.POINTWISE:
+        if form.dtype not in expressions.VALUE_TYPES:
+            return f"there are no C kernels for {form.dtype}"
+    if name is None:
         return None
-    name, dtype = node.op.name, node.inputs[-1].dtype
+    dtype = types[-2].dtype
     if not expressions.supports(name, dtype):
         return f"there is no C for {name} on {dtype}"
     calls_libm = name in expressions.POLYNOMIALS and dtype is torch.float64
-    if calls_libm and may_exceed(node.output.numel, _MAX_SCALAR_CALLS):
+    if calls_libm and may_exceed(types[-1].numel, _MAX_SCALAR_CALLS):
         return f"torch has a vectorised {name} on {dtype}, and C's is not"
     return None
 
 
 def _build(regions: Sequence[Region]) -> list[Candidate | str]:
-    nests = [with_starts(lower(region)) for region in regions]
-    sources = [write(nest) for nest in nests]
-    libraries = native.build_all([source.helpers + source.text for source in sources])
+    written = write_all(regions)
+    sources = list(dict.fromkeys(each.source for each in written))
+    texts = [source.helpers + source.text for source in sources]
+    libraries = dict(zip(sources, native.build_all(texts), strict=True))
     built: list[Candidate | str] = []
-    for region, nest, source, library in zip(regions, nests, sources, libraries, strict=True):
+    for region, (nest, source) in zip(regions, written, strict=True):
+        library = libraries[source]
         if isinstance(library, native.BuildError):
             built.append(f"its C kernel failed to build: {library}")
             continue
@@ -62,7 +70,7 @@ def _build(regions: Sequence[Region]) -> list[Candidate | str]:
             candidate.sources["c helpers"] = source.helpers
         sizes = [nest.sizes.original(SymExpr({(symbol,): 1})) for symbol in nest.sizes.names]
         sizes += map(nest.sizes.original, nest.starts.values())
-        candidate.c_arguments = source.scratch_bytes, tuple(sizes)
+        candidate.c_arguments = source.scratch_bytes, (*sizes, *nest.numbers)
         built.append(candidate)
     return built
 
@@ -93,11 +101,12 @@ class CExecutor(FusingExecutor):
     def wants_parts(self, node: Node) -> bool:
         if _declines(node) is not None:
             return False
+        if node.op.kind is not Kind.COMPOSITE:
+            return True
         # The parts of a large float64 composite would be split by the functions declined above.
-        is_large_double = any(
+        return not any(
             x.dtype is torch.float64 and may_exceed(x.numel, _MAX_SCALAR_CALLS) for x in node.inputs
         )
-        return node.op.kind is not Kind.COMPOSITE or not is_large_double
 
     def claim(self, trace: Trace, context: Context) -> Trace:
         fuse = functools.partial(super().claim, context=context)

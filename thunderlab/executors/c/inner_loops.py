@@ -24,6 +24,7 @@ from thunderlab.executors.fusion.loops import (
     Index,
     Load,
     LoopNest,
+    Parameter,
     Position,
     Step,
     Store,
@@ -199,6 +200,8 @@ class InnerLoops:
             return f"(unsigned long)({top}) {'/%'[step.remainder]} {bottom}"
         if isinstance(step, Below):
             return f"{self.index(step.index)} < {self.size(step.limit)}"
+        if isinstance(step, Parameter):
+            return f"number{step.number}"
         assert isinstance(step, Position)
         return self.index(step.index)
 

@@ -20,7 +20,8 @@ def make_launcher(library: ctypes.CDLL, nest: LoopNest, scratch_bytes: int, refe
     if scratch_bytes:
         allocated["scratch"] = TensorType.dense((scratch_bytes,), torch.uint8, torch.device("cpu"))
     pointers = [f"{name}.data_ptr()" for name in (*inputs, *allocated)]
-    counts = [ctypes.c_long] * (len(sizes.names) + len(nest.starts))
+    counts: list[type] = [ctypes.c_long] * (len(sizes.names) + len(nest.starts))
+    counts += [ctypes.c_double if type(x) is float else ctypes.c_long for x in nest.numbers]
     kernel.argtypes = [*[ctypes.c_void_p] * len(pointers), *counts, ctypes.c_int]
 
     launcher = Launcher(
@@ -29,8 +30,8 @@ def make_launcher(library: ctypes.CDLL, nest: LoopNest, scratch_bytes: int, refe
     if unmet := sizes.unmet():
         launcher.fall_back_if(unmet)
     launcher.conform_inputs(inputs, check_types=True)
-    for name, type in allocated.items():
-        launcher.allocate(name, type)
+    for name, form in allocated.items():
+        launcher.allocate(name, form)
     numbers = list(sizes.names.values())
     for number, start in nest.starts.items():
         if is_symbolic(start):
@@ -38,5 +39,8 @@ def make_launcher(library: ctypes.CDLL, nest: LoopNest, scratch_bytes: int, refe
         else:  # Bound, so that the steps of a loop share their Python too.
             numbers.append(f"start{number}")
             launcher.bound[numbers[-1]] = start
+    for at, given in enumerate(nest.numbers):
+        numbers.append(f"number{at}")
+        launcher.bound[numbers[-1]] = given
     launcher.fall_back_if(f"kernel({', '.join([*pointers, *numbers])}, threads())")
     return launcher.function(f"return {', '.join(outputs)},")

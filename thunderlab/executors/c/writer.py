@@ -27,7 +27,7 @@ _FAIL = "__atomic_store_n(&call->failed, 1, __ATOMIC_RELAXED);"
 
 @dataclass(frozen=True)
 class CSource:
-    """`kernel` takes the inputs, the outputs, any scratch memory, its sizes, starts and threads.
+    """`kernel` takes the inputs, the outputs, any scratch, sizes, starts, numbers and threads.
 
     It returns non-zero if it met what only torch can answer: an index out of range, say.
     """
@@ -57,6 +57,10 @@ class _CWriter:
     def __init__(self, plan: Schedule, variables: SizeVariables) -> None:
         self.plan, self.nest, self.variables = plan, plan.nest, variables
         self.code = Code()
+        self.numbers = {
+            f"number{at}": "double" if type(number) is float else "long"
+            for at, number in enumerate(plan.nest.numbers)
+        }
         self.inner_loops = InnerLoops(plan.nest, self.code, plan.vector, variables)
         self.totals: list[Total] = []
         # Then the call decides on the number of tasks, and finds memory for their totals.
@@ -94,6 +98,7 @@ class _CWriter:
             code.line(f"    {kind} *{name};")
         sizes = self.variables.parameters
         code.lines += [f"    long {name};" for name in sizes]
+        code.lines += [f"    {kind} {name};" for name, kind in self.numbers.items()]
         code.lines += ["    long tasks;", "    int failed;", "};", ""]
         with code.block("static void run_task(void *context, long task)"):
             code.line("struct call *call = context;")
@@ -101,6 +106,8 @@ class _CWriter:
                 code.line(f"{kind} *restrict {name} = call->{name};")
             for name in sizes:
                 code.line(f"const long {name} = call->{name};")
+            for name, kind in self.numbers.items():
+                code.line(f"const {kind} {name} = call->{name};")
             with self.defining_sizes():
                 self.task()
         code.line("")
@@ -109,6 +116,7 @@ class _CWriter:
         parameters = "".join(f"{pointers[name]} *{name}, " for name in given)
         parameters += "".join(f"long {name}, " for name in sizes)
         parameters += "".join(f"long in{number}_start, " for number in nest.starts)
+        parameters += "".join(f"{kind} {name}, " for name, kind in self.numbers.items())
         with code.block(f"int kernel({parameters}int threads)"), self.defining_sizes():
             self.entry(list(pointers))
         text = "\n".join(code.lines) + "\n"
@@ -136,7 +144,8 @@ class _CWriter:
             code.insert(
                 len(code.lines), _allocating("partials", f"{self.task_bytes} * tasks", "return 1;")
             )
-        fields = [*pointers, *self.variables.parameters, "tasks" if owns_partials else count]
+        fields = [*pointers, *self.variables.parameters, *self.numbers]
+        fields.append("tasks" if owns_partials else count)
         code.line(f"struct call call = {{{', '.join(fields)}, 0}};")
         threaded = "parallel_for(run_task, &call, call.tasks, threads);"
         code.line("run_task(&call, 0);" if tasks == 1 else threaded)

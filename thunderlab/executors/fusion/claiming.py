@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +28,7 @@ def fuse(
     build: Callable[[list[Region]], Sequence[Built | str]],
 ) -> Trace:
     """The next stage. `build` answers each region with its kernel, or with why there is none."""
-    planned, regions = schedule(trace, policy, context.unfused)
+    planned, regions, order = schedule(trace, policy, context.unfused)
     built: dict[Region, Built] = {}
     for region, result in zip(regions, build(regions) if regions else (), strict=True):
         if isinstance(result, str):
@@ -38,7 +37,8 @@ def fuse(
         else:
             built[region] = result
     with Rewriter(trace, policy.name) as rewriter:
-        order = in_running_order(trace, built)
+        if len(built) < len(regions):
+            order = in_running_order(trace, built)
         kept = {unit for unit in order if isinstance(unit, Node)}
         names: dict[Region, str] = {}
         suffix = "_backward" if trace.name == "backward" else ""
@@ -56,7 +56,7 @@ def fuse(
 def _emit_kernel(
     rewriter: Rewriter, name: str, executor: str, region: Region, built: Built, kept: set[Node]
 ) -> None:
-    trace = dataclasses.replace(region.trace, name=name)
+    trace = Trace(name, region.trace.inputs, region.trace.nodes, region.trace.outputs)
     kernel = Kernel(name, built.run_for, executor=executor, region=trace, sources=built.sources)
     kernel.run = built.run_for(kernel)
     outputs = [value for value in trace.outputs if value is not None]
@@ -73,10 +73,12 @@ def _emit_kernel(
 def _verdicts(
     trace: Trace, planned: FusionPlan, names: dict[Region, str], executor: str
 ) -> Iterator[Decision]:
-    homes = {node: name for region, name in names.items() for node in region.trace.nodes}
+    homes: dict[Node, str] = {}
+    for region, name in names.items():
+        homes.update(dict.fromkeys(region.trace.nodes, f"fused into {name}"))
     for node in trace.nodes:
         if node in homes:
-            yield Decision(executor, node.id, "claimed", f"fused into {homes[node]}")
+            yield Decision(executor, node.id, "claimed", homes[node])
         elif node.op.kind is not Kind.KERNEL:
             yield Decision(executor, node.id, "declined", _why_declined(node, planned))
 
@@ -107,7 +109,9 @@ def _boundaries(
     for region in names:
         inputs = set(region.trace.inputs)
         for node in region.trace.nodes:
-            for source in dict.fromkeys(producers.get(x) for x in node.inputs if x in inputs):
+            if inputs.isdisjoint(node.inputs):
+                continue
+            for source in dict.fromkeys([producers.get(x) for x in node.inputs if x in inputs]):
                 if source is not None:
                     cause = planned.boundaries.get((source.id, region.group))
                     apart = cause is not None and source not in planned.declined

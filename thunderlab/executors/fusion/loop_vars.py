@@ -7,12 +7,13 @@ the region is working on, and along which loops it repeats.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from thunderlab import ops
 from thunderlab.executors.fusion.size_symbols import is_one, same
-from thunderlab.ir import Kind, Node, Shape, Value, divides
+from thunderlab.ir import Kind, Node, Shape, TensorType, Value, divides
 
 
 class LoopVar:
@@ -37,8 +38,14 @@ LoopVars: TypeAlias = tuple[LoopVar, ...]
 Placement: TypeAlias = tuple[LoopVars, ...]  # for each dimension; one of size 1 has none
 
 
+_PARTS, _SIZE = operator.attrgetter("parts"), operator.attrgetter("size")
+
+
 def refined(loop_vars: Iterable[LoopVar]) -> LoopVars:
-    result, pending = [], list(loop_vars)[::-1]
+    found = tuple(loop_vars)
+    if not any(map(_PARTS, found)):
+        return found
+    result, pending = [], list(found[::-1])
     while pending:
         loop_var = pending.pop()
         if loop_var.parts:
@@ -49,11 +56,11 @@ def refined(loop_vars: Iterable[LoopVar]) -> LoopVars:
 
 
 def flatten(placement: Iterable[LoopVars]) -> LoopVars:
-    return refined([loop_var for loop_vars in placement for loop_var in loop_vars])
+    return refined(sum(placement, ()))
 
 
 def extent(loop_vars: Iterable[LoopVar]) -> int:
-    return math.prod([loop_var.size for loop_var in loop_vars])
+    return math.prod(map(_SIZE, loop_vars))
 
 
 def fresh(shape: Iterable[int], shifted: bool = False) -> Placement:
@@ -103,10 +110,12 @@ def _reshaped(placement: Placement, shape: Shape, source: Shape) -> Placement:
     return tuple(result)
 
 
-def _broadcast(placement: Placement, shape: Shape) -> Placement:
-    trailing = placement[len(placement) - len(shape) :]
+def _broadcast(placement: Placement, x: TensorType, result: TensorType) -> Placement:
+    if x is result or (len(x.shape) == len(placement) and same(x.numel, result.numel)):
+        return placement
+    trailing = placement[len(placement) - len(x.shape) :]
     return tuple(
-        [() if is_one(n) else loop_vars for loop_vars, n in zip(trailing, shape, strict=True)]
+        [() if is_one(n) else loop_vars for loop_vars, n in zip(trailing, x.shape, strict=True)]
     )
 
 
@@ -120,9 +129,10 @@ def _where_sizes_agree(placement: Placement, shape: Shape, x: Value, *moved: int
 
 def operand_placements(node: Node, placement: Placement) -> list[tuple[Value, Placement]]:
     """Where a node that combines no elements reads its inputs, if evaluated at `placement`."""
-    op, shape = node.op, node.output.shape
+    op, result = node.op, node.outputs[0].tensor_type
     if op.kind in (Kind.POINTWISE, Kind.FACTORY) or op in (ops.expand, ops.detach):
-        return [(x, _broadcast(placement, x.shape)) for x in node.inputs]
+        return [(x, _broadcast(placement, x.tensor_type, result)) for x in node.inputs]
+    shape = result.shape
     if op in (ops.slice, ops.cat, ops.pad):
         return [(x, _where_sizes_agree(placement, shape, x)) for x in node.inputs]
     x, *options = node.args

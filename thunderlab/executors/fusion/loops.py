@@ -86,6 +86,13 @@ class Constant(Step):
 
 
 @dataclass(eq=False)
+class Parameter(Step):
+    """Entry `number` of the nest's `numbers`: a `Constant` that the kernel is passed."""
+
+    number: int
+
+
+@dataclass(eq=False)
 class IndexStep(Step):
     index: Index
 
@@ -197,6 +204,7 @@ class LoopNest:
     `steps` lists every step but the axes, each after those that it reads. `checks` are bools: if
     one is true anywhere, an index was out of range and the call must raise. `starts` says,
     by input, how many elements past its data pointer the indices begin, where that is not 0.
+    A kernel takes those and the `numbers` as parameters.
     """
 
     inputs: tuple[TensorType, ...]
@@ -208,3 +216,4 @@ class LoopNest:
     checks: tuple[Step, ...]
     sizes: KernelSizes = field(default_factory=KernelSizes)
     starts: dict[int, int] = field(default_factory=dict)
+    numbers: tuple[Scalar, ...] = ()

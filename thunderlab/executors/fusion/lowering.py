@@ -25,13 +25,14 @@ from thunderlab.executors.fusion.loops import (
     Index,
     Load,
     LoopNest,
+    Parameter,
     Position,
     Reduce,
     Step,
     Store,
 )
 from thunderlab.executors.fusion.ordering import arranged
-from thunderlab.executors.fusion.regions import Region
+from thunderlab.executors.fusion.regions import Argument, Region
 from thunderlab.executors.fusion.size_symbols import KernelSizes, is_one, typical
 from thunderlab.ir import (
     Kind,
@@ -63,14 +64,15 @@ class _Element(NamedTuple):
 Rule: TypeAlias = Generator[_Element, Step, Step]
 
 
-def lower(region: Region) -> LoopNest:
+def lower(region: Region, parameters: Sequence[Argument] = ()) -> LoopNest:
+    """The numbers at `parameters` are left for the caller to put in the nest's `numbers`."""
     sizes = KernelSizes(region.symbols)
     values = [*region.trace.inputs, *(node.output for node in region.trace.nodes)]
     types = {value: sizes.own(value.tensor_type) for value in values}
     for size in dict.fromkeys(size for each in types.values() for size in each.shape):
         sizes.assume(size - 1)
     while True:
-        lowering = _Lowering(region, sizes, types)
+        lowering = _Lowering(region, sizes, types, parameters)
         try:
             return arranged(lowering.nest(), lowering.steps)
         except SplitWanted as wanted:
@@ -93,9 +95,16 @@ def _stored_type(value: TensorType) -> TensorType:
 
 
 class _Lowering:
-    def __init__(self, region: Region, sizes: KernelSizes, types: dict[Value, TensorType]) -> None:
+    def __init__(
+        self,
+        region: Region,
+        sizes: KernelSizes,
+        types: dict[Value, TensorType],
+        parameters: Sequence[Argument],
+    ) -> None:
         self.trace, self.group = region.trace, region.group
         self.sizes, self.types = sizes, types
+        self.parameters = {argument: number for number, argument in enumerate(parameters)}
         self.steps = StepBuilder()
         self.always = self.steps.constant(torch.bool, True)
         self.axes = {
@@ -135,6 +144,10 @@ class _Lowering:
         self.sizes.assume_64_bits(size)
         integer = self.steps.make(Position, torch.int64, Index((), size))
         return self.steps.cast(integer, torch.float32 if dtype in _HALF and not rounded else dtype)
+
+    def parameter(self, node: Node, position: int, dtype: torch.dtype) -> Step | None:
+        number = self.parameters.get(Argument(node, position))
+        return None if number is None else self.steps.make(Parameter, dtype, number)
 
     def filler(self, dtype: torch.dtype, number: Scalar) -> Step:
         number = number if is_symbolic(number) else ops.pointwise.rounded_to(dtype, number)
@@ -199,7 +212,7 @@ class _Lowering:
         if node is None:
             return self.load(element)
         if node.op is ops.full:
-            return self.filler(value.dtype, node.args[1])
+            return self.parameter(node, 1, value.dtype) or self.filler(value.dtype, node.args[1])
         if node.op is ops.iota:
             return steps.cast(steps.make(Position, torch.int64, point[0]), value.dtype)
         if node.op is ops.cat:
@@ -271,6 +284,8 @@ class _Lowering:
         for position, argument in enumerate(node.args):
             if type(argument) is Value:
                 operands.append((yield _Element(argument, point, guard)))
+            elif parameter := self.parameter(node, position, number_dtype):
+                operands.append(parameter)
             else:
                 rounded = ops.pointwise.rounds_number(node.op.name, position, node.output.device)
                 operands.append(self.number(number_dtype, argument, rounded=rounded))

@@ -7,23 +7,23 @@ time as soon as something outside it feeds it, and takes in only what is not nee
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from thunderlab import ops
 from thunderlab.executors.fusion.groups import COSTLY, FusionGroup, is_reduction
 from thunderlab.executors.fusion.loop_vars import Placement, extent, flatten, operand_placements
 from thunderlab.executors.fusion.size_symbols import is_one, same, typical
-from thunderlab.ir import Kernel, Kind, Node, Trace, Value, hints
+from thunderlab.ir import Kernel, Kind, Node, Operator, TensorType, Trace, Value, hints
 from thunderlab.ops.layout import view_strides
 
 _MAX_PARTS = 24
 _MERGE_ATTEMPTS = 4
 _MAX_COPIES = 3
-_VIEWS = (ops.reshape, ops.permute, ops.expand, ops.slice, ops.detach)
-_GENERATED = (ops.full, ops.iota)
-_INDEXING = frozenset((*_VIEWS, *_GENERATED, ops.cat, ops.pad, ops.flip, ops.take, ops.gather))
+_FREE = frozenset((ops.reshape, ops.permute, ops.expand, ops.slice, ops.detach, ops.full, ops.iota))
+_INDEXING = _FREE | {ops.cat, ops.pad, ops.flip, ops.take, ops.gather}
 _NOT_PRIMITIVE = {
     Kind.COMPOSITE: "it was kept whole, for torch's own kernel",
     Kind.LIBRARY: "a tuned library runs it",
@@ -68,17 +68,23 @@ def is_free(node: Node) -> bool:
     if node.op is ops.reshape:
         x, shape = node.args
         return view_strides(x.shape, x.strides, shape) is not None
-    return node.op in _VIEWS or node.op in _GENERATED
+    return node.op in _FREE
 
 
-def _sizes_line_up(node: Node) -> bool:
-    result = node.output
-    if node.op is ops.reshape:
-        return same(node.args[0].numel, result.numel)
-    if node.op.kind is not Kind.POINTWISE and node.op is not ops.expand:
-        return True
-    pairs = (zip(x.shape[::-1], result.shape[::-1], strict=False) for x in node.inputs)
-    return all(is_one(size) or same(size, full) for sizes in pairs for size, full in sizes)
+@functools.lru_cache(maxsize=4096)
+def _size_refusal(op: Operator, result: TensorType, *operands: TensorType) -> str | None:
+    if any(0 in hints(each.shape) for each in (*operands, result)):
+        return "it has an empty tensor"
+    if op is ops.reshape:
+        lines_up = same(operands[0].numel, result.numel)
+    elif op.kind is Kind.POINTWISE or op is ops.expand:
+        pairs = (zip(x.shape[::-1], result.shape[::-1], strict=False) for x in operands)
+        lines_up = all(is_one(size) or same(size, full) for sizes in pairs for size, full in sizes)
+    else:
+        lines_up = True
+    if not lines_up:
+        return "its sizes are equal only under a guard, so its loops cannot be lined up"
+    return f"it joins more than {_MAX_PARTS} tensors" if len(operands) > _MAX_PARTS else None
 
 
 def _why_not_fusible(node: Node, policy: Policy, unfused: Container[int]) -> str | None:
@@ -91,13 +97,8 @@ def _why_not_fusible(node: Node, policy: Policy, unfused: Container[int]) -> str
         return _NOT_PRIMITIVE.get(op.kind, "only torch knows what it computes")
     if node.id in unfused:
         return "it was taken out of fusion"
-    if any(0 in hints(value.shape) for value in (*node.inputs, node.output)):
-        return "it has an empty tensor"
-    if node.inputs and not _sizes_line_up(node):
-        return "its sizes are equal only under a guard, so its loops cannot be lined up"
-    if len(node.inputs) > _MAX_PARTS:
-        return f"it joins more than {_MAX_PARTS} tensors"
-    return policy.declines(node)
+    types = [value.type for value in node.outputs + node.inputs]
+    return _size_refusal(op, *types) or policy.declines(node)
 
 
 def _row_values(trace: Trace) -> set[Value]:
@@ -106,27 +107,38 @@ def _row_values(trace: Trace) -> set[Value]:
     for node in trace.nodes:
         if node.op.kind is Kind.REDUCTION or (
             node.op.kind in (Kind.POINTWISE, Kind.VIEW)
+            and not found.isdisjoint(node.inputs)
             and any(x in found and same(x.numel, node.output.numel) for x in node.inputs)
         ):
             found.update(node.outputs)
     return found
 
 
-def _largest_first(groups: Iterable[FusionGroup]) -> list[FusionGroup]:
+class Survey:
+    """What holds for every plan of a trace, however far its regions may reach."""
+
+    def __init__(self, trace: Trace, policy: Policy, unfused: Container[int]) -> None:
+        self.trace, self.policy, self.row_values = trace, policy, _row_values(trace)
+        self.refusals = [_why_not_fusible(node, policy, unfused) for node in trace.nodes]
+
+
+def _largest_first(groups: Collection[FusionGroup]) -> Iterable[FusionGroup]:
+    if len(groups) < 2:
+        return groups
     return sorted(groups, key=lambda group: -typical(extent(group.loop_vars)))
 
 
 class _Planner:
-    def __init__(self, trace: Trace, policy: Policy, reach: Reach | None) -> None:
-        self.policy, self.reach = policy, reach
+    def __init__(self, survey: Survey, reach: Reach | None) -> None:
+        self.policy, self.reach = survey.policy, reach
         self.offset = 0  # of the node that is being placed
         self.plan = FusionPlan()
-        self.row_values = _row_values(trace)
+        self.row_values = survey.row_values
         self.clock = 0
         self.epoch = 0  # counts the effects passed, which no group reaches across
         self.reads: dict[Value, list[tuple[FusionGroup, Placement]]] = defaultdict(list)
         # When the first reader that needs a real tensor runs.
-        self.needed: dict[Value, int] = {x: 0 for x in trace.outputs if x is not None}
+        self.needed: dict[Value, int] = {x: 0 for x in survey.trace.outputs if x is not None}
 
     def tick(self) -> int:
         self.clock += 1
@@ -149,8 +161,11 @@ class _Planner:
 
     def readers(self, value: Value) -> dict[FusionGroup, list[Placement]]:
         """The groups that read `value`, each with the distinct places where it does."""
+        reads = self.reads.get(value, ())
+        if len(reads) < 2:
+            return {reads[0][0].current(): [reads[0][1]]} if reads else {}
         found: dict[FusionGroup, dict[object, Placement]] = defaultdict(dict)
-        for group, placement in self.reads.get(value, ()):
+        for group, placement in reads:
             found[group.current()].setdefault(flatten(placement), placement)
         return {group: list(places.values()) for group, places in found.items()}
 
@@ -170,7 +185,7 @@ class _Planner:
                 for there in readers[group][:_MERGE_ATTEMPTS]
             ):
                 kept.append(group)
-        return self.readers(value)
+        return readers if len(kept) == len(readers) else self.readers(value)
 
     def leave_to_others(self, node: Node) -> None:
         for value in node.outputs:
@@ -186,7 +201,8 @@ class _Planner:
         if is_reduction(node):
             self.reads[node.args[0]].append((group, group.reductions[node]))
             return
-        group.evaluations += len(placements) * (not is_free(node))
+        if not is_free(node):
+            group.evaluations += len(placements)
         for placement in placements:
             for value, place in operand_placements(node, placement):
                 self.reads[value].append((group, place))
@@ -200,7 +216,7 @@ class _Planner:
                 self.need(value, self.needed[node.output])
 
     def place(self, node: Node) -> None:
-        value = node.output
+        value = node.outputs[0]
         readers = self.merged_readers(value)
         stored = value in self.needed or len(readers) > 1
         if not readers and not stored:
@@ -245,8 +261,10 @@ class _Planner:
         self, node: Node, readers: dict[FusionGroup, list[Placement]], stored: bool
     ) -> FusionGroup | None:
         """The reader that computes `node`. It has to run before all the others."""
-        first = max((self.clock + 1 if g.time is None else g.time for g in readers), default=0)
-        first = max(first, self.needed.get(node.output, 0))
+        value = node.outputs[0]
+        first = self.needed.get(value, 0)
+        for group in readers:
+            first = max(first, self.clock + 1 if group.time is None else group.time)
         host = None
         for group in _largest_first(readers):
             if group.epoch != self.epoch:
@@ -256,7 +274,7 @@ class _Planner:
             elif not self.reaches(group, node_too=True):
                 reason = "one kernel for both would keep too many tensors alive until it runs"
             else:
-                reason = group.admit(node, readers[group], stored, node.output in self.row_values)
+                reason = group.admit(node, readers[group], stored, value in self.row_values)
             if reason is None:
                 host = group
             else:
@@ -264,12 +282,12 @@ class _Planner:
         return host
 
 
-def plan(trace: Trace, policy: Policy, unfused: Container[int], reach: Reach | None) -> FusionPlan:
-    planner = _Planner(trace, policy, reach)
+def plan(survey: Survey, reach: Reach | None) -> FusionPlan:
+    trace, planner = survey.trace, _Planner(survey, reach)
     result = planner.plan
-    for node in reversed(trace.nodes):
+    for node, reason in zip(reversed(trace.nodes), reversed(survey.refusals), strict=True):
         planner.offset = reach.offsets[node] if reach else 0
-        if reason := _why_not_fusible(node, policy, unfused):
+        if reason:
             result.declined[node] = reason
             planner.leave_to_others(node)
         elif is_free(node):

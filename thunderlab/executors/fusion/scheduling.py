@@ -6,10 +6,11 @@ iteration's logits alive. Such a plan is made again, with regions that reach les
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Container
 from typing import NamedTuple
 
-from thunderlab.executors.fusion.planner import FusionPlan, Policy, Reach, plan
+from thunderlab.executors.fusion.planner import FusionPlan, Policy, Reach, Survey, plan
 from thunderlab.executors.fusion.regions import Region, region_of
 from thunderlab.ir import Kind, Node, Trace, Value
 from thunderlab.passes.liveness import Liveness
@@ -18,29 +19,30 @@ from thunderlab.passes.liveness import Liveness
 class Schedule(NamedTuple):
     plan: FusionPlan
     regions: list[Region]
+    order: list[Node | Region]
 
 
 def schedule(trace: Trace, policy: Policy, unfused: Container[int]) -> Schedule:
     positions = {node: position for position, node in enumerate(trace.nodes)}
+    survey = Survey(trace, policy, unfused)
 
     def planned(reach: Reach | None) -> Schedule:
-        found = plan(trace, policy, unfused, reach)
+        found = plan(survey, reach)
         regions = [
             region_of(group, positions)
             for group in found.groups
             if any(node.op.kind not in (Kind.VIEW, Kind.FACTORY) for node in group.nodes)
         ]
-        return Schedule(found, regions)
+        return Schedule(found, regions, in_running_order(trace, regions))
 
     def steps_of(candidate: Schedule) -> list[tuple[Value | None, ...]]:
-        order = in_running_order(trace, candidate.regions)
-        units = (unit if isinstance(unit, Node) else unit.trace for unit in order)
-        return [*((*unit.inputs, *unit.outputs) for unit in units), trace.outputs]
+        units = [unit if isinstance(unit, Node) else unit.trace for unit in candidate.order]
+        return [*[unit.inputs + unit.outputs for unit in units], trace.outputs]
 
-    unlimited, liveness = planned(None), Liveness(trace)
-    if liveness.is_negligible or not unlimited.regions:
+    unlimited = planned(None)
+    if not unlimited.regions or (liveness := Liveness(trace)).is_negligible:
         return unlimited
-    stored = {liveness.owners[x] for step in steps_of(unlimited) for x in step if x is not None}
+    stored = set(liveness.owners.of(itertools.chain(*steps_of(unlimited))))
     offsets = liveness.offsets(stored)
     return liveness.within_budget(
         _eager_peak(liveness, stored),
@@ -50,16 +52,20 @@ def schedule(trace: Trace, policy: Policy, unfused: Container[int]) -> Schedule:
     )
 
 
-def _eager_peak(liveness: Liveness, stored: Container[Value]) -> int:
+def _eager_peak(liveness: Liveness, stored: Container[Value | None]) -> int:
     """In the program's order. Of the values inside regions, one at a time is counted: the others
     are mostly parts of a composite, which eager's own kernel does not store either.
     """
     steps, temporaries = [], []
     for values in liveness.in_program_order():
-        owners = [liveness.owners[x] for x in values if x is not None]
-        steps.append([x for x in owners if x in stored])
-        inner = (liveness.sizes.get(x, 0) for x in owners if x not in stored)
-        temporaries.append(max(inner, default=0))
+        kept, largest = [], 0
+        for owner in liveness.owners.of(values):
+            if owner in stored:
+                kept.append(owner)
+            elif (size := liveness.sizes.get(owner, 0)) > largest:
+                largest = size
+        steps.append(kept)
+        temporaries.append(largest)
     return max(map(sum, zip(liveness.live_bytes(steps), temporaries, strict=True)))
 
 

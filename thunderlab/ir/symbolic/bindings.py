@@ -109,25 +109,29 @@ def hinted(tree: Tree) -> Tree:
 def symbols_in(*trees: Any) -> list[Symbol]:
     """The symbols of expressions, types, values and nodes, in the order of their creation."""
     symbols: set[Symbol] = set()
+    seen: set[TensorType] = set()
     pending = list(trees)
-    while pending:
-        kind = type(item := pending.pop())
+    for item in pending:
+        kind = type(item)
+        if kind is Value:
+            kind = type(item := item.type)
         if kind is int:
             continue
-        if kind is SymExpr:
+        if kind is TensorType:
+            if item.is_symbolic and item not in seen:
+                seen.add(item)
+                pending += item.shape + item.strides
+        elif kind is Node:
+            pending += item.args + item.outputs
+            pending += item.kwargs.values()
+        elif kind is SymExpr:
             symbols.update(item.symbols)
-        elif kind is Unknown:
-            symbols.add(item.symbol)
         elif kind is tuple or kind is list:
             pending += item
         elif kind is dict:
             pending += item.values()
-        elif kind is Value:
-            pending.append(item.type)
-        elif kind is TensorType and item.is_symbolic:
-            pending += item.shape + item.strides
-        elif kind is Node:
-            pending += (item.args, item.kwargs, item.outputs)
+        elif kind is Unknown:
+            symbols.add(item.symbol)
     return sorted(symbols, key=lambda symbol: symbol.order)
 
 

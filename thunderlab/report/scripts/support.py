@@ -56,7 +56,7 @@ class CKernel:
         source: str,
         forms: tuple[Sequence[Form], Sequence[Form]],
         scratch_bytes: int,
-        sizes: Sequence[int],
+        sizes: Sequence[Any],
         tolerance: float,
     ) -> None:
         self.name, self.in_torch, self.source, self.forms = name, in_torch, source, forms
@@ -90,7 +90,8 @@ class CKernel:
         outputs = list(map(blank, self.forms[1]))
         scratch = [torch.empty(self.scratch_bytes, dtype=torch.uint8)] * bool(self.scratch_bytes)
         pointers = [ctypes.c_void_p(each.data_ptr()) for each in (*tensors, *outputs, *scratch)]
-        if self.library.kernel(*pointers, *map(ctypes.c_long, self.sizes), torch.get_num_threads()):
+        numbers = [(ctypes.c_double if type(n) is float else ctypes.c_long)(n) for n in self.sizes]
+        if self.library.kernel(*pointers, *numbers, torch.get_num_threads()):
             print(f"{self.name}: the kernel handed these inputs back to torch")
             return expected
         error = max(map(relative_error, outputs, expected))
