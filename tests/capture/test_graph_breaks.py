@@ -356,3 +356,61 @@ def test_transforms_apply_on_both_sides_from_the_first_call():
         found.append((function(x), kept.pop()))
     assert_same(found[0], found[1], rtol=0, atol=0)
     assert not any(map(torch.equal, found[0], found[2]))
+
+
+def test_del_after_a_break_runs_a_finaliser_in_its_place():
+    log = []
+
+    class Resource:
+        def __del__(self):
+            log.append("freed")
+
+    @torch.compiler.disable
+    def acquire():
+        return Resource()
+
+    def program(x):
+        resource = acquire()
+        y = x.sin()
+        log.append("before")
+        del resource
+        log.append("after")
+        return y.cos()
+
+    fast = jit(program)
+    for _ in range(4):
+        assert_same(fast(x := torch.randn(3)), x.sin().cos())
+        assert log == ["before", "freed", "after"]
+        log.clear()
+    assert thunderlab.cache_hits(fast) == 3
+
+
+@pytest.mark.parametrize("hold", [lambda t: t, lambda t: {"logits": t}], ids=["tensor", "dict"])
+def test_del_after_a_break_frees_a_large_tensor_before_the_next_work(hold):
+    references, alive = [], []
+
+    class Log(io.StringIO):  # The next trace's epilogue prints, while its arguments are alive.
+        def flush(self):
+            alive.append(references[-1]() is not None)
+
+    log = Log()
+
+    @torch.compiler.disable
+    def watch(tensor):
+        references.append(weakref.ref(tensor))
+
+    def program(x):
+        large = x + 1
+        watch(large)
+        held = hold(large)
+        del large
+        time.time()
+        y = x.sum()
+        del held
+        print(file=log, flush=True)
+        return y * 2
+
+    fast = jit(program)
+    for _ in range(4):
+        assert_same(fast(x := torch.rand(2**19)), x.sum() * 2)
+    assert alive == [False] * 4 and thunderlab.cache_hits(fast) == 3

@@ -1,6 +1,8 @@
 """What a function may spend: compilations that do not pay, and copies of its inputs."""
 
+import time
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -62,3 +64,20 @@ def test_the_functions_of_a_run_share_their_allowance(monkeypatch):
         for fast in functions:
             fast(torch.ones(1 << 16))
     assert sum(each._thunderlab.last.example_inputs.nbytes for each in functions) == 1 << 18
+
+
+def test_the_traces_after_breaks_share_their_allowance(monkeypatch):
+    def program(x):
+        for _ in range(2):
+            x = x + 1
+            time.time()
+            x = x * 2
+            time.time()
+        return x
+
+    monkeypatch.setattr(example_inputs, "SPARE_BYTES", 3 << 17)
+    monkeypatch.setattr(example_inputs, "_kept", weakref.WeakKeyDictionary())
+    fast = thunderlab.jit(program, executors=["torch"])
+    assert_same(fast(x := torch.ones(1 << 16)), program(x))
+    entries = [each for part in fast._thunderlab.children for each in part.cache_entries]
+    assert len(entries) > 2 and sum(each.example_inputs.nbytes for each in entries) == 1 << 18

@@ -419,6 +419,7 @@ class CompiledFunction:
             if finish is None:  # Another thread has compiled it meanwhile.
                 return self._call(*call, usage.thread.observer)
             result = finish()
+            del finish  # It holds the trace's outputs, which the rest of the call may free.
             return self._resume(result, function, None) if type(result) is Suspension else result
         except BaseException as error:
             if is_interrupt(error):  # It may have come between any two steps of ours.
@@ -455,7 +456,7 @@ class CompiledFunction:
     def latest_recompile(self) -> Event:
         """Why it was last compiled again. Only an entry that is not reusable leaves no event."""
         earlier = [event for event in self.events if event.kind == "recompile"]
-        return earlier[-1] if earlier else Event("recompile", "one of its steps has to run natively")
+        return earlier[-1] if earlier else Event("recompile", "a step of it has to run natively")
 
     def give_up(self, event: Event) -> Event:
         self.budget.gave_up = event

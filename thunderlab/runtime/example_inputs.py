@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab import _torch
+from thunderlab.capture.breaks.resume_points import ResumePoint
 from thunderlab.capture.guards.torch_modes import current_modes
 from thunderlab.capture.vm.atoms import is_constant
 from thunderlab.ir import Sizes, TensorType, concrete, sizes_among
@@ -38,13 +39,19 @@ class _Gone(Exception):
     """Something that the call used no longer exists."""
 
 
-_kept: weakref.WeakKeyDictionary[ExampleInputs, int] = weakref.WeakKeyDictionary()  # Their runs.
+_kept: weakref.WeakKeyDictionary[ExampleInputs, int] = weakref.WeakKeyDictionary()  # Their groups.
 
 
-def _allowance(tensors: list[torch.Tensor], program: Program) -> int:
-    run = usage.thread.observer
-    alike = [] if run is None else [r() for r in _kept.keyrefs()]
-    spare = SPARE_BYTES - sum(each.nbytes for each in alike if each and _kept.get(each) == id(run))
+def _group_of(function: Any) -> int:
+    """Those that share their spare bytes: a recorded run's functions, or else all continuations."""
+    if (run := usage.thread.observer) is not None:
+        return id(run)
+    return id(ResumePoint) if type(function) is ResumePoint else 0
+
+
+def _allowance(tensors: list[torch.Tensor], program: Program, group: int) -> int:
+    alike = [r() for r in _kept.keyrefs()] if group else []
+    spare = SPARE_BYTES - sum(each.nbytes for each in alike if each and _kept.get(each) == group)
     if sum(tensor.nbytes for tensor in tensors) <= spare // 2:
         return spare
     liveness = Liveness(program.forward_stages[-1])
@@ -130,8 +137,9 @@ class ExampleInputs:
             if type(each) is torch.Tensor and (id(each) in given or each.nbytes <= MAX_STATE_BYTES)
         ]
         tensors.sort(key=lambda each: id(each) not in given)
-        copies, self.nbytes = _copies(tensors, _allowance(tensors, program))
-        _kept[self] = id(usage.thread.observer)
+        group = _group_of(function)
+        copies, self.nbytes = _copies(tensors, _allowance(tensors, program, group))
+        _kept[self] = group
         arguments: set[int] = set()
         self.modes = current_modes()
         self._call: Getter | None = self._keep((function, args, kwargs), copies, arguments, 0)

@@ -19,7 +19,7 @@ from thunderlab.capture.vm.frames import Frame
 # it from being guarded, and let each branch have a resume point of its own.
 _MOVING = {
     "STORE_FAST", "POP_TOP", "UNPACK_SEQUENCE", "JUMP", "FOR_ITER", "RETURN_VALUE",
-    "POP_JUMP_IF_NONE", "POP_JUMP_IF_NOT_NONE", "PUSH_EXC_INFO", "RERAISE",
+    "POP_JUMP_IF_NONE", "POP_JUMP_IF_NOT_NONE", "PUSH_EXC_INFO", "RERAISE", "DELETE_FAST",
 }  # fmt: skip
 _TESTING = {"POP_JUMP_IF_FALSE", "POP_JUMP_IF_TRUE", "TO_BOOL", "UNARY_NOT"}
 _ENDING_A_STATEMENT = ("STORE_", "POP_", "FOR_ITER", "RETURN_", "JUMP", "RAISE_")

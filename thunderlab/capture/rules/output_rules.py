@@ -58,10 +58,8 @@ def print_values(capture: Capture, function: Any, /, *values: Any, **options: An
     is_stream = isinstance(file, io.IOBase) and type(file.write) is not types.MethodType
     if not (is_stream or any(file is s for s in (None, sys.stdout, sys.stderr))):
         raise GraphBreak(f"the program prints to a `{type(file).__name__}`, which it may read")
-    # The epilogue is too late for an `except` clause. But an exit would cut a graph in two.
-    if capture.breaks.may_be_caught() and (
-        not capture.tensors.differentiable or capture.state(BackwardPasses).have_freed_all()
-    ):
+    # The epilogue is too late for an `except` clause.
+    if capture.breaks.may_be_caught() and not capture.state(BackwardPasses).may_follow():
         capture.breaks.try_exit("the program may catch an error from `print`")
     guard_deeply(capture, {key: each for key, each in options.items() if key != "file"}, "data")
     native(print, **options | {"file": io.StringIO()})  # The program may catch a bad option.

@@ -55,6 +55,10 @@ class BackwardPasses(RuleState):
     def have_freed_all(self) -> bool:
         return self.count > 0 and not self._with_live_graphs()
 
+    def may_follow(self) -> bool:
+        """Whether a backward pass could still come. An exit would part it from its forward pass."""
+        return bool(self.capture.tensors.differentiable) and not self.have_freed_all()
+
     def behind_live_graphs(self) -> set[Value]:
         """The bases that a later backward pass could read: all that its roots were made from."""
         tensors = self.capture.tensors

@@ -6,11 +6,12 @@ import builtins
 import types
 from typing import Any
 
+from thunderlab.capture.breaks.deletions import before_deleting
 from thunderlab.capture.fallback import program_error
 from thunderlab.capture.rules.import_rules import import_statement
 from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.decoder import Instruction
-from thunderlab.capture.vm.frames import NULL, Frame, handles
+from thunderlab.capture.vm.frames import NULL, Frame, handles, handles_natively
 
 # The stack
 
@@ -80,11 +81,18 @@ def store_local(frame: Frame, instruction: Instruction) -> None:
         frame.globals[name] = value
 
 
-@handles("DELETE_FAST")
+@handles_natively("DELETE_FAST")
 def delete_local(frame: Frame, instruction: Instruction) -> None:
     if frame.slots[instruction.arg] is MISSING:
         raise unbound(instruction.value)
     frame.slots[instruction.arg] = MISSING
+
+
+@handles("DELETE_FAST")
+def trace_deleting(frame: Frame, instruction: Instruction) -> None:
+    if frame.is_resumed:
+        before_deleting(frame.capture, frame.slots[instruction.arg])
+    delete_local(frame, instruction)
 
 
 @handles("MAKE_CELL")
