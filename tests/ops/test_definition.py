@@ -36,7 +36,7 @@ def test_a_spelling_takes_every_form_of_its_overloads_arguments(name):
         (lambda x: x.div(2, rounding_mode="floor"), torch.ones(2)),
         (lambda x: x[x > 0], torch.ones(2)),
         (lambda x: F.interpolate(x, scale_factor=1.5), torch.ones(1, 1, 4)),
-        (lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5), torch.ones(1, 1, 2, 2)),
+        (lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5), torch.ones(1, 2, 2)),
     ],
 )
 def test_what_cannot_be_done_exactly_is_left_to_torch(function, tensor):

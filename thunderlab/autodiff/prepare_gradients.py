@@ -10,6 +10,7 @@ from thunderlab.autodiff.segments import gradient_sources, spread_differentiabil
 from thunderlab.ir import Kind, Node, Rewriter, Trace, Value, rewired, values_in
 from thunderlab.ops.autograd_operators import UnderAutograd, record
 from thunderlab.ops.differentiation import REACHING
+from thunderlab.ops.sdpa import without_flash
 from thunderlab.ops.state import CHECK_SHAPE, CUSTOM_GRADIENT
 from thunderlab.passes.functionalization.markers import OVERWRITING, WITH_GRADIENT_OF
 
@@ -60,9 +61,9 @@ class Preparer(Rewriter):
             self.nodes.append(node)
             return node.outputs
         op, start = node.op, len(self.nodes)
-        if self.twice and op is ops.attention and node.output.device.type == "cpu":
-            # Torch's flash kernel has no second derivative.
-            return self.prepare_since(start, ops.attention_by_matmuls(*node.args), may_replace=True)
+        is_attention = op is ops.attention or op is ops.attention_forward
+        if self.twice and is_attention and node.inputs[0].device.type == "cpu":
+            return self.prepare_since(start, without_flash(node), may_replace=True)
         if may_replace and (result := ops.for_training(node)) is not None:
             return self.prepare_since(start, result, may_replace=False)
         is_known = op in _KNOWN_TO_THE_PASS or ops.has_gradient(op) or type(op) is UnderAutograd

@@ -69,7 +69,6 @@ from thunderlab.ops.reductions import sum_ as sum
 from thunderlab.ops.sdpa import (
     attention,
     attention_backward,
-    attention_by_matmuls,
     attention_forward,
 )
 from thunderlab.ops.selections import index_add
@@ -96,7 +95,6 @@ __all__ = [
     "arithmetic",
     "attention",
     "attention_backward",
-    "attention_by_matmuls",
     "attention_forward",
     "batch_norm",
     "bitwise_and",

@@ -1,7 +1,8 @@
 """Scaled dot-product attention.
 
-On a CPU, training uses the forward and backward kernels that eager would. On other devices the
-operator has no gradient rule, so torch chooses the kernels and differentiates them.
+On a CPU, training uses the forward and backward kernels that eager would. With dropout, the mask is
+drawn first, as eager draws it, and the kernels are given it. On other devices the operator has no
+gradient rule, so torch chooses the kernels and differentiates them.
 """
 
 from __future__ import annotations
@@ -16,13 +17,14 @@ from torch import Tensor
 
 from thunderlab import _torch, ops
 from thunderlab.ir import Kind, Node, TensorType, Value, emit
+from thunderlab.ops import sdpa_math
 from thunderlab.ops.definition import Gradients, primitive, require, spelled
-from thunderlab.ops.layout import agree, broadcast_shapes, dense_like, strides_in_format, with_size
+from thunderlab.ops.layout import agree, broadcast_shapes, dense_like, strides_in_format
 from thunderlab.ops.movement import above_diagonal
 from thunderlab.ops.opaque import opaque_call
 from thunderlab.ops.pointwise import widened
 from thunderlab.ops.repetition import repeat_interleave
-from thunderlab.ops.softmaxes import safe_softmax, softmax_backward
+from thunderlab.ops.softmaxes import safe_softmax
 
 
 def _run_attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float) -> Any:
@@ -82,7 +84,7 @@ def _attention(
     # Where this declines, the parts that torch chooses are recorded. Capture guards the flags.
     kernels = torch.backends.cuda
     if query.device.type == "cpu":
-        require(not dropout_p and kernels.flash_sdp_enabled() and kernels.math_sdp_enabled())
+        require(kernels.flash_sdp_enabled() and kernels.math_sdp_enabled())
     else:  # A GPU's fused kernels cannot be recorded as parts, as they return Python numbers.
         fused = kernels.flash_sdp_enabled(), kernels.mem_efficient_sdp_enabled()
         require(any(fused) or kernels.cudnn_sdp_enabled())
@@ -97,12 +99,32 @@ def _attention(
             # As eager does on each call. Here, layers that share a mask convert it once.
             mask = ops.where(mask, ops.full((), 0.0, query.dtype, mask.device), -math.inf)
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    if dropout_p and query.device.type == "cpu":
+        return _with_dropout(query, key, value, mask, is_causal, scale, dropout_p)
     if dropout_p:
         whole = opaque_call(torch.ops.aten.scaled_dot_product_attention.default, None, random=True)
         form = dense_like(query, (*query.shape[:-1], value.shape[-1]))
         options = {"scale": scale, "enable_gqa": enable_gqa}
         return emit(whole, (query, key, value, mask, dropout_p, is_causal), form, options)
     return attention(query, key, value, mask, is_causal, scale)
+
+
+def _with_dropout(
+    query: Value, key: Value, value: Value, mask: Any, causal: bool, scale: float, p: float
+) -> Value:
+    """Eager writes this out as matmuls in single precision, and draws for each score in turn."""
+    require(type(p) is float and 0 < p < 1 and _suits_flash(query, value))
+    require(not torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed())
+    scores = ops.full((*query.shape[:-1], key.shape[-2]), False, torch.bool, query.device)
+    draw = opaque_call(torch.ops.aten.bernoulli.p, None, random=True)
+    kept = emit(draw, (scores, 1 - p), scores.type)
+    wide = map(widened, (query, key, value))
+    result, _ = attention_forward(*wide, _in_four_dimensions(mask), causal, scale, kept, 1 - p)
+    return ops.convert(result, query.dtype)
+
+
+def _in_four_dimensions(mask: Value | None) -> Value | None:
+    return None if mask is None else ops.reshaped(mask, (1,) * (4 - mask.ndim) + mask.shape)
 
 
 def _for_each_head(x: Value, query: Value) -> Any:
@@ -124,11 +146,30 @@ def _weights(query: Value, key: Value, mask: Value | None, causal: bool, scale: 
 
 
 def attention_by_matmuls(
-    query: Value, key: Value, value: Value, mask: Value | None, causal: bool, scale: float
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    causal: bool,
+    scale: float,
+    kept: Value | None = None,
+    keep: float = 1.0,
 ) -> Value:
-    """What `attention` means, for a mask that is added to the scores."""
+    """What `attention` and `attention_forward` mean, for a mask that is added to the scores."""
     weights = _weights(widened(query), _for_each_head(key, query), mask, causal, scale)
+    if kept is not None:
+        weights = weights * (ops.convert(kept, weights.dtype) / keep)
     return ops.convert(ops.matmul(weights, _for_each_head(value, query)), query.dtype)
+
+
+def without_flash(node: Node) -> list[Value]:
+    """The results of `attention` or `attention_forward`, in a form that has second derivatives.
+
+    Torch's flash kernel has none, and whether eager takes it can hang on a stride of size 1.
+    Only `attention_backward` reads the logsumexp.
+    """
+    unread = [ops.full(each.shape, 0, each.dtype, each.device) for each in node.outputs[1:]]
+    return [attention_by_matmuls(*node.args), *unread]
 
 
 def _unit_stride(x: Any) -> Any:
@@ -136,7 +177,10 @@ def _unit_stride(x: Any) -> Any:
     return x if x is None or x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
-def _run_forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float) -> Any:
+def _run_forward(*arguments: Any) -> Any:
+    q, k, v, mask, causal, scale, kept, _ = arguments
+    if kept is not None:
+        return sdpa_math.forward(*arguments)
     q, k, v, mask = map(_unit_stride, (q, k, v, mask))
     return _torch.scaled_dot_product_flash_attention_for_cpu(
         q, k, v, 0.0, causal, attn_mask=mask, scale=scale
@@ -145,9 +189,19 @@ def _run_forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale
 
 @primitive(Kind.LIBRARY, _run_forward)
 def attention_forward(
-    query: Value, key: Value, value: Value, mask: Value | None, causal: bool, scale: float
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    causal: bool,
+    scale: float,
+    kept: Value | None = None,
+    keep: float = 1.0,
 ) -> list[TensorType]:
-    """The result, and the logsumexp of each row of scores."""
+    """The result, and the logsumexp of each row of scores.
+
+    `kept` says which weights dropout keeps, and `keep` is their expected share.
+    """
     batch, heads, rows, _ = query.shape
     dtype = torch.promote_types(query.dtype, torch.float32)
     logsumexp = TensorType((batch, heads, rows), dtype, query.device, (rows * heads, 1, heads))
@@ -155,7 +209,10 @@ def attention_forward(
 
 
 def _run_backward(grad: Tensor, *arguments: Any) -> Any:
-    *tensors, logsumexp, mask, causal, scale = arguments
+    *tensors, logsumexp, mask, causal, scale, kept, keep, with_scores = arguments
+    if kept is not None or with_scores:
+        grads = sdpa_math.backward(grad, *tensors[:3], mask, causal, scale, kept, keep)
+        return grads if with_scores else grads[:3]
     tensors = [*map(_unit_stride, (grad, *tensors))]
     logsumexp = logsumexp.transpose(1, 2).contiguous().transpose(1, 2)
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
@@ -174,15 +231,22 @@ def attention_backward(
     mask: Value | None,
     causal: bool,
     scale: float,
+    kept: Value | None = None,
+    keep: float = 1.0,
+    with_scores: bool = False,
 ) -> list[TensorType]:
-    """The gradients of `query`, `key` and `value`, each with its heads inside its rows."""
+    """The gradients of `query`, `key` and `value`, each with its heads inside its rows.
+
+    `with_scores` adds that of the scores, which is the mask's, as for a learnt position bias.
+    """
 
     def gradient_type(x: Value) -> TensorType:
         _, heads, rows, width = x.shape
         strides = (rows * heads * width, width, heads * width, 1)
         return TensorType(x.shape, x.dtype, x.device, strides)
 
-    return [gradient_type(x) for x in (query, key, value)]
+    scores = dense_like(logsumexp, (*logsumexp.shape, key.shape[2]))
+    return [gradient_type(x) for x in (query, key, value)] + [scores] * with_scores
 
 
 @attention.when_training
@@ -193,39 +257,13 @@ def _attention_for_training(
         return None
     if not _suits_flash(query, value):
         return attention_by_matmuls(query, key, value, mask, causal, scale)
-    if mask is not None:
-        mask = ops.reshaped(mask, (1,) * (4 - mask.ndim) + mask.shape)
-    return attention_forward(query, key, value, mask, causal, scale)[0]
+    return attention_forward(query, key, value, _in_four_dimensions(mask), causal, scale)[0]
 
 
 @attention_forward.joint_gradient
 def _gradient(node: Node, grads: Sequence[Value], wanted: Container[Value]) -> Gradients:
     query, key, value, mask, *settings = node.args
-    if mask is not None and mask in wanted:
-        results = _gradients_by_matmuls(grads[0], *node.args)
-    else:
-        results = attention_backward(grads[0], query, key, value, *node.outputs, mask, *settings)
-    return [(x, grad) for x, grad in zip(node.inputs, results, strict=False) if x in wanted]
-
-
-def _gradients_by_matmuls(
-    grad: Value, query: Value, key: Value, value: Value, mask: Value, causal: bool, scale: float
-) -> list[Value]:
-    """The flash kernel gives none for the mask, such as a learnt position bias."""
-    grad, queries = widened(grad), widened(query)
-    keys, values = _for_each_head(key, query), _for_each_head(value, query)
-    weights = _weights(queries, keys, mask, causal, scale)
-    scores = softmax_backward(ops.matmul(grad, ops.transpose(values, -1, -2)), weights, 3)
-
-    def over_groups(x: Value) -> Any:
-        if not _is_grouped(query, key):
-            return x
-        heads = key.shape[1]
-        return ops.sum(ops.reshape(x, with_size(x.shape, 1, heads, x.shape[1] // heads)), (2,))
-
-    return [
-        ops.matmul(scores, keys) * scale,
-        over_groups(ops.matmul(ops.transpose(scores, -1, -2), queries) * scale),
-        over_groups(ops.matmul(ops.transpose(weights, -1, -2), grad)),
-        scores,
-    ]
+    operands = (query, key, value, *node.outputs, mask, *settings)
+    results = attention_backward(grads[0], *operands, mask is not None and mask in wanted)
+    pairs = zip((query, key, value, mask), results, strict=False)
+    return [(x, grad) for x, grad in pairs if x in wanted]

@@ -13,36 +13,43 @@ from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, requ
 from thunderlab.executors.gemm.launching import Plan, launcher, workers_for
 from thunderlab.executors.gemm.operands import Neighbours, Operand, as_it_is
 from thunderlab.executors.kernel.reference import Run
-from thunderlab.ir import Node, Shape, Value
+from thunderlab.ir import Node, Shape, Value, surely_equal
 
 # An exponential and the passes over a score cost about this many multiply-adds.
 _SOFTMAX_WORK = 16
 # Positions in the list of tensors that attention.c takes, and its length.
-_MASK, _LOGSUMEXP, _TENSORS = 3, 5, 10
+_MASK, _KEPT, _LOGSUMEXP, _TENSORS = 3, 4, 6, 12
 
 
 class AttentionJob(Job):
     library = "attention"
 
     def __init__(self, node: Node, around: Neighbours) -> None:
-        *tensors, self.causal, self.scale = node.args
-        self.is_backward = node.op is ops.attention_backward
+        self.is_backward, self.with_scores = node.op is ops.attention_backward, False
         if self.is_backward:
-            grad, query, key, value, result, logsumexp, mask = tensors
-            tensors = [query, key, value, mask, result, logsumexp, grad]
-        query, key, value, mask = tensors[:4]
+            grad, query, key, value, result, logsumexp, *settings, self.with_scores = node.args
+            saved = [result, logsumexp, grad]
+        else:
+            (query, key, value, *settings), saved = node.args, []
+        mask, self.causal, self.scale, *dropout = settings
+        kept, self.keep = dropout or (None, 1.0)
+        tensors = [query, key, value, mask, kept, *saved]
         require(query.ndim <= 4, "its operands have several batch dimensions")
         require(
             self.scale > 0 or not self.causal,
             "torch scales its causal mask too, which needs a positive scale",
         )
         for tensor in node.inputs:
-            require_dtype(tensor, torch.float32, torch.bfloat16)
+            if tensor is not kept:
+                require_dtype(tensor, torch.float32, torch.bfloat16)
+        require(kept is None or surely_equal(kept.strides[-1], 1), "its dropout mask is strided")
         self.node = node
         self.operands = [None if tensor is None else around.operand(tensor) for tensor in tensors]
+        if kept is not None:
+            self.operands[_KEPT] = as_it_is(kept)
         self.batches, self.heads, self.queries, self.depth = _in_four_dimensions(query.shape)
         _, self.key_heads, self.keys, self.value_depth = _in_four_dimensions(value.shape)
-        self.dtype, self.has_mask = query.dtype, mask is not None
+        self.dtype, self.has_mask, self.drops = query.dtype, mask is not None, kept is not None
         scores = self.batches * self.heads * self.queries * self.keys
         self.work = scores * (self.depth + self.value_depth + _SOFTMAX_WORK)
         self.dimensions = (self.batches * self.key_heads, self.queries, self.keys, self.depth)
@@ -57,11 +64,15 @@ class AttentionJob(Job):
         query = cpu_type((1, heads, queries, depth), self.dtype)
         key = cpu_type((1, heads, keys, depth), self.dtype)
         mask = cpu_type((1, 1, queries, keys), self.dtype) if self.has_mask else None
-        settings = (mask, self.causal, 1 / math.sqrt(depth))
-        if not self.is_backward:
-            return Sample(ops.attention, (query, key, key, *settings))
-        logsumexp = cpu_type((1, heads, queries), torch.float32, like=(3, 1, 2))
-        return Sample(ops.attention_backward, (query, query, key, key, query, logsumexp, *settings))
+        kept = cpu_type((1, heads, queries, keys), torch.bool) if self.drops else None
+        settings = (mask, self.causal, 1 / math.sqrt(depth), kept, 1.0)
+        if self.is_backward:
+            logsumexp = cpu_type((1, heads, queries), torch.float32, like=(3, 1, 2))
+            tensors = (query, query, key, key, query, logsumexp)
+            return Sample(ops.attention_backward, (*tensors, *settings, self.with_scores))
+        if self.drops:
+            return Sample(ops.attention_forward, (query, key, key, *settings))
+        return Sample(ops.attention, (query, key, key, *settings[:3]))
 
     def own_kernel(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
         outputs = self.node.outputs
@@ -78,7 +89,7 @@ class AttentionJob(Job):
             if operand is None:
                 layouts += [0] * 6
                 continue
-            if position == _MASK:
+            if position in (_MASK, _KEPT):
                 strides = operand.strides_in((self.batches, self.heads, self.queries, self.keys))
             elif position == _LOGSUMEXP:
                 strides = (*operand.strides, 0)
@@ -88,7 +99,7 @@ class AttentionJob(Job):
         return (
             *(workers_for(self.work), self.batches, self.heads, self.key_heads),
             *(self.queries, self.keys, self.depth, self.value_depth),
-            *(int(self.causal), float(self.scale), *layouts),
+            *(int(self.causal), float(self.scale), float(self.keep), *layouts),
         )
 
 

@@ -11,7 +11,14 @@ from typing import NamedTuple
 from thunderlab import ops
 from thunderlab.executors import native
 from thunderlab.executors.base import Context, Executor
-from thunderlab.executors.gemm import dispatching, epilogue_writer, int8, launching, tuning
+from thunderlab.executors.gemm import (
+    bernoulli,
+    dispatching,
+    epilogue_writer,
+    int8,
+    launching,
+    tuning,
+)
 from thunderlab.executors.gemm.attention import AttentionJob
 from thunderlab.executors.gemm.convolution import ConvolutionJob
 from thunderlab.executors.gemm.embeddings import (
@@ -89,7 +96,7 @@ class _Claim:
     run: Run
     reason: str
     jobs: Sequence[Job]
-    library: ctypes.CDLL | None  # which `run` calls, unless it is oneDNN's
+    library: ctypes.CDLL | None  # whose first run is validated; None for oneDNN and random draws
     is_tuned_by_call: bool = False
     epilogue: _BuiltEpilogue | None = None
 
@@ -99,7 +106,7 @@ class GemmExecutor(Executor):
     description = "Runs matmuls, attention and convolutions on the CPU with autotuned kernels"
 
     def claim(self, trace: Trace, context: Context) -> Trace:
-        tests = (_is_on_offer, is_large_table_gradient, is_int8_matmul)
+        tests = (_is_on_offer, is_large_table_gradient, is_int8_matmul, bernoulli.is_large_draw)
         if not any(test(node) for node in trace.nodes for test in tests):
             return trace
         with Rewriter(trace, self.name) as rewriter:
@@ -107,6 +114,7 @@ class GemmExecutor(Executor):
             jobs = list(_find_jobs(trace, context, declined))
             claims = _make_claims(trace, context, jobs, declined)
             claims += _int8_claims(trace, context, declined)
+            claims += _claims_of_draws(trace, context, declined)
             _replace(rewriter, claims)
             for node, reason in declined.items():
                 rewriter.decisions.append(Decision(self.name, node.id, "declined", reason))
@@ -222,6 +230,22 @@ def _int8_claims(trace: Trace, context: Context, declined: dict[Node, str]) -> I
         yield _Claim(
             nodes[0].op.name, nodes[0], nodes, [], inputs, outputs, run, reason, (), library
         )
+
+
+def _claims_of_draws(trace: Trace, context: Context, declined: dict[Node, str]) -> Iterator[_Claim]:
+    for draw in bernoulli.find_draws(trace, context.unfused):
+        first, mask = draw.nodes[0], draw.nodes[-1].output
+        library = launching.build(["bernoulli"])["bernoulli"]
+        if not isinstance(library, ctypes.CDLL):
+            declined[first] = f"its C kernel could not be built: {library}"
+        elif not bernoulli.draws_as_torch(library):
+            declined[first] = "its C kernel draws other numbers than this build of torch"
+        else:
+            run, nodes, inputs = bernoulli.draw_kernel(draw, library), draw.nodes, draw.inputs
+            reason = "its kernel draws torch's own numbers, a vector at a time"
+            yield _Claim(
+                "bernoulli", first, nodes, draw.template, inputs, [mask], run, reason, (), None
+            )
 
 
 def _varies(jobs: Sequence[Job]) -> bool:

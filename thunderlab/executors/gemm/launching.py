@@ -28,6 +28,7 @@ _LIBRARIES = {
     "int8": (["tiles.h", "int8.c"], ""),
     "attention": (["tiles.h", "attention.c"], ""),
     "convolution": (["tiles.h", "geometry.h", "convolution.c"], ""),
+    "bernoulli": (["bernoulli.c"], ""),
     "pooling": (["pooling.c"], ""),
     "depthwise": (["geometry.h", "depthwise.c"], ""),
 }

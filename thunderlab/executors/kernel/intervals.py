@@ -16,7 +16,7 @@ import torch
 
 from thunderlab import ops
 from thunderlab.executors.kernel.sampling import Estimate, Sampler, is_operand
-from thunderlab.executors.kernel.windows import ATTENTIONS
+from thunderlab.executors.kernel.windows import ATTENTIONS, mask_position
 from thunderlab.ir import Kind, Node
 
 _FUNCTION_ULPS = 8  # ours and torch's errors in `exp` and its kin, together
@@ -156,7 +156,7 @@ def _library(node: Node, run: Callable[..., Any], args: Sequence[Any]) -> Estima
 
 def _attention_error(node: Node, args: Sequence[Any]) -> torch.Tensor:
     """The error of a score becomes a relative error of its weight."""
-    *tensors, mask, _, scale = args
+    tensors, (mask, _, scale, *dropout) = args[: mask_position(node)], args[mask_position(node) :]
     norms = [torch.linalg.vector_norm(x, dim=-1).max() for x in tensors]
     is_backward = node.op is ops.attention_backward
     query, key, value = norms[is_backward:][:3]
@@ -165,6 +165,9 @@ def _attention_error(node: Node, args: Sequence[Any]) -> torch.Tensor:
         score = score + mask.amax(-1).nan_to_num(math.nan, math.inf, 0).abs().max()
     size = 1 + value
     if is_backward:
-        size = norms[0] * (1 + value * torch.maximum(query, key) * abs(scale))
+        of_scores = len(node.outputs) > 3
+        size = norms[0] * (1 + value * (torch.maximum(query, key) * abs(scale) + of_scores))
+    if dropout:
+        size = size / dropout[1]
     error: torch.Tensor = (_SUM_ULPS + 4 * score) * _working_epsilon(torch.float32) * size
     return error

@@ -232,30 +232,37 @@ def _embedding_backward(
     return WindowCall(run, [ValueWindow(grad, (*whole(grad)[:-1], columns)), _entire(index)])
 
 
+def mask_position(attention: Node) -> int:
+    """Among its arguments. The tensors with a row for each query or key come before it."""
+    return 6 if attention.op is ops.attention_backward else 3
+
+
 def _attention(node: Node, position: int, window: Window, *args: Any) -> WindowCall:
     """Takes whole heads: one batch entry's, and all the query heads that share a key head."""
-    *tensors, mask, causal, scale = args
-    query, key = tensors[1:3] if node.op is ops.attention_backward else tensors[:2]
-    result = node.outputs[position]
+    is_backward = node.op is ops.attention_backward
+    tensors, settings = args[: mask_position(node)], args[mask_position(node) :]
+    query, key, value = tensors[is_backward:][:3]
+    result, is_of_keys = node.outputs[position], is_backward and position in (1, 2)
     queries = keys = window[: query.ndim - 2]
     if queries:
         sharing, heads = len(whole(query)[-3]) // len(whole(key)[-3]), queries[-1]
-        if node.op is not ops.attention_backward or position == 0:
+        if not is_of_keys:
             heads = range(heads.start // sharing, -(-heads.stop // sharing))
         keys = (*queries[:-1], heads)
         queries = (*queries[:-1], range(heads.start * sharing, heads.stop * sharing))
-    first_key = 2 if node.op is ops.attention_backward else 1
+    first_key = 2 if is_backward else 1
     parts = [
         _leading(x, *(keys if at - first_key in (0, 1) else queries))
         for at, x in enumerate(tensors)
     ]
     scores = (*queries, whole(query)[-2], whole(key)[-2])
-    leading = keys if node.op is ops.attention_backward and position else queries
+    leading = keys if is_of_keys else queries
     covers = (*leading, *whole(result)[len(leading) :])
-    args = (*parts, _broadcast(mask, scores), causal, scale)
+    args = (*parts, *(_broadcast(each, scores) for each in settings))
     # Torch's flash kernel never holds the scores. They count all the same, to keep the work
     # small, until the window is down to one key head.
-    is_flash = query.ndim == 4 and whole(query)[-1] == whole(tensors[first_key + 1])[-1]
+    is_flash = query.ndim == 4 and whole(query)[-1] == whole(value)[-1]
+    is_flash &= not any(type(each) is Value for each in settings[1:]) and len(node.outputs) < 4
     return WindowCall(
         node.op.run, args, covers, 0 if is_flash and count(keys) == 1 else count(scores)
     )

@@ -32,6 +32,7 @@ _SHARE_OF_MEMORY = 8
 _SIZES_PER_DOUBLING = 8
 # A page that was moved is a mapping of its own, and Linux allows a process about 65,000.
 _MAX_HELD_TO_MOVE_PAGES = 16 << 30
+_SMALLEST_TO_GIVE_PAGES = 16 << 20  # malloc mostly keeps a smaller buffer's pages for the next
 _LOOSEST_FIT = 2  # a result that is kept pins at most this many times its size
 # A buffer is freed once it has been idle for so long, and a second more for each 512 MiB in the
 # pool: then faulting it in again is cheap beside the pause. A small pool is not worth a thread.
@@ -139,7 +140,7 @@ class _Pool:
         buffers = self.buffers
         for _ in range(len(buffers)):
             if (oldest := next(iter(buffers))).is_idle():
-                if self.held <= _MAX_HELD_TO_MOVE_PAGES:
+                if oldest.nbytes >= _SMALLEST_TO_GIVE_PAGES and self.held < _MAX_HELD_TO_MOVE_PAGES:
                     self.spare.take_from(oldest.storage.data_ptr(), oldest.nbytes)
                 self._drop(oldest)
                 if self.held + nbytes <= self.budget:

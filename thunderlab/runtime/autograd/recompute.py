@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from thunderlab import _torch, ops
+from thunderlab import _torch
 from thunderlab.autodiff.recompute_trace import recompute_trace
-from thunderlab.ir import CheckFailed, Node, TensorType, Value, concrete, hint, rewrite
-from thunderlab.ops.sdpa import attention_by_matmuls, attention_forward
+from thunderlab.ir import CheckFailed, TensorType, Value, concrete, hint, rewrite
+from thunderlab.ops.sdpa import attention_forward, without_flash
 from thunderlab.passes.free_values import free_values
 from thunderlab.runtime.autograd.modes import call_plainly
 from thunderlab.runtime.stages import SharedStages
@@ -249,7 +249,7 @@ class Recomputation:
         if (key := (index, create_graph)) not in self._functions:
             trace = recompute_trace(self._shared.prepared, segment)
             if create_graph:
-                trace = rewrite(trace, {attention_forward: _twice_differentiable}, name=trace.stage)
+                trace = rewrite(trace, {attention_forward: without_flash}, name=trace.stage)
             self._functions[key] = free_values(trace).to_callable()
         inputs = kept.inputs()
         arguments = [None if tensor is None else tensor.detach() for tensor in inputs]
@@ -281,11 +281,3 @@ class Recomputation:
         for number, position in enumerate(saved_exits):
             _take_gradient(exits[position], taken, number)
         return gradients
-
-
-def _twice_differentiable(node: Node) -> tuple[Value, Value]:
-    """Torch's flash kernel is not, and whether eager takes it can hang on a stride of size 1."""
-    logsumexp = node.outputs[1]  # Only the compiled backward pass reads it.
-    return attention_by_matmuls(*node.args), ops.full(
-        logsumexp.shape, 0, logsumexp.dtype, logsumexp.device
-    )

@@ -16,19 +16,21 @@ enum {
     KEY,
     VALUE,
     BIAS,
+    KEPT,  // a byte for each score: whether dropout keeps its weight
     OUT,
     LOGSUMEXP,
     OUT_GRAD,
     QUERY_GRAD,
     KEY_GRAD,
     VALUE_GRAD,
+    SCORE_GRAD,
     TENSORS
 };
 
 // Mirrors `AttentionJob._plan` in Python.
 typedef struct {
     i64 workers, batches, heads, key_heads, queries, keys, depth, value_depth, causal;
-    double scale;
+    double scale, keep;
     Layout layouts[TENSORS];
 } Attention;
 
@@ -134,6 +136,7 @@ typedef struct {
     Matrix bias;
     const float *bias_panel;  // [keys][PANEL], or NULL
     float *scaled_queries;    // [depth][PANEL]
+    const float *kept;        // [keys / 4][PANEL], with four keys' bytes in a word; or NULL
 } Queries;
 
 // A row for each of `keys` keys from `first` on.
@@ -146,17 +149,53 @@ static void read_bias(float *to, const Queries *q, i64 first, i64 keys) {
                 store(to + i * PANEL + j, splat(element(bias, 0, i)));
 }
 
+INLINE i64 words_of_keys(i64 keys) { return round_up(divide_up(keys, 4), LANES); }
+
+// For a panel of KEPT, and for the rows on their way there.
+INLINE i64 kept_floats(const Attention *p, char *const *tensors) {
+    return tensors[KEPT] ? (PANEL + LANES) * words_of_keys(p->keys) : 0;
+}
+
+static void read_kept(float *to, Matrix kept, i64 queries, i64 keys) {
+    const i64 length = words_of_keys(keys);
+    float *staged = to + PANEL * length;
+    for (i64 j = 0; j < queries; j += LANES) {
+        for (i64 x = 0; x < least(LANES, queries - j); x++)
+            memcpy(staged + x * length, address(kept, j + x, 0), keys);
+        read_block(to + j, PANEL, transposed(floats(staged, length)), length, LANES);
+    }
+}
+
+// Dropout, on a row for each of `count` keys from `first` on. A NaN stays, as it does in torch.
+static void drop(const Attention *p, const Queries *q, float *weights, i64 first, i64 count) {
+    const vec factor = splat(1 / (float)p->keep);
+    for (i64 key = first; key < first + count; key++, weights += PANEL) {
+        const float *kept = q->kept + key / 4 * PANEL;
+        const int32_t byte = 0xffu << key % 4 * 8;
+        for (i64 j = 0; j < q->count; j += LANES) {
+            const vec factors = choose(((ints)load(kept + j) & byte) != 0, factor, splat(0));
+            store(weights + j, load(weights + j) * factors);
+        }
+    }
+}
+
+static void scale_panel(float *panel, i64 rows, i64 columns, float scale) {
+    for (i64 i = 0; i < rows; i++, panel += PANEL)
+        for (i64 j = 0; j < columns; j += LANES) store(panel + j, load(panel + j) * scale);
+}
+
 static Queries take_queries(const Attention *p, char *const *tensors, i64 batch, i64 head,
-                            i64 first, float *room, SharedBias shared) {
+                            i64 first, float *room, float *kept, SharedBias shared) {
     i64 count = least(PANEL, p->queries - first);
     read_block(room, PANEL, transposed(from(head_of(p, tensors, QUERY, batch, head), first, 0)),
                p->depth, count);
-    const float scale = p->scale;
-    for (i64 d = 0; d < p->depth; d++)
-        for (i64 j = 0; j < count; j += LANES)
-            store(room + d * PANEL + j, load(room + d * PANEL + j) * scale);
-    Queries q = {first, count, p->causal ? least(p->keys, first + count) : p->keys,
-                 head_of(p, tensors, BIAS, batch, head), NULL, room};
+    scale_panel(room, p->depth, count, p->scale);
+    const int skips_future = p->causal && !tensors[SCORE_GRAD];
+    Queries q = {first, count, skips_future ? least(p->keys, first + count) : p->keys,
+                 head_of(p, tensors, BIAS, batch, head), NULL, room, tensors[KEPT] ? kept : NULL};
+    if (q.kept)
+        read_kept(kept, from(head_of(p, tensors, KEPT, batch, head), first, 0), count,
+                  q.visible_keys);
     if (shared.panels) {
         float *panel = shared.panels + first * p->keys;
         if (shared.source[first / PANEL] != q.bias.data) read_bias(panel, &q, 0, q.visible_keys);
@@ -174,7 +213,7 @@ static void score(const Attention *p, const Queries *q, Fetching *f, float *scor
              q->count, p->depth);
     if (!p->causal) return;
     for (i64 i = most(0, q->first + 1 - first); i < count; i++)
-        for (i64 j = 0, hidden = first + i - q->first; j < hidden; j += LANES) {
+        for (i64 j = 0, hidden = least(first + i - q->first, PANEL); j < hidden; j += LANES) {
             float *x = scores + i * PANEL + j;
             store(x, choose(lane_numbers() < (int32_t)(hidden - j), splat(-INFINITY), load(x)));
         }
@@ -224,6 +263,7 @@ static void attend(const Attention *p, const Queries *q, Fetching *f, Matrix key
         else
             for (i64 j = 0; j < q->count; j += LANES)
                 soften(scores + j, count, peak + j / LANES, total + j / LANES, sums + j, summed, 1);
+        if (q->kept) drop(p, q, scores, first, count);
         multiply(f, sums, PANEL, first ? sums : NULL, transposed(from(values, first, 0)), scores,
                  PANEL, p->value_depth, q->count, count);
     }
@@ -364,17 +404,17 @@ static void fetch_panel(const Attention *p, char *const *tensors, Fetching *f, i
 // The bias and the logsumexp may be NULL.
 static int attend_all(Team *team, i64 worker) {
     const Attention *p = team->plan;
-    if (is_decoding(p)) return attend_one_by_one(team, worker);
+    if (is_decoding(p) && !team->tensors[KEPT]) return attend_one_by_one(team, worker);
     char *const *tensors = team->tensors;
     const i64 key_row = padded(p->depth), value_row = padded(p->value_depth);
     const i64 panels = divide_up(p->queries, PANEL), sharing = p->heads / p->key_heads * panels;
     float *room =
         scratch(p->keys * (key_row + value_row) + (key_row + value_row + KEY_BLOCK) * PANEL +
-                shared_bias_floats(p, tensors));
+                kept_floats(p, tensors) + shared_bias_floats(p, tensors));
     if (!room) return OUT_OF_MEMORY;
     float *keys = carve(&room, p->keys * key_row), *values = carve(&room, p->keys * value_row);
     float *queries = carve(&room, key_row * PANEL), *sums = carve(&room, value_row * PANEL);
-    float *scores = carve(&room, KEY_BLOCK * PANEL);
+    float *scores = carve(&room, KEY_BLOCK * PANEL), *kept = carve(&room, kept_floats(p, tensors));
     const SharedBias shared = carve_shared_bias(p, tensors, &room);
     const i64 tasks = p->batches * p->heads * panels;
     for (i64 number, loaded = -1; (number = take_task(team, worker, 0, tasks)) >= 0;) {
@@ -386,7 +426,7 @@ static int attend_all(Team *team, i64 worker) {
             read_block(values, value_row, head_of(p, tensors, VALUE, batch, key_head), p->keys,
                        p->value_depth);
         }
-        const Queries q = take_queries(p, tensors, batch, head, task.first, queries, shared);
+        const Queries q = take_queries(p, tensors, batch, head, task.first, queries, kept, shared);
         const i64 tiles = tiles_in(q.visible_keys, 1) +
                           divide_up(q.visible_keys, KEY_BLOCK) * tiles_in(p->value_depth, 1);
         Fetching f;
@@ -409,14 +449,60 @@ typedef struct {
     float *queries, *out_grads;                         // a row for each query
     float *scaled_queries, *out_grads_across, *across;  // a column for each query
     float *weights, *score_grads;                       // KEY_BLOCK rows, a column for each query
+    float *kept;
     SharedBias bias;
 } Workspace;
+
+// What the backward pass needs of each query's whole row of scores.
+typedef struct {
+    vec shift[TILE_VECTORS], share[TILE_VECTORS];  // A weight is e^(score - shift) * share.
+    vec mean[TILE_VECTORS];                        // of the weights' gradients, by weight
+} RowSums;
+
+// The scores of `count` keys from `first` on, and the gradients of their weights before dropout.
+static void score_with_grads(const Attention *p, const Workspace *w, const Queries *q, Fetching *f,
+                             i64 first, i64 count) {
+    score(p, q, f, w->weights, floats(w->keys, w->key_row), first, count);
+    multiply(f, w->score_grads, PANEL, NULL, from(floats(w->values, w->value_row), first, 0),
+             w->out_grads_across, PANEL, count, q->count, p->value_depth);
+    if (q->kept) drop(p, q, w->score_grads, first, count);
+}
+
+#define LARGEST_EXACT_LOGSUMEXP 64
+
+// With dropout or a gradient of the scores, torch keeps its weights. What is saved here has to be
+// as exact, which a bf16 result is not, nor the logsumexp of a row under a mask such as -1e9.
+static int needs_summing_again(char *const *tensors, const RowSums *r, Matrix out, i64 queries) {
+    if (!tensors[KEPT] && !tensors[SCORE_GRAD]) return 0;
+    for (i64 j = 0; j < queries; j++)
+        if (fabsf(r->shift[j / LANES][j % LANES]) > LARGEST_EXACT_LOGSUMEXP) return 1;
+    return out.type != F32;
+}
+
+static void sum_again(const Attention *p, const Workspace *w, const Queries *q, Fetching *f,
+                      RowSums *r) {
+    vec totals[TILE_VECTORS] = {0}, products[TILE_VECTORS] = {0};
+    for (i64 first = 0; first < q->visible_keys; first += KEY_BLOCK) {
+        const i64 count = least(KEY_BLOCK, q->visible_keys - first);
+        score_with_grads(p, w, q, f, first, count);
+        for (i64 v = 0; v * LANES < q->count; v++)
+            for (i64 at = v * LANES; at < count * PANEL; at += PANEL) {
+                const vec weight = exp_of_nonpositive(load(w->weights + at) - r->shift[v]);
+                totals[v] += weight, products[v] += weight * load(w->score_grads + at);
+            }
+    }
+    for (i64 v = 0; v * LANES < q->count; v++) {
+        r->share[v] = 1 / choose(totals[v] == 0, splat(1), totals[v]);
+        r->mean[v] = products[v] * r->share[v];
+    }
+}
 
 static void add_panel_gradients(const Attention *p, char *const *tensors, const Workspace *w,
                                 i64 number) {
     const Task task = task_at(p, number), next = task_at(p, number + 1);
     const i64 batch = task.batch, head = task.head;
-    Queries q = take_queries(p, tensors, batch, head, task.first, w->scaled_queries, w->bias);
+    Queries q =
+        take_queries(p, tensors, batch, head, task.first, w->scaled_queries, w->kept, w->bias);
     const i64 tiles = 4 * tiles_in(q.visible_keys, 1);
     const i64 sharing = p->heads / p->key_heads * divide_up(p->queries, PANEL);
     Fetching fetching, *f = &fetching;
@@ -435,32 +521,39 @@ static void add_panel_gradients(const Attention *p, char *const *tensors, const 
     read_block(w->out_grads_across, PANEL, transposed(floats(w->out_grads, w->value_row)),
                p->value_depth, q.count);
     read_block(w->across, PANEL, transposed(out), p->value_depth, q.count);
-    vec shift[TILE_VECTORS], mean[TILE_VECTORS];
+    RowSums r;
     for (i64 j = 0; j < q.count; j += LANES) {
         vec sum = splat(0);
         for (i64 d = 0; d < p->value_depth; d++)
             sum += load(w->across + d * PANEL + j) * load(w->out_grads_across + d * PANEL + j);
-        mean[j / LANES] = sum, shift[j / LANES] = load_part(logsumexp, 0, j, q.count - j);
+        r.mean[j / LANES] = sum, r.share[j / LANES] = splat(1);
+        r.shift[j / LANES] = load_part(logsumexp, 0, j, q.count - j);
     }
+    if (needs_summing_again(tensors, &r, out, q.count)) sum_again(p, w, &q, f, &r);
     float *query_grads = w->across;
-    const float scale = p->scale;
-    Matrix keys = floats(w->keys, w->key_row), values = floats(w->values, w->value_row);
+    const Matrix keys = floats(w->keys, w->key_row);
+    const Matrix of_scores = head_of(p, tensors, SCORE_GRAD, batch, head);
+    const float scale = of_scores.data ? 1 : p->scale;
     const i64 block = even_block(q.visible_keys, KEY_BLOCK, TILE_ROWS);
     for (i64 first = 0; first < q.visible_keys; first += block) {
         i64 count = least(block, q.visible_keys - first);
         float *weights = w->weights, *score_grads = w->score_grads;
         float *key_grads = w->key_grads + first * w->key_row;
         float *value_grads = w->value_grads + first * w->value_row;
-        score(p, &q, f, weights, keys, first, count);
-        multiply(f, score_grads, PANEL, NULL, from(values, first, 0), w->out_grads_across, PANEL,
-                 count, q.count, p->value_depth);
-        for (i64 j = 0; j < q.count; j += LANES) {
-            const vec own_shift = shift[j / LANES], own_mean = mean[j / LANES];
-            for (i64 at = j; at < count * PANEL; at += PANEL) {
-                vec weight = exp_of_nonpositive(load(weights + at) - own_shift);
+        score_with_grads(p, w, &q, f, first, count);
+        for (i64 v = 0; v * LANES < q.count; v++) {
+            const vec shift = r.shift[v], share = r.share[v], mean = r.mean[v];
+            for (i64 at = v * LANES; at < count * PANEL; at += PANEL) {
+                vec weight = exp_of_nonpositive(load(weights + at) - shift) * share;
                 store(weights + at, weight);
-                store(score_grads + at, weight * (load(score_grads + at) - own_mean) * scale);
+                store(score_grads + at, weight * (load(score_grads + at) - mean) * scale);
             }
+        }
+        if (q.kept) drop(p, &q, weights, first, count);
+        if (of_scores.data) {
+            write_block(transposed(from(of_scores, q.first, first)), score_grads, PANEL, count,
+                        q.count);
+            scale_panel(score_grads, count, q.count, p->scale);
         }
         multiply(f, value_grads, w->value_row, value_grads, floats(weights, PANEL), w->out_grads,
                  w->value_row, count, p->value_depth, q.count);
@@ -481,7 +574,7 @@ static int sum_all_gradients(Team *team, i64 worker) {
     const i64 both = key_row + value_row;
     const i64 sharing = p->heads / p->key_heads * divide_up(p->queries, PANEL);
     float *room = scratch(2 * p->keys * both + (3 * both + 2 * KEY_BLOCK) * PANEL +
-                          shared_bias_floats(p, tensors));
+                          kept_floats(p, tensors) + shared_bias_floats(p, tensors));
     if (!room) return OUT_OF_MEMORY;
     Workspace w = {key_row, value_row};
     w.keys = carve(&room, p->keys * key_row), w.values = carve(&room, p->keys * value_row);
@@ -492,6 +585,7 @@ static int sum_all_gradients(Team *team, i64 worker) {
     w.out_grads_across = carve(&room, PANEL * value_row);
     w.across = carve(&room, PANEL * both);
     w.weights = carve(&room, PANEL * KEY_BLOCK), w.score_grads = carve(&room, PANEL * KEY_BLOCK);
+    w.kept = carve(&room, kept_floats(p, tensors));
     w.bias = carve_shared_bias(p, tensors, &room);
     for (i64 task; (task = take_task(team, worker, 0, p->batches * p->key_heads)) >= 0;) {
         i64 batch = task / p->key_heads, key_head = task % p->key_heads;
