@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from thunderlab.capture import Differentiation
+from thunderlab.executors.command_buffers.warming import warming
 from thunderlab.executors.native import buffers
 from thunderlab.ir import Trace, Value, sizes_among, symbols_in
 from thunderlab.passes.functionalization.functionalize import Overlaps
@@ -134,7 +135,7 @@ class Program:
         )
         stages += context.run(stages[-1], "forward", "claiming", "final")
 
-        forward, backward = reversibly(context.runnable(stages[-1])), None
+        forward, backward = warming(context.runnable(stages[-1]), reversibly, executors), None
         if lowered.split is None:
             run = plainly(forward)
         else:

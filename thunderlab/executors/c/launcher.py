@@ -7,6 +7,7 @@ import ctypes
 import torch
 
 from thunderlab.executors.fusion.loops import LoopNest
+from thunderlab.executors.kernel.c_calls import Address, CCall, described
 from thunderlab.executors.kernel.launcher import Launcher
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import TensorType, is_symbolic
@@ -43,4 +44,7 @@ def make_launcher(library: ctypes.CDLL, nest: LoopNest, scratch_bytes: int, refe
         numbers.append(f"number{at}")
         launcher.bound[numbers[-1]] = given
     launcher.fall_back_if(f"kernel({', '.join([*pointers, *numbers])}, threads())")
-    return launcher.function(f"return {', '.join(outputs)},")
+    launch = launcher.function(f"return {', '.join(outputs)},")
+    arguments = [*map(Address, range(len(pointers))), *nest.starts.values()]
+    call = CCall(kernel, arguments, list(allocated.values()))
+    return launch if sizes.names else described(launch, call)

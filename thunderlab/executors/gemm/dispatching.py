@@ -34,7 +34,9 @@ def guarded(run: Run, jobs: Sequence[Job], region: Trace) -> Run:
     misfits = dict.fromkeys(f"{sizes.python(margin)} < 0" for margin in doubtful)
     launch.fall_back_if(" or ".join(["is_deterministic()", *misfits]))
     launch.conform_inputs(types, check_types=False)
-    return launch.function(f"return run({launch.parameters})")
+    function = launch.function(f"return run({launch.parameters})")
+    vars(function)["__wrapped__"] = run  # A command buffer makes these checks for itself.
+    return function
 
 
 def by_size(

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import torch
 
 from thunderlab.executors import native
+from thunderlab.executors.kernel.c_calls import Address, CCall, described
 from thunderlab.executors.kernel.launcher import Launcher, SizeExpressions
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Value, is_symbolic
@@ -92,8 +93,14 @@ def launcher(
         launch.allocate(name, value.tensor_type)
     addresses = ["0" if each is None else f"{names[each]}.data_ptr()" for each in tensors]
     arguments = f"{_packed(plan, launch)}, pack_addresses({', '.join(addresses)}), count_threads()"
-    return launch.function(
+    run = launch.function(
         f"if entry({arguments}):",
         "    raise MemoryError('a gemm kernel could not allocate its scratch memory')",
         f"return [{', '.join(results)}]",
     )
+    if "plan" not in launch.bound:  # It has symbols.
+        return run
+    places = {value: Address(at) for at, value in enumerate([*inputs, *outputs])}
+    table: list[Address | int] = [0 if each is None else places[each] for each in tensors]
+    types = [value.tensor_type for value in outputs]
+    return described(run, CCall(entry, [launch.bound["plan"], table], types))

@@ -21,6 +21,7 @@ from thunderlab.ir import Kernel, Trace, concrete
 from thunderlab.util import phases
 from thunderlab.util.interrupts import pass_on_interrupt
 from thunderlab.util.locks import reentrant_lock
+from thunderlab.util.trampoline import Trampoline
 
 # Inputs that give only zeros prove little, so this many calls are compared in the hope of others.
 _MAX_TRIALS = 8
@@ -153,18 +154,10 @@ def validated(candidate: Candidate, kernel: Kernel, following: Sequence[Executor
     runs = _Runs(candidate, kernel, following)
     run: Any = candidate.dispatcher(runs) if isinstance(candidate, Specialized) else runs[None]
     if isinstance(run, functools.partial):  # The verdict is yet to come.
-        run = runs.entry = _Trampoline(run)
+        run = runs.entry = Trampoline(run)
     if candidate.c_arguments is not None:
         run.c_arguments = candidate.c_arguments
     return run  # type: ignore[no-any-return]
-
-
-class _Trampoline(functools.partial[Tensors]):
-    """Calls a function that can be replaced later, without the cost of a Python frame."""
-
-    def to(self, run: Run) -> None:
-        vars(self).setdefault("earlier", []).append(self.func)  # It may still be running.
-        self.__setstate__((run, (), {}, vars(self)))  # type: ignore[attr-defined]
 
 
 class _Runs(dict[Hashable, Run]):
@@ -172,7 +165,7 @@ class _Runs(dict[Hashable, Run]):
 
     def __init__(self, candidate: Candidate, kernel: Kernel, following: Sequence[Executor]) -> None:
         self._candidate, self._kernel, self._following = candidate, kernel, following
-        self.entry: _Trampoline | None = None  # what the program calls, if that is `self[None]`
+        self.entry: Trampoline | None = None  # what the program calls, if that is `self[None]`
 
     @phases.compiling()
     def __missing__(self, key: Hashable) -> Run:

@@ -11,6 +11,7 @@ from typing import Any
 
 from thunderlab.autodiff.prune_backward import Pattern, Patterns, absent_values
 from thunderlab.executors.base import Executor
+from thunderlab.executors.command_buffers.warming import warming
 from thunderlab.ir import Node, Trace, Value
 from thunderlab.runtime.autograd.modes import autocast_enabled, call_plainly
 from thunderlab.runtime.stages import Lowered, PassContext, SharedStages
@@ -141,9 +142,14 @@ class Backward:
                 own = self._context.run(Trace(claimed.name, inputs, in_order, outputs), "final")[-1]
             else:
                 continue  # a kernel spans several segments, so this one is compiled by itself
-            known[pattern] = self._context.runnable(own).to_callable(consume=True)
+            runnable, executors = self._context.runnable(own), self._context.executors
+            known[pattern] = warming(runnable, _consuming, executors, consume=True)
         self._stages[patterns] = stages
         return stages
+
+
+def _consuming(trace: Trace) -> SegmentFunction:
+    return trace.to_callable(consume=True)
 
 
 def _nodes_between(inputs: Sequence[Value], outputs: Sequence[Value | None]) -> set[Node] | None:

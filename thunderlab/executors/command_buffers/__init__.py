@@ -1,0 +1,1 @@
+"""Runs of small CPU kernels as one C call each. See docs/fusion.md."""
