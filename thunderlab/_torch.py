@@ -38,7 +38,7 @@ ALWAYS = {
         _unsafe_set_version_counter
     """,
     "torch._C._dynamo": "eval_frame",
-    "torch._C._dynamo.guards": "TensorGuards _empty_strided_cpu _empty_strided_cuda",
+    "torch._C._dynamo.guards": "TensorGuards _empty_strided_cpu _empty_strided_cuda dict_version",
     "torch._guards": "TracingContext",
     "torch._library.custom_ops": "OPDEFS",
     "torch._ops": "OpOverload OpOverloadPacket _OpNamespace",

@@ -116,3 +116,13 @@ def test_anomaly_detection_that_is_switched_on_later():
     raises = pytest.raises(RuntimeError, match="nan values")
     with pytest.warns(UserWarning), torch.autograd.detect_anomaly(), raises:
         fast(torch.zeros(2, requires_grad=True))
+
+
+@pytest.mark.parametrize("leaf", [torch.nn.Parameter, torch.Tensor.requires_grad_])
+def test_a_result_in_place_of_a_leaf_brings_no_warning(leaf, recwarn):
+    fast = thunderlab.jit(lambda w: w.square().sum().backward(), executors=["torch"])
+    for _ in range(2):
+        fast(leaf(torch.ones(3)))
+    assert thunderlab.cache_hits(fast) == 1
+    fast((base := torch.ones(3, requires_grad=True)) * 3)
+    assert not recwarn.list and base.grad.tolist() == [18] * 3

@@ -36,14 +36,15 @@ def guard_call(
     if isinstance(code, types.CodeType):
         capture.stack.definition = SourceLine(code.co_filename, code.co_firstlineno, code.co_name)
     read(function, "function", "self" if isinstance(function, torch.nn.Module) else "function")
-    capture.guards.equals("len(args)", len(args), "the number of positional arguments")
+    count, subject = len(args), "the number of positional arguments"
+    capture.guards.reject(f"len(args) != {count}", subject, str(count), "len(args)")
     capture.guards.reject(
-        f"(found := tuple(kwargs)) != {capture.sources.constant(tuple(kwargs), 'keywords')}"
+        f"tuple(kwargs) != {capture.sources.constant(tuple(kwargs), 'keywords')}"
         if kwargs
-        else "found := tuple(kwargs)",
+        else "kwargs",
         "the keyword arguments",
         repr(tuple(kwargs)),
-        "found",
+        "tuple(kwargs)",
     )
     labels = _parameter_names(described, len(args))
     declared = _parameters(described) if kwargs else {}

@@ -13,6 +13,7 @@ import torch
 
 from thunderlab import _torch
 from thunderlab.capture.fallback import GraphBreak
+from thunderlab.capture.guards.namespace_versions import behind_versions
 from thunderlab.capture.guards.private_keys import DataKeys
 from thunderlab.capture.vm.atoms import SINGLETONS, is_constant, same
 from thunderlab.ir import ShapeEnv, Sizes, SourceLine, TensorType, as_comment
@@ -69,6 +70,7 @@ class Prologue(GeneratedFunction):
 
     guards: list[Guard]
     tensor_guards: list[Guard]
+    checked_versions: list[int]  # Of the namespaces whose guards it skips.
     shape_env: ShapeEnv
     has_read_numbers: bool  # Whether Python saw numbers from tensors, which may be anywhere now.
 
@@ -103,8 +105,11 @@ class Prologue(GeneratedFunction):
                 changed.add(guard.subject)
 
         lenient = self.text.replace(": raise Miss(", ": Miss(")
+        # It passes guards that fail, so it notes the versions in a list of its own.
+        names = self.run.__globals__
+        names = {key: [] if each is self.checked_versions else each for key, each in names.items()}
         try:
-            GeneratedFunction(self.name, lenient, self.run.__globals__ | {"Miss": note}).run(*call)
+            GeneratedFunction(self.name, lenient, names | {"Miss": note}).run(*call)
         except Exception as error:
             pass_on_interrupt(error)
         return changed
@@ -112,6 +117,7 @@ class Prologue(GeneratedFunction):
 
 _TENSORS = Guard("the tensors", "", None)
 _SYMBOLIC_TENSORS = Guard("a tensor with symbolic sizes", "its captured kind", None)
+_VERSIONS = Guard("the versions of classes and modules", "", None)
 _SIZES = Guard("the constraints on sizes", "", None)
 
 
@@ -230,7 +236,7 @@ class GuardWriter:
 
     def finish(self, inputs: list[str], held: list[str], shape_env: ShapeEnv) -> Prologue:
         """Call it under the modes in which the call began, which the tensor guards take in."""
-        lines = list(self._lines.items())
+        lines, versions = behind_versions(list(self._lines.items()), self.scope, _VERSIONS)
         if self._tensors:
             check = self._check_tensors(self._tensors, "tensors_are_as_captured", any_size=False)
             lines.append((check, _TENSORS))
@@ -245,7 +251,9 @@ class GuardWriter:
             lines.append((f"{self.sizes} = {make}({', '.join(known)})", _SIZES))
             lines.append((f"if found := {unmet}({self.sizes}): raise {self._miss}(found)", _SIZES))
         body = [
-            f"    {text}" + (f"  # {as_comment(guard.subject)}" if text.startswith("if ") else "")
+            f"    {text}  # {as_comment(guard.subject)}"
+            if text.startswith(("if ", "    if "))
+            else f"    {text}"
             for text, guard in lines
         ]
         result = f"    return {as_tuple(inputs)}, {as_tuple(held)}\n"
@@ -253,5 +261,6 @@ class GuardWriter:
         prologue = Prologue("prologue", text, self.scope.namespace)
         prologue.guards, prologue.shape_env = [guard for _, guard in lines], shape_env
         prologue.tensor_guards = [guard for _, _, guard in self._tensors]
+        prologue.checked_versions = versions
         prologue.has_read_numbers = self.keys.has_read_numbers
         return prologue

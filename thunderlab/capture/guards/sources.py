@@ -183,7 +183,10 @@ class GuardedSources:
         value, source = getattr(owner, name), self.source(owner)
         if source is None or name in source.written:
             return value
-        return self._once(source, name, value, f"{source.name}.{name}", f"{source.label}.{name}")
+        expression = f"{source.name}.{name}"
+        if name == "grad" and (owner.is_leaf or owner.retains_grad):  # Else torch warns of a read.
+            expression += f" if {source.name}.is_leaf or {source.name}.retains_grad else 'no leaf'"
+        return self._once(source, name, value, expression, f"{source.label}.{name}")
 
     def slot(self, owner: Any, descriptor: Any) -> Any:
         """What a C descriptor gives, or MISSING."""

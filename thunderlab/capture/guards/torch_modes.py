@@ -16,6 +16,7 @@ from thunderlab.capture.guards.native_calls import call_guarded
 from thunderlab.capture.guards.thread_modes import DEVICES, Settings, function_modes
 from thunderlab.capture.tracing.inference_blocks import steps_to_modes
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of
+from thunderlab.util.generated_code import Scope
 
 
 def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
@@ -40,23 +41,46 @@ def _interceptors() -> tuple[Any, ...]:
 
 
 def current_modes() -> tuple[Any, ...]:
-    """Runs on every call, so the common case asks as little as it can."""
-    unusual = (
-        _torch.len_torch_function_stack()
-        or _torch.len_torch_dispatch_stack()
-        or _torch.are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _torch.is_tracing()
-    )
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
-        autocast_state() if _torch.is_any_autocast_enabled() or _HAS_MPS else (),
-        _interceptors() if unusual else (),
+        autocast_state(),
+        _interceptors(),
     )
 
 
+def _differ_from(modes: tuple[Any, ...], scope: Scope) -> str:
+    """A condition for the prologue, which asks as little as it can where the modes are usual."""
+    grad, inference, dtype, autocast, interceptors = modes
+
+    def ask(getter: Any) -> str:
+        return f"{scope.constant(getter)}()"
+
+    tests = [
+        "not " * grad + ask(torch.is_grad_enabled),
+        "not " * inference + ask(torch.is_inference_mode_enabled),
+        f"{ask(torch.get_default_dtype)} is not {scope.constant(dtype)}",
+    ]
+    has_autocast = f"{ask(autocast_state)} != {scope.constant(autocast, 'autocast')}"
+    if autocast or _HAS_MPS:
+        tests.append(has_autocast)
+    else:
+        tests.append(f"({ask(_torch.is_any_autocast_enabled)} and {has_autocast})")
+    if interceptors:
+        tests.append(f"{ask(_interceptors)} != {scope.constant(interceptors, 'other_modes')}")
+    else:
+        tests += [*map(ask, _INTERCEPTS), f"{scope.constant(forward_ad)}._current_level >= 0"]
+    return " or ".join(tests)
+
+
+# With forward-mode differentiation, these say whether `_interceptors` would find anything.
+_INTERCEPTS = (
+    _torch.len_torch_function_stack,
+    _torch.len_torch_dispatch_stack,
+    _torch.are_functorch_transforms_active,
+    _torch.is_tracing,
+)
 _HAS_MPS = torch.backends.mps.is_built()  # `_is_any_autocast_enabled` leaves this device out.
 
 
@@ -67,8 +91,8 @@ class Modes(RuleState):
         modes = current_modes()
         guards = self.capture.guards
         subject = "the modes (grad, inference, default dtype, autocast, others)"
-        ask, expected = guards.scope.constant(current_modes), guards.scope.constant(modes, "modes")
-        guards.reject(f"(found := {ask}()) != {expected}", subject, repr(modes), "found")
+        found = f"{guards.scope.constant(current_modes)}()"
+        guards.reject(_differ_from(modes, guards.scope), subject, repr(modes), found)
         for interceptor in modes[-1]:
             if isinstance(interceptor, str):
                 raise GraphBreak(f"the call runs under {interceptor}", "Call it outside that mode.")

@@ -165,8 +165,6 @@ class _BackwardPass:
         if not holder.is_leaf and not holder.retains_grad:  # `inputs` makes it retain.
             self.holders.append((holder, None))
             return
-        if type(holder) is not torch.nn.Parameter:  # Or the next guard might make torch warn.
-            self.capture.sources.c_attribute(holder, "is_leaf")
         old = self.capture.sources.c_attribute(holder, "grad")
         if old is not None and not self.create_graph and holder.is_leaf:
             self.tensors.before_write(old, tracked=False)
