@@ -17,7 +17,7 @@ from thunderlab.passes.functionalization.in_place_writes import (
 from thunderlab.passes.functionalization.markers import overwriting, with_gradient_of
 from thunderlab.passes.functionalization.partial_writes import (
     PartialWrites,
-    closing_write,
+    closing_writes,
     updated,
     without_copies_back,
 )
@@ -39,7 +39,7 @@ def functionalize(
     """Without `training`, gradient paths are ignored. Then `in_place` lets some writes stay."""
     shared = {trace.inputs[position] for group in overlaps for position, _ in group}
     needed = without_copies_back(trace)
-    staying = in_place_writes(needed, shared) | closing_write(needed, shared) if in_place else {}
+    staying = in_place_writes(needed, shared) | closing_writes(needed, shared) if in_place else {}
     partial = PartialWrites(needed, shared, staying, is_inference=in_place)
     updates = (*staying.values(), *partial.updates.values())
     absorbed: dict[Node | None, tuple[Any, ...]] = dict.fromkeys(updates, ())

@@ -41,8 +41,9 @@ AT_ELEMENTS = (
 _INDEXED = frozenset((*AT_INDICES, *AT_ROWS, *AT_SLICES, *AT_ELEMENTS))
 # These cannot fail halfway, and neither can those that torch calls pointwise, on floats.
 _FILLING = frozenset((
-    "bernoulli_", "cumprod_", "cumsum_", "exponential_", "normal_", "random_", "renorm_", "tril_",
-    "triu_", "uniform_",
+    "addbmm_", "addmm_", "addmv_", "addr_", "baddbmm_", "bernoulli_", "cauchy_", "cumprod_",
+    "cumsum_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "renorm_",
+    "tril_", "triu_", "uniform_",
 ))  # fmt: skip
 
 
@@ -128,23 +129,32 @@ class PartialWrites:
                 self.updates[node] = None
 
 
-def closing_write(trace: Trace, shared: Container[Value]) -> dict[Node, Node | None]:
-    """A large input's only write, by an opaque operator, stays in place if the trace ends in it."""
+def closing_writes(trace: Trace, shared: Container[Value]) -> dict[Node, Node | None]:
+    """Writes by opaque operators stay in place if the trace ends in them, and has no others."""
     steps = [node for node in trace.nodes if node.op.kind is not Kind.VIEW]
-    if len(steps) < 2 or [node for node in steps if node.op is WRITE] != steps[-1:]:
+    writes = [node for node in steps if node.op is WRITE]
+    last = steps[-2 * len(writes) :]
+    if not writes or last[1::2] != writes:
         return {}
-    update, write = steps[-2:]
+    bases = {_views_behind(write.args[0])[0] for write in writes}
+    are_apart = len(bases) == len(writes) and not any(base in shared for base in bases)
+    if not (are_apart and bases <= set(trace.inputs)) or sum(map(bytes_of, bases)) < _LARGE_INPUT:
+        return {}
+    found, owners = dict(zip(writes, last[::2], strict=True)), Owners(trace.nodes)
+    return dict(found) if all(_cannot_fail(*each, owners) for each in found.items()) else {}
+
+
+def _cannot_fail(write: Node, update: Node, owners: Owners) -> bool:
+    """Whether `update` can write to the target itself, and never stops halfway."""
     target, source, tracked = write.args
-    overload, base = getattr(update.op, "overload", None), _views_behind(target)[0]
+    overload = getattr(update.op, "overload", None)
     if tracked or overload is None or update.outputs != (source,) or overload.namespace != "aten":
-        return {}
+        return False
     is_pointwise = torch.Tag.pointwise in overload.tags and target.dtype.is_floating_point
     name = overload.overloadpacket.__name__
     is_safe = name in _FILLING or (is_pointwise and name.endswith("_"))
-    is_large = base in trace.inputs and base not in shared and bytes_of(base) >= _LARGE_INPUT
     is_plain = not any(isinstance(each, Value) for each in update.kwargs.values())
-    stays = is_safe and is_large and is_plain and updates(update, target, Owners(trace.nodes))
-    return {write: update} if stays else {}
+    return is_safe and is_plain and updates(update, target, owners)
 
 
 def without_copies_back(trace: Trace) -> Trace:
