@@ -180,8 +180,12 @@ class NanWatch:
     def update_starts(
         self, step: int, losses: Sequence[Any], gradients: Sequence[Any], written: Sequence[Any]
     ) -> None:
-        """The last moment at which a whole step can be run again from its own weights."""
-        if self._is_off() or not (losses or gradients):
+        """The last moment at which a whole step can be run again from its own weights.
+
+        One that updates early comes here again with each layer's gradients.
+        """
+        earlier, checked = self._before_update, self.checks.gradients
+        if self._is_off() or not (losses or gradients) or (earlier and earlier[0]):
             return
         subject: Subject | None = None
         if not self._are_finite_losses(step, losses):
@@ -191,6 +195,8 @@ class NanWatch:
         is_small = subject and sum(each.nbytes for each in written) <= MAX_COPIED_BYTES
         copies = {id(each): _copy_of(each) for each in written} if is_small else {}
         self._before_update = subject, copies
+        if earlier:  # They count once for a step.
+            self.checks.gradients = checked
 
     def stepped(
         self, step: int, cache_entry: CacheEntry, inputs: Any, outputs: Any, random_state: Any

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from thunderlab.capture import Captured, GeneratedFunction, Prologue
 from thunderlab.capture.fallback import GraphBreak
+from thunderlab.executors.updates.early import follows_update
 from thunderlab.ir import Kind, Sizes, SourceLine
 from thunderlab.runtime.example_inputs import ExampleInputs
 from thunderlab.runtime.pipeline import Program
@@ -108,7 +109,7 @@ class CacheEntry:
     ) -> Sequence[Any]:
         """The outputs of its program, or of an earlier one.
 
-        If it raises, nothing has changed, unless the error `follows_communication`.
+        If it raises, nothing has changed, unless the error `is_final`.
         """
         program = program or self.program
         run = program.run
@@ -119,11 +120,16 @@ class CacheEntry:
         return _drawing_once(run, inputs) if program.is_random else run(*inputs)
 
 
+def is_final(error: BaseException) -> bool:
+    """Whether a program raised it too late for the call to be made again."""
+    return follows_communication(error) or follows_update(error)
+
+
 def _drawing_once(run: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Sequence[Any]:
     states = generator_states(inputs)
     try:
         return run(*inputs)
     except Exception as error:
-        if not (is_interrupt(error) or follows_communication(error)):
+        if not (is_interrupt(error) or is_final(error)):
             restore_generators(states)  # The call will be made again, and must draw the same.
         raise

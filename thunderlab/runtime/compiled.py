@@ -36,7 +36,7 @@ from thunderlab.ir.faults import log_fault
 from thunderlab.ir.redaction import Redactor
 from thunderlab.runtime import example_inputs, fallback, hooks, patches, usage
 from thunderlab.runtime.autograd.checkpoints import NUMBER_CHANGED, Checkpoint, CompiledRun
-from thunderlab.runtime.cache_entry import CacheEntry, Event
+from thunderlab.runtime.cache_entry import CacheEntry, Event, is_final
 from thunderlab.runtime.continuations import Continuations
 from thunderlab.runtime.hooks import Args, Kwargs
 from thunderlab.runtime.interception import Callee, compiling_modules, overrides_autocast
@@ -50,7 +50,6 @@ from thunderlab.transforms.registry import Choice, name_of
 from thunderlab.util import phases
 from thunderlab.util.interrupts import is_interrupt, pass_on_interrupt
 from thunderlab.util.locks import reentrant_lock
-from thunderlab.util.replay import follows_communication
 
 Call = tuple[Any, Args, Kwargs]
 
@@ -312,7 +311,7 @@ class CompiledFunction:
                     else:
                         outputs = cache_entry.run(inputs, held)
                 except Exception as error:
-                    if follows_communication(error):
+                    if is_final(error):
                         raise
                     # The program may well handle this error itself, which a new capture will show.
                     failure = self._note_failure(error)

@@ -9,10 +9,9 @@ from thunderlab.capture.breaks.resume_points import ResumePoint, key_of, layout_
 from thunderlab.capture.breaks.sites import KnownBreaks
 from thunderlab.capture.breaks.suspension import Suspension
 from thunderlab.capture.vm.tracebacks import has_passed_through
-from thunderlab.runtime.cache_entry import Event
+from thunderlab.runtime.cache_entry import Event, is_final
 from thunderlab.runtime.interception import compiling_modules
 from thunderlab.util.interrupts import is_interrupt
-from thunderlab.util.replay import follows_communication
 
 if TYPE_CHECKING:
     from thunderlab.runtime.compiled import CompiledFunction
@@ -102,7 +101,7 @@ def _unwinding(point: ResumePoint, call: Callable[..., Any], values: tuple[Any, 
         if has_passed_through(error, point.layouts[0].code):
             raise
         rest = Suspension(point.frames(iter(values)), None)
-        if follows_communication(error):  # No handler is waiting for it, and none may go on.
+        if is_final(error):  # No handler is waiting for it, and none may go on.
             rest.abandon()
             raise
         return _raising(rest, error)

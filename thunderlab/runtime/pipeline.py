@@ -11,6 +11,7 @@ from typing import Any, cast
 from thunderlab.capture import Differentiation
 from thunderlab.executors.command_buffers.warming import warming
 from thunderlab.executors.native import buffers
+from thunderlab.executors.updates.early import noting_updates
 from thunderlab.ir import Trace, Value, sizes_among, symbols_in
 from thunderlab.passes.functionalization.functionalize import Overlaps
 from thunderlab.passes.functionalization.reinplace import reversibly
@@ -136,6 +137,7 @@ class Program:
         stages += context.run(stages[-1], "forward", "claiming", "final")
 
         forward, backward = warming(context.runnable(stages[-1]), reversibly, executors), None
+        forward = noting_updates(stages[-1], forward)
         if lowered.split is None:
             run = plainly(forward)
         else:

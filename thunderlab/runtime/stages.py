@@ -22,6 +22,7 @@ from thunderlab.autodiff.segments import Segment, find_segments
 from thunderlab.autodiff.step_parts import StepParts
 from thunderlab.capture import Differentiation
 from thunderlab.executors.base import Context, Executor
+from thunderlab.executors.updates.early import update_early
 from thunderlab.ir import Node, Rewriter, TensorType, Trace, Value, validate
 from thunderlab.ops.differentiation import takes_gradients
 from thunderlab.passes.aliasing import written_inputs
@@ -32,6 +33,7 @@ from thunderlab.passes.exact_centring import centre_exactly
 from thunderlab.passes.fold_constants import fold_constants
 from thunderlab.passes.free_values import free_values
 from thunderlab.passes.functionalization.functionalize import Overlaps, functionalize
+from thunderlab.passes.functionalization.in_place_products import add_products_in_place
 from thunderlab.passes.functionalization.join_slice_writes import join_slice_writes
 from thunderlab.passes.functionalization.markers import as_autograd_sees
 from thunderlab.passes.functionalization.reinplace import reinplace
@@ -76,12 +78,14 @@ PASSES: list[tuple[PassGroup, Pass]] = [
     ("forward", lambda t, c: batch_host_numbers(t)),
     ("forward", lambda t, c: gather_checks(t)),
     ("forward", lambda t, c: reinplace(t, c.shared.overlaps)),
+    ("forward", lambda t, c: add_products_in_place(t, c.shared.overlaps)),
     ("backward", lambda t, c: prune_backward(c.halves, c.patterns)),
     ("backward", lambda t, c: _with_separate_gradients(t, c)),
     # On each half.
     ("claiming", lambda t, c: _claimed_stages(t, c)),
     ("final", lambda t, c: t if c.is_backward else lay_out_outputs(t, c.shared.declared)),
     ("final", lambda t, c: lay_out_gradients(t, set(c.cotangents)) if c.is_backward else t),
+    ("final", lambda t, c: _with_early_updates(t, c)),
     ("final", lambda t, c: free_values(t, inputs=c.is_backward)),
     # On the trace that runs. These only observe it, and are not shown as stages.
     ("running", lambda t, c: with_profiler_ranges(t)),
@@ -264,6 +268,14 @@ def _partitioned(joint: Trace, context: PassContext) -> Trace:
     copied = needing_copies(joint, *counts, shared.readable) | shared.overwritten_values()
     context.split = partition(joint, shared.segments, copied, context.fusible, choose)
     return context.split.forward
+
+
+def _with_early_updates(trace: Trace, context: PassContext) -> Trace:
+    shared = context.shared
+    is_whole_step = shared.takes_gradients and not shared.segments
+    if not is_whole_step or shared.overlaps:
+        return trace
+    return update_early(trace, context.executors)
 
 
 def _with_step_marks(trace: Trace, context: PassContext) -> Trace:

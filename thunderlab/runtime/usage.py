@@ -46,7 +46,7 @@ class CallObserver(Protocol):
         """Inside a call that holds its own backward pass."""
 
     def update_starts(self, losses: Sequence[Any], gradients: Sequence[Any], written: Any) -> None:
-        """Such a call is about to overwrite the tensors in `written`."""
+        """Such a call is about to overwrite tensors in `written`. It may do so in several goes."""
 
     def compiled(self, function: CompiledFunction, cause: Event | None) -> None:
         """`cause` is None for the function's first compilation."""

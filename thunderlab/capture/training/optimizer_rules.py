@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from thunderlab import _torch
+from thunderlab.capture.context import Capture, RuleState
 from thunderlab.capture.vm.atoms import TENSORS
 from thunderlab.capture.vm.frames import enter
 from thunderlab.capture.vm.rule_tables import instead_of
 from thunderlab.ir import emit
 from thunderlab.ops.differentiation import DROP_GRADIENTS
 
-if TYPE_CHECKING:
-    from thunderlab.capture.context import Capture
-
 _GRAD = vars(_torch.TensorBase)["grad"]
 _WORTH_FREEING = 1 << 20  # Bytes. No kernel reaches across the node that frees them.
+
+
+class _Cleared(RuleState):
+    """The tensors whose old gradients wait to be freed, as a loop clears small ones one by one."""
+
+    def __init__(self, capture: Capture) -> None:
+        super().__init__(capture)
+        self.names: list[str] = []
+        self.nbytes = 0
 
 
 def _clear_groups(optimizer: Any) -> None:
@@ -63,9 +70,12 @@ def clear_gradients(capture: Capture, tensors: Sequence[torch.Tensor]) -> None:
     sources, guards = capture.sources, capture.guards
     outside = (source for source in map(sources.source, tensors) if source is not None)
     unread = [each for each in outside if "grad" not in each.reads and "grad" not in each.written]
-    if sum(each.value.nbytes for each in unread) >= _WORTH_FREEING:
-        names = ", ".join(each.name for each in unread)
-        name = guards.fetch(f"[{names}]", "parameters")
+    cleared = capture.state(_Cleared)
+    cleared.names += [each.name for each in unread]
+    cleared.nbytes += sum(each.value.nbytes for each in unread)
+    if cleared.nbytes >= _WORTH_FREEING:
+        name = guards.fetch(f"[{', '.join(cleared.names)}]", "parameters")
+        cleared.names, cleared.nbytes = [], 0
         capture.origins.update()
         emit(DROP_GRADIENTS, (capture.tensors.add_input([], name, "parameters"),), None)
     for tensor in tensors:

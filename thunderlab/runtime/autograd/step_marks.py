@@ -50,19 +50,21 @@ def with_step_marks(trace: Trace, parts: StepParts, overwritten: Sequence[int]) 
     written = tuple(trace.inputs[at] for at in overwritten)
     phases = {node: _phase_of(node, parts) for node in trace.nodes}
     updating = [node for node in trace.nodes if phases[node] in ("optimizer", "fused")]
-    writes = (n for n in updating if any(each.op.kind is Kind.WRITE for each in _operations(n)))
-    first_write, present = next(writes, None), None
-    # The values that the first write finds alive, with the phase that made each.
+    writes = [n for n in updating if any(each.op.kind is Kind.WRITE for each in _operations(n))]
+    read = {*trace.outputs, *(value for each in updating for value in each.inputs)}
+    present, marked = None, set(writes)
+    # The values that the next write finds alive and the last did not, with the phase of each.
     alive: dict[Value, Phase | None] = {}
     with Rewriter(trace, trace.stage) as rewriter:
         for node in trace.nodes:
-            if node is first_write:
+            if node in marked:
                 early = (value for value, phase in alive.items() if phase != "optimizer")
                 losses = [value for value in early if is_loss(value) and value in trace.outputs]
-                read = {*trace.outputs, *(value for each in updating for value in each.inputs)}
                 late = (value for value, phase in alive.items() if phase not in ("forward", None))
                 gradients = [value for value in late if value in read and value.type is not None]
-                emit(_UPDATE_STARTS, (tuple(losses), tuple(gradients), written), None)
+                if losses or gradients or node is writes[0]:
+                    emit(_UPDATE_STARTS, (tuple(losses), tuple(gradients), written), None)
+                alive.clear()
             if phases[node] not in (None, present):
                 emit(_PHASE_STARTS, (present := phases[node],), None)
             rewriter.nodes.append(node)
