@@ -85,6 +85,16 @@ def test_results_keep_their_bits_and_their_own_memory(made):
         assert results[2].untyped_storage().nbytes() == results[2].nbytes
 
 
+def test_kernels_that_differ_in_their_numbers_get_their_own(made):
+    def steps(x, w):
+        for step in range(2, 6):
+            x = ((x @ w) * (0.1 * step) + (x > 0) * step).tanh() - 1 / step
+        return x
+
+    compare(steps, (4, 4), (4, 4))
+    assert len(made) == 1 and len(names(made)) == 8
+
+
 def test_gemm_kernels_join(made, monkeypatch):
     monkeypatch.setattr(tuning, "fastest", lambda *_: tuning.Provider.OWN)
     shapes = (48, 64), (64, 64), (64,)

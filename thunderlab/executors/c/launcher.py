@@ -45,6 +45,6 @@ def make_launcher(library: ctypes.CDLL, nest: LoopNest, scratch_bytes: int, refe
         launcher.bound[numbers[-1]] = given
     launcher.fall_back_if(f"kernel({', '.join([*pointers, *numbers])}, threads())")
     launch = launcher.function(f"return {', '.join(outputs)},")
-    arguments = [*map(Address, range(len(pointers))), *nest.starts.values()]
+    arguments = [*map(Address, range(len(pointers))), *nest.starts.values(), *nest.numbers]
     call = CCall(kernel, arguments, list(allocated.values()))
     return launch if sizes.names else described(launch, call)

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from thunderlab import _torch
-from thunderlab.executors.command_buffers.commands import Command, address_of
+from thunderlab.executors.command_buffers.commands import DOUBLES, Command, address_of
 from thunderlab.executors.kernel.autotune import is_deterministic
-from thunderlab.executors.kernel.c_calls import Address, Argument
+from thunderlab.executors.kernel.c_calls import Address
 from thunderlab.executors.kernel.launcher import KnownLayouts, conform
 from thunderlab.executors.kernel.prebuilt import CountedReference
 from thunderlab.executors.kernel.reference import Tensors
@@ -67,10 +67,13 @@ class _ProgramWriter:
         self._commands: list[list[int | _Place]] = []
 
     def add(self, command: Command, places: Sequence[_Place]) -> None:
-        arguments = [self._word(each, places) for each in command.call.arguments]
-        self._commands.append([address_of(command.call.function), len(arguments), *arguments])
+        function, arguments, _ = command.call
+        integers = [self._word(x, places) for x in arguments if not isinstance(x, float)]
+        doubles = array("d", (x for x in arguments if isinstance(x, float))).tobytes()
+        bits = array("l", doubles.ljust(DOUBLES * _WORD, b"\0"))
+        self._commands.append([address_of(function), len(integers), *bits, *integers])
 
-    def _word(self, argument: Argument, places: Sequence[_Place]) -> int | _Place:
+    def _word(self, argument: Any, places: Sequence[_Place]) -> int | _Place:
         if isinstance(argument, int):
             return argument
         if isinstance(argument, Address):

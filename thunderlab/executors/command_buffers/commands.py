@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import platform
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +23,8 @@ from thunderlab.passes.liveness import bytes_of
 from thunderlab.util.trampoline import Trampoline
 
 _MAX_ARGUMENTS = 40
+# These go in registers of their own, wherever they stand among the other arguments.
+DOUBLES = 8 if platform.machine().lower() in ("x86_64", "amd64", "aarch64", "arm64") else 0
 # Beside the work on a larger result or operand, a launch from Python costs nothing.
 _MAX_RESULT_BYTES, _MAX_OPERAND_BYTES = 1 << 20, 4 << 20
 
@@ -36,12 +39,14 @@ class Command(NamedTuple):
 
 @functools.cache
 def driver_source() -> str:
-    """C cannot build a call at run time, so there is one for each number of arguments."""
-    lines = ["static int call(void *function, long count, const long *a, int threads) {"]
+    """C cannot build a call at run time, so there is one for each number of integers."""
+    head = "static int call(void *run, long count, const long *n, const double *x, int threads)"
+    lines = [f"#define DOUBLES {DOUBLES}", f"{head} {{"]
+    doubles = "".join(f", x[{at}]" for at in range(DOUBLES))
     for count in range(_MAX_ARGUMENTS + 1):
-        arguments = "".join(f"a[{at}], " for at in range(count))
-        function = f"((int (*)({'long, ' * count}int))function)"
-        lines.append(f"    if (count == {count}) return {function}({arguments}threads);")
+        integers = "".join(f"n[{at}], " for at in range(count))
+        function = f"((int (*)({'long, ' * count}int{', double' * DOUBLES}))run)"
+        lines.append(f"    if (count == {count}) return {function}({integers}threads{doubles});")
     driver = Path(__file__).with_name("driver.h").read_text()
     return "\n".join([*lines, "    return 1;", "}", "", driver])
 
@@ -77,7 +82,9 @@ def _kernel(node: Node, operands: Sequence[Operand]) -> Command | None:
     layouts = [*zip(region.inputs, operands, strict=True)]
     layouts += zip(node.outputs, call.allocated, strict=False)
     fits = all(same_layout(x.shape, x.strides, other.strides) for x, other in layouts)
-    return Command(node, call, operands) if fits and len(call.arguments) <= _MAX_ARGUMENTS else None
+    doubles = sum(type(each) is float for each in call.arguments)
+    is_short = doubles <= DOUBLES and len(call.arguments) - doubles <= _MAX_ARGUMENTS
+    return Command(node, call, operands) if fits and is_short else None
 
 
 @functools.cache

@@ -2,7 +2,7 @@ void *malloc(unsigned long), free(void *), *memcpy(void *, const void *, unsigne
 
 /* `data` holds the words, and then pairs: a word's position, and the tensor whose address is to
    be added to it. Tensor -1 is the words themselves. A command is a function, the number of its
-   arguments, and those. */
+   integer arguments, DOUBLES doubles, and those integers. */
 struct program { long command_count, first_command, word_count, address_count, data[]; };
 
 /* Returns non-zero if a command has no result. No input has been changed. */
@@ -15,8 +15,11 @@ int run_commands(const struct program *program, const long *tensors, int threads
         words[pair[0]] += pair[1] < 0 ? (long)words : tensors[pair[1]];
     const long *command = words + program->first_command;
     int failed = 0;
-    for (long k = 0; k < program->command_count && !failed; k++, command += 2 + command[1])
-        failed = call((void *)command[0], command[1], command + 2, threads);
+    for (long k = 0; k < program->command_count && !failed; k++) {
+        const long *integers = command + 2 + DOUBLES;
+        failed = call((void *)command[0], command[1], integers, (double *)command + 2, threads);
+        command = integers + command[1];
+    }
     free(words);
     return failed;
 }

@@ -15,7 +15,7 @@ class Address(NamedTuple):
 
 
 # Bytes and lists are passed by their address. In a list, 0 is a null pointer.
-Argument: TypeAlias = int | bytes | Address | list[Address | int]
+Argument: TypeAlias = int | float | bytes | Address | list[Address | int]
 
 
 class CCall(NamedTuple):
