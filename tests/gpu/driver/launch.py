@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import torch
 
+from tests.gpu.pretend.device import library, variable
 from thunderlab import _torch, ops
 from thunderlab.executors.base import Context
 from thunderlab.executors.triton import TritonExecutor
@@ -17,13 +18,14 @@ from thunderlab.ir import Builder, ShapeEnv, Sizes, TensorType, Trace, Value
 
 STREAM, SHAPE = 0x5EA, (2048, 1024)
 
-driver = ctypes.CDLL("libcuda.so.1")
-count = ctypes.c_int.in_dll(driver, "launch_count")
-launches = (ctypes.c_uint64 * 5 * 256).in_dll(driver, "launches")
+count, logged_arguments = variable("launches"), variable("logged_arguments")
+log = (ctypes.c_uint64 * 11 * 256).in_dll(library, "launch_log")
+logged_arguments.value = 2
 
 
 def launch(back):
-    return tuple(launches[(count.value - back) % 256])
+    """Its programs, threads, stream and arguments."""
+    return log[(count.value - back) % 256][: 3 + logged_arguments.value]
 
 
 class Event(SimpleNamespace):
@@ -108,7 +110,6 @@ shape_env = ShapeEnv()
 shape = [shape_env.symbol(name, 5, low=1) for name in ("rows", "columns")]
 shape_env.close()
 bucketed, runs, before = candidate_for(row_sums, shape), {}, count.value
-sizes = (ctypes.c_int32 * 16).in_dll(driver, "sizes")
 for rows, columns in ((5, 5), (1, 1), (32, 16), (777, 31), (300, 2000)):
     x = torch.ones(rows, columns)
     with Sizes(rows=rows, columns=columns):
@@ -116,16 +117,16 @@ for rows, columns in ((5, 5), (1, 1), (32, 16), (777, 31), (300, 2000)):
         if specialization not in runs:
             runs[specialization] = specialization.prepare([x])
         (kernel,) = specialization.configs[0].kernels
-        ctypes.c_int.in_dll(driver, "size_count").value = len(kernel.sizes)
+        logged_arguments.value = 2 + len(kernel.sizes)
         (result,) = runs[specialization](x)
     programs, _, *rest = launch(1)
-    assert rest == [STREAM, x.data_ptr(), result.data_ptr()] and result.shape == (rows,)
+    assert rest[:3] == [STREAM, x.data_ptr(), result.data_ptr()] and result.shape == (rows,)
     assert programs == (rows if columns > 32 else -(-rows // 64))
     given = {"size_rows": rows, "size_columns": columns}
-    assert sizes[: len(kernel.sizes)] == [given[size.value] for size in kernel.sizes] != []
+    assert rest[3:] == [given[size.value] for size in kernel.sizes] != []
 assert len(runs) == 2 and count.value == before + 5
 
 del bucketed, candidate, run, runs, specialization, untuned
 gc.collect()
-assert ctypes.c_int.in_dll(driver, "unload_count").value == 0, "a graph may hold that kernel"
+assert variable("unloads").value == 0, "a graph may hold that kernel"
 print("launched")

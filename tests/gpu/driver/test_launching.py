@@ -5,14 +5,15 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 HERE = Path(__file__).parent
 
 
 def test_tuning_and_launching_against_a_pretend_driver(tmp_path):
     library = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", tmp_path / "libcuda.so.1"]
-    subprocess.run(["cc", *library, HERE / "pretend_driver.c"], check=True)
+    headers = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
+    subprocess.run(["cc", *library, "-I", headers, HERE.parent / "pretend" / "cuda.c"], check=True)
     folders = ("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR", "THUNDERLAB_CACHE_DIR")
     finished = subprocess.run(
         [sys.executable, "-m", "tests.gpu.driver.launch"],

@@ -3,13 +3,14 @@
 // Everything on the host is real: torch's allocator, streams and graphs, autograd's threads, and
 // the compilers of Triton and nvFuser. But no kernel runs, device memory is only addresses, and all
 // that is read from it is zero. Work is counted, and what a stream capture forbids is refused.
+// Under a CPU build of torch, ../driver/launch.py gives it to Triton alone.
 #include <dlfcn.h>
 #include <driver_types.h>
 #include <stdint.h>
 #include <string.h>
 
 // Tests read and set these. Work that a capture takes counts as a node, and not as a launch.
-long launches, graph_nodes, graph_launches, synchronizations;
+long launches, graph_nodes, graph_launches, synchronizations, unloads;
 long capacity = 80L << 30, allocated;
 uintptr_t blas_workspace;  // the latest that cuBLAS was given
 
@@ -43,6 +44,7 @@ int cudaStreamEndCapture(void* stream, long* graph) {
   return capture.is_spoiled ? cudaErrorStreamCaptureInvalidated : 0;
 }
 int cudaStreamIsCapturing(void* stream, int* status) { return *status = captures(stream), 0; }
+int cuStreamIsCapturing(void* stream, int* status) { return cudaStreamIsCapturing(stream, status); }
 int cudaStreamGetCaptureInfo_v2(void* stream, int* status, long* id) {
   if (id) *id = capture.id;
   return cudaStreamIsCapturing(stream, status);
@@ -55,7 +57,7 @@ int cudaThreadExchangeStreamCaptureMode(int* mode) {
 int cudaGraphGetNodes(void* graph, void* nodes, size_t* count) { return *count = 1, 0; }
 int cudaGraphLaunch() { return graph_launches++, 0; }
 int cudaGraphExecDestroy() { return unless_capturing(); }
-int cuModuleUnload() { return unless_capturing(); }
+int cuModuleUnload() { return unloads++, unless_capturing(); }
 int cudaStreamSynchronize(void* stream) { return wait(captures(stream)); }
 int cudaDeviceSynchronize() { return wait(capture.stream != 0); }
 int cudaEventSynchronize() { return wait(is_capturing); }
@@ -117,7 +119,20 @@ int cudaLaunchKernel(void* kernel, Grid grid, Grid block, void** arguments, size
   return work(stream);
 }
 int cudaLaunchKernelExC(LaunchConfig* config) { return work(config->stream); }
-int cuLaunchKernelEx(LaunchConfig* config) { return work(config->stream); }
+
+// Triton's latest launches, for a test that says how many arguments they have: two addresses, and
+// then 32-bit sizes.
+struct { uint64_t programs, threads, stream, arguments[8]; } launch_log[256];
+long logged_arguments;
+
+int cuLaunchKernelEx(LaunchConfig* config, void* kernel, void** arguments) {
+  typeof(*launch_log)* entry = &launch_log[launches % 256];
+  entry->programs = config->grid.x, entry->threads = config->block.x;
+  entry->stream = (uintptr_t)config->stream;
+  for (int i = 0; i < logged_arguments; i++)
+    entry->arguments[i] = i < 2 ? *(uint64_t*)arguments[i] : *(uint32_t*)arguments[i];
+  return kernel ? work(config->stream) : cudaErrorInvalidValue;
+}
 int cuLaunchKernel(void* kernel, int gx, int gy, int gz, int bx, int by, int bz, int shared_bytes,
                    void* stream) {
   return work(stream);
@@ -220,7 +235,10 @@ GIVES(cudaEventElapsedTime, float, 0.01f)
 GIVES(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, int, 2)
 GIVES(cuOccupancyMaxActiveBlocksPerMultiprocessor, int, 2)
 GIVES(cuCtxGetCurrent, uintptr_t, 1)
+GIVES(cuCtxGetDevice, int, 0)
 GIVES(cuDeviceGet, int, 0)
+GIVES(cuDeviceGetCount, int, 1)
+GIVES(cuDriverGetVersion, int, 12080)
 FRESH(cudaEventCreate)
 FRESH(cudaEventCreateWithFlags)
 FRESH(cudaGraphInstantiateWithFlags)
@@ -247,5 +265,6 @@ SUCCEEDS(cuCtxSetLimit)
 SUCCEEDS(cuDevicePrimaryCtxRetain)
 SUCCEEDS(cuFuncSetAttribute)
 SUCCEEDS(cuFuncSetCacheConfig)
+SUCCEEDS(cuInit)
 SUCCEEDS(cuPointerGetAttributes)
 SUCCEEDS(cublasSetMathMode)
