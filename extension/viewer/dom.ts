@@ -79,6 +79,21 @@ export function facts(entries: Record<string, Child>): HTMLElement {
   return el("div", "facts", ...cells);
 }
 
+/** It starts hidden. Its parent is the positioned element that it stays within. */
+export function tooltip(): HTMLElement {
+  return attrs(el("div", "tooltip"), { role: "tooltip", hidden: true });
+}
+
+/** Beside the pointer, on the side that has room. */
+export function moveTooltip(tip: HTMLElement, { clientX, clientY }: MouseEvent): void {
+  if (tip.hidden || !tip.parentElement) return;
+  const { left, top, width, height } = tip.parentElement.getBoundingClientRect();
+  const beside = (at: number, size: number, room: number) =>
+    Math.max(2, at + 16 + size <= room ? at + 16 : at - 16 - size);
+  tip.style.left = `${beside(clientX - left, tip.offsetWidth, width)}px`;
+  tip.style.top = `${beside(clientY - top, tip.offsetHeight, height)}px`;
+}
+
 /** Keeps JupyterLab's notebook shortcuts from taking the keys that `element` handles. */
 export function ownKeys<E extends HTMLElement>(element: E, handle: (key: string) => boolean): E {
   element.addEventListener("keydown", (event) => {

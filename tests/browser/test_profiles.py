@@ -85,7 +85,7 @@ def test_a_gap_has_its_cause_and_a_kernel_its_launch(show, tmp_path):
     expect(timeline.canvas).to_have_attribute("data-arrows", "2")
     assert timeline.canvas.evaluate(PAINTED)["GPU 0 stream 7"] == pytest.approx(0.5, abs=0.02)
     timeline.page.mouse.move(*timeline.point("GPU 0 idle", 0.5))
-    expect(view.root.locator(".tl-span-tip")).to_contain_text("5 mswaiting for data")
+    expect(view.root.get_by_role("tooltip")).to_contain_text("5 mswaiting for data")
     timeline.page.mouse.click(*timeline.point("stream 7", 0.1))
     expect(timeline.selected).to_contain_text("<b>first</b>")
     expect(timeline.selected).to_contain_text("cudaLaunchKernel, 9 µs earlierOperatoraten::mm")

@@ -1,7 +1,7 @@
 /** The graph on the page: folding, selection, hints, and keeping the user's place. */
 import type { Context } from "../context";
 import { messageOf } from "../document";
-import { attrs, button, el, fill, iconButton, note, type Child } from "../dom";
+import { attrs, button, el, fill, iconButton, moveTooltip, note, tooltip, type Child } from "../dom";
 import type { Target } from "../schema";
 import { boundariesOf } from "./boundaries";
 import { Drawing, sizeOf } from "./drawing";
@@ -32,7 +32,7 @@ export class Canvas {
   private readonly minimap = new Minimap((point) => this.viewport.put(point, this.viewport.middle));
   private readonly status = el("div", "graph-status");
   private readonly trail = el("div", "trail clip");
-  private readonly hint = attrs(el("div", "hint"), { role: "tooltip", hidden: true });
+  private readonly hint = tooltip();
   private readonly tree: Item;
   private sight: Sight;
   private drawing: Drawing | undefined;
@@ -343,11 +343,6 @@ export class Canvas {
       const kernel = element && drawing.kernels.get(element);
       for (const [each, node] of drawing.kernels) each.classList.toggle("tl-near", node === kernel);
     }
-    if (!event || hint.hidden) return;
-    const { left, top, width, height } = this.element.getBoundingClientRect();
-    const beside = (at: number, size: number, room: number) =>
-      Math.max(2, at + 16 + size <= room ? at + 16 : at - 16 - size);
-    hint.style.left = `${beside(event.clientX - left, hint.offsetWidth, width)}px`;
-    hint.style.top = `${beside(event.clientY - top, hint.offsetHeight, height)}px`;
+    if (event) moveTooltip(hint, event);
   }
 }

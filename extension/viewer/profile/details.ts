@@ -13,7 +13,7 @@ function heading(index: SpanIndex, span: number): HTMLElement {
   return el("div", "row", kind, el("b", "", time(index.length(span) / 1e9)));
 }
 
-export function tooltip(index: SpanIndex, span: number): Child[] {
+export function spanHint(index: SpanIndex, span: number): Child[] {
   const operator = index.text(index.site(span)?.operator);
   const isOnDevice = index.laneOf(span)?.kind === "stream";
   return [

@@ -1,8 +1,8 @@
 /** Every thread and stream of every open rank on one time axis. */
-import { attrs, button, el, fill, iconButton, note, ownKeys } from "../dom";
+import { attrs, button, el, fill, iconButton, moveTooltip, note, ownKeys, tooltip } from "../dom";
 import { percent, time } from "../format";
 import { barName } from "../run/marks";
-import { legend, spanDetails, tooltip } from "./details";
+import { legend, spanDetails, spanHint } from "./details";
 import { showAll, steerAxis, steerLanes, zoomBy, type Controls } from "./gestures";
 import { HEADING_HEIGHT, Layout, ROW_HEIGHT, type Band } from "./layout";
 import { drawAxis, drawLanes, type Marks } from "./painting";
@@ -18,7 +18,7 @@ class Timeline implements Controls {
   private readonly scroller = el("div", "lanes", this.labels, this.canvas);
   private readonly extent = el("span", "faint lanes-extent");
   private readonly details = el("div", "lanes-details");
-  private readonly tip = el("div", "span-tip");
+  private readonly tip = tooltip();
   private readonly matches = el("span", "row");
   private readonly marks: Marks = { linked: [], measured: null };
   private frameRequest = 0;
@@ -41,7 +41,6 @@ class Timeline implements Controls {
     steerLanes(this.canvas, this);
     steerAxis(this.axis, this);
     this.scroller.addEventListener("scroll", this.repaint);
-    this.hover(null);
     this.light(choices.filter);
     this.drawLabels();
 
@@ -89,14 +88,11 @@ class Timeline implements Controls {
   };
 
   readonly hover = (id: SpanId | null, event?: MouseEvent): void => {
-    const { tip, element } = this;
     const index = id && this.layout.indexes[id.rank];
-    tip.hidden = !index;
+    this.tip.hidden = !index;
     if (!index || !event) return;
-    fill(tip, ...tooltip(index, id.span));
-    const { left, top, width } = element.getBoundingClientRect();
-    tip.style.left = `${Math.max(Math.min(event.x - left + 12, width - tip.offsetWidth), 0)}px`;
-    tip.style.top = `${event.y - top + 16}px`;
+    fill(this.tip, ...spanHint(index, id.span));
+    moveTooltip(this.tip, event);
   };
 
   readonly select = (id: SpanId | null): void => {
