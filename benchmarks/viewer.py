@@ -1,17 +1,25 @@
-"""How quickly the viewer answers, in real JupyterLab: on GPT-2 and on a 20,000-node trace.
+"""How quickly the viewer answers: on GPT-2 and on a 20,000-node trace in real JupyterLab, and on
+the offline page of a GPU profile with a million events.
 
 Times are taken in the page, from the event to the frame that shows its result.
-Run `python benchmarks/viewer.py` from a checkout with the `test` extra installed.
+Run `python benchmarks/viewer.py` from a checkout with the `test` extra installed. With
+`profile` or `traces`, it runs only that part.
 """
 
+import json
+import random
+import resource
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+import thunderlab
 from tests.browser.lab import Lab, Viewer, chromium, jupyterlab
+from tests.profiles.building import AUTOGRAD, MAIN, Built
 
 SETUP = "%load_ext thunderlab\nimport thunderlab, torch"
 WORKLOADS = {
@@ -54,6 +62,29 @@ NOTE_ARRIVAL = """() => {
 }"""
 
 
+# The lengths of 60 frames, each of which follows one turn of the wheel over the lanes.
+WHEEL = """async (canvas, turn) => {
+    const frame = () => new Promise(requestAnimationFrame), lengths = [];
+    const { x, width } = canvas.getBoundingClientRect();
+    await frame();
+    for (let last = performance.now(); lengths.length < 60; last += lengths.at(-1)) {
+        canvas.dispatchEvent(new WheelEvent("wheel", { clientX: x + width / 2, ...turn }));
+        await frame();
+        lengths.push(performance.now() - last);
+    }
+    return lengths;
+}"""
+# In turn, each from where the last one ended.
+GESTURES = {
+    "zoom in from the whole": {"ctrlKey": True, "deltaY": -6},
+    "pan over a few steps": {"deltaX": 20},
+    "zoom in to a few layers": {"ctrlKey": True, "deltaY": -6},
+    "zoom in to single kernels": {"ctrlKey": True, "deltaY": -4},
+    "pan with launch arrows": {"deltaX": 20},
+    "zoom out to the whole": {"ctrlKey": True, "deltaY": 16},
+}
+
+
 def after_click(element, until=".tl-viewer"):
     return element.evaluate(TIMER, until)
 
@@ -87,19 +118,111 @@ def measure(lab, code):
     return times
 
 
+def training_step(built, step, start, rng):
+    """Adds about 10,000 events with the arguments and arrows that Kineto gives. Returns its end."""
+    now = free = start
+    for thread in (MAIN, AUTOGRAD):
+        for layer in range(50):
+            began = now
+            for position in range(25):
+                kind, length = rng.randrange(40), round(rng.lognormvariate(2.5, 1), 3)
+                shapes = {"Input Dims": [[8, 512, 64 * kind]] * 2, "Input type": ["float"] * 2}
+                outer = "autograd::engine::evaluate_function: Op" if thread != MAIN else "aten::op"
+                built.op(f"{outer}{kind}", now, 14, thread, **shapes)
+                begins = max(free + 1, now + 12)
+                name = f"void at::native::kernel_{kind}<4, at::native::Functor<float>>(int, float*)"
+                grid = {"grid": [kind + position, 1, 1], "block": [128, 1, 1]}
+                inner = f"aten::inner{kind}"
+                built.kernel(name, now + 4, begins, length, op=inner, thread=thread, **grid)
+                for end, event in zip("sf", built.events[-2:], strict=True):
+                    place = {key: event[key] for key in ("pid", "tid", "ts")}
+                    link = {"id": event["args"]["correlation"], "cat": "ac2g", "name": "ac2g"}
+                    built.events.append({"ph": end, **place, **link})
+                now, free = now + round(rng.uniform(15, 30), 3), begins + length
+            if thread == MAIN:
+                built.python(f"nn.Module: Block_{layer}", began - 0.5, now - began)
+            elif layer % 10 == 9:
+                built.all_reduce(now + 2, free, 2000)
+                now += 10
+    end = max(now, free + 2000)
+    built.call("cudaStreamSynchronize", now, end - now)
+    built.range(f"ProfilerStep#{step}", start - 1, end - start + 2)
+    return end + 100
+
+
+def write_profile(path, steps=100):
+    """A step at a time, so that the peak of memory is left for loading to set."""
+    built, rng, now = Built(), random.Random(0), 0
+    with path.open("w") as file:
+        for step in range(steps):
+            now = training_step(built, step, now, rng)
+            file.write(("," if step else '{"traceEvents": [') + json.dumps(built.events)[1:-1])
+            built.events.clear()
+        file.write("]}")
+
+
+def show(name, figure):
+    print(f"  {name:<40}{figure}", flush=True)
+
+
+def open_profile(source, page):
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+    before, started = peak(), time.process_time()
+    view = thunderlab.load(source)
+    loaded, added = time.process_time(), peak() - before
+    view.save(page)
+    print(f"A profile of {view.report['profile']['ranks'][0]['totals']['events']:,} events")
+    show("its file", f"{source.stat().st_size / 2**20:7.0f} MiB")
+    show("load", f"{loaded - started:7.1f} s of CPU, {added:.0f} MiB more at the peak")
+    size = page.stat().st_size / 2**20
+    show("save as a page", f"{time.process_time() - loaded:7.1f} s of CPU, {size:.1f} MiB")
+
+
+def measure_lanes(browser, path):
+    """A frame takes at least 16.7 ms. The CPU time of the page's thread shows what is to spare."""
+    page = browser.new_page(viewport={"width": 1600, "height": 900})
+    session = page.context.new_cdp_session(page)
+    session.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+    def metric(name):
+        metrics = session.send("Performance.getMetrics")["metrics"]
+        return next(each["value"] for each in metrics if each["name"] == name)
+
+    page.goto(path.as_uri())
+    tab = page.get_by_role("tab", name="Timeline")
+    tab.wait_for()
+    show("first screen", f"{page.evaluate('performance.now()'):7.0f} ms")
+    show("open Timeline", f"{after_click(tab, '[data-arrows]'):7.0f} ms")
+    canvas = page.get_by_role("application", name="Lanes")
+    for name, turn in GESTURES.items():
+        before = metric("TaskDuration")
+        frames = sorted(canvas.evaluate(WHEEL, turn))
+        busy = 1000 * (metric("TaskDuration") - before) / len(frames)
+        median, worst = statistics.median(frames), frames[-1]
+        show(name, f"{median:7.1f} ms a frame, at worst {worst:.0f}; {busy:.1f} ms of CPU")
+    show("the page's heap", f"{metric('JSHeapUsedSize') / 2**20:7.0f} MiB")
+    page.close()
+
+
 def main():
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        jupyterlab(Path(folder)) as server,
-        chromium() as browser,
-    ):
-        for title, code in WORKLOADS.items():
-            lab = Lab(browser, server)
-            lab.context.set_default_timeout(600_000)
-            print(title)
-            for name, milliseconds in measure(lab, code).items():
-                print(f"  {name:<40}{milliseconds:7.0f} ms", flush=True)
-            lab.close()
+    parts = sys.argv[1:] or ["profile", "traces"]
+    with tempfile.TemporaryDirectory() as name, chromium() as browser:
+        folder = Path(name)
+        if "profile" in parts:
+            write_profile(folder / "profile.json")
+            open_profile(folder / "profile.json", folder / "profile.html")
+            measure_lanes(browser, folder / "profile.html")
+        if "traces" in parts:
+            with jupyterlab(folder) as server:
+                for title, code in WORKLOADS.items():
+                    lab = Lab(browser, server)
+                    lab.context.set_default_timeout(600_000)
+                    print(title)
+                    for name, milliseconds in measure(lab, code).items():
+                        show(name, f"{milliseconds:7.0f} ms")
+                    lab.close()
 
 
 if __name__ == "__main__":
