@@ -8,6 +8,8 @@ from torch.utils._pytree import tree_flatten
 import thunderlab
 from thunderlab.ir import Kind
 
+IS_TORCH_2_10 = torch.__version__ < "2.11"  # which `.ci/nvfuser` runs
+
 
 def kernels(fast, executor="c", backward=False):
     """The kernels of one executor in the final trace of the latest call."""

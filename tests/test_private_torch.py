@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import thunderlab
+from tests.support import IS_TORCH_2_10
 from thunderlab import _torch
 from thunderlab.capture.rules import foreach_rules, tensor_attributes, torch_calls
 from thunderlab.capture.tracing import opaque_operators, operator_call, operator_recording, schemas
@@ -59,11 +60,17 @@ def test_no_other_file_names_one_and_each_is_used():
 
 # Names that are matched as strings: were one to go, its rule would silently stop applying.
 
-NOT_IN_THIS_TORCH = (
+NOT_IN_THIS_TORCH = {
     ("torch.autograd.function", "Function.apply")  # It is C code now, which `vm/calls.py` catches.
     if torch.__version__ >= (2, 14)
     else ("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator_impl")
-)
+}
+if IS_TORCH_2_10:
+    NOT_IN_THIS_TORCH |= {
+        ("torch.distributed.fsdp._fully_shard._fsdp_common", "_dynamo_disable.<locals>.wrapper"),
+        "const_data_ptr",
+        "_wrap_tensor_autograd",
+    }
 RULES = [key for key in rule_tables.PYTHON_FUNCTIONS if key[0].partition(".")[0] == "torch"]
 C10D = torch.ops.c10d, torch.ops._c10d_functional
 # Each table of names, and the objects of which one must have each name.
@@ -116,7 +123,7 @@ def functions_in(module):
 
 
 def test_each_function_that_has_a_rule_exists():
-    expected = [key for key in RULES if key != NOT_IN_THIS_TORCH]
+    expected = [key for key in RULES if key not in NOT_IN_THIS_TORCH]
     assert len(expected) > 40
     assert [(module, name) for module, name in expected if name not in functions_in(module)] == []
 
@@ -124,7 +131,7 @@ def test_each_function_that_has_a_rule_exists():
 @pytest.mark.parametrize("table", NAME_TABLES)
 def test_each_name_in_a_table_resolves(table):
     names, owners = NAME_TABLES[table]
-    assert names
+    assert (names := names - NOT_IN_THIS_TORCH)
     assert [name for name in names if not any(hasattr(each, name) for each in owners)] == []
 
 

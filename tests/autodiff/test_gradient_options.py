@@ -4,6 +4,7 @@ import torch
 import thunderlab
 from tests.autodiff.helpers import matches_eager
 from tests.passes.helpers import agree, leaf
+from tests.support import IS_TORCH_2_10
 
 TORCH = {"executors": ["torch"]}
 
@@ -33,6 +34,7 @@ def test_gradients_add_up_in_the_leafs_grad_dtype():
     assert thunderlab.cache_misses(matches_eager(lambda: function, scenario, **TORCH)) == 2
 
 
+@pytest.mark.skipif(IS_TORCH_2_10, reason="it has no `boxed_grads_call`")
 @pytest.mark.parametrize("count", [1, 2], ids=["traced", "run as Python"])
 def test_a_function_that_takes_its_gradients_in_a_list(count):
     class Scale(torch.autograd.Function):

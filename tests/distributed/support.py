@@ -12,14 +12,20 @@ import tempfile
 import traceback
 from multiprocessing.connection import wait
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import thunderlab
+from tests.support import IS_TORCH_2_10
 from thunderlab.distributed.collectives import WAIT, communication
 
 # Generous, since ranks compile while others wait, and the machine may be busy.
 SECONDS = 300
+
+needs_functional_gradients = pytest.mark.skipif(
+    IS_TORCH_2_10, reason="its functional collectives pass no gradient on"
+)
 
 
 def _serve(connection, rank, size, store, group_timeout, environment):

@@ -6,8 +6,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
 import thunderlab
-from tests.distributed.support import collectives_in, on_ranks
-from tests.support import assert_matches_eager, assert_same, kernels
+from tests.distributed.support import collectives_in, needs_functional_gradients, on_ranks
+from tests.support import IS_TORCH_2_10, assert_matches_eager, assert_same, kernels
 from thunderlab.distributed.collectives import WAIT, communication
 
 
@@ -140,6 +140,8 @@ PROGRAMS = {
     batch_isend_irecv: [["recv", "send"]] * 2,
     barrier: [["barrier"]] * 2,
 }
+if IS_TORCH_2_10:
+    del PROGRAMS[all_to_all]  # Its gloo has none.
 
 
 def own_data(*shape, **options):
@@ -230,9 +232,25 @@ def trains_like_eager(program, **options):
     return collectives_in(fast), collectives_in(fast, backward=True)
 
 
+@needs_functional_gradients
 @pytest.mark.parametrize("program", FUNCTIONAL, ids=lambda program: program.__name__)
 def test_functional_collectives_and_their_gradients(program):
     assert on_ranks(2, trains_like_eager, program) == [FUNCTIONAL[program]] * 2
+
+
+def gradients_beside_a_collective():
+    def function(x):
+        return (functional_all_reduce(x) * x).sum()
+
+    fast = thunderlab.jit(function, executors=["torch"])
+    for _ in range(3):
+        x = own_data(4, 3)
+        assert_same(*(torch.autograd.grad(each(x), x) for each in (fast, function)))
+    return thunderlab.cache_hits(fast)
+
+
+def test_a_functional_collective_has_a_gradient_only_where_eager_gives_it_one():
+    assert on_ranks(2, gradients_beside_a_collective) == [2, 2]
 
 
 UNSEEN_BY_AUTOGRAD = [all_reduce, asynchronous, broadcast, all_gather]
@@ -266,6 +284,7 @@ def gradients_with_varying_sizes():
     return thunderlab.cache_misses(fast)
 
 
+@needs_functional_gradients
 def test_the_gradients_of_collectives_follow_varying_sizes():
     assert on_ranks(2, gradients_with_varying_sizes) == [2, 2]
 

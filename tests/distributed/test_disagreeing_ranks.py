@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import thunderlab
-from tests.distributed.support import on_ranks
+from tests.distributed.support import needs_functional_gradients, on_ranks
 from thunderlab.runtime.compiled import family
 
 WAYS = ["captures", "breaks", "falls back"]
@@ -227,15 +227,19 @@ def in_a_checkpoint(way, kind, where):
     return follows_eager(functools.partial(checkpointed, function), parameters, way, own=own)
 
 
+def functional_kind(name):
+    return pytest.param(name, marks=needs_functional_gradients)
+
+
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("kind", ["collectives", "DTensors"])
+@pytest.mark.parametrize("kind", [functional_kind("collectives"), "DTensors"])
 def test_a_checkpoint_around_the_call_repeats_the_same_collectives(kind, way):
     misses = on_ranks(2, in_a_checkpoint, way, kind, "around")
     assert misses[0] > misses[1] == 1
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("kind", ["collectives", "a module", "DTensors"])
+@pytest.mark.parametrize("kind", [*map(functional_kind, ["collectives", "a module"]), "DTensors"])
 def test_a_checkpoint_inside_the_call_repeats_the_same_collectives(kind, way):
     if kind == "DTensors" and way != "captures":  # Only rank 1 compiles the layer.
         on_ranks(2, refused, way, is_checkpointed=True)
@@ -261,6 +265,7 @@ def in_a_reentrant_checkpoint():
         assert_close(*gradients)
 
 
+@needs_functional_gradients
 def test_a_capture_recomputes_a_reentrant_checkpoint_when_eager_does():
     on_ranks(2, in_a_reentrant_checkpoint)
 
@@ -301,6 +306,7 @@ def with_state_that_changes():
         assert_close(gradient(fast, step), gradient(function, step))
 
 
+@needs_functional_gradients
 def test_a_recomputation_whose_guards_miss_communicates_once():
     on_ranks(2, with_state_that_changes)
 

@@ -29,11 +29,12 @@ from tests.distributed.training import (
     train,
     whole,
 )
+from tests.support import IS_TORCH_2_10
 from thunderlab.runtime.compiled import FallbackError
 
 
-def jit(function, **options):
-    return thunderlab.jit(function, fallback=False, **options)
+def jit(function, fallback=False, **options):
+    return thunderlab.jit(function, fallback=fallback, **options)
 
 
 def llama_follows_eager(jit_first):
@@ -229,7 +230,7 @@ def agrees_with_eager(name, rows, placements, shape=None):
     mesh = line() if shape is None else init_device_mesh("cpu", shape)
     program = PROGRAMS[name]
     for pair in placements:
-        fast = jit(program, executors=["torch"])
+        fast = jit(program, executors=["torch"], fallback=IS_TORCH_2_10 and program is local_parts)
         for _ in range(2):
             data, outcomes = (torch.randn(rows, 4), torch.randn(4, 6)), []
             for function in (fast, program):

@@ -104,7 +104,7 @@ def catching(x, index):
         y = y[index]
     except IndexError:
         y = y[:1]
-    return summed(y)
+    return summed(y * 2)  # Python 3.12 would copy a shorter ending into the handler.
 
 
 def suppressing(x, index):

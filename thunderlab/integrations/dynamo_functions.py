@@ -20,7 +20,7 @@ instead_of("torch._ops", "_HigherOrderNamespace.__getattr__")(find_operator)
 
 
 class _FromGraphs(torch.autograd.Function):
-    """Only ever interpreted."""
+    """Only ever interpreted. Both graphs take `leading` first; `forward` takes `lifted` last."""
 
     @staticmethod
     def forward(
@@ -29,10 +29,12 @@ class _FromGraphs(torch.autograd.Function):
         backward: Any,
         dirty: Sequence[int],
         inert: Sequence[int],
+        leading: tuple[None, ...],
+        lifted: tuple[Any, ...],
         *args: Any,
     ) -> Any:
-        output, kept = forward(*args)
-        ctx.graph = backward
+        output, kept = forward(*leading, *args, *lifted)
+        ctx.graph, ctx.leading = backward, leading
         ctx.save_for_backward(*[each if isinstance(each, torch.Tensor) else None for each in kept])
         ctx.others = tuple([None if isinstance(each, torch.Tensor) else each for each in kept])
         is_sequence = isinstance(output, (tuple, list))
@@ -44,8 +46,9 @@ class _FromGraphs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
-        found = ctx.graph(*grads, *[other if tensor is None else tensor for tensor, other in pairs])
-        return None, None, None, None, *(found if isinstance(found, (tuple, list)) else [found])
+        kept = [other if tensor is None else tensor for tensor, other in pairs]
+        found = ctx.graph(*ctx.leading, *grads, *kept)
+        return *(None,) * 6, *(found if isinstance(found, (tuple, list)) else [found])
 
 
 @instead_of("torch._functorch.autograd_function", "AutogradFunctionApply.__call__")
@@ -57,4 +60,9 @@ def apply_graphs(
         call_untraced(capture, getattr, graph, "code")  # A lazy graph generates its `forward` now.
         halves.append(attributes.get(capture, graph, "forward"))
     positions = notes.get("dirty_idx", ()), notes["non_differentiable_idx"]
-    return apply_function(capture, None, _FromGraphs, *halves, *positions, *args)
+    leading: tuple[None, ...] = ()
+    count = len(args)
+    if "args_tensor_mask" in notes:  # Torch 2.10 passes a `ctx`, and differentiates only these.
+        leading, count = (None,), sum(notes["args_tensor_mask"])
+    others = *halves, *positions, leading, args[count:]
+    return apply_function(capture, None, _FromGraphs, *others, *args[:count])

@@ -88,7 +88,7 @@ def record_collective(capture: Capture, func: Any, args: Sequence[Any], _: Any) 
         raise GraphBreak(f"the program gives `{name}` a tensor without dimensions")
     exchange, adjoint = _PLANS[name](x.shape, group, *options)
     is_differentiated = tensor.requires_grad and torch.is_grad_enabled()
-    if is_differentiated and adjoint is None:
+    if is_differentiated and (adjoint is None or not _has_derivative(func)):
         raise GraphBreak(f"the program differentiates `{name}`, for which torch has no rule")
 
     sent, received = [tensor], [TensorType.dense(exchange.shape, x.dtype, x.device)]
@@ -105,6 +105,12 @@ def record_collective(capture: Capture, func: Any, args: Sequence[Any], _: Any) 
         value = attach_backward(capture, x, value, backward)
     tensors.bind(result, value)
     return result
+
+
+def _has_derivative(func: Any) -> bool:
+    """In torch 2.10, only the operators of `_c10d_functional_autograd` pass a gradient on."""
+    has_kernel = _torch.dispatch_has_kernel_for_dispatch_key(func.name(), "Autograd")
+    return bool(has_kernel or func.namespace.endswith("_autograd"))
 
 
 def with_real_backward(

@@ -82,6 +82,12 @@ def _placements(capture: Capture, given: Any, mesh: DeviceMesh, ndim: int) -> Pl
     return tuple(Shard(each.dim % ndim) if type(each) is Shard else each for each in found)
 
 
+def _require_usual_gradient(placements: Placements) -> None:
+    """Torch 2.10 takes the gradient of one rank's summand for a summand. Later ones do not."""
+    if torch.__version__ < "2.11" and any(each.is_partial() for each in placements):
+        raise GraphBreak("the program differentiates a `Partial`'s local tensor on torch 2.10")
+
+
 @instead_of(_API, "DTensor.placements")
 def placements_of(capture: Capture, _: Any, tensor: DTensor) -> Placements:
     return tensor._spec.placements
@@ -114,6 +120,8 @@ def from_local(
         local = local.to(mesh.device_type)
     given = [Replicate()] * mesh.ndim if placements is None else placements
     placements = _placements(capture, given, mesh, local.ndim)
+    if local.requires_grad and torch.is_grad_enabled():
+        _require_usual_gradient(placements)
     guard_deeply(capture, (shape, stride), "data")
     shape = None if shape is None else torch.Size(map(plain, shape))
     stride = None if stride is None else tuple(map(plain, stride))
@@ -142,6 +150,7 @@ def to_local(capture: Capture, _: Any, tensor: DTensor, *, grad_placements: Any 
     if not is_differentiated(tensor):
         local = dtensors.part(tensor).local
         return local.detach() if local.requires_grad else local
+    _require_usual_gradient(spec.placements)
     usual = gradient_placements(spec.placements)
     gradients = _local_gradients(capture, tensor, usual, grad_placements)
     local = dtensors.read(tensor, spec, usual)
