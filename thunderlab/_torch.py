@@ -30,7 +30,7 @@ ALWAYS = {
         _dispatch_tls_set_dispatch_key_excluded
         _pop_torch_function_stack _push_on_torch_function_stack _set_fp32_precision_setter
         _set_grad_enabled _set_sdp_priority_order _should_allow_numbers_as_tensors
-        _storage_Use_Count
+        _storage_Use_Count _RestorePythonTLSSnapshot
     """,
     "torch._C._autograd": """
         _get_current_graph_task_keep_graph _top_saved_tensors_default_hooks
@@ -79,7 +79,7 @@ MEMBERS = {
     "torch.UntypedStorage": "_cdata",
     "torch._C": """
         _VariableFunctions _fft _group_tensors_by_device_and_dtype _has_torch_function _infer_size
-        _linalg _log_api_usage_once _nn _special
+        _get_tracing_state _linalg _log_api_usage_once _nn _special
     """,
     "torch._C._functions": "AccumulateGrad",
     "torch._C._functions.AccumulateGrad": "_sequence_nr",
@@ -92,7 +92,7 @@ MEMBERS = {
     "torch.distributed._composable_state": "_module_state_mapping",
     "torch.distributed.fsdp": "_fully_shard",
     "torch.distributed.tensor.DTensor": "_local_tensor _op_dispatcher _spec",
-    "torch.nn.Module": "_compiled_call_impl _wrapped_call_impl",
+    "torch.nn.Module": "_compiled_call_impl _slow_forward _wrapped_call_impl",
     "torch.nn.parallel.DistributedDataParallel": """
         _active_ddp_module _distributed_broadcast_coalesced
     """,

@@ -76,6 +76,17 @@ def opaque_call(
 
 
 @functools.cache
+def under_autocast(op: Opaque, device_type: str, dtype: torch.dtype) -> Opaque:
+    """For an operator whose parts autocast reaches. A trace itself runs without it."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device_type, dtype, cache_enabled=False):
+            return op.run(*args, **kwargs)
+
+    return Opaque(op.overload, run, random=op.random, effect=op.effect, may_raise=op.may_raise)
+
+
+@functools.cache
 def opaque_view(overload: Any, position: int, layout: tuple[int, ...]) -> Opaque:
     """The result at `position` of an operator that returns views of its first argument."""
 

@@ -13,8 +13,10 @@ import torch
 
 from thunderlab import ops
 from thunderlab.ir import Value
+from thunderlab.ops.activations import relu
 from thunderlab.ops.definition import require, spelled
 from thunderlab.ops.layout import agree
+from thunderlab.ops.pointwise import tanh
 from thunderlab.ops.views import chunk
 
 _is_autocasting = functools.partial(torch.is_autocast_enabled, "cpu")
@@ -48,8 +50,8 @@ def _rnn_cell(activation: Callable[[Value], Any], x: Value, hidden: Value, *weig
     return activation(from_hidden + from_input)
 
 
-_cell("rnn_tanh_cell")(functools.partial(_rnn_cell, lambda x: ops.tanh(x)))
-_cell("rnn_relu_cell")(functools.partial(_rnn_cell, lambda x: ops.relu(x)))
+_cell("rnn_tanh_cell")(functools.partial(_rnn_cell, tanh))
+_cell("rnn_relu_cell")(functools.partial(_rnn_cell, relu))
 
 
 @_cell("gru_cell")

@@ -21,7 +21,7 @@ from thunderlab.capture.breaks.handlers import may_catch
 from thunderlab.capture.breaks.sites import KnownBreaks, candidates, library_function, site_of
 from thunderlab.capture.breaks.value_loops import ValueLoops
 from thunderlab.capture.fallback import GraphBreak, Site
-from thunderlab.capture.vm.call_stack import is_users, line_of
+from thunderlab.capture.vm.call_stack import line_of
 
 if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
@@ -138,7 +138,7 @@ class GraphBreaks:
     def may_be_caught(self) -> bool:
         """Whether the user's code would go on after an error in the instruction in hand."""
         return not self.is_speculative and any(
-            is_users(frame) and may_catch(frame) for frame in self.stack.frames
+            frame.is_users and may_catch(frame) for frame in self.stack.frames
         )
 
     def exit_if_caught(self) -> None:

@@ -161,8 +161,12 @@ class BackendFlags:
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
         self.at_start: dict[str, Any] | None = None  # Once the call has set any.
+        self._guarded: set[tuple[str, Any]] = set()
 
     def _guard(self, name: str, value: Any) -> None:
+        if (name, value) in self._guarded:
+            return
+        self._guarded.add((name, value))
         guards, flag = self.capture.guards, _FLAGS[name]
         read = f"{guards.scope.constant(flag.getter)}({', '.join(map(repr, flag.key))})"
         if value is MISSING or name in _OLDER_PRECISIONS:

@@ -43,6 +43,8 @@ class DataKeys:
         self.has_read_numbers = False  # From then on, an index may be a tensor's value.
 
     def is_spelled(self, key: Any) -> bool:
+        if type(key) is str and self._frames and key in _spelled_by(self._frames[-1].code):
+            return True
         return all(
             any(each in _spelled_by(frame.code) for frame in reversed(self._frames))
             for each in _strings_in(key)

@@ -42,10 +42,11 @@ if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
 
 CONTAINERS = (dict, list, set, deque)
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _IN_OPTIMIZER, _IN_STATE = ".param_groups[", ".state["
 _MAX_ITEMS = 20_000
+_UNKNOWN = object()
 
 
 class GuardedSources:
@@ -60,7 +61,7 @@ class GuardedSources:
         self.identity = IdentityGuards(
             self.by_id, self.guards, lambda n: capture.numbers.specialize(n)
         )
-        self._lookups: dict[tuple[type, str], Any] = {}
+        self._lookups: dict[tuple[type, str, type | None], Any] = {}
         self._c_base: Callable[[type], Any] = functools.cache(c_base)
 
     def knows(self, value: Any) -> bool:
@@ -136,7 +137,7 @@ class GuardedSources:
                 self.capture.breaks.stop(graph_break)
             return
         # Every module has four of these, and torch only asks whether they are empty.
-        if not (kind is OrderedDict and not value and label.endswith(_HOOK_TABLES)):
+        if not (kind is OrderedDict and not value and label.endswith(HOOK_TABLES)):
             self.guards.has_type(name, kind, label)
         if issubclass(kind, tuple | frozenset):
             self.touch(value)
@@ -180,9 +181,11 @@ class GuardedSources:
 
     def c_attribute(self, owner: Any, name: str) -> Any:
         """An attribute, named by the interpreter, that is read without running Python."""
-        value, source = getattr(owner, name), self.source(owner)
+        value, source = getattr(owner, name), self.by_id.get(id(owner))
         if source is None or name in source.written:
             return value
+        if name in source.reads:
+            return source.reads[name]
         expression = f"{source.name}.{name}"
         if name == "grad" and (owner.is_leaf or owner.retains_grad):  # Else torch warns of a read.
             expression += f" if {source.name}.is_leaf or {source.name}.retains_grad else 'no leaf'"
@@ -207,9 +210,9 @@ class GuardedSources:
                 names if owner in self.local_classes else self.add_namespace(names, owner.__name__)
             )  # type: ignore[no-any-return]
         names = getter(owner, "__dict__")  # type: ignore[call-arg]
-        source = self.source(owner)
+        source = self.by_id.get(id(owner))
         if source is None:
-            if has_stable_identity(owner):
+            if id(names) not in self.by_id and has_stable_identity(owner):
                 self.add_namespace(names, str(names.get("__name__", type(owner).__name__)))
         elif "__dict__" not in source.reads:
             direct = type(owner).__getattribute__ is getter
@@ -251,6 +254,8 @@ class GuardedSources:
 
     def closure_of(self, function: types.FunctionType) -> list[types.CellType]:
         cells, source = list(function.__closure__ or ()), self.source(function)
+        if source is not None and ("cell", len(cells) - 1) in source.reads:
+            return cells
         for index, cell in enumerate(cells if source else ()):
             assert source is not None
             expression, label = (
@@ -268,7 +273,7 @@ class GuardedSources:
         return cells
 
     def cell_contents(self, cell: types.CellType) -> Any:
-        value, source = cell_contents(cell), self.source(cell)
+        value, source = cell_contents(cell), self.by_id.get(id(cell))
         if source is None or source.written:
             return value
         expression = f"{source.name}.cell_contents"
@@ -278,8 +283,8 @@ class GuardedSources:
 
     def lookup(self, kind: type, name: str, after: type | None = None) -> Any:
         """A class attribute, along the method resolution order (from past `after`, for `super`)."""
-        if after is None and (kind, name) in self._lookups:
-            return self._lookups[kind, name]
+        if (known := self._lookups.get((kind, name, after), _UNKNOWN)) is not _UNKNOWN:
+            return known
         order, found = kind.__mro__, MISSING
         for base in order if after is None else order[order.index(after) + 1 :]:
             if is_immutable_class(base):
@@ -288,14 +293,28 @@ class GuardedSources:
                 found = self.item(self.namespace(base), name)
             if found is not MISSING:
                 break
-        if after is None:
-            self._lookups[kind, name] = found
+        self._lookups[kind, name, after] = found
         return found
 
     def forget_lookups(self) -> None:
         self._lookups.clear()
 
     # Containers
+
+    def note_no_hooks(self, names: dict[str, Any]) -> None:
+        """If a module with this `__dict__` has no hooks, guard that in one line and not eight."""
+        source, tables = self.source(names), {key: names.get(key) for key in HOOK_TABLES}
+        if source is None or source.written or len(set(map(id, tables.values()))) < len(tables):
+            return
+        if any(type(t) is not OrderedDict or t or id(t) in self.by_id for t in tables.values()):
+            return
+        reads = []
+        for key, table in tables.items():
+            reads.append(self._item_expression(source, repr(key)))
+            label = self._label(source, key)
+            self.by_id[id(table)] = Source(table, reads[-1], label, length_seen=True)
+            source.reads[key] = table
+        self.guards.reject(" or ".join(reads), f"the hooks of {source.label}", "none", "'present'")
 
     def _label(self, source: Source, key: Any) -> str:
         keys = self.guards.keys
@@ -310,6 +329,8 @@ class GuardedSources:
             return value
         if key in source.reads:
             return source.reads[key]
+        if value is MISSING and (MISSING, key) in source.reads:
+            return value
         text = self.expression(key)
         if text is None or value is MISSING:
             self.contains(mapping, key)
@@ -352,7 +373,7 @@ class GuardedSources:
         source = self.source(container)
         if source is not None and source.original is not None and base in (dict, set):
             self.touch(container, values=False)
-        elif source is not None:
+        elif source is not None and not (source.length_seen and source.original is None):
             count = len(source.original) if source.original is not None else base.__len__(container)
             size = f"len({source.name})"
             if type(container) is not self._c_base(type(container)):

@@ -6,14 +6,19 @@ outputs. A trace has no such nodes, so here the identity's own backward calls wh
 
 from __future__ import annotations
 
+import functools
+import types
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunderlab.capture.guards.sources import HOOK_TABLES
 from thunderlab.capture.tracing.numbers import VARYING
 from thunderlab.capture.vm import attributes, calls
 from thunderlab.capture.vm.atoms import MISSING
+from thunderlab.capture.vm.decoder import decode
 from thunderlab.capture.vm.frames import enter
 from thunderlab.capture.vm.rule_tables import instead_of
 
@@ -85,6 +90,57 @@ def _use_hook_id(capture: Capture, function: Any, handle: Any, /, *args: Any, **
 def _call_module(capture: Capture, _: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Skips `_compiled_call_impl`, where `Module.compile` and the fallback intercept calls."""
     return calls.begin(capture, attributes.get(capture, module, "_call_impl"), args, kwargs)
+
+
+_GLOBAL_TABLES = tuple(f"_global{table}" for table in HOOK_TABLES)
+# It asks first whether `torch.jit.trace` is on, which the guard on the modes rules out.
+_READ_FIRST = {"torch", "_C", "_get_tracing_state", "_slow_forward", "forward"}
+
+
+@functools.cache
+def _plain_call_in(code: types.CodeType) -> int | None:
+    """Where `_call_impl` calls `forward` if there are no hooks, unless it has tested more."""
+    instructions = decode(code).instructions
+    line = next(each.line for each in instructions if each.name == "RETURN_VALUE")
+    start = next(at for at, each in enumerate(instructions) if each.line == line)
+    read = {
+        each.value for each in instructions[:start] if each.name in ("LOAD_ATTR", "LOAD_GLOBAL")
+    }
+    return start if read == {*_READ_FIRST, *HOOK_TABLES, *_GLOBAL_TABLES} else None
+
+
+def _has_no_hooks(capture: Capture, function: types.FunctionType, module: Any) -> bool:
+    """With the guards for that answer. False where only interpreting the tests can tell."""
+    sources, kind = capture.sources, type(module)
+    if type(sources.lookup(kind, "__getattribute__")) is not types.WrapperDescriptorType:
+        return False
+    if not isinstance(module, torch.nn.Module):
+        return False
+    if any(sources.lookup(kind, name) is not MISSING for name in HOOK_TABLES):
+        return False
+    sources.note_no_hooks(own := sources.namespace(module))
+    for names, keys in ((own, HOOK_TABLES), (sources.globals_of(function), _GLOBAL_TABLES)):
+        for key in keys:
+            if type(table := sources.item(names, key)) is not OrderedDict or sources.length(table):
+                return False
+    return True
+
+
+@instead_of("torch.nn.modules.module", "Module._call_impl")
+def _call_forward(capture: Capture, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Without hooks, its frame begins at the call of `forward`. The tests cost as much as that."""
+    frame, start = enter(capture, function, args, kwargs), _plain_call_in(function.__code__)
+    if start is None or not args or not _has_no_hooks(capture, function, args[0]):
+        return frame
+    frame.slots[frame.slot_names.index("forward_call")] = attributes.get(
+        capture, args[0], "forward"
+    )
+    for at, name in enumerate(frame.slot_names):
+        if name in frame.code.co_cellvars:
+            value = frame.slots[at]
+            frame.slots[at] = types.CellType() if value is MISSING else types.CellType(value)
+    frame.jump(start)
+    return frame
 
 
 @instead_of("torch.nn.modules.module", "Module.__getattr__")

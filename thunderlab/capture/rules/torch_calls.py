@@ -65,15 +65,16 @@ def call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[st
     """Call something whose only effects are the operators that it dispatches."""
     if not capture.is_live:
         return capture.call_natively(function, args, kwargs)
-    with relaying_warnings(capture):
-        return _call(capture, function, args, kwargs)
+    return relaying_warnings(capture, _call, capture, function, args, kwargs)
 
 
 def _call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if name in _NEED_MEMORY:
         raise GraphBreak(f"the program calls `{name}`, which reaches a tensor's memory directly")
-    args, kwargs = map_leaves(functools.partial(without_varying_range, capture), (args, kwargs))
+    is_plain, round_to = not kwargs and _PLAIN.issuperset(map(type, args)), None
+    if not is_plain:
+        args, kwargs = map_leaves(functools.partial(without_varying_range, capture), (args, kwargs))
     if kwargs.get("requires_grad"):
         made = _call(capture, function, args, kwargs | {"requires_grad": False})
         return set_requires_grad(capture, made)
@@ -81,8 +82,9 @@ def _call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[s
         args, kwargs = (*args, kwargs[keyword]), {k: v for k, v in kwargs.items() if k != keyword}
     if name in _FROM_DATA and len(args) > _FROM_DATA[name]:
         return _from_data(capture, function, args, kwargs)
-    args, kwargs, round_to = with_numbers_as_tensors(capture, name, args, kwargs)
-    args, kwargs = _with_numbers_as_sizes(capture, name, args, kwargs)
+    if not is_plain:
+        args, kwargs, round_to = with_numbers_as_tensors(capture, name, args, kwargs)
+        args, kwargs = _with_numbers_as_sizes(capture, name, args, kwargs)
     if name in ("__getitem__", "__setitem__") and len(args) > 1:
         args = (*capture.symbolic.selected(*args[:2]), *args[2:])
     if name in ("__getitem__", "__setitem__", "new") or isinstance(function, type):
@@ -92,7 +94,7 @@ def _call(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[s
     dispatched = capture.tensors.operators_seen
     if name in _ABOUT_THE_OBJECT or _is_arithmetic(name):
         result = native(function, *capture.sizes.plain(args), **capture.sizes.plain(kwargs))
-    elif name in _ONLY_DISPATCH and _has_no_symbolic_number(args, kwargs):
+    elif name in _ONLY_DISPATCH and (is_plain or _has_no_symbolic_number(args, kwargs)):
         result = native(function, *args, **kwargs)
     else:
         result = capture.symbolic.call(function, args, kwargs)
@@ -109,6 +111,7 @@ def _has_no_symbolic_number(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
     return all(kind in TENSORS or kind in ATOMS for kind in kinds)
 
 
+@functools.lru_cache(maxsize=1024)
 def _is_arithmetic(name: str) -> bool:
     """These read no size, and torch would wrap a symbolic number in a tensor with a dummy value."""
     if name.startswith("__"):
@@ -125,7 +128,8 @@ def _with_numbers_as_sizes(
         leading, kwargs = map_leaves(capture.numbers.size_of, (args[:count], kwargs))
         args = (*leading, *args[count:])
     if not _PLAIN.issuperset(map(type, (*args, *kwargs.values()))):
-        guard_deeply(capture, (args, kwargs), "data")
+        others = [each for each in (*args, *kwargs.values()) if type(each) not in _PLAIN]
+        guard_deeply(capture, others, "data")
     return args, kwargs
 
 

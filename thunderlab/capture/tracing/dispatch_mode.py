@@ -14,6 +14,7 @@ import torch
 from thunderlab import _torch
 from thunderlab._torch import TorchDispatchMode
 from thunderlab.capture.fallback import as_graph_break, native
+from thunderlab.capture.tracing.inner_autocast import InnerAutocast
 from thunderlab.capture.tracing.operator_call import OperatorCall
 from thunderlab.capture.tracing.operator_recording import record_operator
 from thunderlab.util.trees import tensors_in
@@ -32,6 +33,7 @@ class TracingMode(TorchDispatchMode):
         super().__init__()
         self.capture = capture
         self.tensors = capture.tensors
+        self._autocast = InnerAutocast()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -50,9 +52,10 @@ class TracingMode(TorchDispatchMode):
         if symbolic.fake_tensors is not None and func.overloadpacket in _PLAIN_SIZES:
             raise NotImplementedError("this code of torch's needs plain sizes")
         fake_tensors, symbolic.fake_tensors = symbolic.fake_tensors, None
+        is_disguised, symbolic.is_disguised = symbolic.is_disguised, False
         self.tensors.nesting += 1
         try:
-            if fake_tensors is not None:
+            if is_disguised:
                 args, kwargs = symbolic.revealed((args, kwargs))
             if not capture.is_live:
                 return self._untraced(func, args, kwargs or {})
@@ -61,7 +64,7 @@ class TracingMode(TorchDispatchMode):
             is_plain = fake_tensors is None or not capture.is_live
             return result if is_plain else symbolic.disguised(result)
         finally:
-            symbolic.fake_tensors = fake_tensors
+            symbolic.fake_tensors, symbolic.is_disguised = fake_tensors, is_disguised
             self.tensors.nesting -= 1
 
     def _untraced(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -80,11 +83,11 @@ class TracingMode(TorchDispatchMode):
             if self.tensors.has_communicated:
                 capture.breaks.exit_if_caught()
             capture.origins.update()
-            if subclass := next(filter(None, map(capture.subclass_rules, types)), None):
+            if types and (subclass := next(filter(None, map(capture.subclass_rules, types)), None)):
                 with self, self.tensors.dispatch_keys(with_autograd=False):
                     return subclass.dispatch(func, args, kwargs)
             call = OperatorCall(capture, self, func, args, kwargs)
-            result = record_operator(call)
+            result = self._autocast.around(record_operator, call)
             if call.schema.is_random and any(node.op.random for node in nodes[start:]):
                 self.tensors.note_draw(is_custom=not call.schema.is_builtin)
             if capture.is_live:

@@ -17,7 +17,8 @@ import torch
 
 from thunderlab import ops
 from thunderlab.capture.automatic_dynamic import AutomaticDynamic
-from thunderlab.capture.tracing.symbolic_calls import map_leaves, with_real_shapes
+from thunderlab.capture.tracing.symbolic_calls import leaves_of, map_leaves, with_real_shapes
+from thunderlab.capture.tracing.torch_size import VaryingShape
 from thunderlab.capture.vm.atoms import TENSORS
 from thunderlab.ir import (
     Kind,
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
 
 # It varies from the start, as a schedule may hold it for many steps and a step is slow to capture.
 _LEARNING_RATE = re.compile(r"lr|.*param_groups\[\d+\]\['lr'\]")
+_VARYING_SIZES = frozenset((SymExpr, VaryingShape))
 _AXIS_NAMES = {
     1: ["size"],
     2: ["batch", "seq"],
@@ -91,6 +93,9 @@ class SymbolicSizes:
         self._inputs: dict[int, TensorType] = {}
         self._labels: Counter[str] = Counter()
         self._shared: dict[object, int] = {}
+        # Equal layers ask the same. Each answer is kept with the shape environment's version.
+        self._simplified: dict[tuple[TensorType, int], TensorType] = {}
+        self._fitted: dict[tuple[TensorType, TensorType, bool, int], TensorType] = {}
 
     # Inputs
 
@@ -159,7 +164,14 @@ class SymbolicSizes:
     # Types
 
     def simplified(self, tree: Any) -> Any:
-        return map_exprs(self.shape_env.simplified, tree) if self.shape_env.solved else tree
+        shape_env = self.shape_env
+        if not shape_env.solved:
+            return tree
+        if type(tree) is not TensorType:
+            return map_exprs(shape_env.simplified, tree)
+        if (key := (tree, shape_env.version)) not in self._simplified:
+            self._simplified[key] = map_exprs(shape_env.simplified, tree)
+        return self._simplified[key]
 
     def symbolic_type(self, tensor: torch.Tensor) -> TensorType | None:
         if not self.shape_env.symbols:
@@ -176,17 +188,13 @@ class SymbolicSizes:
 
     def _forms_in(self, trees: Any) -> list[Any]:
         found: list[Any] = []
-
-        def note(item: Any) -> Any:
+        for item in leaves_of(trees) if self.shape_env.symbols else ():
             if type(item) in TENSORS:
-                found.append(self.symbolic_type(item))
-            elif type(item) is SymExpr and is_symbolic(size := self.simplified(item)):
+                if (form := self.symbolic_type(item)) is not None:
+                    found.append(form)
+            elif type(item) is SymExpr and is_symbolic(size := self.shape_env.simplified(item)):
                 found.append(size)
-            return item
-
-        if self.shape_env.symbols:
-            map_leaves(note, trees)
-        return [each for each in found if each is not None]
+        return found
 
     def are_in(self, *trees: Any) -> bool:
         """Whether these tensors and numbers hold any symbol."""
@@ -194,7 +202,9 @@ class SymbolicSizes:
 
     def plain(self, tree: Any) -> Any:
         """With the number that each expression is in this call."""
-        return with_real_shapes(map_leaves(hint, tree)) if self.shape_env.symbols else tree
+        if not self.shape_env.symbols or _VARYING_SIZES.isdisjoint(map(type, leaves_of(tree))):
+            return tree
+        return with_real_shapes(map_leaves(hint, tree))
 
     def specialize(self, *trees: Any) -> None:
         """Specialise on all the symbols in these tensors and numbers."""
@@ -217,6 +227,12 @@ class SymbolicSizes:
 
     def fitted(self, expected: TensorType, real: torch.Tensor) -> TensorType:
         """The type of a result whose shape the table has worked out."""
+        key = expected, TensorType.of(real), real.is_conj(), self.shape_env.version
+        if key not in self._fitted:
+            self._fitted[key] = self._fit(expected, real)
+        return self._fitted[key]
+
+    def _fit(self, expected: TensorType, real: torch.Tensor) -> TensorType:
         for size in expected.shape:
             if is_symbolic(size) and hint(size) < 2:
                 int(size)

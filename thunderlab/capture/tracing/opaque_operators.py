@@ -60,7 +60,7 @@ def record_opaque(call: OperatorCall, result: Any) -> None:
         ops.state.check_value(value, result, f"the result of {call.name}")
     elif isinstance(result, torch.Tensor):
         op = opaque.opaque_call(call.func, None, layout=_layout(call), random=call.schema.is_random)
-        op = under_flags(op, call.own_flags) if call.own_flags else op
+        op = _with_settings(op, call)
         _bind_fresh(call, result, emit(op, call.values, TensorType.of(result), call.keywords))
     else:
         if result is None and not call.schema.is_builtin:
@@ -87,7 +87,7 @@ def emit_on_copies(
         random=call.schema.is_random,
         effect=not kept and not written,
     )
-    op = under_flags(op, call.own_flags) if call.own_flags else op
+    op = _with_settings(op, call)
     types = [
         dataclasses.replace(form, strides=dense_strides(form.shape, form.strides))
         for form in map(call.sizes.type_of, targets)
@@ -97,6 +97,12 @@ def emit_on_copies(
     for at, value in zip(kept, values[len(targets) :], strict=True):
         _bind_fresh(call, results[at], value)
     return list(values[: len(targets)])
+
+
+def _with_settings(op: opaque.Opaque, call: OperatorCall) -> opaque.Opaque:
+    for device_type in call.autocast:
+        op = opaque.under_autocast(op, device_type, torch.get_autocast_dtype(device_type))
+    return under_flags(op, call.own_flags) if call.own_flags else op
 
 
 def _bind_fresh(call: OperatorCall, result: torch.Tensor, value: Value) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from thunderlab.capture.guards.native_calls import call_guarded
 from thunderlab.capture.tracing.saved_tensors import noting_saves, storage_id
 from thunderlab.capture.tracing.schemas import Schema, schema_of
 from thunderlab.capture.tracing.tensors import require_ordinary
-from thunderlab.ir import Value, emit
+from thunderlab.ir import SymExpr, Value, emit
 from thunderlab.ops import opaque
 from thunderlab.ops.sdpa import is_math_on_cpu
 from thunderlab.util.interrupts import pass_on_interrupt
@@ -28,6 +29,7 @@ _TAKE_SYMBOLIC_SCALARS = {
     "arange", "full", "full_like", "new_full", "scalar_tensor", "fill", "masked_fill", "where",
     "eq", "ne", "lt", "le", "gt", "ge", "clamp", "clamp_min", "clamp_max",
 }  # fmt: skip
+_NUMBERS = frozenset((int, float, bool, SymExpr, type(None)))
 
 
 class OperatorCall:
@@ -50,15 +52,17 @@ class OperatorCall:
             capture.tensors.builder.nodes,
         )
         self.schema: Schema = schema_of(func)
-        self.name: str = func.overloadpacket.__name__
+        self.name: str = self.schema.name
         self.operands = tensors_in((*args, *kwargs.values()))
         self.is_symbolic = self.sizes.are_in(self.given)
-        if self.is_symbolic and self.name.rstrip("_") not in _TAKE_SYMBOLIC_SCALARS:
+        has_scalars = self.is_symbolic and self.schema.scalars
+        if has_scalars and self.name.rstrip("_") not in _TAKE_SYMBOLIC_SCALARS:
             self.sizes.specialize(
                 [self.schema.argument(at, *self.given) for at in self.schema.scalars]
             )
         self.saved: set[int] = set()  # The storages that autograd keeps for the backward pass.
         self.own_flags: State | None = None  # The backend flags, if the call has set any it reads.
+        self.autocast: Sequence[str] = ()  # The devices on which autocast reaches its parts.
         self.has_begun = False  # Whether torch has been given the real operator.
         self.results: list[Any] = []  # What that returned, once it has.
 
@@ -82,6 +86,8 @@ class OperatorCall:
         return [t for t in tensors if _torch.has_storage(t) and storage_id(t) in self.saved]
 
     def convert(self, item: Any) -> Any:
+        if type(item) in _NUMBERS:
+            return item
         if isinstance(item, torch.Tensor):
             return self.tensors.operand(item)
         if isinstance(item, list | tuple):
@@ -99,7 +105,7 @@ class OperatorCall:
         self.start = len(self.nodes)
 
     def run(self, *, writes: bool = False) -> Any:
-        capture, saves = self.capture, self.capture.saves
+        capture = self.capture
         if not self.schema.is_builtin:  # The shapes of its results are checked.
             capture.breaks.exit_if_communicated()
         if self.schema.is_random:
@@ -107,13 +113,10 @@ class OperatorCall:
         elif self.schema.returns_a_number or self.has_unbacked_result():
             capture.breaks.before_check(self.operands if self.schema.returns_a_number else ())
         capture.stack.progress += writes
-        hooks, self.has_begun = noting_saves(self.saved, saves.numbers, drops=saves.drops), True
+        self.has_begun = True
         try:
-            with self.tensors.dispatch_keys(with_autograd=True), hooks, ExitStack() as stack:
-                if self.func.namespace != "aten":
-                    for state in capture.states.values():
-                        stack.enter_context(state.in_custom_operator(self.func))
-                result = native(self.func, *self.args, **self.kwargs)
+            with self.tensors.dispatch_keys(with_autograd=True):
+                result = self._run_noting_saves()
         except Exception as error:
             # The program may catch this, and other data may not raise it.
             del self.nodes[self.start :]
@@ -128,6 +131,18 @@ class OperatorCall:
             require_ordinary(tensor)
         return result
 
+    def _run_noting_saves(self) -> Any:
+        saves = self.capture.saves
+        if self.schema.is_builtin and not torch.is_grad_enabled():
+            return native(self.func, *self.args, **self.kwargs)
+        with noting_saves(self.saved, saves.numbers, drops=saves.drops):
+            if self.schema.is_builtin:
+                return native(self.func, *self.args, **self.kwargs)
+            with ExitStack() as stack:
+                for state in self.capture.states.values():
+                    stack.enter_context(state.in_custom_operator(self.func))
+                return native(self.func, *self.args, **self.kwargs)
+
     def recognise(self, func: Any, keywords: dict[str, Any]) -> list[Value] | None:
         try:
             result = ops.recognise(func, self.values, keywords)
@@ -141,16 +156,19 @@ class OperatorCall:
 
     def aliased_operand(self, result: torch.Tensor) -> torch.Tensor | None:
         storage = storage_id(result)
-        return next((each for each in self.operands if storage_id(each) == storage), None)
+        for each in self.operands:
+            if storage_id(each) == storage:
+                return each
+        return None
 
     def is_operand(self, result: Any) -> bool:
-        return any(result is each for each in self.operands)
+        return id(result) in map(id, self.operands)
 
     def is_differentiated(self) -> bool:
         return torch.is_grad_enabled() and any(each.requires_grad for each in self.operands)
 
     def loses_gradient(self, results: list[Any]) -> bool:
         """Whether autograd stops here, as it does at `zeros_like` and `bernoulli`."""
-        tensors = tensors_in(results)
+        tensors = tensors_in(results) if self.is_differentiated() else []
         inexact = any(each.is_floating_point() or each.is_complex() for each in tensors)
-        return inexact and self.is_differentiated() and not any(t.requires_grad for t in tensors)
+        return inexact and not any(each.requires_grad for each in tensors)

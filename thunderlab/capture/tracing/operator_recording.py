@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +38,7 @@ def record_operator(call: OperatorCall) -> Any:
 
 def _record(call: OperatorCall) -> Any:
     schema = call.schema
-    if rule := OPERATOR_NAMESPACES.get(call.func.namespace):
+    if rule := OPERATOR_NAMESPACES.get(schema.namespace):
         map_exprs(int, call.given)  # Specializes the numbers, but not the tensors' sizes.
         return rule(call.capture, call.func, call.args, call.kwargs)
     if call.name in _PRIVATE_MEMORY:
@@ -75,6 +76,7 @@ def _record(call: OperatorCall) -> Any:
 def _decomposed(call: OperatorCall) -> Any:
     del call.nodes[call.start :]
     blank_before = set(call.tensors.blank)
+    torch.clear_autocast_cache()  # The operator may have run whole already, unrecorded.
     with call.mode, call.tensors.dispatch_keys(with_autograd=False):
         may_specialize = bool(call.schema.written_in(call.args, call.kwargs))
         args = call.func, *call.given
@@ -93,6 +95,9 @@ def _decomposed(call: OperatorCall) -> Any:
     return result
 
 
+_as_captured = functools.lru_cache(maxsize=1024)(hinted)
+
+
 def _adopt(call: OperatorCall, values: list[Value], results: list[Any]) -> bool:
     """Take the table's values for the real results, if they agree in type and in aliasing."""
     if len(values) != len(results):
@@ -108,7 +113,8 @@ def _adopt(call: OperatorCall, values: list[Value], results: list[Any]) -> bool:
         if type(value) is not Value or not isinstance(result, torch.Tensor):
             return False
         real, source = TensorType.of(result), call.aliased_operand(result)
-        if not real.agrees_with(hinted(value.tensor_type)) or call.is_operand(result):
+        agrees = real is value.type or real.agrees_with(_as_captured(value.tensor_type))
+        if not agrees or call.is_operand(result):
             return False
         if call.is_symbolic:
             real = call.sizes.fitted(value.tensor_type, result)

@@ -11,7 +11,7 @@ import torch
 from thunderlab import _torch
 from thunderlab.capture.guards.thread_modes import autocast_nesting
 from thunderlab.capture.vm.atoms import TENSORS
-from thunderlab.capture.vm.call_stack import FrameView, folded, is_users, line_of
+from thunderlab.capture.vm.call_stack import FrameView, folded, line_of
 from thunderlab.capture.vm.frames import held_in
 from thunderlab.ir import Origin, SourceLine, Value
 
@@ -69,7 +69,7 @@ class Origins:
 
     def _with_frame(self, calls: _Calls, frame: FrameView) -> _Calls:
         stack, modules, fix_precision = calls
-        if is_users(frame):
+        if frame.is_users:
             if len(stack) < _MAX_REPEATING_CALLERS or line_of(frame) not in stack:
                 stack += (line_of(frame),)
         elif frame.code is MODULE_CALL:
@@ -92,7 +92,7 @@ class Origins:
         return f"the value of {f'`{value.name}`' if value.name else 'a tensor'}{where}"
 
     def name_tensor(self, tensor: Any, name: str) -> None:
-        if type(tensor) in TENSORS and is_users(self.capture.stack.frames[-1]):
+        if type(tensor) in TENSORS and self.capture.stack.frames[-1].is_users:
             value = self.capture.tensors.known_value(tensor)
             if value is not None and not value.name:
                 value.name = name

@@ -28,6 +28,8 @@ _COMPOSITE = _torch.DispatchKey.CompositeImplicitAutograd
 
 @dataclass(frozen=True)
 class Schema:
+    namespace: str
+    name: str
     names: tuple[str, ...]
     written: tuple[int, ...]
     read_directly: tuple[int, ...]
@@ -35,6 +37,7 @@ class Schema:
     scalars: tuple[int, ...]
     is_builtin: bool
     is_composite: bool
+    calls_operators: bool  # As a composite does even if it is kept whole, and a custom one may.
     is_random: bool
     changes_metadata: bool
     shape_depends_on_data: bool
@@ -93,6 +96,8 @@ def schema_of(overload: Any) -> Schema:
     is_norm = is_builtin and "backward" not in name and "no_" not in name
     is_taken_apart = is_builtin and name not in _KEPT_WHOLE
     return Schema(
+        overload.namespace,
+        name,
         names,
         written,
         tuple(at for at, each in enumerate(names) if is_taken_apart and each in _READ_DIRECTLY),
@@ -100,6 +105,7 @@ def schema_of(overload: Any) -> Schema:
         tuple(at for at, each in enumerate(arguments) if "number" in str(each.type)),
         is_builtin,
         is_taken_apart and _has_composite(overload),
+        not is_builtin or _has_composite(overload),
         # Nothing says whether a custom operator draws random numbers.
         torch.Tag.nondeterministic_seeded in tags or not is_builtin,
         torch.Tag.inplace_view in tags,

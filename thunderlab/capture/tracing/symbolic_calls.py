@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import math
 import operator
+import types
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +23,7 @@ from thunderlab.capture.vm.atoms import TENSORS
 from thunderlab.ir import (
     Kind,
     SymExpr,
+    TensorType,
     dense_strides,
     guard_equal,
     hint,
@@ -36,6 +39,9 @@ if TYPE_CHECKING:
 
 
 _BASIC_INDICES = {int, SymExpr, slice, type(None), type(...)}
+# These read no size of their tensor before they dispatch, so only their numbers are disguised.
+_PASS_SIZES_ON = {"view", "reshape", "expand"}
+_C_FUNCTIONS = types.BuiltinFunctionType, types.MethodDescriptorType
 
 
 class _Node:
@@ -204,6 +210,7 @@ class _Truth(_Node):
 
 class _FakeTensor(torch.Tensor):
     original: torch.Tensor
+    kind: tuple[TensorType, bool]  # Its type, and whether it requires a gradient.
     __torch_function__ = _torch.disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
@@ -212,6 +219,24 @@ class _FakeTensor(torch.Tensor):
 
 
 _LEAVES = frozenset((*TENSORS, int, float, bool, type(None), SymExpr))
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    """What `map_leaves` would visit, in no set order, and the sequences on the way."""
+    found, pending = [], [tree]
+    for item in pending:
+        kind = type(item)
+        if kind in _LEAVES:
+            found.append(item)
+        elif kind is dict:
+            pending += item.values()
+        elif kind is slice:
+            pending += item.start, item.stop, item.step
+        else:
+            if isinstance(item, (tuple, list)):
+                pending += item
+            found.append(item)
+    return found
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -244,6 +269,9 @@ class SymbolicCalls:
         self.capture = capture
         # While torch's code runs on fake tensors: those made so far, by the real tensor's id.
         self.fake_tensors: dict[int, torch.Tensor] | None = None
+        self.is_disguised = False  # Torch's code is running on those, or on `SymInt`s alone.
+        # Making one is slow. Indexing does nothing to them, so those that it has used serve again.
+        self._spare: dict[tuple[TensorType, bool], list[Any]] = defaultdict(list)
 
     def call(
         self,
@@ -260,9 +288,12 @@ class SymbolicCalls:
         sizes, nodes = self.capture.sizes, self.capture.tensors.builder.nodes
         if not sizes.are_in(args, kwargs):
             return native(function, *sizes.plain(args), **sizes.plain(kwargs))
-        outer, self.fake_tensors, start = self.fake_tensors, {}, len(nodes)
+        name, fake_tensors = getattr(function, "__name__", ""), dict[int, Any]()
+        only_sizes = name in _PASS_SIZES_ON and type(function) in _C_FUNCTIONS
+        outer, start = (self.fake_tensors, self.is_disguised), len(nodes)
+        self.fake_tensors, self.is_disguised = None if only_sizes else fake_tensors, True
         # A profiler that records shapes would ask the fake tensors for plain ones.
-        if is_profiled := outer is None and _torch.profiler_enabled():
+        if is_profiled := not outer[1] and _torch.profiler_enabled():
             _torch.enable_record_function(False)
         try:
             given, keywords = self.disguised((args, kwargs))
@@ -277,7 +308,11 @@ class SymbolicCalls:
                     raise
                 raise GraphBreak(f"`{function}` fails on symbolic sizes", kind="fault") from error
         finally:
-            self.fake_tensors = outer
+            self.fake_tensors, self.is_disguised = outer
+            while name == "__getitem__" and fake_tensors:
+                _, used = fake_tensors.popitem()
+                del used.original
+                self._spare[used.kind].append(used)
             if is_profiled:
                 _torch.enable_record_function(True)
         del nodes[start:]
@@ -310,18 +345,25 @@ class SymbolicCalls:
             size = self.capture.sizes.shape_env.simplified(size)
             return torch.SymInt(_Node(size)) if type(size) is SymExpr else size
 
+        def fake(form: TensorType, requires_grad: bool) -> Any:
+            shape, strides = ([*map(sym_int, each)] for each in (form.shape, form.strides))
+            made: Any = _torch.make_wrapper_subclass(
+                _FakeTensor, shape, strides, 0, dtype=form.dtype, device=form.device,
+                requires_grad=requires_grad,
+            )  # fmt: skip
+            made.kind = form, requires_grad
+            return made
+
         def disguise(item: Any) -> Any:
             if type(item) is SymExpr:
                 return sym_int(item)
-            if type(item) not in TENSORS or not (form := self.capture.sizes.symbolic_type(item)):
+            if self.fake_tensors is None or type(item) not in TENSORS:
                 return item
-            assert self.fake_tensors is not None
+            if not (form := self.capture.sizes.symbolic_type(item)):
+                return item
             if id(item) not in self.fake_tensors:
-                shape, strides = ([*map(sym_int, each)] for each in (form.shape, form.strides))
-                made: Any = _torch.make_wrapper_subclass(
-                    _FakeTensor, shape, strides, 0, dtype=item.dtype, device=item.device,
-                    requires_grad=item.requires_grad,
-                )  # fmt: skip
+                spare = self._spare[kind := (form, item.requires_grad)]
+                made = spare.pop() if spare else fake(*kind)
                 made.original, self.fake_tensors[id(item)] = item, made
             return self.fake_tensors[id(item)]
 

@@ -8,14 +8,17 @@ from __future__ import annotations
 import contextlib
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from thunderlab.capture.fallback import GraphBreak, native
+from thunderlab.ir import Node
 from thunderlab.ops.opaque import Opaque
 
 if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
+
+_IF_PRESENT = contextlib.suppress(ValueError)  # Another thread may have reset the filters.
 
 
 class _Listener:
@@ -40,18 +43,23 @@ class _Listener:
         return is_heard
 
 
-@contextlib.contextmanager
-def relaying_warnings(capture: Capture) -> Iterator[None]:
+def relaying_warnings(capture: Capture, function: Callable[..., Any], *args: Any) -> Any:
     listener, nodes = _Listener(), capture.tensors.builder.nodes
     filters: Any = warnings.filters
     entry, start = ("ignore", listener, listener, None, 0), len(nodes)
     filters.insert(0, entry)
     try:
-        yield
+        result = function(*args)
     finally:
         listener.thread = None
-        with contextlib.suppress(ValueError):  # Another thread may have reset the filters.
+        with _IF_PRESENT:
             filters.remove(entry)
+    if listener.heard:
+        _repeat(capture, listener, nodes[start:])
+    return result
+
+
+def _repeat(capture: Capture, listener: _Listener, nodes: Sequence[Node]) -> None:
     if not capture.is_live:
         for text in listener.heard:
             native(warnings.warn, text)
@@ -64,6 +72,6 @@ def relaying_warnings(capture: Capture) -> Iterator[None]:
         except UserWarning:
             capture.breaks.stop(GraphBreak("a filter turns a warning of torch's into an error"))
             raise
-    ops = (node.op for node in nodes[start:] if isinstance(node.op, Opaque))
-    if listener.heard and any(op.overload.namespace != "aten" for op in ops):
+    ops = (node.op for node in nodes if isinstance(node.op, Opaque))
+    if any(op.overload.namespace != "aten" for op in ops):
         del effects[count:]  # A custom operator warns again when the compiled program runs it.

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
 
 _SLOTS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+_NO_DATA_DESCRIPTORS = frozenset((types.FunctionType, *C_METHODS))
 _BIND_LIKE_FUNCTIONS = ("_lru_cache_wrapper", "instancemethod")
 _BIND_NATIVELY = ("_tuplegetter", "classmethod_descriptor", "method", "partial")
 
@@ -121,7 +122,7 @@ def _get_from_super(capture: Capture, proxy: Any, name: str) -> Any:
 
 def _is_data_descriptor(capture: Capture, attribute: Any) -> bool:
     kind, lookup = type(attribute), capture.sources.lookup
-    if kind is types.FunctionType or kind in ATOMS or lookup(kind, "__get__") is MISSING:
+    if kind in _NO_DATA_DESCRIPTORS or kind in ATOMS or lookup(kind, "__get__") is MISSING:
         return False
     return lookup(kind, "__set__") is not MISSING or lookup(kind, "__delete__") is not MISSING
 
@@ -129,6 +130,8 @@ def _is_data_descriptor(capture: Capture, attribute: Any) -> bool:
 def bind(capture: Capture, attribute: Any, instance: Any, owner: type) -> Any:
     """Apply the descriptor protocol. `instance` is MISSING for access through the class."""
     kind, sources = type(attribute), capture.sources
+    if instance is not MISSING and (kind is types.FunctionType or kind in C_METHODS):
+        return types.MethodType(attribute, instance)
     getter = sources.lookup(kind, "__get__")
     if getter is MISSING:
         return attribute

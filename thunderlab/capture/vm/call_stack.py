@@ -9,10 +9,8 @@ from typing import Any, Protocol, TypeVar
 
 from thunderlab.capture.vm.decoder import Instruction
 from thunderlab.ir import SourceLine
-from thunderlab.util.paths import OUR_FOLDER, TORCH_FOLDER
 
 State = TypeVar("State")
-_INTERNAL = TORCH_FOLDER, OUR_FOLDER
 
 
 class FrameView(Protocol):
@@ -26,6 +24,7 @@ class FrameView(Protocol):
     slot_names: tuple[str, ...]
     handling: BaseException | None
     position: int
+    is_users: bool  # Its code is neither torch's nor ours.
     is_cell: bool
     is_resumed: bool
     must_stay_whole: bool
@@ -34,10 +33,6 @@ class FrameView(Protocol):
 
     @property
     def instruction(self) -> Instruction: ...
-
-
-def is_users(frame: FrameView) -> bool:
-    return not frame.code.co_filename.startswith(_INTERNAL)
 
 
 def line_of(frame: FrameView) -> SourceLine:
@@ -76,8 +71,8 @@ class CallStack:
 
     def current_line(self, depth: int | None = None) -> SourceLine | None:
         for frame in reversed(self.frames if depth is None else self.frames[:depth]):
-            if is_users(frame):
-                return line_of(frame)
+            if frame.is_users:
+                return frame.instruction.place
         return line_of(self.frames[-1]) if self.frames else self.definition
 
     def handled_exception(self) -> BaseException | None:

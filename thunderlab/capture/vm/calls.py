@@ -67,6 +67,8 @@ def _begin(capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[
         if rule is not None:
             return rule(capture, function, *args, **kwargs)
         return enter(capture, function, args, kwargs)
+    if kind is types.MethodType and not sources.knows(function):
+        return begin(capture, function.__func__, (function.__self__, *args), kwargs)
     if kind is types.MethodType:
         owner = sources.c_attribute(function, "__self__")
         return begin(capture, sources.c_attribute(function, "__func__"), (owner, *args), kwargs)

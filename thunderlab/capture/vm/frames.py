@@ -12,6 +12,7 @@ from thunderlab.capture.fallback import GraphBreak, native
 from thunderlab.capture.guards.raw_reads import cell_contents
 from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.decoder import Instruction, decode
+from thunderlab.util.paths import OUR_FOLDER, TORCH_FOLDER
 
 if TYPE_CHECKING:
     from thunderlab.capture.context import Capture
@@ -82,6 +83,7 @@ class Frame:
     def __init__(self, code: CodeType, names: dict[str, Any], builtins: dict[str, Any]) -> None:
         self.code, self.globals, self.builtins = code, names, builtins
         self.instructions, self.slot_names = decode(code)
+        self.is_users = not code.co_filename.startswith((TORCH_FOLDER, OUR_FOLDER))
         self.slots: list[Any] = [MISSING] * len(self.slot_names)
         self.stack: list[Any] = []
         self.of_callers: dict[object, Any] = {}  # See `call_stack.folded`.

@@ -100,7 +100,7 @@ def call_operands(frame: Frame, instruction: Instruction) -> tuple[list[Any], di
     """The callable followed by its positional arguments, and the keyword arguments."""
     names = frame.pop() if instruction.name == "CALL_KW" else frame.keyword_names
     frame.keyword_names = ()
-    kwargs = dict(zip(names, frame.pop_many(len(names)), strict=True))
+    kwargs = dict(zip(names, frame.pop_many(len(names)), strict=True)) if names else {}
     return _without_null(frame.pop_many(instruction.arg - len(names) + 2)), kwargs
 
 

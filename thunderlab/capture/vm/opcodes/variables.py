@@ -11,7 +11,7 @@ from thunderlab.capture.fallback import program_error
 from thunderlab.capture.rules.import_rules import import_statement
 from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.capture.vm.decoder import Instruction
-from thunderlab.capture.vm.frames import NULL, Frame, handles, handles_natively
+from thunderlab.capture.vm.frames import NULL, Frame, Unread, handles, handles_natively
 
 # The stack
 
@@ -57,7 +57,9 @@ def unbound(name: str) -> UnboundLocalError:
 
 @handles("LOAD_FAST")
 def load_local(frame: Frame, instruction: Instruction) -> None:
-    value, name = frame.local(instruction.arg), frame.slot_names[instruction.arg]
+    value, name = frame.slots[instruction.arg], frame.slot_names[instruction.arg]
+    if type(value) is Unread:
+        value = frame.local(instruction.arg)
     if name in frame.shared_names:  # A callee may have assigned the global since.
         sources = frame.capture.sources
         if frame.is_resumed or sources.has_written(frame.globals, name):
