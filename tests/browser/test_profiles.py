@@ -106,6 +106,7 @@ def test_several_ranks_open_on_the_straggler_and_share_the_timeline(show):
     expect(view.root.get_by_label("Rank")).to_have_value("Rank 1, the straggler")
     view.main.locator(".tl-finding", has_text="Rank 1 kept").get_by_role("button").click()
     expect(view.main.locator("tr", has_text="Rank 0")).to_contain_text("32 ms32 ms24 ms0 µs")
+    expect(view.main.locator("section", has_text="Held up")).to_contain_text("Communicating")
     view.button("all_reduce").click()
     expect(Timeline(view).selected).to_contain_text("Collective2 ms")
     expect(view.root.locator(".tl-rank-heading")).to_have_text(["Rank 0", "Rank 1"])

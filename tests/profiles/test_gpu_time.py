@@ -138,6 +138,48 @@ def test_a_gap_with_its_work_queued_or_unlaunched_is_not_the_hosts(opened):
     assert seconds == {"compute": 300, "queued": 300, "unknown": 400}
 
 
+def test_launches_whose_kernels_were_dropped_are_not_blamed_on_the_host(opened):
+    built = Built()
+    built.op("aten::linear", 0, 9000)
+    built.kernel("gemm", 0, 0, 100)
+    for start in (1100, 3000, 5000):
+        built.call("cudaLaunchKernel", start, 4)
+    for start in (1, 1101):  # The runtime calls the driver, and that is no further launch.
+        built.call("cuLaunchKernel", start, 2)
+    rank = opened(built)
+    assert micro(rank["gpus"][0]["seconds"]) == {"compute": 100, "operator": 1000, "unknown": 7900}
+    assert "no kernel for 3 of its 4 launches" in rank["findings"][0]["message"]
+
+
+def test_a_profile_with_launches_and_no_kernel_at_all_says_so(opened):
+    built = Built()
+    built.op("aten::mm", 0, 100)
+    built.call("cuLaunchKernel", 10, 4), built.call("cudaGraphLaunch", 20, 4)
+    assert "no kernel for 2 of its 2 launches" in opened(built)["findings"][0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("add", "name", "advice"),
+    [
+        (Built.call, "cudaStreamCreateWithFlags", "when it starts the GPU"),
+        (Built.op, "Torch-Compiled Region: 0/0", "torch.compile's own host code"),
+        (Built.op, "aten::normal_", "Move that work"),
+    ],
+)
+def test_the_advice_on_a_slow_call_suits_its_kind(opened, add, name, advice):
+    built = Built()
+    add(built, name, 0, 5000)
+    built.kernel("gemm", 5000, 5005, 100)
+    assert advice in opened(built)["findings"][0]["next_step"]
+
+
+def test_the_costliest_is_a_kernel_where_most_have_no_operator(opened):
+    built = Built()
+    built.kernel("small", 1, 5, 100, op="aten::add")
+    built.kernel("replayed", 20, 105, 900)
+    assert "replayed has the most: 90%" in opened(built)["findings"][0]["message"]
+
+
 def test_a_host_that_runs_ahead_has_the_gpus_step(opened):
     built = Built()
     for step in range(5):

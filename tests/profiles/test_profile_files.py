@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import lzma
 import os
+import tarfile
 import threading
 import tracemalloc
 
@@ -11,7 +13,7 @@ import pytest
 import thunderlab
 from tests.profiles.building import launch_bound
 from thunderlab.jupyter.comm.snapshot import fitted
-from thunderlab.report.export import reading
+from thunderlab.report.export import loading, reading
 from thunderlab.report.export.html import packed
 from thunderlab.report.kineto import parsing
 
@@ -93,7 +95,11 @@ def test_a_gzip_opens_from_a_pipe(tmp_path):
         (gzip.compress(TEXT.encode())[:-100], "gzip is cut short"),
         (gzip.compress(TEXT.encode())[:-8] + bytes(8), "cannot be unzipped"),
         (gzip.compress(b""), "is empty"),
-        (b"PK\x03\x04" + bytes(99), "both are JSON"),
+        (b"PK\x03\x04" + bytes(99), "a zip archive"),
+        (gzip.compress(tarfile.TarInfo("rank0.json").tobuf()), "a tar archive"),
+        (gzip.compress(gzip.compress(TEXT.encode())), "gzipped twice"),
+        (lzma.compress(b"{}"), "not with gzip"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (gzip.compress(bytes(10**6)), "both are JSON"),
         (b'{"cells": []}', 'neither "format"'),
         (b'{"traceEvents": [{"ph": "X", "cat": "v8", "ts": 1, "dur": 1}]}', "no operator, kernel"),
@@ -124,6 +130,23 @@ def test_a_file_past_the_limit_is_refused_before_it_is_kept(tmp_path, monkeypatc
             thunderlab.load(path)
 
     assert peak_of(refuse) < 2**20
+
+
+def test_a_large_file_of_another_kind_is_refused_unparsed(tmp_path):
+    content = b"[" + b'{"loss": 0.5},' * 2**19 + b"{}]"
+
+    def refuse():
+        with pytest.raises(ValueError, match='neither "format"'):
+            load(tmp_path, content)
+
+    assert peak_of(refuse) < 1.5 * len(content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32-be"])
+def test_a_large_report_is_known_in_any_encoding(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(loading, "_ALWAYS_PARSED", 0)
+    report = load(tmp_path, TEXT.encode()).report
+    assert load(tmp_path, json.dumps(report).encode(encoding)).report == report
 
 
 @pytest.mark.parametrize("limit", [10, 600])

@@ -1,7 +1,7 @@
 /** Collectives, what hides them, and the ranks side by side. */
 import { button, el, note, section, table } from "../dom";
 import { bytes, count, percent, time } from "../format";
-import { breakdown, PARTS, segments } from "../run/parts";
+import { breakdown, PARTS, partsIn, segments, swatch } from "../run/parts";
 import type { CollectiveRow, Overlap, ProfiledRank } from "../schema";
 import { BUSY, GPU_PARTS } from "./colours";
 import { microseconds } from "./groups";
@@ -37,11 +37,18 @@ function ranksTable({ profile, choose }: Scope): HTMLElement {
       optional(rank.held_up),
     ];
   };
+  const drawn = profile.ranks.flatMap(({ gpus: [gpu], run }) =>
+    gpu ? partsIn(GPU_PARTS, gpu.seconds) : partsIn(PARTS, run.seconds),
+  );
+  const key = [...new Set(drawn)].map(({ label, colour }) =>
+    el("span", "nowrap", swatch(colour), label),
+  );
   const figures = [">Step", ">Computing", ">Collectives", ">Exposed", ">Waited", ">Held up"];
   return section(
     "Ranks",
     el("div", profile.straggler === null ? "finding" : "finding warning", profile.message),
     table(["", "Where the time went", ...figures], profile.ranks, cells, 16),
+    el("div", "row faint", ...key),
     note(
       "The last rank to reach a collective spends the least time in it. What another spends " +
         "beyond that, it has waited, and the last has held it up.",

@@ -1,7 +1,7 @@
 /** A profile from `torch.profiler` has no compiled call, so it has a header and tabs of its own. */
 import type { Context } from "../context";
 import { attrs, el, note, tabs, type Child } from "../dom";
-import { count } from "../format";
+import { count, sum } from "../format";
 import type { Profile } from "../schema";
 import { verdictLine } from "../switches";
 import { communicationTab } from "./communication";
@@ -60,7 +60,8 @@ function header({ profile, rank, choose }: Scope, tools: Child[]): HTMLElement {
   const world =
     size &&
     (ranks.length > 1 ? `${ranks.length} of ${size} ranks` : `rank ${rank.rank} of ${size}`);
-  const about = ["torch.profiler", world, count(rank.totals.events, "event")];
+  const events = sum(ranks.map(({ totals }) => totals.events));
+  const about = ["torch.profiler", world, count(events, "event")];
   return el(
     "div",
     "header",

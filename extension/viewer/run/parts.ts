@@ -29,6 +29,10 @@ export function timeOf<Name extends string>(seconds: Times<Name>, part: Name): n
   return seconds[part] ?? 0;
 }
 
+function namesWithTime<Name extends string>(palette: Palette<Name>, seconds: Times<Name>): Name[] {
+  return namesOf(palette).filter((part) => timeOf(seconds, part) > 0);
+}
+
 export function total(seconds: Seconds): number {
   return sum(namesOf(PARTS).map((part) => timeOf(seconds, part)));
 }
@@ -52,12 +56,17 @@ export function swatch(colour: string): HTMLElement {
   return coloured(el("span", "swatch"), colour);
 }
 
+/** The labels and colours of the parts that have time. */
+export function partsIn<Name extends string>(palette: Palette<Name>, seconds: Times<Name>) {
+  return namesWithTime(palette, seconds).map((part) => palette[part]);
+}
+
 /** Flex items that fill their container in proportion. */
 export function segments<Name extends string>(
   palette: Palette<Name>,
   seconds: Times<Name>,
 ): HTMLElement[] {
-  const names = namesOf(palette).filter((part) => timeOf(seconds, part) > 0);
+  const names = namesWithTime(palette, seconds);
   const whole = sum(names.map((part) => timeOf(seconds, part)));
   return names.map((part) => {
     const segment = coloured(el("span", "segment"), palette[part].colour);
@@ -70,7 +79,7 @@ export function breakdown<Name extends string>(
   palette: Palette<Name>,
   seconds: Times<Name>,
 ): HTMLElement {
-  const names = namesOf(palette).filter((part) => timeOf(seconds, part) > 0);
+  const names = namesWithTime(palette, seconds);
   const shares = thousandths(names.map((part) => timeOf(seconds, part)));
   const items = names.map((part, i) => {
     const item = el(

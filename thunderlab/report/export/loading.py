@@ -21,6 +21,11 @@ from thunderlab.report.kineto.analysis import Analysis, analyze
 from thunderlab.report.ranks import merging
 
 LARGEST_FILE = 256 * 2**20
+_ALWAYS_PARSED = 2**22
+# Without their zeros at the end, these are in big-endian text too.
+_FORMAT_SPELLINGS = [
+    schema.FORMAT.encode(encoding).rstrip(b"\0") for encoding in ("utf-8", "utf-16-le", "utf-32-le")
+]
 
 # Inside a string, the quotes would be escaped.
 _PROFILE_KEY = re.compile(rb'"traceEvents"\s*:')
@@ -68,15 +73,22 @@ def _read(path: Path) -> schema.Report | Analysis:
                 return analyze(path, itertools.chain([bytes(content)], chunks))
             if len(content) > LARGEST_FILE:
                 raise too_large(path, "a report", LARGEST_FILE)
+    # Parsing a large file of another kind would take seconds, and ten times its size.
+    if len(content) > _ALWAYS_PARSED and not any(each in content for each in _FORMAT_SPELLINGS):
+        raise _of_another_kind(path)
     return _checked(path, _parse(path, content))
+
+
+def _of_another_kind(path: Path) -> ValueError:
+    return ValueError(
+        f"{path} is not a thunderlab report or a profile from torch.profiler: it has neither "
+        f'"format": "{schema.FORMAT}" nor "traceEvents"'
+    )
 
 
 def _checked(path: Path, document: Any) -> schema.Report:
     if not isinstance(document, dict) or document.get("format") != schema.FORMAT:
-        raise ValueError(
-            f"{path} is not a thunderlab report or a profile from torch.profiler: it has neither "
-            f'"format": "{schema.FORMAT}" nor "traceEvents"'
-        )
+        raise _of_another_kind(path)
     version = document.get("version")
     if type(version) is int and version > schema.VERSION:
         raise ValueError(

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -18,6 +19,14 @@ _CHUNK = 2**16
 _GZIP = b"\x1f\x8b"
 # Byte order marks, the zeros of UTF-16, and white space.
 _BEFORE_JSON = b"\xef\xbb\xbf\xfe\xff\0 \t\r\n"
+# What people take for a profile, by how it starts, and what to do with it.
+_OTHER_KINDS = {
+    rb"PK\x03\x04": "a zip archive: unpack it",
+    rb"(?s).{257}ustar": "a tar archive: unpack it",
+    _GZIP: "gzipped twice: unzip it once",
+    rb"\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY": "compressed, and not with gzip: unpack it",
+    rb"version https://git-lfs": "a pointer of Git LFS: run `git lfs pull`",
+}
 
 
 def too_large(path: Path, noun: str, limit: int) -> ValueError:
@@ -72,6 +81,9 @@ def _check_start(path: Path, chunk: bytes) -> None:
     if start == b"<":
         raise ValueError(f"{path} is HTML or SVG: open it in a browser. load() reads .json files")
     if start not in (b"{", b"[") and not chunk.isspace():
+        for pattern, kind in _OTHER_KINDS.items():
+            if re.match(pattern, chunk):
+                raise ValueError(f"{path} is {kind}")
         raise ValueError(
             f"{path} is not a thunderlab report or a profile from torch.profiler: "
             "both are JSON, plain or gzipped"

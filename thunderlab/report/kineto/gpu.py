@@ -53,6 +53,8 @@ class Device:
 
         launch = at(events.launch, self._next)
         is_unknown = (launch < 0) & ((self._next >= 0) | (events.main < 0))
+        lost = np.append(host.lost_launches, events.length)
+        unknown_from = np.where(is_unknown, starts, lost[np.searchsorted(lost, starts)])
         returned = np.where(launch >= 0, events.end[launch], ends)
         late_until = np.where(returned > starts, np.minimum(returned + _LATENCY_NS, ends), starts)
         is_short = (late_until - starts < LONGEST_LAUNCH_NS) & (self._next >= 0)
@@ -62,7 +64,7 @@ class Device:
             "compute": self.compute,
             "communication": events.intervals(own & events.of_kind("communication")),
             "copy": self.busy,
-            "unknown": Intervals(starts[is_unknown], ends[is_unknown]),
+            "unknown": Intervals(unknown_from, ends),
             "queued": Intervals(late_until, ends),
             "compile": host.compile,
             "data": host.data,

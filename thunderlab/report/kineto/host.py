@@ -18,6 +18,7 @@ MAX_BARS = 256
 # From this ratio of the GPU's time per step to the host's, the host is only running ahead.
 _RUNS_AHEAD = 1.1
 _ALLOCATION = re.compile(r"(?:cuda|hip|cu)(?:Malloc|Free|Host(?:Alloc|Register)|Mem(?:Create|Map))")
+_LAUNCH = re.compile(r"(?:cuda|hip|cu)\w*(?:Launch\w*Kernel|GraphLaunch)")
 
 
 class Host:
@@ -34,6 +35,7 @@ class Host:
         )
         self.operators = events.intervals(in_loop & events.of_kind("operator", "runtime", "sync"))
         self.syncs: Mask = in_loop & (events.of_kind("sync") | self._blocking_reads())
+        self.launch_count, self.lost_launches = self._launches()
         self.backward = self._backward_passes(on_main)
         self.optimizer_steps = self._without_closures(self._named(on_main, "Optimizer.step#"))
         self.phases = self._phases(on_main)
@@ -41,6 +43,16 @@ class Host:
     def _named(self, among: Mask, prefix: str) -> Intervals:
         events = self._events
         return events.intervals(among & events.where(lambda each: each.name.startswith(prefix)))
+
+    def _launches(self) -> tuple[int, Ints]:
+        """Their number, and the starts of those with no kernel, as after CUPTI's buffers filled."""
+        events = self._events
+        launches = events.where(lambda e: e.kind == "runtime" and _LAUNCH.match(e.name))
+        is_inner = launches & (events.parent >= 0) & launches[events.parent]  # the driver's call
+        launches &= ~is_inner
+        count, found = int(launches.sum()), events.launch[events.launch >= 0]
+        launches[np.where(is_inner[found], events.parent[found], found)] = False
+        return count, np.sort(events.start[launches])
 
     def _blocking_reads(self) -> Mask:
         """A copy to pageable memory returns only when it is done, though it is called async."""

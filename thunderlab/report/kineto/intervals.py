@@ -41,6 +41,10 @@ class Intervals:
     def total(self) -> int:
         return int((self.ends - self.starts).sum())
 
+    def longest(self) -> tuple[int, int]:
+        position = (self.ends - self.starts).argmax()
+        return int(self.starts[position]), int(self.ends[position])
+
     def hold(self, moments: Ints) -> Mask:
         opened = np.searchsorted(self.starts, moments, "right")
         return opened > np.searchsorted(self.ends, moments, "right")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -84,6 +85,7 @@ def _gpu_facts(rank: schema.ProfiledRank) -> list[schema.Fact]:
         counts.append(f"{copies:,} {'copy' if copies == 1 else 'copies'}")
     if totals["memsets"]:
         counts.append(_counted(totals["memsets"], "memset"))
+    counts[0] += ", with the collectives" * bool(parts["communication"])
     others = f"; also {' and '.join(counts[1:])}" if counts[1:] else ""
     kernels = wording.duration(totals["kernel_seconds"])
     return [
@@ -118,7 +120,7 @@ class Findings:
         if not self.rank["run"]["wall"]:
             return []
         found = [*(self._on_gpu(self.device) if self.device else self._on_cpu())]
-        found += [*self._exposed(), *self._slow_step()]
+        found += [*self._lost_kernels(), *self._exposed(), *self._slow_step()]
         return [finding for _, finding in sorted(found, key=lambda each: -each[0])][:MAX_FINDINGS]
 
     def _is_notable(self, time: float, least: float = _NOTABLE) -> bool:
@@ -176,7 +178,7 @@ class Findings:
             advice += "short kernels, or kernels that the profile has dropped."
         elif cause == "operator":
             message = f"The GPU waits for slow calls on the host for {amount}."
-            advice = "Move that work to the GPU or out of the loop, and profile after a warm-up."
+            advice = self._slow_call_advice(stretches)
             message += self._longest(stretches)
         else:
             message = f"The GPU waits for host code outside any operator for {amount}."
@@ -204,20 +206,32 @@ class Findings:
         return f" The commonest is {name}{place}, {_counted(count, 'time')}."
 
     def _longest(self, stretches: Intervals) -> str:
-        longest = (stretches.ends - stretches.starts).argmax()
-        start, end = stretches.starts[longest], stretches.ends[longest]
+        start, end = stretches.longest()
         name, length = (
             host_activity(self.events, start, end),
             wording.duration(seconds(end - start)),
         )
         return f" The longest stretch, {length}, is in {_short(name)}." if name else ""
 
+    def _slow_call_advice(self, stretches: Intervals) -> str:
+        name = host_activity(self.events, *stretches.longest())
+        if any(each.name == name and each.kind == "runtime" for each in self.events.labels):
+            return (
+                "A call to the GPU's driver is slow when it starts the GPU, loads a library's "
+                "kernels or copies pageable memory. Profile after a warm-up."
+            )
+        if name.startswith(("Torch-Compiled Region", "TorchDynamo")):
+            return "That is torch.compile's own host code. Give each call more work, or use graphs."
+        return "Move that work to the GPU or out of the loop, and profile after a warm-up."
+
     def _python_advice(self) -> str:
         slowed = "Recording the stack slows Python: check it in a profile without with_stack."
         return slowed if self.rank["has_stacks"] else _PYTHON_ADVICE
 
     def _top(self) -> str:
-        groups = groups_by(self.rank, "operator") or groups_by(self.rank, "kernel")
+        groups = groups_by(self.rank, "operator")
+        if not groups or (self.device and not groups[0]["name"]):  # as in a graph's replays
+            groups = groups_by(self.rank, "kernel")
         top = next((each for each in groups if each["name"]), None)
         if top is None or not (whole := sum(each["seconds"] for each in groups)):
             return ""
@@ -243,6 +257,16 @@ class Findings:
             passes = "forward and backward passes take" if parts["backward"] else "operators take"
             message = f"The {passes} {self._amount(time)}.{self._top()}"
             yield time, _finding("neutral", message, "See the costliest operators.", "time")
+
+    def _lost_kernels(self) -> Iterator[tuple[float, schema.Finding]]:
+        """It comes first, as it qualifies every other figure of the GPU."""
+        lost, launches = len(self.host.lost_launches), self.host.launch_count
+        if lost and lost >= _NOTABLE * launches:
+            message = f"The profile has no kernel for {lost:,} of its "
+            message += f"{launches:,} launches, so the GPU may have done more than it shows."
+            advice = "Profile fewer steps, synchronize before the end, and look for CUPTI's errors "
+            advice += "in the log. Recording a CUDA graph also shows this."
+            yield math.inf, _finding("warning", message, advice, "run")
 
     def _exposed(self) -> Iterator[tuple[float, schema.Finding]]:
         overlap = self.rank["communication"]
@@ -285,6 +309,5 @@ def _finding(
         "target": {},
     }
     if shown is not None:
-        longest = (shown.ends - shown.starts).argmax()
-        finding["window"] = interval(shown.starts[longest], shown.ends[longest])
+        finding["window"] = interval(*shown.longest())
     return finding
