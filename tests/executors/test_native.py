@@ -49,7 +49,7 @@ def compiler_script(folder, monkeypatch, on_kernels):
 def test_a_cached_library_needs_no_compiler(source, monkeypatch):
     native.build(source)
     monkeypatch.setattr(toolchain, "_loaded", {})
-    monkeypatch.setattr(toolchain, "_start", None)
+    monkeypatch.setattr(toolchain, "CompilerRun", None)
     assert native.build(source).answer() == 7
 
 

@@ -11,8 +11,8 @@ PROGRAM = """
 import sys, torch, thunderlab
 from thunderlab.executors.native import toolchain
 
-builds, start = [], toolchain._start
-toolchain._start = lambda *arguments: builds.append(arguments) or start(*arguments)
+builds, finish = [], toolchain._finish
+toolchain._finish = lambda *arguments: builds.append(arguments) or finish(*arguments)
 clutter = [object() for _ in range(int(sys.argv[2]) * 1001)]  # moves every later address
 torch.manual_seed(0)
 if sys.argv[1] == "block":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import functools
@@ -11,19 +12,18 @@ import platform
 import re
 import shlex
 import shutil
-import signal
-import subprocess
 import sys
-import tempfile
 import time
 import warnings
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from thunderlab.executors.native import cache, threads
-from thunderlab.util import phases, progress
+from thunderlab.executors.native.compiler_runs import CompilerRun, cores, early
+from thunderlab.util import dependencies, phases, progress
 from thunderlab.util.interrupts import pass_on_interrupt
 
 # For all C: fused kernels, gemm's, the user's, and exported scripts.
@@ -37,6 +37,7 @@ C_FLAGS = (
 )  # fmt: skip
 _TIME_LIMIT = 60.0  # seconds for one file, on a machine that is not overloaded
 _MAX_OVERLOAD = 10.0
+_SECONDS_BETWEEN_POLLS = 0.004
 _X86_TUNINGS = (("-march=native", "-mprefer-vector-width=512"), ("-march=native",), ())
 _OTHER_TUNINGS = (("-mcpu=native",), ())
 _CPU_FIELDS = ("model name", "flags", "Features", "CPU implementer", "CPU part", "cpu", "isa")
@@ -44,7 +45,8 @@ _KILLED = re.compile(r"\b(Killed|Terminated)\b")  # as gcc and clang report it o
 _PROBE = "int answer(void) { return 42; }\n"
 
 _loaded: dict[str, ctypes.CDLL] = {}
-_identities: dict[ctypes.CDLL, str] = {}
+_records: dict[ctypes.CDLL, tuple[str, str]] = {}  # Each one's key and identity.
+_asked_early: set[tuple[str, str]] = set()
 
 
 class BuildError(Exception):
@@ -139,6 +141,8 @@ def build_all(sources: Sequence[str]) -> list[ctypes.CDLL | BuildError]:
     if isinstance(compiler, str):
         return [BuildError(compiler) for _ in sources]
     results = _build_with(compiler, sources)
+    if any(isinstance(each, BuildError) for each in results):
+        dependencies.forbid_storing()
     killed = next((each for each in results if isinstance(each, _Killed)), None)
     if killed is not None and not compiler.has_warned:
         compiler.has_warned = True
@@ -147,9 +151,69 @@ def build_all(sources: Sequence[str]) -> list[ctypes.CDLL | BuildError]:
     return results
 
 
+def build_early(source: str) -> None:
+    """Have the compiler start on a source that `build_all` will probably be asked for."""
+    compiler = _compiler()
+    if isinstance(compiler, str) or compiler.hang is not None:
+        return
+    if (compiler.key, source) not in _asked_early:
+        _asked_early.add((compiler.key, source))
+        key = cache.digest(compiler.key, source)
+        if key not in _loaded and not _load_cached(key):
+            early.add(compiler.command, key, source)
+    early.start_more()
+
+
+def finish_early_builds() -> None:
+    """Before a timing, which a running compiler would disturb."""
+    if sources := [source for key in early.started() if (source := early.sources.get(key))]:
+        build_all(sources)
+
+
+@atexit.register
+def _end_early_builds() -> None:
+    """Nothing came to need them. Those that are done are kept for the next process."""
+    for key in early.started():
+        if (run := early.take(key)) is not None:
+            with contextlib.suppress(OSError):
+                if run.process.poll() == 0:
+                    cache.write(f"native/{key}.so", run.stem.with_suffix(".so").read_bytes())
+            run.discard()
+
+
 def identity_of(library: ctypes.CDLL) -> str:
     """A digest of a built library's bytes, for caching what was found out about it."""
-    return _identities[library]
+    return _records[library][1]
+
+
+def record_of(library: ctypes.CDLL) -> tuple[str, str]:
+    """The arguments with which `load_again` finds it in another process."""
+    return _records[library]
+
+
+def load_again(key: str, identity: str) -> ctypes.CDLL:
+    if not (key in _loaded or _load_cached(key)) or identity_of(_loaded[key]) != identity:
+        raise BuildError("the library is no longer in the cache")
+    return _loaded[key]
+
+
+def library_of(function: Any) -> ctypes.CDLL | None:
+    """The built library that a C function is in. Each has a class of its own for them."""
+    return next((each for each in list(_records) if type(function) is each._FuncPtr), None)
+
+
+class FunctionAddress(int):
+    """For a table that C reads. Unlike a plain int, it is looked up again when it is unpickled."""
+
+    function: Any
+
+    def __new__(cls, function: Any) -> FunctionAddress:
+        address = super().__new__(cls, ctypes.cast(function, ctypes.c_void_p).value or 0)
+        address.function = function
+        return address
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FunctionAddress, (self.function,)
 
 
 def _build_with(compiler: _Compiler, sources: Sequence[str]) -> list[ctypes.CDLL | BuildError]:
@@ -162,8 +226,7 @@ def _build_with(compiler: _Compiler, sources: Sequence[str]) -> list[ctypes.CDLL
     problems: dict[str, BuildError] = {}
     if missing:
         try:
-            with tempfile.TemporaryDirectory(prefix="thunderlab-") as folder:
-                problems = _compile_all(compiler, missing, Path(folder))
+            problems = _compile_all(compiler, missing)
         except OSError as error:
             pass_on_interrupt(error)  # An alarm's TimeoutError is one.
             problems = dict.fromkeys(missing, BuildError(str(error)))
@@ -172,7 +235,7 @@ def _build_with(compiler: _Compiler, sources: Sequence[str]) -> list[ctypes.CDLL
 
 def _load(key: str, path: Path, content: bytes) -> None:
     library = ctypes.CDLL(str(path))
-    _identities[library] = cache.digest(key, hashlib.sha256(content).hexdigest())
+    _records[library] = key, cache.digest(key, hashlib.sha256(content).hexdigest())
     threads.connect(library)
     _loaded.setdefault(key, library)
 
@@ -197,53 +260,43 @@ def time_limit() -> float:
     raise ValueError(f"THUNDERLAB_CC_TIMEOUT must be a positive number of seconds, not {chosen!r}")
 
 
-def _compile_all(
-    compiler: _Compiler, sources: dict[str, str], folder: Path
-) -> dict[str, BuildError]:
+def _compile_all(compiler: _Compiler, sources: dict[str, str]) -> dict[str, BuildError]:
     """Build and load each source, a compiler to a core. Returns what went wrong, by key."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    waiting = deque(sorted(sources, key=lambda key: -len(sources[key])))
-    running: deque[tuple[str, subprocess.Popen[bytes], float]] = deque()
+    limit, waiting = time_limit(), deque[str]()
+    running: dict[str, tuple[CompilerRun, float]] = {}  # Each with its deadline.
     problems: dict[str, BuildError] = {}
-    limit = time_limit()
     try:
+        for key in sorted(sources, key=lambda key: -len(sources[key])):
+            if (run := early.take(key)) is None:
+                waiting.append(key)
+            else:
+                running[key] = run, time.monotonic() + limit
+        started_early = set(running)
         while (waiting or running) and compiler.hang is None:
-            # One more than the cores, as they are awaited in order and may not finish in it.
-            while waiting and len(running) <= (cores or 1):
-                key = waiting.popleft()
-                process = _start(compiler.command, sources[key], folder / key)
-                running.append((key, process, time.monotonic() + limit))
-            key, process, deadline = running[0]
+            while waiting and len(running) < cores():
+                run = CompilerRun(compiler.command, key := waiting.popleft(), sources[key])
+                running[key] = run, time.monotonic() + limit
             done = len(sources) - len(waiting) - len(running)
-            progress.report(f"building C file {done + 1} of {len(sources)}")
-            try:
-                process.wait(max(deadline - time.monotonic(), 0))
-            except subprocess.TimeoutExpired:
-                compiler.hang = _Killed(
-                    f"the compiler was stopped after {limit:.3g} s (THUNDERLAB_CC_TIMEOUT)"
-                )
-                break
-            if problem := _finish(key, process.returncode, folder / key):
-                problems[key] = problem
-            running.popleft()
+            if _PROBE not in sources.values():  # That may be built during capture.
+                progress.report(f"building C file {done + 1} of {len(sources)}")
+            time.sleep(_SECONDS_BETWEEN_POLLS)
+            for key, (run, deadline) in list(running.items()):
+                if run.is_over():
+                    problem = _finish(key, run.process.returncode, run.stem)
+                    running.pop(key)[0].discard()
+                    if problem and key in started_early:  # Much may have befallen it meanwhile.
+                        started_early.remove(key)
+                        waiting.append(key)
+                    elif problem:
+                        problems[key] = problem
+                elif time.monotonic() > deadline:
+                    compiler.hang = _Killed(
+                        f"the compiler was stopped after {limit:.3g} s (THUNDERLAB_CC_TIMEOUT)"
+                    )
     finally:
-        for _, process, _ in running:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+        for run, _ in running.values():
+            run.discard()
     return problems if compiler.hang is None else dict.fromkeys(sources, compiler.hang) | problems
-
-
-def _start(command: Sequence[str], source: str, stem: Path) -> subprocess.Popen[bytes]:
-    stem.with_suffix(".c").write_text(source, encoding="utf-8")
-    with stem.with_suffix(".log").open("wb") as log:
-        return subprocess.Popen(
-            [*command, f"{stem}.c", "-o", f"{stem}.so", "-lm"],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            process_group=0,  # so that an interrupt can end the compiler's own children too
-        )
 
 
 def _finish(key: str, status: int, stem: Path) -> BuildError | None:
