@@ -6,6 +6,7 @@ import pytest
 import torch
 
 os.environ["THUNDERLAB_VALIDATE"] = "1"
+os.environ["THUNDERLAB_STORE"] = "0"  # Else an earlier run's entry would hide a patched pass.
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +37,15 @@ def running_every_program(request, monkeypatch):
     if request.path.parent.name in ("executors", "extend", "gpu", "ops", "passes"):
         options_for = CompiledFunction._capture_options
         monkeypatch.setattr(CompiledFunction, "_capture_options", rerunning)
+
+
+@pytest.fixture(autouse=True)
+def running_pickled_programs(request, monkeypatch):
+    """In these folders each kind of kernel shows that it can be stored, and runs once loaded."""
+    if request.path.parent.name in ("gemm", "models"):
+        from tests.store.round_trips import run_pickled_copies
+
+        run_pickled_copies(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

@@ -39,7 +39,7 @@ from thunderlab.capture.vm.execution import run
 from thunderlab.capture.vm.frames import Frame
 from thunderlab.capture.vm.rule_tables import TENSOR_SUBCLASSES, instead_of
 from thunderlab.capture.vm.special_methods import SpecialMethods
-from thunderlab.ir import building_line
+from thunderlab.ir import Node, building_line
 
 MAX_NODES = 200_000
 
@@ -56,6 +56,8 @@ class CaptureOptions:
     # For a notebook's statements: the outermost frame's variables that are globals too.
     shared_names: frozenset[str] | None = None
     on_native: Callable[[], None] = lambda: None  # Called before the rest of a call runs natively.
+    # Is shown each matmul, convolution and so on as it is recorded. It must change nothing.
+    on_library_node: Callable[[Node], None] = lambda node: None
 
 
 class _Thread(threading.local):

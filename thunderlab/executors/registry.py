@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 
 from thunderlab.executors.base import Executor
+from thunderlab.ir import Node
 from thunderlab.util.registry import DEFAULT, Registry
 
 _ATTENTION = ("sdpa_cudnn", "sdpa_flash", "sdpa_efficient")
@@ -27,6 +28,11 @@ def skip_of(name: object) -> str | None:
 
 def executor_named(name: str) -> Executor:
     return EXECUTORS[name]
+
+
+def anticipate(names: Iterable[str], node: Node) -> None:
+    if "gemm" in names:
+        EXECUTORS["gemm"].anticipate(node)  # type: ignore[attr-defined]
 
 
 def all_executors() -> dict[str, Executor]:

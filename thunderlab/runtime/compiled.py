@@ -31,6 +31,7 @@ from thunderlab.capture.guards.torch_modes import current_modes
 from thunderlab.capture.rules.checkpoint_rules import top_saved_tensor_hooks
 from thunderlab.capture.session import MAX_NODES
 from thunderlab.capture.vm.tracebacks import with_frame
+from thunderlab.executors.registry import anticipate
 from thunderlab.ir import CheckFailed, symbols_in
 from thunderlab.ir.faults import log_fault
 from thunderlab.ir.redaction import Redactor
@@ -494,6 +495,10 @@ class CompiledFunction:
             drops_saved_tensors=any(name_of(t) == "recompute" for t in self.options.transforms),
             shared_names=self.shared_names,
             on_native=on_native,
+            # A transform may change the dtypes, and with them the kernels.
+            on_library_node=functools.partial(
+                anticipate, () if self.options.transforms else self.executors
+            ),
         )
 
     def _compile(

@@ -54,7 +54,7 @@ def _allowance(tensors: list[torch.Tensor], program: Program, group: int) -> int
     spare = SPARE_BYTES - sum(each.nbytes for each in alike if each and _kept.get(each) == group)
     if sum(tensor.nbytes for tensor in tensors) <= spare // 2:
         return spare
-    liveness = Liveness(program.forward_stages[-1])
+    liveness = Liveness(program.final)
     peak = max(liveness.live_bytes(liveness.in_program_order()))
     return min(max(spare, 0) + int(peak * _SHARE_OF_THE_PEAK), MAX_BYTES)
 
@@ -224,7 +224,7 @@ class ExampleInputs:
             return None
         for at in self._integers.keys() & cache_entry.program.written_inputs:
             inputs[at] = self._integers[at]  # A position in a cache may have run to its end since.
-        for value, real in zip(cache_entry.program.forward_stages[0].inputs, inputs, strict=True):
+        for value, real in zip(cache_entry.program.shared.captured.inputs, inputs, strict=True):
             if value.type is not None and not concrete(value.type, self.sizes).agrees_with(
                 TensorType.of(real)
             ):

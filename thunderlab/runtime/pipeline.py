@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+from thunderlab.autodiff.partitioner import Split
 from thunderlab.capture import Differentiation
 from thunderlab.executors.command_buffers.warming import warming
 from thunderlab.executors.native import buffers
@@ -20,7 +21,8 @@ from thunderlab.runtime.autograd.function import Training
 from thunderlab.runtime.autograd.lazy_backward import Backward
 from thunderlab.runtime.autograd.modes import call_plainly, plainly
 from thunderlab.runtime.setups import Setup
-from thunderlab.runtime.stages import PassContext, SharedStages
+from thunderlab.runtime.stages import Lowered, PassContext, SharedStages
+from thunderlab.runtime.store.entries import stored
 from thunderlab.transforms.registry import Choice
 from thunderlab.util import phases
 from thunderlab.util.locks import reentrant_lock
@@ -66,10 +68,12 @@ class Program:
     `run(*inputs)` is tied into autograd. Its results are fresh tensors in their types' layout.
     With `fallback`, torch runs a backward pass on which an executor fails.
     If it `is_deferred`, the passes that depend on the executors wait until something needs them.
+    If it `is_from_disk`, they wait until its stages are asked for, and what they make then takes
+    the place of what was loaded. `seconds` is the time until it could first run.
     """
 
     run: Callable[..., Sequence[Any]] = cast("Any", _WhenBuilt())
-    forward_stages: list[Trace] = cast("Any", _WhenBuilt())
+    final: Trace = cast("Any", _WhenBuilt())  # The forward trace that runs.
     backward: Backward | None = cast("Any", _WhenBuilt())
     saved: tuple[int, ...] = cast("Any", _WhenBuilt())
 
@@ -89,6 +93,9 @@ class Program:
         self._fallback, self._lock = fallback, reentrant_lock()
         self.differentiation = differentiation
         self.output_count = len(captured.outputs)
+        self._stages: list[Trace] = []
+        self._training: Training | None = None
+        self.is_from_disk = False
         setup = Setup.of(executors, transforms, unfused)
         self._share(captured, overlaps, setup)
         self.setup, self.executors, self.unfused = setup, setup.executors, setup.unfused
@@ -101,7 +108,19 @@ class Program:
     def build(self) -> None:
         with self._lock, phases.compiling():
             if self.is_deferred:
-                call_plainly(self._compile, (self.setup, time.perf_counter() - self.seconds))
+                started = time.perf_counter() - self.seconds
+                self.is_from_disk = call_plainly(self._load_or_compile, ())
+                self.is_deferred, self.seconds = False, time.perf_counter() - started
+
+    @property
+    def forward_stages(self) -> list[Trace]:
+        """Ask for them before `backward`, whose values are then theirs."""
+        if not self._stages:
+            self.build()
+            with self._lock, phases.compiling():
+                if not self._stages:
+                    call_plainly(self._replace_loaded, ())
+        return self._stages
 
     def _share(self, captured: Trace, overlaps: Overlaps, setup: Setup) -> None:
         arguments = (captured, self.differentiation, overlaps, setup.early_steps)
@@ -117,7 +136,10 @@ class Program:
             exits = [[len(each.exits) for each in s.segments] for s in (shared, other.shared)]
             if exits[0] == exits[1]:
                 other.shared.patterns_seen[:] = shared.patterns_seen
-        call_plainly(other._compile, (setup, started))
+        other.setup, other.executors, other.unfused = setup, setup.executors, setup.unfused
+        call_plainly(other._compile, ())
+        other.is_deferred = other.is_from_disk = False
+        other.seconds = time.perf_counter() - started
         return other
 
     def with_executors(
@@ -125,37 +147,63 @@ class Program:
     ) -> Program:
         return self.with_setup(Setup.of(executors, self.setup.transforms, unfused))
 
-    def _compile(self, setup: Setup, started: float) -> None:
-        shared, executors = self.shared, setup.available
-        self.setup, self.executors, self.unfused = setup, setup.executors, setup.unfused
+    def _run_passes(self) -> tuple[list[Trace], Split | None]:
+        shared, executors = self.shared, self.setup.available
         lowered = shared.lowered(executors)
         stages = list(lowered.forward)
-        saved = tuple(range(self.output_count, len(stages[-1].outputs)))
-        context = PassContext(
-            shared, executors=executors, unfused=self.unfused, saved=frozenset(saved)
-        )
-        stages += context.run(stages[-1], "forward", "claiming", "final")
+        saved = frozenset(range(self.output_count, len(stages[-1].outputs)))
+        context = PassContext(shared, executors=executors, unfused=self.unfused, saved=saved)
+        return stages + context.run(stages[-1], "forward", "claiming", "final"), lowered.split
 
-        forward, backward = warming(context.runnable(stages[-1]), reversibly, executors), None
-        forward = noting_updates(stages[-1], forward)
+    def _compile(self, *, uses_disk: bool = False) -> None:
+        stages, _ = self._run_passes()
+        self._assemble(stages[-1], self.shared.lowered(self.setup.available), uses_disk)
+        self._stages = stages
+
+    def _load_or_compile(self) -> bool:
+        """Returns whether it was loaded."""
+        stages: list[Trace] = []
+
+        def run_passes() -> tuple[Trace, Split | None]:
+            stages[:], split = self._run_passes()
+            return stages[-1], split
+
+        (final, split), is_loaded = stored(self.shared, self.setup, "forward", run_passes)
+        lowered = Lowered([], split) if is_loaded else self.shared.lowered(self.setup.available)
+        self._assemble(final, lowered, uses_disk=True)
+        self._stages = stages
+        return is_loaded
+
+    def _replace_loaded(self) -> None:
+        loaded = self._training
+        self._compile(uses_disk=True)
+        if loaded is not None and self._training is not None:
+            self._training.take_over_from(loaded)
+
+    def _assemble(self, final: Trace, lowered: Lowered, uses_disk: bool) -> None:
+        shared, executors = self.shared, self.setup.available
+        context = PassContext(shared, executors=executors, unfused=self.unfused)
+        forward, backward = warming(context.runnable(final), reversibly, executors), None
+        forward = noting_updates(final, forward)
         if lowered.split is None:
-            run = plainly(forward)
+            self._training, run = None, plainly(forward)
         else:
-            backward = Backward(shared, lowered, executors, self.unfused, self._fallback)
-            run = Training(shared, forward, backward).run
+            backward = Backward(shared, lowered, self.setup, self._fallback, uses_disk=uses_disk)
+            self._training = Training(shared, forward, backward)
+            run = self._training.run
             if toggled := self.differentiation.toggled:
                 run = functools.partial(_requiring_gradients, toggled, run)
         if symbols_in(shared.captured.inputs, shared.captured.nodes):
             run = functools.partial(_with_sizes, run)
-        self.saved, self.forward_stages, self.backward, self.run = saved, stages, backward, run
-        self.is_deferred, self.seconds = False, time.perf_counter() - started
+        self.saved = tuple(range(self.output_count, len(final.outputs)))
+        self.final, self.backward, self.run = final, backward, run
 
     def backward_stages(self) -> list[Trace]:
         """The backward pass for the cotangents last seen, compiled now if it has not run yet.
 
         All its stages have the same inputs, and their gradients in the same positions.
         """
-        return [] if self.backward is None else self.backward.stages()
+        return self.backward.stages() if self.forward_stages and self.backward else []
 
     def backward_arguments(
         self, stage: Trace, forward_outputs: Sequence[Any], cotangent: Callable[[Value], Any]

@@ -17,6 +17,7 @@ from thunderlab.ir import Kind, Node, Trace, Value
 from thunderlab.ir.symbolic.expressions import hint
 from thunderlab.passes.aliasing import Owners
 from thunderlab.transforms.base import Transform
+from thunderlab.util.dependencies import forbid_storing
 
 # Rough times, in the units of `Costs`.
 _PER_BYTE_MOVED, _PER_MULTIPLY_ADD = 8, 2
@@ -66,6 +67,7 @@ class Recompute(Transform):
         best = min(usual, values_to_save(needed, priced.at(_LOWEST_PRICE)), key=spent)
         if spent(best) > budget:
             if budget:
+                forbid_storing()
                 warnings.warn(
                     f"recomputation cannot meet its budget of {int(budget):,} bytes: "
                     f"{spent(best):,} bytes are the least that it can save",

@@ -21,7 +21,7 @@ from thunderlab.capture.tracing.operator_call import OperatorCall
 from thunderlab.capture.tracing.schemas import decompose
 from thunderlab.capture.tracing.tensors import require_ordinary, view_chain
 from thunderlab.capture.vm.rule_tables import OPERATOR_NAMESPACES
-from thunderlab.ir import TensorType, Value, dense_strides, emit, hinted, map_exprs
+from thunderlab.ir import Kind, TensorType, Value, dense_strides, emit, hinted, map_exprs
 from thunderlab.ops import opaque
 from thunderlab.util.extents import span
 from thunderlab.util.trees import leaves, tensors_in
@@ -63,6 +63,9 @@ def _record(call: OperatorCall) -> Any:
         call.tensors.before_write(call.args[position], tracked=False)
     result = call.run(writes=bool(written))
     if values is not None and _adopt(call, values, leaves(result)):
+        for node in call.nodes[call.start :]:
+            if node.op.kind is Kind.LIBRARY:
+                call.capture.options.on_library_node(node)
         return result
     del call.nodes[call.start :]
     if written:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from thunderlab import ops
 from thunderlab.executors import native
@@ -39,22 +40,27 @@ from thunderlab.executors.kernel.prebuilt import CountedReference, prebuilt
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.executors.kernel.validation import validated
 from thunderlab.ir import (
+    Builder,
     Decision,
     Kernel,
     Node,
     Operator,
     Rewriter,
+    TensorType,
     Trace,
     Value,
     emit,
     hint,
+    hinted,
     hints,
     is_symbolic,
     map_values,
     surely_at_most,
     surely_equal,
 )
+from thunderlab.ops.definition import Defined
 from thunderlab.ops.pooling import max_pool2d_forward
+from thunderlab.util.dependencies import forbid_storing
 
 # With fewer multiply-adds, the call costs more than the arithmetic.
 MIN_WORK = 1 << 16
@@ -105,6 +111,13 @@ class GemmExecutor(Executor):
     name = "gemm"
     description = "Runs matmuls, attention and convolutions on the CPU with autotuned kernels"
 
+    def anticipate(self, node: Node) -> None:
+        if _is_on_offer(node) and not is_deterministic():
+            args = hinted(map_values(lambda value: value.type, node.args))
+            may_grow = any(value.tensor_type.is_symbolic for value in node.inputs)
+            if library := _library_for(node.op, args, may_grow):
+                native.build_early(launching.source_of(library))
+
     def claim(self, trace: Trace, context: Context) -> Trace:
         tests = (_is_on_offer, is_large_table_gradient, is_int8_matmul, bernoulli.is_large_draw)
         if not any(test(node) for node in trace.nodes for test in tests):
@@ -121,6 +134,23 @@ class GemmExecutor(Executor):
             return rewriter.finish()
 
 
+@functools.lru_cache(maxsize=256)
+def _library_for(op: Defined, args: tuple[Any, ...], may_grow: bool) -> str | None:
+    """`args` hold types, and no symbols, so that asking adds no constraint."""
+    with Builder() as builder:
+        op(*(Value(arg) if type(arg) is TensorType else arg for arg in args))
+    try:
+        job = _job_for(builder.nodes[-1], Neighbours())
+    except Unsuitable:
+        return None
+    return job.library if may_grow or job.work >= MIN_WORK else None
+
+
+def _job_for(node: Node, around: Neighbours) -> Job:
+    is_pointwise = node.op is ops.convolution and is_matmul(node)
+    return (MatmulJob if is_pointwise else _JOBS[node.op])(node, around)
+
+
 def _is_on_offer(node: Node) -> bool:
     return node.op in _JOBS and node.inputs[0].device.type == "cpu"
 
@@ -133,8 +163,7 @@ def _find_jobs(trace: Trace, context: Context, declined: dict[Node, str]) -> Ite
             require(not is_deterministic(), "with deterministic algorithms, no timing may choose")
             is_empty = any(surely_equal(value.numel, 0) for value in node.inputs)
             require(not is_empty, "an operand is empty")
-            is_pointwise = node.op is ops.convolution and is_matmul(node)
-            job = (MatmulJob if is_pointwise else _JOBS[node.op])(node, around)
+            job = _job_for(node, around)
             is_small = surely_at_most(job.work + 1, MIN_WORK)
             require(not is_small, "it is too small for any kernel to beat torch's call")
             is_long = any(surely_at_most(limit + 1, size) for size, limit in job.limits)
@@ -212,7 +241,8 @@ def _add_epilogues(
     for job, source, library in zip(found, sources, native.build_all(sources), strict=True):
         if isinstance(library, ctypes.CDLL):
             job.epilogue, built[job] = found[job], _BuiltEpilogue(source, library)
-            job.epilogue.address = ctypes.cast(library.epilogue, ctypes.c_void_p).value or 0
+            job.epilogue.address = native.FunctionAddress(library.epilogue)
+            forbid_storing()  # A packed plan would keep the address of this process.
     return built
 
 

@@ -10,12 +10,19 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from thunderlab import _torch
-from thunderlab.executors.native import cache
+from thunderlab.executors.native import cache, finish_early_builds
+from thunderlab.util.dependencies import depend_on
 
 Choice = TypeVar("Choice")
 
 is_deterministic: Callable[[], bool] = _torch.get_deterministic_algorithms
 _choices: dict[str, str] = {}
+
+
+def _recall(name: str) -> str | None:
+    if name not in _choices and (stored := cache.read(name)) is not None:
+        _choices[name] = stored.decode()
+    return _choices.get(name)
 
 
 class AutotuneRecord:
@@ -25,12 +32,16 @@ class AutotuneRecord:
         self._name = f"autotune/{cache.digest(*key)}"
 
     def recall(self) -> str | None:
-        if self._name not in _choices and (stored := cache.read(self._name)) is not None:
-            _choices[self._name] = stored.decode()
-        return _choices.get(self._name)
+        """After None, the caller times the candidates."""
+        if (choice := _recall(self._name)) is None:
+            finish_early_builds()
+        else:
+            depend_on(_recall, self._name, choice)
+        return choice
 
     def remember(self, choice: str, *, on_disk: bool = True) -> None:
         _choices[self._name] = choice
+        depend_on(_recall, self._name, choice)
         if on_disk:
             cache.write(self._name, choice.encode())
 

@@ -10,6 +10,7 @@ from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.fusion import Built, Policy, Region, fuse
 from thunderlab.executors.kernel.validation import Candidate, validated
 from thunderlab.ir import Kind, Node, Trace
+from thunderlab.util.dependencies import forbid_storing
 from thunderlab.util.locks import reentrant_lock
 
 _MAX_CACHED = 4096
@@ -58,6 +59,8 @@ class FusingExecutor(Executor):
             found = [cache[key] for key in keys]
             while len(cache) > _MAX_CACHED:
                 cache.popitem(last=False)
+        if str in map(type, found):
+            forbid_storing()
         return found
 
     def claim(self, trace: Trace, context: Context) -> Trace:

@@ -58,6 +58,9 @@ class KnownLayouts:
         self.match: Callable[..., bool] = lambda *tensors: False
         self._rebuilds_left = _MAX_REBUILDS
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KnownLayouts, ()
+
     def learn(self, *tensors: torch.Tensor) -> None:
         if self._rebuilds_left > 0:
             self._rebuilds_left -= 1

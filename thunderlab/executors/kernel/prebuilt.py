@@ -79,6 +79,9 @@ class _BySize(Specialized):
         self._size, self._make = size, make
         self._specializations: dict[int, Candidate] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_specializations": {}}
+
     def specialization(self, key: int) -> Candidate:
         bucket = min((key + 1) // _BITS_PER_BUCKET, _LAST_BUCKET)
         return self._specializations.get(bucket) or self._specializations.setdefault(

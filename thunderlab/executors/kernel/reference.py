@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -55,17 +54,25 @@ def as_results(outputs: Tensors, types: Sequence[TensorType], inputs: Tensors) -
     return results
 
 
-def in_torch(region: Trace) -> Run:
-    """Runs the nodes of `region` one by one, in place of a kernel. It is generated at first use."""
+class _InTorch:
+    __slots__ = ("_prepared", "_region")
 
-    @functools.cache
-    @phases.compiling()
-    def prepared() -> tuple[Run, Callable[[], list[TensorType]]]:
-        return free_values(region).to_callable(), result_types(region)
+    def __init__(self, region: Trace) -> None:
+        self._region = region
+        self._prepared: tuple[Run, Callable[[], list[TensorType]]] | None = None
 
-    def reference(*inputs: torch.Tensor) -> Tensors:
-        run, types = prepared()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _InTorch, (self._region,)
+
+    def __call__(self, *inputs: torch.Tensor) -> Tensors:
+        if self._prepared is None:
+            with phases.compiling():
+                self._prepared = free_values(self._region).to_callable(), result_types(self._region)
+        run, types = self._prepared
         with torch.no_grad(), _torch.DisableAutocast():
             return as_results(run(*inputs), types(), inputs)
 
-    return reference
+
+def in_torch(region: Trace) -> Run:
+    """Runs the nodes of `region` one by one, in place of a kernel. It is generated at first use."""
+    return _InTorch(region)

@@ -68,6 +68,10 @@ class Candidate:
         self._trials = 0
         self._lock = reentrant_lock()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process reaches its own verdict, or recalls one."""
+        return vars(self) | {"approved": None, "fault": None, "_prepared": None, "_trials": 0}
+
     @functools.cached_property
     def reference(self) -> Run:
         return in_torch(self.region)
@@ -166,6 +170,10 @@ class _Runs(dict[Hashable, Run]):
     def __init__(self, candidate: Candidate, kernel: Kernel, following: Sequence[Executor]) -> None:
         self._candidate, self._kernel, self._following = candidate, kernel, following
         self.entry: Trampoline | None = None  # what the program calls, if that is `self[None]`
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the functions, which follow from the verdicts."""
+        return _Runs, (self._candidate, self._kernel, self._following), {"entry": self.entry}
 
     @phases.compiling()
     def __missing__(self, key: Hashable) -> Run:

@@ -25,7 +25,7 @@ _TRIMS_PER_TURNOVER = 16
 _DISK_BLOCK = 4096
 _ABANDONED_AFTER = 24 * 3600  # seconds, for a draft whose writer was killed
 # The user may name a folder that holds other things, and those are not ours to remove.
-_FOLDERS = ("native", "validated", "autotune")
+_FOLDERS = ("native", "validated", "autotune", "programs")
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.so)?")
 _DRAFT = re.compile(r"[0-9a-f]{32}(\.so)?\.\w+\.part")
 

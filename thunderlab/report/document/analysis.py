@@ -74,9 +74,12 @@ class Analysis:
 
     @property
     def compile_seconds(self) -> float:
-        passes = sum(trace.seconds for trace in self.forward)
-        backward = sum(trace.seconds for trace in self.backward)
-        return self.cache_entry.capture_seconds + max(self.program.seconds, passes) + backward
+        """What the calls waited for. The passes of a program from disk ran only for the viewer."""
+        program = self.program
+        passes = 0.0 if program.is_from_disk else sum(trace.seconds for trace in self.forward)
+        loading = program.backward.load_seconds if program.backward else 0.0
+        backward = loading or sum(trace.seconds for trace in self.backward)
+        return self.cache_entry.capture_seconds + max(program.seconds, passes) + backward
 
     def kernel_state(self) -> list[tuple[int, str | None]]:
         """A GPU kernel learns its sources, or its fault, when it first runs."""

@@ -157,8 +157,10 @@ def assemble(
         report["verdict"] = verdict.facts(report, None, 0.0, "")
     else:
         obstacle = measuring["reason"] or (NO_RESULTS if analysis.measurements else "")
-        seconds = analysis.compile_seconds
-        report["verdict"] = verdict.facts(report, analysis.coverage, seconds, obstacle)
+        seconds, is_from_disk = analysis.compile_seconds, analysis.program.is_from_disk
+        report["verdict"] = verdict.facts(
+            report, analysis.coverage, seconds, obstacle, is_from_disk=is_from_disk
+        )
     random = {node.id for trace in finals for node in trace.nodes if node.op.random}
     report["findings"] = findings(report, random)
     if analysis and (earlier := analysis.earlier):

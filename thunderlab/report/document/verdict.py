@@ -59,7 +59,12 @@ def _accuracy(numerics: list[schema.Difference]) -> str:
 
 
 def facts(
-    report: schema.Report, coverage: Coverage | None, compile_seconds: float, obstacle: str
+    report: schema.Report,
+    coverage: Coverage | None,
+    compile_seconds: float,
+    obstacle: str,
+    *,
+    is_from_disk: bool = False,
 ) -> list[schema.Fact]:
     """`obstacle` says why nothing can be measured, if so."""
 
@@ -68,7 +73,7 @@ def facts(
 
     timings, numerics, memory = report["timings"], report["numerics"], report["memory"]
     kernels = wording.counted(len(report["kernels"]), "kernel")
-    compiling = f"capture and passes, {kernels}"
+    compiling = f"capture and {'loading from disk' if is_from_disk else 'passes'}, {kernels}"
     return [
         _time_fact(report, timings) if timings else unmeasured("Time", "time"),
         _match_fact(numerics, report["diagnosis"])

@@ -176,6 +176,12 @@ class Training:
         self._has_symbols = bool(symbols_in(shared.captured.inputs, shared.captured.nodes))
         self._links = [_Link(i, self, shared, slots) for i in range(len(shared.segments))]
 
+    def take_over_from(self, earlier: Training) -> None:
+        """What the calls so far have shown, when this replaces the same program from disk."""
+        self.backward.usage = earlier.backward.usage
+        self.backward.load_seconds = earlier.backward.load_seconds
+        self.recomputation.take_over_from(earlier.recomputation)
+
     def run(self, *inputs: Any, into: Mapping[int, torch.Tensor] | None = None) -> Sequence[Any]:
         """An output is copied `into` a tensor of the caller's, if that is given for its position.
 

@@ -10,13 +10,15 @@ from time import perf_counter
 from typing import Any
 
 from thunderlab.autodiff.prune_backward import Pattern, Patterns, absent_values
-from thunderlab.executors.base import Executor
 from thunderlab.executors.command_buffers.warming import warming
 from thunderlab.ir import Node, Trace, Value
 from thunderlab.runtime.autograd.modes import autocast_enabled, call_plainly
+from thunderlab.runtime.setups import Setup
 from thunderlab.runtime.stages import Lowered, PassContext, SharedStages
+from thunderlab.runtime.store.entries import stored
 from thunderlab.runtime.usage import Usage
 from thunderlab.util import phases
+from thunderlab.util.dependencies import forbid_storing
 from thunderlab.util.interrupts import pass_on_interrupt
 from thunderlab.util.locks import reentrant_lock
 
@@ -39,17 +41,24 @@ class Backward:
         self,
         shared: SharedStages,
         lowered: Lowered,
-        executors: Sequence[Executor],
-        unfused: frozenset[int],
+        setup: Setup,
         fallback: bool,
+        *,
+        uses_disk: bool,
     ) -> None:
         assert lowered.split is not None
         self.split = lowered.split
         self._shared, self._lowered = shared, lowered
         self._context = PassContext(
-            shared, split=self.split, executors=executors, unfused=unfused, is_backward=True
+            shared,
+            split=self.split,
+            executors=setup.available,
+            unfused=setup.unfused,
+            is_backward=True,
         )
-        self._fallback = fallback
+        self._setup, self._fallback, self._uses_disk = setup, fallback, uses_disk
+        self._loaded: set[tuple[int, Pattern | None]] = set()  # Until their stages are asked for.
+        self.load_seconds = 0.0
         self._stages: dict[Patterns, list[Trace]] = {}
         self._functions: list[dict[Pattern, SegmentFunction]] = [{} for _ in shared.segments]
         self._lock = reentrant_lock()
@@ -71,9 +80,10 @@ class Backward:
         with self._lock, phases.compiling():
             expected = self._following({v for v, p in zip(exits, pattern, strict=True) if p})
             pairs = zip(expected, self._functions, strict=True)
-            self._compile(tuple(None if each in done else each for each, done in pairs))
+            self._load_or_compile(tuple(None if each in done else each for each, done in pairs))
             if pattern not in known:
-                self._compile(tuple(pattern if f is known else None for f in self._functions))
+                alone = (pattern if each is known else None for each in self._functions)
+                self._load_or_compile(tuple(alone))
 
     def _run(self, function: SegmentFunction, saved: list[Any]) -> tuple[Any, ...]:
         """Autograd calls it with gradients off. `phases.running_time()` is spelled out."""
@@ -91,7 +101,9 @@ class Backward:
             tensors = set(shared.results)
             patterns = self._following({value for value in tensors if not value.ndim} or tensors)
         with self._lock:
-            return self._compile(patterns)
+            if any(patterns) and patterns not in self._stages:
+                self._install(patterns, self._compile(patterns))
+            return self._stages.get(patterns, [])
 
     def _following(self, seeded: set[Value]) -> Patterns:
         """What each segment will be given, if only these values get a gradient from outside."""
@@ -113,6 +125,7 @@ class Backward:
             # The forward pass has run, so it is too late to run the call natively.
             if not self._fallback:
                 raise
+            forbid_storing()
             warnings.warn(
                 f"compiling the backward pass of `{self._shared.captured.name}` raised {error!r}, "
                 "so torch runs it. This is a fault in thunderlab. Please report it.",
@@ -122,17 +135,33 @@ class Backward:
             in_torch = dataclasses.replace(self._context, executors=self._context.executors[-1:])
             return in_torch.run(trace, "claiming")
 
-    def _compile(self, patterns: Patterns) -> list[Trace]:
+    def _load_or_compile(self, patterns: Patterns) -> None:
+        """No segment has a function for its pattern yet."""
         if patterns in self._stages or not any(patterns):
-            return self._stages.get(patterns, [])
+            return
+        started, run_passes = perf_counter(), functools.partial(self._compile, patterns)
+        if self._uses_disk:
+            more = self.split, patterns
+            traces, is_loaded = stored(self._shared, self._setup, more, run_passes)
+        else:
+            traces, is_loaded = run_passes(), False
+        self._install(patterns, traces)
+        if is_loaded:
+            self._loaded.update((segment, patterns[segment]) for segment in traces)
+            self.load_seconds += perf_counter() - started
+
+    def _compile(self, patterns: Patterns) -> dict[int, Trace]:
+        """By segment, the final traces of those that have no function yet, or one from disk."""
         stages = list(self._shared.pruned(self._lowered, patterns))
         stages += call_plainly(self._claimed, (stages[-1],))
         claimed = stages[-1]
         stages += self._context.run(claimed, "final")
 
         order = {node: position for position, node in enumerate(claimed.nodes)}
-        for part, pattern, known in zip(self.split.parts, patterns, self._functions, strict=True):
-            if pattern is None or pattern in known:
+        traces = {}
+        for segment, (part, pattern) in enumerate(zip(self.split.parts, patterns, strict=True)):
+            is_known = pattern in self._functions[segment]
+            if pattern is None or (is_known and (segment, pattern) not in self._loaded):
                 continue
             inputs, outputs = (*part.saved_inputs, *part.cotangents), claimed.outputs[part.outputs]
             if len(patterns) == 1:
@@ -142,10 +171,19 @@ class Backward:
                 own = self._context.run(Trace(claimed.name, inputs, in_order, outputs), "final")[-1]
             else:
                 continue  # a kernel spans several segments, so this one is compiled by itself
-            runnable, executors = self._context.runnable(own), self._context.executors
-            known[pattern] = warming(runnable, _consuming, executors, consume=True)
+            traces[segment] = own
         self._stages[patterns] = stages
-        return stages
+        return traces
+
+    def _install(self, patterns: Patterns, traces: dict[int, Trace]) -> None:
+        for segment, own in traces.items():
+            pattern = patterns[segment]
+            assert pattern is not None
+            runnable, executors = self._context.runnable(own), self._context.executors
+            self._functions[segment][pattern] = warming(
+                runnable, _consuming, executors, consume=True
+            )
+            self._loaded.discard((segment, pattern))
 
 
 def _consuming(trace: Trace) -> SegmentFunction:

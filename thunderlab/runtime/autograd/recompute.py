@@ -185,6 +185,9 @@ class Recomputation:
         more = self._objects, shared.overwritten, shared.is_random, self._communicates
         self._keeps_inputs_alone = not any(more)
 
+    def take_over_from(self, earlier: Recomputation) -> None:
+        self._copied, self._copying_calls = earlier._copied, earlier._copying_calls
+
     def note_plain_backward(self) -> None:
         if self._copying_calls < math.inf:
             self._copying_calls = 0

@@ -78,6 +78,7 @@ class _UpdateTable:
     """Holds a `struct plan` of driver.h at `address`. `sizes` are the tensors', in elements."""
 
     def __init__(self, bound: Sequence[_BoundUpdate], sizes: Mapping[Value, int]) -> None:
+        self._arguments = bound, sizes
         self.tensors: dict[Value, int] = {}
         self.elements = slots = 0
         rows, operands = array("l"), array("l")
@@ -98,6 +99,9 @@ class _UpdateTable:
         counts = len(self.tensors), len(bound), slots, self.elements
         self._struct = array("l", (*counts, *(table.buffer_info()[0] for table in self._tables)))
         self.address = self._struct.buffer_info()[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _UpdateTable, self._arguments
 
 
 class _UpdateCall:
