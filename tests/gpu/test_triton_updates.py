@@ -8,6 +8,7 @@ import torch
 import thunderlab
 from tests.gpu.support import assert_matches, assert_ran_on, kernels_of, needs_gpu
 from thunderlab.executors.triton import expressions, is_interpreted, update_writer
+from thunderlab.executors.updates import early
 from thunderlab.ops.state import WRITE
 
 DEVICE = "cpu" if is_interpreted() else "cuda"
@@ -54,6 +55,24 @@ def test_a_step_is_one_kernel_that_writes_in_place(name, dtype, monkeypatch):
     assert thunderlab.cache_misses(fast) <= 2 and update_kernel(fast)
     left = [node for node in thunderlab.last_traces(fast)[-1].nodes if node.op is WRITE]
     assert all(node.args[0].shape == () for node in left)  # Adam's counts may be on the CPU.
+
+
+def test_a_whole_step_updates_layer_by_layer(monkeypatch):
+    def train(layers, optimizer, x):
+        layers(x).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for limit in ("_MIN_BYTES", "_MIN_SAVED_BYTES"):
+        monkeypatch.setattr(early, limit, 1024)
+    ours = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(3))).to(DEVICE)
+    pairs = [(m, torch.optim.Adam(m.parameters(), 0.01)) for m in (ours, copy.deepcopy(ours))]
+    fast = jit(train)
+    for step, x in enumerate(torch.randn(4, 2, 16, device=DEVICE)):
+        (fast if step else train)(*pairs[0], x), train(*pairs[1], x)
+        assert_matches(*([*layers.parameters()] for layers, _ in pairs))
+    assert_ran_on(fast, "triton")
+    assert [each.name for each in kernels_of(fast, "triton")].count("triton_update") >= 3
 
 
 def test_a_number_that_is_written_is_read_as_it_was():

@@ -147,7 +147,7 @@ def test_a_check_after_the_backward_pass_finds_nothing_changed():
 
         return lambda: (train(torch.randn(2, WIDTH), torch.tensor(next(signs))), model)
 
-    follows_eager(make, calls=6, executors=["c"])
+    assert "begin_updates" in names(follows_eager(make, calls=6, executors=["c"]))
 
 
 def test_a_bad_index_has_changed_nothing():

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import thunderlab
 from tests.gpu.pretend.device import work_of
 from tests.gpu.support import assert_ran_on, kernels_of
+from thunderlab.executors.updates import early
 
 
 class Block(torch.nn.Module):
@@ -57,3 +58,23 @@ def test_a_step_replays_as_one_graph(dropout, options, clears_first):
     assert graph.region.nodes[-1].op.name == "triton_update"
     assert_ran_on(fast, "cudagraphs")
     assert_ran_on(fast, "triton")
+
+
+def test_attention_and_dropout_hold_back_no_early_update(monkeypatch):
+    for limit in ("_MIN_BYTES", "_MIN_SAVED_BYTES"):
+        monkeypatch.setattr(early, limit, 1024)
+    model = Block(0.1).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    @thunderlab.jit(executors=["c", "triton"], fallback=False)
+    def step(ids):
+        F.cross_entropy(model(ids).flatten(0, 1), ids.flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(4):
+        work = work_of(step, torch.zeros(1, 4, dtype=torch.long, device="cuda"))
+    names = [node.op.name for node in thunderlab.last_traces(step)[-1].nodes]
+    assert names.index("triton_update") < names.index("autograd_backward")
+    assert work.synchronizations == 0
+    assert_ran_on(step, "triton")

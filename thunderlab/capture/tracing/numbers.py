@@ -8,6 +8,7 @@ A tensor's symbolic sizes are such numbers too.
 
 from __future__ import annotations
 
+import ctypes
 import math
 import operator
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunderlab import ops
+from thunderlab import _torch, ops
 from thunderlab.capture.fallback import native
 from thunderlab.ir import guard_equal, is_symbolic
 from thunderlab.util.interrupts import pass_on_interrupt
@@ -91,6 +92,13 @@ def _varying(value: int | float) -> Any:
 def number_as_tensor(number: float, device: torch.device) -> torch.Tensor:
     dtype = torch.int64 if isinstance(number, int) else torch.float64
     return torch.full((), number, dtype=dtype, device=device)
+
+
+def float_as_tensor(number: float, device: torch.device) -> torch.Tensor:
+    """For the prologue, on a CPU. A call through the dispatcher takes several times as long."""
+    tensor: torch.Tensor = _torch.empty_strided_cpu((), (), torch.float64)
+    ctypes.c_double.from_address(tensor.data_ptr()).value = number
+    return tensor
 
 
 class Numbers:
@@ -207,7 +215,9 @@ class Numbers:
         if (number.name, device) not in self._inputs:
             with self.capture.tensors.paused():
                 tensor = native(number_as_tensor, plain(number), device)
-            make, where = map(self.guards.scope.constant, (number_as_tensor, device))
+            is_quick = isinstance(number, float) and device.type == "cpu"
+            maker = float_as_tensor if is_quick else number_as_tensor
+            make, where = map(self.guards.scope.constant, (maker, device))
             self.capture.sources.read(tensor, f"{make}({number.name}, {where})", number.label)
             self._inputs[number.name, device] = tensor
         return self._inputs[number.name, device].to(dtype)

@@ -16,7 +16,7 @@ from thunderlab.passes.lay_out_outputs import LAID_OUT
 from thunderlab.passes.liveness import bytes_of
 
 # What the commands of one buffer make. It is allocated first, and no input is freed until the end.
-_MAX_BYTES = 8 << 20
+_MAX_BYTES = 16 << 20
 
 
 @dataclass

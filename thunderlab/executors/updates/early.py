@@ -6,7 +6,6 @@ after all that could fail for the call's data, and after a trial of the memory t
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +28,8 @@ _MIN_BYTES, _MAX_CALLS = 1 << 20, 32
 # The peak has to fall by this much.
 _MIN_SAVED_BYTES, _MIN_SAVED_SHARE = 4 << 20, 0.05
 _NEVER_ALIAS = (Kind.KERNEL, Kind.LIBRARY, Kind.POINTWISE, Kind.REDUCTION, Kind.MOVEMENT)
+# On a GPU, torch differentiates these in every layer of a transformer.
+_TAKE_ANY_NUMBERS = ("aten_scaled_dot_product_attention", "aten_native_dropout")
 _HALF_UPDATED = (
     "The compiled step had already updated some parameters, as it frees each gradient early. So "
     "thunderlab has not run it again in eager, and its other side effects have not happened."
@@ -159,11 +160,8 @@ def _may_fail(node: Node) -> bool:
     op = node.op
     if only_writes(node) or op in (LAID_OUT, OR_ZEROS, UNSHARED):
         return False
-    # On a GPU, every layer of a transformer has these two. They take any numbers.
     if op is AUTOGRAD_BACKWARD:
-        return "scaled_dot_product" not in node.args[0].producer.op.name
-    if op.name == "aten_native_dropout_backward":
-        return False
+        return not any(name in node.args[0].producer.op.name for name in _TAKE_ANY_NUMBERS)
     return op.effect or op.may_raise or op.kind is Kind.OPAQUE
 
 
@@ -177,6 +175,9 @@ class _Schedule:
         self._positions = {node: at for at, node in enumerate(self._nodes)}
         self._serves = self._sole_readers()
         self._movable: set[Node] = set()
+        self._ready: dict[Value, int] = {}
+        # Wherever they stand, these can run before the first update.
+        self._checks = [n for n in self._nodes if n.op.kind is Kind.CHECK and not n.outputs]
         self._wait_for_operands()
         self._wait_for_readers()
 
@@ -199,8 +200,7 @@ class _Schedule:
 
     def _wait_for_operands(self) -> None:
         """The backward pass keeps its order. What only an update needs may run earlier."""
-        ready: dict[Value, int] = {}
-        from_gradients: set[Value] = set()
+        ready, from_gradients = self._ready, set[Value]()
         for at, node in enumerate(self._nodes):
             is_late = is_gradient(node) or not from_gradients.isdisjoint(node.inputs)
             from_gradients.update(node.outputs if is_late else ())
@@ -236,8 +236,10 @@ class _Schedule:
     def _groups(self) -> dict[int, list[_Part]]:
         """By the position of the node that each precedes. The checks are in the first."""
         checks = [part for part in self._parts if not part.targets]
-        failing = (at + 1 for at, node in enumerate(self._nodes) if _may_fail(node))
-        start = max([0, *failing, *(part.ready for part in checks)])
+        failing = set(filter(_may_fail, self._nodes)).difference(self._checks)
+        places = [self._positions[node] + 1 for node in failing]
+        places += [self._ready.get(x, 0) for node in self._checks for x in node.inputs]
+        start = max([0, *places, *(part.ready for part in checks)])
         enough = max(_MIN_BYTES, sum(part.nbytes for part in self._parts) // _MAX_CALLS)
         groups: dict[int, list[_Part]] = {}
         waiting, nbytes = checks, 0
@@ -261,7 +263,9 @@ class _Schedule:
         return order
 
     def _moved_up_for(self, parts: Sequence[_Part], placed: set[Node]) -> list[Node]:
-        moved, pending = [], list(itertools.chain(*(part.reads for part in parts)))
+        moved = [node for node in self._checks if node not in placed]
+        placed.update(moved)
+        pending = [x for unit in (*moved, list(parts)) for x in _values_of(unit)]
         while pending:
             node = pending.pop().producer
             if node in self._movable and node not in placed:
