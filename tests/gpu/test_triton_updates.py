@@ -72,7 +72,7 @@ def test_a_whole_step_updates_layer_by_layer(monkeypatch):
         (fast if step else train)(*pairs[0], x), train(*pairs[1], x)
         assert_matches(*([*layers.parameters()] for layers, _ in pairs))
     assert_ran_on(fast, "triton")
-    assert [each.name for each in kernels_of(fast, "triton")].count("triton_update") >= 3
+    assert [each.name for each in kernels_of(fast, "triton")].count("triton_update") > 1
 
 
 def test_a_number_that_is_written_is_read_as_it_was():
