@@ -14,8 +14,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 
-def first_step(layers: int, warm_kernels: bool) -> tuple[float, float]:
-    """Seconds for the first training step, and the MiB by which it raises the peak memory."""
+def first_step(layers: int, warm_kernels: bool) -> tuple[dict[str, float], float]:
+    """The first training step's seconds by phase, and the MiB that it adds to the peak memory."""
     with tempfile.TemporaryDirectory() as cache:
         os.environ["THUNDERLAB_CACHE_DIR"] = cache
         import torch
@@ -33,8 +33,16 @@ def first_step(layers: int, warm_kernels: bool) -> tuple[float, float]:
         warm_up(input_ids=ids, labels=ids).loss.backward()
         fast = thunderlab.jit(build(layers), fallback=False)
         memory, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-        fast(input_ids=ids, labels=ids).loss.backward()
-        seconds = time.perf_counter() - start
+        loss = fast(input_ids=ids, labels=ids).loss
+        forward = time.perf_counter()
+        loss.backward()
+        backward, entry = time.perf_counter() - forward, thunderlab._last_cache_entry(fast)
+        assert entry is not None
+        seconds = {
+            "capture": entry.capture_seconds,
+            "the forward pass": forward - start - entry.capture_seconds,
+            "the backward pass": backward,
+        }
         return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory) / 1024
 
 
@@ -48,11 +56,13 @@ def main() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             seconds, memory = process.submit(first_step, layers, options.warm_kernels).result()
         results.append((seconds, memory))
-        print(f"{layers:4} layers: {seconds:6.2f} s, {memory:6.0f} MiB")
-    (time_a, memory_a), (time_b, memory_b) = results
-    print(
-        f"ten times as deep: {time_b / time_a:.1f}x the time, {memory_b / memory_a:.1f}x the memory"
-    )
+        print(f"{layers:4} layers: {sum(seconds.values()):6.2f} s, {memory:6.0f} MiB")
+    (shallow, memory_a), (deep, memory_b) = results
+    slower = sum(deep.values()) / sum(shallow.values())
+    print(f"ten times as deep: {slower:.1f}x the time, {memory_b / memory_a:.1f}x the memory")
+    for phase, seconds_deep in deep.items():
+        marginal = (seconds_deep - shallow[phase]) / (9 * options.layers)
+        print(f"one more layer: {marginal * 1e3:5.1f} ms for {phase}")
 
 
 if __name__ == "__main__":

@@ -115,6 +115,17 @@ def test_the_work_of_a_recursion_grows_with_its_depth():
     assert set(long) == set(short) and long[-1] == short[-1]
 
 
+def test_a_module_that_recurs_does_not_lengthen_every_origin():
+    class Nest(torch.nn.Module):
+        def forward(self, x, depth):
+            return self(x, depth - 1) * 0.5 + 1 if depth else x
+
+    fast, x = thunderlab.jit(Nest(), executors=["torch"], fallback=False), torch.randn(3)
+    assert_same(fast(x, 150), Nest()(x, 150))
+    depths = [len(node.origins[0].modules) for node in thunderlab.last_traces(fast)[0].nodes]
+    assert depths[-4:] == [2, 2, 1, 1] and max(depths) <= 64
+
+
 def test_a_generator_has_the_line_that_resumed_it():
     def doubles(x):
         while True:

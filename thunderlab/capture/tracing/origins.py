@@ -24,7 +24,7 @@ _CUSTOM_FORWARD = torch.amp.custom_fwd(lambda: None, device_type="cpu").__code__
 # For a function that a tool generated: the origin of each of its lines in the user's program.
 generated_origins: weakref.WeakKeyDictionary[types.CodeType, dict[int, Origin]]
 generated_origins = weakref.WeakKeyDictionary()
-# Deeper than this, a line is listed once among an operation's callers, however often it recurs.
+# Deeper than this, a line or a module that recurs makes an operation's callers no longer.
 _MAX_REPEATING_CALLERS = 64
 
 
@@ -77,7 +77,10 @@ class Origins:
             source = self.capture.sources.source(module)
             label = self.inherited.get(id(module)) or (source.label if source else "")
             path = "" if label == "self" else label.removeprefix("self.")
-            modules += ((path, type(module).__name__),)
+            called = path, type(module).__name__
+            if len(modules) >= _MAX_REPEATING_CALLERS and called in modules:
+                modules = modules[: modules.index(called)]
+            modules += (called,)
         return _Calls(stack, modules, fix_precision or _fixes_precision(frame))
 
     def module_labels(self) -> dict[int, str]:

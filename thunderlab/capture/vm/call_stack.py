@@ -57,6 +57,10 @@ def folded(
     return state
 
 
+def _innermost_handled(outer: BaseException | None, frame: FrameView) -> BaseException | None:
+    return outer if frame.handling is None else frame.handling
+
+
 class CallStack:
     """The frames that are being interpreted, outermost first."""
 
@@ -76,8 +80,7 @@ class CallStack:
         return line_of(self.frames[-1]) if self.frames else self.definition
 
     def handled_exception(self) -> BaseException | None:
-        handling = (frame.handling for frame in reversed(self.frames))
-        return next((error for error in handling if error is not None), None)
+        return folded(self.frames, _innermost_handled, None)
 
     def note_raised(self, error: BaseException) -> None:
         """Chain it to the exception being handled, and not to any that the interpreter handled."""
