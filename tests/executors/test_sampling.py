@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.executors.gemm.support import traced
-from tests.executors.gemm.test_convolution import random_problem
+from tests.executors.gemm.test_convolution import random_problem, random_transposed_problem
 from tests.executors.random_regions import RandomTrace
 from thunderlab import ops
 from thunderlab.executors.kernel import sampling
@@ -41,17 +41,18 @@ def test_random_regions(first, monkeypatch):
         check_windows(program.trace, inputs, random.Random(seed))
 
 
-def test_random_convolutions():
+@pytest.mark.parametrize("problem", [random_problem, random_transposed_problem])
+def test_random_convolutions(problem):
     generator = random.Random(1)
     for _ in range(15):
-        x, weight, settings = random_problem(generator.choice)
+        x, weight, settings = problem(generator.choice)
         grad = torch.randn_like(torch.convolution(x, weight, None, *settings))
 
         def both_ways(x, weight, bias, grad, settings=settings):
             grads = ops.convolution_backward(grad, x, weight, settings, (True, True))
             return ops.convolution(x, weight, bias, *settings), grads
 
-        inputs = x, weight, torch.randn(len(weight)), grad
+        inputs = x, weight, torch.randn(grad.shape[1]), grad
         check_windows(traced(both_ways, *inputs), inputs, generator)
 
 

@@ -52,6 +52,10 @@ class Executor:
         """
         return False
 
+    def wants_channels_last(self, node: Node) -> bool:
+        """Whether this is a convolution, or its gradient, that it runs faster on such images."""
+        return False
+
     def claim(self, trace: Trace, context: Context) -> Trace:
         """The next stage, made with a `Rewriter`. Earlier executors' kernels stay as they are."""
         raise NotImplementedError

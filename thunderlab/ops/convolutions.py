@@ -21,7 +21,18 @@ def _type_for(shape: Shape, x: Value, weight: Value) -> TensorType:
     )
 
 
-@primitive(Kind.LIBRARY, torch.convolution)
+def _with_strides(result: torch.Tensor, strides: Shape | None) -> torch.Tensor:
+    if strides is None or result.stride() == strides:
+        return result
+    return result.new_empty_strided(result.shape, strides).copy_(result)
+
+
+def _run_forward(*args: Any, strides: Shape | None = None) -> torch.Tensor:
+    """`strides` is a keyword of a node whose layout was chosen by a pass, and not by torch."""
+    return _with_strides(torch.convolution(*args), strides)
+
+
+@primitive(Kind.LIBRARY, _run_forward)
 def convolution(
     x: Value,
     weight: Value,
@@ -46,11 +57,17 @@ def convolution(
 
 
 def _run_backward(
-    grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, settings: Any, needed: Sequence[bool]
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    settings: Any,
+    needed: Sequence[bool],
+    strides: Sequence[Shape | None] = (None, None),
 ) -> list[torch.Tensor]:
     backward = torch.ops.aten.convolution_backward.default
     grads = backward(grad, x, weight, None, *settings, (*needed, False))
-    return [each for each, is_needed in zip(grads, needed, strict=False) if is_needed]
+    results = [each for each, is_needed in zip(grads, needed, strict=False) if is_needed]
+    return list(map(_with_strides, results, strides))
 
 
 @primitive(Kind.LIBRARY, _run_backward)

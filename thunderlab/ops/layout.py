@@ -18,6 +18,7 @@ from thunderlab.ir import (
     guard_equal,
     hint,
     hints,
+    surely_equal,
 )
 
 Strides: TypeAlias = tuple[int, ...]
@@ -136,6 +137,21 @@ def view_strides(shape: Shape, strides: Strides, target: Shape) -> Strides | Non
 
 def channels_last_strides(shape: Shape) -> Strides:
     return _strides_in_order(shape, [1, *reversed(range(2, len(shape))), 0])
+
+
+def strides_with_innermost(shape: Shape, axes: Sequence[int]) -> Strides:
+    """Dense, with `axes` moved to the end of the row-major order. It adds no guard."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed([*(each for each in range(len(shape)) if each not in axes), *axes]):
+        strides[axis] = step
+        step *= shape[axis]
+    return tuple(strides)
+
+
+def has_strides(x: Value, strides: Strides) -> bool:
+    """On every call, wherever a stride is used. It adds no guard."""
+    layout = zip(x.shape, x.strides, strides, strict=True)
+    return all(surely_equal(own, wanted) or surely_equal(size, 1) for size, own, wanted in layout)
 
 
 def is_channels_last(x: Value) -> bool:

@@ -27,6 +27,7 @@ from thunderlab.ir import Node, Rewriter, TensorType, Trace, Value, validate
 from thunderlab.ops.differentiation import takes_gradients
 from thunderlab.passes.aliasing import written_inputs
 from thunderlab.passes.batch_host_numbers import batch_host_numbers
+from thunderlab.passes.channels_last import channels_last
 from thunderlab.passes.cse import common_subexpressions
 from thunderlab.passes.decompose import decompose
 from thunderlab.passes.exact_centring import centre_exactly
@@ -71,6 +72,7 @@ PASSES: list[tuple[PassGroup, Pass]] = [
     ("lowering", lambda t, c: simplify(t)),
     ("lowering", lambda t, c: fold_constants(t)),
     ("lowering", lambda t, c: common_subexpressions(t, is_joint=c.shared.trains)),
+    ("lowering", lambda t, c: channels_last(t, c.wants_channels_last)),
     ("lowering", lambda t, c: narrow_masks(t, c.fusible) if c.shared.trains else t),
     ("lowering", lambda t, c: _partitioned(t, c) if c.shared.trains else t),
     ("lowering", lambda t, c: _with_separate_outputs(t, c)),
@@ -108,6 +110,7 @@ class PassContext:
 
     shared: SharedStages
     fusible: Callable[[Node], bool] = lambda node: False
+    wants_channels_last: Callable[[Node], bool] = lambda node: False
     split: Split | None = None  # The partitioner sets it.
     patterns: Patterns = ()  # The cotangents that the backward pass is given.
     executors: Sequence[Executor] = ()
@@ -240,9 +243,14 @@ class SharedStages:
 
     def lowered(self, executors: Sequence[Executor]) -> Lowered:
         fusing = [e for e in executors if e.fuses]
-        key = tuple(sorted(executor.name for executor in fusing))
+        convolving = [e for e in executors if any(map(e.wants_channels_last, self.early[-1].nodes))]
+        key = tuple(sorted(executor.name for executor in {*fusing, *convolving}))
         if key not in self._lowered:
-            context = PassContext(self, lambda node: any(e.wants_parts(node) for e in fusing))
+            context = PassContext(
+                self,
+                lambda node: any(e.wants_parts(node) for e in fusing),
+                lambda node: any(e.wants_channels_last(node) for e in convolving),
+            )
             stages = context.run(self.early[-1], "lowering")
             self._lowered[key] = Lowered([*self.early, *stages], context.split)
         return self._lowered[key]

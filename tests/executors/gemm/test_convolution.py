@@ -12,6 +12,8 @@ from tests.executors.gemm.support import (
     with_one_thread_and_three,
 )
 from thunderlab import ops
+from thunderlab.ir import TensorType, emit
+from thunderlab.ir.building import open_builders
 from thunderlab.ops.pooling import max_pool2d_forward
 
 
@@ -35,21 +37,58 @@ def random_problem(choose):
     return x, weight, (stride, padding, dilation, False, (0,) * dims, groups)
 
 
-def check_with_gradients(x, weight, settings, needed=(True, True)):
-    bias = torch.randn(weight.shape[0])
-    check(lambda *tensors: ops.convolution(*tensors, *settings), x, weight, bias)
-    grad = torch.randn_like(torch.convolution(x, weight, None, *settings))
-    check(lambda *tensors: ops.convolution_backward(*tensors, settings, needed), grad, x, weight)
+def random_transposed_problem(choose):
+    x, weight, (stride, padding, dilation, *_, groups) = random_problem(choose)
+    result = torch.convolution(x, weight, None, stride, padding, dilation, False, (0,), groups)
+    reached = torch.convolution(result, weight, None, stride, (0,), dilation, True, (0,), groups)
+    sizes = zip(x.shape[2:], reached.shape[2:], padding, strict=True)
+    extra = tuple(size - (reach - 2 * margin) for size, reach, margin in sizes)
+    return torch.randn(result.shape), weight, (stride, padding, dilation, True, extra, groups)
 
 
+def channels_last(tensor):
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def laid_out_as(results, layouts):
+    """The same node, told to write its results as `layouts` lay out a tensor."""
+    many = isinstance(results, tuple)
+    values = results if many else (results,)
+    types = [
+        TensorType.of(layout(torch.empty(value.shape)))
+        for value, layout in zip(values, layouts, strict=False)
+    ]
+    node, strides = open_builders()[-1].nodes.pop(), tuple(each.strides for each in types)
+    told = {"strides": strides if many else strides[0]}
+    return emit(node.op, node.args, types if many else types[0], told)
+
+
+def check_with_gradients(x, weight, settings, needed=(True, True), layout=None):
+    """`layout()` picks the layout of each tensor."""
+    result = torch.convolution(x, weight, None, *settings)
+    grad, bias = torch.randn_like(result), torch.randn(result.shape[1])
+    layouts = layout and [layout(), layout()]
+    if layout:
+        x, weight, grad = (layout()(each) for each in (x, weight, grad))
+
+    def finish(results):
+        return laid_out_as(results, layouts) if layout else results
+
+    check(lambda *t: finish(ops.convolution(*t, *settings)), x, weight, bias)
+    check(lambda *t: finish(ops.convolution_backward(*t, settings, needed)), grad, x, weight)
+
+
+def any_layout(choose):
+    return lambda: choose([channels_last, channels_last, torch.Tensor.contiguous])
+
+
+@pytest.mark.parametrize("problem", [random_problem, random_transposed_problem])
 @with_one_thread_and_three
-def test_random_convolutions():
+def test_random_convolutions(problem):
     choose = random.Random(4).choice
     for _ in range(60):
-        x_needed, weight_needed = choose([(True, True), (True, False), (False, True)])
-        x, weight, settings = random_problem(choose)
-        is_strided = max(settings[0]) > 1  # then the input's gradient alone is left to torch
-        check_with_gradients(x, weight, settings, (x_needed, weight_needed or is_strided))
+        needed = choose([(True, True), (True, False), (False, True)])
+        check_with_gradients(*problem(choose), needed, choose([None, any_layout(choose)]))
 
 
 @pytest.mark.parametrize(
@@ -61,25 +100,47 @@ def test_random_convolutions():
         ((3, 50, 24, 16), (70, 50, 3, 3), 1, 1),
         ((5, 400, 9, 9), (100, 400, 1, 1), 1, 0),
         ((1, 130, 7, 7), (530, 130, 3, 3), 1, 1),
+        ((2, 16, 40, 30), (96, 16, 1, 1), 1, 0),
+        ((2, 900, 6, 6), (32, 900, 1, 1), 2, 0),
+        ((1, 16, 3, 700), (16, 16, 3, 3), 1, 1),
+        ((2, 112, 9, 13), (3, 112, 3, 3), 1, 1),
+        ((2, 3, 20, 20), (32, 3, 7, 7), 2, 3),
     ],
 )
 @with_one_thread_and_three
 def test_common_shapes(x_shape, weight_shape, stride, padding):
     settings = ((stride,) * 2, (padding,) * 2, (1, 1), False, (0, 0), 1)
-    check_with_gradients(torch.randn(x_shape), torch.randn(weight_shape), settings)
+    x, weight = torch.randn(x_shape), torch.randn(weight_shape)
+    for each in (x, channels_last(x)):
+        check_with_gradients(each, weight, settings)
 
 
 @with_one_thread_and_three
 def test_random_depthwise_convolutions():
     choose = random.Random(6).choice
-    for _ in range(40):
-        x, weight, (*settings, _) = random_problem(choose)
-        channels = choose([2, 16, 37, 70])
-        x = torch.randn(x.shape[0], channels, *(size + choose([0, 0, 70]) for size in x.shape[2:]))
-        if x.ndim == 4 and choose([False, True]):
-            x = x.contiguous(memory_format=torch.channels_last)
-        weight, settings = torch.randn(channels, 1, *weight.shape[2:]), (*settings, channels)
-        check_with_gradients(x, weight, settings)
+    for _ in range(30):
+        x, _, (stride, padding, dilation, _, extra, _) = random_problem(choose)
+        channels, taps = choose([2, 16, 37]), [choose([1, 3, 4, 5, 7]) for _ in stride]
+        size = [choose([13, 17]) for _ in stride[1:]] + [
+            choose([13, 24, 41 if x.ndim == 4 else 600])
+        ]
+        x, weight = torch.randn(x.shape[0], channels, *size), torch.randn(channels, 1, *taps)
+        settings = (stride, padding, dilation, choose([False, False, True]), extra, channels)
+        check_with_gradients(x, weight, settings, layout=any_layout(choose))
+
+
+@pytest.mark.parametrize("groups", [1, 32])
+def test_results_do_not_depend_on_the_number_of_threads(groups):
+    settings = ((1, 1), (1, 1), (1, 1), False, (0, 0), groups)
+    x, weight = channels_last(torch.randn(3, 32, 30, 31)), torch.randn(32, 32 // groups, 3, 3)
+
+    def both_ways(x, weight):
+        grads = ops.convolution_backward(x, x, weight, settings, (True, True))
+        return ops.convolution(x, weight, None, *settings), grads
+
+    run, results = claimed(both_ways, x, weight).to_callable(), []
+    with_one_thread_and_three(lambda: results.append(run(x, weight)))()
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 @with_one_thread_and_three
@@ -168,35 +229,19 @@ def test_zeros_around_the_input_are_not_stored():
         def padded(x, weight, filling=0.0, margins=margins, settings=(*settings, groups)):
             return ops.convolution(ops.pad(x, margins, filling), weight, None, *settings)
 
-        check(padded, x, weight)
+        def gradients(grad, x, weight, margins=margins, settings=(*settings, groups)):
+            x = ops.pad(x, margins, 0.0)
+            return ops.convolution_backward(grad, x, weight, settings, (True, True))
+
+        (result,) = check(padded, x, weight).outputs
+        check(gradients, torch.randn(result.shape), x, weight)
     assert len(claimed(lambda x, w: padded(x, w, 1.0), x, weight).nodes) == 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(2, 20, 9, 11), (1, 70, 1, 5), (2, 8, 3, 4, 5)])
-def test_a_channels_last_one_by_one_is_a_matmul(shape, dtype):
+def test_a_channels_last_one_by_one_may_be_bf16_or_3d(shape, dtype):
     x = laid_out((shape[0], *shape[2:], shape[1]), "padded", dtype).movedim(-1, 1)
     ones, zeros = (1,) * (x.ndim - 2), (0,) * (x.ndim - 2)
     weight, bias = torch.randn(33, shape[1], *ones, dtype=dtype), torch.randn(33, dtype=dtype)
     check(lambda *t: ops.convolution(*t, ones, zeros, ones, False, zeros, 1), x, weight, bias)
-
-
-@with_one_thread_and_three
-def test_random_channels_last_convolutions():
-    choose = random.Random(10).choice
-    for _ in range(60):
-        *tensors, settings = random_problem(choose)
-        for position in choose([[0], [1], [0, 1]]) if tensors[0].ndim == 4 else ():
-            tensors[position] = tensors[position].contiguous(memory_format=torch.channels_last)
-        check(
-            lambda *t, s=settings: ops.convolution(*t, *s), *tensors, torch.randn(len(tensors[1]))
-        )
-
-
-def test_channels_last_gradients_are_left_to_torch():
-    x = torch.randn(2, 4, 9, 11).contiguous(memory_format=torch.channels_last)
-    settings = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1), (True, True)
-    weight = torch.randn(4, 4, 3, 3)
-    trace = claimed(lambda x, w: ops.convolution_backward(x, x, w, *settings), x, weight)
-    assert not kernels_of(trace)
-    assert "channels-last" in trace.decisions[0].reason

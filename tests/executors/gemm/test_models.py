@@ -66,10 +66,10 @@ def test_a_decoder_with_a_tied_table(autocast, tolerance, folded):
 
 def test_a_convolutional_net():
     model = nn.Sequential(
-        nn.Conv2d(3, 24, 5, stride=2),
+        nn.Conv2d(3, 12, 5, stride=2),
         nn.Tanh(),
         nn.MaxPool2d(3, 1, 1),
-        nn.Conv2d(24, 30, 3, padding=1),
+        nn.Conv2d(12, 30, 3, padding=1),
         nn.Conv2d(30, 30, 7, padding=3, groups=30),
         nn.Flatten(2),
         nn.Conv1d(30, 5, 3, dilation=2),

@@ -2,56 +2,88 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 import torch
 
 from thunderlab import ops
 from thunderlab.executors.c import expressions
 from thunderlab.executors.fusion.loops import Apply, Constant
-from thunderlab.executors.gemm.epilogues import Epilogue, operand_dtype, varies_along_rows
+from thunderlab.executors.gemm.epilogues import Epilogue, Varies, operand_dtype, variation_of
 from thunderlab.ir import Node, Value
 
+_COLUMNS = 512  # at a time, so that what is computed for each fits on the stack
 _FUNCTION = """\
 void epilogue(char *const *tensors, long width, long channels, long first, long stride, long rows,
               long columns) {{
-    for (long start = first; rows > 0; rows--, start += stride) {{
-        long row = start / width, column = start % width;
+    const long down = stride / width, across = stride % width;
+{for_block}
+    for (long left = 0; left < columns; left += {step}) {{
+        long count = columns - left < {step} ? columns - left : {step};
+        long start = first + left, row = start / width, column = start % width;
+{for_column}
+        for (long i = 0; i < rows; i++) {{
 {for_row}
 #pragma omp simd
-        for (long j = 0; j < columns; j++) {{
+            for (long j = 0; j < count; j++) {{
 {for_element}
+            }}
+            start += stride, row += down, column += across;
+            if (column >= width) column -= width, row++;
         }}
     }}
 }}
 """
+_EVERYWHERE = Varies.BY_ROW | Varies.BY_COLUMN
 
 
 def write(epilogue: Epilogue) -> str:
     """An `epilogue_function` of epilogue.h. It rounds as the `c` executor's kernels do."""
     tensors = {value: f"tensor{at}" for at, value in enumerate(epilogue.tensors)}
-    for_row = [
+    lines: dict[Varies, list[str]] = {Varies(number): [] for number in range(4)}
+    lines[Varies(0)] = [
         f"float *{name} = (float *)tensors[{at}];" for at, name in enumerate(tensors.values())
     ]
-    for_element: list[str] = []
     names: dict[Value, str] = {}
-    varying: set[Value] = set()
+    variation: dict[Value, Varies] = {}
 
-    def define(value: Value, text: str, varies: bool) -> None:
-        names[value] = name = f"t{len(names)}"
-        lines = for_element if varies else for_row
-        lines.append(f"{expressions.VALUE_TYPES[value.dtype]} {name} = {text};")
-        varying.update([value] * varies)
+    def define(value: Value, text: str, varies: Varies) -> None:
+        name, kind = f"t{len(names)}", expressions.VALUE_TYPES[value.dtype]
+        if varies is Varies.BY_COLUMN and not epilogue.matrix.has_tall_blocks:
+            varies = _EVERYWHERE
+        names[value], variation[value] = name, varies
+        if varies is Varies.BY_COLUMN:
+            names[value] += "[j]"
+            lines[Varies(0)].append(f"_Alignas(64) {kind} {name}[{_COLUMNS}];")
+            lines[varies].append(f"{name}[j] = {text};")
+        else:
+            lines[varies].append(f"{kind} {name} = {text};")
 
-    define(epilogue.product, "tensor0[start + j]", True)
+    define(epilogue.product, "tensor0[start + j]", _EVERYWHERE)
     for value, read in epilogue.reads.items():
         element = tensors[read.operand.source] + (read.subscript or "[start + j]")
-        define(value, element, varies_along_rows(read))
+        if variation_of(read) is Varies.BY_COLUMN:
+            names[value], variation[value] = element, Varies.BY_COLUMN
+        else:
+            define(value, element, variation_of(read))
     for node in epilogue.nodes:
         if node.op is not ops.reshape:
-            define(node.output, _applied(node, names), not varying.isdisjoint(node.inputs))
+            varies = functools.reduce(operator.or_, map(variation.__getitem__, node.inputs))
+            define(node.output, _applied(node, names), varies)
     for at, value in enumerate(epilogue.outputs):
         if at > 0 or names.get(value, "t0") != "t0":  # The sums are there already.
-            for_element.append(f"{tensors[value]}[start + j] = {names[value]};")
-    text = _FUNCTION.format(for_row=_indented(for_row, 8), for_element=_indented(for_element, 12))
+            lines[_EVERYWHERE].append(f"{tensors[value]}[start + j] = {names[value]};")
+    if for_column := lines[Varies.BY_COLUMN]:
+        head = ["#pragma omp simd", "for (long j = 0; j < count; j++) {"]
+        for_column = [*head, *(f"    {line}" for line in for_column), "}"]
+    text = _FUNCTION.format(
+        step=_COLUMNS,
+        for_block=_indented(lines[Varies(0)], 4),
+        for_column=_indented(for_column, 8),
+        for_row=_indented(lines[Varies.BY_ROW], 12),
+        for_element=_indented(lines[_EVERYWHERE], 16),
+    )
     return expressions.functions_used_by(text) + text
 
 

@@ -5,6 +5,7 @@ An activation, a gate, a residual or an inference batch norm then costs no pass 
 
 from __future__ import annotations
 
+import enum
 import heapq
 import itertools
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -30,6 +31,7 @@ class ResultMatrix(NamedTuple):
     width: int
     channel_axis: int  # counted from the end, as operands broadcast
     channels_are_rows: bool = False
+    has_tall_blocks: bool = False  # of whole rows, which repay computing a number for each column
 
 
 class Read(NamedTuple):
@@ -73,8 +75,16 @@ def fields_of(epilogue: Epilogue | None) -> list[int]:
     return [epilogue.address, epilogue.matrix.width, epilogue.channels, len(epilogue.streams)]
 
 
-def varies_along_rows(read: Read) -> bool:
-    return read.subscript in ("", _IN_COLUMN)
+class Varies(enum.IntFlag):
+    """Along what of the result a value in an epilogue changes."""
+
+    BY_ROW = 1
+    BY_COLUMN = 2
+
+
+def variation_of(read: Read) -> Varies:
+    known = {"": Varies.BY_ROW | Varies.BY_COLUMN, "[0]": Varies(0), _IN_COLUMN: Varies.BY_COLUMN}
+    return known.get(read.subscript, Varies.BY_ROW)
 
 
 class EpilogueFinder:
@@ -115,8 +125,11 @@ class EpilogueFinder:
             return None
         if any(each.dtype is not torch.float32 for each in outputs):
             return None
-        if any(self._would_fuse(user) for each in outputs for user in self._others(each, nodes)):
-            return None
+        for each in outputs:
+            users = list(self._others(each, nodes))
+            is_stored_anyway = matrix.has_tall_blocks and len(users) > 1
+            if not is_stored_anyway and any(map(self._would_fuse, users)):
+                return None
         self._taken.update(nodes, *(each.operand.views for each in reads.values()))
         return found
 
@@ -153,7 +166,7 @@ class EpilogueFinder:
     def _add_operands(
         self, nodes: list[Node], job: Node, product: Value, matrix: ResultMatrix
     ) -> None:
-        """Adds what only `nodes` read, unless it would be computed again for each row."""
+        """Adds what only `nodes` read, unless it would be computed again for every few rows."""
         waiting = list(nodes)
         while waiting and len(nodes) <= _MAX_NODES:
             for value in waiting.pop().inputs:
@@ -161,8 +174,11 @@ class EpilogueFinder:
                 if node is None or node in nodes or self._is_needed_outside(value, nodes):
                     continue
                 subscript = self._subscript(as_it_is(value), product, matrix)
-                if subscript not in (None, _IN_COLUMN) and self._can_run(
-                    node, job, (), product, matrix
+                is_cheap = subscript != _IN_COLUMN or matrix.has_tall_blocks
+                if (
+                    subscript is not None
+                    and is_cheap
+                    and self._can_run(node, job, (), product, matrix)
                 ):
                     nodes.append(node)
                     waiting.append(node)
@@ -232,6 +248,8 @@ class EpilogueFinder:
             return False
         if node.op.kind is Kind.VIEW:
             return any(map(self._would_fuse, self._users.get(node.output, [])))
+        if node.op is ops.pad and len(self._users.get(node.output, [])) > 2:
+            return False  # Pooling reads each element so often that it is stored first.
         return node.op.kind not in (Kind.LIBRARY, Kind.OPAQUE, Kind.KERNEL)
 
 

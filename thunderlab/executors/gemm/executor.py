@@ -21,7 +21,8 @@ from thunderlab.executors.gemm import (
     tuning,
 )
 from thunderlab.executors.gemm.attention import AttentionJob
-from thunderlab.executors.gemm.convolution import ConvolutionJob
+from thunderlab.executors.gemm.convolution.chains import ChainJob, find_chains
+from thunderlab.executors.gemm.convolution.job import ConvolutionJob, has_kernel
 from thunderlab.executors.gemm.embeddings import (
     TableSum,
     find_table_sums,
@@ -86,7 +87,7 @@ _JOBS: dict[Operator, type[Job]] = {
 
 class _BuiltEpilogue(NamedTuple):
     source: str
-    library: ctypes.CDLL
+    identity: str  # of the built code
 
 
 @dataclass
@@ -117,6 +118,10 @@ class GemmExecutor(Executor):
             may_grow = any(value.tensor_type.is_symbolic for value in node.inputs)
             if library := _library_for(node.op, args, may_grow):
                 native.build_early(launching.source_of(library))
+
+    def wants_channels_last(self, node: Node) -> bool:
+        is_convolution = _JOBS.get(node.op) is ConvolutionJob and _is_on_offer(node)
+        return is_convolution and has_kernel(node) and not is_deterministic()
 
     def claim(self, trace: Trace, context: Context) -> Trace:
         tests = (_is_on_offer, is_large_table_gradient, is_int8_matmul, bernoulli.is_large_draw)
@@ -207,6 +212,11 @@ def _make_claims(
     taken = [node for claim in claims for node in (*claim.nodes, *claim.views)]
     finder = EpilogueFinder(trace, context.unfused, [*taken, *_views_of(list(own.values()))])
     epilogues = _add_epilogues(finder, list(own.values()), libraries)
+    for stages in find_chains(trace, list(own.values())):
+        if (claim := _claim_of_chain(stages, epilogues, libraries)) is not None:
+            claims.append(claim)
+            for stage in stages:
+                del own[stage.node]
     plain = [job for job in own.values() if isinstance(job, MatmulJob) and job not in epilogues]
     for job in own.values():
         if job in epilogues or not isinstance(job, MatmulJob):
@@ -240,7 +250,8 @@ def _add_epilogues(
     built = {}
     for job, source, library in zip(found, sources, native.build_all(sources), strict=True):
         if isinstance(library, ctypes.CDLL):
-            job.epilogue, built[job] = found[job], _BuiltEpilogue(source, library)
+            job.epilogue = found[job]
+            built[job] = _BuiltEpilogue(source, native.identity_of(library))
             job.epilogue.address = native.FunctionAddress(library.epilogue)
             forbid_storing()  # A packed plan would keep the address of this process.
     return built
@@ -305,6 +316,38 @@ def _claim_of(
     )
 
 
+def _claim_of_chain(
+    stages: Sequence[ConvolutionJob],
+    epilogues: dict[Job, _BuiltEpilogue],
+    libraries: dict[str, ctypes.CDLL],
+) -> _Claim | None:
+    job = ChainJob(stages, libraries)
+    library = launching.build([job.library])[job.library]
+    if not isinstance(library, ctypes.CDLL):
+        return None
+    built = [epilogues[stage] for stage in stages if stage in epilogues]
+    identities = [native.identity_of(libraries[stage.library]) for stage in stages]
+    identities += [each.identity for each in built]
+    called = _BuiltEpilogue("\n".join(each.source for each in built), "".join(identities))
+    inputs, nodes, views = sources_of([job]), job.nodes, _views_of([job])
+    run, label = job.own_kernel(library, inputs), job.node.op.name
+    reason = f"one kernel runs {len(stages)} convolutions on a band of rows at a time, in the cache"
+    return _Claim(
+        label,
+        nodes[-1],
+        nodes,
+        views,
+        inputs,
+        job.outputs,
+        run,
+        reason,
+        [job],
+        library,
+        False,
+        called,
+    )
+
+
 def _claim_of_table(total: TableSum, library: ctypes.CDLL) -> _Claim:
     reason = "one reused table receives every term of an embedding's gradient"
     views, run = _views_of(total.matmuls), table_kernel(total, library)
@@ -363,7 +406,7 @@ def _run_of(claim: _Claim, kernel: Kernel) -> Run:
     if claim.library is not None:
         identity = native.identity_of(claim.library) + _signature(region)
         if claim.epilogue is not None:
-            identity += native.identity_of(claim.epilogue.library)
+            identity += claim.epilogue.identity
         run = validated(prebuilt(region, run, CountedReference(region), identity), kernel)
         if claim.is_tuned_by_call:
             run = dispatching.by_size(run, claim.jobs, claim.library, region, MIN_WORK)
@@ -386,7 +429,8 @@ def _replace(rewriter: Rewriter, claims: Sequence[_Claim]) -> None:
             views = [view for view in claim.views if view.output not in claim.inputs]
             inner = sorted({*views, *claim.nodes}, key=position.__getitem__)
             region = Trace(name, tuple(claim.inputs), tuple(inner), tuple(claim.outputs))
-            sources = {"c": claim.epilogue.source} if claim.epilogue else {}
+            source = claim.epilogue.source if claim.epilogue else ""
+            sources = {"c": source} if source else {}
             kernel = Kernel(name, claim.run, executor="gemm", region=region, sources=sources)
             kernel.run = _run_of(claim, kernel)
             with rewriter.replacing(claim.nodes, claim.reason):

@@ -28,9 +28,10 @@ _LIBRARIES = {
     "matmul_bf16": (["tiles.h", "matmul.c"], "#define IN_BF16\n"),
     "int8": (["tiles.h", "int8.c"], ""),
     "attention": (["tiles.h", "attention.c"], ""),
-    "convolution": (["tiles.h", "geometry.h", "convolution.c"], ""),
+    "convolution": (["geometry.h", "convolution.c"], ""),
     "bernoulli": (["bernoulli.c"], ""),
     "pooling": (["pooling.c"], ""),
+    "chain": (["geometry.h", "chain.c"], ""),
     "depthwise": (["geometry.h", "depthwise.c"], ""),
 }
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from thunderlab import ops
+from thunderlab.executors.gemm.convolution.job import has_kernel
 from thunderlab.executors.gemm.epilogues import ResultMatrix, fields_of
 from thunderlab.executors.gemm.jobs import (
     Job,
@@ -82,7 +83,12 @@ class Matmul:
 
 
 def is_matmul(convolution: Node) -> bool:
-    """Whether it multiplies each pixel's channels, which lie side by side, by one matrix."""
+    """Whether it multiplies each pixel's channels, which lie side by side, by one matrix.
+
+    Where the convolution's own kernel can run it, that is faster.
+    """
+    if has_kernel(convolution):
+        return False
     x, weight, _, stride, padding, _, transposed, _, groups = convolution.args
     ones = (groups, *stride, *weight.shape[2:], *(1 + margin for margin in padding))
     return not transposed and _all_equal(ones, [1] * len(ones)) and is_channels_last(x)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from thunderlab import ops
-from thunderlab.ir import Kind, Node, Shape, Trace, Value, surely_at_most, surely_equal
+from thunderlab.ir import Kind, Node, Operator, Shape, Trace, Value, surely_at_most, surely_equal
 from thunderlab.ops.layout import Strides, expanded_strides, view_strides, with_size
 
 _VIEWS = (ops.permute, ops.reshape, ops.expand, ops.slice, ops.detach)
@@ -80,15 +80,25 @@ class Neighbours:
 
     def zero_padding(self, value: Value, reader: Node) -> Node | None:
         """The node that made `value` by adding zeros around an image, if `reader` can do so."""
-        node = value.producer
-        if node is None or node not in self._nodes or node.op is not ops.pad:
+        if (nodes := self.producers(value, reader, ops.pad)) is None:
             return None
-        _, margins, filling = node.args
+        _, margins, filling = nodes[0].args
         is_zero = type(filling) in (int, float) and filling == 0
         is_spatial = all(surely_equal(margin, 0) for pair in margins[:2] for margin in pair)
         grows = all(surely_at_most(0, margin) for pair in margins for margin in pair)
-        is_free = node.id not in self._unfused and self.sees_inputs_unchanged(reader)
-        return node if is_zero and is_spatial and grows and is_free else None
+        return nodes[0] if is_zero and is_spatial and grows else None
+
+    def producers(self, value: Value, reader: Node, *wanted: Operator) -> tuple[Node, ...] | None:
+        """The nodes that made `value`, each from the one before, if `reader` can take them in."""
+        nodes: list[Node] = []
+        for op in reversed(wanted):
+            node = value.producer
+            if node is None or node not in self._nodes or node.op is not op:
+                return None
+            nodes.insert(0, node)
+            value = node.args[0]
+        is_free = all(node.id not in self._unfused for node in nodes)
+        return tuple(nodes) if is_free and self.sees_inputs_unchanged(reader) else None
 
     def _rounds_an_input(self, node: Node) -> bool:
         """Any other cast fuses with what computes its operand, and so costs nothing."""

@@ -280,7 +280,9 @@ def _in_groups(span: range, size: int, other: int, groups: int) -> tuple[range, 
 def _convolution(
     node: Node, _: int, window: Window, x: Value, weight: Value, bias: Any, *settings: Any
 ) -> WindowCall:
-    stride, padding, dilation, _transposed, unpadded, groups = settings
+    stride, padding, dilation, transposed, unpadded, groups = settings
+    if transposed:
+        return _transposed_convolution(node, window, x, weight, bias, settings)
     (images, filters, *pixels), shape, taps = window, concrete(x.shape), concrete(weight.shape)
     filters, channels, groups = _in_groups(filters, taps[0], shape[1], groups)
     source, margins = [], list[int]()
@@ -305,22 +307,40 @@ def _convolution(
     return WindowCall(run, parts, (images, filters, *pixels))
 
 
+def _transposed_convolution(
+    node: Node, window: Window, x: Value, weight: Value, bias: Any, settings: Sequence[Any]
+) -> WindowCall:
+    (*steps, groups), (_, everywhere, *pixels) = settings, whole(node.output)
+    filters, channels, kept = _in_groups(window[1], len(everywhere), len(whole(x)[1]), groups)
+    parts = (
+        _leading(x, window[0], channels),
+        _leading(weight, channels, filters if groups == 1 else whole(weight)[1]),
+        _leading(bias, filters),
+    )
+    return WindowCall(node.op.run, (*parts, *steps, kept), (window[0], filters, *pixels))
+
+
 def _convolution_backward(
     node: Node, position: int, window: Window, grad: Value, x: Value, weight: Value, *rest: Any
 ) -> WindowCall:
     (*settings, groups), needed = rest
-    filters, channels = len(whole(weight)[0]), len(whole(x)[1])
+    filters, channels, transposed = len(whole(grad)[1]), len(whole(x)[1]), settings[3]
     if is_for_x := needed[0] and position == 0:
         images = window[0]
         ins, outs, kept = _in_groups(window[1], channels, filters, groups)
+    elif transposed:
+        images = whole(x)[0]
+        ins, outs, kept = _in_groups(window[0], channels, filters, groups)
+        outs = window[1] if groups == 1 else outs
     else:
         images = whole(x)[0]
         outs, ins, kept = _in_groups(window[0], filters, channels, groups)
         ins = window[1] if groups == 1 else ins
+    rows, columns = (ins, outs) if transposed else (outs, ins)
     parts: Any = (
         _leading(grad, images, outs),
         _leading(x, images, ins),
-        _leading(weight, outs, ins if groups == 1 else whole(weight)[1]),
+        _leading(weight, rows, columns if groups == 1 else whole(weight)[1]),
     )
 
     def run(*tensors: torch.Tensor) -> Any:

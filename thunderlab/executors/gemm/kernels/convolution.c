@@ -1,333 +1,546 @@
-// Two-dimensional f32 convolution as a matmul: the weight, where it is, times panels of
-// image patches that are gathered just before use. Pixels are numbered across the whole batch.
+// Direct f32 convolution, transposed convolution and the weight's gradient. Vectors run along the
+// filters. The weight is packed just before use, and the input is read where it is: pixels that
+// have the same taps inside the image share a tile, so padding is neither stored nor multiplied.
 
-#define DEPTH_BLOCK 384
-#define FILTER_BLOCK 512
-#define PIXEL_BLOCK 192
-#define PANELS_PER_SUM 4  // of pixels, between two updates of a weight's gradient
+#define ROWS 6
+#if defined(__AVX512F__) || defined(__aarch64__)
+#define VECTORS 4  // 32 vector registers
+#else
+#define VECTORS 2
+#endif
+#define DEPTH_BLOCK 784    // taps of channels, whose sum is then added to that of the earlier ones
+#define SHALLOW 256        // a depth at which memory matters more than arithmetic
+#define PATCH_FLOATS 40960  // that a patch reads and writes
+#define SHALLOW_PATCH 6144  // results, which the epilogue then finds in the nearest cache
+#define TASKS_PER_WORKER 4
+#define WORTH_PACKING 256  // pixels
+#define MIN_BURST 4  // lines
+#define GRADIENT_PATCH 128  // pixels
 
-// Lanes of one vector of a panel that come from one row of an image, `stride_across` apart.
+// `steps` consecutive terms of a sum: from offset `a` in each row of A, and from row `b` of B.
 typedef struct {
-    ints taken;
-    i64 source;  // of lane 0, from the start of the channel in the first image
-    i64 tap, column;
-    int32_t kept;  // all ones if an earlier run filled other lanes of this vector
+    i64 a, b, steps;
 } Run;
 
+// Lines that tiles fetch while they compute: a `burst` at a time. All at once, they would take
+// the CPU's fill buffers, and the tile's own loads would wait.
 typedef struct {
-    Run *runs;
-    i64 count, lowest, highest;  // and the range of their sources
-} Patches;
+    Lookahead *ahead;
+    i64 lines, burst;
+    i64 pace, due;  // in steps: for 256 lines; until the next burst
+} Fetching;
 
-#define MAX_RUNS(taps) ((taps) * PANEL)
-#define FLOATS_IN(type) ((i64)(sizeof(type) / sizeof(float)))
+// Spreads the next shares of `count` lookaheads over about `steps`.
+static Fetching fetching_of(Lookahead *ahead, i64 count, i64 steps) {
+    const i64 lines = take_shares(ahead, count), burst = most(divide_up(lines, steps), MIN_BURST);
+    return (Fetching){ahead, lines, burst, 256 * steps / most(lines, 1), lines ? 1 : -1};
+}
 
-static Patches find_patches(const Convolution *p, Run *runs, i64 first, i64 count) {
-    struct {
-        i64 image, y, x, lane, length;
-    } rows[PANEL];
-    i64 row_count = 0, x = first % p->out_width, y = first / p->out_width % p->out_height;
-    for (i64 lane = 0, image = first / p->out_width / p->out_height; lane < count; row_count++) {
-        i64 length = least(least(p->out_width - x, LANES - lane % LANES), count - lane);
-        rows[row_count].image = image, rows[row_count].y = y, rows[row_count].x = x;
-        rows[row_count].lane = lane, rows[row_count].length = length;
-        lane += length, x += length;
-        if (x == p->out_width) x = 0, y++;
-        if (y == p->out_height) y = 0, image++;
+// Returns the steps until it is due again.
+INLINE i64 fetch_burst(Fetching *f) {
+    Lookahead *ahead = f->ahead;
+    while (!ahead->share) f->ahead = ++ahead;
+    const char *at = ahead->at;
+    const i64 lines = least(least(f->burst, ahead->share), (size_t)(ahead->run_end - at) / LINE);
+    for (const char *end = at + lines * LINE; at != end; at += LINE) __builtin_prefetch(at, 0, 2);
+    if (at == ahead->run_end) at = (ahead->run_end += ahead->stride) - ahead->length;
+    ahead->at = at, ahead->share -= lines, f->lines -= lines;
+    return f->lines ? most(lines * f->pace >> 8, 1) : -1;
+}
+
+// c = a @ b + addend. Each row of A and c has an address of its own, and B is a packed panel.
+typedef struct {
+    const float *a[ROWS], *b;
+    float *c[ROWS];
+    i64 a_step, a_offset, c_offset;
+    const float *bias;  // the addend of every row; if NULL, that is c itself
+    const Run *runs;
+    i64 run_count;
+    Fetching fetching;
+} Tile;
+
+static const float NO_BIAS[VECTORS * LANES];
+
+INLINE void tile_of_size(Tile *t, const int rows, const int vectors) {
+    vec sums[ROWS][VECTORS];
+    const float *a[ROWS];
+    UNROLLED for (int i = 0; i < rows; i++) {
+        a[i] = t->a[i];
+        UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
     }
-    Patches found = {runs, 0, INT64_MAX, INT64_MIN};
-    const ints lanes = lane_numbers(), steps = lanes * (int32_t)p->stride_across;
-    for (i64 down = 0, tap = 0; down < p->taps_down; down++)
-        for (i64 across = 0; across < p->taps_across; across++, tap++)
-            for (i64 r = 0; r < row_count; r++) {
-                int32_t lane = rows[r].lane % LANES, end = lane + rows[r].length;
-                i64 top = rows[r].y * p->stride_down - p->pad_down + down * p->dilation_down;
-                i64 left = (rows[r].x - lane) * p->stride_across - p->pad_across +
-                           across * p->dilation_across;
-                ints at = steps + (int32_t)left;
-                ints taken = (lanes >= lane) & (lanes < end) & (at >= 0) & (at < (int32_t)p->width);
-                if (top < 0 || top >= p->height) taken = (ints){0};
-                i64 source =
-                    (rows[r].image * p->groups * p->channels * p->height + top) * p->width + left;
-                if (lane && runs[found.count - 1].source == source) {
-                    runs[found.count - 1].taken |= taken;
-                    continue;
-                }
-                runs[found.count++] = (Run){taken, source, tap, rows[r].lane - lane, lane ? -1 : 0};
-                found.lowest = least(found.lowest, source),
-                found.highest = most(found.highest, source);
+    const i64 a_step = t->a_step;
+    i64 due = t->fetching.due;
+    for (const Run *run = t->runs; run < t->runs + t->run_count; run++) {
+        const float *b = t->b + run->b * vectors * LANES, *end = b + run->steps * vectors * LANES;
+        i64 at = t->a_offset + run->a;
+        do {
+            if (__builtin_expect(!--due, 0)) due = fetch_burst(&t->fetching);
+            vec across[VECTORS];
+            UNROLLED for (int j = 0; j < vectors; j++) across[j] = load(b + j * LANES);
+            UNROLLED for (int i = 0; i < rows; i++) {
+                const vec down = splat(a[i][at]);
+                UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += down * across[j];
             }
+            at += a_step, b += vectors * LANES;
+        } while (b != end);
+    }
+    t->fetching.due = due;
+    const float *bias = t->bias;
+    const i64 c_offset = t->c_offset;
+    UNROLLED for (int i = 0; i < rows; i++) {
+        float *c = t->c[i] + c_offset;
+        const float *addend = bias ? bias : c;
+        UNROLLED for (int j = 0; j < vectors; j++)
+            store(c + j * LANES, sums[i][j] + load(addend + j * LANES));
+    }
+}
+
+#define EACH_HEIGHT(X, vectors) \
+    X(1, vectors) X(2, vectors) X(3, vectors) X(4, vectors) X(5, vectors) X(6, vectors)
+#if VECTORS == 4
+#define EACH_SIZE(X) EACH_HEIGHT(X, 1) EACH_HEIGHT(X, 2) EACH_HEIGHT(X, 3) EACH_HEIGHT(X, 4)
+#else
+#define EACH_SIZE(X) EACH_HEIGHT(X, 1) EACH_HEIGHT(X, 2)
+#endif
+
+#define DEFINE_TILE(rows, vectors) \
+    static void tile_##rows##_##vectors(Tile *t) { tile_of_size(t, rows, vectors); }
+#define NAME_TILE(rows, vectors) tile_##rows##_##vectors,
+EACH_SIZE(DEFINE_TILE)
+static void (*const TILES[])(Tile *) = {EACH_SIZE(NAME_TILE)};
+
+INLINE void run_tile(Tile *t, i64 rows, i64 columns) {
+    TILES[(divide_up(columns, LANES) - 1) * ROWS + rows - 1](t);
+}
+
+#define FEW_FILTERS 4
+#define DOT_ROWS 3
+
+// The same sums for so few filters that vectors had better run along the channels. Each square of
+// the panel is transposed, and the steps of A are contiguous.
+static void run_dots(const Tile *t, i64 rows) {
+    for (i64 first = 0; first < rows; first += DOT_ROWS) {
+        vec dots[16] = {0};
+        const float *a[DOT_ROWS];
+        for (int i = 0; i < DOT_ROWS; i++) a[i] = t->a[least(first + i, rows - 1)] + t->a_offset;
+        for (const Run *run = t->runs; run < t->runs + t->run_count; run++)
+            for (i64 k = 0; k < run->steps; k += LANES)
+                UNROLLED for (int i = 0; i < DOT_ROWS; i++)
+                    UNROLLED for (int j = 0; j < FEW_FILTERS; j++)
+                        dots[i * FEW_FILTERS + j] +=
+                            load(a[i] + run->a + k) * load(t->b + (run->b + k + j) * LANES);
+        float totals[16 + LANES] = {0};
+        UNROLLED for (int i = 0; i < DOT_ROWS * FEW_FILTERS; i += LANES)
+            store(totals + i, totals_of(dots + i));
+        for (i64 i = 0; i < least(DOT_ROWS, rows - first); i++) {
+            float *c = t->c[first + i] + t->c_offset;
+            const float *addend = t->bias ? t->bias : c;
+            for (int j = 0; j < FEW_FILTERS; j++) c[j] = totals[i * FEW_FILTERS + j] + addend[j];
+        }
+    }
+}
+
+INLINE int takes_dots(const Convolution *p, i64 channel_block) {
+    const int fills_vectors = p->channels % LANES == 0 && channel_block % LANES == 0;
+    return p->filters <= FEW_FILTERS && p->input_is_last && fills_vectors;
+}
+
+// The height of the next tile. One of one or two rows would wait for its loads.
+INLINE i64 tile_height(i64 rows_left) {
+    return rows_left <= ROWS ? rows_left : rows_left < ROWS + 3 ? 4 : ROWS;
+}
+
+// Filters of one group that a tile computes together. `filter` counts those of all groups.
+typedef struct {
+    i64 group, filter, filters;
+} Panel;
+
+#define MAX_PANELS 32
+
+// Some panels by some channels of each one's group. In scratch, each panel takes `room` floats and
+// has a row for each channel of each tap.
+typedef struct {
+    Panel panels[MAX_PANELS];
+    i64 count, width, room, channel, channels;
+} Block;
+
+INLINE i64 panel_width(const Convolution *p) {
+    return even_block(p->filters, VECTORS * LANES, LANES);
+}
+
+// One is spare, or the taps of a channel would all fall into one set of the cache.
+INLINE i64 rows_per_tap(i64 channels) { return channels + 1; }
+
+static void find_panels(Block *b, const Convolution *p, i64 first, i64 count) {
+    const i64 in_group = divide_up(p->filters, b->width);
+    b->count = least(count, p->groups * in_group - first);
+    for (i64 i = 0; i < b->count; i++) {
+        const i64 group = (first + i) / in_group, filter = (first + i) % in_group * b->width;
+        b->panels[i] =
+            (Panel){group, group * p->filters + filter, least(b->width, p->filters - filter)};
+    }
+}
+
+INLINE i64 filters_in(const Block *b) {
+    const Panel *last = b->panels + b->count - 1;
+    return last->filter + last->filters - b->panels[0].filter;
+}
+
+// Of the input: the first channel that the block reads, and how many there are up to its last.
+INLINE i64 first_channel(const Convolution *p, const Block *b) {
+    return b->panels[0].group * p->channels + b->channel;
+}
+
+INLINE i64 channels_in(const Convolution *p, const Block *b) {
+    return (b->panels[b->count - 1].group - b->panels[0].group) * p->channels + b->channels;
+}
+
+INLINE float *weight_at(const Convolution *p, const float *weight, Panel panel, i64 channel) {
+    const i64 filter = panel.filter - panel.group * p->filters;
+    return (float *)weight + panel.group * p->filters * p->channels * taps_of(p) +
+           filter * p->weight.filter + channel * p->weight.channel;
+}
+
+// The part of the weight that the block's first group has.
+static Lookahead weight_ahead(const Convolution *p, const float *weight, const Block *b,
+                              i64 turns) {
+    const i64 filters = least(filters_in(b), p->filters), taps = taps_of(p);
+    const int by_filters = p->weight.filter >= p->weight.channel;
+    const i64 slow = by_filters ? filters : b->channels, fast = by_filters ? b->channels : filters;
+    weight = weight_at(p, weight, b->panels[0], b->channel);
+    if (p->weight.tap != 1)
+        return look_ahead(floats(weight, p->weight.tap), slow * taps, fast, turns);
+    const i64 row = most(p->weight.filter, p->weight.channel);
+    if (row == fast * taps) return look_ahead(floats(weight, 0), 1, slow * row, turns);
+    return look_ahead(floats(weight, row), slow, fast * taps, turns);
+}
+
+// Transposes `length` consecutive floats of each filter to rows of a panel, or back if it
+// `unpacks`. They go through `period` taps, `tap_size` apart in the panel, for each channel.
+INLINE void transpose_weights(float *packed, i64 tap_size, i64 period, Matrix weight, i64 filters,
+                              i64 length, const int unpacks) {
+    const i64 width = round_up(filters, LANES);
+    for (i64 j = 0; j < filters; j += LANES) {
+        float *channel = packed + j, *row = channel;
+        for (i64 at = 0, tap = 0; at < length; at += LANES) {
+            const i64 count = least(LANES, length - at);
+            const int is_whole = count == LANES && j + LANES <= filters;
+            vec square[LANES];
+            if (!unpacks && is_whole) {
+                transpose_square((float *)square, LANES, (float *)address(weight, j, at),
+                                 weight.row);
+            } else if (!unpacks) {
+                for (i64 i = 0; i < LANES; i++)
+                    square[i] = j + i < filters ? load_part(weight, j + i, at, count) : splat(0);
+                transpose_square((float *)square, LANES, (float *)square, LANES);
+            }
+            for (i64 i = 0; i < count; i++) {
+                if (unpacks) square[i] = load(row);
+                else store(row, square[i]);
+                row += tap_size;
+                if (++tap == period) tap = 0, row = channel += width;
+            }
+            if (unpacks && is_whole) {
+                transpose_square((float *)address(weight, j, at), weight.row, (float *)square,
+                                 LANES);
+            } else if (unpacks) {
+                transpose_square((float *)square, LANES, (float *)square, LANES);
+                for (i64 i = 0; i < least(LANES, filters - j); i++)
+                    store_part(weight, j + i, at, count, square[i]);
+            }
+        }
+    }
+}
+
+// Copies a block of the weight to its panels, or back if it `unpacks`.
+INLINE void move_weights(float *packed, const Convolution *p, float *weight, const Block *b,
+                         const int unpacks) {
+    const i64 taps = taps_of(p), channels = b->channels;
+    for (const Panel *panel = b->panels; panel < b->panels + b->count; panel++, packed += b->room) {
+        const i64 filters = panel->filters, width = round_up(filters, LANES);
+        const i64 tap_size = rows_per_tap(channels) * width;
+        float *start = weight_at(p, weight, *panel, b->channel);
+        if (p->weight.tap == 1 && taps > 1) {
+            const i64 lines = p->weight.channel == taps ? 1 : channels;
+            for (i64 i = 0; i < lines; i++)
+                transpose_weights(packed + i * width, tap_size, taps,
+                                  floats(start + i * p->weight.channel, p->weight.filter), filters,
+                                  channels / lines * taps, unpacks);
+            continue;
+        }
+        for (i64 tap = 0; tap < taps; tap++, start += p->weight.tap) {
+            const Matrix m = {(char *)start, p->weight.channel, p->weight.filter, F32};
+            if (unpacks) write_block(m, packed + tap * tap_size, width, channels, filters);
+            else read_block(packed + tap * tap_size, width, m, channels, filters);
+        }
+    }
+}
+
+static void transpose_for_dots(float *packed, const Convolution *p, const Block *b) {
+    for (i64 i = 0; i < b->count * taps_of(p); i++) {
+        float *tap = packed + i / taps_of(p) * b->room +
+                     i % taps_of(p) * rows_per_tap(b->channels) * LANES;
+        for (i64 c = 0; c < b->channels; c += LANES)
+            transpose_square(tap + c * LANES, LANES, tap + c * LANES, LANES);
+    }
+}
+
+// Along one axis, `count` positions of the output from `first` on, for which the same `taps` are
+// inside the input. The first position finds tap number `tap` at `source`.
+typedef struct {
+    i64 first, count, taps, tap, tap_step, source, source_step;
+} Span;
+
+// The steps in the output and in the input from one position of a span to the next.
+INLINE i64 output_step(const Convolution *p, const Axis *a) {
+    return p->is_transposed ? a->stride : 1;
+}
+
+INLINE i64 input_step(const Convolution *p, const Axis *a) {
+    return p->is_transposed ? 1 : a->stride;
+}
+
+static Span span_from(const Convolution *p, const Axis *axis, i64 first, i64 end) {
+    const i64 step = input_step(p, axis);
+    Span span = {first, divide_up(end - first, output_step(p, axis))};
+    for (i64 tap = 0; tap < axis->taps; tap++) {
+        const i64 source = source_of(p, axis, first, tap);
+        if (source == NO_SOURCE || source >= axis->size) continue;
+        const i64 room = source < 0 ? -source : axis->size - source;  // until it enters or leaves
+        if (room < span.count * step) span.count = divide_up(room, step);
+        if (source < 0) continue;
+        if (!span.taps) span.tap = tap, span.source = source;
+        if (++span.taps == 2)
+            span.tap_step = tap - span.tap, span.source_step = source - span.source;
+    }
+    return span;
+}
+
+// Fills `spans` for `count` positions from `first` on, and returns how many there are.
+static i64 find_spans(Span *spans, const Convolution *p, const Axis *axis, i64 first, i64 count) {
+    const i64 step = output_step(p, axis);
+    i64 found = 0;
+    for (i64 phase = 0; phase < least(step, count); phase++)
+        for (i64 at = first + phase; at < first + count; at += spans[found++].count * step)
+            spans[found] = span_from(p, axis, at, first + count);
     return found;
 }
 
-INLINE void gather_channel(float *to, i64 to_row, Patches patches, const float *channel, i64 stride,
-                           const int whole) {
-    vec filled = splat(0);
-    for (const Run *run = patches.runs; run < patches.runs + patches.count; run++) {
-        const float *source = channel + run->source;
-        vec x = splat(0);
-        if (whole == 1) {
-            x = load(source);
-        } else if (whole == 2) {
-            x = SHUFFLE(load(source), load(source + LANES), EVEN_LANES);
-        } else {
-            float lanes[LANES];
-            for (int i = 0; i < LANES; i++) lanes[i] = run->taken[i] ? source[i * stride] : 0;
-            x = load(lanes);
-        }
-        filled = (vec)(((ints)x & run->taken) | ((ints)filled & run->kept));
-        store(to + run->tap * to_row + run->column, filled);
-    }
-}
-
-// Whether whole vectors can be read for all the patches of a channel without leaving the input.
-INLINE int has_margins(const Convolution *p, Patches patches, i64 channel) {
-    const i64 plane = p->height * p->width, size = p->images * p->groups * p->channels * plane;
-    return channel * plane + patches.lowest >= 0 &&
-           channel * plane + patches.highest + p->stride_across * LANES <= size;
-}
-
-// Writes a row for each tap of each channel.
-static void gather(float *to, i64 to_row, const Convolution *p, Patches patches, const float *input,
-                   i64 first_channel, i64 channels) {
-    const i64 stride = p->stride_across, taps = p->taps_down * p->taps_across;
-    for (i64 channel = first_channel; channel < first_channel + channels;
-         channel++, to += taps * to_row) {
-        const float *start = input + channel * p->height * p->width;
-        int whole = has_margins(p, patches, channel);
-        if (whole && stride == 1) gather_channel(to, to_row, patches, start, 1, 1);
-        else if (whole && stride == 2) gather_channel(to, to_row, patches, start, 2, 2);
-        else gather_channel(to, to_row, patches, start, stride, 0);
-    }
-}
-
-// Writes rows `first` to `end` of one group's patches, from an input whose channels lie side by
-// side. The rows are in the order of the weight's memory.
-static void gather_channels_last(float *to, const Convolution *p, const float *input, i64 pixel,
-                                 i64 count, i64 first, i64 end) {
-    const i64 taps = p->taps_down * p->taps_across, step = p->groups * p->channels;
-    const i64 tap_rows = p->weight_channels_last ? p->channels : 1;
-    const i64 channel_rows = p->weight_channels_last ? 1 : taps;
-    for (i64 lane = 0; lane < count; lane += LANES) {
-        i64 image[LANES], top[LANES], left[LANES];
-        for (uint64_t i = 0, at = pixel + lane; i < LANES; i++, at++) {
-            left[i] = at % p->out_width * p->stride_across - p->pad_across;
-            top[i] = at / p->out_width % p->out_height * p->stride_down - p->pad_down;
-            image[i] = at / p->out_width / p->out_height;
-        }
-        for (i64 tap = 0; tap < taps; tap++) {
-            const i64 row = tap * tap_rows - first;
-            const i64 low = divide_up(most(-row, 0), channel_rows);
-            const i64 high =
-                least(divide_up(most(end - first - row, 0), channel_rows), p->channels);
-            if (low >= high) continue;
-            const i64 down = tap / p->taps_across * p->dilation_down;
-            const i64 across = tap % p->taps_across * p->dilation_across;
-            const float *sources[LANES];
-            for (int i = 0; i < LANES; i++) {
-                const i64 y = top[i] + down, x = left[i] + across;
-                const int is_inside =
-                    lane + i < count && y >= 0 && y < p->height && x >= 0 && x < p->width;
-                sources[i] =
-                    is_inside ? input + ((image[i] * p->height + y) * p->width + x) * step : NULL;
-            }
-            for (i64 c = low; c < high; c += LANES) {
-                vec square[LANES];
-                for (int i = 0; i < LANES; i++)
-                    square[i] =
-                        sources[i] ? load_part(floats(sources[i], 0), 0, c, high - c) : splat(0);
-                float *corner = to + (row + c * channel_rows) * PANEL + lane;
-                if (high - c >= LANES) {
-                    transpose_square(corner, channel_rows * PANEL, (float *)square, LANES);
-                    continue;
-                }
-                transpose_square((float *)square, LANES, (float *)square, LANES);
-                for (i64 i = 0; i < high - c; i++)
-                    store(corner + i * channel_rows * PANEL, square[i]);
-            }
-        }
-    }
-}
-
-// The input that `gather` would read for `panels` of patches that lie `pixels` further on.
-static Lookahead patches_ahead(const Convolution *p, const Patches *patches, i64 panels,
-                               const float *channel, i64 channels, i64 pixels, i64 tiles) {
-    const i64 plane = p->height * p->width, lowest = patches[0].lowest;
-    const i64 length = patches[panels - 1].highest - lowest + p->stride_across * LANES;
-    if (length > plane) return (Lookahead){0};
-    const float *start = channel + lowest + pixels * p->stride_down * p->stride_across;
-    return look_ahead(floats(start, plane), channels, length, tiles);
-}
-
-// The filters of `group` by the pixels from `pixel` to the end of its image.
-INLINE Matrix output_from(const Convolution *p, const float *output, i64 group, i64 pixel) {
-    i64 plane = p->out_height * p->out_width;
-    return floats(output + (pixel / plane * p->groups + group) * p->filters * plane + pixel % plane,
-                  plane);
-}
-
-// A task: some filters of one group, by some pixels.
+// What a worker needs to add a block of channels to the sums of a patch.
 typedef struct {
-    i64 group, filter, filters, pixel, pixels;
-    float *packed, *sums;  // a panel after another; a row of SUMS_ROW for each filter
-} Block;
+    const Convolution *plan;
+    Block block;
+    Tile tile;
+    const float *input;
+    float *packed, *biases;
+    Run *runs;
+    Span *spans;
+    float *sums;  // of the patch
+    i64 sums_row;
+    int takes_dots;
+} Worker;
 
-#define SUMS_ROW (PIXEL_BLOCK + LANES)
+static void multiply_spans(Worker *w, Patch patch, const Span *down, const Span *across) {
+    const Convolution *p = w->plan;
+    const Block *b = &w->block;
+    const Matrix input = from(input_of(p, w->input, patch.image), 0, b->channel);
+    const i64 input_row = p->across.size * input.row;
+    Tile *t = &w->tile;
+    Run *run = w->runs;
+    for (i64 i = 0; i < down->taps; i++)
+        for (i64 j = 0; j < across->taps; j++) {
+            const i64 tap = (down->tap + i * down->tap_step) * p->across.taps + across->tap +
+                            j * across->tap_step;
+            *run++ = (Run){i * down->source_step * input_row + j * across->source_step * input.row,
+                           tap * rows_per_tap(b->channels), b->channels};
+        }
+    t->run_count = run - w->runs, t->a_step = input.column;
 
-// Whether tiles can write the panel of `count` pixels from `pixel` on straight to the output.
-INLINE int is_direct(const Convolution *p, i64 pixel, i64 count) {
-    const i64 plane = p->out_height * p->out_width;
-    return count % LANES == 0 && pixel % plane + count <= plane;
+    const i64 sums_line = patch.columns * w->sums_row;
+    const i64 a_across = input_step(p, &p->across) * input.row;
+    const i64 a_down = input_step(p, &p->down) * input_row;
+    const i64 c_across = output_step(p, &p->across) * w->sums_row;
+    const i64 c_down = output_step(p, &p->down) * sums_line;
+    const float *a = (float *)input.data + down->source * input_row + across->source * input.row;
+    float *c = w->sums + (down->first - patch.top) * sums_line +
+               (across->first - patch.left) * w->sums_row;
+    i64 x = 0, y = 0;
+    for (i64 left = patch.images * down->count * across->count, height; left; left -= height) {
+        height = tile_height(left);
+        for (i64 i = 0; i < height; i++) {
+            t->a[i] = a + y * a_down + x * a_across, t->c[i] = c + y * c_down + x * c_across;
+            if (++x < across->count) continue;
+            if (x = 0, ++y < down->count) continue;
+            y = 0, a += p->groups * p->channels * input_plane(p), c += patch.rows * sums_line;
+        }
+        for (i64 i = 0; i < b->count; i++) {
+            t->a_offset = b->panels[i].group * p->channels * input.column;
+            t->b = w->packed + i * b->room;
+            t->bias = b->channel ? NULL : w->biases + i * b->width;
+            t->c_offset = i ? t->c_offset + round_up(b->panels[i - 1].filters, LANES) : 0;
+            if (w->takes_dots) run_dots(t, height);
+            else run_tile(t, height, b->panels[i].filters);
+        }
+    }
 }
 
-// The pixels of a block that lie in one image, and where its first filter's results go.
+static void multiply_patch(Worker *w, Patch patch) {
+    const Convolution *p = w->plan;
+    Span *downs = w->spans;
+    Span *acrosses = downs + find_spans(downs, p, &p->down, patch.top, patch.rows);
+    const Span *end = acrosses + find_spans(acrosses, p, &p->across, patch.left, patch.columns);
+    for (const Span *down = downs; down < acrosses; down++)
+        for (const Span *across = acrosses; across < end; across++)
+            multiply_spans(w, patch, down, across);
+}
+
+// Each group's sums start at a whole vector.
+static void finish_block(const Worker *w, char *const *tensors, Patch patch, int is_staged) {
+    const Convolution *p = w->plan;
+    const Block *b = &w->block;
+    const float *sums = is_staged ? w->sums : NULL;
+    for (i64 i = 0, first = 0; i < b->count; i++) {
+        const Panel *panel = b->panels + i;
+        if (i + 1 < b->count && panel->filters % LANES == 0) continue;
+        const i64 filter = b->panels[first].filter;
+        const i64 filters = panel->filter + panel->filters - filter;
+        finish_patch(p, tensors, patch, filter, filters, sums, w->sums_row);
+        if (is_staged) sums += round_up(filters, LANES);
+        first = i + 1;
+    }
+}
+
+INLINE int keeps_positions(const Axis *a) {
+    return a->taps == 1 && a->stride == 1 && a->padding == 0 && a->size == a->out_size;
+}
+
+// Where each pixel is computed by itself, rows and images join up.
+static Convolution flattened(Convolution p) {
+    if (!keeps_positions(&p.down) || !keeps_positions(&p.across)) return p;
+    p.across.size *= p.down.size, p.down.size = p.down.out_size = 1;
+    if (p.input_is_last && p.output_is_last) p.across.size *= p.images, p.images = 1;
+    p.across.out_size = p.across.size;
+    return p;
+}
+
+// How a convolution is cut up. A task is a block of panels by a range of patches.
 typedef struct {
-    Matrix output;
-    i64 first, count;
-} Segment;
+    i64 channel_block, panel_room, panel_block, blocks;
+    Patching cut;
+    i64 patch_size, range, ranges;
+} Blocking;
 
-static i64 find_segments(Segment *segments, const Convolution *p, const float *output,
-                         const Block *b) {
-    const i64 plane = p->out_height * p->out_width;
-    i64 count = 0;
-    for (i64 done = 0; done < b->pixels; done += segments[count++].count) {
-        const Matrix start = from(output_from(p, output, b->group, b->pixel + done), b->filter, 0);
-        segments[count] =
-            (Segment){start, done, least(b->pixels - done, plane - (b->pixel + done) % plane)};
-    }
-    return count;
+INLINE i64 phases_of(const Convolution *p) {
+    return output_step(p, &p->down) * output_step(p, &p->across);
 }
 
-// Adds the products of `channels` packed channels to the sums, a band of filters at a time. After
-// the last channel they go to the output, unless that is channels-last.
-static void multiply_patches(const Convolution *p, float *const *tensors, const Block *b,
-                             i64 channel, i64 channels, Lookahead input) {
-    const i64 taps = p->taps_down * p->taps_across, panels = divide_up(b->pixels, PANEL);
-    const i64 first_filter = b->group * p->filters + b->filter;
-    const Matrix weight =
-        from(floats(tensors[1], p->channels * taps), first_filter, channel * taps);
-    const Epilogue epilogue = {&p->epilogue, (char *const *)tensors + 3};
-    const int is_last = channel + channels == p->channels && !p->channels_last;
-    Segment segments[PIXEL_BLOCK];
-    const i64 images = is_last ? find_segments(segments, p, tensors[3], b) : 0;
-    Matrix direct[PIXEL_BLOCK / PANEL] = {0};
-    int all_direct = 1;
-    for (i64 j = 0; is_last && j < b->pixels; j += PANEL)
-        if (is_direct(p, b->pixel + j, least(PANEL, b->pixels - j)))
-            direct[j / PANEL] =
-                from(output_from(p, tensors[3], b->group, b->pixel + j), b->filter, 0);
-        else all_direct = 0;
-    float biases[TILE_ROWS * PANEL] __attribute__((aligned(LINE)));
-    Lookahead ahead[3 + MAX_EPILOGUE_STREAMS] = {input};
-    Tile t = {.a_row = weight.row,
-              .a_column = 1,
-              .b_row = PANEL,
-              .depth = channels * taps,
-              .ahead = ahead};
-    for (i64 i = 0, height; i < b->filters; i += height) {
-        height = tile_height(b->filters - i);
-        const i64 next = i + height, next_height = tile_height(b->filters - next);
-        ahead[1] = look_ahead(from(weight, next, 0), next_height, t.depth, panels),
-        t.lookaheads = 2;
-        if (is_last) {
-            const Matrix output = from(segments[0].output, next, 0);
-            ahead[t.lookaheads++] = look_ahead(output, next_height, segments[0].count, panels);
-            look_ahead_for(&t, epilogue, output, next_height, segments[0].count, panels);
-        }
-        const int starts_with_bias = !channel && tensors[2];
-        for (i64 at = 0; starts_with_bias && at < height * PANEL; at += LANES)
-            store(biases + at, splat(tensors[2][first_filter + i + at / PANEL]));
-        float *const sums = b->sums + (channel || !is_last ? i * SUMS_ROW : 0);
-        t.a = (float *)address(weight, i, 0);
-        for (i64 j = 0; j < b->pixels; j += PANEL) {
-            const Matrix c =
-                is_last && all_direct ? from(direct[j / PANEL], i, 0) : floats(sums + j, SUMS_ROW);
-            t.b = b->packed + j * t.depth, t.c = (float *)c.data, t.c_row = c.row;
-            t.addend = channel ? sums + j : starts_with_bias ? biases : NULL;
-            t.addend_row = channel ? SUMS_ROW : PANEL;
-            run_tile(&t, height, least(PANEL, b->pixels - j));
-        }
-        for (const Segment *s = segments; s < segments + images; s++) {
-            const Matrix output = from(s->output, i, 0);
-            if (!all_direct) write_block(output, sums + s->first, SUMS_ROW, height, s->count);
-            run_epilogue(epilogue, output, height, s->count);
-        }
-    }
+// The block of channels, which decides how sums round, depends neither on the workers nor on the
+// cache.
+static Blocking blocking_of(const Convolution *p, i64 workers) {
+    const i64 taps = taps_of(p), phases = phases_of(p), pixels = p->images * output_plane(p);
+    const i64 width = panel_width(p), panels = p->groups * divide_up(p->filters, width);
+    const i64 deepest = most(DEPTH_BLOCK * least(phases, 2) / taps, 1);
+    const i64 unit = deepest < LANES ? 1 : LANES;
+    Blocking b = {least(p->channels, even_block(p->channels, deepest, unit))};
+    b.panel_room = taps * rows_per_tap(b.channel_block) * width;
+    // The workers share the pixels as long as each has enough of them to repay packing the weight.
+    const i64 tasks = workers == 1 ? 1 : TASKS_PER_WORKER * workers;
+    const i64 shares = divide_up(tasks, most(pixels / phases / WORTH_PACKING, 1));
+    const i64 fitting = least(cache_floats() / 4 / b.panel_room, MAX_PANELS);
+    b.panel_block = even_block(panels, most(least(fitting, panels / shares), 1), 1);
+    b.blocks = divide_up(panels, b.panel_block);
+
+    const i64 columns = b.panel_block * width;
+    const i64 read = least(taps, input_step(p, &p->down) * input_step(p, &p->across));
+    i64 size = PATCH_FLOATS / (b.channel_block * read / phases + columns);
+    if (p->channels * taps < SHALLOW * phases && p->output_is_last)
+        size = least(size, SHALLOW_PATCH / columns);
+    size = most(least(size, pixels * b.blocks / tasks), 4 * ROWS * phases);
+    const i64 widest = p->down.out_size > 1 ? most(size, 256) : size;
+    b.cut = patching_of(p, size, widest, ROWS * output_step(p, &p->across));
+    b.patch_size = b.cut.images * b.cut.rows * b.cut.columns;
+
+    i64 range = divide_up(b.cut.count, divide_up(tasks, b.blocks));
+    if (b.channel_block < p->channels)  // The sums wait in the cache for the next channels.
+        range = least(range, most(cache_floats() / 4 / columns / b.patch_size, 1));
+    b.range = even_block(b.cut.count, range, 1), b.ranges = divide_up(b.cut.count, b.range);
+    return b;
 }
 
-static void convolve_channels_last(const Convolution *p, float *const *tensors, const Block *b,
-                                   i64 channel_block) {
-    const i64 taps = p->taps_down * p->taps_across;
-    const Matrix output = from(floats(tensors[3], p->groups * p->filters), b->pixel,
-                               b->group * p->filters + b->filter);
-    for (i64 channel = 0; channel < p->channels; channel += channel_block) {
-        const i64 channels = least(channel_block, p->channels - channel);
-        for (i64 j = 0; j < b->pixels; j += PANEL)
-            gather_channels_last(b->packed + j * channels * taps, p,
-                                 tensors[0] + b->group * p->channels, b->pixel + j,
-                                 least(PANEL, b->pixels - j), channel * taps,
-                                 (channel + channels) * taps);
-        const i64 filters = channel + channels == p->channels ? b->filters : 0;
-        multiply_patches(p, tensors, b, channel, channels,
-                         look_ahead(output, b->pixels, filters, tiles_in(b->filters, b->pixels)));
-    }
-    const Epilogue epilogue = {&p->epilogue, (char *const *)tensors + 3};
-    for (i64 j = 0; j < b->pixels; j += LANES) {
-        const i64 pixels = least(LANES, b->pixels - j);
-        write_block(transposed(from(output, j, 0)), b->sums + j, SUMS_ROW, b->filters, pixels);
-        run_epilogue(epilogue, from(output, j, 0), pixels, b->filters);
-    }
+// The part of the weight that will be packed after block `b` of `task`, if that is another.
+static Lookahead next_weight(const Convolution *p, const float *weight, const Blocking *blocking,
+                             const Block *b, i64 task, i64 turns) {
+    const i64 channel = (b->channel + b->channels) % p->channels;
+    const i64 block = (task + !channel) / blocking->ranges;
+    const int is_held = b->channels == p->channels && block == task / blocking->ranges;
+    if (is_held || block == blocking->blocks) return (Lookahead){0};
+    Block next = {.width = b->width, .channel = channel};
+    next.channels = least(blocking->channel_block, p->channels - channel);
+    find_panels(&next, p, block * blocking->panel_block, blocking->panel_block);
+    return weight_ahead(p, weight, &next, turns);
 }
 
 // The tensors are the input, the weight, the bias or NULL, the output, and the epilogue's.
 static int convolve(Team *team, i64 worker) {
-    const Convolution *p = team->plan;
+    const Convolution plan = flattened(*(const Convolution *)team->plan), *p = &plan;
     float *const *tensors = (float *const *)team->tensors;
-    const i64 taps = p->taps_down * p->taps_across, workers = team->workers;
-    const i64 pixels = p->images * p->out_height * p->out_width;
-    const i64 channel_block = even_block(p->channels, most(1, DEPTH_BLOCK / taps), 1);
-    // A large weight is read again for each block of pixels. Else the blocks may be as small as it
-    // takes to share them out evenly. With too few of them, the workers share the filters too.
-    i64 limit = least(PIXEL_BLOCK, cache_floats() / 4 / (channel_block * taps));
-    if (p->filters * p->channels * taps < cache_floats() / 4)
-        limit = least(limit, p->groups * pixels / (8 * workers));
-    const i64 pixel_block = even_block(pixels, most(limit / PANEL, 1) * PANEL, PANEL);
-    const i64 blocks = divide_up(pixels, pixel_block), panels = pixel_block / PANEL;
-    const i64 shares =
-        p->groups * blocks >= 8 * workers ? 1 : least(workers, divide_up(p->filters, 48));
-    const i64 parts = round_up(divide_up(p->filters, FILTER_BLOCK), shares);
-    const i64 filter_block = divide_up(p->filters, parts);
-    float *room = scratch(channel_block * taps * pixel_block + (filter_block + 1) * SUMS_ROW +
-                          panels * MAX_RUNS(taps) * FLOATS_IN(Run));
+    const Blocking blocking = blocking_of(p, team->workers);
+    const Patching *cut = &blocking.cut;
+    const i64 width = panel_width(p), columns = blocking.panel_block * width;
+    const int is_deep = blocking.channel_block < p->channels;
+    const int is_staged = !p->output_is_last || p->filters % LANES;
+    const i64 staged_row = columns + LANES * !p->output_is_last;
+    const i64 staged_patch = blocking.patch_size * staged_row;
+    const i64 packed = blocking.panel_block * blocking.panel_room;
+    const i64 runs = FLOATS_FOR(Run, taps_of(p));
+    const i64 spans = FLOATS_FOR(Span, cut->rows + cut->columns);
+    float *room = scratch(packed + columns + runs + spans +
+                          is_staged * (is_deep ? blocking.range : 1) * staged_patch);
     if (!room) return OUT_OF_MEMORY;
-    Block b = {.packed = carve(&room, channel_block * taps * pixel_block)};
-    b.sums = carve(&room, (filter_block + 1) * SUMS_ROW);
-    for (i64 task; (task = take_task(team, worker, 0, p->groups * parts * blocks)) >= 0;) {
-        b.group = task / blocks / parts;
-        b.filter = task / blocks % parts * filter_block, b.pixel = task % blocks * pixel_block;
-        b.filters = least(filter_block, p->filters - b.filter);
-        b.pixels = least(pixel_block, pixels - b.pixel);
-        if (b.filters <= 0) continue;
-        if (p->channels_last) {
-            convolve_channels_last(p, tensors, &b, channel_block);
-            continue;
-        }
-        Patches patches[PIXEL_BLOCK / PANEL];
-        i64 count = 0;
-        for (Run *runs = (Run *)room; count * PANEL < b.pixels; runs += patches[count++].count)
-            patches[count] = find_patches(p, runs, b.pixel + count * PANEL,
-                                          least(PANEL, b.pixels - count * PANEL));
-        for (i64 channel = 0; channel < p->channels; channel += channel_block) {
-            const i64 channels = least(channel_block, p->channels - channel);
-            const i64 first = b.group * p->channels, next = (channel + channels) % p->channels;
-            for (i64 i = 0; i < count; i++)
-                gather(b.packed + i * channels * taps * PANEL, PANEL, p, patches[i], tensors[0],
-                       first + channel, channels);
-            const Lookahead input = patches_ahead(
-                p, patches, count, tensors[0] + (first + next) * p->height * p->width,
-                least(channel_block, p->channels - next), next ? 0 : pixel_block,
-                tiles_in(b.filters, b.pixels));
-            multiply_patches(p, tensors, &b, channel, channels, input);
+    Worker w = {p, {.width = width, .room = blocking.panel_room}, .input = tensors[0]};
+    w.packed = carve(&room, packed), w.biases = carve(&room, columns);
+    w.tile.runs = w.runs = (Run *)carve(&room, runs), w.spans = (Span *)carve(&room, spans);
+    w.sums_row = is_staged ? staged_row : p->groups * p->filters;
+    w.takes_dots = takes_dots(p, blocking.channel_block);
+    Block *b = &w.block;
+    Lookahead ahead[MAX_LOOKAHEADS];
+
+    const i64 tasks = blocking.blocks * blocking.ranges;
+    for (i64 task, held = -1; (task = take_task(team, worker, 0, tasks)) >= 0;) {
+        const i64 block = task / blocking.ranges, first = task % blocking.ranges * blocking.range;
+        const i64 end = least(first + blocking.range, cut->count);
+        find_panels(b, p, block * blocking.panel_block, blocking.panel_block);
+        for (i64 i = 0; i < b->count; i++)
+            read_block(w.biases + i * width, 0,
+                       floats(tensors[2] ? tensors[2] + b->panels[i].filter : NO_BIAS, 0), 1,
+                       b->panels[i].filters);
+        for (b->channel = 0; b->channel < p->channels; b->channel += b->channels) {
+            b->channels = least(blocking.channel_block, p->channels - b->channel);
+            if (is_deep || block != held) {
+                move_weights(w.packed, p, tensors[1], b, 0);
+                if (w.takes_dots) transpose_for_dots(w.packed, p, b);
+                held = block;
+            }
+            const int is_last = b->channel + b->channels == p->channels;
+            ahead[0] = next_weight(p, tensors[1], &blocking, b, task, end - first);
+            Patch patch = patch_at(p, cut, first), next;
+            for (i64 at = first; at < end; at++, patch = next) {
+                next = patch_at(p, cut, at + 1);
+                i64 count = 1 + input_ahead(ahead + 1, p, w.input, patch, next,
+                                            first_channel(p, b), channels_in(p, b), 1);
+                if (is_staged ? is_last : !b->channel)
+                    count += output_ahead(ahead + count, p, team->tensors + 3,
+                                          is_staged ? patch : next, b->panels[0].filter,
+                                          filters_in(b), 1);
+                const i64 tiles = divide_up(pixels_in(patch), ROWS) * b->count;
+                const i64 depth = b->channels * divide_up(taps_of(p), phases_of(p));
+                w.tile.fetching = fetching_of(ahead, count, tiles * depth);
+                w.sums = is_staged
+                             ? room + is_deep * (at - first) * staged_patch
+                             : (float *)output_at(p, tensors[3], patch, b->panels[0].filter).data;
+                multiply_patch(&w, patch);
+                if (is_last) finish_block(&w, team->tensors + 3, patch, is_staged);
+            }
         }
     }
     return DONE;
@@ -335,70 +548,162 @@ static int convolve(Team *team, i64 worker) {
 
 ENTRY_POINT(convolution, convolve)
 
-// The gradient of the weights that read `channels` channels of a group, from `channel` on.
-static int sum_weight_gradient(const Convolution *p, float *const *tensors, i64 group, i64 channel,
-                               i64 channels) {
-    const i64 taps = p->taps_down * p->taps_across, plane = p->out_height * p->out_width,
-              pixels = p->images * plane;
-    const i64 block = PANELS_PER_SUM * PANEL, patch_row = block + LANES,
-              row = round_up(p->filters, LANES) + LANES;
-    const i64 channel_block = even_block(channels, most(1, DEPTH_BLOCK / 2 / taps), 1);
-    float *sums = scratch((channels * taps + block) * row + channel_block * taps * patch_row +
-                          PANELS_PER_SUM * MAX_RUNS(taps) * FLOATS_IN(Run));
-    if (!sums) return OUT_OF_MEMORY;
-    float *grads = sums + channels * taps * row, *packed = grads + block * row;
-    Run *runs = (Run *)(packed + channel_block * taps * patch_row);
-    for (i64 first = 0; first < pixels; first += block) {
-        i64 count = least(block, pixels - first);
-        for (i64 done = 0, length; done < count; done += length) {
-            length = least(count - done, plane - (first + done) % plane);
-            read_block(grads + done * row, row,
-                       transposed(output_from(p, tensors[1], group, first + done)), length,
-                       p->filters);
-        }
-        Patches patches[PANELS_PER_SUM];
-        for (i64 i = 0; i * PANEL < count; i++)
-            patches[i] = find_patches(p, runs + i * MAX_RUNS(taps), first + i * PANEL,
-                                      least(PANEL, count - i * PANEL));
-        for (i64 c = 0; c < channels; c += channel_block) {
-            i64 now = least(channel_block, channels - c);
-            for (i64 i = 0; i * PANEL < count; i++)
-                gather(packed + i * PANEL, patch_row, p, patches[i], tensors[0],
-                       group * p->channels + channel + c, now);
-            float *these = sums + c * taps * row;
-            const Tile t = {.a = packed,
-                            .a_row = patch_row,
-                            .a_column = 1,
-                            .b = grads,
-                            .b_row = row,
-                            .addend = first ? these : NULL,
-                            .addend_row = row,
-                            .c = these,
-                            .c_row = row,
-                            .depth = count};
-            run_tiles(&t, now * taps, p->filters);
-        }
-    }
-    Matrix weight = floats(tensors[2] + (group * p->filters * p->channels + channel) * taps,
-                           p->channels * taps);
-    write_block(transposed(weight), sums, row, channels * taps, p->filters);
-    return DONE;
-}
+// Mirrors `Upsampling.merge_taps` in Python.
+typedef struct {
+    Convolution plain;
+    i64 down, across;  // the copies of each pixel
+} Upsampling;
 
-// The tensors are the input, the output's gradient and the weight's. Workers share out channels.
-static int sum_all_weight_gradients(Team *team, i64 worker) {
-    const Convolution *p = team->plan;
-    const i64 sums = p->channels * p->taps_down * p->taps_across * p->filters;
-    // Enough parts for every worker, and for each part's sums to stay near the L2 cache's size.
-    const i64 wanted =
-        most(divide_up(team->workers, p->groups), round_up(sums >> 18, team->workers));
-    const i64 share = divide_up(p->channels, wanted), parts = divide_up(p->channels, share);
-    for (i64 task; (task = take_task(team, worker, 0, p->groups * parts)) >= 0;) {
-        i64 channel = task % parts * share, channels = least(share, p->channels - channel);
-        if (sum_weight_gradient(p, (float *const *)team->tensors, task / parts, channel, channels))
-            return OUT_OF_MEMORY;
+// The first tensor is a weight for the upsampled image, and the second receives the transposed
+// convolution's for the small one: for each group, channel and tap, a row of filters.
+static int add_up_taps(Team *team, i64 worker) {
+    const Upsampling *u = team->plan;
+    const Convolution *p = &u->plain;
+    const i64 height = p->down.taps, width = p->across.taps;
+    const i64 rows = height + u->down - 1, columns = width + u->across - 1;
+    vec taps[height * width];
+    for (i64 task; (task = take_task(team, worker, 0, p->groups * p->channels)) >= 0;) {
+        const i64 group = task / p->channels;
+        const Matrix merged =
+            floats((float *)team->tensors[1] + task * rows * columns * p->filters, p->filters);
+        for (i64 filter = 0; filter < p->filters; filter += LANES) {
+            const i64 filters = least(LANES, p->filters - filter);
+            const Panel panel = {group, group * p->filters + filter, filters};
+            const float *start = weight_at(p, (float *)team->tensors[0], panel, task % p->channels);
+            const Matrix weight = {(char *)start, p->weight.tap, p->weight.filter, F32};
+            read_block((float *)taps, LANES, weight, height * width, filters);
+            for (i64 y = 0; y < rows; y++)
+                for (i64 x = 0; x < columns; x++) {
+                    const i64 top = height - 1 - y, left = width - 1 - x;
+                    vec sum = splat(0);
+                    for (i64 i = most(top, 0); i < least(top + u->down, height); i++)
+                        for (i64 j = most(left, 0); j < least(left + u->across, width); j++)
+                            sum += taps[i * width + j];
+                    store_part(merged, y * columns + x, filter, filters, sum);
+                }
+        }
     }
     return DONE;
 }
 
-ENTRY_POINT(convolution_weight_gradient, sum_all_weight_gradients)
+ENTRY_POINT(merge_taps, add_up_taps)
+
+// For each tap, the stretches of a patch's rows that it finds inside the input. A run's `b` counts
+// the patch's pixels. Tap i has those from `firsts[i]` to `firsts[i + 1]`.
+typedef struct {
+    Run *runs;
+    i64 *firsts;
+} TapRuns;
+
+static void find_runs(TapRuns found, const Convolution *p, Patch patch, i64 pixel_step) {
+    const Axis *down = &p->down, *across = &p->across;
+    const i64 image_size = p->groups * p->channels * input_plane(p);
+    Run *run = found.runs;
+    for (i64 i = 0, tap = 0; i < down->taps; i++)
+        for (i64 j = 0; j < across->taps; j++, tap++) {
+            const i64 start = source_of(p, across, patch.left, j);
+            const i64 skipped = divide_up(most(-start, 0), across->stride);
+            const i64 end = divide_up(most(across->size - start, 0), across->stride);
+            const i64 steps = least(end, patch.columns) - skipped;
+            found.firsts[tap] = run - found.runs;
+            for (i64 image = 0; steps > 0 && image < patch.images; image++)
+                for (i64 y = 0; y < patch.rows; y++) {
+                    const i64 row = source_of(p, down, patch.top + y, i);
+                    if (!is_inside(down, row)) continue;
+                    const i64 pixel = row * across->size + start + skipped * across->stride;
+                    *run++ = (Run){image * image_size + pixel * pixel_step,
+                                   (image * patch.rows + y) * patch.columns + skipped, steps};
+                }
+            found.firsts[tap + 1] = run - found.runs;
+        }
+}
+
+// Adds a patch to the `sums` of one panel, whose rows are channels. `grads` is room for its part of
+// the output's gradient.
+static void add_patch(float *sums, Tile *t, const Convolution *p, float *const *tensors,
+                      const Block *b, Panel panel, Patch patch, TapRuns found, float *grads) {
+    const i64 width = round_up(panel.filters, LANES), pixels = patch.rows * patch.columns;
+    const Matrix input =
+        from(input_of(p, tensors[0], patch.image), 0, panel.group * p->channels + b->channel);
+    for (i64 i = 0; i < patch.images; i++, patch.image++)
+        read_block(grads + i * pixels * width, width, output_at(p, tensors[1], patch, panel.filter),
+                   pixels, panel.filters);
+    t->b = grads, t->a_step = p->across.stride * input.row;
+    for (i64 channel = 0, height; channel < b->channels; channel += height) {
+        height = tile_height(b->channels - channel);
+        for (i64 i = 0; i < height; i++) {
+            t->a[i] = (float *)address(input, 0, channel + i);
+            t->c[i] = sums + (channel + i) * width;
+        }
+        for (i64 tap = 0; tap < taps_of(p); tap++) {
+            t->runs = found.runs + found.firsts[tap];
+            t->run_count = found.firsts[tap + 1] - found.firsts[tap];
+            t->c_offset = tap * rows_per_tap(b->channels) * width;
+            run_tile(t, height, panel.filters);
+        }
+    }
+}
+
+// A task is a block of the weight by a part of the pixels.
+static int sum_weight_gradient(Team *team, i64 worker) {
+    const Convolution plan = flattened(*(const Convolution *)team->plan), *p = &plan;
+    float *const *tensors = (float *const *)team->tensors;
+    const i64 taps = taps_of(p), parts = gradient_parts(p), width = panel_width(p);
+    const i64 panels = p->groups * divide_up(p->filters, width);
+    const i64 shares = team->workers == 1 ? 1 : divide_up(2 * team->workers, parts);
+    const i64 most_channels =
+        least(DEPTH_BLOCK / taps, divide_up(p->channels, divide_up(shares, panels)));
+    const i64 channel_block = even_block(p->channels, most(most_channels, ROWS), 1);
+    const i64 channel_blocks = divide_up(p->channels, channel_block);
+    const i64 panel_room = taps * rows_per_tap(channel_block) * width;
+    const i64 fitting = least(least(cache_floats() / 4 / panel_room, MAX_PANELS),
+                              panels / divide_up(shares, channel_blocks));
+    const i64 panel_block = even_block(panels, most(fitting, 1), 1);
+    const i64 blocks = divide_up(panels, panel_block) * channel_blocks;
+    const Patching cut = patching_of(p, GRADIENT_PATCH, GRADIENT_PATCH, 1);
+
+    const i64 runs = FLOATS_FOR(Run, taps * cut.images * cut.rows);
+    float *room = scratch(panel_block * panel_room + GRADIENT_PATCH * width + runs +
+                          FLOATS_FOR(i64, taps + 1));
+    if (!room) return OUT_OF_MEMORY;
+    float *sums = carve(&room, panel_block * panel_room);
+    float *grads = carve(&room, GRADIENT_PATCH * width);
+    const TapRuns found = {(Run *)room, (i64 *)(room + runs)};
+    Lookahead ahead[MAX_LOOKAHEADS];
+    Tile t = {0};
+    Block b = {.width = width, .room = panel_room};
+
+    for (i64 task; (task = take_task(team, worker, 0, parts * blocks)) >= 0;) {
+        const i64 part = task / blocks, block = task % blocks;
+        const i64 first = cut.count * part / parts, end = cut.count * (part + 1) / parts;
+        float *result = tensors[2] + part * weight_size(p);
+        find_panels(&b, p, block / channel_blocks * panel_block, panel_block);
+        b.channel = block % channel_blocks * channel_block;
+        b.channels = least(channel_block, p->channels - b.channel);
+        const i64 tiles = b.count * divide_up(b.channels, ROWS) * taps;
+        ahead[0] = weight_ahead(p, result, &b, most(end - first, 1));
+        if (first == end) memset(sums, 0, F32 * b.count * panel_room);
+        Patch patch = patch_at(p, &cut, first), next;
+        for (i64 at = first; at < end; at++, patch = next) {
+            next = patch_at(p, &cut, at + 1);
+            i64 count = 1 + input_ahead(ahead + 1, p, tensors[0], patch, next, first_channel(p, &b),
+                                        channels_in(p, &b), 1);
+            count += output_ahead(ahead + count, p, team->tensors + 1, next, b.panels[0].filter,
+                                  filters_in(&b), 1);
+            t.fetching = fetching_of(ahead, count, tiles * pixels_in(patch));
+            find_runs(found, p, patch, input_of(p, tensors[0], 0).row);
+            t.bias = at == first ? NO_BIAS : NULL;
+            for (i64 i = 0; i < b.count; i++)
+                add_patch(sums + i * panel_room, &t, p, tensors, &b, b.panels[i], patch, found,
+                          grads);
+        }
+        move_weights(sums, p, result, &b, 1);
+    }
+    return DONE;
+}
+
+static ENTRY_POINT(sum_parts, sum_weight_gradient)
+
+int convolution_weight_gradient(const Convolution *p, char *const *tensors, int threads) {
+    return add_up_parts(sum_parts, p, tensors, threads);
+}

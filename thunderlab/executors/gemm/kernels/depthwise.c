@@ -1,203 +1,266 @@
 // A convolution with one filter for each channel, and its weight's gradient. A vector holds one
-// pixel of LANES channels, so either memory format, and any stride or width, fills it.
+// pixel of LANES channels of a channels-last input, which is read where it is.
 
-#define CHAINS 4
-#define BAND_PIXELS 768  // of the padded input, so that a band stays near the nearest cache
-#define SIDE_BY_SIDE 8   // pixels of the output
-#define TASK_CHANNELS 64
+#define PIXELS 8  // of a tile, side by side in a row of the output
+#define WIDEST_WINDOW 7
+#define PATCH_RESULTS 8192
+#define WIDEST_PATCH 256
 
-// A row for each pixel of an image, and a column for each channel from `channel` on.
-INLINE Matrix pixels_of(const Convolution *p, const float *tensor, i64 plane, i64 image,
-                        i64 channel) {
-    const float *start = tensor + image * p->groups * plane;
-    return from(p->channels_last ? floats(start, p->groups) : transposed(floats(start, plane)), 0,
-                channel);
+// A tile reads its input through a table of addresses, in which padding is a pixel of zeros. The
+// table has a line for each `window` taps across, whose pixels are loaded once for all of them.
+typedef struct {
+    const float **table;
+    i64 *taps;  // the offset of each line's first tap in the packed weight
+    i64 lines, pixels;
+    i64 tap_step;  // in the packed weight, along a line
+    i64 channels, filter_size;
+    float *packed;  // for each vector of channels, its bias and taps
+    float *results;  // or the output's gradient
+    i64 results_row;
+    Lookahead *ahead;
+    i64 lookaheads;
+} Tile;
+
+// The last vector overlaps the one before it, unless there is only a part of one.
+INLINE i64 first_channel(i64 channel, i64 channels) {
+    return most(least(channel, channels - LANES), 0);
 }
 
-// Of the part of the padded input that is read.
-INLINE i64 padded_width(const Convolution *p) {
-    return (p->out_width - 1) * p->stride_across + (p->taps_across - 1) * p->dilation_across + 1;
+INLINE vec load_channels(const float *pixel, i64 channel, i64 channels, const int is_partial) {
+    return is_partial ? load_part(floats(pixel, 0), 0, 0, channels) : load(pixel + channel);
 }
 
-INLINE i64 rows_read(const Convolution *p, i64 out_rows) {
-    return (out_rows - 1) * p->stride_down + (p->taps_down - 1) * p->dilation_down + 1;
+INLINE void fetch_share(const Tile *t) {
+    for (i64 fetches = take_shares(t->ahead, t->lookaheads); fetches > 0; fetches--)
+        fetch_line(t->ahead);
 }
 
-INLINE i64 band_height(const Convolution *p) {
-    return even_block(p->out_height,
-                      most(BAND_PIXELS / padded_width(p) / p->stride_down, p->taps_down), 1);
-}
-
-// The vectors that `load_band` needs. The last pixels side by side reach beyond the band.
-INLINE i64 band_size(const Convolution *p, i64 out_rows) {
-    return rows_read(p, out_rows) * (padded_width(p) + p->width) + SIDE_BY_SIDE * p->stride_across;
-}
-
-// Writes the padded rows that `out_rows` rows of results read, from row `out_top` on.
-static void load_band(vec *band, const Convolution *p, Matrix image, i64 channels, i64 out_top,
-                      i64 out_rows) {
-    const i64 rows = rows_read(p, out_rows), top = out_top * p->stride_down - p->pad_down;
-    const i64 width = padded_width(p), size = rows * width + SIDE_BY_SIDE * p->stride_across;
-    const i64 first = most(top, 0), count = least(top + rows, p->height) - first;
-    const i64 left = most(-p->pad_across, 0),
-              length = least(p->width, width - p->pad_across) - left;
-    memset(band, 0, size * sizeof(vec));
-    if (count <= 0 || length <= 0) return;
-    image = from(image, first * p->width, 0);
-    if (!p->channels_last) {  // Row by row, a narrow image would fill few of a transpose's lanes.
-        read_block((float *)(band + size), LANES, image, count * p->width, channels);
-        image = floats((float *)(band + size), LANES), channels = LANES;
-    }
-    for (i64 y = 0; y < count; y++)
-        read_block((float *)(band + (first + y - top) * width + left + p->pad_across), LANES,
-                   from(image, y * p->width + left, 0), length, channels);
-}
-
-// The input of the band at `channel`, or of the next band if the channels have ended.
-static Lookahead band_ahead(const Convolution *p, const float *input, i64 image, i64 out_top,
-                            i64 channel, i64 turns) {
-    if (channel >= p->groups) channel = 0, out_top += band_height(p);
-    if (out_top >= p->out_height) out_top = 0, image++;
-    const i64 top = most(out_top * p->stride_down - p->pad_down, 0);
-    const i64 rows = image < p->images ? least(rows_read(p, band_height(p)), p->height - top) : 0;
-    const Matrix pixels = pixels_of(p, input, p->height * p->width, image, channel);
-    return look_ahead(from(pixels, top * p->width, 0), rows * p->width,
-                      least(LANES, p->groups - channel), turns);
-}
-
-// Each row of `results` may spill into the next, which is written after it.
-INLINE void filter_band(vec *results, const Convolution *p, const vec *band, const vec *weights,
-                        vec bias, i64 out_rows, Lookahead *ahead, const i64 stride,
-                        const int pixels) {
-    const i64 width = padded_width(p), across = p->dilation_across, down = p->dilation_down * width;
-    for (i64 y = 0; y < out_rows; y++, results += p->out_width, band += p->stride_down * width)
-        for (i64 x = 0; x < p->out_width; x += pixels) {
-            vec sums[SIDE_BY_SIDE];
-            UNROLLED for (int i = 0; i < pixels; i++) sums[i] = bias;
-            const vec *weight = weights, *row = band + x * stride;
-            for (i64 rows = p->taps_down; rows > 0; rows--, row += down) {
-                for (i64 fetches = ahead ? take_shares(ahead, 2) : 0; fetches > 0; fetches--)
-                    fetch_line(ahead);
-                for (const vec *pixel = row, *end = weight + p->taps_across; weight < end;
-                     weight++, pixel += across)
-                    UNROLLED for (int i = 0; i < pixels; i++) sums[i] +=
-                        *weight * pixel[i * stride];
+INLINE void filter_tile(const Tile *t, const int window, const int is_partial) {
+    const i64 pixels = t->pixels, channels = t->channels, results_row = t->results_row;
+    const float *packed = t->packed;
+    for (i64 next = 0; next < channels; next += LANES, packed += t->filter_size) {
+        const i64 channel = first_channel(next, channels);
+        fetch_share(t);
+        vec sums[PIXELS];
+        UNROLLED for (int i = 0; i < PIXELS; i++) sums[i] = load(packed);
+        const float **table = t->table;
+        for (i64 line = 0; line < t->lines; line++, table += PIXELS + window - 1) {
+            vec weights[WIDEST_WINDOW];
+            UNROLLED for (int j = 0; j < window; j++)
+                weights[j] = load(packed + t->taps[line] + j * t->tap_step);
+            UNROLLED for (int at = 0; at < PIXELS + window - 1; at++) {
+                const vec x = load_channels(table[at], channel, channels, is_partial);
+                UNROLLED for (int j = 0; j < window; j++)
+                    if (at >= j && at - j < PIXELS) sums[at - j] += weights[j] * x;
             }
-            UNROLLED for (int i = 0; i < pixels; i++) results[x + i] = sums[i];
         }
+        float *results = t->results + channel;
+        UNROLLED for (int i = 0; i < PIXELS; i++)
+            if (i < pixels) store(results + i * results_row, sums[i]);
+    }
 }
 
-// Negative dilations as positive ones, for taps in the opposite order.
-static Convolution unflipped(Convolution p) {
-    if (p.dilation_across > 0) return p;
-    p.dilation_down = -p.dilation_down, p.dilation_across = -p.dilation_across;
-    p.pad_down += (p.taps_down - 1) * p.dilation_down;
-    p.pad_across += (p.taps_across - 1) * p.dilation_across;
-    return p;
+// Adds to the sums in `packed`.
+INLINE void gradient_tile(const Tile *t, const int window, const int is_partial) {
+    const i64 pixels = t->pixels, channels = t->channels;
+    float *packed = t->packed;
+    for (i64 next = 0; next < channels; next += LANES, packed += t->filter_size) {
+        const i64 channel = first_channel(next, channels);
+        fetch_share(t);
+        vec grads[PIXELS];
+        UNROLLED for (int i = 0; i < PIXELS; i++)
+            grads[i] = load(t->results + least(i, pixels - 1) * t->results_row + channel);
+        const float **table = t->table;
+        for (i64 line = 0; line < t->lines; line++, table += PIXELS + window - 1) {
+            vec sums[WIDEST_WINDOW], x[PIXELS + WIDEST_WINDOW - 1];
+            UNROLLED for (int j = 0; j < window; j++) sums[j] = splat(0);
+            UNROLLED for (int at = 0; at < PIXELS + window - 1; at++) {
+                const int i = at - (window - 1);
+                if (i >= pixels) break;
+                x[at] = load_channels(table[at], channel, channels, is_partial);
+                UNROLLED for (int j = 0; j < window; j++)
+                    if (i >= 0) sums[j] += grads[i] * x[i + j];
+            }
+            float *total = packed + t->taps[line];
+            UNROLLED for (int j = 0; j < window; j++)
+                store(total + j * LANES, load(total + j * LANES) + sums[j]);
+        }
+    }
+}
+
+// The number of taps across that share their pixels. 0 stands for 1, with a part of a vector.
+static i64 window_of(const Convolution *p) {
+    const Axis *a = &p->across;
+    if (p->groups < LANES) return 0;
+    const int slides = a->dilation == 1 && (a->stride == 1 || p->is_transposed);
+    return slides && a->taps % 2 && a->taps <= WIDEST_WINDOW ? a->taps : 1;
+}
+
+#define DEFINE_TILES(name)                                    \
+    static void run_##name(const Tile *t, i64 window) {       \
+        if (window == 7) name(t, 7, 0);                       \
+        else if (window == 5) name(t, 5, 0);                  \
+        else if (window == 3) name(t, 3, 0);                  \
+        else if (window == 1) name(t, 1, 0);                  \
+        else name(t, 1, 1);                                   \
+    }
+DEFINE_TILES(filter_tile)
+DEFINE_TILES(gradient_tile)
+
+typedef struct {
+    const Convolution *plan;
+    const float *input, *zeros;
+    Patching cut;
+    Tile tile;
+    Lookahead ahead[MAX_LOOKAHEADS];
+    i64 window, across;  // the lines for each tap down
+    // For each of those, the offsets in a row of the input that the patch at `left` reads, or -1.
+    i64 *columns, columns_row, left;
+    float *staged;  // room for a patch of results, with rows of whole vectors
+} Worker;
+
+// `stages` says that results do not go straight to the output.
+static int set_up(Worker *w, const Convolution *p, const float *input, int stages) {
+    const i64 row = round_up(p->groups, LANES), taps = taps_of(p), window = window_of(p);
+    const i64 size = most(PATCH_RESULTS / p->groups, (stages ? 8 : 4) * PIXELS);
+    const Patching cut = patching_of(p, size, WIDEST_PATCH, PIXELS);
+    const i64 across = window > 1 ? 1 : p->across.taps, lines = p->down.taps * across;
+    const i64 columns_row = cut.columns + PIXELS + WIDEST_WINDOW;
+    const i64 columns = FLOATS_FOR(i64, across * columns_row), offsets = FLOATS_FOR(i64, lines);
+    const i64 table = FLOATS_FOR(float *, lines * (PIXELS + WIDEST_WINDOW));
+    const i64 staged = stages * cut.images * cut.rows * cut.columns * row;
+    float *room = scratch((taps + 2) * row + columns + offsets + table + staged);
+    if (!room) return OUT_OF_MEMORY;
+    *w = (Worker){p, input, memset(carve(&room, row), 0, F32 * row), cut};
+    w->window = window, w->across = across, w->columns_row = columns_row, w->left = -1;
+    w->columns = (i64 *)carve(&room, columns);
+    Tile *t = &w->tile;
+    t->channels = p->groups, t->filter_size = (1 + taps) * LANES, t->ahead = w->ahead;
+    t->tap_step = p->is_transposed ? -LANES : LANES;
+    t->results_row = stages ? row : p->groups;
+    t->packed = carve(&room, (1 + taps) * row), t->taps = (i64 *)carve(&room, offsets);
+    t->table = (const float **)carve(&room, table), w->staged = stages ? room : NULL;
+    return DONE;
+}
+
+// In a transposed convolution the last tap lies furthest left, so a window starts with that.
+INLINE i64 first_tap(const Worker *w, i64 line) {
+    return w->plan->is_transposed && w->window > 1 ? w->window - 1 : line;
+}
+
+static void find_columns(Worker *w, i64 left) {
+    const Convolution *p = w->plan;
+    for (i64 line = 0; left != w->left && line < w->across; line++)
+        for (i64 x = 0; x < w->columns_row; x++) {
+            const i64 source = source_of(p, &p->across, left + x, first_tap(w, line));
+            w->columns[line * w->columns_row + x] =
+                is_inside(&p->across, source) ? source * p->groups : -1;
+        }
+    w->left = left;
+}
+
+// Runs the tiles of a patch, whose results or gradients start at `results`.
+INLINE void walk_patch(Worker *w, Patch patch, float *results, void run(const Tile *, i64)) {
+    const Convolution *p = w->plan;
+    const i64 length = PIXELS + most(w->window, 1) - 1, input_row = p->across.size * p->groups;
+    const float *zeros = w->zeros;
+    Tile *t = &w->tile;
+    find_columns(w, patch.left);
+    for (i64 image = patch.image; image < patch.image + patch.images; image++)
+        for (i64 y = patch.top; y < patch.top + patch.rows; y++)
+            for (i64 x = 0; x < patch.columns; x += PIXELS) {
+                t->lines = 0, t->pixels = least(PIXELS, patch.columns - x), t->results = results;
+                for (i64 down = 0; down < p->down.taps; down++) {
+                    const i64 source = source_of(p, &p->down, y, down);
+                    if (!is_inside(&p->down, source)) continue;
+                    const float *row = w->input + (image * p->down.size + source) * input_row;
+                    for (i64 line = 0; line < w->across; line++, t->lines++) {
+                        const i64 *columns = w->columns + line * w->columns_row + x;
+                        const float **table = t->table + t->lines * length;
+                        for (i64 i = 0; i < length; i++)
+                            table[i] = columns[i] < 0 ? zeros : row + columns[i];
+                        t->taps[t->lines] =
+                            (1 + down * p->across.taps + first_tap(w, line)) * LANES;
+                    }
+                }
+                run(t, w->window);
+                results += t->pixels * t->results_row;
+            }
+}
+
+// Aims the lookaheads at the patch after `at`. The tensors are the output and the epilogue's.
+static void look_ahead_from(Worker *w, char *const *tensors, Patch patch, i64 at) {
+    const Convolution *p = w->plan;
+    if (p->images * most(input_plane(p), output_plane(p)) * p->groups < cache_floats()) return;
+    const Patch next = patch_at(p, &w->cut, at + 1);
+    const i64 turns = patch.images * patch.rows * divide_up(patch.columns, PIXELS) *
+                      divide_up(p->groups, LANES);
+    const i64 count = input_ahead(w->ahead, p, w->input, patch, next, 0, p->groups, turns);
+    w->tile.lookaheads =
+        count + output_ahead(w->ahead + count, p, tensors, next, 0, p->groups, turns);
+}
+
+// A row for each tap, and a column for each channel of the vector that starts at `channel`.
+INLINE Matrix taps_at(const Convolution *p, const float *weight, i64 channel) {
+    return transposed(floats(weight + first_channel(channel, p->groups) * taps_of(p), taps_of(p)));
 }
 
 // The tensors are the input, the weight, the bias or NULL, the output, and the epilogue's.
 static int filter_channels(Team *team, i64 worker) {
-    const Convolution plan = unflipped(*(const Convolution *)team->plan), *p = &plan;
-    const int is_flipped = ((const Convolution *)team->plan)->dilation_across < 0;
+    const Convolution *p = team->plan;
     float *const *tensors = (float *const *)team->tensors;
-    const Epilogue epilogue = {&p->epilogue, team->tensors + 3};
-    const i64 taps = p->taps_down * p->taps_across, plane = p->out_height * p->out_width;
-    const i64 band_rows = band_height(p), bands = divide_up(p->out_height, band_rows);
-    const i64 parts = divide_up(p->groups, TASK_CHANNELS),
-              results_size = band_rows * p->out_width + SIDE_BY_SIDE;
-    const int by_sevens = round_up(p->out_width, 7) < round_up(p->out_width, SIDE_BY_SIDE);
-    // The CPU fetches planes by itself, but not one line of each pixel of a large image.
-    const int is_scattered =
-        p->channels_last && p->height * p->width * p->groups > cache_floats() / 4;
-    vec *weights = (vec *)scratch((taps + results_size + band_size(p, band_rows)) * LANES);
-    if (!weights) return OUT_OF_MEMORY;
-    vec *results = weights + taps, *band = results + results_size;
-    for (i64 task; (task = take_task(team, worker, 0, p->images * bands * parts)) >= 0;) {
-        const i64 image = task / parts / bands, top = task / parts % bands * band_rows;
-        const i64 first = task % parts * TASK_CHANNELS,
-                  end = least(first + TASK_CHANNELS, p->groups);
-        const i64 rows = least(band_rows, p->out_height - top), pixels = rows * p->out_width;
-        const Matrix output =
-            from(pixels_of(p, tensors[3], plane, image, 0), top * p->out_width, 0);
-        for (i64 channel = first; channel < end; channel += LANES) {
-            const i64 channels = least(LANES, end - channel);
-            read_block((float *)(is_flipped ? weights + taps - 1 : weights),
-                       is_flipped ? -LANES : LANES,
-                       transposed(floats(tensors[1] + channel * taps, taps)), taps, channels);
-            const vec bias =
-                tensors[2] ? load_part(floats(tensors[2], 0), 0, channel, channels) : splat(0);
-            load_band(band, p, pixels_of(p, tensors[0], p->height * p->width, image, channel),
-                      channels, top, rows);
-            const i64 turns = rows * divide_up(p->out_width, SIDE_BY_SIDE) * p->taps_down;
-            Lookahead both[] = {look_ahead(from(output, 0, channel), pixels, channels, turns),
-                                band_ahead(p, tensors[0], image, top, channel + LANES, turns)};
-            Lookahead *ahead = is_scattered ? both : NULL;
-            if (p->stride_across != 1)
-                filter_band(results, p, band, weights, bias, rows, ahead, p->stride_across, 7);
-            else if (by_sevens) filter_band(results, p, band, weights, bias, rows, ahead, 1, 7);
-            else filter_band(results, p, band, weights, bias, rows, ahead, 1, SIDE_BY_SIDE);
-            write_block(from(output, 0, channel), (float *)results, LANES, pixels, channels);
-            if (!p->channels_last)
-                run_epilogue(epilogue, transposed(from(output, 0, channel)), channels, pixels);
-        }
-        if (p->channels_last) run_epilogue(epilogue, from(output, 0, first), pixels, end - first);
+    const i64 lanes = least(LANES, p->groups);
+    Worker w;
+    if (set_up(&w, p, tensors[0], !p->output_is_last || lanes < LANES)) return OUT_OF_MEMORY;
+    float *packed = w.tile.packed;
+    for (i64 channel = 0; channel < p->groups; channel += LANES, packed += w.tile.filter_size) {
+        const Matrix bias = floats(tensors[2] ? tensors[2] : w.zeros, 0);
+        store(packed, load_part(bias, 0, first_channel(channel, p->groups), lanes));
+        read_block(packed + LANES, LANES, taps_at(p, tensors[1], channel), taps_of(p), lanes);
+    }
+    for (i64 at; (at = take_task(team, worker, 0, w.cut.count)) >= 0;) {
+        const Patch patch = patch_at(p, &w.cut, at);
+        look_ahead_from(&w, team->tensors + 3, patch, at);
+        float *output = (float *)output_at(p, tensors[3], patch, 0).data;
+        walk_patch(&w, patch, w.staged ? w.staged : output, run_filter_tile);
+        finish_patch(p, team->tensors + 3, patch, 0, p->groups, w.staged, w.tile.results_row);
     }
     return DONE;
 }
 
 ENTRY_POINT(depthwise, filter_channels)
 
-static void add_band(vec *sums, const Convolution *p, const vec *band, const vec *grads,
-                     i64 out_rows) {
-    const i64 stride = p->stride_across, width = p->out_width,
-              row_step = p->stride_down * padded_width(p);
-    for (i64 down = 0; down < p->taps_down; down++)
-        for (i64 across = 0; across < p->taps_across; across++, sums++) {
-            const vec *pixel =
-                band + down * p->dilation_down * padded_width(p) + across * p->dilation_across;
-            vec chains[CHAINS], rest = splat(0);
-            UNROLLED for (int i = 0; i < CHAINS; i++) chains[i] = splat(0);
-            for (const vec *grad = grads; grad < grads + out_rows * width;
-                 grad += width, pixel += row_step) {
-                i64 x = 0;
-                for (; x + CHAINS <= width; x += CHAINS)
-                    UNROLLED for (int i = 0; i < CHAINS; i++)
-                        chains[i] += grad[x + i] * pixel[(x + i) * stride];
-                for (; x < width; x++) rest += grad[x] * pixel[x * stride];
-            }
-            UNROLLED for (int i = 0; i < CHAINS; i++) rest += chains[i];
-            *sums += rest;
-        }
-}
-
-// The tensors are the input, the output's gradient and the weight's.
+// A task is a part of the pixels.
 static int sum_channel_gradients(Team *team, i64 worker) {
     const Convolution *p = team->plan;
     float *const *tensors = (float *const *)team->tensors;
-    const i64 taps = p->taps_down * p->taps_across;
-    const i64 band_rows = band_height(p);
-    vec *sums = (vec *)scratch((taps + band_rows * p->out_width + band_size(p, band_rows)) * LANES);
-    if (!sums) return OUT_OF_MEMORY;
-    vec *grads = sums + taps, *band = grads + band_rows * p->out_width;
-    for (i64 task; (task = take_task(team, worker, 0, divide_up(p->groups, LANES))) >= 0;) {
-        const i64 channel = task * LANES, channels = least(LANES, p->groups - channel);
-        memset(sums, 0, taps * sizeof(vec));
-        for (i64 image = 0; image < p->images; image++)
-            for (i64 top = 0; top < p->out_height; top += band_rows) {
-                i64 rows = least(band_rows, p->out_height - top);
-                Matrix grad =
-                    pixels_of(p, tensors[1], p->out_height * p->out_width, image, channel);
-                load_band(band, p, pixels_of(p, tensors[0], p->height * p->width, image, channel),
-                          channels, top, rows);
-                read_block((float *)grads, LANES, from(grad, top * p->out_width, 0),
-                           rows * p->out_width, channels);
-                add_band(sums, p, band, grads, rows);
-            }
-        write_block(transposed(floats(tensors[2] + channel * taps, taps)), (float *)sums, LANES,
-                    taps, channels);
+    const i64 parts = gradient_parts(p), lanes = least(LANES, p->groups);
+    Worker w;
+    if (set_up(&w, p, tensors[0], !p->output_is_last || lanes < LANES)) return OUT_OF_MEMORY;
+    const Tile *t = &w.tile;
+    for (i64 part; (part = take_task(team, worker, 0, parts)) >= 0;) {
+        memset(t->packed, 0, F32 * divide_up(p->groups, LANES) * t->filter_size);
+        for (i64 at = w.cut.count * part / parts; at < w.cut.count * (part + 1) / parts; at++) {
+            const Patch patch = patch_at(p, &w.cut, at);
+            const i64 pixels = patch.rows * patch.columns;
+            look_ahead_from(&w, team->tensors + 1, patch, at);
+            Patch image = patch;
+            for (i64 i = 0; w.staged && i < patch.images; i++, image.image++)
+                read_block(w.staged + i * pixels * t->results_row, t->results_row,
+                           output_at(p, tensors[1], image, 0), pixels, p->groups);
+            float *grads = (float *)output_at(p, tensors[1], patch, 0).data;
+            walk_patch(&w, patch, w.staged ? w.staged : grads, run_gradient_tile);
+        }
+        const float *sums = t->packed + LANES;
+        for (i64 channel = 0; channel < p->groups; channel += LANES, sums += t->filter_size)
+            write_block(taps_at(p, tensors[2] + part * weight_size(p), channel), sums, LANES,
+                        taps_of(p), lanes);
     }
     return DONE;
 }
 
-ENTRY_POINT(depthwise_weight_gradient, sum_channel_gradients)
+static ENTRY_POINT(sum_parts, sum_channel_gradients)
+
+int depthwise_weight_gradient(const Convolution *p, char *const *tensors, int threads) {
+    return add_up_parts(sum_parts, p, tensors, threads);
+}

@@ -1,0 +1,1 @@
+"""Convolution and transposed convolution in one or two dimensions, and their gradients."""

@@ -1,0 +1,176 @@
+"""A convolution, or its gradients, as a job."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from thunderlab import ops
+from thunderlab.executors.gemm.convolution.geometry import Axis, Geometry, geometry_of
+from thunderlab.executors.gemm.convolution.steps import Steps, dense_like
+from thunderlab.executors.gemm.convolution.upsampling import Upsampling, find_upsampling
+from thunderlab.executors.gemm.epilogues import ResultMatrix
+from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
+from thunderlab.executors.gemm.operands import Neighbours, as_it_is
+from thunderlab.executors.kernel.reference import Run
+from thunderlab.ir import Node, Value, hinted, surely_at_most
+from thunderlab.ops.layout import has_strides, strides_with_innermost
+
+_MAX_TAPS = 1024
+# With no more channels in a group, the planes of an input are read where they are.
+_FEW_CHANNELS = 8
+
+
+def is_last(value: Value) -> bool:
+    """Whether it is dense and channels-last."""
+    return has_strides(value, strides_with_innermost(value.shape, (1,)))
+
+
+def is_planar(value: Value) -> bool:
+    return has_strides(value, strides_with_innermost(value.shape, ()))
+
+
+def has_kernel(node: Node) -> bool:
+    """Whether a convolution, or its gradient, is of a type and rank that a job takes."""
+    x = node.args[0]
+    return bool(x.dtype is torch.float32 and x.ndim <= 4)
+
+
+class ConvolutionJob(Job):
+    def __init__(self, node: Node, around: Neighbours) -> None:
+        self.is_backward = node.op is ops.convolution_backward
+        if self.is_backward:
+            out, x, weight, settings, _ = node.args
+        else:
+            out, (x, weight, _, *settings) = node.output, node.args
+        require_dtype(x, torch.float32)
+        require(has_kernel(node), "it has no 3-D convolution")
+        are_dense = all(is_last(result) or is_planar(result) for result in node.outputs)
+        require(are_dense, "its result has an unusual layout")
+        self.node, self.weight = node, weight
+        self.operands = operands = [as_it_is(value) for value in node.inputs]
+        self.weight_is_last = is_last(weight) and not is_planar(weight)
+        # The input's gradient has the padding too.
+        self.whole = geometry_of(x, weight, out, settings, self.weight_is_last)
+
+        stride, padding, dilation, is_transposed, *rest = settings
+        if not is_transposed and (pad := around.zero_padding(x, node)) is not None:
+            x, margins, _ = pad.args
+            padding = [own + before for own, (before, _) in zip(padding, margins[2:], strict=True)]
+            operands[int(self.is_backward)] = replace(as_it_is(x), views=(pad,))
+        self.x, self.settings = x, (stride, padding, dilation, is_transposed, *rest)
+        self.geometry = g = geometry_of(x, weight, out, self.settings, self.weight_is_last)
+
+        self.upsampling: Upsampling | None = None
+        if not (self.is_backward or is_transposed or g.is_depthwise or operands[0].views):
+            self.upsampling = find_upsampling(node, g, around)
+        if self.upsampling is not None:
+            operands[0] = replace(as_it_is(self.upsampling.source), views=self.upsampling.nodes)
+
+        self.library = "depthwise" if g.is_depthwise else "convolution"
+        self.limits = ((g.down.taps * g.across.taps, _MAX_TAPS),)
+        if not self.is_backward:
+            by_rows = not is_last(out)
+            width = math.prod(out.shape[2:]) if by_rows else out.shape[1]
+            self.matrix = ResultMatrix(width, 1 - out.ndim, by_rows, has_tall_blocks=True)
+        self.work = g.work
+        plain = g.reversed() if is_transposed else g
+        self.dimensions = (*plain[:4], plain.down.out_size, plain.across.out_size)
+
+    def sample(self, dimensions: Sequence[int]) -> Sample:
+        g = self.geometry
+        axes = [Axis(*hinted(tuple(axis))) for axis in (g.down, g.across)]
+        taps, stride = (axes[0].taps, axes[1].taps), (axes[0].stride, axes[1].stride)
+
+        def is_small(images: int, groups: int, channels: int, filters: int, *out_size: int) -> bool:
+            pixels = images * math.prod(out_size)
+            elements = groups * pixels * max(channels * math.prod(stride), filters)
+            work = groups * pixels * channels * filters * math.prod(taps)
+            return work <= 1 << 26 and elements <= 1 << 19
+
+        images, groups, channels, filters, *out_size = cut_down(dimensions, is_small)
+        padding = tuple(min(axis.padding, (axis.taps - 1) // 2) for axis in axes)
+        size = [(out_size[i] - 1) * stride[i] + taps[i] - 2 * padding[i] for i in range(2)]
+        last = (4, 1, 3, 2)
+        order = last if is_last(self.x) or is_last(self.node.outputs[0]) else None
+        x = cpu_type((images, groups * channels, *size), torch.float32, order)
+        out = cpu_type((images, groups * filters, *out_size), torch.float32, order)
+        if g.is_transposed:
+            x, out = out, x
+        weight_order = last if self.weight_is_last else None
+        weight = cpu_type((groups * filters, channels, *taps), torch.float32, weight_order)
+        settings = (stride, padding, (1, 1), g.is_transposed, (0, 0), groups)
+        if not self.is_backward:
+            return Sample(ops.convolution, (x, weight, None, *settings), weight_at=1)
+        return Sample(ops.convolution_backward, (out, x, weight, settings, self.node.args[-1]))
+
+    @staticmethod
+    def reads_in_place(image: Value, reader: Geometry) -> bool:
+        is_narrow = surely_at_most(reader.channels, _FEW_CHANNELS) and not reader.is_depthwise
+        return is_last(image) or (is_narrow and is_planar(image))
+
+    def own_kernel(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
+        if self.is_backward:
+            return self._backward(Steps(inputs), library)
+        steps, upsampling = Steps(inputs), self.upsampling
+        weight = _dense(steps, self.weight)
+        if upsampling is None:
+            return self._forward(steps, library, self.x, weight, self.geometry)
+        plain = Steps(inputs)
+        large, plain_weight = upsampling.copy(plain), _dense(plain, self.weight)
+        merged = upsampling.merge_taps(steps, library, weight)
+        return upsampling.if_finite(
+            inputs,
+            self._forward(steps, library, upsampling.source, merged, upsampling.transposed),
+            self._forward(plain, library, large, plain_weight, self.geometry),
+        )
+
+    def _forward(
+        self, steps: Steps, library: ctypes.CDLL, x: Value, weight: Value, geometry: Geometry
+    ) -> Run:
+        x, bias = _readable(steps, library, x, geometry), self.node.args[2]
+        if bias is not None and not is_planar(bias):
+            bias = steps.copy(bias, channels_last=False)
+        plan = geometry.plan(is_last(x), is_last(self.node.output), self.epilogue)
+        tensors = [x, weight, bias, *self.result_tensors]
+        steps.launch(library[self.library], plan, tensors, self.outputs)
+        return steps.function(self.outputs)
+
+    def _backward(self, steps: Steps, library: ctypes.CDLL) -> Run:
+        grad, *_, (x_needed, weight_needed) = self.node.args
+        if x_needed:
+            back, out = self.whole.reversed(), self.outputs[0]
+            grad, weight = _readable(steps, library, grad, back), _dense(steps, self.weight)
+            plan = back.plan(is_last(grad), is_last(out))
+            steps.launch(library[self.library], plan, [grad, weight, None, out], [out])
+        if weight_needed:
+            source, target, out = self.x, grad, self.outputs[-1]
+            plain = geometry_of(source, self.weight, grad, self.settings, not is_planar(out))
+            if plain.is_transposed:
+                plain, source, target = plain.reversed(), target, source
+            if plain.is_depthwise or not is_planar(source):
+                source = _readable(steps, library, source, plain)
+            target = _dense(steps, target)
+            plan = plain.plan(is_last(source), is_last(target))
+            entry = library[f"{self.library}_weight_gradient"]
+            steps.launch(entry, plan, [source, target, out], [out])
+        return steps.function(self.outputs)
+
+
+def _dense(steps: Steps, value: Value) -> Value:
+    return value if is_last(value) or is_planar(value) else steps.copy(value, channels_last=False)
+
+
+def _readable(steps: Steps, library: ctypes.CDLL, image: Value, reader: Geometry) -> Value:
+    """`image`, or a copy of it that the kernel can take for the input of `reader`."""
+    if ConvolutionJob.reads_in_place(image, reader):
+        return image
+    if not is_planar(image):
+        return steps.copy(image, channels_last=True)
+    copy = dense_like(image, channels_last=True)
+    steps.launch(library.to_channels_last, reader.plan(False, True), [image, copy], [copy])
+    return copy

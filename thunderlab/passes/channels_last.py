@@ -1,0 +1,274 @@
+"""Keeps the images between convolutions channels-last, which is how the kernels read and write.
+
+Pointwise operations, views and copies tie values into groups that had better share a layout. A
+convolution can change the layout, so each group is decided by itself. Results, and the operands of
+every other operator, keep eager's layout: a random draw or `as_strided` depends on it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from thunderlab import ops
+from thunderlab.ir import (
+    Kind,
+    Node,
+    Rewriter,
+    Shape,
+    TensorType,
+    Trace,
+    Value,
+    hint,
+    map_values,
+    rewired,
+    surely_equal,
+)
+from thunderlab.ops.layout import has_strides, strides_with_innermost
+from thunderlab.ops.pooling import avg_pool2d_backward, max_pool2d_backward, max_pool2d_forward
+from thunderlab.passes.aliasing import Owners
+
+# The axes of a value that run along the channels. A group norm splits them in two.
+Channels: TypeAlias = tuple[int, ...]
+
+_MIN_CHANNELS = 16  # A loop along fewer would not fill a vector.
+# For each element: a convolution transposing its input, or its result; a fused kernel doing so.
+_READING_COST, _WRITING_COST, _MIXING_COST = 2, 1, 4
+
+_VIEWS = frozenset((ops.reshape, ops.permute, ops.expand, ops.slice))
+_POOLS = frozenset((max_pool2d_forward, max_pool2d_backward, avg_pool2d_backward))
+_COPIES = frozenset((ops.cat, ops.pad, ops.flip))
+_FOLLOWERS = _VIEWS | _POOLS  # Their operand decides on their result's layout.
+
+
+def channels_last(trace: Trace, wanted: Callable[[Node], bool]) -> Trace:
+    """`wanted` tells the convolutions, and gradients of them, whose kernels gain by it."""
+    convolutions = dict.fromkeys(filter(wanted, trace.nodes))
+    if not convolutions:
+        return trace
+    chosen = _Grouping(trace, convolutions).chosen()
+    if not chosen:
+        return trace
+    with _Relayout(trace, convolutions, chosen) as rewriter:
+        for node in trace.nodes:
+            rewriter.lay_out(node)
+        return rewriter.finish(outputs=map_values(rewriter.as_in_eager, trace.outputs))
+
+
+def _images(convolution: Node) -> list[tuple[Value, int]]:
+    """With the cost of each being in another layout."""
+    if convolution.op is ops.convolution:
+        return [(convolution.args[0], _READING_COST), (convolution.output, _WRITING_COST)]
+    grad, x, *_, (x_needed, _) = convolution.args
+    written = [(convolution.outputs[0], _WRITING_COST)] if x_needed else []
+    return [(grad, _READING_COST), (x, _WRITING_COST), *written]
+
+
+def _ties_layouts(node: Node) -> bool:
+    return node.op.kind is Kind.POINTWISE or node.op in _FOLLOWERS or node.op in _COPIES
+
+
+def _reads_any_layout(node: Node) -> bool:
+    """Whether its result, and that result's layout, are the same for any."""
+    return node.op.kind is Kind.REDUCTION or node.op is ops.linear or node.op is ops.matmul
+
+
+def _is_innermost(value: Value, channels: Channels) -> bool:
+    long = [axis for axis in channels if not surely_equal(value.shape[axis], 1)]
+    return not long or hint(value.strides[long[-1]]) <= 1
+
+
+def _reshaped(channels: Channels, shape: Shape, target: Shape) -> Channels | None:
+    first, end = channels[0], channels[-1] + 1
+    if channels != tuple(range(first, end)):
+        return None
+    counts = [math.prod(target[:axis]) for axis in range(len(target) + 1)]
+    starts, ends = (
+        [axis for axis, count in enumerate(counts) if surely_equal(count, math.prod(shape[:stop]))]
+        for stop in (first, end)
+    )
+    return (tuple(range(starts[-1], ends[0])) or None) if starts and ends else None
+
+
+def _carried(node: Node, channels: Channels, source: Value, target: Value) -> Channels | None:
+    """Where the `channels` of `source` are in `target`. One is an operand, the other a result."""
+    if node.op is ops.reshape:
+        return _reshaped(channels, source.shape, target.shape)
+    if node.op is ops.permute:
+        order = node.args[1]
+        is_forward = target.producer is node
+        return tuple(order.index(axis) if is_forward else order[axis] for axis in channels)
+    if node.op in _POOLS:
+        return channels if channels == (1,) and source.ndim == 4 else None
+    if node.op is ops.slice or node.op in _COPIES:
+        return channels
+    added = target.ndim - source.ndim
+    lines_up = all(
+        axis + added >= 0 and surely_equal(source.shape[axis], target.shape[axis + added])
+        for axis in channels
+    )
+    return tuple(axis + added for axis in channels) if lines_up else None
+
+
+class _Grouping:
+    """Finds the groups of values around the convolutions, and weighs each."""
+
+    def __init__(self, trace: Trace, convolutions: dict[Node, None]) -> None:
+        self.convolutions = convolutions
+        self.users, self.returned = trace.users(), set(trace.outputs)
+        self.producers = {value: node for node in trace.nodes for value in node.outputs}
+        self.seen: set[Value] = set()
+        self.gains: dict[Value, int] = {}
+        for node in convolutions:
+            for image, cost in _images(node):
+                self.gains[image] = self.gains.get(image, 0) + cost
+
+    def chosen(self) -> dict[Value, Channels]:
+        found: dict[Value, Channels] = {}
+        for image in self.gains:
+            if image not in self.seen and hint(image.shape[1]) >= _MIN_CHANNELS:
+                group = self.group_of(image)
+                if sum(self.balance(value, group) for value in group) > 0:
+                    found |= group
+        return found
+
+    def neighbours(self, value: Value) -> Iterator[tuple[Node, Value]]:
+        if (producer := self.producers.get(value)) is not None and _ties_layouts(producer):
+            yield from ((producer, operand) for operand in producer.inputs)
+        for user in filter(_ties_layouts, self.users.get(value, ())):
+            yield from ((user, result) for result in user.outputs)
+
+    def group_of(self, image: Value) -> dict[Value, Channels]:
+        group: dict[Value, Channels] = {image: (1,)}
+        self.seen.add(image)
+        waiting = [image]
+        while waiting:
+            value = waiting.pop()
+            for node, other in self.neighbours(value):
+                if other in self.seen or other.type is None:
+                    continue
+                channels = _carried(node, group[value], value, other)
+                if channels and (other not in self.gains or channels == (1,)):
+                    group[other] = channels
+                    self.seen.add(other)
+                    waiting.append(other)
+        return group
+
+    def can_change(self, value: Value, group: dict[Value, Channels]) -> bool:
+        while (node := self.producers.get(value)) is not None and node.op in _FOLLOWERS:
+            if (value := node.inputs[-1]) not in group:
+                return False
+        if node in self.convolutions:
+            return value in self.gains
+        return node is not None and _ties_layouts(node)
+
+    def balance(self, value: Value, group: dict[Value, Channels]) -> int:
+        """What it saves, or else costs, to have the group channels-last."""
+        if _is_innermost(value, group[value]):
+            return 0
+        size = hint(value.numel)
+        users = [
+            user
+            for user in self.users.get(value, ())
+            if user not in self.convolutions and not _reads_any_layout(user)
+        ]
+        tied = [user for user in users if _ties_layouts(user) and user.outputs[0] in group]
+        if not self.can_change(value, group):
+            return -size * _MIXING_COST * any(user.op not in _FOLLOWERS for user in tied)
+        is_copied_back = len(tied) < len(users) or value in self.returned
+        return size * (self.gains.get(value, 0) - _MIXING_COST * is_copied_back)
+
+
+class _Relayout(Rewriter):
+    def __init__(
+        self, trace: Trace, convolutions: dict[Node, None], chosen: dict[Value, Channels]
+    ) -> None:
+        super().__init__(trace, "channels last")
+        self.convolutions, self.chosen = convolutions, chosen
+        self.owners = Owners(trace.nodes)
+        self.changed: set[Value] = set()  # old values that now lie otherwise in memory
+        self.copies: dict[Value, Value] = {}
+
+    def as_in_eager(self, value: Value) -> Value:
+        """What stands for an old value, in its old layout. A view is one of such a copy."""
+        views = []
+        while (
+            value in self.changed and value not in self.copies and self.owners[value] is not value
+        ):
+            assert value.producer is not None
+            views.append(value.producer)
+            value = value.producer.inputs[0]
+        if value in self.changed and value not in self.copies:
+            assert value.producer is not None
+            with self.replacing([], "eager's layout", value.producer.origins):
+                self.copies[value] = ops.clone(self.lookup(value), value.strides)
+        result = self.copies.get(value, self.lookup(value))
+        for view in reversed(views):
+            with self.replacing([], "eager's layout", view.origins):
+                result = self.copies[view.output] = view.op(result, *view.args[1:])  # type: ignore[operator]
+        return result
+
+    def wanted_type(self, value: Value) -> TensorType:
+        channels = self.chosen.get(value)
+        if channels is None or _is_innermost(value, channels):
+            return value.tensor_type
+        return replace(value.tensor_type, strides=strides_with_innermost(value.shape, channels))
+
+    def lay_out(self, node: Node) -> None:
+        reads_changed = not self.changed.isdisjoint(node.inputs)
+        if node in self.convolutions:
+            images = dict(_images(node))
+            types = [self.wanted_type(v) if v in images else v.tensor_type for v in node.outputs]
+            self.retype(node, types, reads_changed)
+        elif not (_ties_layouts(node) and node.outputs[0] in self.chosen):
+            reads = self.lookup if _reads_any_layout(node) else self.as_in_eager
+            self.adopt(node, rewired(node, reads))
+        elif node.op not in _FOLLOWERS:
+            self.lay_out_copy(node, reads_changed)
+        elif reads_changed:
+            start = len(self.nodes)
+            node.op(*map_values(self.lookup, node.args))  # type: ignore[operator]
+            types = [value.tensor_type for value in self.nodes.pop(start).outputs]
+            self.retype(node, types, reads_changed)
+            self.changed.update(node.outputs)
+        else:
+            self.keep(node)
+
+    def lay_out_copy(self, node: Node, reads_changed: bool) -> None:
+        """A clone goes if it would no longer rearrange anything. One of an input has to stay."""
+        wanted = self.wanted_type(node.output)
+        if node.op is ops.clone and self.owners[node.args[0]].producer is not None:
+            source = self.lookup(node.args[0])
+            if has_strides(source, wanted.strides):
+                self.log([node], [], "its operand is laid out so already")
+                self.bind(node.output, source)
+                self.changed.add(node.output)
+                return
+        self.retype(node, [wanted], reads_changed)
+
+    def retype(self, node: Node, types: Sequence[TensorType], reads_changed: bool) -> None:
+        changed = [v for v, new in zip(node.outputs, types, strict=True) if new is not v.type]
+        if not changed and not reads_changed:
+            self.keep(node)
+            return
+        kwargs = node.kwargs
+        if node.op is ops.clone or node in self.convolutions:  # Torch has to be told.
+            strides = tuple(each.strides for each in types)
+            kwargs = {"strides": strides if node.unpacks else strides[0]}
+        outputs = [Value(new, v.name) for v, new in zip(node.outputs, types, strict=True)]
+        args = map_values(self.lookup, node.args)
+        self.adopt(
+            node,
+            Node(
+                node.op,
+                args,
+                kwargs,
+                outputs,
+                unpacks=node.unpacks,
+                origins=node.origins,
+                id=node.id,
+            ),
+        )
+        self.changed.update(changed)
