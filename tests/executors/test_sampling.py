@@ -61,13 +61,16 @@ def test_other_library_calls(key_heads):
     query, grad = torch.randn(2, 3, 6, 5, 8)
     key, value = torch.randn(2, 3, key_heads, 7, 8)
     mask, index = torch.randn(3, 1, 5, 7), torch.randint(9, (3, 6, 5))
-    result, totals = ops.attention_forward.run(query, key, value, mask, False, 0.3)
+    result, totals = ops.attention_forward.run(query, key, value, mask, False, 0.3, None, 1.0)
 
     def calls(query, key, value, mask, grad, result, totals, index, weight, bias):
+        dropout = (mask, False, 0.3, ops.expand(mask > 0, (3, 6, 5, 7)), 0.5)
         return (
             ops.attention(query, key, value, None, True, 0.3),
             ops.attention_forward(query, key, value, mask, False, 0.3),
             ops.attention_backward(grad, query, key, value, result, totals, mask, False, 0.3),
+            ops.attention_forward(query, key, value, *dropout),
+            ops.attention_backward(grad, query, key, value, result, totals, *dropout, True),
             ops.matmul(mask, key),
             ops.linear(query, weight, bias),
             ops.embedding_backward(grad, index, 9, 2),

@@ -62,13 +62,14 @@ def is_math_on_cpu(device: torch.device) -> bool:
     return device.type == "cpu" and not torch.backends.cuda.flash_sdp_enabled()
 
 
-def _enabled_kernels() -> tuple[bool, ...]:
+def _flags() -> tuple[bool, ...]:
     kernels = torch.backends.cuda
     on_cpu = kernels.flash_sdp_enabled(), kernels.math_sdp_enabled()
-    return *on_cpu, kernels.mem_efficient_sdp_enabled(), kernels.cudnn_sdp_enabled()
+    is_rounded = kernels.fp16_bf16_reduction_math_sdp_allowed()
+    return *on_cpu, is_rounded, kernels.mem_efficient_sdp_enabled(), kernels.cudnn_sdp_enabled()
 
 
-@spelled("scaled_dot_product_attention", settings=_enabled_kernels)
+@spelled("scaled_dot_product_attention", settings=_flags)
 def _attention(
     query: Value,
     key: Value,

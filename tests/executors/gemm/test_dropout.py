@@ -1,4 +1,5 @@
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -102,16 +103,19 @@ def test_a_generator_of_the_users_and_another_build_of_torch_are_left_to_torch(m
     assert not labels(own) and not labels(other)
 
 
-def test_a_seed_that_is_set_during_a_draw_is_not_lost():
-    def advance(state):
-        torch.manual_seed(9)
-        return [torch.empty(100)]
+def test_threads_that_draw_at_once_use_each_number_once():
+    def draw(x):
+        return x.bernoulli(0.5)
 
-    (mask,) = bernoulli._draw(advance, 0.5)
-    state = torch.get_rng_state()
-    torch.manual_seed(9)
-    assert torch.equal(mask, torch.empty(100).bernoulli_(0.5))
-    assert torch.equal(state, torch.get_rng_state())
+    fast, x, rounds = thunderlab.jit(draw, fallback=False), torch.zeros(50_000), 20
+    fast(x), fast(x)
+    torch.manual_seed(3)
+    with ThreadPoolExecutor(3) as pool:
+        calls = [fast, draw, fast] * rounds
+        at_once = list(pool.map(lambda call: call(x).numpy().tobytes(), calls))
+    torch.manual_seed(3)
+    assert sorted(at_once) == sorted(draw(x).numpy().tobytes() for _ in calls)
+    assert labels(fast) == ["bernoulli"]
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 5e-3)])

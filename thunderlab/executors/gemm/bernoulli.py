@@ -8,18 +8,19 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Container, Iterator, Sequence
+import struct
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from thunderlab import ops
-from thunderlab.executors.gemm.launching import launcher
+from thunderlab.executors.gemm.launching import allocator_of
 from thunderlab.executors.kernel.reference import Run
-from thunderlab.ir import Node, TensorType, Trace, Value, surely_at_most, surely_equal
-from thunderlab.util.locks import reentrant_lock
+from thunderlab.ir import Node, Trace, Value, surely_at_most, surely_equal
 
-MIN_DRAWS = 1 << 12  # For fewer, copying the generator's state costs more than it saves.
+MIN_DRAWS = 1 << 12  # Fewer would not repay the building of a kernel.
+_TRIAL_SEED, _TRIAL_DRAWS = 0x123456789ABCDEF, 4099
 _OVERLOADS = (torch.ops.aten.bernoulli.p, torch.ops.aten.bernoulli_.float)
 _BITS_OF_ONE = {
     torch.bool: 1,
@@ -27,16 +28,14 @@ _BITS_OF_ONE = {
     torch.bfloat16: 0x3F80,
     torch.float32: 0x3F800000,
 }
-_lock = reentrant_lock()  # Two calls that began from one state would draw the same mask.
+_pack = struct.Struct("4q").pack  # the `Bernoulli` structure of bernoulli.c
 
 
 class Draw(NamedTuple):
     """`nodes` are a `bernoulli`, and the comparison that makes it bool if that alone reads it."""
 
     nodes: list[Node]
-    template: list[
-        Node
-    ]  # the `full` and any copies of it that give it its shape; they need not run
+    template: list[Node]  # the `full`, and any copies, that give its shape and need not run
 
     @property
     def inputs(self) -> Sequence[Value]:
@@ -88,37 +87,34 @@ def _narrows(node: Node, mask: Value, unfused: Container[int]) -> bool:
     return node.args[1] == 0 and all(map(surely_equal, node.output.strides, mask.strides))
 
 
-def _advancing(library: ctypes.CDLL, mask: Value, p: float) -> Run:
-    """A function from a generator's state, which it changes, to the mask."""
-    state = Value(TensorType.of(torch.default_generator.get_state()))
-    plan = (mask.numel, math.ceil(p * 2**53), mask.dtype.itemsize, _BITS_OF_ONE[mask.dtype])
-    return launcher(library.bernoulli, plan, [state, mask], [state], [mask])
+def _fill(library: ctypes.CDLL, mask: torch.Tensor, p: float, generator: torch.Generator) -> None:
+    """`mask` has no gaps, and is drawn in the order of its memory."""
+    plan = _pack(mask.numel(), math.ceil(p * 2**53), mask.itemsize, _BITS_OF_ONE[mask.dtype])
+    library.bernoulli(ctypes.c_void_p(generator._cdata), ctypes.c_void_p(mask.data_ptr()), plan)
 
 
 @functools.cache
 def draws_as_torch(library: ctypes.CDLL) -> bool:
-    """Some builds of torch leave `bernoulli_` to MKL, which has a generator of its own."""
-    generator = torch.Generator("cpu")
-    expected = torch.empty(MIN_DRAWS + 1, dtype=torch.float32, device="cpu")
-    expected[:1].uniform_(generator=generator)  # Now pairs of words straddle the state's end.
-    state = generator.get_state()
-    (mask,) = _advancing(library, Value(TensorType.of(expected)), 0.7)(state)
-    expected.bernoulli_(0.7, generator=generator)
-    return torch.equal(mask, expected) and torch.equal(state, generator.get_state())
+    """The generator's layout is private, and some builds of torch leave `bernoulli_` to MKL."""
+    ours, theirs = generators = [torch.Generator("cpu").manual_seed(_TRIAL_SEED) for _ in range(2)]
+    address, seed = ctypes.c_void_p(ours._cdata), ctypes.c_uint64(_TRIAL_SEED)
+    if not library.is_laid_out_as_expected(address, seed):
+        return False
+    mask, expected = torch.empty(2, _TRIAL_DRAWS, dtype=torch.float32, device="cpu")
+    for generator in generators:  # Now pairs of words straddle the state's end.
+        mask[:1].uniform_(generator=generator)
+    _fill(library, mask, 0.7, ours)
+    expected.bernoulli_(0.7, generator=theirs)
+    return torch.equal(mask, expected) and torch.equal(ours.get_state(), theirs.get_state())
 
 
 def draw_kernel(draw: Draw, library: ctypes.CDLL) -> Run:
-    p = _probability(draw.nodes[0])
-    return functools.partial(_draw, _advancing(library, draw.nodes[-1].output, p), p)
+    allocate = allocator_of(draw.nodes[-1].output)
+    return functools.partial(_draw, library, allocate, _probability(draw.nodes[0]))
 
 
-def _draw(advance: Run, p: float, *template: torch.Tensor) -> Sequence[torch.Tensor]:
-    generator = torch.default_generator
-    with _lock:
-        before = generator.get_state()
-        (mask,) = advance(state := before.clone())
-        if torch.equal(generator.get_state(), before):
-            generator.set_state(state)
-        else:  # Another thread has drawn from it meanwhile, or has seeded it.
-            mask.bernoulli_(p)
+def _draw(
+    library: ctypes.CDLL, allocate: Callable[[], torch.Tensor], p: float, *template: torch.Tensor
+) -> list[torch.Tensor]:
+    _fill(library, mask := allocate(), p, torch.default_generator)
     return [mask]

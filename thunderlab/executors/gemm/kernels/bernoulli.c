@@ -4,12 +4,26 @@
 #define MIDDLE_WORD 397
 #define BLOCKS_AT_ONCE 6  // of STATE_WORDS, which stay in the first cache
 
-// The start of what a CPU generator's `get_state` gives. It has `left - 1` words to hand out.
+// torch's `CPUGeneratorImpl`, up to the end of its engine, which has `left - 1` words to hand out.
 typedef struct {
+    void *methods;
+    uint64_t references;
+    pthread_mutex_t mutex;
+    int8_t device_type, device_index;
+    uint64_t dispatch_keys;
+    void *python_object;
     uint64_t seed;
     int32_t left, is_seeded;
-    uint64_t next, words[STATE_WORDS];
+    uint32_t next, words[STATE_WORDS];
 } Generator;
+
+// For a generator that has just been given `seed`. It only reads.
+int is_laid_out_as_expected(const Generator *generator, uint64_t seed) {
+    const pthread_mutex_t unlocked = PTHREAD_MUTEX_INITIALIZER;
+    return !memcmp(&generator->mutex, &unlocked, sizeof unlocked) &&
+           generator->device_index == -1 && generator->seed == seed && generator->left == 1 &&
+           generator->words[0] == (uint32_t)seed;
+}
 
 // Appends a block to the STATE_WORDS words before `end`.
 static void twist(uint32_t *end) {
@@ -45,20 +59,20 @@ INLINE void store_low_bytes(char *to, i64 type, words x) {
     else store(to, (vec)x);
 }
 
-// The tensors are the generator's state, which is advanced, and the result.
-int bernoulli(const Bernoulli *plan, char *const *tensors, int threads) {
+// It holds the generator's own lock, as torch's draws do, so no other thread's are disturbed.
+void bernoulli(Generator *generator, char *mask, const Bernoulli *plan) {
     const Bernoulli p = *plan;
-    Generator *generator = (Generator *)tensors[0];
     uint32_t stream[(BLOCKS_AT_ONCE + 1) * STATE_WORDS + 2 * LANES] __attribute__((aligned(LINE)));
     memset(stream, 0, sizeof stream);
-    for (int i = 0; i < STATE_WORDS; i++) stream[i] = generator->words[i];
+    pthread_mutex_lock(&generator->mutex);
+    memcpy(stream, generator->words, sizeof generator->words);
     i64 at = STATE_WORDS + 1 - generator->left;
     for (i64 done = 0, count; done < p.count; done += count) {
         count = least(p.count - done, BLOCKS_AT_ONCE * STATE_WORDS / 2);
         i64 end = STATE_WORDS;
         for (; end < at + 2 * count; end += STATE_WORDS) twist(stream + end);
         for (i64 i = 0; i < count; i += LANES) {
-            char *to = tensors[1] + (done + i) * p.type, rest[sizeof(vec)];
+            char *to = mask + (done + i) * p.type, rest[sizeof(vec)];
             const words ones = (words)are_below(stream + at + 2 * i, p.bound) & (uint32_t)p.one;
             store_low_bytes(count - i < LANES ? rest : to, p.type, ones);
             if (count - i < LANES) memcpy(to, rest, (count - i) * p.type);
@@ -66,7 +80,7 @@ int bernoulli(const Bernoulli *plan, char *const *tensors, int threads) {
         memmove(stream, stream + end - STATE_WORDS, 4 * STATE_WORDS);
         at += 2 * count - (end - STATE_WORDS);
     }
-    for (int i = 0; i < STATE_WORDS; i++) generator->words[i] = stream[i];
+    memcpy(generator->words, stream, sizeof generator->words);
     generator->next = at, generator->left = STATE_WORDS + 1 - at;
-    return DONE;
+    pthread_mutex_unlock(&generator->mutex);
 }
