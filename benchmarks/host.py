@@ -5,6 +5,9 @@
 There no kernel runs, so all the time is the host's, and launches are counted too. A launch costs
 nothing there, where a real driver takes microseconds, and that favours eager. On a GPU the tensors
 are small enough for the host to set the pace.
+
+The `empty node` of a single function checks and computes nothing. It is the least that a backward
+pass in Python can cost.
 """
 
 import argparse
@@ -14,16 +17,18 @@ import functools
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from gpu_cases import CASES, SMALL_TRAINING, Sizes, Step
+from gpu_cases import CASES, SMALL_TRAINING, Sizes, Step, inputs_of
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import thunderlab
 from tests.gpu.support import python_instructions
+from thunderlab import _torch
 
 DEFAULT_CASES = ["llama_train", "gpt2_train", "whole_step", *SMALL_TRAINING]
 SIZES = dataclasses.replace(Sizes.small("cuda"), hidden=128, layers=2)
@@ -35,6 +40,28 @@ SYSTEMS = {
         thunderlab.jit, executors=["c", "triton", "cudagraphs"], fallback=False
     ),
 }
+
+
+def empty_node(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """An autograd node that saves the inputs, and only allocates its result."""
+    inputs = inputs_of(function, SIZES)
+    result = function(*inputs)
+    layout = tuple(result.shape), result.stride(), result.dtype
+    gradients = tuple(torch.empty_like(x) if x.is_floating_point() else None for x in inputs)
+
+    class Empty(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: torch.Tensor) -> torch.Tensor:
+            ctx.save_for_backward(*inputs)
+            return _torch.empty_strided_cuda(*layout)
+
+        @staticmethod
+        def backward(ctx: Any, grad: torch.Tensor) -> Any:
+            return ctx.saved_tensors and gradients
+
+    # Without torch's Python around the two, as for thunderlab's own node.
+    Empty._backward_cls.apply = Empty.backward
+    return super(torch.autograd.Function, Empty).apply
 
 
 def launches(step: Step) -> int | None:
@@ -58,7 +85,8 @@ def seconds_per_step(step: Step, count: int) -> float:
 
 
 def measure(case: str, rounds: int) -> dict[str, Any]:
-    steps = {name: CASES[case](SIZES, compile) for name, compile in SYSTEMS.items()}
+    systems = SYSTEMS | ({"empty node": empty_node} if case in SMALL_TRAINING else {})
+    steps = {name: CASES[case](SIZES, compile) for name, compile in systems.items()}
     for step in steps.values():
         seconds_per_step(step, WARM_UP_STEPS)
     count = max(1, round(ROUND_SECONDS / seconds_per_step(steps["eager"], 2)))

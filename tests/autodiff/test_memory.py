@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import thunderlab
@@ -144,3 +145,15 @@ def test_nothing_outlives_the_graph_even_without_the_collector():
             assert [ref() for ref in watched] == [None, None]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("function", [lambda x: x * x, lambda x: x.exp(), lambda x: x.T.exp().T])
+def test_a_result_that_is_never_differentiated_leaves_no_cycle(function):
+    fast, x = thunderlab.jit(function, fallback=False), torch.randn(3, 4, requires_grad=True)
+    for _ in range(6):
+        given = x * 1
+        result = fast(given)
+        assert result.grad_fn is not None and given.grad_fn.name() == "MulBackward0"
+    memory = StorageWeakRef(result.untyped_storage())
+    del result
+    assert memory.expired()

@@ -10,10 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import thunderlab
+from tests.store.round_trips import run_pickled_copies
 from tests.support import assert_same, kernels
 from tests.training.steps import follows_eager, mlp
+from thunderlab import ops
 from thunderlab.executors.command_buffers import buffer, commands, warming
-from thunderlab.executors.gemm import tuning
+from thunderlab.executors.gemm import executor, tuning
 
 
 @pytest.fixture(autouse=True)
@@ -95,11 +97,15 @@ def test_kernels_that_differ_in_their_numbers_get_their_own(made):
     assert len(made) == 1 and len(names(made)) == 8
 
 
-def test_gemm_kernels_join(made, monkeypatch):
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_gemm_kernels_join(made, monkeypatch, is_stored):
+    if is_stored:
+        run_pickled_copies(monkeypatch)
     monkeypatch.setattr(tuning, "fastest", lambda *_: tuning.Provider.OWN)
+    monkeypatch.setitem(executor.MIN_FOR_EPILOGUE, ops.linear, 1)
     shapes = (48, 64), (64, 64), (64,)
     fast = compare(lambda x, w, b: F.linear(F.linear(x, w, b).tanh(), w.T), *shapes)
-    assert {each.name for each in kernels(fast, "gemm")} < set(names(made))
+    assert {each.name for each in kernels(fast, "gemm")} <= set(names(made))
     assert kernels(fast, "gemm")
 
 

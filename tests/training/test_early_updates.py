@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import thunderlab
+from tests.store.round_trips import run_pickled_copies
 from tests.support import assert_same
 from tests.training.steps import follows_eager, snapshot
 from thunderlab import ops
@@ -183,7 +184,11 @@ def test_an_interrupt_waits_for_the_whole_step(disturbances):
     assert_same(snapshot([model, optimizer]), snapshot(twins))
 
 
-def test_no_update_is_made_twice_after_an_error(disturbances):
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_no_update_is_made_twice_after_an_error(disturbances, monkeypatch, is_stored):
+    if is_stored:
+        run_pickled_copies(monkeypatch)
+
     def fail():
         raise torch.OutOfMemoryError("no memory")
 

@@ -53,6 +53,8 @@ class CacheEntry:
     is_idle: bool = False  # It lies before or after a graph break, and computes nothing.
     has_checks: bool = False
     has_several_effects: bool = False  # An interrupt must not come between them.
+    communicates: bool = False
+    is_plain: bool = False  # Unless its program draws random numbers, `run` adds nothing to that.
     calls: int = 0
     previous_program: Program | None = None  # Kept, as a switch is often switched back.
 
@@ -60,6 +62,7 @@ class CacheEntry:
     def of(captured: Captured, program: Program, usage: Usage, *, is_whole: bool) -> CacheEntry:
         kinds = {node.op.kind for node in captured.trace.nodes}
         writes = len(program.written_inputs)
+        communicates = any(node.op.communicates for node in captured.trace.nodes)
         return CacheEntry(
             captured.prologue,
             program,
@@ -72,6 +75,8 @@ class CacheEntry:
             is_idle=not is_whole and kinds <= {Kind.VIEW},
             has_checks=Kind.CHECK in kinds,
             has_several_effects=writes > 1 or (writes > 0 and captured.has_effects),
+            communicates=communicates,
+            is_plain=not (communicates or captured.rewritten),
         )
 
     @property
@@ -89,10 +94,6 @@ class CacheEntry:
         )
         kept.cache_entry = weakref.ref(self)
         return kept
-
-    @functools.cached_property
-    def communicates(self) -> bool:
-        return any(node.op.communicates for node in self.program.shared.captured.nodes)
 
     def program_for(self, setup: Setup) -> Program:
         previous = self.previous_program

@@ -294,7 +294,7 @@ class CompiledFunction:
                 continue
             if not cache_entry.reusable or (checkpoint and cache_entry.ends_at):
                 continue
-            if cache_entry.program.is_deferred:
+            if (program := cache_entry.program).is_deferred:
                 self._build(cache_entry)  # A pass may add constraints, so the guards run again.
                 return self._call(function, args, kwargs, observer)
             used, sizes, kept = cache_entry.usage, (), None
@@ -309,6 +309,8 @@ class CompiledFunction:
                     if checkpoint:
                         call = function, args, kwargs
                         outputs = checkpoint.run(cache_entry, inputs, held, call)
+                    elif cache_entry.is_plain and not program.is_random:
+                        outputs = program.run(*inputs)
                     else:
                         outputs = cache_entry.run(inputs, held)
                 except Exception as error:

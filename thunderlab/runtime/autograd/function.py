@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from thunderlab import _torch
-from thunderlab.ir import Value, for_each_size, sizes_among, symbols_in
+from thunderlab.ir import Kind, Trace, Value, for_each_size, sizes_among, symbols_in
 from thunderlab.ops.autograd_operators import AutogradGraph
 from thunderlab.ops.state import GRADIENT_HOOK
+from thunderlab.passes.aliasing import Owners
 from thunderlab.passes.functionalization.markers import WITH_GRADIENT_OF
 from thunderlab.runtime.autograd.lazy_backward import Backward
 from thunderlab.runtime.autograd.modes import call_plainly
@@ -67,6 +68,22 @@ class _Link:
         self.pick_tensors = _picker(self.tensors)
         # Whether it saves only what the compiled backward pass takes as it is.
         self.is_plain = not (self.objects or self.saved_exits)
+        outputs = [shared.results.get(value) for value in segment.exits]
+        self.has_own_exits = training.unshared.issuperset(outputs) and not self.saved_exits
+
+
+def _unshared_outputs(forward: Trace, count: int) -> set[int | None]:
+    """The positions of the first outputs that are sure to be in no memory that is saved or given.
+
+    Only torch knows whether an opaque or composite operator gives back its argument.
+    """
+    owners = Owners(forward.nodes)
+    shared = {owners[value] for value in forward.outputs[count:] if value is not None}
+    for node in forward.nodes:
+        if node.op.kind in (Kind.OPAQUE, Kind.COMPOSITE):
+            shared.update(owners[value] for value in (*node.inputs, *node.outputs))
+    made = ((at, owners[x]) for at, x in enumerate(forward.outputs[:count]) if x is not None)
+    return {at for at, owner in made if owner.producer is not None and owner not in shared}
 
 
 def _cells(objects: Sequence[Any]) -> list[list[torch.Tensor]]:
@@ -80,8 +97,9 @@ class Compiled(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Any, ...], *entries: torch.Tensor) -> tuple[Any, ...]:
         link, results, tied, ctx.kept, ctx.anchors, ctx.sizes = call
         ctx.link, ctx.materialize_grads = link, False
+        exits = link.pick_exits(tied)
         # New tensors over the same memory: a saved one must not come to point at its own node.
-        exits = tuple(map(_detach, link.pick_exits(tied)))
+        exits = tuple(exits if link.has_own_exits else map(_detach, exits))
         saved = link.pick_tensors(results)
         if not link.is_plain:
             ctx.objects = [results[position] for _, position in link.objects]
@@ -120,14 +138,14 @@ def _gradients(ctx: Any, grads: Sequence[Any]) -> tuple[torch.Tensor | None, ...
         own = dict(zip(link.tensors, saved, strict=True))
         return None, *link.recomputation.gradients(link.index, kept, grads, own, crossings, exits)
     link.recomputation.note_plain_backward()
-    function = link.backward.function(link.index, pattern)
+    function = (backward := link.backward).function(link.index, pattern)
     if ctx.sizes is not None and not ctx.sizes.still_fit():
         own = dict(zip(link.tensors, saved, strict=True))
         return None, *link.recomputation.gradients(link.index, kept, grads, own, {}, {})
     saved += grads
     del kept
     if link.is_plain:
-        return None, *function(saved)
+        return None, *backward.run(function, saved)
     cells = _cells(objects) if link.has_graphs else ()
     for cell in reversed(cells):
         cell.append(extra.pop())
@@ -135,7 +153,7 @@ def _gradients(ctx: Any, grads: Sequence[Any]) -> tuple[torch.Tensor | None, ...
         saved.insert(at, objects[number])
     del objects, extra
     try:
-        return None, *function(saved)
+        return None, *backward.run(function, saved)
     finally:
         for cell in cells:
             cell.clear()
@@ -174,7 +192,13 @@ class Training:
             [value.tensor_type for value in hidden], lambda forms: list(map(placeholder, forms))
         )
         self._has_symbols = bool(symbols_in(shared.captured.inputs, shared.captured.nodes))
+        self.unshared = _unshared_outputs(backward.split.forward, count)
         self._links = [_Link(i, self, shared, slots) for i in range(len(shared.segments))]
+        # As for most small functions, whose time is all the host's: one node gives all results.
+        first, *others = self._links
+        gives_all = first.exits == list(range(self._outputs.start, self._outputs.stop))
+        is_simple = gives_all and not (others or self._hooks or self._has_symbols)
+        self._only_link = first if is_simple else None
 
     def take_over_from(self, earlier: Training) -> None:
         """What the calls so far have shown, when this replaces the same program from disk."""
@@ -194,6 +218,10 @@ class Training:
         results = call_plainly(self._forward, inputs)
         # No check can fail any more, so from here on the caller's hooks may see what is saved.
         kept.save()
+
+        if (only := self._only_link) is not None and not into:
+            call = only, results, inputs + results, kept, only.crossings, None
+            return _apply(call, *only.pick_entries(inputs))  # type: ignore[no-any-return]
 
         tied = [*inputs, *results[: self._output_count]]
         if self._placeholders:

@@ -65,11 +65,12 @@ class Backward:
         self.usage: Usage | None = None  # Its time counts for the latest real forward call.
 
     def function(self, segment: int, pattern: Pattern) -> SegmentFunction:
+        """What to give to `run`."""
         self._shared.patterns_seen[segment] = pattern
         known = self._functions[segment]
         if is_new := pattern not in known:
             self._compile_from(segment, pattern)
-        function: SegmentFunction = functools.partial(self._run, known[pattern])
+        function = known[pattern]
         for wrap in _wrappers:
             function = wrap(function, self._shared.captured.name, is_new)
         return function
@@ -85,7 +86,7 @@ class Backward:
                 alone = (pattern if each is known else None for each in self._functions)
                 self._load_or_compile(tuple(alone))
 
-    def _run(self, function: SegmentFunction, saved: list[Any]) -> tuple[Any, ...]:
+    def run(self, function: SegmentFunction, saved: list[Any]) -> tuple[Any, ...]:
         """Autograd calls it with gradients off. `phases.running_time()` is spelled out."""
         started = perf_counter() - phases.thread.compile_seconds
         gradients = call_plainly(function, (saved,)) if autocast_enabled() else function(saved)

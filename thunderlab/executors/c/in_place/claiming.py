@@ -127,7 +127,7 @@ class _UpdateCall:
         threads = torch.get_num_threads() if plan.elements > _WORTH_THREADS else 1
         if self.kernel(plan.address, pointers.buffer_info()[0], threads):
             return False
-        _torch.increment_version([tensors[at] for at in plan.written])
+        _torch.increment_version([*map(tensors.__getitem__, plan.written)])
         return True
 
     def conformed(self, given: Sequence[torch.Tensor]) -> Sequence[torch.Tensor] | None:
