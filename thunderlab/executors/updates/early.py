@@ -193,9 +193,9 @@ class _Schedule:
             note(part.reads, part)
         for node in reversed(self._nodes):
             served = {serves[x] for x in node.outputs if x in serves}
-            part = served.pop() if len(served) == 1 and not _may_fail(node) else None
-            serves.update(dict.fromkeys(node.outputs, part))
-            note(node.inputs, part)
+            sole = served.pop() if len(served) == 1 and not _may_fail(node) else None
+            serves.update(dict.fromkeys(node.outputs, sole))
+            note(node.inputs, sole)
         return serves
 
     def _wait_for_operands(self) -> None:
@@ -265,7 +265,8 @@ class _Schedule:
     def _moved_up_for(self, parts: Sequence[_Part], placed: set[Node]) -> list[Node]:
         moved = [node for node in self._checks if node not in placed]
         placed.update(moved)
-        pending = [x for unit in (*moved, list(parts)) for x in _values_of(unit)]
+        pending = [x for check in moved for x in check.inputs]
+        pending += (x for part in parts for x in part.reads)
         while pending:
             node = pending.pop().producer
             if node in self._movable and node not in placed:
