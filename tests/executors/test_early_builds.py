@@ -12,7 +12,7 @@ import torch
 
 import thunderlab
 from tests.support import assert_same
-from thunderlab.executors import native
+from thunderlab.executors import gemm, native
 from thunderlab.executors.gemm.launching import source_of
 from thunderlab.executors.kernel.autotune import AutotuneRecord
 from thunderlab.executors.native import compiler_runs, toolchain
@@ -24,7 +24,7 @@ def new_source(answer, note=""):
 
 @pytest.fixture
 def early(tmp_path, monkeypatch):
-    """As on two cores. The compiler logs each run in `log`, and hangs on a source that says so."""
+    """With one spare core. The compiler logs each run in `log`, and hangs on a source that says so."""
     (script := tmp_path / "compiler").write_text(
         f"#!/bin/sh\necho >> {tmp_path}/log\n"
         'for word; do case "$word" in *.c) grep -q hang "$word" && sleep 60;; esac; done\n'
@@ -35,7 +35,7 @@ def early(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", str(script))
     monkeypatch.setenv("THUNDERLAB_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
-    monkeypatch.setattr(compiler_runs, "cores", lambda: 2)
+    monkeypatch.setattr(compiler_runs, "cores", lambda: torch.get_num_threads() + 1)
     monkeypatch.setattr(toolchain, "early", runs := compiler_runs.EarlyRuns())
     assert native.unavailable_reason() is None
     (tmp_path / "log").write_text("")
@@ -53,10 +53,25 @@ def test_each_source_is_compiled_once(early, tmp_path):
     assert len((tmp_path / "log").read_text()) == 3 and not early.sources
 
 
-def test_one_core_is_left_to_python(early):
-    for _ in range(2):
+@pytest.mark.parametrize("spare", [0, 1, 2])
+def test_torchs_threads_keep_their_cores(early, monkeypatch, spare):
+    monkeypatch.setattr(compiler_runs, "cores", lambda: torch.get_num_threads() + spare)
+    for _ in range(3):
         native.build_early(new_source(0, "hang"))
-    assert len(early.started()) == 1
+    assert len(early.started()) == spare
+
+
+def test_a_warning_about_the_cache_is_no_part_of_the_captured_call(early, tmp_path, monkeypatch):
+    def asking(executor, node):
+        native.build_early(new_source(7))
+
+    monkeypatch.setattr(type(gemm.EXECUTOR), "anticipate", asking)
+    (tmp_path / "cache").chmod(0o777)
+    fast, x = thunderlab.jit(lambda x: x @ x, executors=["gemm"], fallback=False), torch.eye(2)
+    with pytest.warns(RuntimeWarning, match="other users can write") as caught:
+        for _ in range(3):
+            assert_same(fast(x), x)
+    assert len(caught) == 1 and thunderlab.cache_hits(fast) == 2
 
 
 def test_one_that_was_killed_is_built_again_without_a_warning(early, recwarn):
@@ -105,7 +120,7 @@ FORKING = """
 import os, sys
 from thunderlab.executors import native
 from thunderlab.executors.native import compiler_runs
-compiler_runs.cores = lambda: 3
+compiler_runs.spare_cores = lambda: 2
 native.build_early(sys.argv[1])
 if not (child := os.fork()):
     native.build_early(sys.argv[2])

@@ -39,7 +39,7 @@ def test_each_edit_gets_an_entry_of_its_own(store):
         "(x + 1, x * 2)", "(x * 2, x + 1)", "x.cumsum(0)", "x.cumsum(1)", "x.cumprod(1)",
         "x * torch.tensor([1.0, 2, 3])", "x * torch.tensor([1.0, 2, 4])",
         "x.div(2, rounding_mode='floor')", "x.div(2, rounding_mode='trunc')",
-        "x.sort(0)[0]", "x.sort(0)[1]", "x + (x.sum() > 0).item()",
+        "torch.tensor([]) * x.sum()", "x.sort(0)[0]", "x.sort(0)[1]", "x + (x.sum() > 0).item()",
     ]  # fmt: skip
     functions = [eval(f"lambda x: {body}") for body in bodies]
     x = torch.randn(3, 3)

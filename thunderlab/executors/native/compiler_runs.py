@@ -14,11 +14,18 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from thunderlab.util.locks import reentrant_lock
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def spare_cores() -> int:
+    """On a core of torch's, a compiler would hold up each operator that waits for that thread."""
+    return cores() - torch.get_num_threads()
 
 
 class CompilerRun:
@@ -51,7 +58,7 @@ class CompilerRun:
 
 
 class EarlyRuns:
-    """By key. They leave one core to Python, and the rest wait their turn."""
+    """By key. Each takes a spare core, or waits for one."""
 
     def __init__(self) -> None:
         self.sources: dict[str, str] = {}
@@ -70,7 +77,7 @@ class EarlyRuns:
     def start_more(self) -> None:
         with self._lock, contextlib.suppress(OSError):  # The build that needs it will say why.
             for key in list(self._waiting):
-                if sum(not run.is_over() for run in self._runs.values()) >= cores() - 1:
+                if sum(not run.is_over() for run in self._runs.values()) >= spare_cores():
                     break
                 self._runs[key] = CompilerRun(self._waiting.pop(key), key, self.sources[key])
 

@@ -153,14 +153,17 @@ def build_all(sources: Sequence[str]) -> list[ctypes.CDLL | BuildError]:
 
 def build_early(source: str) -> None:
     """Have the compiler start on a source that `build_all` will probably be asked for."""
-    compiler = _compiler()
-    if isinstance(compiler, str) or compiler.hang is not None:
-        return
-    if (compiler.key, source) not in _asked_early:
-        _asked_early.add((compiler.key, source))
-        key = cache.digest(compiler.key, source)
-        if key not in _loaded and not _load_cached(key):
-            early.add(compiler.command, key, source)
+    try:
+        compiler = _compiler()
+        if isinstance(compiler, str) or compiler.hang is not None:
+            return
+        if (compiler.key, source) not in _asked_early:
+            _asked_early.add((compiler.key, source))
+            key = cache.digest(compiler.key, source)
+            if key not in _loaded and not _load_cached(key):
+                early.add(compiler.command, key, source)
+    except (ValueError, Warning) as error:  # The build that needs it raises this again.
+        pass_on_interrupt(error)
     early.start_more()
 
 
