@@ -41,8 +41,8 @@ def running_every_program(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def running_pickled_programs(request, monkeypatch):
-    """In these folders each kind of kernel shows that it can be stored, and runs once loaded."""
-    if request.path.parent.name in ("gemm", "models"):
+    """In these tests each kind of kernel shows that it can be stored, and runs once loaded."""
+    if {"gemm", "models", "test_in_place.py", "test_int8.py"} & {*request.path.parts[-2:]}:
         from tests.store.round_trips import run_pickled_copies
 
         run_pickled_copies(monkeypatch)
