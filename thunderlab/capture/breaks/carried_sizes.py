@@ -24,6 +24,6 @@ class CarriedSizes(RuleState):
         if known is None or not self.capture.sizes.shape_env.symbols:
             return
         values = (v for node in tensors.builder.nodes for v in node.outputs)
-        forms = [each.type for each in (*tensors.inputs, *values) if each.type]
+        forms = {each.type for each in (*tensors.inputs, *values) if each.type}
         sizes = self.capture.sizes.simplified([n for f in forms for n in (*f.shape, *f.strides)])
         known.symbolic_sizes.update(hint(size) for size in sizes if is_symbolic(size))

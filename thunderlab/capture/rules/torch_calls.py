@@ -24,6 +24,7 @@ from thunderlab.capture.tracing.tensors import view_chain
 from thunderlab.capture.tracing.torch_warnings import relaying_warnings
 from thunderlab.capture.vm.atoms import ATOMS, MISSING, TENSORS, is_constant
 from thunderlab.capture.vm.rule_tables import calls_of, instead_of, methods_of
+from thunderlab.ir import SymExpr
 from thunderlab.ops.layout import is_contiguous
 from thunderlab.util.extents import span
 from thunderlab.util.trees import leaves, tensors_in
@@ -119,6 +120,11 @@ def _is_arithmetic(name: str) -> bool:
     return name in vars(operator) or _torch.should_allow_numbers_as_tensors(name)
 
 
+def _needs_no_guard(item: Any) -> bool:
+    """A constant from outside was guarded by value when it was read."""
+    return type(item) in _PLAIN or type(item) is SymExpr or is_constant(item)
+
+
 def _with_numbers_as_sizes(
     capture: Capture, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -127,8 +133,7 @@ def _with_numbers_as_sizes(
         count = 2 if name == "__setitem__" else len(args)
         leading, kwargs = map_leaves(capture.numbers.size_of, (args[:count], kwargs))
         args = (*leading, *args[count:])
-    if not _PLAIN.issuperset(map(type, (*args, *kwargs.values()))):
-        others = [each for each in (*args, *kwargs.values()) if type(each) not in _PLAIN]
+    if others := [each for each in (*args, *kwargs.values()) if not _needs_no_guard(each)]:
         guard_deeply(capture, others, "data")
     return args, kwargs
 

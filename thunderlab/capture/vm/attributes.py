@@ -42,6 +42,8 @@ def get(capture: Capture, owner: Any, name: str) -> Any:
         fallback = lookup(kind, "__getattr__")
         if fallback is MISSING or not is_program_error(error):
             raise
+    if type(fallback) is types.FunctionType:
+        return capture.call(fallback, (owner, name))
     return capture.call(bind(capture, fallback, owner, kind), (name,))
 
 
@@ -77,6 +79,8 @@ def get_in_c(capture: Capture, owner: Any, name: str) -> Any:
     if kind in weakref.ProxyTypes:
         raise GraphBreak("the program reads through a weak proxy")
     inherited = sources.lookup(kind, name)
+    if type(inherited) in _SLOTS and owner is not MISSING:
+        return _get_slot(capture, inherited, owner)
     if inherited is not MISSING and _is_data_descriptor(capture, inherited):
         return bind(capture, inherited, owner, kind)
     if issubclass(kind, type):

@@ -15,6 +15,7 @@ from thunderlab.capture.fallback import GraphBreak, is_program_error, native, pr
 from thunderlab.capture.guards.deep_guards import TENSOR_AS_TEXT, formats_only_numbers
 from thunderlab.capture.rules import torch_calls
 from thunderlab.capture.tracing.numbers import VARYING
+from thunderlab.capture.tracing.torch_size import VaryingShape
 from thunderlab.capture.vm import attributes
 from thunderlab.capture.vm.atoms import ATOMS, MISSING, TENSORS
 from thunderlab.capture.vm.frames import TENSOR_FREE_BUDGET
@@ -157,6 +158,8 @@ def get_item(capture: Capture, container: Any, key: Any) -> Any:
     kind = type(container)
     if type(key) is int and (kind is tuple or kind in ATOMS):
         return native(operator.getitem, container, key)
+    if type(key) is int and kind is VaryingShape:
+        return native(tuple.__getitem__, container, key)
     if kind in _PLAIN_DICTS and type(key) is str and key in container:
         return capture.sources.item(container, key)
     if issubclass(kind, type) and capture.sources.lookup(kind, "__getitem__") is MISSING:
