@@ -37,7 +37,7 @@ class Schema:
     scalars: tuple[int, ...]
     is_builtin: bool
     is_composite: bool
-    calls_operators: bool  # As a composite does even if it is kept whole, and a custom one may.
+    calls_operators: bool  # As composites and recurrent layers do, and a custom one may.
     is_random: bool
     changes_metadata: bool
     shape_depends_on_data: bool
@@ -105,7 +105,7 @@ def schema_of(overload: Any) -> Schema:
         tuple(at for at, each in enumerate(arguments) if "number" in str(each.type)),
         is_builtin,
         is_taken_apart and _has_composite(overload),
-        not is_builtin or _has_composite(overload),
+        not is_builtin or name in _RECURRENT or (is_taken_apart and _has_composite(overload)),
         # Nothing says whether a custom operator draws random numbers.
         torch.Tag.nondeterministic_seeded in tags or not is_builtin,
         torch.Tag.inplace_view in tags,
