@@ -24,7 +24,7 @@ def new_source(answer, note=""):
 
 @pytest.fixture
 def early(tmp_path, monkeypatch):
-    """With one spare core. The compiler logs each run in `log`, and hangs on a source that says so."""
+    """One spare core. The compiler logs each run in `log`, and hangs on a source that says so."""
     (script := tmp_path / "compiler").write_text(
         f"#!/bin/sh\necho >> {tmp_path}/log\n"
         'for word; do case "$word" in *.c) grep -q hang "$word" && sleep 60;; esac; done\n'

@@ -14,6 +14,8 @@ from tests.store.round_trips import run_pickled_copies
 from tests.support import assert_same, kernels
 from thunderlab import ops
 from thunderlab.executors.c import CExecutor
+from thunderlab.executors.kernel import prebuilt
+from thunderlab.executors.kernel.comparison import Mismatch, RegionCheck
 from thunderlab.ir import CheckFailed
 from thunderlab.runtime import stages
 from thunderlab.runtime.compiled import compiled_function
@@ -211,6 +213,23 @@ def test_the_viewer_gives_the_time_that_the_calls_waited(store):
     entry.program.backward.load_seconds = 3.0
     assert compile_time(first)[1] == "capture and passes"
     assert compile_time(second) == ("23 s", "capture and loading from disk")
+
+
+def test_a_loaded_kernel_still_has_its_first_run(store, monkeypatch):
+    def function(x):
+        return x.cos() * 0.40625
+
+    def differing(*arguments):
+        raise Mismatch("it differs")
+
+    monkeypatch.setattr(thunderlab.executors.c.EXECUTOR, "_candidates", collections.OrderedDict())
+    monkeypatch.setattr(RegionCheck, "in_samples", differing)
+    for is_from_disk in (False, True):
+        monkeypatch.setattr(prebuilt, "_faults", {})
+        fast, x = jit(function), torch.randn(9)
+        with pytest.warns(RuntimeWarning, match="dropped c_fusion_0: it differs"):
+            assert_same(fast(x), function(x))
+        assert program_of(fast).is_from_disk == is_from_disk
 
 
 def test_a_kernel_that_cannot_be_pickled_costs_only_the_entry(store, monkeypatch, faults):

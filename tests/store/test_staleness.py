@@ -76,6 +76,7 @@ def patched(owner, name, value):
 CHANGES = {
     "source": lambda: patched(environment, "source_digest", lambda: "edited"),
     "torch": lambda: patched(torch.version, "git_version", "nightly"),
+    "build of torch": lambda: patched(environment, "_torch_build", lambda: [(1, 1)]),
     "cpu or compiler": lambda: patched(native, "machine_key", lambda: "other"),
     "cpu caches": lambda: patched(environment, "_cpu_caches", lambda: ["1K"]),
     "variable": lambda: patched(os.environ, "THUNDERLAB_ANNOTATE_TRACES", "1"),

@@ -56,6 +56,9 @@ class Executor:
         """Whether this is a convolution, or its gradient, that it runs faster on such images."""
         return False
 
+    def anticipate(self, node: Node) -> None:
+        """Capture has just recorded this library node. It may start a build, and nothing else."""
+
     def claim(self, trace: Trace, context: Context) -> Trace:
         """The next stage, made with a `Rewriter`. Earlier executors' kernels stay as they are."""
         raise NotImplementedError

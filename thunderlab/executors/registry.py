@@ -31,8 +31,10 @@ def executor_named(name: str) -> Executor:
 
 
 def anticipate(names: Iterable[str], node: Node) -> None:
-    if "gemm" in names:
-        EXECUTORS["gemm"].anticipate(node)  # type: ignore[attr-defined]
+    """Only ours are asked, as no code of the user's may run in the middle of capture."""
+    for name in names:
+        if name in NAMES:
+            EXECUTORS[name].anticipate(node)
 
 
 def all_executors() -> dict[str, Executor]:

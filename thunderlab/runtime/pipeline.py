@@ -147,29 +147,32 @@ class Program:
     ) -> Program:
         return self.with_setup(Setup.of(executors, self.setup.transforms, unfused))
 
-    def _run_passes(self) -> tuple[list[Trace], Split | None]:
+    def _run_passes(self) -> tuple[list[Trace], Lowered]:
         shared, executors = self.shared, self.setup.available
         lowered = shared.lowered(executors)
         stages = list(lowered.forward)
         saved = frozenset(range(self.output_count, len(stages[-1].outputs)))
         context = PassContext(shared, executors=executors, unfused=self.unfused, saved=saved)
-        return stages + context.run(stages[-1], "forward", "claiming", "final"), lowered.split
+        return stages + context.run(stages[-1], "forward", "claiming", "final"), lowered
 
     def _compile(self, *, uses_disk: bool = False) -> None:
-        stages, _ = self._run_passes()
-        self._assemble(stages[-1], self.shared.lowered(self.setup.available), uses_disk)
+        stages, lowered = self._run_passes()
+        self._assemble(stages[-1], lowered, uses_disk)
         self._stages = stages
 
     def _load_or_compile(self) -> bool:
         """Returns whether it was loaded."""
         stages: list[Trace] = []
+        lowered = None
 
         def run_passes() -> tuple[Trace, Split | None]:
-            stages[:], split = self._run_passes()
-            return stages[-1], split
+            nonlocal stages, lowered
+            stages, lowered = self._run_passes()
+            return stages[-1], lowered.split
 
         (final, split), is_loaded = stored(self.shared, self.setup, "forward", run_passes)
-        lowered = Lowered([], split) if is_loaded else self.shared.lowered(self.setup.available)
+        if is_loaded or lowered is None:
+            stages, lowered = [], Lowered([], split)
         self._assemble(final, lowered, uses_disk=True)
         self._stages = stages
         return is_loaded

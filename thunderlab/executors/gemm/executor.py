@@ -61,7 +61,6 @@ from thunderlab.ir import (
 )
 from thunderlab.ops.definition import Defined
 from thunderlab.ops.pooling import max_pool2d_forward
-from thunderlab.util.dependencies import forbid_storing
 
 # With fewer multiply-adds, the call costs more than the arithmetic.
 MIN_WORK = 1 << 16
@@ -253,7 +252,6 @@ def _add_epilogues(
             job.epilogue = found[job]
             built[job] = _BuiltEpilogue(source, native.identity_of(library))
             job.epilogue.address = native.FunctionAddress(library.epilogue)
-            forbid_storing()  # A packed plan would keep the address of this process.
     return built
 
 

@@ -54,15 +54,33 @@ def workers_for(work: int) -> int:
     return work // _WORK_PER_WORKER
 
 
+class _PackedPlan(bytes):
+    """It is packed again when it is unpickled, as it may hold a `FunctionAddress`."""
+
+    plan: Plan
+
+    def __new__(cls, plan: Plan) -> _PackedPlan:
+        packed = super().__new__(cls, _packer(plan)(*plan))
+        packed.plan = plan
+        return packed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _PackedPlan, (self.plan,)
+
+
+def _packer(plan: Plan) -> Callable[..., bytes]:
+    return struct.Struct("".join("d" if type(n) is float else "q" for n in plan)).pack
+
+
 def _packed(plan: Plan, launch: Launcher) -> str:
     """An expression for the bytes of `plan`."""
-    pack = struct.Struct("".join("d" if type(n) is float else "q" for n in plan)).pack
     if not any(map(is_symbolic, plan)):
-        launch.bound["plan"] = pack(*plan)
+        launch.bound["plan"] = _PackedPlan(plan)
         return "plan"
-    doubles = {at: f"double{at}" for at, number in enumerate(plan) if type(number) is float}
-    fields = [doubles.get(at) or launch.sizes.python(number) for at, number in enumerate(plan)]
-    launch.bound |= {"pack": pack} | {name: plan[at] for at, name in doubles.items()}
+    unwritten = float, native.FunctionAddress
+    names = {at: f"field{at}" for at, number in enumerate(plan) if type(number) in unwritten}
+    fields = [names.get(at) or launch.sizes.python(number) for at, number in enumerate(plan)]
+    launch.bound |= {"pack": _packer(plan)} | {name: plan[at] for at, name in names.items()}
     return f"pack({', '.join(fields)})"
 
 

@@ -16,7 +16,7 @@ from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.executors import native
 from thunderlab.executors.kernel.autotune import is_deterministic
 from thunderlab.executors.native.memory import memory_limit
-from thunderlab.util.paths import OUR_FOLDER
+from thunderlab.util.paths import OUR_FOLDER, TORCH_FOLDER
 
 _SOURCE_SUFFIXES = (".py", ".c", ".h")
 # This module is imported a moment after the package's first.
@@ -71,6 +71,13 @@ def _cpu_caches() -> list[str]:
         return []
 
 
+@functools.cache
+def _torch_build() -> list[tuple[int, int]]:
+    """Builds of one version may differ, as in whose random numbers they draw."""
+    files = sorted(Path(TORCH_FOLDER, "lib").glob("libtorch_cpu*"))
+    return [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
+
+
 def environment() -> str:
     variables = sorted(
         (name, os.environ[name])
@@ -87,4 +94,4 @@ def environment() -> str:
         [None if flag is MISSING else flag for flag in flag_state()],
         sys.float_info.min / 2 == 0,  # `torch.set_flush_denormal` changes folded constants.
     )
-    return repr((versions, machine, settings, variables))
+    return repr((versions, _torch_build(), machine, settings, variables))
