@@ -16,6 +16,7 @@ from thunderlab.executors.gemm.jobs import Job, Sample, sources_of
 from thunderlab.executors.gemm.launching import source_of
 from thunderlab.executors.gemm.operands import Neighbours
 from thunderlab.executors.kernel.autotune import AutotuneRecord, fastest_of
+from thunderlab.executors.native import threads
 from thunderlab.ir import Builder, TensorType, Value, map_values
 from thunderlab.util.timer import time_calls
 
@@ -101,7 +102,8 @@ def _autotune(calls: _Calls, reset: _Reset) -> tuple[Provider, bool]:
     before = _preemptions()
     winner = _timed_winner(calls, reset, _ROUNDS_TO_CONFIRM)
     # On a busy machine, whoever uses the fewest threads wins, however slow it is.
-    if winner is not Provider.OWN and _preemptions() - before > _MAX_PREEMPTIONS:
+    is_busy = _preemptions() - before > _MAX_PREEMPTIONS or threads.are_paused()
+    if winner is not Provider.OWN and is_busy:
         return (Provider.OWN if Provider.OWN in calls else winner), False
     return winner, True
 

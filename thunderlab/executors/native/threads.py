@@ -42,6 +42,7 @@ _ENTRY_POINTS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 _Table = ctypes.c_void_p * len(_ENTRY_POINTS)
 _tables: list[ctypes.Array[ctypes.c_void_p]] = []
 _threads_were_lost = False
+_gate: ctypes.CDLL | None = None  # `contention.SOURCE`, once it is built
 
 
 @functools.cache
@@ -58,10 +59,23 @@ def _addresses() -> list[int | None]:
 
 def connect(library: ctypes.CDLL) -> None:
     """Let `library` use threads, if its source includes `PARALLEL_FOR`."""
-    if hasattr(library, "openmp") and _addresses() and not _threads_were_lost:
+    global _gate
+    if not _addresses() or _threads_were_lost:
+        return
+    if hasattr(library, "unless_crowded") and _gate is None:
+        ctypes.c_void_p.in_dll(library, "parallel").value = _addresses()[0]
+        _gate = library
+    elif hasattr(library, "openmp"):
         table = _Table.in_dll(library, "openmp")
         table[:] = list(_addresses())
+        if _gate is not None:
+            table[0] = ctypes.cast(_gate.unless_crowded, ctypes.c_void_p).value
         _tables.append(table)
+
+
+def are_paused() -> bool:
+    """Whether kernels run on one thread just now, as the machine is crowded."""
+    return _gate is not None and bool(_gate.is_paused())
 
 
 def _after_fork() -> None:

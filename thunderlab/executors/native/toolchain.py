@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from thunderlab.executors.native import cache, threads
+from thunderlab.executors.native import cache, contention, threads
 from thunderlab.executors.native.compiler_runs import CompilerRun, cores, early
 from thunderlab.util import dependencies, phases, progress
 from thunderlab.util.interrupts import pass_on_interrupt
@@ -42,7 +42,7 @@ _X86_TUNINGS = (("-march=native", "-mprefer-vector-width=512"), ("-march=native"
 _OTHER_TUNINGS = (("-mcpu=native",), ())
 _CPU_FIELDS = ("model name", "flags", "Features", "CPU implementer", "CPU part", "cpu", "isa")
 _KILLED = re.compile(r"\b(Killed|Terminated)\b")  # as gcc and clang report it of their own children
-_PROBE = "int answer(void) { return 42; }\n"
+_PROBE = contention.SOURCE  # It shows that a compiler works, and all that it builds will need it.
 
 _loaded: dict[str, ctypes.CDLL] = {}
 _records: dict[ctypes.CDLL, tuple[str, str]] = {}  # Each one's key and identity.
