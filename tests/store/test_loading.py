@@ -19,6 +19,7 @@ from thunderlab.executors.kernel.comparison import Mismatch, RegionCheck
 from thunderlab.ir import CheckFailed
 from thunderlab.runtime import stages
 from thunderlab.runtime.compiled import compiled_function
+from thunderlab.runtime.store import pickling
 
 
 def jit(function, **options):
@@ -65,6 +66,26 @@ def test_another_set_of_cotangents_is_compiled_from_the_loaded_halves(store):
         ours, theirs = (torch.autograd.grad(f(x, weight)[0].sum(), x) for f in (fast, gate))
         assert_same(ours, theirs)
         assert program_of(fast).is_from_disk and len(store.compiled) == compilations
+
+
+@pytest.mark.parametrize("interrupted", ["forward", "backward"])
+def test_an_interrupt_while_it_is_written_reaches_the_caller_and_the_next_call_works(
+    store, monkeypatch, interrupted
+):
+    def interrupting(result, given):
+        if store.compiled[-1] == ("backward" if interrupted == "backward" else "loss"):
+            raise KeyboardInterrupt
+        return dumps(result, given)
+
+    def loss(x):
+        return x.sin().sum()
+
+    fast, x, dumps = jit(loss), torch.randn(5, requires_grad=True), pickling.dumps
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pickling, "dumps", interrupting)
+        fast(x).backward()
+    assert_same(torch.autograd.grad(fast(x), x)[0], x.detach().cos())
+    assert len(store.files()) == 2
 
 
 def test_a_whole_step_updates_its_own_parameters(store):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -103,7 +102,9 @@ class Backward:
             patterns = self._following({value for value in tensors if not value.ndim} or tensors)
         with self._lock:
             if any(patterns) and patterns not in self._stages:
-                self._install(patterns, self._compile(patterns))
+                stages, traces = self._compile(patterns)
+                self._install(patterns, traces)
+                self._stages[patterns] = stages
             return self._stages.get(patterns, [])
 
     def _following(self, seeded: set[Value]) -> Patterns:
@@ -140,7 +141,13 @@ class Backward:
         """No segment has a function for its pattern yet."""
         if patterns in self._stages or not any(patterns):
             return
-        started, run_passes = perf_counter(), functools.partial(self._compile, patterns)
+        stages: list[Trace] = []
+
+        def run_passes() -> dict[int, Trace]:
+            stages[:], traces = self._compile(patterns)
+            return traces
+
+        started = perf_counter()
         if self._uses_disk:
             more = self.split, patterns
             traces, is_loaded = stored(self._shared, self._setup, more, run_passes)
@@ -150,9 +157,11 @@ class Backward:
         if is_loaded:
             self._loaded.update((segment, patterns[segment]) for segment in traces)
             self.load_seconds += perf_counter() - started
+        else:  # Last, as after an interrupt it would pass for a sign that the functions exist.
+            self._stages[patterns] = stages
 
-    def _compile(self, patterns: Patterns) -> dict[int, Trace]:
-        """By segment, the final traces of those that have no function yet, or one from disk."""
+    def _compile(self, patterns: Patterns) -> tuple[list[Trace], dict[int, Trace]]:
+        """The stages, and the final trace of each segment that has no function, or a loaded one."""
         stages = list(self._shared.pruned(self._lowered, patterns))
         stages += call_plainly(self._claimed, (stages[-1],))
         claimed = stages[-1]
@@ -173,8 +182,7 @@ class Backward:
             else:
                 continue  # a kernel spans several segments, so this one is compiled by itself
             traces[segment] = own
-        self._stages[patterns] = stages
-        return traces
+        return stages, traces
 
     def _install(self, patterns: Patterns, traces: dict[int, Trace]) -> None:
         for segment, own in traces.items():
