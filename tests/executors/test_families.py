@@ -1,5 +1,8 @@
 """Regions that differ only in numbers and offsets are lowered, written and built once."""
 
+import contextlib
+import runpy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -92,3 +95,15 @@ def test_a_few_regions_keep_their_numbers_in_their_source():
     fast = thunderlab.jit(lambda x: [(x[t] * (t + 0.625)).sort() for t in range(2)])
     fast(torch.randn(2, 19))
     assert sorted("1.625f" in source for source in sources(fast)) == [False, True]
+
+
+def test_a_saved_script_passes_a_members_numbers(tmp_path, capsys):
+    fast = thunderlab.jit(loop_of(FUNCTIONS["factor and addend"]), executors=["c"], fallback=False)
+    fast(x := torch.randn(12, 11, 5))
+    fast(x)
+    name, path = kernels(fast)[-1].name, tmp_path / "member.py"
+    thunderlab.save_script(fast, path, name)
+    with contextlib.suppress(SystemExit):
+        runpy.run_path(str(path), run_name="__main__")
+    assert "double number0" in path.read_text()
+    assert f"{name}: C agrees with torch" in capsys.readouterr().out
