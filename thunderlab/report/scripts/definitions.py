@@ -95,7 +95,8 @@ class Definitions:
             return f"torch.tensor({numbers}, {form}).reshape({tuple(item.shape)})"
         if kind is TensorType:
             self.imports.add("types")
-            fields = (f"{name}={self.expression(getattr(item, name))}" for name in kind.__slots__)
+            names = kind.__dataclass_fields__
+            fields = (f"{name}={self.expression(getattr(item, name))}" for name in names)
             return f"types.SimpleNamespace({', '.join(fields)})"
         if kind is functools.partial:
             self.imports.add("functools")
