@@ -8,14 +8,12 @@
 #else
 #define VECTORS 2
 #endif
-#define DEPTH_BLOCK 784    // taps of channels, whose sum is then added to that of the earlier ones
-#define SHALLOW 256        // a depth at which memory matters more than arithmetic
-#define PATCH_FLOATS 40960  // that a patch reads and writes
-#define SHALLOW_PATCH 6144  // results, which the epilogue then finds in the nearest cache
-#define TASKS_PER_WORKER 4
-#define WORTH_PACKING 256  // pixels
-#define MIN_BURST 4  // lines
+#define DEPTH_BLOCK 1152    // taps of channels, whose sum is then added to that of the earlier ones
+#define PATCH_FLOATS 24576  // that a patch reads and writes
 #define GRADIENT_PATCH 128  // pixels
+#define WORTH_PACKING 256   // pixels
+#define TASKS_PER_WORKER 4
+#define MIN_BURST 8  // lines
 
 // `steps` consecutive terms of a sum: from offset `a` in each row of A, and from row `b` of B.
 typedef struct {
@@ -145,9 +143,9 @@ INLINE int takes_dots(const Convolution *p, i64 channel_block) {
     return p->filters <= FEW_FILTERS && p->input_is_last && fills_vectors;
 }
 
-// The height of the next tile. One of one or two rows would wait for its loads.
+// The height of the next tile. The last few share their rows evenly, as low ones wait for loads.
 INLINE i64 tile_height(i64 rows_left) {
-    return rows_left <= ROWS ? rows_left : rows_left < ROWS + 3 ? 4 : ROWS;
+    return rows_left >= ROWS * ROWS ? ROWS : even_block(rows_left, ROWS, 1);
 }
 
 // Filters of one group that a tile computes together. `filter` counts those of all groups.
@@ -215,39 +213,44 @@ static Lookahead weight_ahead(const Convolution *p, const float *weight, const B
     return look_ahead(floats(weight, row), slow, fast * taps, turns);
 }
 
+// Transposes a square between the rows of `weight` and `rows`, or back if it `unpacks`.
+INLINE void transpose_rows(float *const *rows, i64 column, float *weight, i64 weight_row,
+                           const int unpacks) {
+    vec square[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++)
+        square[i] = load(unpacks ? rows[i] + column : weight + i * weight_row);
+    transpose(square);
+    UNROLLED for (int i = 0; i < LANES; i++)
+        store(unpacks ? weight + i * weight_row : rows[i] + column, square[i]);
+}
+
 // Transposes `length` consecutive floats of each filter to rows of a panel, or back if it
 // `unpacks`. They go through `period` taps, `tap_size` apart in the panel, for each channel.
+// `readable` of them may be read.
 INLINE void transpose_weights(float *packed, i64 tap_size, i64 period, Matrix weight, i64 filters,
-                              i64 length, const int unpacks) {
+                              i64 length, i64 readable, const int unpacks) {
     const i64 width = round_up(filters, LANES);
-    for (i64 j = 0; j < filters; j += LANES) {
-        float *channel = packed + j, *row = channel;
-        for (i64 at = 0, tap = 0; at < length; at += LANES) {
-            const i64 count = least(LANES, length - at);
-            const int is_whole = count == LANES && j + LANES <= filters;
-            vec square[LANES];
-            if (!unpacks && is_whole) {
-                transpose_square((float *)square, LANES, (float *)address(weight, j, at),
-                                 weight.row);
-            } else if (!unpacks) {
-                for (i64 i = 0; i < LANES; i++)
-                    square[i] = j + i < filters ? load_part(weight, j + i, at, count) : splat(0);
-                transpose_square((float *)square, LANES, (float *)square, LANES);
+    float spare[VECTORS * LANES] __attribute__((aligned(LINE))) = {0};
+    float *channel = packed, *row = packed, *rows[LANES];
+    for (i64 at = 0, tap = 0; at < length; at += LANES) {
+        const i64 count = least(LANES, length - at);
+        for (i64 i = 0; i < count; i++) {
+            rows[i] = row, row += tap_size;
+            if (++tap == period) tap = 0, row = channel += width;
+        }
+        for (i64 i = count; i < LANES; i++) rows[i] = spare;
+        for (i64 j = 0; j < filters; j += LANES) {
+            const Matrix part = from(weight, j, at);
+            const i64 height = least(LANES, filters - j);
+            const int is_whole = height == LANES && at + LANES <= (unpacks ? length : readable);
+            float staged[LANES * LANES] __attribute__((aligned(LINE)));
+            if (!is_whole && !unpacks) {
+                memset(staged, 0, sizeof staged);
+                read_block(staged, LANES, part, height, count);
             }
-            for (i64 i = 0; i < count; i++) {
-                if (unpacks) square[i] = load(row);
-                else store(row, square[i]);
-                row += tap_size;
-                if (++tap == period) tap = 0, row = channel += width;
-            }
-            if (unpacks && is_whole) {
-                transpose_square((float *)address(weight, j, at), weight.row, (float *)square,
-                                 LANES);
-            } else if (unpacks) {
-                transpose_square((float *)square, LANES, (float *)square, LANES);
-                for (i64 i = 0; i < least(LANES, filters - j); i++)
-                    store_part(weight, j + i, at, count, square[i]);
-            }
+            transpose_rows(rows, j, is_whole ? (float *)part.data : staged,
+                           is_whole ? part.row : LANES, unpacks);
+            if (!is_whole && unpacks) write_block(part, staged, LANES, height, count);
         }
     }
 }
@@ -262,10 +265,11 @@ INLINE void move_weights(float *packed, const Convolution *p, float *weight, con
         float *start = weight_at(p, weight, *panel, b->channel);
         if (p->weight.tap == 1 && taps > 1) {
             const i64 lines = p->weight.channel == taps ? 1 : channels;
-            for (i64 i = 0; i < lines; i++)
+            const float *last = weight + weight_size(p) - (filters - 1) * p->weight.filter;
+            for (i64 i = 0; i < lines; i++, start += p->weight.channel)
                 transpose_weights(packed + i * width, tap_size, taps,
-                                  floats(start + i * p->weight.channel, p->weight.filter), filters,
-                                  channels / lines * taps, unpacks);
+                                  floats(start, p->weight.filter), filters, channels / lines * taps,
+                                  last - start, unpacks);
             continue;
         }
         for (i64 tap = 0; tap < taps; tap++, start += p->weight.tap) {
@@ -439,9 +443,9 @@ INLINE i64 phases_of(const Convolution *p) {
 static Blocking blocking_of(const Convolution *p, i64 workers) {
     const i64 taps = taps_of(p), phases = phases_of(p), pixels = p->images * output_plane(p);
     const i64 width = panel_width(p), panels = p->groups * divide_up(p->filters, width);
-    const i64 deepest = most(DEPTH_BLOCK * least(phases, 2) / taps, 1);
+    const i64 deepest = most(DEPTH_BLOCK / taps, 1);
     const i64 unit = deepest < LANES ? 1 : LANES;
-    Blocking b = {least(p->channels, even_block(p->channels, deepest, unit))};
+    Blocking b = {least(p->channels, even_block(p->channels, deepest / unit * unit, unit))};
     b.panel_room = taps * rows_per_tap(b.channel_block) * width;
     // The workers share the pixels as long as each has enough of them to repay packing the weight.
     const i64 tasks = workers == 1 ? 1 : TASKS_PER_WORKER * workers;
@@ -453,8 +457,6 @@ static Blocking blocking_of(const Convolution *p, i64 workers) {
     const i64 columns = b.panel_block * width;
     const i64 read = least(taps, input_step(p, &p->down) * input_step(p, &p->across));
     i64 size = PATCH_FLOATS / (b.channel_block * read / phases + columns);
-    if (p->channels * taps < SHALLOW * phases && p->output_is_last)
-        size = least(size, SHALLOW_PATCH / columns);
     size = most(least(size, pixels * b.blocks / tasks), 4 * ROWS * phases);
     const i64 widest = p->down.out_size > 1 ? most(size, 256) : size;
     b.cut = patching_of(p, size, widest, ROWS * output_step(p, &p->across));
