@@ -36,6 +36,8 @@ Channels: TypeAlias = tuple[int, ...]
 _MIN_CHANNELS = 16  # A loop along fewer would not fill a vector.
 # For each element: a convolution transposing its input, or its result; a fused kernel doing so.
 _READING_COST, _WRITING_COST, _MIXING_COST = 2, 1, 4
+# A group norm walks each group's pixels in strides, which is slow once an image has more elements.
+_CACHED_IMAGE = 1 << 20
 
 _VIEWS = frozenset((ops.reshape, ops.permute, ops.expand, ops.slice))
 _POOLS = frozenset((max_pool2d_forward, max_pool2d_backward, avg_pool2d_backward))
@@ -78,6 +80,14 @@ def _reads_any_layout(node: Node) -> bool:
 def _is_innermost(value: Value, channels: Channels) -> bool:
     long = [axis for axis in channels if not surely_equal(value.shape[axis], 1)]
     return not long or hint(value.strides[long[-1]]) <= 1
+
+
+def _is_slow_on_groups(node: Node, channels: Channels) -> bool:
+    """Whether it sums split channels over a large image, or over the batch as in training."""
+    if node.op.kind is not Kind.REDUCTION or len(channels) == 1:
+        return False
+    x, dims, _ = node.args
+    return 0 in dims or hint(math.prod(x.shape[1:])) > _CACHED_IMAGE
 
 
 def _reshaped(channels: Channels, shape: Shape, target: Shape) -> Channels | None:
@@ -178,7 +188,8 @@ class _Grouping:
         if not self.can_change(value, group):
             return -size * _MIXING_COST * any(user.op not in _FOLLOWERS for user in tied)
         is_copied_back = len(tied) < len(users) or value in self.returned
-        return size * (self.gains.get(value, 0) - _MIXING_COST * is_copied_back)
+        slow = sum(_is_slow_on_groups(user, group[value]) for user in self.users.get(value, ()))
+        return size * (self.gains.get(value, 0) - _MIXING_COST * (is_copied_back + slow))
 
 
 class _Relayout(Rewriter):
