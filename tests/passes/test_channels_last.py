@@ -73,6 +73,8 @@ TIED = {
     "group norm": lambda x: F.silu(F.group_norm(x, 4)),
     "upsampling": lambda x: F.interpolate(x, scale_factor=2),
     "pooling": lambda x: F.avg_pool2d(F.max_pool2d(x, 3, 1, 1), 2),
+    "bilinear": lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"),
+    "borders": lambda x: F.max_pool2d(F.pad(x, (1, 1, 2, 0), "reflect"), 3, 2, ceil_mode=True),
     "pieces": lambda x: F.pad(torch.cat(x.chunk(2, 1)[::-1], 1), (0, 1), value=1.0).flip(2),
     "gate": lambda x: x * x.mean((2, 3), keepdim=True).sigmoid(),
     "tokens": lambda x: F.layer_norm(x.flatten(2).mT, (CHANNELS,)).mT.reshape(x.shape).contiguous(),
@@ -84,7 +86,7 @@ OBSERVERS = {
     "as_strided": lambda x: (x, x[1:].as_strided((5, 7), (11, 2)) * 2),
     "dropout": lambda x: F.dropout(x, 0.3),
     "noise": lambda x: x + torch.rand_like(x),
-    "bilinear": lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"),
+    "unknown": lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2).cumsum(2), 2),
     "transposed": lambda x: x.transpose(2, 3) * 2,
 }
 
@@ -99,7 +101,7 @@ def test_what_can_see_a_layout_gets_eagers(middle):
     assert all(layouts(assert_like_eager(Net(OBSERVERS[middle])))[:4])
 
 
-@pytest.mark.parametrize("middle", ["group norm", "pooling", "views", "dropout"])
+@pytest.mark.parametrize("middle", ["gate", "pooling", "bilinear", "views", "dropout"])
 def test_gradients_have_eagers_values_and_layouts(middle):
     fast = assert_like_eager(Net((TIED | OBSERVERS)[middle]), trains=True)
     assert any(layouts(fast))
@@ -120,6 +122,16 @@ def test_a_layout_that_would_only_be_copied_back_stays():
     with torch.no_grad():
         fast(torch.randn(2, CHANNELS, 6, 8))
     assert "channels last" not in [each.stage for each in thunderlab.last_traces(fast)]
+
+
+def test_a_group_norm_is_not_trained_on_interleaved_groups():
+    class Normed(nn.Sequential):
+        def forward(self, x):
+            return (super().forward(x),)
+
+    layers = nn.Conv2d(3, CHANNELS, 3), nn.GroupNorm(4, CHANNELS), nn.Conv2d(CHANNELS, 2, 3)
+    assert layouts(assert_like_eager(Normed(*layers))) == [True, False]
+    assert layouts(assert_like_eager(Normed(*layers), trains=True)) == [False, False]
 
 
 def test_it_follows_the_executors():

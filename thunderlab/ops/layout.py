@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
 from thunderlab.ir import (
+    Node,
     Shape,
     TensorType,
     Value,
@@ -152,6 +153,12 @@ def has_strides(x: Value, strides: Strides) -> bool:
     """On every call, wherever a stride is used. It adds no guard."""
     layout = zip(x.shape, x.strides, strides, strict=True)
     return all(surely_equal(own, wanted) or surely_equal(size, 1) for size, own, wanted in layout)
+
+
+def layout_keywords(node: Node, results: Sequence[TensorType]) -> dict[str, Any]:
+    """Tell a copy or a convolution, where torch runs it, to lay out its results so."""
+    strides = tuple(each.strides for each in results)
+    return {"strides": strides if node.unpacks else strides[0]}
 
 
 def is_channels_last(x: Value) -> bool:

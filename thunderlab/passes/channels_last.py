@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 from thunderlab import ops
 from thunderlab.ir import (
+    Builder,
     Kind,
     Node,
     Rewriter,
@@ -21,12 +22,15 @@ from thunderlab.ir import (
     TensorType,
     Trace,
     Value,
+    emit,
     hint,
     map_values,
     rewired,
     surely_equal,
 )
-from thunderlab.ops.layout import has_strides, strides_with_innermost
+from thunderlab.ops.definition import Defined
+from thunderlab.ops.layout import has_strides, layout_keywords, strides_with_innermost
+from thunderlab.ops.opaque import Opaque
 from thunderlab.ops.pooling import avg_pool2d_backward, max_pool2d_backward, max_pool2d_forward
 from thunderlab.passes.aliasing import Owners
 
@@ -42,7 +46,14 @@ _CACHED_IMAGE = 1 << 20
 _VIEWS = frozenset((ops.reshape, ops.permute, ops.expand, ops.slice))
 _POOLS = frozenset((max_pool2d_forward, max_pool2d_backward, avg_pool2d_backward))
 _COPIES = frozenset((ops.cat, ops.pad, ops.flip))
-_FOLLOWERS = _VIEWS | _POOLS  # Their operand decides on their result's layout.
+# Opaque operators whose CPU kernels take either layout, and answer in it.
+_RESAMPLERS = frozenset(
+    f"aten_{name}2d"
+    for name in (
+        *("avg_pool", "max_pool", "adaptive_avg_pool", "reflection_pad", "replication_pad"),
+        *("upsample_nearest", "upsample_bilinear", "upsample_bicubic"),
+    )
+)
 
 
 def channels_last(trace: Trace, wanted: Callable[[Node], bool]) -> Trace:
@@ -68,8 +79,17 @@ def _images(convolution: Node) -> list[tuple[Value, int]]:
     return [(grad, _READING_COST), (x, _WRITING_COST), *written]
 
 
+def _resamples(node: Node) -> bool:
+    return node.op in _POOLS or (type(node.op) is Opaque and node.op.name in _RESAMPLERS)
+
+
+def _follows(node: Node) -> bool:
+    """Whether its last operand decides on its result's layout."""
+    return node.op in _VIEWS or _resamples(node)
+
+
 def _ties_layouts(node: Node) -> bool:
-    return node.op.kind is Kind.POINTWISE or node.op in _FOLLOWERS or node.op in _COPIES
+    return node.op.kind is Kind.POINTWISE or node.op in _COPIES or _follows(node)
 
 
 def _reads_any_layout(node: Node) -> bool:
@@ -110,7 +130,7 @@ def _carried(node: Node, channels: Channels, source: Value, target: Value) -> Ch
         order = node.args[1]
         is_forward = target.producer is node
         return tuple(order.index(axis) if is_forward else order[axis] for axis in channels)
-    if node.op in _POOLS:
+    if _resamples(node):
         return channels if channels == (1,) and source.ndim == 4 else None
     if node.op is ops.slice or node.op in _COPIES:
         return channels
@@ -167,7 +187,7 @@ class _Grouping:
         return group
 
     def can_change(self, value: Value, group: dict[Value, Channels]) -> bool:
-        while (node := self.producers.get(value)) is not None and node.op in _FOLLOWERS:
+        while (node := self.producers.get(value)) is not None and _follows(node):
             if (value := node.inputs[-1]) not in group:
                 return False
         if node in self.convolutions:
@@ -186,7 +206,7 @@ class _Grouping:
         ]
         tied = [user for user in users if _ties_layouts(user) and user.outputs[0] in group]
         if not self.can_change(value, group):
-            return -size * _MIXING_COST * any(user.op not in _FOLLOWERS for user in tied)
+            return -size * _MIXING_COST * (not all(map(_follows, tied)))
         is_copied_back = len(tied) < len(users) or value in self.returned
         slow = sum(_is_slow_on_groups(user, group[value]) for user in self.users.get(value, ()))
         return size * (self.gains.get(value, 0) - _MIXING_COST * (is_copied_back + slow))
@@ -204,21 +224,19 @@ class _Relayout(Rewriter):
 
     def as_in_eager(self, value: Value) -> Value:
         """What stands for an old value, in its old layout. A view is one of such a copy."""
-        views = []
-        while (
-            value in self.changed and value not in self.copies and self.owners[value] is not value
-        ):
-            assert value.producer is not None
-            views.append(value.producer)
-            value = value.producer.inputs[0]
-        if value in self.changed and value not in self.copies:
-            assert value.producer is not None
-            with self.replacing([], "eager's layout", value.producer.origins):
+        views: list[Node] = []
+        while value in self.changed and value not in self.copies and (node := value.producer):
+            if node.op in _VIEWS:
+                views.append(node)
+                value = node.inputs[0]
+                continue
+            with self.replacing([], "eager's layout", node.origins):
                 self.copies[value] = ops.clone(self.lookup(value), value.strides)
         result = self.copies.get(value, self.lookup(value))
         for view in reversed(views):
             with self.replacing([], "eager's layout", view.origins):
-                result = self.copies[view.output] = view.op(result, *view.args[1:])  # type: ignore[operator]
+                result = emit(view.op, (result, *view.args[1:]), view.output.type)
+            self.copies[view.output] = result
         return result
 
     def wanted_type(self, value: Value) -> TensorType:
@@ -236,16 +254,20 @@ class _Relayout(Rewriter):
         elif not (_ties_layouts(node) and node.outputs[0] in self.chosen):
             reads = self.lookup if _reads_any_layout(node) else self.as_in_eager
             self.adopt(node, rewired(node, reads))
-        elif node.op not in _FOLLOWERS:
+        elif not _follows(node):
             self.lay_out_copy(node, reads_changed)
         elif reads_changed:
-            start = len(self.nodes)
-            node.op(*map_values(self.lookup, node.args))  # type: ignore[operator]
-            types = [value.tensor_type for value in self.nodes.pop(start).outputs]
-            self.retype(node, types, reads_changed)
+            self.retype(node, self.followed_types(node), reads_changed)
             self.changed.update(node.outputs)
         else:
             self.keep(node)
+
+    def followed_types(self, node: Node) -> list[TensorType]:
+        if not isinstance(node.op, Defined):
+            return list(map(self.wanted_type, node.outputs))
+        with Builder() as builder:
+            node.op(*map_values(self.lookup, node.args))
+        return [value.tensor_type for value in builder.nodes[-1].outputs]
 
     def lay_out_copy(self, node: Node, reads_changed: bool) -> None:
         """A clone goes if it would no longer rearrange anything. One of an input has to stay."""
@@ -264,10 +286,8 @@ class _Relayout(Rewriter):
         if not changed and not reads_changed:
             self.keep(node)
             return
-        kwargs = node.kwargs
-        if node.op is ops.clone or node in self.convolutions:  # Torch has to be told.
-            strides = tuple(each.strides for each in types)
-            kwargs = {"strides": strides if node.unpacks else strides[0]}
+        is_told = node.op is ops.clone or node in self.convolutions
+        kwargs = layout_keywords(node, types) if is_told else node.kwargs
         outputs = [Value(new, v.name) for v, new in zip(node.outputs, types, strict=True)]
         args = map_values(self.lookup, node.args)
         self.adopt(

@@ -129,6 +129,24 @@ def test_random_depthwise_convolutions():
         check_with_gradients(x, weight, settings, layout=any_layout(choose))
 
 
+@with_one_thread_and_three
+def test_random_small_groups():
+    choose = random.Random(11).choice
+    for _ in range(20):
+        size, groups, taps = choose([2, 4, 8]), choose([2, 3, 5, 11]), choose([1, 2, 3])
+        x, weight = torch.randn(2, groups * size, 7, 11), torch.randn(groups * size, size, taps, 3)
+        stride, is_transposed = choose([(1, 1), (2, 2)]), choose([False, True])
+        settings = (stride, (1, 1), (1, 1), is_transposed, (0, 0), groups)
+        check_with_gradients(x, weight, settings, layout=any_layout(choose))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("padding", [0, 8, 17])
+def test_a_long_window(padding, transposed):
+    settings = ((1,), (padding,), (1,), transposed, (0,), 1)
+    check_with_gradients(torch.randn(2, 12, 40), torch.randn(12, 12, 16), settings)
+
+
 @pytest.mark.parametrize("groups", [1, 32])
 def test_results_do_not_depend_on_the_number_of_threads(groups):
     settings = ((1, 1), (1, 1), (1, 1), False, (0, 0), groups)

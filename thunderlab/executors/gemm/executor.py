@@ -160,7 +160,7 @@ def _is_on_offer(node: Node) -> bool:
 
 
 def _find_jobs(trace: Trace, context: Context, declined: dict[Node, str]) -> Iterator[Job]:
-    around = Neighbours(trace, context.unfused)
+    around, jobs = Neighbours(trace, context.unfused), []
     for node in filter(_is_on_offer, trace.nodes):
         try:
             require(node.id not in context.unfused, "it was taken out of fusion")
@@ -168,14 +168,20 @@ def _find_jobs(trace: Trace, context: Context, declined: dict[Node, str]) -> Ite
             is_empty = any(surely_equal(value.numel, 0) for value in node.inputs)
             require(not is_empty, "an operand is empty")
             job = _job_for(node, around)
-            is_small = surely_at_most(job.work + 1, MIN_WORK)
-            require(not is_small, "it is too small for any kernel to beat torch's call")
             is_long = any(surely_at_most(limit + 1, size) for size, limit in job.limits)
             require(not is_long, "its window, rows or images are too large")
         except Unsuitable as refusal:
             declined[node] = str(refusal)
         else:
+            jobs.append(job)
+    large = {job for job in jobs if not surely_at_most(job.work + 1, MIN_WORK)}
+    # Torch's convolution costs more to call than ours, if not enough to repay building a library.
+    built = {job.library for job in large if isinstance(job, ConvolutionJob)}
+    for job in jobs:
+        if job in large or job.library in built:
             yield job
+        else:
+            declined[job.node] = "it is too small for any kernel to beat torch's call"
 
 
 def _make_claims(

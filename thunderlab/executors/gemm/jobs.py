@@ -25,6 +25,7 @@ class Sample(NamedTuple):
     op: Defined
     args: tuple[Any, ...]
     weight_at: int | None = None  # the argument that a model is unlikely to have in the cache
+    results: tuple[TensorType, ...] = ()  # if their layouts are not those that torch would choose
 
 
 class Job:

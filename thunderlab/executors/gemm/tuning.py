@@ -17,7 +17,8 @@ from thunderlab.executors.gemm.launching import source_of
 from thunderlab.executors.gemm.operands import Neighbours
 from thunderlab.executors.kernel.autotune import AutotuneRecord, fastest_of
 from thunderlab.executors.native import threads
-from thunderlab.ir import Builder, TensorType, Value, map_values
+from thunderlab.ir import Builder, Node, TensorType, Value, map_values
+from thunderlab.ops.layout import layout_keywords
 from thunderlab.util.timer import time_calls
 
 # A sample's result is small, so it hides the time that the C kernels save by prefetching, by
@@ -75,12 +76,14 @@ def _candidates(
     with Builder() as builder:
         sample.op(*(Value(arg) if type(arg) is TensorType else arg for arg in sample.args))
     node = builder.nodes[-1]
+    if sample.results:
+        results, keywords = list(map(Value, sample.results)), layout_keywords(node, sample.results)
+        node = Node(node.op, node.args, keywords, results, unpacks=node.unpacks)
     job = kind(node, Neighbours())
     inputs = sources_of([job])
     tensors = {value: _filled(value.tensor_type) for value in inputs}
-    calls: _Calls = {
-        Provider.TORCH: functools.partial(node.op.run, *map_values(tensors.get, node.args))
-    }
+    in_torch = functools.partial(node.op.run, *map_values(tensors.get, node.args), **node.kwargs)
+    calls: _Calls = {Provider.TORCH: in_torch}
     if library is not None:
         calls[Provider.OWN] = functools.partial(job.own_kernel(library, inputs), *tensors.values())
     if (onednn := job.onednn_kernel(inputs)) is not None:

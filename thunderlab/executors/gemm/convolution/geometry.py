@@ -42,8 +42,12 @@ class Geometry(NamedTuple):
 
     @property
     def is_depthwise(self) -> bool:
-        is_single = surely_equal(self.channels, 1) and surely_equal(self.filters, 1)
-        return is_single and not surely_equal(self.groups, 1)
+        """Or nearly: its groups are too small for a vector of filters, and several fill one."""
+        is_small = any(
+            surely_equal(self.channels, size) and surely_equal(self.filters, size)
+            for size in (1, 2, 4, 8)
+        )
+        return is_small and not surely_equal(self.groups, 1)
 
     @property
     def work(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,12 +18,13 @@ from thunderlab.executors.gemm.epilogues import ResultMatrix
 from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
 from thunderlab.executors.gemm.operands import Neighbours, as_it_is
 from thunderlab.executors.kernel.reference import Run
-from thunderlab.ir import Node, Value, hinted, surely_at_most
+from thunderlab.ir import Node, TensorType, Value, hinted, surely_at_most, surely_equal
 from thunderlab.ops.layout import has_strides, strides_with_innermost
 
 _MAX_TAPS = 1024
 # With no more channels in a group, the planes of an input are read where they are.
 _FEW_CHANNELS = 8
+_LONG_WINDOW = 12  # taps
 
 
 def is_last(value: Value) -> bool:
@@ -95,18 +97,23 @@ class ConvolutionJob(Job):
         images, groups, channels, filters, *out_size = cut_down(dimensions, is_small)
         padding = tuple(min(axis.padding, (axis.taps - 1) // 2) for axis in axes)
         size = [(out_size[i] - 1) * stride[i] + taps[i] - 2 * padding[i] for i in range(2)]
-        last = (4, 1, 3, 2)
-        order = last if is_last(self.x) or is_last(self.node.outputs[0]) else None
-        x = cpu_type((images, groups * channels, *size), torch.float32, order)
-        out = cpu_type((images, groups * filters, *out_size), torch.float32, order)
-        if g.is_transposed:
-            x, out = out, x
-        weight_order = last if self.weight_is_last else None
-        weight = cpu_type((groups * filters, channels, *taps), torch.float32, weight_order)
+        shapes = [(images, groups * channels, *size), (images, groups * filters, *out_size)]
+        x, out = reversed(shapes) if g.is_transposed else shapes
+        weight = (groups * filters, channels, *taps)
         settings = (stride, padding, (1, 1), g.is_transposed, (0, 0), groups)
+
+        def like(value: Value, shape: Sequence[int]) -> TensorType:
+            return cpu_type(shape, torch.float32, None if is_planar(value) else (4, 1, 3, 2))
+
+        operands, outputs = (like(self.x, x), like(self.weight, weight)), self.node.outputs
         if not self.is_backward:
-            return Sample(ops.convolution, (x, weight, None, *settings), weight_at=1)
-        return Sample(ops.convolution_backward, (out, x, weight, settings, self.node.args[-1]))
+            return Sample(
+                ops.convolution, (*operands, None, *settings), 1, (like(outputs[0], out),)
+            )
+        grad, *_, needed = self.node.args
+        results = tuple(map(like, outputs, itertools.compress((x, weight), needed)))
+        args = (like(grad, out), *operands, settings, needed)
+        return Sample(ops.convolution_backward, args, results=results)
 
     @staticmethod
     def reads_in_place(image: Value, reader: Geometry) -> bool:
@@ -132,6 +139,7 @@ class ConvolutionJob(Job):
     def _forward(
         self, steps: Steps, library: ctypes.CDLL, x: Value, weight: Value, geometry: Geometry
     ) -> Run:
+        x, geometry = _with_margins(steps, x, geometry)
         x, bias = _readable(steps, library, x, geometry), self.node.args[2]
         if bias is not None and not is_planar(bias):
             bias = steps.copy(bias, channels_last=False)
@@ -143,10 +151,11 @@ class ConvolutionJob(Job):
     def _backward(self, steps: Steps, library: ctypes.CDLL) -> Run:
         grad, *_, (x_needed, weight_needed) = self.node.args
         if x_needed:
-            back, out = self.whole.reversed(), self.outputs[0]
-            grad, weight = _readable(steps, library, grad, back), _dense(steps, self.weight)
-            plan = back.plan(is_last(grad), is_last(out))
-            steps.launch(library[self.library], plan, [grad, weight, None, out], [out])
+            grad = _readable(steps, library, grad, self.whole.reversed())
+            source, back = _with_margins(steps, grad, self.whole.reversed())
+            weight, out = _dense(steps, self.weight), self.outputs[0]
+            plan = back.plan(is_last(source), is_last(out))
+            steps.launch(library[self.library], plan, [source, weight, None, out], [out])
         if weight_needed:
             source, target, out = self.x, grad, self.outputs[-1]
             plain = geometry_of(source, self.weight, grad, self.settings, not is_planar(out))
@@ -163,6 +172,22 @@ class ConvolutionJob(Job):
 
 def _dense(steps: Steps, value: Value) -> Value:
     return value if is_last(value) or is_planar(value) else steps.copy(value, channels_last=False)
+
+
+def _with_margins(steps: Steps, image: Value, reader: Geometry) -> tuple[Value, Geometry]:
+    """Stores the padding of a long window, as else each pixel near an end is a tile by itself."""
+    axis = reader.across
+    reach = (axis.taps - 1) * axis.dilation
+    before = reach - axis.padding if reader.is_transposed else axis.padding
+    after = axis.out_size + reach - axis.size - before
+    is_long = surely_at_most(_LONG_WINDOW, axis.taps) and surely_equal(axis.stride, 1)
+    is_padded = surely_at_most(1, before + after) and all(
+        surely_at_most(0, margin) for margin in (before, after)
+    )
+    if reader.is_depthwise or not (is_long and is_padded):
+        return image, reader
+    wider = axis._replace(size=axis.size + before + after, padding=reach * reader.is_transposed)
+    return steps.pad(image, before, after), reader._replace(across=wider)
 
 
 def _readable(steps: Steps, library: ctypes.CDLL, image: Value, reader: Geometry) -> Value:

@@ -44,6 +44,23 @@ class Steps:
         self.add(lambda x: [ops.clone.run(x, strides())], [value], [copy])
         return copy
 
+    def pad(self, image: Value, before: int, after: int) -> Value:
+        """A channels-last copy with zeros at the ends of each row."""
+        shape = (*image.shape[:-1], before + image.shape[-1] + after)
+        padded = Value(
+            replace(image.tensor_type, shape=shape, strides=strides_with_innermost(shape, (1,)))
+        )
+        sizes = evaluator((shape, padded.strides, before))
+
+        def run(x: torch.Tensor) -> list[torch.Tensor]:
+            shape, strides, start = sizes()
+            result = x.new_empty_strided(shape, strides).zero_()
+            result.narrow(-1, start, x.shape[-1]).copy_(x)
+            return [result]
+
+        self.add(run, [image], [padded])
+        return padded
+
     def function(self, outputs: Sequence[Value]) -> Run:
         calls, positions = self.calls, list(map(self.values.index, outputs))
         if len(calls) == 1:

@@ -194,25 +194,40 @@ static int add_up_parts(int (*sum_parts)(const i64 *, char *const *, int), const
     return status;
 }
 
-#define COPIED_PIXELS 256
-#define COPIED_CHANNELS 32
+#define COPIED_FLOATS (1 << 15)
+
+// Transposes up to LANES planes. The CPU fetches those by itself, but not the scattered lines of
+// the copy, so this fetches as much from `ahead` on, for a later block.
+static void transpose_planes(Matrix copy, Matrix planes, i64 pixels, i64 channels,
+                             const float *ahead) {
+    for (i64 at = 0; at < pixels; at += LANES) {
+        for (i64 i = 0; i < LANES * LANES; i += LINE / F32)
+            __builtin_prefetch(ahead + at * LANES + i, 0, 2);
+        if (channels == LANES && at + LANES <= pixels) {
+            transpose_square((float *)address(copy, at, 0), copy.row,
+                             (float *)address(planes, at, 0), planes.column);
+            continue;
+        }
+        float staged[LANES * LANES];
+        read_block(staged, LANES, from(planes, at, 0), least(LANES, pixels - at), channels);
+        write_block(from(copy, at, 0), staged, LANES, least(LANES, pixels - at), channels);
+    }
+}
 
 // Copies the input, which is the first tensor, to the channels-last second.
 static int transpose_input(Team *team, i64 worker) {
     const Convolution *p = team->plan;
     const i64 plane = input_plane(p), channels = p->groups * p->channels;
-    const i64 blocks = divide_up(plane, COPIED_PIXELS);
+    const i64 block = even_block(plane, most(COPIED_FLOATS / channels, 4 * LANES), LANES);
+    const i64 blocks = divide_up(plane, block);
     for (i64 task; (task = take_task(team, worker, 0, p->images * blocks)) >= 0;) {
-        const i64 image = task / blocks, first = task % blocks * COPIED_PIXELS;
-        const Matrix source = pixels_of((float *)team->tensors[0], image, plane, channels, 0);
+        const i64 image = task / blocks, first = task % blocks * block;
+        const Matrix planes = pixels_of((float *)team->tensors[0], image, plane, channels, 0);
         const Matrix copy = pixels_of((float *)team->tensors[1], image, plane, channels, 1);
-        const i64 pixels = least(COPIED_PIXELS, plane - first);
-        float staged[COPIED_PIXELS * COPIED_CHANNELS] __attribute__((aligned(LINE)));
-        for (i64 c = 0; c < channels; c += COPIED_CHANNELS) {
-            const i64 count = least(COPIED_CHANNELS, channels - c);
-            read_block(staged, COPIED_CHANNELS, from(source, first, c), pixels, count);
-            write_block(from(copy, first, c), staged, COPIED_CHANNELS, pixels, count);
-        }
+        for (i64 c = 0; c < channels; c += LANES)
+            transpose_planes(from(copy, first, c), from(planes, first, c),
+                             least(block, plane - first), least(LANES, channels - c),
+                             (float *)address(copy, first + block, 0) + c * block);
     }
     return DONE;
 }
