@@ -219,7 +219,8 @@ import ctypes
 from thunderlab.executors import native
 table = (ctypes.c_void_p * 3).in_dll(native.build(native.PARALLEL_FOR), "openmp")
 used = ctypes.c_void_p.in_dll(native.threads._gate, "parallel").value
-assert table[0] and used == ctypes.cast(ctypes.CDLL("{runtime}").GOMP_parallel, ctypes.c_void_p).value
+assert table[0]
+assert used == ctypes.cast(ctypes.CDLL("{runtime}").GOMP_parallel, ctypes.c_void_p).value
 """
     settings = os.environ | {"LD_PRELOAD": str(runtime)}
     subprocess.run([sys.executable, "-c", program], env=settings, check=True)

@@ -55,3 +55,9 @@ def same_layout(shape: Sequence[int], first: Sequence[int], second: Sequence[int
 def fresh_type(like: Value) -> TensorType:
     """The type of a copy: dense, with the dimensions in the same order in memory."""
     return TensorType(like.shape, like.dtype, like.device, dense_strides(like.shape, like.strides))
+
+
+def private_users(trace: Trace) -> dict[Value, list[Node]]:
+    """The readers of each value that the trace does not return."""
+    returned = set(trace.outputs)
+    return {value: nodes for value, nodes in trace.users().items() if value not in returned}

@@ -28,6 +28,7 @@ from thunderlab.ops.differentiation import takes_gradients
 from thunderlab.passes.aliasing import written_inputs
 from thunderlab.passes.batch_host_numbers import batch_host_numbers
 from thunderlab.passes.channels_last import channels_last
+from thunderlab.passes.chunk_logits import chunk_logits, join_loss
 from thunderlab.passes.cse import common_subexpressions
 from thunderlab.passes.decompose import decompose
 from thunderlab.passes.exact_centring import centre_exactly
@@ -39,6 +40,7 @@ from thunderlab.passes.functionalization.join_slice_writes import join_slice_wri
 from thunderlab.passes.functionalization.markers import as_autograd_sees
 from thunderlab.passes.functionalization.reinplace import reinplace
 from thunderlab.passes.gather_checks import gather_checks
+from thunderlab.passes.group_heads import group_heads
 from thunderlab.passes.lay_out_gradients import lay_out_gradients
 from thunderlab.passes.lay_out_outputs import lay_out_outputs
 from thunderlab.passes.narrow_masks import narrow_masks
@@ -64,6 +66,8 @@ PASSES: list[tuple[PassGroup, Pass]] = [
     ("functional", lambda t, c: join_slice_writes(t)),
     ("functional", lambda t, c: _transformed_stages(t, c.shared.transforms)),
     ("functional", lambda t, c: pad_matmuls(t)),
+    ("functional", lambda t, c: group_heads(t, trains=c.shared.has_gradients)),
+    ("functional", lambda t, c: join_loss(t, trains=c.shared.has_gradients)),
     ("functional", lambda t, c: c.shared.inline_gradients(t)),
     ("joint", lambda t, c: c.shared.differentiate(t)),
     # Once for each set of executors that fuse. In training, on the joint trace.
@@ -84,6 +88,7 @@ PASSES: list[tuple[PassGroup, Pass]] = [
     ("backward", lambda t, c: prune_backward(c.halves, c.patterns)),
     ("backward", lambda t, c: _with_separate_gradients(t, c)),
     # On each half.
+    ("claiming", lambda t, c: chunk_logits(t)),
     ("claiming", lambda t, c: _claimed_stages(t, c)),
     ("final", lambda t, c: t if c.is_backward else lay_out_outputs(t, c.shared.declared)),
     ("final", lambda t, c: lay_out_gradients(t, set(c.cotangents)) if c.is_backward else t),
@@ -200,8 +205,13 @@ class SharedStages:
     def trains(self) -> bool:
         return self.takes_gradients or bool(self.segments)
 
+    @property
+    def has_gradients(self) -> bool:
+        """What `trains` will mostly say, before the segments are known."""
+        return self.takes_gradients or any(self.differentiation.outputs)
+
     def functionalize(self, trace: Trace) -> Trace:
-        training = self.takes_gradients or any(self.differentiation.outputs)
+        training = self.has_gradients
         in_place = not training and all(getattr(t, "keeps_order", False) for t in self.transforms)
         return functionalize(trace, self.overlaps, training=training, in_place=in_place)
 

@@ -33,11 +33,12 @@ def races(monkeypatch, tmp_path):
             call()
         return {way: Timing((Races.seconds[way],)) for way in calls}
 
-    launching.build(["matmul", "attention", "convolution"])
+    launching.build(["matmul", "matmul_bf16", "attention", "convolution"])
     monkeypatch.setenv("THUNDERLAB_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(autotune, "_choices", {})
     monkeypatch.setattr(tuning, "time_calls", time_calls)
     monkeypatch.setattr(tuning, "_preemptions", lambda: 0)
+    monkeypatch.setattr(tuning.threads, "are_paused", lambda: False)
     return Races
 
 
@@ -65,6 +66,31 @@ def test_the_fastest_is_chosen_and_remembered_on_disk(races, winner, verdict, wo
     races.count, races.seconds[winner] = 0, 9.0
     assert decision_on_linear().reason == first.reason
     assert races.count == 0
+
+
+@pytest.mark.parametrize("winner", [Provider.OWN, Provider.TORCH])
+def test_every_bf16_matmul_goes_to_torch_where_that_is_faster_as_with_amx(races, winner):
+    def step(x, weight, grad):
+        hidden = ops.linear(x, ops.cast(weight, torch.bfloat16))
+        of_weight = ops.matmul(ops.permute(grad, (1, 0)), x)
+        batched = ops.matmul(ops.reshape(x, (4, 256, 64)), ops.reshape(x, (4, 64, 256)))
+        return ops.maximum(hidden, 0), ops.cast(of_weight, torch.float32), batched
+
+    races.seconds[winner] = 0.5
+    x, grad = (torch.empty(1024, size, dtype=torch.bfloat16) for size in (64, 256))
+    trace = claimed(step, x, torch.empty(256, 64), grad)
+    left = [node for node in trace.nodes if node.op in (ops.linear, ops.matmul)]
+    assert races.count == 3 and len(left) == (3 if winner is Provider.TORCH else 0)
+
+
+def test_a_tiny_attention_is_taken_only_beside_large_weights(races):
+    def layer(x, weight):
+        heads = ops.reshape(ops.linear(x, weight), (1, weight.shape[0] // 16, 1, 16))
+        return ops.attention(heads, heads, heads, None, False, 0.25)
+
+    for width, kernels in [(32, 0), (256, 2)]:
+        trace = claimed(layer, torch.empty(1, width), torch.empty(width, width))
+        assert len(kernels_of(trace)) == kernels
 
 
 def test_a_defeat_on_a_busy_machine_is_neither_believed_nor_stored(races, monkeypatch, tmp_path):

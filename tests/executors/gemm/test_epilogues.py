@@ -211,3 +211,35 @@ def test_training_keeps_what_the_backward_pass_needs():
         for result, expected in zip(ours, eager, strict=True):
             assert_near(result, expected, 1e-5)
         assert "erf" in names_in(kernels(fast, "gemm")[0])
+
+
+@pytest.mark.parametrize("m, n, k", [(2, 70, 33), (32, 530, 900), (100, 131, 40)])
+@with_one_thread_and_three
+def test_after_a_bf16_matmul_it_casts_and_rounds_as_torch_does(m, n, k):
+    def gated(x, weight, up, residual):
+        gate = ops.linear(x, weight)
+        wide = ops.cast(gate, torch.float32)
+        return ops.cast(wide * ops.maximum(wide, 0), torch.bfloat16) * up * 0.5, gate
+
+    def added(x, weight, up, residual):
+        product = ops.linear(x, weight) + up
+        return ops.cast(product, torch.float32) + residual, product
+
+    def widened(x, weight, up, residual):
+        return ops.cast(ops.linear(x, weight), torch.float32) + residual
+
+    # Sums of small whole numbers are exact in any order, so only roundings can differ.
+    x, weight = (torch.randint(-9, 9, (rows, k)).bfloat16() for rows in (m, n))
+    tensors = x, weight, torch.randn(m, n).bfloat16(), torch.randn(m, n)
+    for function in (gated, added, widened):
+        trace, expected = claimed(function, *tensors), traced(function, *tensors).to_callable()
+        assert all(map(torch.equal, trace.to_callable()(*tensors), expected(*tensors)))
+        assert len(trace.nodes) == 1 and kernels_of(trace)[0].fault is None
+
+
+def test_each_matmul_of_a_running_sum_adds_its_own_term():
+    def total(a, b, c):
+        return ops.matmul(a, b) + ops.matmul(b, c) + ops.matmul(c, a)
+
+    trace = check(total, *torch.randn(3, 9, 9), kernels=3)
+    assert list(map(names_in, kernels_of(trace))) == [["matmul"], *[["matmul", "add"]] * 2]

@@ -13,16 +13,19 @@ from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, requ
 from thunderlab.executors.gemm.launching import Plan, launcher, workers_for
 from thunderlab.executors.gemm.operands import Neighbours, Operand, as_it_is
 from thunderlab.executors.kernel.reference import Run
-from thunderlab.ir import Node, Shape, Value, surely_equal
+from thunderlab.ir import Node, Shape, Value, surely_at_most, surely_equal
 
 # An exponential and the passes over a score cost about this many multiply-adds.
 _SOFTMAX_WORK = 16
 # Positions in the list of tensors that attention.c takes, and its length.
-_MASK, _KEPT, _LOGSUMEXP, _TENSORS = 3, 4, 6, 12
+_MASK, _KEPT, _LOGSUMEXP, _PAST_KEY, _TENSORS = 3, 4, 6, 12, 16
+# decoding.c copies a cache for up to so many queries, if its heads fill whole vectors on any CPU.
+_MAX_DECODED, _WIDEST_VECTOR = 16, 16
 
 
 class AttentionJob(Job):
     library = "attention"
+    operands: list[Operand | None]
 
     def __init__(self, node: Node, around: Neighbours) -> None:
         self.is_backward, self.with_scores = node.op is ops.attention_backward, False
@@ -30,7 +33,8 @@ class AttentionJob(Job):
             grad, query, key, value, result, logsumexp, *settings, self.with_scores = node.args
             saved = [result, logsumexp, grad]
         else:
-            (query, key, value, *settings), saved = node.args, []
+            query, key, value, *settings = node.args
+            saved = []
         mask, self.causal, self.scale, *dropout = settings
         kept, self.keep = dropout or (None, 1.0)
         tensors = [query, key, value, mask, kept, *saved]
@@ -49,10 +53,40 @@ class AttentionJob(Job):
             self.operands[_KEPT] = as_it_is(kept)
         self.batches, self.heads, self.queries, self.depth = _in_four_dimensions(query.shape)
         _, self.key_heads, self.keys, self.value_depth = _in_four_dimensions(value.shape)
+        self.past: list[Operand] = []
+        if node.op is ops.attention:
+            self._take_in_cache(around)
         self.dtype, self.has_mask, self.drops = query.dtype, mask is not None, kept is not None
         scores = self.batches * self.heads * self.queries * self.keys
         self.work = scores * (self.depth + self.value_depth + _SOFTMAX_WORK)
         self.dimensions = (self.batches * self.key_heads, self.queries, self.keys, self.depth)
+
+    def _take_in_cache(self, around: Neighbours) -> None:
+        """In decoding, it copies the keys and values as it reads them, in place of two `cat`s."""
+        depths = (self.depth, self.value_depth)
+        fills_vectors = all(type(size) is int and size % _WIDEST_VECTOR == 0 for size in depths)
+        if not (fills_vectors and surely_at_most(self.queries, _MAX_DECODED)):
+            return
+        query, key, value, mask = self.node.args[:4]
+        cats = [cat for each in (key, value) if (cat := around.growing_cache(each, self.node))]
+        if len(cats) != 2 or len({query, key, value, mask}) != 4:
+            return
+        past, new = ([around.operand(cat.args[0][at]) for cat in cats] for at in (0, 1))
+        is_dense = all(surely_equal(each.strides[-1], 1) for each in (*past, *new, key, value))
+        if is_dense and surely_equal(past[0].shape[-2], past[1].shape[-2]):
+            self.taken_in, self.past, self.operands[1:3] = cats, past, new
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.node, *self.taken_in]
+
+    @property
+    def outputs(self) -> Sequence[Value]:
+        return [output for node in self.nodes for output in node.outputs]
+
+    @property
+    def all_operands(self) -> list[Operand]:
+        return [*filter(None, self.operands), *self.past]
 
     def sample(self, dimensions: Sequence[int]) -> Sample:
         heads, queries, keys, depth = dimensions
@@ -75,12 +109,13 @@ class AttentionJob(Job):
         return Sample(ops.attention, (query, key, key, *settings[:3]))
 
     def own_kernel(self, library: ctypes.CDLL, inputs: Sequence[Value]) -> Run:
-        outputs = self.node.outputs
-        operands = [*self.operands, *map(as_it_is, outputs)]
+        operands = [*self.operands, *map(as_it_is, self.node.outputs)]
+        operands += [None] * (_PAST_KEY - len(operands))
+        operands += [*self.past, *(as_it_is(cat.output) for cat in self.taken_in)]
         operands += [None] * (_TENSORS - len(operands))
         entry = library.attention_backward if self.is_backward else library.attention
         tensors = [None if operand is None else operand.source for operand in operands]
-        return launcher(entry, self._plan(operands), tensors, inputs, outputs)
+        return launcher(entry, self._plan(operands), tensors, inputs, self.outputs)
 
     def _plan(self, operands: Sequence[Operand | None]) -> Plan:
         """The `Attention` structure of attention.c."""
@@ -99,7 +134,8 @@ class AttentionJob(Job):
         return (
             *(workers_for(self.work), self.batches, self.heads, self.key_heads),
             *(self.queries, self.keys, self.depth, self.value_depth),
-            *(int(self.causal), float(self.scale), float(self.keep), *layouts),
+            *(int(self.causal), self.past[0].shape[-2] if self.past else 0),
+            *(float(self.scale), float(self.keep), *layouts),
         )
 
 

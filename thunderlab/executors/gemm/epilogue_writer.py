@@ -43,7 +43,8 @@ def write(epilogue: Epilogue) -> str:
     tensors = {value: f"tensor{at}" for at, value in enumerate(epilogue.tensors)}
     lines: dict[Varies, list[str]] = {Varies(number): [] for number in range(4)}
     lines[Varies(0)] = [
-        f"float *{name} = (float *)tensors[{at}];" for at, name in enumerate(tensors.values())
+        f"{expressions.MEMORY_TYPES[value.dtype]} *{name} = (void *)tensors[{at}];"
+        for at, (value, name) in enumerate(tensors.items())
     ]
     names: dict[Value, str] = {}
     variation: dict[Value, Varies] = {}
@@ -60,9 +61,11 @@ def write(epilogue: Epilogue) -> str:
         else:
             lines[varies].append(f"{kind} {name} = {text};")
 
-    define(epilogue.product, "tensor0[start + j]", _EVERYWHERE)
+    sums = expressions.loaded("tensor0[start + j]", epilogue.outputs[0].dtype)
+    define(epilogue.product, sums, _EVERYWHERE)
     for value, read in epilogue.reads.items():
         element = tensors[read.operand.source] + (read.subscript or "[start + j]")
+        element = expressions.loaded(element, value.dtype)
         if variation_of(read) is Varies.BY_COLUMN:
             names[value], variation[value] = element, Varies.BY_COLUMN
         else:
@@ -73,7 +76,8 @@ def write(epilogue: Epilogue) -> str:
             define(node.output, _applied(node, names), varies)
     for at, value in enumerate(epilogue.outputs):
         if at > 0 or names.get(value, "t0") != "t0":  # The sums are there already.
-            lines[_EVERYWHERE].append(f"{tensors[value]}[start + j] = {names[value]};")
+            stored = expressions.stored(names[value], value.dtype)
+            lines[_EVERYWHERE].append(f"{tensors[value]}[start + j] = {stored};")
     if for_column := lines[Varies.BY_COLUMN]:
         head = ["#pragma omp simd", "for (long j = 0; j < count; j++) {"]
         for_column = [*head, *(f"    {line}" for line in for_column), "}"]
@@ -88,12 +92,13 @@ def write(epilogue: Epilogue) -> str:
 
 
 def _applied(node: Node, names: dict[Value, str]) -> str:
-    dtypes = [operand_dtype(node)] * len(node.args)
+    args = node.inputs if node.op is ops.cast else node.args
+    dtypes = [operand_dtype(node)] * len(args)
     if node.op is ops.where:
         dtypes[0] = torch.bool
     operands = [
         names[argument] if type(argument) is Value else expressions.literal(argument, dtype)
-        for argument, dtype in zip(node.args, dtypes, strict=True)
+        for argument, dtype in zip(args, dtypes, strict=True)
     ]
     typed = tuple(Constant(dtype, 0) for dtype in dtypes)  # Only their types are read.
     return expressions.applied(Apply(node.output.dtype, node.op.name, typed), operands)

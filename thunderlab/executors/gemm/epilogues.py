@@ -8,6 +8,7 @@ from __future__ import annotations
 import enum
 import heapq
 import itertools
+import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -71,8 +72,10 @@ class Epilogue:
 def fields_of(epilogue: Epilogue | None) -> list[int]:
     """The `EpiloguePlan` structure of epilogue.h."""
     if epilogue is None:
-        return [0] * 4
-    return [epilogue.address, epilogue.matrix.width, epilogue.channels, len(epilogue.streams)]
+        return [0] * 5
+    streams = epilogue.streams
+    narrow = sum((each.dtype is torch.bfloat16) << at for at, each in enumerate(streams))
+    return [epilogue.address, epilogue.matrix.width, epilogue.channels, len(streams), narrow]
 
 
 class Varies(enum.IntFlag):
@@ -123,7 +126,7 @@ class EpilogueFinder:
         found = Epilogue(matrix, channels, product, nodes, reads, outputs)
         if not outputs or len(found.streams) > MAX_STREAMS or len(nodes) > _MAX_NODES:
             return None
-        if any(each.dtype is not torch.float32 for each in outputs):
+        if any(each.dtype not in (torch.float32, product.dtype) for each in outputs):
             return None
         for each in outputs:
             users = list(self._others(each, nodes))
@@ -173,6 +176,8 @@ class EpilogueFinder:
                 node = value.producer
                 if node is None or node in nodes or self._is_needed_outside(value, nodes):
                     continue
+                if _adds_a_product(node):  # That one's epilogue keeps one term alive, not all.
+                    continue
                 subscript = self._subscript(as_it_is(value), product, matrix)
                 is_cheap = subscript != _IN_COLUMN or matrix.has_tall_blocks
                 if (
@@ -194,13 +199,13 @@ class EpilogueFinder:
         if node not in self._position or node in self._taken or node.id in self._unfused:
             return False
         return (
-            _has_c(node)
+            _has_c(node, product.dtype)
             and self._effects[self._position[node]] == self._effects[self._position[job]]
             and all(each in computed or self._read(each, product, matrix) for each in node.inputs)
         )
 
     def _read(self, value: Value, product: Value, matrix: ResultMatrix) -> Read | None:
-        if value.dtype is not torch.float32 or value.device.type != "cpu":
+        if value.dtype not in (torch.float32, product.dtype) or value.device.type != "cpu":
             return None
         operand = self._around.operand(value)
         subscript = (
@@ -253,15 +258,32 @@ class EpilogueFinder:
         return node.op.kind not in (Kind.LIBRARY, Kind.OPAQUE, Kind.KERNEL)
 
 
-def _has_c(node: Node) -> bool:
-    if node.op.kind is not Kind.POINTWISE or node.op.name in (*_CHECKED, "cast", "clone"):
+def _adds_a_product(node: Node) -> bool:
+    makers = [value.producer for value in node.inputs] if node.op is ops.add else []
+    return len(makers) == 2 and any(each and each.op is ops.matmul for each in makers)
+
+
+def _has_c(node: Node, dtype: torch.dtype) -> bool:
+    """After a product in `dtype`."""
+    if node.op.kind is not Kind.POINTWISE or node.op.name in (*_CHECKED, "clone"):
         return False
-    values = (*node.inputs, node.output)
+    if any(
+        each.dtype not in (torch.float32, dtype, torch.bool) for each in (*node.inputs, node.output)
+    ):
+        return False
+    if node.op is ops.cast:
+        return True
+    numbers = [argument for argument in node.args if type(argument) is not Value]
     return (
-        all(value.dtype in (torch.float32, torch.bool) for value in values)
-        and all(type(argument) in (Value, bool, int, float) for argument in node.args)
+        all(type(number) in (bool, int, float) for number in numbers)
+        and (operand_dtype(node) is not torch.bfloat16 or all(map(_is_exact_in_bf16, numbers)))
         and expressions.supports(node.op.name, operand_dtype(node))
     )
+
+
+def _is_exact_in_bf16(number: float) -> bool:
+    """Eager rounds some numbers beside a bf16 tensor, and not others."""
+    return number == 0 or (2**-100 < abs(number) < 2**60 and math.frexp(number)[0] * 256 % 1 == 0)
 
 
 def operand_dtype(node: Node) -> torch.dtype:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -177,6 +178,10 @@ def _find_jobs(trace: Trace, context: Context, declined: dict[Node, str]) -> Ite
     large = {job for job in jobs if not surely_at_most(job.work + 1, MIN_WORK)}
     # Torch's convolution costs more to call than ours, if not enough to repay building a library.
     built = {job.library for job in large if isinstance(job, ConvolutionJob)}
+    # So does its attention, which is small beside large weights when a model reads one token.
+    weights = [math.prod(job.dimensions[2:]) for job in large if isinstance(job, MatmulJob)]
+    if any(surely_at_most(MIN_WORK, size) for size in weights):
+        built.add(AttentionJob.library)
     for job in jobs:
         if job in large or job.library in built:
             yield job
@@ -196,7 +201,7 @@ def _make_claims(
     own: dict[Node, Job] = {}
     for job in jobs:
         library, inputs = libraries.get(job.library), sources_of([job])
-        if library is not None and _varies([job]):
+        if library is not None and (job.taken_in or _varies([job])):
             provider = Provider.OWN
         else:
             provider = _fastest(job, library)
@@ -307,7 +312,10 @@ def _claim_of(
     nodes = [node for job in jobs for node in job.nodes]
     outputs = [output for job in jobs for output in job.outputs]
     reason = f"{provider.value} measured fastest for this shape"
-    if by_call := library is not None and epilogue is None and _varies(jobs):
+    is_timed = not any(job.taken_in for job in jobs)
+    if not is_timed:
+        reason = "its kernel copies the keys and values to the longer cache as it reads them"
+    if by_call := is_timed and library is not None and epilogue is None and _varies(jobs):
         reason = "each call runs the kernel that measured fastest for its sizes"
     if len(jobs) > 1:
         reason += f"; one call runs {len(jobs)} matmuls of the same input"

@@ -38,6 +38,7 @@ class Job:
     dimensions: tuple[int, ...]  # the sizes that `sample` takes
     limits: tuple[tuple[int, int], ...] = ()  # sizes, and the most that the kernel takes of each
     widening: Node | None = None  # a cast of the result, which the kernel does too
+    taken_in: Sequence[Node] = ()  # earlier nodes whose results the kernel writes too
     matrix: ResultMatrix | None = None  # set if the kernel can run an epilogue
     epilogue: Epilogue | None = None
 

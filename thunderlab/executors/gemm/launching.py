@@ -27,7 +27,7 @@ _LIBRARIES = {
     "matmul": (["tiles.h", "matmul.c", "embedding.c"], ""),
     "matmul_bf16": (["tiles.h", "matmul.c"], "#define IN_BF16\n"),
     "int8": (["tiles.h", "int8.c"], ""),
-    "attention": (["tiles.h", "attention.c"], ""),
+    "attention": (["tiles.h", "attention.c", "decoding.c"], ""),
     "convolution": (["geometry.h", "convolution.c"], ""),
     "bernoulli": (["bernoulli.c"], ""),
     "pooling": (["pooling.c"], ""),

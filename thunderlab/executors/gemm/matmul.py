@@ -137,7 +137,7 @@ class MatmulJob(Job):
         self.library = "matmul" if node.output.dtype is torch.float32 else "matmul_bf16"
         self.operands = (a, b, self.bias)
         self.work = node.output.numel * depth
-        if node.output.dtype is torch.float32:
+        if self.widening is None:
             self.matrix = ResultMatrix(width, channel_axis)
         self.dimensions = (math.prod(axis.size for axis in batch), m.size, width, depth)
 

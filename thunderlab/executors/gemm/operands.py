@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Container
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class Neighbours:
     """What a job may take in of the trace around its node. Without a trace, nothing."""
 
     def __init__(self, trace: Trace | None = None, unfused: Container[int] = ()) -> None:
-        self._unfused = unfused
+        self._unfused, self._in_order = unfused, trace.nodes if trace else ()
         self._nodes = set(trace.nodes) if trace else set()
         self._before_writes = set(
             itertools.takewhile(_leaves_inputs_alone, trace.nodes if trace else ())
@@ -99,6 +100,22 @@ class Neighbours:
             value = node.args[0]
         is_free = all(node.id not in self._unfused for node in nodes)
         return tuple(nodes) if is_free and self.sees_inputs_unchanged(reader) else None
+
+    def growing_cache(self, value: Value, reader: Node) -> Node | None:
+        """The `cat` that made `value` by adding rows, if nothing reads it before `reader`."""
+        node = value.producer
+        if node is None or node not in self._nodes or node.op is not ops.cat:
+            return None
+        parts, axis = node.args
+        first, last = self._position[node], self._position[reader]
+        is_read_earlier = any(self._position[user] < last for user in self._users[value])
+        has_write = any(not _leaves_inputs_alone(each) for each in self._in_order[first:last])
+        is_free = node.id not in self._unfused and not (is_read_earlier or has_write)
+        return node if is_free and len(parts) == 2 and axis == value.ndim - 2 else None
+
+    @functools.cached_property
+    def _position(self) -> dict[Node, int]:
+        return {node: at for at, node in enumerate(self._in_order)}
 
     def _rounds_an_input(self, node: Node) -> bool:
         """Any other cast fuses with what computes its operand, and so costs nothing."""

@@ -4,7 +4,6 @@
 // needs no sums across lanes, its result is already a panel, and any head size fills the vectors.
 
 #define KEY_BLOCK 66
-#define FEW_QUERIES (LANES / 2)
 
 // A tensor of [batch, head, row, column]. Strides and the offset are in elements.
 typedef struct {
@@ -24,12 +23,17 @@ enum {
     KEY_GRAD,
     VALUE_GRAD,
     SCORE_GRAD,
+    PAST_KEY,  // In decoding, KEY and VALUE may follow these, and ALL_ receive both.
+    PAST_VALUE,
+    ALL_KEYS,
+    ALL_VALUES,
     TENSORS
 };
 
 // Mirrors `AttentionJob._plan` in Python.
 typedef struct {
     i64 workers, batches, heads, key_heads, queries, keys, depth, value_depth, causal;
+    i64 past_keys;  // of `keys`
     double scale, keep;
     Layout layouts[TENSORS];
 } Attention;
@@ -279,92 +283,6 @@ static void attend(const Attention *p, const Queries *q, Fetching *f, Matrix key
     write_block(transposed(from(out, q->first, 0)), sums, PANEL, p->value_depth, q->count);
 }
 
-// The products of `query` with LANES keys. Beyond `count`, the last key is repeated.
-INLINE vec dot_keys(const float *query, i64 depth, Matrix keys, i64 count, const int type) {
-    keys.type = type, keys.column = 1;
-    vec dots[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++) dots[i] = splat(0);
-    for (i64 d = 0; d < depth; d += LANES)
-        UNROLLED for (int i = 0; i < LANES; i++)
-            dots[i] += load(query + d) * load_part(keys, least(i, count - 1), d, LANES);
-    return totals_of(dots);
-}
-
-// The weighted sum of the values, in `vectors` whole vectors of columns.
-INLINE void weigh_values(Matrix out, const float *weights, float divisor, Matrix values, i64 count,
-                         const int vectors, const int type) {
-    values.type = type, values.column = 1;
-    vec sums[TILE_VECTORS] = {0};
-    for (i64 first = 0; first < count; first += KEY_BLOCK) {
-        vec block[TILE_VECTORS] = {0};
-        for (i64 i = first; i < least(count, first + KEY_BLOCK); i++)
-            UNROLLED for (int v = 0; v < vectors; v++)
-                block[v] += weights[i] * load_part(values, i, v * LANES, LANES);
-        UNROLLED for (int v = 0; v < vectors; v++) sums[v] += block[v];
-    }
-    for (int v = 0; v < vectors; v++) store_part(out, 0, v * LANES, LANES, sums[v] / divisor);
-}
-
-// One query, with a lane for each key. Keys and values are read once, where they are.
-INLINE void attend_one(const Attention *p, char *const *tensors, i64 batch, i64 head, i64 row,
-                       float *query, float *scores, const int type) {
-    const i64 key_head = head / (p->heads / p->key_heads);
-    const i64 count = p->causal ? least(p->keys, row + 1) : p->keys;
-    Matrix keys = head_of(p, tensors, KEY, batch, key_head),
-           values = head_of(p, tensors, VALUE, batch, key_head),
-           bias = head_of(p, tensors, BIAS, batch, head),
-           logsumexp = head_of(p, tensors, LOGSUMEXP, batch, head),
-           out = from(head_of(p, tensors, OUT, batch, head), row, 0);
-    read_block(query, 0, from(head_of(p, tensors, QUERY, batch, head), row, 0), 1, p->depth);
-    vec peaks = splat(-INFINITY), sums = splat(0);
-    for (i64 i = 0; i < count; i += LANES) {
-        vec x = dot_keys(query, p->depth, from(keys, i, 0), count - i, type) * (float)p->scale;
-        if (bias.data) x += load_part(bias, row, i, count - i);
-        x = choose(lane_numbers() < (int32_t)least(count - i, LANES), x, splat(-INFINITY));
-        store(scores + i, x);
-        peaks = larger(x, peaks);
-    }
-    float peak = -INFINITY;
-    for (int i = 0; i < LANES; i++) peak = peaks[i] > peak ? peaks[i] : peak;
-    vec shift = finite_peak(splat(peak));
-    for (i64 i = 0; i < count; i += LANES) {
-        vec weights = exp_of_nonpositive(load(scores + i) - shift);
-        store(scores + i, weights);
-        sums += weights;
-    }
-    float divisor = total(sums) == 0 ? 1 : total(sums);
-    if (logsumexp.data) *(float *)address(logsumexp, row, 0) = shift[0] + logf(divisor);
-    i64 d = 0;
-    for (; d + PANEL <= p->value_depth; d += PANEL)
-        weigh_values(from(out, 0, d), scores, divisor, from(values, 0, d), count, TILE_VECTORS,
-                     type);
-    for (; d < p->value_depth; d += LANES)
-        weigh_values(from(out, 0, d), scores, divisor, from(values, 0, d), count, 1, type);
-}
-
-// In decoding, a lane for each query would leave the vectors nearly empty.
-INLINE int is_decoding(const Attention *p) {
-    const Layout *key = p->layouts + KEY, *value = p->layouts + VALUE;
-    int in_whole_vectors = (p->depth | p->value_depth) % LANES == 0;
-    return p->queries <= FEW_QUERIES && in_whole_vectors && key->column == 1 && value->column == 1;
-}
-
-static int attend_one_by_one(Team *team, i64 worker) {
-    const Attention *p = team->plan;
-    float *query = scratch(p->depth + round_up(p->keys, LANES));
-    if (!query) return OUT_OF_MEMORY;
-    const i64 tasks = p->batches * p->heads * p->queries;
-    for (i64 task = tasks * worker / team->workers; task < tasks * (worker + 1) / team->workers;
-         task++) {
-        i64 row = task % p->queries, head = task / p->queries % p->heads,
-            batch = task / p->queries / p->heads;
-        if (p->layouts[KEY].type == F32)
-            attend_one(p, team->tensors, batch, head, row, query, query + p->depth, F32);
-        else attend_one(p, team->tensors, batch, head, row, query, query + p->depth, BF16);
-    }
-    return DONE;
-}
-
 // The length of a row in scratch. Rows a power of two apart would share a few sets of the cache.
 INLINE i64 padded(i64 depth) { return round_up(depth, LANES) + (depth % 64 ? 0 : LANES); }
 
@@ -404,7 +322,6 @@ static void fetch_panel(const Attention *p, char *const *tensors, Fetching *f, i
 // The bias and the logsumexp may be NULL.
 static int attend_all(Team *team, i64 worker) {
     const Attention *p = team->plan;
-    if (is_decoding(p) && !team->tensors[KEPT]) return attend_one_by_one(team, worker);
     char *const *tensors = team->tensors;
     const i64 key_row = padded(p->depth), value_row = padded(p->value_depth);
     const i64 panels = divide_up(p->queries, PANEL), sharing = p->heads / p->key_heads * panels;
@@ -440,7 +357,7 @@ static int attend_all(Team *team, i64 worker) {
     return DONE;
 }
 
-ENTRY_POINT(attention, attend_all)
+static ENTRY_POINT(attend_in_panels, attend_all)
 
 // What the backward pass holds of one key head, and of one panel of its queries.
 typedef struct {

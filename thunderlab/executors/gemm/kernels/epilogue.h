@@ -11,6 +11,7 @@ typedef void epilogue_function(char *const *tensors, long width, long channels, 
 typedef struct {
     i64 function, width, channels;
     i64 streams;  // how many tensors are laid out like the result, and follow it in the list
+    i64 narrow;   // a bit for each of those, from the lowest, that is set if it holds bf16
 } EpiloguePlan;
 
 typedef struct {
@@ -22,6 +23,6 @@ typedef struct {
 INLINE void run_epilogue(Epilogue e, Matrix block, i64 rows, i64 columns) {
     if (!e.plan->function) return;
     ((epilogue_function *)e.plan->function)(e.tensors, e.plan->width, e.plan->channels,
-                                            (block.data - e.tensors[0]) / F32, block.row, rows,
-                                            columns);
+                                            (block.data - e.tensors[0]) / block.type, block.row,
+                                            rows, columns);
 }

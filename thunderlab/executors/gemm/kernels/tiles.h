@@ -108,7 +108,8 @@ OUTLINE void run_tiles(const Tile *whole, i64 rows, i64 columns) {
 OUTLINE void look_ahead_for(Tile *t, Epilogue e, Matrix block, i64 rows, i64 columns, i64 tiles) {
     for (i64 i = 1; i <= e.plan->streams; i++) {
         Matrix beside = block;
-        beside.data = e.tensors[i] + (block.data - e.tensors[0]);
+        beside.type = e.plan->narrow >> (i - 1) & 1 ? BF16 : F32;
+        beside.data = e.tensors[i] + (block.data - e.tensors[0]) / block.type * beside.type;
         t->ahead[t->lookaheads++] = look_ahead(beside, rows, columns, tiles);
     }
 }
