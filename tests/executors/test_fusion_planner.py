@@ -63,6 +63,12 @@ ONE_KERNEL = {
 }
 
 
+@pytest.mark.parametrize("rows, count", [(300, 1), (3000, 2)])
+def test_columns_beyond_the_cache_are_summed_a_row_at_a_time(rows, count):
+    x = torch.empty(rows, 300)
+    assert len(planned(in_primitives(record(lambda x: x - x.sum(0), [x])[0]))[0]) == count
+
+
 @pytest.mark.parametrize("name", ONE_KERNEL)
 def test_common_patterns_are_one_kernel_without_divisions(name):
     function, *shapes = ONE_KERNEL[name]

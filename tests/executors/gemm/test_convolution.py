@@ -251,8 +251,10 @@ def test_zeros_around_the_input_are_not_stored():
             x = ops.pad(x, margins, 0.0)
             return ops.convolution_backward(grad, x, weight, settings, (True, True))
 
+        weight[(0,) * weight.ndim] = torch.inf  # A zero makes NaN of it.
         (result,) = check(padded, x, weight).outputs
-        check(gradients, torch.randn(result.shape), x, weight)
+        if weight.shape[:2] == (groups, 1) and groups > 1:
+            check(gradients, torch.randn(result.shape), x, weight.nan_to_num(0, 0, 0))
     assert len(claimed(lambda x, w: padded(x, w, 1.0), x, weight).nodes) == 2
 
 

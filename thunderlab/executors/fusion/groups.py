@@ -27,6 +27,7 @@ _MAX_REPEATS = 4
 _WORTH_THREADS = 1 << 15
 _NARROW_ROW = 8192
 _MANY_ROWS = 256
+_BEYOND_THE_CACHE = 3 << 18
 COSTLY = frozenset((
     "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "pow"
 ))  # fmt: skip
@@ -50,6 +51,13 @@ def _sums_columns(node: Node) -> bool:
     reduces_slowest = is_reduced == sorted(is_reduced)
     rows = typical(x.numel // columns)
     return reduces_slowest and (columns <= _NARROW_ROW or rows >= _MANY_ROWS)
+
+
+def _is_too_tall(node: Node) -> bool:
+    """Whether a CPU would wait for memory if it summed one strip of columns at a time."""
+    size, columns = typical(node.args[0].numel), typical(node.output.numel)
+    is_tall = size >= max(_BEYOND_THE_CACHE, _MANY_ROWS * columns)
+    return is_tall and node.output.device.type == "cpu"
 
 
 def _slowest_first(x: Value, dims: Iterable[int]) -> list[int]:
@@ -173,8 +181,8 @@ class FusionGroup:
             return "its result is read across rows, so all rows must be finished first"
         inner = tuple([loop_var for loop_var in refined(self.loop_vars) if loop_var not in kept])
         is_large = may_exceed(node.args[0].numel, _WORTH_THREADS)
-        is_narrow = not inner or typical(node.output.numel) < _MANY_ROWS
-        if is_large and (not kept or (self.totals and is_narrow and _sums_columns(node))):
+        by_rows = not inner or typical(node.output.numel) < _MANY_ROWS or _is_too_tall(node)
+        if is_large and (not kept or (self.totals and by_rows and _sums_columns(node))):
             return "all threads add to this reduction, so it must be finished first"
         if not self._takes_rows(kept):
             return "the region already reduces along other dimensions"

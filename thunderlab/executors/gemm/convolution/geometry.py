@@ -39,6 +39,7 @@ class Geometry(NamedTuple):
     across: Axis
     is_transposed: bool
     weight: WeightStrides
+    has_zeros: bool = False  # Its padding stands for those of a `pad`, so it has to be multiplied.
 
     @property
     def is_depthwise(self) -> bool:
@@ -59,9 +60,16 @@ class Geometry(NamedTuple):
         self, input_is_last: bool, output_is_last: bool, epilogue: Epilogue | None = None
     ) -> Plan:
         """The `Convolution` structure of geometry.h."""
-        flags = map(int, (self.is_transposed, input_is_last, output_is_last, False, False))
+        are_cached = (False, False)
+        flags = (self.is_transposed, input_is_last, output_is_last, *are_cached, self.has_zeros)
         sizes = (*self[:4], *self.down, *self.across)
-        return (workers_for(self.work), *sizes, *flags, *self.weight, *fields_of(epilogue))
+        return (
+            workers_for(self.work),
+            *sizes,
+            *map(int, flags),
+            *self.weight,
+            *fields_of(epilogue),
+        )
 
     def reversed(self) -> Geometry:
         """The convolution that takes gradients from this one's output to its input."""

@@ -60,15 +60,18 @@ class ConvolutionJob(Job):
         self.whole = geometry_of(x, weight, out, settings, self.weight_is_last)
 
         stride, padding, dilation, is_transposed, *rest = settings
-        if not is_transposed and (pad := around.zero_padding(x, node)) is not None:
+        takes_pad = not is_transposed and (self.whole.is_depthwise or not self.is_backward)
+        pad = around.zero_padding(x, node) if takes_pad else None
+        if pad is not None:
             x, margins, _ = pad.args
             padding = [own + before for own, (before, _) in zip(padding, margins[2:], strict=True)]
             operands[int(self.is_backward)] = replace(as_it_is(x), views=(pad,))
         self.x, self.settings = x, (stride, padding, dilation, is_transposed, *rest)
-        self.geometry = g = geometry_of(x, weight, out, self.settings, self.weight_is_last)
+        g = geometry_of(x, weight, out, self.settings, self.weight_is_last)
+        self.geometry = g = g._replace(has_zeros=pad is not None)
 
         self.upsampling: Upsampling | None = None
-        if not (self.is_backward or is_transposed or g.is_depthwise or operands[0].views):
+        if not (self.is_backward or is_transposed or g.is_depthwise or g.has_zeros):
             self.upsampling = find_upsampling(node, g, around)
         if self.upsampling is not None:
             operands[0] = replace(as_it_is(self.upsampling.source), views=self.upsampling.nodes)
@@ -159,6 +162,7 @@ class ConvolutionJob(Job):
         if weight_needed:
             source, target, out = self.x, grad, self.outputs[-1]
             plain = geometry_of(source, self.weight, grad, self.settings, not is_planar(out))
+            plain = plain._replace(has_zeros=self.geometry.has_zeros)
             if plain.is_transposed:
                 plain, source, target = plain.reversed(), target, source
             if plain.is_depthwise or not is_planar(source):

@@ -57,7 +57,7 @@ typedef struct {
     Fetching fetching;
 } Tile;
 
-static const float NO_BIAS[VECTORS * LANES];
+static const float ZEROS[VECTORS * LANES];
 
 INLINE void tile_of_size(Tile *t, const int rows, const int vectors) {
     vec sums[ROWS][VECTORS];
@@ -140,7 +140,7 @@ static void run_dots(const Tile *t, i64 rows) {
 
 INLINE int takes_dots(const Convolution *p, i64 channel_block) {
     const int fills_vectors = p->channels % LANES == 0 && channel_block % LANES == 0;
-    return p->filters <= FEW_FILTERS && p->input_is_last && fills_vectors;
+    return p->filters <= FEW_FILTERS && p->input_is_last && fills_vectors && !p->has_zeros;
 }
 
 // The height of the next tile. The last few share their rows evenly, as low ones wait for loads.
@@ -344,6 +344,21 @@ typedef struct {
     int takes_dots;
 } Worker;
 
+INLINE int has_tap(const Span *span, i64 tap) {
+    return tap >= span->tap && tap < span->tap + span->taps;
+}
+
+// A tile that multiplies zeros by the taps that the spans lack. It fills `runs`.
+static Tile tile_of_zeros(const Worker *w, const Span *down, const Span *across, Run *runs) {
+    const i64 channels = w->block.channels, width = w->plan->across.taps;
+    Tile t = {.runs = runs, .fetching.due = -1};
+    for (i64 i = 0; i < ROWS; i++) t.a[i] = ZEROS;
+    for (i64 tap = 0; tap < taps_of(w->plan); tap++)
+        if (!has_tap(down, tap / width) || !has_tap(across, tap % width))
+            runs[t.run_count++] = (Run){0, tap * rows_per_tap(channels), channels};
+    return t;
+}
+
 static void multiply_spans(Worker *w, Patch patch, const Span *down, const Span *across) {
     const Convolution *p = w->plan;
     const Block *b = &w->block;
@@ -359,6 +374,9 @@ static void multiply_spans(Worker *w, Patch patch, const Span *down, const Span 
                            tap * rows_per_tap(b->channels), b->channels};
         }
     t->run_count = run - w->runs, t->a_step = input.column;
+    const int adds_zeros = p->has_zeros && t->run_count < taps_of(p);
+    Tile zeros;
+    if (adds_zeros) zeros = tile_of_zeros(w, down, across, run);
 
     const i64 sums_line = patch.columns * w->sums_row;
     const i64 a_across = input_step(p, &p->across) * input.row;
@@ -384,6 +402,10 @@ static void multiply_spans(Worker *w, Patch patch, const Span *down, const Span 
             t->c_offset = i ? t->c_offset + round_up(b->panels[i - 1].filters, LANES) : 0;
             if (w->takes_dots) run_dots(t, height);
             else run_tile(t, height, b->panels[i].filters);
+            if (!adds_zeros) continue;
+            memcpy(zeros.c, t->c, sizeof t->c);
+            zeros.b = t->b, zeros.c_offset = t->c_offset;
+            run_tile(&zeros, height, b->panels[i].filters);
         }
     }
 }
@@ -514,7 +536,7 @@ static int convolve(Team *team, i64 worker) {
         find_panels(b, p, block * blocking.panel_block, blocking.panel_block);
         for (i64 i = 0; i < b->count; i++)
             read_block(w.biases + i * width, 0,
-                       floats(tensors[2] ? tensors[2] + b->panels[i].filter : NO_BIAS, 0), 1,
+                       floats(tensors[2] ? tensors[2] + b->panels[i].filter : ZEROS, 0), 1,
                        b->panels[i].filters);
         for (b->channel = 0; b->channel < p->channels; b->channel += b->channels) {
             b->channels = least(blocking.channel_block, p->channels - b->channel);
@@ -694,7 +716,7 @@ static int sum_weight_gradient(Team *team, i64 worker) {
                                   filters_in(&b), 1);
             t.fetching = fetching_of(ahead, count, tiles * pixels_in(patch));
             find_runs(found, p, patch, input_of(p, tensors[0], 0).row);
-            t.bias = at == first ? NO_BIAS : NULL;
+            t.bias = at == first ? ZEROS : NULL;
             for (i64 i = 0; i < b.count; i++)
                 add_patch(sums + i * panel_room, &t, p, tensors, &b, b.panels[i], patch, found,
                           grads);

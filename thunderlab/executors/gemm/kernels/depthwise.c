@@ -203,13 +203,14 @@ INLINE void walk_patch(Worker *w, Patch patch, float *results, void run(const Ti
                 t->lines = 0, t->pixels = least(PIXELS, patch.columns - x), t->results = results;
                 for (i64 down = 0; down < p->down.taps; down++) {
                     const i64 source = source_of(p, &p->down, y, down);
-                    if (!is_inside(&p->down, source)) continue;
+                    const int is_padding = !is_inside(&p->down, source);
+                    if (is_padding && !p->has_zeros) continue;
                     const float *row = w->input + (image * p->down.size + source) * input_row;
                     for (i64 line = 0; line < w->across; line++, t->lines++) {
                         const i64 *columns = w->columns + line * w->columns_row + x;
                         const float **table = t->table + t->lines * length;
                         for (i64 i = 0; i < length; i++)
-                            table[i] = columns[i] < 0 ? zeros : row + columns[i];
+                            table[i] = is_padding || columns[i] < 0 ? zeros : row + columns[i];
                         t->taps[t->lines] =
                             (1 + down * p->across.taps + first_tap(w, line)) * LANES;
                     }

@@ -13,6 +13,7 @@ typedef struct {
     Axis down, across;
     i64 is_transposed, input_is_last, output_is_last;  // channels-last
     i64 input_is_cached, output_is_cached;             // so it is not fetched ahead
+    i64 has_zeros;  // The padding stands for a pad's zeros, which make NaN of an infinite weight.
     struct {
         i64 filter, channel, tap;
     } weight;  // its strides
