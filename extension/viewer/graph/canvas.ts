@@ -1,7 +1,17 @@
 /** The graph on the page: folding, selection, hints, and keeping the user's place. */
 import type { Context } from "../context";
 import { messageOf } from "../document";
-import { attrs, button, el, fill, iconButton, moveTooltip, note, tooltip, type Child } from "../dom";
+import {
+  attrs,
+  button,
+  el,
+  fill,
+  iconButton,
+  moveTooltip,
+  note,
+  tooltip,
+  type Child,
+} from "../dom";
 import type { Target } from "../schema";
 import { boundariesOf } from "./boundaries";
 import { Drawing, sizeOf } from "./drawing";
