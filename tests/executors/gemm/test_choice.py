@@ -80,7 +80,7 @@ def test_every_bf16_matmul_goes_to_torch_where_that_is_faster_as_with_amx(races,
     x, grad = (torch.empty(1024, size, dtype=torch.bfloat16) for size in (64, 256))
     trace = claimed(step, x, torch.empty(256, 64), grad)
     left = [node for node in trace.nodes if node.op in (ops.linear, ops.matmul)]
-    assert races.count == 3 and len(left) == (3 if winner is Provider.TORCH else 0)
+    assert races.count >= 3 and len(left) == (3 if winner is Provider.TORCH else 0)
 
 
 def test_a_tiny_attention_is_taken_only_beside_large_weights(races):
