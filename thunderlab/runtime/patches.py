@@ -1,7 +1,7 @@
 """What thunderlab changes for the whole process. `docs/patches.md` says when, and why.
 
 A patch is in place only while somebody holds it, and does nothing on threads that did not ask.
-Whoever holds one supplies its behaviour; this file alone knows where it goes. Two edits that last
+Whoever holds one supplies its behaviour; this file alone knows where it goes. Three edits that last
 for one `with` block are made by lower layers, which cannot import it; the page lists them too.
 """
 
