@@ -212,7 +212,8 @@ def attention_forward(
 def _run_backward(grad: Tensor, *arguments: Any) -> Any:
     *tensors, logsumexp, mask, causal, scale, kept, keep, with_scores = arguments
     if kept is not None or with_scores:
-        grads = sdpa_math.backward(grad, *tensors[:3], mask, causal, scale, kept, keep)
+        query, key, value, _ = tensors
+        grads = sdpa_math.backward(grad, query, key, value, mask, causal, scale, kept, keep)
         return grads if with_scores else grads[:3]
     tensors = [*map(_unit_stride, (grad, *tensors))]
     logsumexp = logsumexp.transpose(1, 2).contiguous().transpose(1, 2)

@@ -10,7 +10,17 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from thunderlab import ops
-from thunderlab.ir import Kind, Node, Rewriter, Trace, Value, hint, rewrite, surely_equal
+from thunderlab.ir import (
+    Kind,
+    Node,
+    Rewriter,
+    Trace,
+    Value,
+    hint,
+    map_values,
+    rewrite,
+    surely_equal,
+)
 from thunderlab.ops.differentiation import GRADIENTS
 from thunderlab.ops.linear_loss import in_chunks, linear_cross_entropy
 from thunderlab.ops.losses import cross_entropy
@@ -39,11 +49,11 @@ def join_loss(trace: Trace, *, trains: bool) -> Trace:
         return trace
     with Rewriter(trace, "join loss") as rewriter:
         for node in trace.nodes:
-            if (path := paths.get(node)) is None:
+            if node not in paths:
                 rewriter.keep(node)
                 continue
-            linear, *views, _ = path
-            x, weight, bias = (None if v is None else rewriter.lookup(v) for v in linear.args)
+            linear, *views, _ = path = paths[node]
+            x, weight, bias = map_values(rewriter.lookup, linear.args)
             with rewriter.replacing(path, "only the loss reads these logits"):
                 for view in views:
                     x = _same_rows(view, x)

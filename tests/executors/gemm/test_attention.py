@@ -116,3 +116,23 @@ def test_huge_scores_and_the_lowest_finite_mask():
     mask = torch.zeros(90, 90).masked_fill_(torch.rand(90, 90) < 0.5, torch.finfo().min)
     mask[3] = torch.finfo().min
     check(lambda *operands: ops.attention(*operands, False, 1.0), q, k, v, mask)
+
+
+@pytest.mark.parametrize("mask_rows", [1, 150])
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+def test_keys_that_are_hidden_at_the_end(mask_rows, dtype, tolerance):
+    grad, q, k, v = (torch.randn(5, heads, 150, 24).to(dtype) for heads in (4, 4, 2, 2))
+    hidden = torch.arange(150) >= torch.tensor([150, 149, 70, 3, 0]).view(5, 1, 1, 1)
+    hidden = hidden | torch.ones(150, 150, dtype=torch.bool).triu(1)[-mask_rows:]
+    mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+    def step(grad, q, k, v, mask):
+        result, totals = ops.attention_forward(q, k, v, mask, False, 0.2)
+        return result, ops.attention_backward(grad, q, k, v, result, totals, mask, False, 0.2)
+
+    check(step, grad, q, k, v, mask, kernels=2, tolerance=tolerance)
+    k[2, 0, 140, 23], v[3, 1, 149, 5] = torch.nan, torch.inf
+    result, *_ = claimed(step, grad, q, k, v, mask).to_callable()(grad, q, k, v, mask)
+    expected = torch.zeros(result.shape, dtype=torch.bool)
+    expected[2, :2] = expected[3, 2:, :, 5] = True
+    assert torch.equal(result.isnan(), expected)

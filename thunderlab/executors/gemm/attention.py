@@ -26,6 +26,7 @@ _MAX_DECODED, _WIDEST_VECTOR = 16, 16
 class AttentionJob(Job):
     library = "attention"
     operands: list[Operand | None]
+    keep: float  # the share of the weights that dropout keeps
 
     def __init__(self, node: Node, around: Neighbours) -> None:
         self.is_backward, self.with_scores = node.op is ops.attention_backward, False

@@ -87,17 +87,21 @@ def _narrows(node: Node, mask: Value, unfused: Container[int]) -> bool:
     return node.args[1] == 0 and all(map(surely_equal, node.output.strides, mask.strides))
 
 
+def _address(generator: Any) -> ctypes.c_void_p:
+    return ctypes.c_void_p(generator._cdata)
+
+
 def _fill(library: ctypes.CDLL, mask: torch.Tensor, p: float, generator: torch.Generator) -> None:
     """`mask` has no gaps, and is drawn in the order of its memory."""
     plan = _pack(mask.numel(), math.ceil(p * 2**53), mask.itemsize, _BITS_OF_ONE[mask.dtype])
-    library.bernoulli(ctypes.c_void_p(generator._cdata), ctypes.c_void_p(mask.data_ptr()), plan)
+    library.bernoulli(_address(generator), ctypes.c_void_p(mask.data_ptr()), plan)
 
 
 @functools.cache
 def draws_as_torch(library: ctypes.CDLL) -> bool:
     """The generator's layout is private, and some builds of torch leave `bernoulli_` to MKL."""
     ours, theirs = generators = [torch.Generator("cpu").manual_seed(_TRIAL_SEED) for _ in range(2)]
-    address, seed = ctypes.c_void_p(ours._cdata), ctypes.c_uint64(_TRIAL_SEED)
+    address, seed = _address(ours), ctypes.c_uint64(_TRIAL_SEED)
     if not library.is_laid_out_as_expected(address, seed):
         return False
     mask, expected = torch.empty(2, _TRIAL_DRAWS, dtype=torch.float32, device="cpu")

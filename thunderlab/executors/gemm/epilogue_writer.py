@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from typing import Any
 
 import torch
 
@@ -92,7 +93,7 @@ def write(epilogue: Epilogue) -> str:
 
 
 def _applied(node: Node, names: dict[Value, str]) -> str:
-    args = node.inputs if node.op is ops.cast else node.args
+    args: tuple[Any, ...] = node.inputs if node.op is ops.cast else node.args
     dtypes = [operand_dtype(node)] * len(args)
     if node.op is ops.where:
         dtypes[0] = torch.bool

@@ -188,6 +188,36 @@ static void scale_panel(float *panel, i64 rows, i64 columns, float scale) {
         for (i64 j = 0; j < columns; j += LANES) store(panel + j, load(panel + j) * scale);
 }
 
+INLINE int any(ints mask) { return total((vec)(mask & (ints)splat(1))) > 0; }
+
+static int is_finite(Matrix m, i64 rows, i64 columns) {
+    ints is_not = {0};
+    for (i64 i = 0; i < rows; i++)
+        for (i64 j = 0; j < columns; j += LANES)
+            is_not |= ((ints)load_part(m, i, j, columns - j) & 0x7f800000) == 0x7f800000;
+    return !any(is_not);
+}
+
+// How many keys are left without the last ones, if a bias of -inf hides those from all of `q`, as
+// it does padding. A NaN or an infinity among them still has to spread.
+static i64 keys_before_hidden(const Attention *p, char *const *tensors, const Queries *q, i64 batch,
+                              i64 key_head) {
+    i64 seen = 1;
+    for (i64 i = q->bias.row ? q->count - 1 : 0; i >= 0 && seen < q->visible_keys; i--) {
+        for (i64 end = q->visible_keys; end > seen; end -= LANES) {
+            const i64 start = most(end - LANES, 0);
+            const vec bias = load_part(q->bias, q->first + i, start, end - start);
+            if (any((bias != -INFINITY) & (lane_numbers() < (int32_t)(end - start)))) seen = end;
+        }
+    }
+    const Matrix keys = from(head_of(p, tensors, KEY, batch, key_head), seen, 0);
+    const Matrix values = from(head_of(p, tensors, VALUE, batch, key_head), seen, 0);
+    const i64 hidden = q->visible_keys - seen;
+    const int is_harmless =
+        is_finite(keys, hidden, p->depth) && is_finite(values, hidden, p->value_depth);
+    return is_harmless ? seen : q->visible_keys;
+}
+
 static Queries take_queries(const Attention *p, char *const *tensors, i64 batch, i64 head,
                             i64 first, float *room, float *kept, SharedBias shared) {
     i64 count = least(PANEL, p->queries - first);
@@ -197,14 +227,16 @@ static Queries take_queries(const Attention *p, char *const *tensors, i64 batch,
     const int skips_future = p->causal && !tensors[SCORE_GRAD];
     Queries q = {first, count, skips_future ? least(p->keys, first + count) : p->keys,
                  head_of(p, tensors, BIAS, batch, head), NULL, room, tensors[KEPT] ? kept : NULL};
-    if (q.kept)
-        read_kept(kept, from(head_of(p, tensors, KEPT, batch, head), first, 0), count,
-                  q.visible_keys);
     if (shared.panels) {
         float *panel = shared.panels + first * p->keys;
         if (shared.source[first / PANEL] != q.bias.data) read_bias(panel, &q, 0, q.visible_keys);
         shared.source[first / PANEL] = q.bias.data, q.bias_panel = panel;
     }
+    if (q.bias.data && !tensors[SCORE_GRAD])
+        q.visible_keys = keys_before_hidden(p, tensors, &q, batch, head * p->key_heads / p->heads);
+    if (q.kept)
+        read_kept(kept, from(head_of(p, tensors, KEPT, batch, head), first, 0), count,
+                  q.visible_keys);
     return q;
 }
 

@@ -262,14 +262,14 @@ static void multiply_stripe(const Piece *p, const Feed *a, const Feed *b, Feed *
         ahead[t.lookaheads++] = look_ahead(c, rows, columns, tiles);
         look_ahead_for(&t, p->epilogue, c, rows, columns, tiles);
     }
+    // Each row of tiles fetches the sums of the next, and what the epilogue has beside them.
+    const i64 below = least(rows, p->m - i0 - TILE_ROWS);
+    const i64 fetching = divide_up(most(below, 1), TILE_ROWS) * panels;
+    if (are_cold) *next_sums = look_ahead(from(sums, TILE_ROWS, 0), below, columns, fetching);
+    if (is_last && in_c)
+        look_ahead_for(&t, p->epilogue, from(c, TILE_ROWS, 0), below, columns, fetching);
     for (i64 i = 0, height; i < rows; i += height) {
         height = tile_height(rows - i);
-        const i64 below = i + height, next_height = least(TILE_ROWS, p->m - i0 - below);
-        if (are_cold) *next_sums = look_ahead(from(sums, below, 0), next_height, columns, panels);
-        if (is_last && in_c) {
-            t.lookaheads = 2;
-            look_ahead_for(&t, p->epilogue, from(c, below, 0), next_height, columns, panels);
-        }
         const i64 awaited = operand->lines;
         for (i64 j = 0; j < columns; j += PANEL) {
             const i64 width = least(PANEL, columns - j);
