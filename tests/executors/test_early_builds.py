@@ -27,7 +27,7 @@ def early(tmp_path, monkeypatch):
     """One spare core. The compiler logs each run in `log`, and hangs on a source that says so."""
     (script := tmp_path / "compiler").write_text(
         f"#!/bin/sh\necho >> {tmp_path}/log\n"
-        'for word; do case "$word" in *.c) grep -q hang "$word" && sleep 60;; esac; done\n'
+        'for word; do case "$word" in *.c) grep -qw hang "$word" && sleep 60;; esac; done\n'
         f'exec {shutil.which("cc")} "$@"\n'
     )
     script.chmod(0o755)
