@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -43,7 +45,7 @@ def assert_same(ours, eager):
 def most_rows_of_logits(fast):
     values = [value for node in thunderlab.last_traces(fast)[-1].nodes for value in node.outputs]
     shapes = [value.shape for value in values if value.type and value.ndim > 1]
-    return max(hint(shape[0]) for shape in shapes if shape[-1] == CLASSES)
+    return max(hint(math.prod(shape[:-1])) for shape in shapes if shape[-1] == CLASSES)
 
 
 def is_chunked(fast):
@@ -60,6 +62,21 @@ def test_a_loss_and_its_gradients_at_changing_lengths(is_whole_step):
         assert is_chunked(fast) and most_rows_of_logits(fast) <= 14
     for edge in (arguments(2), [*args[:3], torch.full_like(args[3], -100)]):
         assert_same(step(*edge), with_gradients(loss_of)(*edge))
+
+
+def test_a_step_that_holds_its_logits_while_it_calls_backward():
+    def step(x, weight, bias, labels):
+        logits = F.linear(x, weight, bias)
+        loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        loss.backward()
+        grad, weight.grad = weight.grad, None
+        x.grad = bias.grad = None
+        return loss, grad
+
+    fast = thunderlab.jit(step, fallback=False)
+    for args in (arguments(), arguments()):
+        assert_same(fast(*args), step(*args))
+    assert is_chunked(fast) and most_rows_of_logits(fast) == 14
 
 
 def test_a_frozen_layer_gets_no_matmul_for_its_gradient():

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from thunderlab.ir import Kind, Node, TensorType, Trace, Value, dense_strides
+from thunderlab.ir import Kind, Node, TensorType, Trace, Value, dense_strides, values_in
 from thunderlab.ops.autograd_operators import UnderAutograd
+from thunderlab.ops.differentiation import GRADIENTS
 from thunderlab.ops.state import CHECK_SHAPE
 
 _ALIASING = Kind.VIEW, Kind.WRITE
@@ -58,6 +59,13 @@ def fresh_type(like: Value) -> TensorType:
 
 
 def private_users(trace: Trace) -> dict[Value, list[Node]]:
-    """The readers of each value that the trace does not return."""
+    """The readers of each value that the trace does not return.
+
+    A backward pass does not read the values of which it only frees the graph.
+    """
     returned = set(trace.outputs)
-    return {value: nodes for value, nodes in trace.users().items() if value not in returned}
+    return {
+        value: [n for n in nodes if n.op is not GRADIENTS or value in values_in(n.args)]
+        for value, nodes in trace.users().items()
+        if value not in returned
+    }

@@ -183,6 +183,7 @@ def test_other_compilers_and_vector_widths(compiler, monkeypatch, request):
     if not shutil.which(compiler.split()[0]) or ("-march" in compiler and not has_avx2):
         pytest.skip(f"{compiler} cannot be used here")
     monkeypatch.setenv("CC", compiler)
-    names = ("matmul", "attention", "convolution", "convolution_neighbours", "epilogues")
+    names = ["matmul", "attention", "decoding", "dropout", "epilogues"]
+    names += ["convolution", "convolution_neighbours"]
     files = [request.path.with_name(f"test_{name}.py") for name in names]
     subprocess.run([sys.executable, "-m", "pytest", "-q", "-x", *files], check=True)
