@@ -98,6 +98,10 @@ class ConvolutionJob(Job):
             return work <= 1 << 26 and elements <= 1 << 19
 
         images, groups, channels, filters, *out_size = cut_down(dimensions, is_small)
+        if g.is_depthwise:  # The sample has to be for the same library.
+            channels = filters = dimensions[2]
+        elif g._replace(groups=groups, channels=channels, filters=filters).is_depthwise:
+            filters += 1
         padding = tuple(min(axis.padding, (axis.taps - 1) // 2) for axis in axes)
         size = [(out_size[i] - 1) * stride[i] + taps[i] - 2 * padding[i] for i in range(2)]
         shapes = [(images, groups * channels, *size), (images, groups * filters, *out_size)]
@@ -110,13 +114,12 @@ class ConvolutionJob(Job):
 
         operands, outputs = (like(self.x, x), like(self.weight, weight)), self.node.outputs
         if not self.is_backward:
-            return Sample(
-                ops.convolution, (*operands, None, *settings), 1, (like(outputs[0], out),)
-            )
+            args = (*operands, None, *settings)
+            return Sample(ops.convolution, args, weight_at=1, results=(like(outputs[0], out),))
         grad, *_, needed = self.node.args
         results = tuple(map(like, outputs, itertools.compress((x, weight), needed)))
-        args = (like(grad, out), *operands, settings, needed)
-        return Sample(ops.convolution_backward, args, results=results)
+        tensors = (like(grad, out), *operands)
+        return Sample(ops.convolution_backward, (*tensors, settings, needed), results=results)
 
     @staticmethod
     def reads_in_place(image: Value, reader: Geometry) -> bool:

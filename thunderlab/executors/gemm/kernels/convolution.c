@@ -307,7 +307,8 @@ INLINE i64 input_step(const Convolution *p, const Axis *a) {
 static Span span_from(const Convolution *p, const Axis *axis, i64 first, i64 end) {
     const i64 step = input_step(p, axis);
     Span span = {first, divide_up(end - first, output_step(p, axis))};
-    for (i64 tap = 0; tap < axis->taps; tap++) {
+    const i64 gap = axis->dilation == 1 ? output_step(p, axis) : 1;  // between taps with a source
+    for (i64 tap = ((first + axis->padding) % gap + gap) % gap; tap < axis->taps; tap += gap) {
         const i64 source = source_of(p, axis, first, tap);
         if (source == NO_SOURCE || source >= axis->size) continue;
         const i64 room = source < 0 ? -source : axis->size - source;  // until it enters or leaves
@@ -465,7 +466,8 @@ INLINE i64 phases_of(const Convolution *p) {
 static Blocking blocking_of(const Convolution *p, i64 workers) {
     const i64 taps = taps_of(p), phases = phases_of(p), pixels = p->images * output_plane(p);
     const i64 width = panel_width(p), panels = p->groups * divide_up(p->filters, width);
-    const i64 deepest = most(DEPTH_BLOCK / taps, 1);
+    // A pixel has only its phase's taps, so a narrow panel has room for more channels.
+    const i64 deepest = most(DEPTH_BLOCK * least(phases, VECTORS * LANES / width) / taps, 1);
     const i64 unit = deepest < LANES ? 1 : LANES;
     Blocking b = {least(p->channels, even_block(p->channels, deepest / unit * unit, unit))};
     b.panel_room = taps * rows_per_tap(b.channel_block) * width;
@@ -485,8 +487,13 @@ static Blocking blocking_of(const Convolution *p, i64 workers) {
     b.patch_size = b.cut.images * b.cut.rows * b.cut.columns;
 
     i64 range = divide_up(b.cut.count, divide_up(tasks, b.blocks));
-    if (b.channel_block < p->channels)  // The sums wait in the cache for the next channels.
+    if (b.channel_block < p->channels) {
+        // Each range packs the weight again, and its sums wait in the cache for the next channels.
+        const i64 fewest = b.blocks % workers ? workers : 1;
+        const i64 worthwhile = most(pixels / phases / (2 * WORTH_PACKING), fewest);
+        range = most(range, divide_up(b.cut.count, worthwhile));
         range = least(range, most(cache_floats() / 4 / columns / b.patch_size, 1));
+    }
     b.range = even_block(b.cut.count, range, 1), b.ranges = divide_up(b.cut.count, b.range);
     return b;
 }

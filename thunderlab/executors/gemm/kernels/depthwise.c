@@ -19,6 +19,7 @@ typedef struct {
     i64 lines, pixels;
     i64 tap_step;  // in the packed weight, along a line
     i64 channels, turns, filter_size;
+    i64 first, end;  // of the channels that it takes
     float *packed;  // for each vector of filters and each turn, the bias and the taps
     float *results;  // or the output's gradient
     i64 results_row;
@@ -58,7 +59,7 @@ INLINE i64 channel_for(i64 filter, i64 turn) { return filter ^ (turn & -LANES); 
 INLINE void filter_tile(const Tile *t, const int window, const int is_partial) {
     const i64 pixels = t->pixels, channels = t->channels, results_row = t->results_row;
     const float *packed = t->packed;
-    for (i64 next = 0, turn = 0; next < channels; packed += t->filter_size) {
+    for (i64 next = t->first, turn = 0; next < t->end; packed += t->filter_size) {
         const i64 filter = first_channel(next, channels), channel = channel_for(filter, turn);
         if (!turn) fetch_share(t);
         vec sums[PIXELS];
@@ -90,7 +91,7 @@ INLINE void filter_tile(const Tile *t, const int window, const int is_partial) {
 INLINE void gradient_tile(const Tile *t, const int window, const int is_partial) {
     const i64 pixels = t->pixels, channels = t->channels;
     float *packed = t->packed;
-    for (i64 next = 0, turn = 0; next < channels; packed += t->filter_size) {
+    for (i64 next = t->first, turn = 0; next < t->end; packed += t->filter_size) {
         const i64 filter = first_channel(next, channels), channel = channel_for(filter, turn);
         if (!turn) fetch_share(t);
         vec grads[PIXELS];
@@ -158,18 +159,18 @@ static int set_up(Worker *w, const Convolution *p, const float *input, int stage
     const i64 columns = FLOATS_FOR(i64, across * columns_row), offsets = FLOATS_FOR(i64, lines);
     const i64 table = FLOATS_FOR(float *, lines * (PIXELS + WIDEST_WINDOW));
     const i64 staged = stages * cut.images * cut.rows * cut.columns * row;
-    float *room = scratch((1 + (1 + taps) * p->channels) * row + columns + offsets + table + staged);
+    const i64 packed = (1 + taps) * p->channels * row;
+    float *room = scratch(row + packed + columns + offsets + table + staged);
     if (!room) return OUT_OF_MEMORY;
     *w = (Worker){p, input, memset(carve(&room, row), 0, F32 * row), cut};
     w->window = window, w->across = across, w->columns_row = columns_row, w->left = -1;
     w->columns = (i64 *)carve(&room, columns);
     Tile *t = &w->tile;
-    t->channels = channels_of(p), t->turns = p->channels;
+    t->end = t->channels = channels_of(p), t->turns = p->channels;
     t->filter_size = (1 + taps) * LANES, t->ahead = w->ahead;
     t->tap_step = p->is_transposed ? -LANES : LANES;
     t->results_row = stages ? row : channels_of(p);
-    t->packed = carve(&room, (1 + taps) * p->channels * row);
-    t->taps = (i64 *)carve(&room, offsets);
+    t->packed = carve(&room, packed), t->taps = (i64 *)carve(&room, offsets);
     t->table = (const float **)carve(&room, table), w->staged = stages ? room : NULL;
     return DONE;
 }
@@ -237,7 +238,7 @@ INLINE void move_weights(const Worker *w, float *weight, const int unpacks) {
     const Convolution *p = w->plan;
     const i64 taps = taps_of(p), size = p->channels, lanes = least(LANES, channels_of(p));
     float *packed = w->tile.packed + LANES;
-    for (i64 next = 0; next < channels_of(p); next += LANES) {
+    for (i64 next = w->tile.first; next < w->tile.end; next += LANES) {
         const i64 first = first_channel(next, channels_of(p));
         if (size == 1) {
             const Matrix all = transposed(floats(weight + first * taps, taps));
@@ -259,7 +260,7 @@ INLINE void move_weights(const Worker *w, float *weight, const int unpacks) {
 }
 
 INLINE void clear_packed(const Tile *t) {
-    memset(t->packed, 0, F32 * divide_up(t->channels, LANES) * t->turns * t->filter_size);
+    memset(t->packed, 0, F32 * divide_up(t->end - t->first, LANES) * t->turns * t->filter_size);
 }
 
 // The tensors are the input, the weight, the bias or NULL, the output, and the epilogue's.
@@ -286,20 +287,24 @@ static int filter_channels(Team *team, i64 worker) {
 
 ENTRY_POINT(depthwise, filter_channels)
 
-// A task is a part of the pixels.
+// A task is a part of the pixels. With too few of those, the workers share the channels too.
 static int sum_channel_gradients(Team *team, i64 worker) {
     const Convolution *p = team->plan;
     float *const *tensors = (float *const *)team->tensors;
     const i64 parts = gradient_parts(p), lanes = least(LANES, channels_of(p));
     Worker w;
     if (set_up(&w, p, tensors[0], !p->output_is_last || lanes < LANES)) return OUT_OF_MEMORY;
-    const Tile *t = &w.tile;
-    for (i64 part; (part = take_task(team, worker, 0, parts)) >= 0;) {
+    Tile *t = &w.tile;
+    const i64 share = round_up(divide_up(t->channels, divide_up(team->workers, parts)), 2 * LANES);
+    const i64 shares = divide_up(t->channels, share);
+    for (i64 task; (task = take_task(team, worker, 0, parts * shares)) >= 0;) {
+        const i64 part = task / shares;
+        t->first = task % shares * share, t->end = least(t->first + share, t->channels);
         clear_packed(t);
         for (i64 at = w.cut.count * part / parts; at < w.cut.count * (part + 1) / parts; at++) {
             const Patch patch = patch_at(p, &w.cut, at);
             const i64 pixels = patch.rows * patch.columns;
-            look_ahead_from(&w, team->tensors + 1, patch, at);
+            if (shares == 1) look_ahead_from(&w, team->tensors + 1, patch, at);
             Patch image = patch;
             for (i64 i = 0; w.staged && i < patch.images; i++, image.image++)
                 read_block(w.staged + i * pixels * t->results_row, t->results_row,
