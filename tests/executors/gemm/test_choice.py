@@ -33,7 +33,7 @@ def races(monkeypatch, tmp_path):
             call()
         return {way: Timing((Races.seconds[way],)) for way in calls}
 
-    launching.build(["matmul", "matmul_bf16", "attention", "convolution"])
+    launching.build(["matmul", "matmul_bf16", "attention", "convolution", "depthwise"])
     monkeypatch.setenv("THUNDERLAB_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(autotune, "_choices", {})
     monkeypatch.setattr(tuning, "time_calls", time_calls)
@@ -122,6 +122,14 @@ def test_only_a_large_weight_is_timed_out_of_the_cache(races):
     assert not races.is_cold
     decision_on_linear(8, 1024, 1024)
     assert races.is_cold
+
+
+@pytest.mark.parametrize("size, groups", [(6, 4), (8, 512), (1, 1)])
+def test_a_grouped_convolution_is_timed_with_its_own_library(races, size, groups):
+    x, weight = torch.empty(8, size * groups, 64, 64), torch.empty(size * groups, size, 7, 7)
+    settings = ((1, 1), (0, 0), (1, 1), False, (0, 0), groups)
+    trace = claimed(lambda x, w: ops.convolution(x, w, None, *settings), x, weight)
+    assert races.count == len(kernels_of(trace)) == 1
 
 
 def test_measuring_leaves_the_random_numbers_alone(races):

@@ -95,7 +95,7 @@ def test_random_convolutions(problem):
     "x_shape, weight_shape, stride, padding",
     [
         ((2, 8, 16, 16), (12, 8, 3, 3), 1, 1),
-        ((2, 3, 42, 28), (20, 3, 14, 14), 14, 0),
+        ((2, 3, 40, 25), (20, 3, 5, 5), 5, 0),
         ((70, 5, 1, 1), (6, 5, 3, 3), 1, 1),
         ((3, 50, 24, 16), (70, 50, 3, 3), 1, 1),
         ((5, 400, 9, 9), (100, 400, 1, 1), 1, 0),
@@ -127,6 +127,33 @@ def test_random_depthwise_convolutions():
         x, weight = torch.randn(x.shape[0], channels, *size), torch.randn(channels, 1, *taps)
         settings = (stride, padding, dilation, choose([False, False, True]), extra, channels)
         check_with_gradients(x, weight, settings, layout=any_layout(choose))
+
+
+@with_one_thread_and_three
+def test_random_filters_of_planes():
+    choose = random.Random(12).choice
+    for _ in range(20):
+        channels, size = choose([1, 3, 17]), choose([(1100,), (9, 33), (70, 70)])
+        taps, padding, dilation = (
+            tuple(choose(options) for _ in size) for options in ([1, 2, 5], [0, 1, 4], [1, 2])
+        )
+        x, weight = torch.randn(2, channels, *size), torch.randn(channels, 1, *taps)
+        is_transposed = choose([False, False, True]) and max(padding) < 4
+        settings = ((1,) * len(size), padding, dilation, is_transposed, (0,) * len(size), channels)
+        check_with_gradients(x, weight, settings)
+
+
+def test_a_patch_embedding():
+    settings = ((14, 14), (0, 0), (1, 1), False, (0, 0), 1)
+    x, weight = torch.randn(2, 3, 42, 28), torch.randn(20, 3, 14, 14)
+    check_with_gradients(x, weight, settings, (False, True))
+
+
+def test_an_overlap_add_is_left_to_torch():
+    settings = ((64,), (0,), (1,), True, (0,), 1)
+    x, weight = torch.randn(1, 20, 9), torch.randn(20, 1, 128)
+    trace = claimed(lambda x, w: ops.convolution(x, w, None, *settings), x, weight)
+    assert not kernels_of(trace) and "stride is too long" in trace.decisions[0].reason
 
 
 @with_one_thread_and_three

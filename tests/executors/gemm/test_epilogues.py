@@ -100,6 +100,20 @@ def test_random_convolutions_with_a_norm_and_a_residual():
         check(block, x, weight, torch.randn((images,) * by_image + (channels,)), residual)
 
 
+@with_one_thread_and_three
+@pytest.mark.parametrize("filters", [1, 3, 70])
+@pytest.mark.parametrize("shape", [(2, 20, 9, 11), (1, 900, 40), (40, 12, 6, 6)])
+def test_a_one_by_one_between_planes(shape, filters):
+    ones, zeros = (1,) * (len(shape) - 2), (0,) * (len(shape) - 2)
+
+    def block(x, weight, bias, residual):
+        product = ops.convolution(x, weight, bias, ones, zeros, ones, False, zeros, 1)
+        return product * ops.reshape(bias, (filters, *ones)) + residual
+
+    shapes = shape, (filters, shape[1], *ones), (filters,), (shape[0], filters, *shape[2:])
+    check(block, *map(torch.randn, shapes))
+
+
 def test_a_view_that_is_both_the_input_and_the_residual():
     def mix(tokens, weight):
         image = ops.permute(tokens, (0, 3, 1, 2))

@@ -32,7 +32,7 @@ _LIBRARIES = {
     "bernoulli": (["bernoulli.c"], ""),
     "pooling": (["pooling.c"], ""),
     "chain": (["geometry.h", "chain.c"], ""),
-    "depthwise": (["geometry.h", "depthwise.c"], ""),
+    "depthwise": (["geometry.h", "depthwise.c", "planes.c"], ""),
 }
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from thunderlab import ops
-from thunderlab.executors.gemm.convolution.job import has_kernel
+from thunderlab.executors.gemm.convolution.job import has_kernel, transposes_both_images
 from thunderlab.executors.gemm.epilogues import ResultMatrix, fields_of
 from thunderlab.executors.gemm.jobs import (
     Job,
@@ -83,15 +83,12 @@ class Matmul:
 
 
 def is_matmul(convolution: Node) -> bool:
-    """Whether it multiplies each pixel's channels, which lie side by side, by one matrix.
-
-    Where the convolution's own kernel can run it, that is faster.
-    """
-    if has_kernel(convolution):
-        return False
+    """Whether it multiplies each pixel's channels by one matrix, and a matmul does that faster."""
     x, weight, _, stride, padding, _, transposed, _, groups = convolution.args
     ones = (groups, *stride, *weight.shape[2:], *(1 + margin for margin in padding))
-    return not transposed and _all_equal(ones, [1] * len(ones)) and is_channels_last(x)
+    if transposed or not _all_equal(ones, [1] * len(ones)):
+        return False
+    return transposes_both_images(convolution) if has_kernel(convolution) else is_channels_last(x)
 
 
 def _with_channels_last(image: Operand) -> Operand:
@@ -137,7 +134,9 @@ class MatmulJob(Job):
         self.library = "matmul" if node.output.dtype is torch.float32 else "matmul_bf16"
         self.operands = (a, b, self.bias)
         self.work = node.output.numel * depth
-        if self.widening is None:
+        if node.op is ops.convolution and has_kernel(node):  # Its images are planes.
+            self.matrix = ResultMatrix(m.size, channel_axis, channels_are_rows=True)
+        elif self.widening is None:
             self.matrix = ResultMatrix(width, channel_axis)
         self.dimensions = (math.prod(axis.size for axis in batch), m.size, width, depth)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from thunderlab.executors.gemm.epilogues import Epilogue, fields_of
 from thunderlab.executors.gemm.launching import Plan, workers_for
-from thunderlab.ir import Value, surely_equal
+from thunderlab.ir import Value, surely_at_most, surely_equal
 
 
 class Axis(NamedTuple):
@@ -48,7 +48,14 @@ class Geometry(NamedTuple):
             surely_equal(self.channels, size) and surely_equal(self.filters, size)
             for size in (1, 2, 4, 8)
         )
-        return is_small and not surely_equal(self.groups, 1)
+        return is_small and (surely_equal(self.channels, 1) or not surely_equal(self.groups, 1))
+
+    @property
+    def is_overlap_add(self) -> bool:
+        """Whether it spreads pixels over long windows of few filters, as an inverse STFT does."""
+        is_long = surely_at_most(32, self.down.stride * self.across.stride)
+        is_narrow = surely_at_most(self.filters, 15) and not self.is_depthwise
+        return self.is_transposed and is_long and is_narrow
 
     @property
     def work(self) -> int:

@@ -18,18 +18,20 @@ from thunderlab.executors.gemm.epilogues import ResultMatrix
 from thunderlab.executors.gemm.jobs import Job, Sample, cpu_type, cut_down, require, require_dtype
 from thunderlab.executors.gemm.operands import Neighbours, as_it_is
 from thunderlab.executors.kernel.reference import Run
-from thunderlab.ir import Node, TensorType, Value, hinted, surely_at_most, surely_equal
+from thunderlab.ir import Node, TensorType, Value, hint, hinted, surely_at_most, surely_equal
 from thunderlab.ops.layout import has_strides, strides_with_innermost
 
 _MAX_TAPS = 1024
 # With no more channels in a group, the planes of an input are read where they are.
 _FEW_CHANNELS = 8
 _LONG_WINDOW = 12  # taps
+_LONG_ROW = 32  # pixels, which fill vectors that run along a row
 
 
 def is_last(value: Value) -> bool:
-    """Whether it is dense and channels-last."""
-    return has_strides(value, strides_with_innermost(value.shape, (1,)))
+    """Whether it is dense and channels-last. A single channel is a plane."""
+    is_single = surely_equal(value.shape[1], 1)
+    return not is_single and has_strides(value, strides_with_innermost(value.shape, (1,)))
 
 
 def is_planar(value: Value) -> bool:
@@ -40,6 +42,17 @@ def has_kernel(node: Node) -> bool:
     """Whether a convolution, or its gradient, is of a type and rank that a job takes."""
     x = node.args[0]
     return bool(x.dtype is torch.float32 and x.ndim <= 4)
+
+
+def transposes_both_images(node: Node) -> bool:
+    """Whether a convolution's own kernel would, as they are planes.
+
+    Their pixels must outnumber the images on every call: a matmul takes the more for its rows.
+    """
+    x = node.args[0]
+    (images, channels), plane = x.shape[:2], math.prod(x.shape[2:])
+    is_large = surely_at_most(_LONG_ROW, plane) and surely_at_most(images + 1, plane)
+    return is_large and hint(channels) > _FEW_CHANNELS and is_planar(x) and is_planar(node.output)
 
 
 class ConvolutionJob(Job):
@@ -58,6 +71,9 @@ class ConvolutionJob(Job):
         self.weight_is_last = is_last(weight) and not is_planar(weight)
         # The input's gradient has the padding too.
         self.whole = geometry_of(x, weight, out, settings, self.weight_is_last)
+        if not self.is_backward or node.args[-1][0]:
+            convolves = self.whole.reversed() if self.is_backward else self.whole
+            require(not convolves.is_overlap_add, "its stride is too long for so few channels")
 
         stride, padding, dilation, is_transposed, *rest = settings
         takes_pad = not is_transposed and (self.whole.is_depthwise or not self.is_backward)
@@ -145,23 +161,35 @@ class ConvolutionJob(Job):
     def _forward(
         self, steps: Steps, library: ctypes.CDLL, x: Value, weight: Value, geometry: Geometry
     ) -> Run:
-        x, geometry = _with_margins(steps, x, geometry)
-        x, bias = _readable(steps, library, x, geometry), self.node.args[2]
+        bias = self.node.args[2]
         if bias is not None and not is_planar(bias):
             bias = steps.copy(bias, channels_last=False)
+        entry, x, geometry = self._prepared(steps, library, x, geometry, self.node.output)
         plan = geometry.plan(is_last(x), is_last(self.node.output), self.epilogue)
-        tensors = [x, weight, bias, *self.result_tensors]
-        steps.launch(library[self.library], plan, tensors, self.outputs)
+        steps.launch(entry, plan, [x, weight, bias, *self.result_tensors], self.outputs)
         return steps.function(self.outputs)
+
+    def _prepared(
+        self, steps: Steps, library: ctypes.CDLL, x: Value, g: Geometry, out: Value
+    ) -> tuple[object, Value, Geometry]:
+        """The entry point that convolves `x`, and the input and sizes that it takes."""
+        ones = (g.channels, g.filters, g.down.stride, g.across.stride)
+        are_planes = all(is_planar(each) and not is_last(each) for each in (x, out))
+        fills_vectors = hint(g.across.out_size) >= min(_LONG_ROW, hint(g.groups))
+        if all(surely_equal(each, 1) for each in ones) and are_planes and fills_vectors:
+            return library.depthwise_planes, x, g
+        x, g = _with_margins(steps, x, g)
+        return library[self.library], _readable(steps, library, x, g), g
 
     def _backward(self, steps: Steps, library: ctypes.CDLL) -> Run:
         grad, *_, (x_needed, weight_needed) = self.node.args
         if x_needed:
-            grad = _readable(steps, library, grad, self.whole.reversed())
-            source, back = _with_margins(steps, grad, self.whole.reversed())
             weight, out = _dense(steps, self.weight), self.outputs[0]
+            entry, source, back = self._prepared(steps, library, grad, self.whole.reversed(), out)
             plan = back.plan(is_last(source), is_last(out))
-            steps.launch(library[self.library], plan, [source, weight, None, out], [out])
+            steps.launch(entry, plan, [source, weight, None, out], [out])
+            if surely_equal(source.shape[-1], grad.shape[-1]):  # Any copy serves again.
+                grad = source
         if weight_needed:
             source, target, out = self.x, grad, self.outputs[-1]
             plain = geometry_of(source, self.weight, grad, self.settings, not is_planar(out))
