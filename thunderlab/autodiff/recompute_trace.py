@@ -5,7 +5,6 @@ from __future__ import annotations
 from thunderlab.autodiff.segments import Segment
 from thunderlab.ir import Kind, Operator, Rewriter, Trace, Value, emit, map_values
 from thunderlab.ops.autograd_operators import UnderAutograd
-from thunderlab.ops.differentiation import DROP_GRADIENTS
 from thunderlab.ops.state import CHECK_VALUE, GRADIENT_HOOK
 from thunderlab.passes.functionalization.markers import with_gradient_of
 
@@ -34,11 +33,14 @@ def recompute_trace(trace: Trace, segment: Segment) -> Trace:
                 if node.args[0] in results:
                     rewriter.keep(node)
                 continue
-            if not remaining or op in (CHECK_VALUE, DROP_GRADIENTS) or op.kind is Kind.WRITE:
+            if not remaining or op is CHECK_VALUE or op.kind is Kind.WRITE:
                 continue
             is_repeatable = op.random or op.kind is Kind.CHECK or op.communicates
             if op.effect and not is_repeatable:
-                raise _runs_only_once(op)
+                if any(output.type is not None for output in outputs):
+                    raise _runs_only_once(op)
+                remaining -= node in own  # An assertion or a profiler range, which is over.
+                continue
             if isinstance(op, UnderAutograd):
                 if outputs[-1] in users:  # A backward pass inside the trace runs its graph.
                     rewriter.keep(node)

@@ -24,7 +24,7 @@ from thunderlab.runtime.autograd.recompute import Recomputation, graph_anchor, p
 from thunderlab.runtime.stages import SharedStages
 
 _keeps_graph, _grad_enabled = _torch.get_current_graph_task_keep_graph, torch.is_grad_enabled
-_detach = torch.Tensor.detach
+_detach, _has_storage = torch.Tensor.detach, _torch.has_storage
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -138,7 +138,11 @@ def _gradients(ctx: Any, grads: Sequence[Any]) -> tuple[torch.Tensor | None, ...
         own = dict(zip(link.tensors, saved, strict=True))
         return None, *link.recomputation.gradients(link.index, kept, grads, own, crossings, exits)
     link.recomputation.note_plain_backward()
-    function = (backward := link.backward).function(link.index, pattern)
+    backward, first = link.backward, grads[pattern.index(True)]
+    if _has_storage(first) or first.layout is not torch.strided:
+        function = backward.function(link.index, pattern)
+    else:
+        function = backward.in_torch(link.index, pattern)
     if ctx.sizes is not None and not ctx.sizes.still_fit():
         own = dict(zip(link.tensors, saved, strict=True))
         return None, *link.recomputation.gradients(link.index, kept, grads, own, {}, {})

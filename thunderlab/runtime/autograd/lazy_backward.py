@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+from thunderlab.autodiff.partitioner import BackwardPart
 from thunderlab.autodiff.prune_backward import Pattern, Patterns, absent_values
 from thunderlab.executors.command_buffers.warming import warming
 from thunderlab.ir import Node, Trace, Value
+from thunderlab.passes.free_values import free_values
 from thunderlab.runtime.autograd.modes import autocast_enabled, call_plainly
 from thunderlab.runtime.setups import Setup
 from thunderlab.runtime.stages import Lowered, PassContext, SharedStages
@@ -60,6 +62,7 @@ class Backward:
         self.load_seconds = 0.0
         self._stages: dict[Patterns, list[Trace]] = {}
         self._functions: list[dict[Pattern, SegmentFunction]] = [{} for _ in shared.segments]
+        self._unclaimed: dict[tuple[int, Pattern], SegmentFunction] = {}
         self._lock = reentrant_lock()
         self.usage: Usage | None = None  # Its time counts for the latest real forward call.
 
@@ -74,6 +77,19 @@ class Backward:
             function = wrap(function, self._shared.captured.name, is_new)
         return function
 
+    def in_torch(self, segment: int, pattern: Pattern) -> SegmentFunction:
+        """As `function`, for cotangents that `vmap` has batched, which no kernel can read."""
+        with self._lock, phases.compiling():
+            if (segment, pattern) not in self._unclaimed:
+                pruned = self._shared.pruned(self._lowered, self._alone(segment, pattern))[-1]
+                own = _part_of(pruned, self.split.parts[segment])
+                assert own is not None
+                self._unclaimed[segment, pattern] = _consuming(free_values(own, inputs=True))
+        return self._unclaimed[segment, pattern]
+
+    def _alone(self, segment: int, pattern: Pattern) -> Patterns:
+        return tuple(pattern if at == segment else None for at in range(len(self._functions)))
+
     def _compile_from(self, segment: int, pattern: Pattern) -> None:
         """Those that will follow are compiled with it, so their kernels build in parallel."""
         known, exits = self._functions[segment], self._shared.segments[segment].exits
@@ -82,8 +98,7 @@ class Backward:
             pairs = zip(expected, self._functions, strict=True)
             self._load_or_compile(tuple(None if each in done else each for each, done in pairs))
             if pattern not in known:
-                alone = (pattern if each is known else None for each in self._functions)
-                self._load_or_compile(tuple(alone))
+                self._load_or_compile(self._alone(segment, pattern))
 
     def run(self, function: SegmentFunction, saved: list[Any]) -> tuple[Any, ...]:
         """Autograd calls it with gradients off. `phases.running_time()` is spelled out."""
@@ -167,21 +182,15 @@ class Backward:
         claimed = stages[-1]
         stages += self._context.run(claimed, "final")
 
-        order = {node: position for position, node in enumerate(claimed.nodes)}
         traces = {}
         for segment, (part, pattern) in enumerate(zip(self.split.parts, patterns, strict=True)):
             is_known = pattern in self._functions[segment]
             if pattern is None or (is_known and (segment, pattern) not in self._loaded):
                 continue
-            inputs, outputs = (*part.saved_inputs, *part.cotangents), claimed.outputs[part.outputs]
             if len(patterns) == 1:
-                own = stages[-1]
-            elif (nodes := _nodes_between(inputs, outputs)) is not None:
-                in_order = tuple(sorted(nodes, key=order.__getitem__))
-                own = self._context.run(Trace(claimed.name, inputs, in_order, outputs), "final")[-1]
-            else:
-                continue  # a kernel spans several segments, so this one is compiled by itself
-            traces[segment] = own
+                traces[segment] = stages[-1]
+            elif (own := _part_of(claimed, part)) is not None:  # Else it is compiled by itself.
+                traces[segment] = self._context.run(own, "final")[-1]
         return stages, traces
 
     def _install(self, patterns: Patterns, traces: dict[int, Trace]) -> None:
@@ -199,8 +208,9 @@ def _consuming(trace: Trace) -> SegmentFunction:
     return trace.to_callable(consume=True)
 
 
-def _nodes_between(inputs: Sequence[Value], outputs: Sequence[Value | None]) -> set[Node] | None:
-    """The nodes that compute `outputs`, or None if they need more than `inputs`."""
+def _part_of(trace: Trace, part: BackwardPart) -> Trace | None:
+    """One segment's share of a backward trace. None if a kernel spans it and another."""
+    inputs, outputs = (*part.saved_inputs, *part.cotangents), trace.outputs[part.outputs]
     nodes: set[Node] = set()
     given, pending = set(inputs), [value for value in outputs if value is not None]
     while pending:
@@ -211,4 +221,4 @@ def _nodes_between(inputs: Sequence[Value], outputs: Sequence[Value | None]) -> 
         elif value.producer not in nodes:
             nodes.add(value.producer)
             pending += value.producer.inputs
-    return nodes
+    return Trace(trace.name, inputs, tuple(filter(nodes.__contains__, trace.nodes)), outputs)
