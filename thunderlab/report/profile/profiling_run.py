@@ -16,6 +16,7 @@ from thunderlab.autodiff.segments import Segment
 from thunderlab.distributed import activity, transfers
 from thunderlab.distributed.collectives import WAIT, Collective, communicates
 from thunderlab.distributed.native_collectives import intercepting
+from thunderlab.executors.command_buffers import warming
 from thunderlab.ir import (
     FREE,
     CheckFailed,
@@ -36,11 +37,14 @@ from thunderlab.ops.state import CUSTOM_GRADIENT, GRADIENT_HOOK, Box
 from thunderlab.report.profile.reference import Rehearsal, eager_reference, timed_reference
 from thunderlab.runtime import usage
 from thunderlab.runtime.pipeline import Program
+from thunderlab.util import phases
 from thunderlab.util.rng import drawing_from, generator_states, restore_generators
 
 # Tensors by name: "output 0", "new value of cache", "gradient of weight".
 Results: TypeAlias = dict[str, torch.Tensor]
 Progress: TypeAlias = Callable[[str, float], None]
+
+_SLOW_NODE = 2e-4  # Seconds. A launch from Python is a few hundredths of that.
 
 
 NO_RESULTS = "A replay lacks the other ranks' data, so its results cannot be checked."
@@ -258,6 +262,17 @@ class ProfilingRun:
         """The outputs and the gradients, as a real call computes them."""
         outputs = (program or self.program).run(*self.inputs)
         return outputs, self.gradients(outputs, self.inputs)
+
+    def warm_up(self, program: Program | None = None) -> None:
+        """Run it until it has its command buffers, unless it is too slow for them to matter."""
+        program = program or self.program
+        for _ in range(warming.WARM_AT if self.device.type == "cpu" else 0):
+            self.reset()
+            started = phases.running_time()
+            self.compiled(program)
+            if phases.running_time() - started > _SLOW_NODE * len(program.final.nodes):
+                break
+        self.reset()
 
     def eager(
         self, observer: Observer, inputs: Sequence[Any] | None = None, trace: Trace | None = None

@@ -194,6 +194,9 @@ def measure_time(
         if earlier.backward is not None:
             earlier.backward.usage = None  # No real call is left to count for.
         calls["earlier"] = lambda: profiling_run.compiled(earlier)
+    if step_seconds < _SLOW_STEP / 4:
+        for program in filter(None, (profiling_run.program, earlier)):
+            profiling_run.warm_up(program)
     clock = _Clock()
     if on_host:
         calls["nodes"] = lambda: profiling_run.stepwise(clock)

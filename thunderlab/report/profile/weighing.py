@@ -27,6 +27,7 @@ def weigh(off: ProfilingRun, on: ProfilingRun, progress: Progress) -> schema.Eff
         del expected
         errors.append(found)
         footprints.append(footprint(profiling_run))
+        profiling_run.warm_up()
     timings = time_calls(
         {each: functools.partial(off.compiled, each.program) for each in (off, on)},
         device=off.device,
