@@ -201,6 +201,24 @@ def test_no_update_is_made_twice_after_an_error(disturbances, monkeypatch, is_st
     assert_same(model.layers[-1].weight, twins[0].layers[-1].weight)
 
 
+def test_a_failed_check_is_not_blamed_on_another_threads_update(disturbances):
+    def loss_of(model, x, sign):
+        loss = model(x @ torch.eye(WIDTH))
+        return loss if loss * sign > 0 else -loss
+
+    def update_elsewhere():
+        for each in model.parameters():
+            each.detach().add_(0)
+
+    fast, model, optimizer = warmed_up(torch.tensor(1.0), loss_of=loss_of)
+    twins, batch = copy.deepcopy((model, optimizer)), (torch.randn(2, WIDTH), torch.tensor(-1.0))
+    assert "begin_updates" in names(fast)
+    disturbances.append(update_elsewhere)
+    assert_same(fast(*batch), step_of(*twins, loss_of)(*batch))
+    assert not disturbances
+    assert_same(snapshot([model, optimizer]), snapshot(twins))
+
+
 def test_memory_for_a_later_peak_is_tried_before_the_first_write():
     table, model = nn.Embedding(3 * WIDTH, WIDTH), Stack()
     optimizer = sgd([*table.parameters(), *model.parameters()])

@@ -16,7 +16,7 @@ from thunderlab.autodiff.step_parts import is_gradient
 from thunderlab.executors.base import Context, Executor
 from thunderlab.executors.updates.finding import find_updates
 from thunderlab.executors.updates.replacing import only_writes
-from thunderlab.ir import Kernel, Kind, Node, Operator, Rewriter, Trace, Value, emit
+from thunderlab.ir import CheckFailed, Kernel, Kind, Node, Operator, Rewriter, Trace, Value, emit
 from thunderlab.ops.autograd_operators import AUTOGRAD_BACKWARD, OR_ZEROS
 from thunderlab.ops.differentiation import UNSHARED
 from thunderlab.ops.state import WRITE
@@ -288,7 +288,8 @@ def noting_updates(trace: Trace, run: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return run(*inputs)
         except BaseException as error:
-            if inputs[at]._version != version:
+            # Checks precede every update, though another thread's may have changed the version.
+            if inputs[at]._version != version and not isinstance(error, CheckFailed):
                 error.add_note(_HALF_UPDATED)
             raise
 
