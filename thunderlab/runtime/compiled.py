@@ -232,25 +232,27 @@ class CompiledFunction:
         if observer is None and not (self.wrappers or self._has_breaks):
             result = self._call(function, args, kwargs, None)
             return self._resume(result, function, misses) if type(result) is Suspension else result
-        run = self._wrapped(functools.partial(self._call_whole, observer=observer))
+        start = functools.partial(self._call, observer=observer)
+        # A trace that ends at a break leaves on the modes of the blocks that are open there.
+        run = self._wrapped(functools.partial(self._call_whole, start, self._has_breaks))
         if observer is None:
             return run(function, args, kwargs)
         return observer.around_call(self, run, function, args, kwargs)
 
     def _call_whole(
-        self, function: Any, args: Args, kwargs: Kwargs, observer: usage.CallObserver | None
+        self, start: Callable[..., Any], sets_modes: bool, function: Any, args: Args, kwargs: Kwargs
     ) -> Any:
-        # A trace that ends at a break leaves on the modes of the blocks that are open there.
-        modes = ThreadModes() if self._has_breaks else None
+        """`start` takes the call up to its first graph break. An interrupt leaves no mode on."""
+        modes = ThreadModes() if sets_modes else None
         try:
-            misses, result = self.misses, self._call(function, args, kwargs, observer)
+            misses, result = self.misses, start(function, args, kwargs)
             return self._resume(result, function, misses) if type(result) is Suspension else result
         except BaseException as error:
             if modes is not None and is_interrupt(error):
                 modes.restore()
             raise
 
-    def _resume(self, rest: Suspension, function: Any, misses_before: int | None) -> Any:
+    def _resume(self, rest: Suspension, function: Any, misses_before: int) -> Any:
         """Take the call on from a graph break. It is a hit only if all its traces are."""
         if self.is_continuation:
             return rest
@@ -411,22 +413,25 @@ class CompiledFunction:
             return self._fall_back(stop, *call)
         if self._update_wrappers():
             return self._wrapped(self._miss)(*call, tried, failure)
-        modes = ThreadModes()
-        try:
-            with ExitStack() as compiling:
-                for context in (self.lock, phases.compiling(), compiling_modules(None)):
-                    compiling.enter_context(context)
-                raced = not set(self.cache_entries) <= set(tried)
-                finish = None if raced else self._compile(call, failure, compiling.close)
-            if finish is None:  # Another thread has compiled it meanwhile.
-                return self._call(*call, usage.thread.observer)
-            result = finish()
-            del finish  # It holds the trace's outputs, which the rest of the call may free.
-            return self._resume(result, function, None) if type(result) is Suspension else result
-        except BaseException as error:
-            if is_interrupt(error):  # It may have come between any two steps of ours.
-                modes.restore()
-            raise
+        return self._call_whole(functools.partial(self._capture, tried, failure), True, *call)
+
+    def _capture(
+        self,
+        tried: Sequence[CacheEntry],
+        failure: Event | None,
+        function: Any,
+        args: Args,
+        kwargs: Kwargs,
+    ) -> Any:
+        call = function, args, kwargs
+        with ExitStack() as compiling:
+            for context in (self.lock, phases.compiling(), compiling_modules(None)):
+                compiling.enter_context(context)
+            raced = not set(self.cache_entries) <= set(tried)
+            finish = None if raced else self._compile(call, failure, compiling.close)
+        if finish is None:  # Another thread has compiled it meanwhile.
+            return self._call(*call, usage.thread.observer)
+        return finish()
 
     def _reason_not_to_capture(self, call: Call) -> Event | None:
         for ended in self.budget.fallbacks:
