@@ -10,27 +10,19 @@ import torch.nn.functional as F
 from torch import nn
 
 import thunderlab
+from tests.fuzz.surroundings import early_command_buffers
 from tests.store.round_trips import run_pickled_copies
 from tests.support import assert_same, kernels
 from tests.training.steps import follows_eager, mlp
 from thunderlab import ops
-from thunderlab.executors.command_buffers import buffer, commands, warming
+from thunderlab.executors.command_buffers import buffer, commands
 from thunderlab.executors.gemm import executor, tuning
 
 
 @pytest.fixture(autouse=True)
-def made(monkeypatch):
-    """The buffers so far. They are made at a trace's second run."""
-    found, plan = [], warming.with_command_buffers
-
-    def planning(*args, **kwargs):
-        trace, buffers = plan(*args, **kwargs)
-        found.extend(buffers)
-        return trace, buffers
-
-    monkeypatch.setattr(warming, "WARM_AT", 2)
-    monkeypatch.setattr(warming, "with_command_buffers", planning)
-    return found
+def made():
+    with early_command_buffers() as found:
+        yield found
 
 
 def names(made):

@@ -3,10 +3,28 @@
 Each returns what it compiled, and a call. `inputs_of(n)` makes the inputs of the n-th next call.
 """
 
+import contextlib
 import copy
+from unittest import mock
 
 import torch
 from torch.utils.checkpoint import checkpoint
+
+from thunderlab.executors.command_buffers import warming
+
+
+@contextlib.contextmanager
+def early_command_buffers():
+    """Gives the list of the buffers so far, which are made at a trace's second run."""
+    found, plan = [], warming.with_command_buffers
+
+    def planning(*args, **kwargs):
+        trace, buffers = plan(*args, **kwargs)
+        found.extend(buffers)
+        return trace, buffers
+
+    with mock.patch.multiple(warming, WARM_AT=2, with_command_buffers=planning):
+        yield found
 
 
 def plain(program, compile):

@@ -5,9 +5,10 @@
 It compares results, their strides and aliasing, what became of the inputs, the random state, and
 first and second derivatives. Data holds ties, constant rows and zeros. Some programs run inside a
 checkpoint or a copied module, some call `backward()` and `autograd.grad` themselves, and those of
-half types and Python numbers must be exact. A failing program is cut down and printed with its
-seed. What is refused for a stated limit is counted by its reason. With `--resize`,
-shapes change from call to call, and a call that eager refuses has to be refused too.
+half types and Python numbers must be exact. Command buffers start at a trace's second run. A
+failing program is cut down and printed with its seed. What is refused for a stated limit is counted
+by its reason. With `--resize`, shapes change from call to call, and a call that eager refuses has
+to be refused too.
 """
 
 import argparse
@@ -27,7 +28,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import thunderlab
-from tests.fuzz.surroundings import SURROUNDINGS, plain
+from tests.fuzz.surroundings import SURROUNDINGS, early_command_buffers, plain
 from tests.fuzz.tensor_statements import (
     gradient_statement,
     random_statement,
@@ -266,6 +267,9 @@ def _derivatives(case, inputs, outputs, rng, data):
         # A gradient of a gradient may be zeros where eager has none.
         options = {"allow_unused": True, "materialize_grads": case.differentiates}
         options["create_graph"] = twice
+        if not (twice or case.differentiates) and rng.random() < 0.1:
+            seeds = [torch.stack([each, 1 - each]) for each in seeds]
+            options["is_grads_batched"] = True
         grads = torch.autograd.grad(roots, [*targets, *inner.values()], seeds, **options)
         seen |= zip([*(f"gradient {n}" for n in range(len(targets))), *inner], grads, strict=True)
         slopes = [grad for grad in grads[: len(targets)] if grad is not None and grad.requires_grad]
@@ -348,11 +352,20 @@ def _runs(case, function, call, device):
 def check(case, executors=None, device="cpu", tally=None):
     """What is wrong with the compiled case in words, or None."""
     tally = collections.Counter() if tally is None else tally
+    with early_command_buffers() as buffers:
+        problem = _check_calls(case, executors, device, tally, buffers)
+    tally["command buffers"] += sum(each.agrees is True for each in buffers)
+    return problem
+
+
+def _check_calls(case, executors, device, tally, buffers):
     dynamic = True if case.resize and case.seed % 2 else None
     jit = functools.partial(thunderlab.jit, executors=executors, fallback=False, dynamic=dynamic)
     fast, compiled_call = surrounded(case, case.load()[1], jit)
     tally[case.surroundings] += 1
-    for call in range(7 if case.resize else 3):
+    for call in range(7 if case.resize else 5):
+        if call >= 3 and not (case.resize or buffers):  # A buffer serves from its second run.
+            break
 
         def eager(call=call):
             return observe(case, surrounded(case, case.load()[1])[1], call, device)

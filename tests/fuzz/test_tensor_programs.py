@@ -14,6 +14,7 @@ def test_random_programs_match_eager(executors, seeds):
     assert "\n".join(fuzz(seeds, executors, tally=tally)) == ""
     assert tally["calls compared"] > 2 * len(seeds)
     assert all(tally[name] for name in (*SURROUNDINGS, "calls that differentiate"))
+    assert executors or tally["command buffers"] > len(seeds) // 4
 
 
 @pytest.mark.parametrize(
