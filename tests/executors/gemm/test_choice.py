@@ -132,6 +132,16 @@ def test_a_grouped_convolution_is_timed_with_its_own_library(races, size, groups
     assert races.count == len(kernels_of(trace)) == 1
 
 
+@pytest.mark.parametrize("channels, verdict", [(16, "claimed"), (512, "declined")])
+def test_a_shallow_convolution_gives_up_its_epilogue_less_readily(races, channels, verdict):
+    races.seconds[Provider.TORCH] = 0.6
+    x, weight = torch.empty(1, channels, 16, 16), torch.empty(64, channels, 1, 1)
+    x = x.contiguous(memory_format=torch.channels_last)
+    settings = ((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
+    trace = claimed(lambda x, w: ops.convolution(x, w, None, *settings), x, weight)
+    assert trace.decisions[0].verdict == verdict
+
+
 def test_measuring_leaves_the_random_numbers_alone(races):
     def step(x, weight):
         settings = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1)

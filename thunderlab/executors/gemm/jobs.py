@@ -26,6 +26,7 @@ class Sample(NamedTuple):
     args: tuple[Any, ...]
     weight_at: int | None = None  # the argument that a model is unlikely to have in the cache
     results: tuple[TensorType, ...] = ()  # if their layouts are not those that torch would choose
+    margin: float = 1.0  # what another provider has to win by, beyond the usual
 
 
 class Job:

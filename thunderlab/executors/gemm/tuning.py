@@ -59,7 +59,7 @@ def fastest(job: Job, library: ctypes.CDLL | None, dimensions: Sequence[int]) ->
     calls, reset = _candidates(type(job), sample, library)
     if not with_onednn:
         calls.pop(Provider.ONEDNN, None)
-    winner, is_reliable = _autotune(calls, reset)
+    winner, is_reliable = _autotune(calls, reset, _MARGIN * sample.margin)
     record.remember(winner.name, on_disk=is_reliable)
     return winner
 
@@ -96,14 +96,14 @@ def _candidates(
     )
 
 
-def _autotune(calls: _Calls, reset: _Reset) -> tuple[Provider, bool]:
+def _autotune(calls: _Calls, reset: _Reset, margin: float) -> tuple[Provider, bool]:
     """The winner, and whether that verdict is fit to be kept for later runs."""
     if len(calls) == 1:
         return Provider.TORCH, True
-    if _timed_winner(calls, reset, _ROUNDS) is Provider.OWN:
+    if _timed_winner(calls, reset, margin, _ROUNDS) is Provider.OWN:
         return Provider.OWN, True
     before = _preemptions()
-    winner = _timed_winner(calls, reset, _ROUNDS_TO_CONFIRM)
+    winner = _timed_winner(calls, reset, margin, _ROUNDS_TO_CONFIRM)
     # On a busy machine, whoever uses the fewest threads wins, however slow it is.
     is_busy = _preemptions() - before > _MAX_PREEMPTIONS or threads.are_paused()
     if winner is not Provider.OWN and is_busy:
@@ -124,7 +124,7 @@ def _filled(type: TensorType) -> torch.Tensor:
     return empty.fill_(0.125)
 
 
-def _timed_winner(calls: _Calls, reset: _Reset, rounds: int) -> Provider:
+def _timed_winner(calls: _Calls, reset: _Reset, margin: float, rounds: int) -> Provider:
     with torch.autocast("cpu", enabled=False):
         timings = time_calls(calls, warmup=0, min_rounds=rounds, max_rounds=rounds, reset=reset)
-    return fastest_of({each: timings[each].best for each in calls}, Provider.OWN, _MARGIN)
+    return fastest_of({each: timings[each].best for each in calls}, Provider.OWN, margin)

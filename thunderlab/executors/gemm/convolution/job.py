@@ -24,6 +24,9 @@ from thunderlab.ops.layout import has_strides, strides_with_innermost
 _MAX_TAPS = 1024
 # With no more channels in a group, the planes of an input are read where they are.
 _FEW_CHANNELS = 8
+# After torch's call, the epilogue takes a pass over memory, which a sample does not show. For each
+# result, that costs about as much as this many terms of its sum.
+_PASS_IN_TERMS = 32
 _LONG_WINDOW = 12  # taps
 _LONG_ROW = 32  # pixels, which fill vectors that run along a row
 
@@ -130,8 +133,8 @@ class ConvolutionJob(Job):
 
         operands, outputs = (like(self.x, x), like(self.weight, weight)), self.node.outputs
         if not self.is_backward:
-            args = (*operands, None, *settings)
-            return Sample(ops.convolution, args, weight_at=1, results=(like(outputs[0], out),))
+            args, margin = (*operands, None, *settings), 1 + _PASS_IN_TERMS / math.prod(weight[1:])
+            return Sample(ops.convolution, args, 1, (like(outputs[0], out),), margin)
         grad, *_, needed = self.node.args
         results = tuple(map(like, outputs, itertools.compress((x, weight), needed)))
         tensors = (like(grad, out), *operands)
