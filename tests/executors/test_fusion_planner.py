@@ -53,6 +53,7 @@ ONE_KERNEL = {
     "softmax of columns": (lambda x: x.softmax(1), (6, 21, 333)),
     "group norm": (lambda x, w: F.silu(F.group_norm(x, 4, w)), (2, 12, 9, 9), (12,)),
     "channels-last group norm": (group_norm_of_tokens, (2, 300, 60), (60,)),
+    "channels-last pooling": (lambda x: F.max_pool2d(x.movedim(3, 1), 3, 2, 1), (2, 9, 8, 20)),
     "statistics of channels": (lambda x: (x.sum((0, 2)), x - x.amax((0, 2), True)), (5, 30, 7)),
     "rotation": (rotate, (2, 9, 4, 16), (9, 16), (9, 16)),
     "rotation of pairs": (rotate_pairs, (3, 70, 64), (70, 32)),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from thunderlab import ops
 from thunderlab.executors.fusion.loop_vars import (
     LoopVars,
     Placement,
@@ -58,6 +59,18 @@ def _is_too_tall(node: Node) -> bool:
     size, columns = typical(node.args[0].numel), typical(node.output.numel)
     is_tall = size >= max(_BEYOND_THE_CACHE, _MANY_ROWS * columns)
     return is_tall and node.output.device.type == "cpu"
+
+
+def pads_outer_axes(node: Node) -> bool:
+    """Such a pad, as that of a channels-last pooling, costs nothing in the innermost loop.
+
+    Along symbolic sizes, too many of its conditions would stay open.
+    """
+    if node.op is not ops.pad or any(map(is_symbolic, node.output.shape[1:])):
+        return False
+    x, margins, _ = node.args
+    fastest = _slowest_first(x, [dim for dim in range(x.ndim) if not is_one(x.shape[dim])])[-1:]
+    return any(all(same(margin, 0) for margin in margins[dim]) for dim in fastest)
 
 
 def _slowest_first(x: Value, dims: Iterable[int]) -> list[int]:
@@ -146,7 +159,7 @@ class FusionGroup:
             return FULL
         if is_reduction(node):
             return self._admit_reduction(node, placements)
-        if len(placements) > _MAX_REPEATS:
+        if len(placements) > _MAX_REPEATS and not pads_outer_axes(node):
             return f"its result is read at {len(placements)} positions, and would be recomputed"
         if not per_row and node.op.name in COSTLY and self._repeats(node, placements):
             return "its result is broadcast, and is cheaper to compute once"

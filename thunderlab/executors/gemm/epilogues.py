@@ -17,6 +17,7 @@ import torch
 
 from thunderlab import ops
 from thunderlab.executors.c import expressions
+from thunderlab.executors.fusion.groups import pads_outer_axes
 from thunderlab.executors.gemm.operands import Neighbours, Operand, as_it_is
 from thunderlab.ir import Kind, Node, Trace, Value, dense_strides, surely_at_most, surely_equal
 
@@ -253,7 +254,7 @@ class EpilogueFinder:
             return False
         if node.op.kind is Kind.VIEW:
             return any(map(self._would_fuse, self._users.get(node.output, [])))
-        if node.op is ops.pad and len(self._users.get(node.output, [])) > 2:
+        if pads_outer_axes(node) and len(self._users.get(node.output, [])) > 2:
             return False  # Pooling reads each element so often that it is stored first.
         return node.op.kind not in (Kind.LIBRARY, Kind.OPAQUE, Kind.KERNEL)
 
