@@ -56,7 +56,7 @@ CONTENDERS = {
     "jit-foreach": {"foreach": True},
     "native": {},
 }
-_FIRST_STEPS = 4
+_FIRST_STEPS = 12
 
 
 class Step:

@@ -40,15 +40,19 @@ def slow_down(monkeypatch, owner, name, log):
     monkeypatch.setattr(owner, name, slow)
 
 
-def hours_by_phase(function, inputs, **options):
+def hours_by_phase(function, inputs, delays, **options):
+    """And the delays during the run. Measuring it afterwards may add more."""
     fast = thunderlab.jit(function, fallback=False, **options)
     optimizer = torch.optim.SGD([each[0] for each in inputs], lr=0.1)
+    before = delays.stat().st_size
     with thunderlab.record() as view:
         for arguments in inputs:
             fast(*arguments).sum().backward()
             optimizer.step()
+        count = delays.stat().st_size - before
     seconds = view.report["run"]["seconds"]
-    return fast, {phase: int(time // HOUR) for phase, time in seconds.items() if time >= HOUR}
+    hours = {phase: int(time // HOUR) for phase, time in seconds.items() if time >= HOUR}
+    return fast, hours, count
 
 
 def test_a_slow_compiler_counts_as_compiling(delays, monkeypatch, tmp_path):
@@ -61,10 +65,10 @@ def test_a_slow_compiler_counts_as_compiling(delays, monkeypatch, tmp_path):
     forward = extend.c_elementwise("a -> y", "y = tanhf(a);")
     backward = extend.c_elementwise("g, a -> da", "da = g * (1 - tanhf(a) * tanhf(a));")
     mine = extend.executor(lambda a: a.tanh(), forward, backward=backward, name="slow_to_build")
-    before = delays.stat().st_size
     inputs = [(torch.randn(9, 7, dtype=torch.bfloat16, requires_grad=True),) for _ in range(3)]
-    fast, hours = hours_by_phase(lambda x: (x * x + x).tanh(), inputs, executors=[mine, "c"])
-    builds = delays.stat().st_size - before
+    fast, hours, builds = hours_by_phase(
+        lambda x: (x * x + x).tanh(), inputs, delays, executors=[mine, "c"]
+    )
     assert builds >= 4 and hours == {"compile": builds}
     assert kernels(fast, "c") and kernels(fast, "slow_to_build")
 
@@ -75,8 +79,10 @@ def test_validation_and_autotuning_count_as_compiling(delays, monkeypatch):
     monkeypatch.setattr("thunderlab.executors.kernel.prebuilt.Prebuilt.recall", lambda self: None)
     weight = torch.randn(96, 80)
     inputs = [(torch.randn(rows, 96, requires_grad=True),) for rows in (20, 21, 300, 301)]
-    _, hours = hours_by_phase(lambda x: (x @ weight * 0.731).sin(), inputs, dynamic=True)
-    assert hours == {"compile": delays.stat().st_size} and hours["compile"] >= 8
+    _, hours, count = hours_by_phase(
+        lambda x: (x @ weight * 0.731).sin(), inputs, delays, dynamic=True
+    )
+    assert hours == {"compile": count} and count >= 8
 
 
 @torch.no_grad()
