@@ -20,6 +20,11 @@ Run = Callable[..., Any]
 WARM_AT = 10  # By this run, each kernel has had the last of its comparisons with torch.
 
 
+def can_warm(executors: Sequence[Executor]) -> bool:
+    """The buffers' driver needs the C compiler."""
+    return any(executor.name == "c" for executor in executors)
+
+
 def warming(
     trace: Trace,
     load: Callable[[Trace], Run],
@@ -29,7 +34,7 @@ def warming(
 ) -> Run:
     """What `load` makes of the trace. With `consume`, that takes a list of inputs to empty."""
     plain, runs = load(trace), itertools.count(1)
-    if not any(executor.name == "c" for executor in executors):
+    if not can_warm(executors):
         return plain
 
     def counting(*inputs: Any) -> Any:

@@ -263,10 +263,15 @@ class ProfilingRun:
         outputs = (program or self.program).run(*self.inputs)
         return outputs, self.gradients(outputs, self.inputs)
 
-    def warm_up(self, program: Program | None = None) -> None:
-        """Run it until it has its command buffers, unless it is too slow for them to matter."""
-        program = program or self.program
-        for _ in range(warming.WARM_AT if self.device.type == "cpu" else 0):
+    def warm_up(self, program: Program, between_runs: Callable[[], None]) -> None:
+        """Run it until it has its command buffers, unless it is too slow for them to matter.
+
+        `between_runs` may raise to cancel.
+        """
+        if self.device.type != "cpu" or not warming.can_warm(program.setup.available):
+            return
+        for _ in range(warming.WARM_AT):
+            between_runs()
             self.reset()
             started = phases.running_time()
             self.compiled(program)

@@ -196,7 +196,7 @@ def measure_time(
         calls["earlier"] = lambda: profiling_run.compiled(earlier)
     if step_seconds < _SLOW_STEP / 4:
         for program in filter(None, (profiling_run.program, earlier)):
-            profiling_run.warm_up(program)
+            profiling_run.warm_up(program, lambda: progress("Timing", 0.0))
     clock = _Clock()
     if on_host:
         calls["nodes"] = lambda: profiling_run.stepwise(clock)

@@ -27,13 +27,15 @@ def weigh(off: ProfilingRun, on: ProfilingRun, progress: Progress) -> schema.Eff
         del expected
         errors.append(found)
         footprints.append(footprint(profiling_run))
-        profiling_run.warm_up()
+    poll = functools.partial(progress, "Timing both in turns", 0.6)
+    for profiling_run in off, on:
+        profiling_run.warm_up(profiling_run.program, poll)
     timings = time_calls(
         {each: functools.partial(off.compiled, each.program) for each in (off, on)},
         device=off.device,
         budget=_BUDGET,
         min_rounds=_ROUNDS,
-        between_samples=lambda: progress("Timing both in turns", 0.6),
+        between_samples=poll,
         reset=off.reset if off.changes_state else None,
     )
     before, after = (

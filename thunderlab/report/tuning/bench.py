@@ -77,7 +77,7 @@ class Bench:
             run.stepwise(Checking(self.budget))
         for _ in range(_CALLS_TO_RECORD_A_GRAPH if "cudagraphs" in program.executors else 0):
             self._results(program)
-        self.run.warm_up(program)
+        self.run.warm_up(program, self.budget.check)
 
     def _results(self, program: Program) -> Results:
         self.budget.check()
