@@ -22,6 +22,7 @@ from thunderlab import ops
 from thunderlab.executors.gemm import executor
 from thunderlab.executors.gemm.convolution import chains
 from thunderlab.ops.repetition import repeat, upsample_nearest
+from thunderlab.report.profile.roofline import flops
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +64,16 @@ def test_an_upsampled_infinity_gives_nan_where_eager_does():
     x[0, 1, 2, 3] = torch.inf
     assert F.conv2d(F.interpolate(x, scale_factor=2), weight).isnan().any()
     check(lambda x, weight: convolve(upsample_nearest.body(x, (2, 2)), weight), x, weight)
+
+
+def test_the_report_counts_the_work_that_is_done():
+    def decode(x, weight):
+        large = convolve(upsample_nearest.body(x, (2, 2)), weight, padding=1)
+        return ops.convolution(large, weight, None, (2, 2), (0, 0), (1, 1), True, (0, 0), 1)
+
+    trace = claimed(decode, torch.randn(1, 4, 5, 5), torch.randn(16, 4, 3, 3))
+    copies = 4 * 100
+    assert [flops(node) for node in trace.nodes] == [2 * 6400 * 4 + copies, 2 * 6400 * 9]
 
 
 def test_a_tiled_image_is_no_upsampled_one():

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from thunderlab.ir import Kernel, Kind, Node, Sizes, TensorType, Value, concrete, hinted
+from thunderlab.ir import Kernel, Kind, Node, Sizes, TensorType, Trace, Value, concrete, hinted
 from thunderlab.report import schema
 from thunderlab.util.timer import time_calls
 
@@ -56,7 +56,12 @@ def bytes_moved(node: Node, sizes: Sizes | None = None) -> int:
 def flops(node: Node, sizes: Sizes | None = None) -> int:
     """Two for each multiply-add of a product, and one for each element of other arithmetic."""
     if isinstance(node.op, Kernel):
-        return sum(flops(part, sizes) for part in node.op.region.nodes)
+        region = node.op.region
+        if node.op.executor == "gemm" and (merged := _merged_tap_flops(region, sizes)):
+            return merged + sum(
+                flops(part, sizes) for part in region.nodes if part.op.name != "convolution"
+            )
+        return sum(flops(part, sizes) for part in region.nodes)
     tensors = [sized(value, sizes) for value in node.inputs if value.type]
     results = [sized(value, sizes) for value in node.outputs if value.type]
     if node.op.kind in _COPYING or not results:
@@ -66,12 +71,30 @@ def flops(node: Node, sizes: Sizes | None = None) -> int:
         if name in ("linear", "matmul", "int8_linear", "fp8_linear"):
             return 2 * results[0].numel * tensors[0].shape[-1]
         if name == "convolution":
-            return 2 * results[0].numel * math.prod(tensors[1].shape[1:])
+            image = tensors[0] if node.args[6] else results[0]  # by whether it is transposed
+            return 2 * image.numel * math.prod(tensors[1].shape[1:])
         if name == "convolution_backward":
-            return 2 * len(results) * tensors[0].numel * math.prod(tensors[2].shape[1:])
+            image = tensors[1] if node.args[3][3] else tensors[0]
+            return 2 * len(results) * image.numel * math.prod(tensors[2].shape[1:])
         if name in _ATTENTION_PRODUCTS:
             return 2 * _ATTENTION_PRODUCTS[name] * tensors[0].numel * tensors[2].shape[-2]
     return max(value.numel for value in (*tensors, *results))
+
+
+def _merged_tap_flops(region: Trace, sizes: Sizes | None) -> int:
+    """Those of a convolution that has taken in an upsampling, and so does fewer. Else 0."""
+    parts = {part.op.name: part for part in region.nodes}
+    if not {"convolution", "clone"} <= parts.keys():
+        return 0
+    convolution, small = parts["convolution"], parts["convolution"].args[0]
+    while small.producer in region.nodes:
+        small = small.producer.args[0]
+    shapes = (sized(value, sizes).shape[2:] for value in (small, *convolution.args[:2]))
+    share = math.prod(
+        (taps + new // old - 1) / (new // old * taps)
+        for old, new, taps in zip(*shapes, strict=True)
+    )
+    return round(flops(convolution, sizes) * share)
 
 
 @functools.cache
