@@ -17,12 +17,15 @@ class Context:
     the backward pass), which may have any layout and may alias anything.
     `following` holds the available executors after the one that is asked.
     `inputs_overlap` says whether an input that is written shares memory with another.
+    `is_deterministic` says whether the program was captured under deterministic algorithms. A view
+    or a switch may claim it at any later time, so torch's present setting says nothing.
     """
 
     unfused: frozenset[int] = frozenset()
     scratch_outputs: frozenset[int] = frozenset()
     following: tuple[Executor, ...] = ()
     inputs_overlap: bool = False
+    is_deterministic: bool = False
 
 
 class Executor:

@@ -35,6 +35,10 @@ def fold_constants(trace: Trace) -> Trace:
                 pending += missing
             else:
                 interpreter.run_node(node)
+                # Torch makes some in its default dtype, which may have changed since capture.
+                if any(tensors[value].dtype is not value.dtype for value in node.outputs):
+                    interpreter.release(node.outputs)
+                    raise TypeError(f"{node.op.name} no longer gives the dtype that was captured")
 
     def known_at_compile_time(node: Node) -> Value | Sequence[Value] | None:
         if not known.issuperset(node.inputs) or symbols_in(node):

@@ -11,6 +11,7 @@ from typing import Any, cast
 from thunderlab.autodiff.partitioner import Split
 from thunderlab.capture import Differentiation
 from thunderlab.executors.command_buffers.warming import warming
+from thunderlab.executors.kernel.autotune import is_deterministic
 from thunderlab.executors.native import buffers
 from thunderlab.executors.updates.early import noting_updates
 from thunderlab.ir import Trace, Value, sizes_among, symbols_in
@@ -91,7 +92,7 @@ class Program:
     ) -> None:
         started = time.perf_counter()
         self._fallback, self._lock = fallback, reentrant_lock()
-        self.differentiation = differentiation
+        self.differentiation, self._is_deterministic = differentiation, is_deterministic()
         self.output_count = len(captured.outputs)
         self._stages: list[Trace] = []
         self._training: Training | None = None
@@ -123,7 +124,8 @@ class Program:
         return self._stages
 
     def _share(self, captured: Trace, overlaps: Overlaps, setup: Setup) -> None:
-        arguments = (captured, self.differentiation, overlaps, setup.early_steps)
+        steps, is_deterministic = setup.early_steps, self._is_deterministic
+        arguments = captured, self.differentiation, overlaps, steps, is_deterministic
         self.shared: SharedStages = call_plainly(SharedStages, arguments)
         self.is_random = self.shared.is_random
         self.written_inputs = self.shared.written

@@ -167,8 +167,9 @@ class SharedStages:
         differentiation: Differentiation,
         overlaps: Overlaps,
         transforms: Sequence[Transform],
+        is_deterministic: bool,
     ) -> None:
-        self.captured = captured
+        self.captured, self.is_deterministic = captured, is_deterministic
         self.overlaps: Overlaps = overlaps
         self.transforms: tuple[Transform, ...] = tuple(transforms)
         self.differentiation = differentiation
@@ -253,7 +254,9 @@ class SharedStages:
 
     def lowered(self, executors: Sequence[Executor]) -> Lowered:
         fusing = [e for e in executors if e.fuses]
-        convolving = [e for e in executors if any(map(e.wants_channels_last, self.early[-1].nodes))]
+        # The kernels that want channels last are autotuned, which deterministic algorithms forbid.
+        nodes = () if self.is_deterministic else self.early[-1].nodes
+        convolving = [e for e in executors if any(map(e.wants_channels_last, nodes))]
         key = tuple(sorted(executor.name for executor in {*fusing, *convolving}))
         if key not in self._lowered:
             context = PassContext(
@@ -319,10 +322,12 @@ def _with_separate_gradients(trace: Trace, context: PassContext) -> Trace:
 
 def _claimed_stages(trace: Trace, context: PassContext) -> list[Trace]:
     """One stage for each executor that takes something."""
-    stages = []
+    stages, shared = [], context.shared
     for position, executor in enumerate(context.executors, 1):
         later = tuple(context.executors[position:])
-        known = Context(context.unfused, context.saved, later, bool(context.shared.overlaps))
+        known = Context(
+            context.unfused, context.saved, later, bool(shared.overlaps), shared.is_deterministic
+        )
         claimed = executor.claim(trace, known)
         if claimed is not trace:
             stages.append(trace := claimed)

@@ -72,6 +72,7 @@ MIN_FOR_EPILOGUE: dict[Operator, int] = {
     ops.convolution: 1 << 14,
 }
 _MAX_IN_ONE_CALL = 4
+_NO_TIMING = "with deterministic algorithms, no timing may choose"
 
 _JOBS: dict[Operator, type[Job]] = {
     ops.linear: MatmulJob,
@@ -120,8 +121,7 @@ class GemmExecutor(Executor):
                 native.build_early(launching.source_of(library))
 
     def wants_channels_last(self, node: Node) -> bool:
-        is_convolution = _JOBS.get(node.op) is ConvolutionJob and _is_on_offer(node)
-        return is_convolution and has_kernel(node) and not is_deterministic()
+        return _JOBS.get(node.op) is ConvolutionJob and _is_on_offer(node) and has_kernel(node)
 
     def claim(self, trace: Trace, context: Context) -> Trace:
         tests = (_is_on_offer, is_large_table_gradient, is_int8_matmul, bernoulli.is_large_draw)
@@ -165,7 +165,7 @@ def _find_jobs(trace: Trace, context: Context, declined: dict[Node, str]) -> Ite
     for node in filter(_is_on_offer, trace.nodes):
         try:
             require(node.id not in context.unfused, "it was taken out of fusion")
-            require(not is_deterministic(), "with deterministic algorithms, no timing may choose")
+            require(not context.is_deterministic, _NO_TIMING)
             is_empty = any(surely_equal(value.numel, 0) for value in node.inputs)
             require(not is_empty, "an operand is empty")
             job = _job_for(node, around)
@@ -193,7 +193,7 @@ def _make_claims(
     trace: Trace, context: Context, jobs: Sequence[Job], declined: dict[Node, str]
 ) -> list[_Claim]:
     needed = {job.library for job in jobs}
-    if any(map(is_large_table_gradient, trace.nodes)) and not is_deterministic():
+    if any(map(is_large_table_gradient, trace.nodes)) and not context.is_deterministic:
         needed.add("matmul")
     built = launching.build(needed) if needed else {}
     libraries = {name: each for name, each in built.items() if isinstance(each, ctypes.CDLL)}

@@ -14,7 +14,6 @@ import torch
 from thunderlab.capture.guards.backend_flags import flag_state
 from thunderlab.capture.vm.atoms import MISSING
 from thunderlab.executors import native
-from thunderlab.executors.kernel.autotune import is_deterministic
 from thunderlab.executors.native.memory import memory_limit
 from thunderlab.util.paths import OUR_FOLDER, TORCH_FOLDER
 
@@ -90,7 +89,6 @@ def environment() -> str:
         torch.backends.cpu.get_cpu_capability(),
         torch.get_num_threads(),
         torch.get_default_dtype(),
-        is_deterministic(),
         [None if flag is MISSING else flag for flag in flag_state()],
         sys.float_info.min / 2 == 0,  # `torch.set_flush_denormal` changes folded constants.
     )
