@@ -229,14 +229,17 @@ def test_the_viewer_gives_the_time_that_the_calls_waited(store):
     for fast in (first, second):
         step(fast, 0)
     entry = compiled_function(second).last
-    assert entry.program.backward.load_seconds > 0
+    assert entry.program.backward.seconds > 0
     entry.capture_seconds, entry.program.seconds = 20.0, 0.0
-    entry.program.backward.load_seconds = 3.0
+    entry.program.backward.seconds = 3.0
     assert compile_time(first)[1] == "capture and passes"
     assert compile_time(second) == ("23 s", "capture and loading from disk")
 
 
-def test_a_loaded_kernel_still_has_its_first_run(store, monkeypatch):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_loaded_kernel_has_its_first_run_and_a_view_knows_the_verdict(
+    store, monkeypatch, dynamic
+):
     def function(x):
         return x.cos() * 0.40625
 
@@ -247,10 +250,26 @@ def test_a_loaded_kernel_still_has_its_first_run(store, monkeypatch):
     monkeypatch.setattr(RegionCheck, "in_samples", differing)
     for is_from_disk in (False, True):
         monkeypatch.setattr(prebuilt, "_faults", {})
-        fast, x = jit(function), torch.randn(9)
+        fast, x = jit(function, dynamic=dynamic), torch.randn(9)
         with pytest.warns(RuntimeWarning, match="dropped c_fusion_0: it differs"):
             assert_same(fast(x), function(x))
         assert program_of(fast).is_from_disk == is_from_disk
+        assert kernels(fast)[0].fault.startswith("it differs")
+    assert_same(jit(lambda x: function(x), dynamic=dynamic)(x), function(x))
+    assert len(store.files()) == 1 and b"it differs" not in store.contents()
+
+
+def test_a_view_runs_the_passes_of_no_program_that_it_only_lists(store):
+    def recorded():
+        functions = jit(lambda x: x.sin() * 2), jit(lambda x: x.cos() * 2)
+        with thunderlab.record() as run:
+            for function in functions * 2:
+                function(torch.ones(3))
+        return run.report
+
+    recorded()
+    store.compiled.clear()
+    assert len(recorded()["calls"]) == 2 and len(store.compiled) == 1
 
 
 def test_a_kernel_that_cannot_be_pickled_costs_only_the_entry(store, monkeypatch, faults):

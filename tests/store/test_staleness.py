@@ -97,7 +97,7 @@ def test_another_environment_misses(store, change):
     assert is_loaded(executors=["torch"])
 
 
-def test_the_source_is_known_by_its_contents(store, tmp_path, monkeypatch):
+def test_the_source_is_known_by_its_contents_and_place(store, tmp_path, monkeypatch):
     def digest():
         environment.source_digest.cache_clear()
         return environment.source_digest()
@@ -111,6 +111,9 @@ def test_the_source_is_known_by_its_contents(store, tmp_path, monkeypatch):
     assert digest() not in (before, None)
     header.write_text("1")
     assert digest() == before
+    (tmp_path / "package").rename(tmp_path / "moved")
+    monkeypatch.setattr(environment, "OUR_FOLDER", f"{tmp_path}/moved/")
+    assert digest() not in (before, None)
 
 
 @pytest.mark.parametrize("is_digest_known", [False, True])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -74,13 +75,18 @@ class Prebuilt(Candidate):
 class _BySize(Specialized):
     """Validates the same code anew for each bucket of the product of the symbolic sizes."""
 
-    def __init__(self, region: Trace, size: int, make: Callable[[int], Candidate]) -> None:
+    def __init__(
+        self, region: Trace, size: int, identity: str, make: Callable[[int], Candidate]
+    ) -> None:
         super().__init__(region)
-        self._size, self._make = size, make
+        self._size, self._identity, self._make = size, identity, make
         self._specializations: dict[int, Candidate] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_specializations": {}}
+
+    def recall(self) -> None:
+        self.fault = _faults.get(self._identity)
 
     def specialization(self, key: int) -> Candidate:
         bucket = min((key + 1) // _BITS_PER_BUCKET, _LAST_BUCKET)
@@ -99,4 +105,5 @@ def prebuilt(region: Trace, run: Run, fallback: CountedReference, identity: str)
     if not (symbols := symbols_in(shapes)):
         return Prebuilt(region, run, fallback, identity)
     size = math.prod(SymExpr({(symbol,): 1}) for symbol in symbols)
-    return _BySize(region, size, lambda bucket: Prebuilt(region, run, fallback, identity, bucket))
+    make = functools.partial(Prebuilt, region, run, fallback, identity)
+    return _BySize(region, size, identity, make)

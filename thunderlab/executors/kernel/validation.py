@@ -19,6 +19,7 @@ from thunderlab.executors.kernel.comparison import Mismatch, RegionCheck
 from thunderlab.executors.kernel.reference import Run, Tensors, in_torch
 from thunderlab.ir import Kernel, Trace, concrete
 from thunderlab.util import phases
+from thunderlab.util.dependencies import forbid_storing
 from thunderlab.util.interrupts import pass_on_interrupt
 from thunderlab.util.locks import reentrant_lock
 from thunderlab.util.trampoline import Trampoline
@@ -155,6 +156,10 @@ class Specialized(Candidate):
 
 def validated(candidate: Candidate, kernel: Kernel, following: Sequence[Executor] = ()) -> Run:
     """What `kernel` has to call to run `candidate`. On a fault, `following` take its region."""
+    candidate.recall()
+    if candidate.fault is not None:  # A view may make anew a kernel that has been dropped.
+        kernel.fault = candidate.fault
+        forbid_storing()  # A fault may quote the user's data.
     runs = _Runs(candidate, kernel, following)
     run: Any = candidate.dispatcher(runs) if isinstance(candidate, Specialized) else runs[None]
     if isinstance(run, functools.partial):  # The verdict is yet to come.

@@ -77,8 +77,8 @@ class Analysis:
         """What the calls waited for. The passes of a program from disk ran only for the viewer."""
         program = self.program
         passes = 0.0 if program.is_from_disk else sum(trace.seconds for trace in self.forward)
-        loading = program.backward.load_seconds if program.backward else 0.0
-        backward = loading or sum(trace.seconds for trace in self.backward)
+        waited = program.backward.seconds if program.backward else 0.0
+        backward = waited or sum(trace.seconds for trace in self.backward)
         return self.cache_entry.capture_seconds + max(program.seconds, passes) + backward
 
     def kernel_state(self) -> list[tuple[int, str | None]]:

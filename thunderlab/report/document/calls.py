@@ -22,7 +22,7 @@ def sizes_of(call: Call) -> Sizes:
 
 def elements_read(call: Call) -> int:
     """By all the operations of one call."""
-    sizes, nodes = sizes_of(call), call.cache_entry.program.forward_stages[0].nodes
+    sizes, nodes = sizes_of(call), call.cache_entry.program.shared.captured.nodes
     values = (v for node in nodes if node.op.kind is not Kind.VIEW for v in node.inputs if v.type)
     return sum(concrete(value.numel, sizes) for value in values)
 
@@ -83,7 +83,7 @@ def mode_of(call: Call, optimizers: Container[int]) -> schema.Mode:
 
 
 def _arguments(call: Call) -> str:
-    inputs, sizes = call.cache_entry.program.forward_stages[0].inputs, sizes_of(call)
+    inputs, sizes = call.cache_entry.program.shared.captured.inputs, sizes_of(call)
     shown = [inputs[at] for at in call.usage.example_inputs.data_positions]
     parts = [f"{v.name} {concrete(v.type, sizes)}".strip() for v in shown[:_MAX_ARGUMENTS]]
     if len(shown) > _MAX_ARGUMENTS:
@@ -92,7 +92,7 @@ def _arguments(call: Call) -> str:
 
 
 def _rows(call: Call) -> int | None:
-    inputs = call.cache_entry.program.forward_stages[0].inputs
+    inputs = call.cache_entry.program.shared.captured.inputs
     shapes = (inputs[at].shape for at in call.usage.example_inputs.data_positions)
     return next((concrete(shape[0], sizes_of(call)) for shape in shapes if shape), None)
 

@@ -207,7 +207,7 @@ class Training:
     def take_over_from(self, earlier: Training) -> None:
         """What the calls so far have shown, when this replaces the same program from disk."""
         self.backward.usage = earlier.backward.usage
-        self.backward.load_seconds = earlier.backward.load_seconds
+        self.backward.seconds = earlier.backward.seconds
         self.recomputation.take_over_from(earlier.recomputation)
 
     def run(self, *inputs: Any, into: Mapping[int, torch.Tensor] | None = None) -> Sequence[Any]:

@@ -59,7 +59,7 @@ class Backward:
         )
         self._setup, self._fallback, self._uses_disk = setup, fallback, uses_disk
         self._loaded: set[tuple[int, Pattern | None]] = set()  # Until their stages are asked for.
-        self.load_seconds = 0.0
+        self.seconds = 0.0  # That calls have waited for it, loaded or compiled.
         self._stages: dict[Patterns, list[Trace]] = {}
         self._functions: list[dict[Pattern, SegmentFunction]] = [{} for _ in shared.segments]
         self._unclaimed: dict[tuple[int, Pattern], SegmentFunction] = {}
@@ -169,9 +169,9 @@ class Backward:
         else:
             traces, is_loaded = run_passes(), False
         self._install(patterns, traces)
+        self.seconds += perf_counter() - started
         if is_loaded:
             self._loaded.update((segment, patterns[segment]) for segment in traces)
-            self.load_seconds += perf_counter() - started
         else:  # Last, as after an interrupt it would pass for a sign that the functions exist.
             self._stages[patterns] = stages
 

@@ -49,12 +49,15 @@ def is_source_as_imported() -> bool:
 
 @functools.cache
 def source_digest() -> str | None:
-    """Of the contents, as a version number says nothing of an editable install."""
+    """Of the contents, as a version number says nothing of an editable install.
+
+    Of the paths too: stored code names its file, by which it is told from the user's.
+    """
     digest = hashlib.sha256()
     try:
         for path in sorted(each.path for each in _source_files(OUR_FOLDER)):
             content = Path(path).read_bytes()
-            digest.update(f"{path.removeprefix(OUR_FOLDER)!a} {len(content)}".encode() + content)
+            digest.update(f"{path!a} {len(content)}".encode() + content)
     except OSError:
         return None
     return digest.hexdigest() if is_source_as_imported() else None

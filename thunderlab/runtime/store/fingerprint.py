@@ -202,7 +202,8 @@ class Fingerprint:
             _require_versioned(module := item.__globals__.get("__name__"))
             place = module, item.__code__.co_qualname, item.__code__.co_firstlineno
             cells = [cell.cell_contents for cell in item.__closure__ or ()]
-            return self._defined(item, lambda: (place, cells, item.__defaults__))
+            defaults = item.__defaults__, item.__kwdefaults__
+            return self._defined(item, lambda: (place, cells, defaults))
         if kind is types.MethodType:
             return "method", *self._each((item.__func__, item.__self__))
         if kind is functools.partial:

@@ -1,25 +1,13 @@
 """A view or a switch runs passes long after capture, when torch's settings may be others."""
 
-import contextlib
-import math
-
 import pytest
 import torch
 
 import thunderlab
+from tests.store.test_staleness import setting
 from tests.support import assert_same, kernels
 from thunderlab.executors.gemm import tuning
 from thunderlab.runtime.compiled import compiled_function
-from thunderlab.runtime.store import entries, environment
-
-
-@contextlib.contextmanager
-def setting(change, new, old):
-    change(new)
-    try:
-        yield
-    finally:
-        change(old)
 
 
 def windowed(x):
@@ -32,12 +20,7 @@ def switch(fast):
 
 @pytest.mark.parametrize("late", [switch, thunderlab.last_traces])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_no_constant_is_folded_in_another_default_dtype(late, dtype, tmp_path, monkeypatch):
-    monkeypatch.setenv("THUNDERLAB_STORE", "1")
-    monkeypatch.setenv("THUNDERLAB_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(entries, "MIN_NODES", 0)
-    monkeypatch.setattr(environment, "source_digest", lambda: "any")
-    monkeypatch.setattr(environment, "_IMPORT_STARTED", math.inf)
+def test_no_constant_is_folded_in_another_default_dtype(store, late, dtype):
     for _ in range(2):
         (fast := thunderlab.jit(windowed, executors=["gemm"]))(torch.ones(256))
     assert compiled_function(fast).last.program.is_from_disk
