@@ -16,6 +16,10 @@ int pretend_clock(int clock, struct moment *moment) {
 static void share(void *is_shared) { clock_now += *(int *)is_shared ? work / 2 : work; }
 static int is_shared;
 static void pretend_parallel(share_function *run, void *data, unsigned threads, unsigned flags) {
+    if (threads == 1) {
+        run(data);
+        return;
+    }
     const long start = clock_now;
     regions++, is_shared = 1;
     run(data), clock_now = start + lateness, run(data);

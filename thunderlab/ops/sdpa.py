@@ -43,14 +43,18 @@ def attention(
     query: Value, key: Value, value: Value, mask: Value | None, causal: bool, scale: float
 ) -> TensorType:
     """All have the same batch dimensions, but a group of query heads may share a key head."""
-    unit_strides = all(x.strides[-1] == 1 for x in (query, key, value))
-    if _suits_flash(query, value) and unit_strides and (mask is None or mask.ndim in (2, 4)):
+    if _eager_takes_flash(query, key, value, mask):
         return _laid_out_like(query)
     return dense_like(query, (*query.shape[:-1], value.shape[-1]))
 
 
 def _suits_flash(query: Value, value: Value) -> bool:
     return query.ndim == 4 and query.shape[-1] == value.shape[-1]
+
+
+def _eager_takes_flash(query: Value, key: Value, value: Value, mask: Value | None) -> bool:
+    unit_strides = all(x.strides[-1] == 1 for x in (query, key, value))
+    return _suits_flash(query, value) and unit_strides and (mask is None or mask.ndim in (2, 4))
 
 
 def _laid_out_like(x: Value) -> TensorType:
@@ -259,7 +263,12 @@ def _attention_for_training(
         return None
     if not _suits_flash(query, value):
         return attention_by_matmuls(query, key, value, mask, causal, scale)
-    return attention_forward(query, key, value, _in_four_dimensions(mask), causal, scale)[0]
+    kept = None
+    if mask is not None and not _eager_takes_flash(query, key, value, mask):
+        # Flash's gradients are far off in a row that a mask such as -1e9 hides whole. Eager's
+        # matmuls get them right, and so do the kernels for dropout, which here keeps everything.
+        kept = ops.full((1, 1, 1, key.shape[-2]), True, torch.bool, query.device)
+    return attention_forward(query, key, value, _in_four_dimensions(mask), causal, scale, kept)[0]
 
 
 @attention_forward.joint_gradient

@@ -13,6 +13,7 @@ from tests.executors.gemm.support import (
     with_one_thread_and_three,
 )
 from thunderlab import ops
+from thunderlab.report.profile.roofline import flops
 
 DTYPES = [torch.float32, torch.bfloat16]
 LAYOUTS = ["contiguous", "padded", "transposed", "strided", "reversed"]
@@ -136,3 +137,31 @@ def test_keys_that_are_hidden_at_the_end(mask_rows, dtype, tolerance):
     expected = torch.zeros(result.shape, dtype=torch.bool)
     expected[2, :2] = expected[3, 2:, :, 5] = True
     assert torch.equal(result.isnan(), expected)
+
+
+@pytest.mark.parametrize("where", ["grad", "query", "key", "value"])
+def test_a_nan_reaches_the_gradients_of_hidden_keys(where):
+    def both(grad, q, k, v, mask):
+        result, totals = ops.attention_forward(q, k, v, mask, False, 0.3)
+        return ops.attention_backward(grad, q, k, v, result, totals, mask, False, 0.3)
+
+    tensors = {name: torch.randn(1, 2, 70, 16) for name in ("grad", "query", "key", "value")}
+    mask = torch.zeros(1, 1, 1, 70).masked_fill_(torch.arange(70) >= 10, -torch.inf)
+    tensors[where][0, 0, 3, 1] = torch.nan
+    trace = check(both, *tensors.values(), mask, kernels=2, tolerance=1e-5)
+    assert trace.to_callable()(*tensors.values(), mask)[1][0, 0, -1].isnan().all()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("queries, keys", [(5, 9), (9, 5)])
+def test_the_report_counts_the_scores_that_are_needed(queries, keys, causal):
+    def attend(q, k, v):
+        result, totals = ops.attention_forward(q, k, k, None, causal, 0.3)
+        grads = ops.attention_backward(q, q, k, k, result, totals, None, causal, 0.3)
+        return grads, ops.attention(q, k, v, None, causal, 0.3)
+
+    shapes = [(2, 6, queries, 8), (2, 3, keys, 8), (2, 3, keys, 24)]
+    seen = torch.ones(2, 6, queries, keys)
+    scores = (seen.tril() if causal else seen).count_nonzero()
+    trace = claimed(attend, *map(torch.randn, shapes))
+    assert [flops(node) for node in trace.nodes] == [2 * scores * n for n in (16, 40, 32)]

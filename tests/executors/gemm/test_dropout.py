@@ -178,6 +178,23 @@ def test_attention_with_dropout_follows_eager(mask, executors):
         assert labels(fast) == ["bernoulli", "attention"] and labels(fast, True) == ["attention"]
 
 
+@pytest.mark.parametrize("executors", [("gemm", "c"), ()])
+@pytest.mark.parametrize("reason", ["a mask for each head", "transposed keys"])
+def test_a_row_under_a_finite_mask_where_eager_takes_matmuls(reason, executors):
+    def masked(q, k, v, mask):
+        if reason == "transposed keys":
+            k, mask = k.mT.contiguous().mT, mask[0]
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    fast = thunderlab.jit(masked, executors=executors, fallback=False)
+    for seed, length in enumerate([30, 30, 71]):
+        mask = torch.randn(4, length, length)
+        mask[:, 2] = torch.finfo(mask.dtype).min
+        assert_same_step(fast, masked, [*operands(length), mask], seed)
+    if executors:
+        assert labels(fast) == labels(fast, True) == ["attention"]
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_attention_with_dropout_in_other_types(dtype):
     fast = thunderlab.jit(attend, fallback=False)

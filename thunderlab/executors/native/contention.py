@@ -5,7 +5,7 @@ waits for the scheduler, and a model runs many times slower than on one thread. 
 depends on its threads.
 """
 
-# `unless_crowded` stands in for `GOMP_parallel`. Outside a region, OpenMP reports a team of one.
+# `unless_crowded` stands in for `GOMP_parallel`.
 SOURCE = """\
 #define MILLISECOND 1000000L
 #define SHORTEST_STALL (MILLISECOND / 2)  /* Waking a thread takes less. */
@@ -46,7 +46,7 @@ static void run_timed(void *data) {
 
 void unless_crowded(share_function *run, void *data, unsigned threads, unsigned flags) {
     if (pause_length && is_paused()) {
-        run(data);
+        parallel(run, data, 1, flags);  /* A plain call would see any team that its caller is in. */
         return;
     }
     struct region region = {run, data, 0};

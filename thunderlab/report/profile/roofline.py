@@ -14,7 +14,6 @@ from thunderlab.util.timer import time_calls
 
 _PROBE_BYTES = {"cpu": 32 * 2**20, "cuda": 256 * 2**20}
 _PROBE_SIDE = {"cpu": 512, "cuda": 4096}
-_ATTENTION_PRODUCTS = {"attention": 2, "attention_forward": 2, "attention_backward": 5}
 _COPYING = (Kind.VIEW, Kind.MOVEMENT, Kind.FACTORY, Kind.CHECK, Kind.WRITE, Kind.FREE)
 
 
@@ -76,9 +75,21 @@ def flops(node: Node, sizes: Sizes | None = None) -> int:
         if name == "convolution_backward":
             image = tensors[1] if node.args[3][3] else tensors[0]
             return 2 * len(results) * image.numel * math.prod(tensors[2].shape[1:])
-        if name in _ATTENTION_PRODUCTS:
-            return 2 * _ATTENTION_PRODUCTS[name] * tensors[0].numel * tensors[2].shape[-2]
+        if name in ("attention", "attention_forward"):
+            query, key, value = tensors[:3]
+            return 2 * _scores(query, key, node.args[4]) * (key.shape[-1] + value.shape[-1])
+        if name == "attention_backward":  # It computes the scores again.
+            _, query, key, value = tensors[:4]
+            return 2 * _scores(query, key, node.args[7]) * (3 * key.shape[-1] + 2 * value.shape[-1])
     return max(value.numel for value in (*tensors, *results))
+
+
+def _scores(query: TensorType, key: TensorType, causal: bool) -> int:
+    """Without those that causal attention skips."""
+    queries, keys = query.shape[-2], key.shape[-2]
+    seen = min(queries, keys)
+    in_head = queries * seen - seen * (seen - 1) // 2 if causal else queries * keys
+    return math.prod(query.shape[:-2]) * in_head
 
 
 def _merged_tap_flops(region: Trace, sizes: Sizes | None) -> int:

@@ -198,10 +198,27 @@ static int is_finite(Matrix m, i64 rows, i64 columns) {
     return !any(is_not);
 }
 
+// Whether the keys from `seen` on would add only zeros. A NaN or an infinity has to spread, from
+// them or, through the queries, to their gradients.
+static int adds_only_zeros(const Attention *p, char *const *tensors, const Queries *q, i64 batch,
+                           i64 head, i64 seen) {
+    const i64 key_head = head * p->key_heads / p->heads, hidden = q->visible_keys - seen;
+    const Matrix keys = from(head_of(p, tensors, KEY, batch, key_head), seen, 0);
+    const Matrix values = from(head_of(p, tensors, VALUE, batch, key_head), seen, 0);
+    const Matrix queries = from(head_of(p, tensors, QUERY, batch, head), q->first, 0);
+    if (!is_finite(keys, hidden, p->depth) || !is_finite(values, hidden, p->value_depth) ||
+        !is_finite(queries, q->count, p->depth))
+        return 0;
+    if (!tensors[OUT_GRAD]) return 1;
+    const Matrix out = from(head_of(p, tensors, OUT, batch, head), q->first, 0);
+    const Matrix out_grad = from(head_of(p, tensors, OUT_GRAD, batch, head), q->first, 0);
+    return is_finite(out, q->count, p->value_depth) &&
+           is_finite(out_grad, q->count, p->value_depth);
+}
+
 // How many keys are left without the last ones, if a bias of -inf hides those from all of `q`, as
-// it does padding. A NaN or an infinity among them still has to spread.
-static i64 keys_before_hidden(const Attention *p, char *const *tensors, const Queries *q, i64 batch,
-                              i64 key_head) {
+// it does padding.
+static i64 keys_before_hidden(const Queries *q) {
     i64 seen = 1;
     for (i64 i = q->bias.row ? q->count - 1 : 0; i >= 0 && seen < q->visible_keys; i--) {
         for (i64 end = q->visible_keys; end > seen; end -= LANES) {
@@ -210,12 +227,7 @@ static i64 keys_before_hidden(const Attention *p, char *const *tensors, const Qu
             if (any((bias != -INFINITY) & (lane_numbers() < (int32_t)(end - start)))) seen = end;
         }
     }
-    const Matrix keys = from(head_of(p, tensors, KEY, batch, key_head), seen, 0);
-    const Matrix values = from(head_of(p, tensors, VALUE, batch, key_head), seen, 0);
-    const i64 hidden = q->visible_keys - seen;
-    const int is_harmless =
-        is_finite(keys, hidden, p->depth) && is_finite(values, hidden, p->value_depth);
-    return is_harmless ? seen : q->visible_keys;
+    return seen;
 }
 
 static Queries take_queries(const Attention *p, char *const *tensors, i64 batch, i64 head,
@@ -232,8 +244,9 @@ static Queries take_queries(const Attention *p, char *const *tensors, i64 batch,
         if (shared.source[first / PANEL] != q.bias.data) read_bias(panel, &q, 0, q.visible_keys);
         shared.source[first / PANEL] = q.bias.data, q.bias_panel = panel;
     }
-    if (q.bias.data && !tensors[SCORE_GRAD])
-        q.visible_keys = keys_before_hidden(p, tensors, &q, batch, head * p->key_heads / p->heads);
+    const i64 seen = q.bias.data && !tensors[SCORE_GRAD] ? keys_before_hidden(&q) : q.visible_keys;
+    if (seen < q.visible_keys && adds_only_zeros(p, tensors, &q, batch, head, seen))
+        q.visible_keys = seen;
     if (q.kept)
         read_kept(kept, from(head_of(p, tensors, KEPT, batch, head), first, 0), count,
                   q.visible_keys);
