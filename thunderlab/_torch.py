@@ -75,6 +75,7 @@ CUDA_ONLY = {
 }
 # Not bound here: code reads these from its own objects, patches them, or matches them as strings.
 MEMBERS = {
+    "torch.Generator": "_cdata",
     "torch.Tensor": "_backward_hooks _base _is_view _is_zerotensor _use_count _version",
     "torch.UntypedStorage": "_cdata",
     "torch._C": """

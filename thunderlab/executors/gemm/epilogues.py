@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import enum
 import heapq
-import itertools
 import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ import torch
 from thunderlab import ops
 from thunderlab.executors.c import expressions
 from thunderlab.executors.fusion.groups import pads_outer_axes
-from thunderlab.executors.gemm.operands import Neighbours, Operand, as_it_is
+from thunderlab.executors.gemm.operands import Neighbours, Operand, as_it_is, effects_up_to
 from thunderlab.ir import Kind, Node, Trace, Value, dense_strides, surely_at_most, surely_equal
 
 MAX_STREAMS = 4  # as in epilogue.h
@@ -102,7 +101,7 @@ class EpilogueFinder:
         self._around = Neighbours(trace, unfused)
         self._users, self._returned = trace.users(), set(trace.outputs)
         self._position = {node: at for at, node in enumerate(trace.nodes)}
-        self._effects = list(itertools.accumulate(node.op.effect for node in trace.nodes))
+        self._effects = effects_up_to(trace)
 
     def find(self, job: Node, matrix: ResultMatrix) -> Epilogue | None:
         """None unless it saves a kernel: one that runs anyway computes these nodes at no cost."""
@@ -201,7 +200,7 @@ class EpilogueFinder:
             return False
         return (
             _has_c(node, product.dtype)
-            and self._effects[self._position[node]] == self._effects[self._position[job]]
+            and self._effects[node] == self._effects[job]
             and all(each in computed or self._read(each, product, matrix) for each in node.inputs)
         )
 

@@ -34,7 +34,7 @@ from thunderlab.executors.gemm.epilogues import EpilogueFinder
 from thunderlab.executors.gemm.int8 import is_int8_matmul
 from thunderlab.executors.gemm.jobs import Job, Unsuitable, require, sources_of
 from thunderlab.executors.gemm.matmul import MatmulJob, is_matmul, matmuls_kernel
-from thunderlab.executors.gemm.operands import Neighbours
+from thunderlab.executors.gemm.operands import Neighbours, effects_up_to
 from thunderlab.executors.gemm.pooling import MaxPoolJob
 from thunderlab.executors.gemm.tuning import Provider
 from thunderlab.executors.kernel.autotune import is_deterministic
@@ -379,7 +379,7 @@ def _sharing_an_input(
     """Runs of matmuls that can all be computed where the first one stands."""
     position = {node: index for index, node in enumerate(trace.nodes)}
     position |= {node: position[claim.anchor] for claim in others for node in claim.nodes}
-    effects_so_far = list(itertools.accumulate(node.op.effect for node in trace.nodes))
+    effects = effects_up_to(trace)
 
     def can_join(group: Sequence[MatmulJob], job: MatmulJob) -> bool:
         start = position[group[0].node]
@@ -387,7 +387,7 @@ def _sharing_an_input(
         return (
             len(group) < _MAX_IN_ONE_CALL
             and job.shares_input_with(group[0])
-            and effects_so_far[start] == effects_so_far[position[job.node]]
+            and effects[group[0].node] == effects[job.node]
             and all(
                 producer is None or position.get(producer, -1) < start for producer in producers
             )

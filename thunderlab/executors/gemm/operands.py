@@ -35,6 +35,12 @@ def as_it_is(value: Value) -> Operand:
     return Operand(value, 0, value.shape, value.strides)
 
 
+def effects_up_to(trace: Trace) -> dict[Node, int]:
+    """Work can move between two nodes with the same count, as no effect lies between them."""
+    counts = itertools.accumulate(node.op.effect for node in trace.nodes)
+    return dict(zip(trace.nodes, counts, strict=True))
+
+
 def _leaves_inputs_alone(node: Node) -> bool:
     return node.op.kind is not Kind.WRITE
 

@@ -7,14 +7,13 @@ memory. In a chain, the images between them are never whole.
 from __future__ import annotations
 
 import ctypes
-import itertools
 from collections.abc import Mapping, Sequence
 
 from thunderlab.executors import native
 from thunderlab.executors.gemm.convolution.job import ConvolutionJob, is_last, is_planar
 from thunderlab.executors.gemm.jobs import Job
 from thunderlab.executors.gemm.launching import launcher, workers_for
-from thunderlab.executors.gemm.operands import Operand
+from thunderlab.executors.gemm.operands import Operand, effects_up_to
 from thunderlab.executors.kernel.reference import Run
 from thunderlab.ir import Node, Trace, Value, hint
 
@@ -70,8 +69,7 @@ def find_chains(trace: Trace, jobs: Sequence[Job]) -> list[list[ConvolutionJob]]
     if not any(stage.geometry.is_depthwise for stage in stages):
         return []
     users, returned = trace.users(), set(trace.outputs)
-    counts = itertools.accumulate(node.op.effect for node in trace.nodes)
-    effects = dict(zip(trace.nodes, counts, strict=True))
+    effects = effects_up_to(trace)
 
     def feeds_only(first: ConvolutionJob, second: ConvolutionJob) -> bool:
         readers = [*second.all_operands[0].views, second.node]

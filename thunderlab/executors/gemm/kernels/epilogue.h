@@ -7,7 +7,7 @@ typedef void epilogue_function(char *const *tensors, long width, long channels, 
 
 #define MAX_EPILOGUE_STREAMS 4
 
-// Mirrors `Epilogue.fields` in Python. The function is NULL if there is nothing to do.
+// Mirrors `fields_of` in epilogues.py. The function is NULL if there is nothing to do.
 typedef struct {
     i64 function, width, channels;
     i64 streams;  // how many tensors are laid out like the result, and follow it in the list
