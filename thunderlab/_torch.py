@@ -30,7 +30,7 @@ ALWAYS = {
         _dispatch_tls_set_dispatch_key_excluded
         _pop_torch_function_stack _push_on_torch_function_stack _set_fp32_precision_setter
         _set_grad_enabled _set_sdp_priority_order _should_allow_numbers_as_tensors
-        _storage_Use_Count _RestorePythonTLSSnapshot
+        _storage_Use_Count _RestorePythonTLSSnapshot _ExcludeDispatchKeyGuard _parse_dispatch_key
     """,
     "torch._C._autograd": """
         _get_current_graph_task_keep_graph _top_saved_tensors_default_hooks

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import thunderlab
 from tests.support import assert_same, kernels
@@ -14,6 +15,18 @@ def by_option(outputs, x, seeds):
 
 def by_vmap(outputs, x, seeds):
     return torch.vmap(lambda *row: torch.autograd.grad(outputs, x, row, retain_graph=True))(*seeds)
+
+
+def test_batched_cotangents_through_a_checkpoint_that_ends_in_a_draw():
+    def noisy(x):
+        return x.sin() + torch.rand_like(x)
+
+    fast = thunderlab.jit(noisy, fallback=False)
+    for _ in range(3):
+        x, seeds = torch.randn(4, requires_grad=True), torch.randn(3, 4)
+        outputs = (checkpoint(each, x, use_reentrant=False) for each in (fast, noisy))
+        assert_same(*(by_option(each, x, seeds) for each in outputs))
+    assert thunderlab.cache_misses(fast) == 1
 
 
 @pytest.mark.parametrize("pull_back", [by_option, by_vmap])

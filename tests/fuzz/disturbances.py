@@ -1,6 +1,7 @@
 """What may happen to a call at any of its points: another thread runs, or a signal arrives."""
 
 import contextlib
+import dis
 import signal
 import sys
 import threading
@@ -12,6 +13,11 @@ class Interrupt(BaseException):
     pass
 
 
+def _polls(frame):
+    """Closing a generator enters it too, but CPython runs no handler and no other thread there."""
+    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["RESUME"]
+
+
 @contextlib.contextmanager
 def at_points(points, action):
     """Run `action` as thunderlab enters its n-th function, for each n. Gives the results."""
@@ -19,7 +25,7 @@ def at_points(points, action):
 
     def watch(frame, event, argument):
         nonlocal count
-        if event == "call" and "thunderlab" in frame.f_code.co_filename:
+        if event == "call" and "thunderlab" in frame.f_code.co_filename and _polls(frame):
             count += 1
             if count in points:
                 results.append(None)

@@ -288,7 +288,8 @@ class Jitter(TorchDispatchMode):
         self.generator, self.precision = torch.Generator().manual_seed(seed), precision
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
+        results = func(*args, **(kwargs or {}))
+        result = results[0] if type(results) is tuple else results  # A norm's statistics follow.
         is_float = isinstance(result, torch.Tensor) and result.is_floating_point()
         if (
             is_float
@@ -301,7 +302,7 @@ class Jitter(TorchDispatchMode):
             noise = (torch.rand(result.shape, generator=self.generator) * 2 - 1).to(result.device)
             inexact = (torch.frexp(result.double()).mantissa * 16).frac() != 0
             result.copy_(result.double() * (1 + noise.double() * size * inexact))
-        return result
+        return results
 
 
 def distance(actual, expected):

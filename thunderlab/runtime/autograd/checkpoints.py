@@ -15,6 +15,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointError
 
+from thunderlab import _torch
 from thunderlab._torch import StopRecomputationError, tree_leaves
 from thunderlab.capture.rules.checkpoint_rules import enclosing_checkpoint
 from thunderlab.ir import CheckFailed
@@ -27,6 +28,7 @@ from thunderlab.util.replay import Received
 from thunderlab.util.rng import generator_states, restore_generators
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
+_BATCHED_GRADIENTS = _torch.DispatchKeySet(_torch.parse_dispatch_key("VmapMode"))
 
 # Eager's backward pass then mixes the old number, which its nodes hold, with tensors that were
 # recomputed from the new one. Only eager's own nodes give that mix.
@@ -191,7 +193,9 @@ class Checkpoint:
         frame, before = self._frame, self.saved_so_far()
         stops_early, frame.early_stop = frame.early_stop, False
         try:
-            yield
+            # `is_grads_batched` forbids random draws, which eager may have stopped short of.
+            with _torch.ExcludeDispatchKeyGuard(_BATCHED_GRADIENTS):
+                yield
         finally:
             frame.early_stop = stops_early
         if stops_early and before < self.saved_so_far() >= len(frame.weak_holders):
