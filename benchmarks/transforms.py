@@ -87,7 +87,8 @@ def training_step(function: Any, inputs: dict[str, Any]) -> Callable[[], None]:
 
 
 def saved_bytes(function: Any, inputs: dict[str, Any]) -> int:
-    """What autograd is handed to keep, apart from the parameters. It includes the logits."""
+    """What autograd is handed to keep, apart from the parameters."""
+    training_step(function, inputs)()  # A first call also keeps copies of its small inputs.
     sizes: dict[int, int] = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:

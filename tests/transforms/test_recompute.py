@@ -99,3 +99,20 @@ def test_a_budget_out_of_reach_is_reported():
 def test_a_senseless_budget_is_refused(budget):
     with pytest.raises(ValueError, match="max_bytes"):
         Recompute(**budget)
+
+
+def test_a_loss_that_recomputes_returned_logits_copies_no_weight():
+    body, head = blocks(2), nn.Linear(32, 4096)
+
+    def loss_and_logits(x):
+        logits = head(body(x))
+        return nn.functional.cross_entropy(logits[0], torch.arange(16)), logits
+
+    fast = thunderlab.jit(loss_and_logits, transforms=[Recompute(0.3)], fallback=False)
+    for _ in range(2):
+        x, weights = torch.randn(1, 16, 32), [*body.parameters(), *head.parameters()]
+        torch.testing.assert_close(
+            *(torch.autograd.grad(each(x)[0], weights) for each in (fast, loss_and_logits))
+        )
+    saved = thunderlab.last_traces(fast)[-1].outputs[2:]
+    assert 0 < sum(v.type.nbytes for v in saved if v.producer) < head.weight.nbytes / 2

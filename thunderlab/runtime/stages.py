@@ -49,7 +49,7 @@ from thunderlab.passes.separate_outputs import separate_gradients, separate_outp
 from thunderlab.passes.simplify import simplify
 from thunderlab.runtime.annotation import with_profiler_ranges
 from thunderlab.runtime.autograd.step_marks import with_step_marks
-from thunderlab.transforms.recompute import rematerialization_policy
+from thunderlab.transforms.recompute import Recompute, rematerialization_policy
 from thunderlab.transforms.registry import name_of
 from thunderlab.util import progress
 
@@ -245,6 +245,9 @@ class SharedStages:
         saved = self.differentiation.saved
         is_rounded = any(getattr(each, "rounds", False) for each in self.transforms)
         self.readable = readable_slots(prepared, joint, self.segments, saved, is_rounded)
+        if any(isinstance(each, Recompute) for each in self.transforms):
+            # A loss may recompute the logits, and must not take a copy of their weight for that.
+            self.readable = [frozenset[int]().union(*self.readable)] * len(self.readable)
         visible = {*prepared.inputs, *self.results}
         entries = [value for segment in self.segments for value in segment.entries]
         for position, gradient in enumerate(joint.outputs[len(prepared.outputs) :]):
