@@ -169,7 +169,8 @@ def mismatches(name, tensors, actual, expected):
     for position, (ours, eager) in enumerate(zip(actual, expected, strict=True)):
         wrong = ~torch.isclose(ours, eager, rtol=1e-4, atol=1e-5, equal_nan=True)
         # Which of two zeros is the greater depends on where in the tensor eager meets them.
-        if position == 0 and not re.search("max|min|tensor", name):
+        # The sign of GELU's zero depends on the kernel that eager picks for the CPU.
+        if position == 0 and not re.search("max|min|tensor|^gelu$", name):
             wrong |= (eager == 0) & (ours == 0) & (ours.signbit() != eager.signbit())
         rows = wrong.reshape(len(wrong), -1).any(1).nonzero().flatten().tolist()
         for row in rows[:: max(len(rows) // 4, 1)]:

@@ -18,7 +18,8 @@ from thunderlab.ir.redaction import HIDDEN
 if TYPE_CHECKING:
     from thunderlab.capture.vm.call_stack import FrameView
 
-_MODULE_ATTRIBUTES = frozenset(dir(torch.nn.Module()))
+_GLOBAL_HOOKS = (name for name in vars(torch.nn.modules.module) if name.startswith("_global_"))
+_MODULE_NAMES = frozenset((*dir(torch.nn.Module()), *_GLOBAL_HOOKS))
 
 
 def _strings_in(item: Any) -> Iterator[str | bytes]:
@@ -53,7 +54,7 @@ class DataKeys:
     def is_name(self, key: str, namespace: dict[str, Any]) -> bool:
         """Whether an attribute belongs to the program's structure, unlike an entry of a config."""
         return (
-            key in _MODULE_ATTRIBUTES
+            key in _MODULE_NAMES
             or (key.startswith("__") and key.endswith("__"))
             or issubclass(type(dict.get(namespace, key)), torch.nn.Module | torch.Tensor)
             or self.is_spelled(key)
