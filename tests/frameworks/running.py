@@ -117,6 +117,7 @@ def run(program, way, steps, counted):
 
     def noting(captured, *args, **kwargs):
         entry = make_entry(captured, *args, **kwargs)
+        entry.is_plain = False  # So its program starts in `run`, where `Work` marks it.
         if any(map(_computes, captured.trace.nodes)):
             outcome.compilations.append(captured.trace.name)
         return entry
