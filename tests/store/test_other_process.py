@@ -15,7 +15,7 @@ from thunderlab.runtime import stages
 from thunderlab.runtime.store import entries, environment
 
 environment._IMPORT_STARTED, entries.MIN_NODES = math.inf, 0  # The checkout may be new.
-tuning._autotune = lambda calls, reset: (tuning.Provider.OWN, True)  # The machine may be busy.
+tuning._autotune = lambda *_: (tuning.Provider.OWN, True)  # The machine may be busy.
 executor.MIN_WORK = 1
 executor.MIN_FOR_EPILOGUE.update(dict.fromkeys(executor.MIN_FOR_EPILOGUE, 1))
 claimed, run = [], stages.PassContext.run
