@@ -22,11 +22,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from thunderlab import _torch
 from thunderlab.capture import is_capturing
 from thunderlab.distributed import activity
 from thunderlab.runtime import patches
 from thunderlab.util.backward_hooks import before_backward
+from thunderlab.util.trees import pytree_leaves
 
 _DTENSOR = "torch.distributed.tensor"
 
@@ -175,7 +175,7 @@ _patch = patches.dtensor_gradients(_taking_local, _starting_backward)
 
 def differentiable_results(result: Any) -> list[torch.Tensor]:
     found = []
-    for leaf in _torch.tree_leaves(result):
+    for leaf in pytree_leaves(result):
         if isinstance(leaf, torch.Tensor):
             found += [leaf] if leaf.grad_fn is not None else []
         elif dataclasses.is_dataclass(type(leaf)):

@@ -20,6 +20,7 @@ from thunderlab.passes.liveness import Liveness
 from thunderlab.runtime import usage
 from thunderlab.runtime.interception import compiling_modules
 from thunderlab.util.extents import span
+from thunderlab.util.trees import pytree_leaves
 
 if TYPE_CHECKING:
     from thunderlab.runtime.cache_entry import CacheEntry
@@ -127,7 +128,7 @@ class ExampleInputs:
         is_pure: bool,
         program: Program,
     ) -> None:
-        given = set(map(id, _torch.tree_leaves((args, kwargs)))) - {
+        given = set(map(id, pytree_leaves((args, kwargs)))) - {
             id(inputs[at]) for at in program.written_inputs
         }
         # A large buffer or cache is read where it lives, for as long as it does.

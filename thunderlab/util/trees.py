@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from thunderlab._torch import tree_leaves
+
 _CONTAINERS = frozenset((tuple, list, dict))
 
 
@@ -28,6 +30,18 @@ def leaves(tree: Any) -> list[Any]:
     if isinstance(tree, (list, tuple)):
         return [leaf for item in tree for leaf in leaves(item)]
     return [tree]
+
+
+def pytree_leaves(tree: Any) -> list[Any]:
+    """For the user's containers, which may hold themselves: one that was entered is then a leaf."""
+    entered: dict[int, Any] = {}  # It holds them, so that no address is used again.
+
+    def was_entered(item: Any) -> bool:
+        found = id(item) in entered
+        entered[id(item)] = item
+        return found
+
+    return tree_leaves(tree, is_leaf=was_entered)  # type: ignore[no-any-return]
 
 
 def instances_in(kind: type, tree: Any) -> list[Any]:

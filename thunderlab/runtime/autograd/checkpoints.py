@@ -16,7 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointError
 
 from thunderlab import _torch
-from thunderlab._torch import StopRecomputationError, tree_leaves
+from thunderlab._torch import StopRecomputationError
 from thunderlab.capture.rules.checkpoint_rules import enclosing_checkpoint
 from thunderlab.ir import CheckFailed
 from thunderlab.ops.state import Box
@@ -26,6 +26,7 @@ from thunderlab.util.closeness import compare
 from thunderlab.util.interrupts import pass_on_interrupt
 from thunderlab.util.replay import Received
 from thunderlab.util.rng import generator_states, restore_generators
+from thunderlab.util.trees import pytree_leaves
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 _BATCHED_GRADIENTS = _torch.DispatchKeySet(_torch.parse_dispatch_key("VmapMode"))
@@ -48,12 +49,12 @@ def unseen_by_hooks() -> saved_tensors_hooks:
 
 
 def _tensor_arguments(call: Call) -> list[torch.Tensor]:
-    return [each for each in tree_leaves(call[1:]) if isinstance(each, torch.Tensor)]
+    return [each for each in pytree_leaves(call[1:]) if isinstance(each, torch.Tensor)]
 
 
 def _is_among(result: Any, outputs: Sequence[Any]) -> bool:
     """Whether each differentiable tensor that a function returned is one of a program's outputs."""
-    found = [t for t in tree_leaves(result) if isinstance(t, torch.Tensor) and t.requires_grad]
+    found = [t for t in pytree_leaves(result) if isinstance(t, torch.Tensor) and t.requires_grad]
     candidates = [each.detach() for each in outputs if isinstance(each, torch.Tensor)]
     return bool(found) and all(
         any(c.shape == t.shape and compare(c, t.detach()).matches for c in candidates)
