@@ -1,6 +1,7 @@
 """A step that cannot be traced runs natively, and the work on both sides of it is compiled."""
 
 import contextlib
+import gc
 import io
 import random
 import time
@@ -414,3 +415,46 @@ def test_del_after_a_break_frees_a_large_tensor_before_the_next_work(hold):
     for _ in range(4):
         assert_same(fast(x := torch.rand(2**19)), x.sum() * 2)
     assert alive == [False] * 4 and thunderlab.cache_hits(fast) == 3
+
+
+def _closing(log):
+    try:
+        yield 2.0
+    finally:
+        log.append("closed")
+
+
+def _plainly(log):
+    yield from (2.0, 3.0)
+
+
+@pytest.mark.parametrize("numbers", [_closing, _plainly])
+def test_a_generator_left_in_a_cycle_is_closed_for_each_call(numbers):
+    def function(x, log):
+        box = [numbers(log)]
+        box.append(box)
+        return x.sin() * next(box[0])
+
+    fast, logs = jit(function, fallback=numbers is _closing), ([], [])
+    for _ in range(3):
+        x = torch.randn(3)
+        gc.disable()
+        try:
+            assert_same(fast(x, logs[0]), function(x, logs[1]))
+        finally:
+            gc.enable()
+        gc.collect()
+        assert logs[0] == logs[1]
+    assert "sin" in traced_operators(fast)
+
+
+def test_an_argument_may_hold_itself():
+    def function(node):
+        return node["child"]["parent"]["x"].sin()
+
+    fast = jit(function, fallback=False)
+    for _ in range(3):
+        node = {"x": torch.randn(3)}
+        node["child"] = {"parent": node}
+        assert_same(fast(node), function(node))
+    assert thunderlab.cache_hits(fast) == 2

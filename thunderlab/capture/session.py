@@ -217,8 +217,11 @@ class Session(Capture):
             self.special_methods, *self.states.values(),
         ):  # fmt: skip
             vars(part).clear()
-        is_discarded = self.is_discarded
-        vars(self).clear()
         # A generator or an iterator that outlives the capture goes on natively through these.
-        self.is_live = self._is_switched_on = False
-        self.is_discarded, self.stack = is_discarded, CallStack()
+        # They are set in one step, as the garbage collector may close a generator at any time.
+        self.__dict__ = {
+            "is_live": False,
+            "_is_switched_on": False,
+            "is_discarded": self.is_discarded,
+            "stack": CallStack(),
+        }

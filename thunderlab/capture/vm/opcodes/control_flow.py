@@ -5,6 +5,7 @@ from __future__ import annotations
 import types
 from typing import Any
 
+from thunderlab.capture.effects.abandoned_generators import AbandonedGenerators
 from thunderlab.capture.effects.late_text import push_late_call
 from thunderlab.capture.fallback import program_error
 from thunderlab.capture.rules import containers
@@ -145,6 +146,7 @@ def return_generator(frame: Frame, instruction: Instruction) -> object:
     frame.result.__name__, frame.result.__qualname__ = frame.code.co_name, frame.code.co_qualname
     if frame.capture.is_live:
         frame.capture.breaks.note_made(frame.result)
+        frame.capture.state(AbandonedGenerators).note(frame.result, body)
     return LEAVE
 
 
