@@ -1,12 +1,14 @@
 import dataclasses
 import logging
 import os
+import signal
 
 import pytest
 import torch
 
 os.environ["THUNDERLAB_VALIDATE"] = "1"
 os.environ["THUNDERLAB_STORE"] = "0"  # Else an earlier run's entry would hide a patched pass.
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 
 
 @pytest.fixture(autouse=True)
