@@ -52,7 +52,7 @@ ALWAYS = {
     "torch.utils": "_device _pytree",
     "torch.utils._device": "DeviceContext",
     "torch.utils._python_dispatch": "TorchDispatchMode",
-    "torch.utils._pytree": "tree_flatten tree_leaves tree_unflatten",
+    "torch.utils._pytree": "SUPPORTED_NODES _get_node_type tree_flatten tree_unflatten",
     "torch.utils.checkpoint": "_StopRecomputationError _checkpoint_without_reentrant_generator",
 }
 # Bound on first use: they are slow to import, or need a build with `torch.distributed`.

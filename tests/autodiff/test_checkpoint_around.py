@@ -212,3 +212,24 @@ def test_the_checkpoint_still_frees_what_it_recomputes():
         assert inner[-1]() is None and out.requires_grad
     finally:
         gc.enable()
+
+
+def test_a_list_that_is_given_twice_only_in_the_forward_pass():
+    def make():
+        def function(new, kept, x, state):
+            if not state:
+                state.append("filled")
+            return (new[0] * kept[0] * x.sin()).sum()
+
+        return function
+
+    def scenario(function, round):
+        cache, state = {}, []
+
+        def block(x):
+            new = [x.detach().cos()]
+            return function(new, cache.setdefault("first", new), x * 2, state)
+
+        return grad(checkpoint(block, x := leaf(4)), x)
+
+    assert thunderlab.cache_hits(matches_eager(make, scenario, **TORCH)) >= 2

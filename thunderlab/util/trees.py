@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thunderlab._torch import tree_leaves
+from thunderlab._torch import SUPPORTED_NODES, get_node_type
 
 _CONTAINERS = frozenset((tuple, list, dict))
 
@@ -33,15 +33,28 @@ def leaves(tree: Any) -> list[Any]:
 
 
 def pytree_leaves(tree: Any) -> list[Any]:
-    """For the user's containers, which may hold themselves: one that was entered is then a leaf."""
-    entered: dict[int, Any] = {}  # It holds them, so that no address is used again.
+    """For the user's containers: one that leads to a cycle is entered once, and is then a leaf.
 
-    def was_entered(item: Any) -> bool:
-        found = id(item) in entered
-        entered[id(item)] = item
-        return found
+    Any other gives its leaves each time that it occurs, as checkpoints match leaves by position.
+    """
+    found: list[Any] = []
+    _add_leaves(tree, found, {})
+    return found
 
-    return tree_leaves(tree, is_leaf=was_entered)  # type: ignore[no-any-return]
+
+def _add_leaves(item: Any, found: list[Any], closed: dict[int, Any]) -> bool:
+    """Returns whether it met a cycle. `closed` holds its items, so no address is used again."""
+    node = SUPPORTED_NODES.get(get_node_type(item))
+    if node is None or id(item) in closed:
+        found.append(item)
+        return node is not None
+    closed[id(item)] = item
+    has_cycle = False
+    for child in node.flatten_fn(item)[0]:
+        has_cycle |= _add_leaves(child, found, closed)
+    if not has_cycle:
+        del closed[id(item)]
+    return has_cycle
 
 
 def instances_in(kind: type, tree: Any) -> list[Any]:
