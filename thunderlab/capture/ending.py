@@ -11,7 +11,6 @@ import torch
 
 from thunderlab.capture.breaks.resume_points import ResumePoint, layout_of, values_of
 from thunderlab.capture.breaks.suspension import Suspension
-from thunderlab.capture.effects.abandoned_generators import AbandonedGenerators
 from thunderlab.capture.effects.epilogue import EpilogueWriter
 from thunderlab.capture.fallback import GraphBreak
 from thunderlab.capture.guards.prologue import Prologue
@@ -49,7 +48,6 @@ def end_at_return(capture: Session, name: str, result: Any, started: float) -> C
     _finish_effects(capture)
     writer = EpilogueWriter(capture)
     epilogue = writer.finish(result)
-    capture.state(AbandonedGenerators).refuse()
     return _program(capture, name, writer, epilogue, Suspension.finished(result), started)
 
 
@@ -74,7 +72,6 @@ def end_at_break(
         resume = functools.partial(Suspension.at, point, graph_break.without_frames())
         depth = 1  # Whatever is still to be built, an effect has stored.
         epilogue = writer.finish(tuple(values), resume)
-        capture.state(AbandonedGenerators).refuse()
     except GraphBreak as obstacle:
         del effects[count:]
         return obstacle, depth

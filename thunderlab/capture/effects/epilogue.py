@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunderlab import _torch, ops
+from thunderlab.capture.effects.abandoned_generators import AbandonedGenerators
 from thunderlab.capture.effects.side_effects import Effect, put_cell, put_contents, put_slot
 from thunderlab.capture.fallback import GraphBreak, Outlives, visible_attributes
 from thunderlab.capture.guards.raw_reads import attribute_or_missing, cell_contents, contents
@@ -129,6 +130,7 @@ class EpilogueWriter:
             ]
         body = "".join(f"    {line}\n" for line in (*unpack, *lines, *effects))
         text = f"def epilogue(outputs, held):\n{body}    return {returned}\n"
+        self.capture.state(AbandonedGenerators).refuse()
         return GeneratedFunction("epilogue", text, self.scope.namespace)
 
     def _finish_writes(self) -> None:
