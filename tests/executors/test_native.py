@@ -151,13 +151,9 @@ def test_an_interrupt_ends_the_compiler_and_the_next_build_works(source, tmp_pat
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     trace = traced(lambda x: x * 2, torch.randn(3))
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt, daemon=True).start()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            fused(trace)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        fused(trace)
     with pytest.raises(ProcessLookupError):
         os.kill(int(pid.read_text()), 0)
     assert kernels(fused(trace))
